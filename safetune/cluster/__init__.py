@@ -1,0 +1,1 @@
+"""Ranks, their device, and how they start and end."""

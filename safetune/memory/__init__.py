@@ -1,0 +1,1 @@
+"""The meter, the leak guard and the explanation of running out."""

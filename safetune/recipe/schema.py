@@ -1,0 +1,199 @@
+"""Every key of a recipe, with its type, default and meaning."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from safetune.recipe.data import DataSection
+from safetune.recipe.section import Section
+
+UNITS = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
+
+
+class HardwareSection(Section):
+    gpu: str | None = None
+    """The card that the recipe is written for, such as `a100-80` or `rtx3080`."""
+    num_gpus: int | None = Field(None, ge=1)
+    """How many of them."""
+
+
+class ModelSection(Section):
+    path: str
+    """A hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub. A run records the commit that it used."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the model."""
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` is bf16 on GPUs that have it, fp16 on other GPUs and fp32 on a CPU."""
+    attn_implementation: str = "auto"
+    """The attention kernel, by its name in transformers: `sdpa`, `eager`, `flash_attention_2`, ..."""
+    quantize: Literal["none", "nf4", "fp4"] = "none"
+    """Hold the frozen linear layers in 4 bits (QLoRA)."""
+    double_quant: bool = True
+    """Quantize the 4-bit scales too."""
+    new_tokens: list[str] = []
+    """Tokens to add to the vocabulary. Only their embedding rows are trained."""
+    config: dict[str, Any] = {}
+    """Changes to the model's `config.json`, such as `{attn_pdrop: 0.0}`."""
+    shape: dict[str, Any] | None = None
+    """A copy of the model's `config.json` for planning offline. Changing `path` drops it."""
+
+
+class AdapterSection(Section):
+    method: Literal["lora"] = "lora"
+    """What is trained."""
+    r: int = Field(16, ge=1)
+    """LoRA's rank."""
+    alpha: float = Field(32, gt=0)
+    """LoRA's update is scaled by `alpha / r`."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapters' input."""
+    targets: Literal["all-linear"] | list[str] = "all-linear"
+    """Every linear layer but the head, or a list of module names. Embeddings can be listed."""
+    modules_to_save: list[str] = []
+    """Modules that are trained whole and saved with the adapter."""
+    init_from: str | None = None
+    """A PEFT adapter folder to start from. Its settings then apply."""
+
+
+class TrainSection(Section):
+    steps: int | None = Field(None, ge=1)
+    """Optimizer steps. Without it, `epochs` sets the length."""
+    epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    global_batch: int = Field(16, ge=1)
+    """Sequences (rows, or packs) per optimizer step, whatever the hardware."""
+    micro_batch: int = Field(1, ge=1)
+    """At most this many sequences on a rank at once."""
+    lr: float = Field(2e-4, ge=0)
+    """The peak learning rate."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after warm-up, as in the schedules of transformers."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the rate rises from 0."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """The same, as a fraction of the run."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's decay, applied to every trained tensor."""
+    betas: list[float] = Field([0.9, 0.999], min_length=2, max_length=2)
+    """AdamW's betas."""
+    eps: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    clip: float | None = Field(1.0, ge=0)
+    """The largest gradient norm. 0 or null turns clipping off."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the adapters, the order of rows and dropout."""
+    save_every: int | None = Field(None, ge=1)
+    """Steps between checkpoints. By default every 15 minutes, and at the end."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many checkpoints stay on disk."""
+    eval_every: int | None = Field(None, ge=1)
+    """Steps between evaluations. By default after each epoch, and at the end."""
+    patience: int | None = Field(None, ge=1)
+    """Evaluations without improvement before stopping early."""
+    timeout: float = Field(1800, gt=0)
+    """Seconds without progress after which a hung rank is named and the job ends."""
+
+    @model_validator(mode="after")
+    def consistent(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("give warmup_steps or warmup_ratio, and set the other to 0")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError("betas must be at least 0 and below 1")
+        return self
+
+
+class ZeroSection(Section):
+    stage: Literal[0, 1, 2, 3] = 3
+    """What is sharded: 1 the optimizer, 2 also gradients, 3 also weights."""
+    offload_params: bool = False
+    """Keep the weight shard in host memory (stage 3)."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in host memory, and step there (stages 1 to 3)."""
+    prefetch: float = Field(1.0, gt=0)
+    """How many blocks' worth of weights may be gathered at once, those fetched ahead included."""
+    reuse_distance: int = Field(0, ge=0)
+    """A weight that is needed again within this many elements stays gathered."""
+    resident_adapters: bool | None = None
+    """Keep adapters whole on each rank, and gather them once a step. By default if under 512 MiB."""
+
+    @model_validator(mode="after")
+    def offload_has_something_to_move(self) -> Self:
+        if self.offload_params and self.stage < 3:
+            raise ValueError("offload_params needs stage 3")
+        if self.offload_optimizer and self.stage == 0:
+            raise ValueError("offload_optimizer needs stage 1, 2 or 3")
+        return self
+
+
+class MemorySection(Section):
+    checkpointing: bool = True
+    """Keep only each block's input, and rebuild its activations in backward."""
+    plain_blocks: int = Field(0, ge=0)
+    """This many of the last blocks are not checkpointed, which is faster and takes more memory."""
+    tile_tokens: int | None = Field(None, ge=0)
+    """Checkpointed MLPs take this many tokens at a time. 0 turns tiling off. By default at least 512."""
+    offload_activations: bool = False
+    """Move the checkpointed inputs to host memory."""
+    budget: str | None = None
+    """Such as `10GiB`, or `auto`: the whole process on a GPU, tensor bytes on a CPU."""
+    preflight: bool = True
+    """Plan the job before loading, and refuse it if it cannot fit. `false` starts it anyway."""
+    on_leak: Literal["warn", "stop"] = "warn"
+    """What the leak guard does when resting memory grows."""
+
+    @field_validator("budget")
+    @classmethod
+    def has_a_unit(cls, budget: str | None) -> str | None:
+        if budget not in (None, "auto"):
+            size_in_bytes(str(budget))
+        return budget
+
+    @model_validator(mode="after")
+    def needs_checkpoints(self) -> Self:
+        for key in "offload_activations", "plain_blocks", "tile_tokens":
+            if getattr(self, key) and not self.checkpointing:
+                raise ValueError(f"{key} needs checkpointing: true")
+        return self
+
+
+class Recipe(Section):
+    output: str = "runs/recipe"
+    """The run's folder, by default `runs/<recipe name>`. It may interpolate: `runs/lr${train.lr}`."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
+    """Where metrics go besides `metrics.jsonl`. Each needs the extra of its name."""
+    push_to_hub: str | None = None
+    """A repository such as `name/model`. The result is uploaded there, privately, when training ends."""
+    samples: list[str] = []
+    """Prompts that the model answers before and after training."""
+    hardware: HardwareSection = HardwareSection()
+    model: ModelSection
+    adapter: AdapterSection = AdapterSection()
+    data: DataSection
+    train: TrainSection = TrainSection()
+    zero: ZeroSection = ZeroSection()
+    memory: MemorySection = MemorySection()
+
+    @model_validator(mode="after")
+    def sections_agree(self) -> Self:
+        for key in "eval_every", "patience":
+            if getattr(self.train, key) and self.data.eval is None:
+                raise ValueError(f"train.{key} needs data.eval: a file, or a fraction such as 0.05")
+        return self
+
+    def changed(self, changes: dict[str, Any]) -> "Recipe":
+        """A copy with new values for dotted keys, such as `{"train.micro_batch": 2}`."""
+        values = self.model_dump()
+        for key, value in changes.items():
+            section, _, name = key.rpartition(".")
+            (values[section] if section else values)[name] = value
+        return Recipe.model_validate(values)
+
+
+def size_in_bytes(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([MG]i?B)\s*", text, re.IGNORECASE)
+    if not match:
+        raise ValueError(f"{text!r} is not a size. Write one such as 10GiB or 900MiB, or auto")
+    return int(float(match[1]) * UNITS[match[2].lower()])

@@ -1,0 +1,11 @@
+"""What every section of a recipe has in common."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Section(BaseModel):
+    """Strict and immutable. The text under a field is its description in the docs and the JSON Schema."""
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )

@@ -1,0 +1,1 @@
+"""Memory before launch: rehearsals, plans, budgets and baselines."""

@@ -1,0 +1,1 @@
+"""ZeRO's settings, and reading and writing what it shards."""
