@@ -1,13 +1,18 @@
 """The `data` section of a recipe."""
 
+import codecs
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from safetune.recipe.section import Section
 
 Role = Literal["text", "prompt", "completion", "messages", "image", "input_ids", "labels"]
+Columns = dict[Role, str]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
+# `{column}`, or a doubled brace, which stands for a single one.
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
 
 
 class Source(Section):
@@ -19,8 +24,19 @@ class Source(Section):
     """The split of a hub data set."""
     weight: float = Field(1.0, gt=0)
     """How often an epoch sees this source: 2 repeats it, 0.5 takes a seeded half."""
-    columns: dict[Role, str] = {}
+    columns: Columns = {}
     """Replaces `data.columns` for this source."""
+    encoding: str | None = None
+    """Such as `cp1251` or `shift_jis`. UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised without it."""
+
+    @field_validator("encoding")
+    @classmethod
+    def is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(codecs.lookup(encoding or "utf-8").name)
+        except LookupError:
+            raise ValueError(f"{encoding} is not an encoding. Write one such as utf-8 or cp1251") from None
+        return encoding
 
 
 Sources = str | Source | list[str | Source]
@@ -35,10 +51,14 @@ class DataSection(Section):
     """Like `eval`, but measured once, when training ends."""
     group_by: str | None = None
     """Rows that share this column's value are held out together."""
-    columns: dict[Role, str] = {}
+    columns: Columns = {}
     """Role to column, such as `{prompt: mr, completion: ref}`. Columns named as roles need no entry."""
     template: str = "auto"
     """`auto` (the tokenizer's chat template, if it has one), `none`, `chat` or a Jinja file."""
+    prompt_template: str | None = None
+    """Text around each prompt, such as `"Q: {prompt}\\nA:"`. Any column can be named in braces."""
+    text_rows: Literal["line", "paragraph", "file"] = "line"
+    """What one row of a plain text file is."""
     max_length: int = Field(1024, ge=2)
     """The most tokens in a sequence."""
     too_long: Literal["auto", "truncate", "drop"] = "auto"
@@ -49,3 +69,10 @@ class DataSection(Section):
     """Fill each sequence with several rows, which never attend to each other."""
     shuffle: bool = True
     """Draw a new seeded order for each epoch."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def has_a_placeholder(cls, template: str | None) -> str | None:
+        if template is not None and not any(PLACEHOLDER.findall(template)):
+            raise ValueError("it would give every row the same prompt. Put {prompt} or a {column} in it")
+        return template

@@ -1,0 +1,98 @@
+"""Parquet and Arrow files, and the data sets of the `datasets` library."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetune.data.rows import Row
+from safetune.data.text_files import COMPRESSED, open_bytes
+from safetune.errors import UserError, did_you_mean
+from safetune.recipe.data import Source
+
+BATCH_ROWS = 256
+
+
+def read_columnar(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with open_bytes(path) if path.suffix.lower() in COMPRESSED else pyarrow.OSFile(str(path)) as opened:
+            # Both formats keep their index at the end, and a compressed stream cannot seek.
+            file = pyarrow.BufferReader(opened.read()) if path.suffix.lower() in COMPRESSED else opened
+            magic = file.read(6)
+            file.seek(0)
+            if magic.startswith(b"PAR1"):
+                batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(BATCH_ROWS)
+            elif magic == b"ARROW1":
+                reader = pyarrow.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            parts = (
+                batch.slice(at, BATCH_ROWS) for batch in batches for at in range(0, len(batch), BATCH_ROWS)
+            )
+            for number, values in enumerate((values for part in parts for values in part.to_pylist()), 1):
+                yield Row(number, values)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path}: not a whole Parquet or Arrow file ({error}). Export it again.") from None
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or all(
+        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
+
+
+def open_dataset(source: Source, key: str) -> Any:
+    """One split of a hub data set, of a copy of its repository, or of a `save_to_disk` folder."""
+    import datasets
+
+    saved = is_saved_dataset(Path(source.path))
+    if saved and source.subset:
+        raise UserError(f"{key}: {source.path} is a saved data set, which has no subsets. Remove subset.")
+    try:
+        if saved:
+            dataset = datasets.load_from_disk(source.path)
+        else:
+            dataset = datasets.load_dataset(source.path, source.subset, split=source.split)
+    except Exception as error:  # the library has no common base for what a wrong name or no network raises
+        raise UserError(
+            f"{key}: {source.path} is not a file here, and it could not be loaded as a data set: "
+            f"{str(error).strip().rstrip('.')}. Check the path or id, its subset and split, and the network."
+        ) from None
+    if isinstance(dataset, dict):
+        dataset = dataset[_split_name(source, key, list(map(str, dataset)))]
+    elif saved and source.split:
+        raise UserError(f"{key}: {source.path} is saved without splits. Remove split.")
+    for column, feature in dataset.features.items():
+        if isinstance(feature, datasets.Image):
+            dataset = dataset.cast_column(column, datasets.Image(decode=False))
+    return dataset
+
+
+def _split_name(source: Source, key: str, splits: list[str]) -> str:
+    # Evaluation never falls back on the training split.
+    usual = {
+        "data.train": ["train"],
+        "data.eval": ["validation", "valid", "dev", "eval"],
+        "data.test": ["test"],
+    }
+    for name in [source.split] if source.split else usual[key]:
+        if name in splits:
+            return name
+    raise UserError(
+        f"{key}: {source.path} has the splits {', '.join(splits)}.{did_you_mean(source.split or '', splits)} "
+        f"Name one: {{path: {source.path}, split: {splits[0]}}}."
+    )
+
+
+def read_dataset(dataset: Any) -> Iterator[Row]:
+    import datasets
+
+    classes = {name: kind for name, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
+    for number, values in enumerate(dataset, 1):
+        for column, kind in classes.items():
+            index = values[column]
+            values[column] = None if index is None or index < 0 else kind.int2str(index)
+        yield Row(number, values)

@@ -1,0 +1,183 @@
+"""A recipe's data, tokenized and ready to be dealt into batches."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from safetune.data.example import IGNORE, Example
+from safetune.data.images import open_image
+from safetune.data.prepare import Job, prepare
+from safetune.data.selection import hold_out, number_in_order, pack, weigh
+from safetune.data.sources import Table, as_sources, find_tables
+from safetune.data.store import Store
+from safetune.data.templates import install_template
+from safetune.errors import UserError
+from safetune.recipe.data import DataSection
+from safetune.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Corpus:
+    """Sequences in file order: rows of a store, or with `bounds` packs of them."""
+
+    def __init__(
+        self,
+        store: Store,
+        tables: list[Table],
+        rows: np.ndarray,
+        bounds: np.ndarray | None = None,
+        labelled: bool = False,
+    ) -> None:
+        self._store, self._tables, self._rows, self._bounds = store, tables, rows, bounds
+        self.row_lengths = np.asarray(store.rows["length"][rows])
+        self.lengths = self.row_lengths if bounds is None else np.add.reduceat(self.row_lengths, bounds[:-1])
+        self.groups = number_in_order(store.rows["label"][rows]) if labelled else None
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        if self._bounds is None:
+            return self._row(self._rows[index])
+        rows = [self._row(row) for row in self._rows[self._bounds[index] : self._bounds[index + 1]]]
+        positions = np.concatenate([np.arange(len(row.input_ids), dtype=np.int64) for row in rows])
+        labels = np.concatenate([row.labels for row in rows])
+        labels[positions == 0] = IGNORE  # or the row before would be asked to predict it
+        origin = rows[0].origin + (f" and {len(rows) - 1} more" if len(rows) > 1 else "")
+        return Example(np.concatenate([row.input_ids for row in rows]), labels, positions, origin=origin)
+
+    def _row(self, row: int) -> Example:
+        store, record = self._store, self._store.rows[row]
+        tokens, table = (
+            slice(record["start"], record["start"] + record["length"]),
+            self._tables[record["table"]],
+        )
+        origin = f"{Path(table.path).name} {table.unit} {record['number']}"
+        try:
+            image = open_image(store.image(row)) if record["image_size"] else None
+        except OSError as error:
+            raise UserError(f"{origin}: its image can no longer be read ({error}). Put it back.") from None
+        ids, labels = np.array(store.ids[tokens], np.int64), np.array(store.labels[tokens], np.int64)
+        return Example(ids, labels, image=image, origin=origin)
+
+    def packed(self, capacity: int) -> "Corpus":
+        order, bounds = pack(self.row_lengths, capacity)
+        return Corpus(self._store, self._tables, self._rows[order], bounds)
+
+    def content_hash(self) -> bytes:
+        digest = hashlib.sha256(self._store.rows["content"][self._rows].tobytes() + self.lengths.tobytes())
+        digest.update(b"" if self.groups is None else self.groups.tobytes())
+        return digest.digest()
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Corpus
+    eval: Corpus | None
+    test: Corpus | None
+    fingerprint: str
+    """A hash of the tokens, labels and images of `train` and `eval`, wherever their files are."""
+    notes: list[str]
+    """What was truncated, left out or wasted, for the user to read."""
+    has_images: bool
+
+
+def load_data(
+    recipe: Recipe,
+    tokenizer: "PreTrainedTokenizerBase",
+    vocab_size: int,
+    max_positions: int | None,
+    progress: bool,
+    label_column: str | None = None,
+) -> Data:
+    """Leaves the chat template that was used, or none, on `tokenizer`. Ranks may all call it at once."""
+    data, seed = recipe.data, recipe.train.seed
+    named = {"train": data.train, "eval": data.eval, "test": data.test}
+    fractions = {name: value for name, value in named.items() if isinstance(value, float)}
+    tables = {
+        name: find_tables(value, f"data.{name}", data)
+        for name, value in named.items()
+        if value is not None and not isinstance(value, float)
+    }
+    every_table = [table for listed in tables.values() for table in listed]
+    kinds = {table.layout.kind for table in every_table}
+    _refuse_idle_options(data, kinds, bool(fractions), label_column)
+    install_template(tokenizer, recipe, kinds)
+    # The embeddings grow to hold the new tokens.
+    vocab_size = max(
+        [vocab_size, *(token + 1 for token in tokenizer.convert_tokens_to_ids(recipe.model.new_tokens))]
+    )
+
+    corpora, notes = {}, _encoding_notes(every_table)
+    for name, listed in tables.items():
+        keys = (data.group_by, label_column) if name == "train" else ()
+        store = prepare(Job(f"data.{name}", listed, data, vocab_size, *keys), tokenizer, progress)
+        notes += store.notes
+        rows = {name: np.arange(len(store.rows))}
+        if name == "train" and fractions:
+            rows = hold_out(store.rows["group"], fractions, seed)
+        if name == "train":
+            sources = np.array([table.source for table in listed])[store.rows["table"][rows[name]]]
+            rows[name] = weigh(
+                rows[name], sources, [source.weight for source in as_sources(data.train)], seed
+            )
+        labelled = name == "train" and label_column is not None
+        corpora |= {part: Corpus(store, listed, own, labelled=labelled) for part, own in rows.items()}
+    for corpus in corpora.values():
+        _refuse_too_many_positions(corpus, max_positions)
+    train = corpora["train"]
+    if data.packing:
+        capacity = min(data.max_length, max_positions or data.max_length)
+        corpora["train"] = train = train.packed(capacity)
+        waste = 1 - train.lengths.sum() / (len(train) * capacity)
+        notes.append(
+            f"data.train: packing puts {len(train.row_lengths):,} rows in {len(train):,} packs "
+            f"of up to {capacity} tokens, and wastes {waste:.1%}."
+        )
+    hashes = b"".join(corpora[name].content_hash() for name in ("train", "eval") if name in corpora)
+    fingerprint = hashlib.sha256(hashes).hexdigest()
+    return Data(train, corpora.get("eval"), corpora.get("test"), fingerprint, notes, "image" in kinds)
+
+
+def _refuse_idle_options(
+    data: DataSection, kinds: set[str], holds_out: bool, label_column: str | None
+) -> None:
+    if "image" in kinds and len(kinds) > 1:
+        raise UserError("data: some files have image rows and others do not. Train on one kind at a time.")
+    if data.packing and "image" in kinds:
+        raise UserError("data.packing: rows with an image cannot be packed. Set it to false.")
+    if data.packing and label_column:
+        raise UserError(
+            f"data.packing: a pack would mix rows that are split by {label_column}. Set it to false."
+        )
+    if data.group_by and not holds_out:
+        raise UserError(
+            "data.group_by: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it."
+        )
+    if data.prompt_template and "pair" not in kinds:
+        raise UserError(
+            "data.prompt_template: the data has no prompt and completion rows to apply it to. Remove it."
+        )
+
+
+def _encoding_notes(tables: list[Table]) -> list[str]:
+    return [
+        f"{table.path} is read as Windows-1252. If its accents look wrong, give the source an encoding."
+        for table in tables
+        if table.encoding == "cp1252"
+    ]
+
+
+def _refuse_too_many_positions(corpus: Corpus, max_positions: int | None) -> None:
+    longest = int(corpus.lengths.argmax())
+    if max_positions is not None and corpus.lengths[longest] > max_positions:
+        raise UserError(
+            f"{corpus[longest].origin}: has {corpus.lengths[longest]:,} tokens, but the model has only "
+            f"{max_positions:,} positions. Lower data.max_length to {max_positions}."
+        )

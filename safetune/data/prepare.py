@@ -1,0 +1,211 @@
+"""Tokenizing tables into a store: bad rows, long rows, and the count of both."""
+
+import hashlib
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetune.data.encode import Draft, Encoder, Tokens
+from safetune.data.example import IGNORE
+from safetune.data.rows import BadRow, Row, as_text, field, plain_name
+from safetune.data.sources import Table
+from safetune.data.store import Store, StoreWriter, cached_store, hash64
+from safetune.errors import UserError, did_you_mean
+from safetune.recipe.data import DataSection
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+BATCH_ROWS, BATCH_CHARS = 1000, 2**19
+MOST_LOST = 0.05
+EVENTS = {
+    "skipped": "bad rows skipped",
+    "blank": "rows of empty text left out",
+    "split": "long texts split into pieces of {max_length} tokens",
+    "truncated": "rows truncated to {max_length} tokens",
+    "dropped": "rows dropped for being over {max_length} tokens",
+    "unsupervised": "rows left out for having no supervised token within {max_length} tokens",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that decides what a store holds, besides the tokenizer."""
+
+    key: str
+    """`data.train`, `data.eval` or `data.test`."""
+    tables: list[Table]
+    data: DataSection
+    vocab_size: int
+    group_by: str | None = None
+    label_column: str | None = None
+
+
+def prepare(job: Job, tokenizer: "PreTrainedTokenizerBase", progress: bool) -> Store:
+    return cached_store(
+        _cache_key(job, tokenizer), lambda writer: _Pass(job, tokenizer, writer).run(progress)
+    )
+
+
+def _cache_key(job: Job, tokenizer: "PreTrainedTokenizerBase") -> str:
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    else:
+        rules = [sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs]
+    parts = [
+        [
+            (str(Path(table.path).absolute()), table.version, table.encoding, table.layout)
+            for table in job.tables
+        ],
+        job.data.model_dump(include={"prompt_template", "text_rows", "max_length", "too_long", "bad_rows"}),
+        [job.key, job.vocab_size, job.group_by, job.label_column],
+        [type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.special_tokens_map],
+        [tokenizer("a")["input_ids"], tokenizer.split_special_tokens],
+        # Another release of this package may read the same files differently.
+        [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))],
+    ]
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
+
+
+class _Pass:
+    """One pass over a job's tables."""
+
+    def __init__(self, job: Job, tokenizer: "PreTrainedTokenizerBase", writer: StoreWriter) -> None:
+        self.job, self.writer, self.encoder = job, writer, Encoder(tokenizer, job.data.prompt_template)
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}
+        self.rows = self.supervised = self.lost = self.longest = 0
+
+    def run(self, progress: bool) -> list[str]:
+        from tqdm import tqdm
+
+        interval = 0.2 if sys.stderr.isatty() else 30
+        title = f"Tokenizing {self.job.key}"
+        with tqdm(desc=title, unit=" rows", disable=not progress, delay=1, mininterval=interval) as bar:
+            for index, table in enumerate(self.job.tables):
+                self._check_key_columns(table)
+                kind = self.encoder.kind(table)
+                for batch in self._batches(table, kind):
+                    encoded = self.encoder.encode([draft for _, draft, _ in batch], kind)
+                    for (number, draft, keys), tokens in zip(batch, encoded, strict=True):
+                        for ids, labels in self._fit(tokens, table, number):
+                            self.writer.add(ids, labels, draft.image, draft.image_hash, (index, number), keys)
+                    bar.update(len(batch))
+        return self._notes()
+
+    def _check_key_columns(self, table: Table) -> None:
+        for column in filter(None, (self.job.group_by, self.job.label_column)):
+            if plain_name(column) not in map(plain_name, table.names):
+                raise UserError(
+                    f"{table.path}: has no column {column} to group its rows by. Name one of: "
+                    f"{', '.join(table.names[:20])}.{did_you_mean(column, table.names)}"
+                )
+
+    def _batches(self, table: Table, kind: str) -> Iterator[list[tuple[int, Draft, tuple[int, int]]]]:
+        batch, size = [], 0
+        for row in table.read():
+            try:
+                if row.problem:
+                    raise BadRow(row.problem)
+                draft, keys = self.encoder.draft(row.values, table, kind), self._keys(row)
+            except BadRow as problem:
+                self._bad_row(table, row.number, str(problem))
+                continue
+            if kind == "text" and not draft.text.strip():
+                self._count("blank", table, row.number)
+                continue
+            batch.append((row.number, draft, keys))
+            size += len(draft.text) + len(draft.completion) + len(draft.image)
+            size += len(draft.tokens[0]) if draft.tokens else 0
+            if len(batch) == BATCH_ROWS or size > BATCH_CHARS:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    def _keys(self, row: Row) -> tuple[int, int]:
+        """Without `group_by` a row is its own group, which keeps the pieces of a long text together."""
+
+        def hashed(column: str) -> int:
+            value = field(row.values, column)
+            return hash64(as_text(str(value) if isinstance(value, bool) else value, column).strip().encode())
+
+        self.rows += 1
+        group_by, label_column = self.job.group_by, self.job.label_column
+        return hashed(group_by) if group_by else self.rows, hashed(label_column) if label_column else 0
+
+    def _fit(self, tokens: Tokens, table: Table, number: int) -> list[Tokens]:
+        """What is kept of a row: itself, its beginning, its pieces or nothing."""
+        (ids, labels), limit, kind = tokens, self.job.data.max_length, table.layout.kind
+        if (highest := max(max(ids), max(labels))) >= self.job.vocab_size:
+            name = "input_ids" if highest in ids else "labels"
+            cause = f"has token id {highest}, but the model's ids end at {self.job.vocab_size - 1}"
+            self._bad_row(
+                table,
+                number,
+                f"{f'field {name}: ' if kind == 'tokens' else ''}{cause}. Use the model's own tokenizer",
+            )
+            return []
+        if kind == "text" and len(ids) > limit:
+            self._count("split", table, number)
+            self.supervised += len(ids) - 1
+            return _split(ids, self.encoder.start[:1], limit)
+        # Nothing predicts a row's first token, unless a decoder's start token is put before it.
+        first = 0 if kind == "image" else 1
+        kept = supervised = _supervised(labels[first:])
+        self.supervised += supervised
+        if len(ids) > limit:
+            self.longest = max(self.longest, len(ids))
+            if self.job.data.too_long == "drop":
+                self._count("dropped", table, number)
+                return []
+            self._count("truncated", table, number)
+            ids, labels, kept = ids[:limit], labels[:limit], _supervised(labels[first:limit])
+            self.lost += supervised - kept
+        if not kept:
+            self._count("unsupervised", table, number)
+        return [(ids, labels)] if kept else []
+
+    def _bad_row(self, table: Table, number: int, problem: str) -> None:
+        if self.job.data.bad_rows == "refuse":
+            raise UserError(f"{table.path} {table.unit} {number}: {problem}, or set data.bad_rows: skip.")
+        self._count("skipped", table, number, f": {problem}")
+
+    def _count(self, event: str, table: Table, number: int, detail: str = "") -> None:
+        self.counts[event] += 1
+        self.first.setdefault(event, f"{Path(table.path).name} {table.unit} {number}{detail}")
+
+    def _notes(self) -> list[str]:
+        key, data = self.job.key, self.job.data
+        counts = [
+            f"{self.counts[event]:,} {text.format(max_length=data.max_length)} (first: {self.first[event]})"
+            for event, text in EVENTS.items()
+            if self.counts[event]
+        ]
+        raise_limit = f"Raise data.max_length (the longest row has {self.longest:,} tokens)"
+        if not self.writer.tokens:
+            cure = raise_limit if self.longest else "Correct the rows"
+            raise UserError(f"{key}: no row with a supervised token is left: {'; '.join(counts)}. {cure}.")
+        loss = f"truncation loses {self.lost / self.supervised:.1%} of the supervised tokens"
+        if data.too_long == "auto" and self.lost > MOST_LOST * self.supervised:
+            raise UserError(
+                f"{key}: {loss}: {'; '.join(counts)}. {raise_limit}, or set data.too_long to truncate or drop."
+            )
+        counts += [loss] if self.lost else []
+        return [f"{key}: {count}." for count in counts]
+
+
+def _supervised(labels: list[int]) -> int:
+    return len(labels) - labels.count(IGNORE)
+
+
+def _split(ids: list[int], start: list[int], limit: int) -> list[Tokens]:
+    """Later pieces open with the start token, or else the token before, so each token is predicted once."""
+    pieces = [(ids[:limit], ids[:limit])]
+    for at in range(limit, len(ids), limit - 1):
+        piece = ids[at : at + limit - 1]
+        pieces.append(((start or [ids[at - 1]]) + piece, [IGNORE, *piece]))
+    return pieces

@@ -1,0 +1,76 @@
+"""Showing rows as the model sees them."""
+
+import itertools
+import json
+import re
+import sys
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from safetune.data.corpus import Corpus, Data
+from safetune.data.example import IGNORE, Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+DEFAULT_ROWS = 3
+
+
+def preview(data: Data, tokenizer: "PreTrainedTokenizerBase", rows: int | None, as_json: bool) -> None:
+    """Prints the first `rows` training sequences: by default a few, or all of them as JSON."""
+    count = min(len(data.train), (len(data.train) if as_json else DEFAULT_ROWS) if rows is None else rows)
+    if as_json:
+        for index in range(count):
+            print(_json_line(data.train[index]))
+        for note in data.notes:
+            print(note, file=sys.stderr)
+        return
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print("Supervised tokens are between ⟦ and ⟧.\n")
+    for index in range(count):
+        example = data.train[index]
+        supervised = np.count_nonzero(example.labels[0 if data.has_images else 1 :] != IGNORE)
+        image = f", a {example.image.width}×{example.image.height} image" if data.has_images else ""
+        console.print(
+            f"{example.origin}: {len(example.input_ids)} tokens, {supervised} supervised{image}", style="bold"
+        )
+        console.print(_marked(example, tokenizer), end="\n\n")
+    for name, corpus in ("train", data.train), ("eval", data.eval), ("test", data.test):
+        if corpus is not None:
+            console.print(f"{name}: {_statistics(corpus)}")
+    for note in data.notes:
+        console.print(note)
+
+
+def _json_line(example: Example) -> str:
+    arrays = {"input_ids": example.input_ids, "labels": example.labels, "position_ids": example.position_ids}
+    return json.dumps({name: values.tolist() for name, values in arrays.items() if values is not None})
+
+
+def _marked(example: Example, tokenizer: "PreTrainedTokenizerBase") -> Text:
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    marked, ids, start = Text(), example.input_ids.tolist(), 0
+    for supervised, run in itertools.groupby(example.labels != IGNORE):
+        end = start + len(list(run))
+        # Decoded alone, a run would lose its leading space with SentencePiece.
+        before, text = decode(ids[max(0, start - 1) : start]), decode(ids[max(0, start - 1) : end])
+        text = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
+        # Control characters are shown, not sent to the terminal.
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+        marked.append(f"⟦{text}⟧" if supervised else text, "green" if supervised else "dim")
+        start = end
+    return marked
+
+
+def _statistics(corpus: Corpus) -> str:
+    lengths = corpus.lengths
+    median, high = np.percentile(lengths, [50, 95])
+    return (
+        f"{len(corpus):,} sequences, {lengths.sum():,} tokens. Length: min {lengths.min():,}, "
+        f"median {median:,.0f}, mean {lengths.mean():,.1f}, 95th percentile {high:,.0f}, max {lengths.max():,}"
+    )

@@ -1,0 +1,179 @@
+"""From what a recipe names (files, folders, globs, hub ids) to tables of rows."""
+
+import glob
+import hashlib
+import itertools
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetune.data.columnar import is_saved_dataset, open_dataset, read_columnar, read_dataset
+from safetune.data.csv_files import read_csv
+from safetune.data.json_files import read_json
+from safetune.data.layouts import Layout, find_layout, match_layout
+from safetune.data.rows import Row
+from safetune.data.text_files import COMPRESSED, guess_encoding, read_plain_text
+from safetune.errors import UserError, did_you_mean
+from safetune.recipe.data import DataSection, Source, Sources
+
+FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
+    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
+    **dict.fromkeys([".parquet", ".arrow", ".feather"], "columnar"),
+    **dict.fromkeys([".txt", ".text", ".md"], "text"),
+}
+LAYOUT_ROWS = 100
+HASHED_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Table:
+    """One file, or one split of a data set."""
+
+    path: str
+    source: int
+    """Which of the listed sources it belongs to."""
+    unit: str
+    """What a row's number counts: `line` or `row`."""
+    names: list[str]
+    layout: Layout
+    version: str
+    """Changes whenever the content does."""
+    encoding: str | None
+    read: Callable[[], Iterator[Row]]
+
+
+def as_sources(named: Sources) -> list[Source]:
+    listed = named if isinstance(named, list) else [named]
+    return [Source(path=item) if isinstance(item, str) else item for item in listed]
+
+
+def find_tables(named: Sources, key: str, data: DataSection) -> list[Table]:
+    """`key` is the recipe's key, such as `data.train`."""
+    tables = []
+    for index, source in enumerate(as_sources(named)):
+        if source.weight != 1 and key != "data.train":
+            raise UserError(
+                f"{key}: every row is measured once, so {source.path} cannot have a weight. Remove it."
+            )
+        if _is_dataset(source):
+            found = [_dataset_table(source, index, key, data)]
+        else:
+            found = [_file_table(path, source, index, data) for path in _find_files(source, key)]
+        if not any(found):
+            raise UserError(f"{key}: {source.path} has no rows. Name data that has some.")
+        tables += [table for table in found if table]
+    if not tables:
+        raise UserError(f"{key}: the list is empty. Name a file, folder, glob or hub id.")
+    return tables
+
+
+def _format(path: Path) -> str | None:
+    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+    return FORMATS.get(name.suffix.lower())
+
+
+def _is_dataset(source: Source) -> bool:
+    path = Path(source.path)
+    if path.is_dir():
+        return is_saved_dataset(path) or bool(source.subset or source.split)
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path)
+    return bool(is_hub_id) and not path.exists() and _format(path) is None
+
+
+def _find_files(source: Source, key: str) -> list[Path]:
+    path = Path(source.path).expanduser()
+    if source.subset or source.split:
+        raise UserError(f"{key}: subset and split are for data sets, not files like {path}. Remove them.")
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        files = [file for file in path.rglob("*") if not re.search(r"(^|/)\.", str(file.relative_to(path)))]
+    else:
+        files = [Path(name) for name in glob.glob(str(path), recursive=True)]
+    # Folders also hold descriptions, images, and the lock files of spreadsheet programs.
+    files = [file for file in files if not re.match(r"(?i)~\$|(readme|license)(\.|$)", file.name)]
+    if files := sorted(file for file in files if file.is_file() and _format(file)):
+        return files
+    if path.is_dir() or re.search(r"[*?]", source.path):
+        raise UserError(f"{key}: {path} has no data files. Their names end in {', '.join(FORMATS)}.")
+    hint = did_you_mean(path.name, [file.name for file in path.parent.glob("*")])
+    raise UserError(f"{key}: there is no file {path}.{hint or ' Check the path.'}")
+
+
+def _file_table(path: Path, source: Source, index: int, data: DataSection) -> Table | None:
+    kind, columns = _format(path), source.columns or data.columns
+    if kind is None:
+        raise UserError(
+            f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}."
+        )
+
+    def usable(names: list[str]) -> bool:
+        return match_layout(names, columns, data.prompt_template) is not None
+
+    def read() -> Iterator[Row]:
+        with _reading(path):
+            if encoding is None:
+                yield from read_columnar(path)
+            elif kind == "text":
+                yield from read_plain_text(path, encoding, data.text_rows)
+            else:
+                yield from (read_csv if kind == "csv" else read_json)(path, encoding, usable)
+
+    with _reading(path):
+        encoding = None if kind == "columnar" else source.encoding or guess_encoding(path)
+        version = _version(path)
+    unit = "line" if encoding else "row"
+    if (names := _column_names(str(path), unit, read())) is None:
+        return None
+    # Plain text has no columns, so the mapping that other sources need does not bind it.
+    layout = find_layout(
+        str(path), names, source.columns if kind == "text" else columns, data.prompt_template
+    )
+    return Table(str(path), index, unit, names, layout, version, encoding, read)
+
+
+def _dataset_table(source: Source, index: int, key: str, data: DataSection) -> Table | None:
+    dataset = open_dataset(source, key)
+    if not len(dataset):
+        return None
+    names = dataset.column_names
+    layout = find_layout(source.path, names, source.columns or data.columns, data.prompt_template)
+    version = " ".join(
+        [dataset._fingerprint, *(_version(Path(file["filename"])) for file in dataset.cache_files)]
+    )
+    return Table(source.path, index, "row", names, layout, version, None, lambda: read_dataset(dataset))
+
+
+def _column_names(path: str, unit: str, rows: Iterator[Row]) -> list[str] | None:
+    """Those of the first rows together, since JSON rows may leave some out. None if there are no rows."""
+    first = [(row.number, row.problem, list(row.values)) for row in itertools.islice(rows, LAYOUT_ROWS)]
+    if not first:
+        return None
+    if all(problem for _, problem, _ in first):
+        raise UserError(f"{path} {unit} {first[0][0]}: {first[0][1]}.")
+    return list(dict.fromkeys(name for _, _, names in first for name in names))
+
+
+def _version(path: Path) -> str:
+    stat = path.stat()
+    if stat.st_size > HASHED_BYTES:  # hashing it would slow every start
+        return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(
+            f"{path}: cannot be read ({cause}). Check that the file is whole and readable."
+        ) from None

@@ -1,0 +1,105 @@
+"""Choosing the chat template, and leaving it on the tokenizer so that it is saved with the adapter."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetune.data.rows import BadRow
+from safetune.data.tokenizer import plain_ids, start_ids
+from safetune.errors import UserError, did_you_mean
+from safetune.recipe.files import read_text
+from safetune.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Ordinary text and the native end token, so a base model has no token to learn from scratch.
+DEFAULT_TEMPLATE = r"""
+{%- if tools %}{{ '### Tools:\n' + tools | tojson + '\n\n' }}{% endif %}
+{%- for message in messages %}
+    {{- '### ' + message.role | capitalize + ':\n' + (message.content or '') }}
+    {%- for call in message.tool_calls or [] %}
+        {{- ('\n' if message.content or not loop.first else '') + 'Call: ' + call.function | tojson }}
+    {%- endfor %}
+    {{- eos_token + '\n' if message.role == 'assistant' else '\n\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}
+""".strip()
+_PROBE = [{"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}]
+
+
+def install_template(tokenizer: "PreTrainedTokenizerBase", recipe: Recipe, kinds: set[str]) -> None:
+    """`kinds` are the kinds of row in the data. Afterwards `tokenizer.chat_template` is a string or None."""
+    choice, own = recipe.data.template, tokenizer.chat_template
+    if isinstance(own, dict):
+        own = own.get("default") or next(iter(own.values()), None)
+    if choice == "none" and "chat" in kinds:
+        raise UserError("data.template: is none, but rows of messages need a template. Set it to auto.")
+    if choice not in ("auto", "none") and not kinds & {"chat", "pair", "tokens"}:
+        raise UserError("data.template: the data has no prompts or messages to apply it to. Set it to auto.")
+    if choice == "none":
+        template = None
+    elif choice in ("auto", "chat"):
+        template = own or (DEFAULT_TEMPLATE if choice == "chat" or "chat" in kinds else None)
+    else:
+        template = _read_template(choice)
+    if template and (choice != "auto" or kinds & {"chat", "pair"}):
+        try:
+            text, _ = render(tokenizer, template, _PROBE)
+        except BadRow as problem:
+            raise UserError(f"data.template: {choice}: on one question and answer, {problem}.") from None
+        if not all(message["content"] in text for message in _PROBE):
+            raise UserError(
+                f"data.template: {choice} leaves out the messages. Write each one's content in it."
+            )
+        [ids], start = plain_ids(tokenizer, [text]), start_ids(tokenizer)
+        if template not in (own, DEFAULT_TEMPLATE):
+            _refuse_unlearned_tokens(tokenizer, recipe, template, own or "")
+        # Servers add no start token to a rendered chat, so it has to be part of the template.
+        if ids[: len(start)] != start:
+            template = "{{ " + repr("".join(tokenizer.convert_ids_to_tokens(start))) + " }}" + template
+    tokenizer.chat_template = template
+    tokenizer.init_kwargs.pop("chat_template", None)
+
+
+def _read_template(name: str) -> str:
+    if not Path(name).is_file():
+        hint = did_you_mean(name[:80], ["auto", "none", "chat"])
+        raise UserError(
+            f"data.template: there is no file {name}.{hint} Give auto, none, chat or a Jinja file."
+        )
+    if not (template := read_text(Path(name)).replace("\r\n", "\n")).strip():
+        raise UserError(f"data.template: {name} is empty. Write a Jinja chat template in it.")
+    return template
+
+
+def _refuse_unlearned_tokens(
+    tokenizer: "PreTrainedTokenizerBase", recipe: Recipe, template: str, own: str
+) -> None:
+    """Base models reserve special tokens that their training never showed them, and LoRA cannot teach."""
+    learned = {tokenizer.bos_token, tokenizer.eos_token, *recipe.model.new_tokens}
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    if unlearned := [
+        token for token in special if token in template and token not in own and token not in learned
+    ]:
+        raise UserError(
+            f"data.template: {recipe.data.template} uses special tokens that the model may never have learned. "
+            f"Train their embeddings with model.new_tokens: {[*recipe.model.new_tokens, *unlearned]}."
+        )
+
+
+def render(
+    tokenizer: "PreTrainedTokenizerBase", template: str, messages: list[dict[str, Any]], **options: Any
+) -> tuple[str, list[tuple[int, int]]]:
+    """The text, and on request the spans of its `{% generation %}` blocks. It runs in a sandbox."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        [text], spans = render_jinja_template(
+            [messages], chat_template=template, **options, **tokenizer.special_tokens_map
+        )
+    except Exception as error:  # a template is a program, and can raise anything
+        line = f" at its line {error.lineno}" if hasattr(error, "lineno") else ""
+        raise BadRow(
+            f"the chat template fails{line}: {str(error).rstrip('.')}. Correct the messages or data.template"
+        ) from None
+    return text, spans[0] if spans else []

@@ -1,0 +1,82 @@
+"""Loading the tokenizer, and the ids that a prompt begins with."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetune.data.layouts import fill, placeholders
+from safetune.errors import UserError
+from safetune.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def load_tokenizer(recipe: Recipe, folder: str) -> "PreTrainedTokenizerBase":
+    """The tokenizer in a local folder, with `model.new_tokens` added."""
+    from transformers import AddedToken, AutoTokenizer
+
+    new_tokens = recipe.model.new_tokens
+    for token in new_tokens:
+        if not token.strip():
+            raise UserError(f"model.new_tokens: {token!r} is empty. Remove it.")
+        if new_tokens.count(token) > 1:
+            raise UserError(f"model.new_tokens: {token} is listed twice. Keep one.")
+    missing = f"model.path: {folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=recipe.model.trust_remote_code, local_files_only=True
+        )
+    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"model.path: the tokenizer in {folder} runs its own code. "
+                "Read it, then set model.trust_remote_code: true."
+            ) from None
+        if not any(Path(folder).glob("tokenizer*")):
+            raise UserError(missing) from None
+        cause = " ".join(str(error).split())
+        raise UserError(
+            f"model.path: the tokenizer in {folder} does not load ({cause}). Copy it again."
+        ) from None
+    # From a config.json alone, transformers builds a tokenizer that has next to no vocabulary.
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2 and not _has_vocabulary(tokenizer, folder):
+        raise UserError(missing)
+    known = tokenizer.get_vocab() if new_tokens else {}
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new_tokens if token not in known])
+    return tokenizer
+
+
+def _has_vocabulary(tokenizer: "PreTrainedTokenizerBase", folder: str) -> bool:
+    return any(
+        (Path(folder) / name).is_file() for name in ["tokenizer.json", *tokenizer.vocab_files_names.values()]
+    )
+
+
+def plain_ids(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[list[int]]:
+    if not texts:
+        return []
+    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def start_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """What the tokenizer puts before a text. Having a `bos_token` does not mean that it adds one."""
+    [bare], whole = plain_ids(tokenizer, ["a"]), tokenizer("a")["input_ids"]
+    return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(bare)] == bare), [])
+
+
+def with_start(ids: list[int], start: list[int]) -> list[int]:
+    return ids if ids[: len(start)] == start else start + ids
+
+
+def prompt_ids(tokenizer: "PreTrainedTokenizerBase", prompt: str, recipe: Recipe) -> list[int]:
+    """The ids to generate from: those that a training row with this prompt began with."""
+    if template := recipe.data.prompt_template:
+        # One text cannot be dealt to several columns. It takes the first, as an instruction with no input.
+        slots = placeholders(template)
+        prompt = fill(
+            template, dict.fromkeys(slots, "") | {"prompt" if "prompt" in slots else slots[0]: prompt}
+        )
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return with_start(plain_ids(tokenizer, [prompt])[0], start_ids(tokenizer))
