@@ -114,7 +114,8 @@ def load_data(
         [vocab_size, *(token + 1 for token in tokenizer.convert_tokens_to_ids(recipe.model.new_tokens))]
     )
 
-    corpora, notes = {}, _encoding_notes(every_table)
+    corpora: dict[str, Corpus] = {}
+    notes = _encoding_notes(every_table)
     for name, listed in tables.items():
         keys = (data.group_by, label_column) if name == "train" else ()
         store = prepare(Job(f"data.{name}", listed, data, vocab_size, *keys), tokenizer, progress)
@@ -168,7 +169,7 @@ def _refuse_idle_options(
 
 def _encoding_notes(tables: list[Table]) -> list[str]:
     return [
-        f"{table.path} is read as Windows-1252. If its accents look wrong, give the source an encoding."
+        f"{table.path} is read as Windows-1252. If its accents look wrong, set the source's encoding."
         for table in tables
         if table.encoding == "cp1252"
     ]

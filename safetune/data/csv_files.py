@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetune.data.rows import MAX_ROW_CHARS, Row, plain_name
+from safetune.data.rows import MAX_ROW_CHARS, Row
 from safetune.data.text_files import read_lines
 from safetune.errors import UserError
 
@@ -20,6 +20,10 @@ class _Header:
     delimiter: str
     padded: bool
     """Typed as `a, b`: the space belongs to the delimiter, in the rows too."""
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
 
 
 def read_csv(path: Path, encoding: str, usable: Callable[[list[str]], bool]) -> Iterator[Row]:
@@ -42,13 +46,14 @@ def read_csv(path: Path, encoding: str, usable: Callable[[list[str]], bool]) -> 
         elif any(cell.strip() for cell in cells[len(names) :]):
             cure = f"Put cells that hold {header.delimiter!r} in double quotes"
             yield Row(number, {}, f"has {len(cells)} cells, but the header has {len(names)}. {cure}")
-        elif any(cell.strip() for cell in cells) and not _repeats_header(cells, names):
+        elif not _is_filler(cells, names):
             yield Row(number, {name: cell for name, cell in itertools.zip_longest(names, cells) if name})
 
 
-def _repeats_header(cells: list[str], names: list[str]) -> bool:
-    """Joined exports have the header again. In a single column, the same word may well be data."""
-    return len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names
+def _is_filler(cells: list[str], names: list[str]) -> bool:
+    """A blank row, a Markdown fence, or the header of a joined export. One column may hold its own name."""
+    trimmed = [cell.strip() for cell in cells]
+    return not any(trimmed) or trimmed == ["```"] or (len(names) > 1 and trimmed[: len(names)] == names)
 
 
 def _find_header(head: list[str], usable: Callable[[list[str]], bool]) -> _Header | None:
@@ -66,11 +71,15 @@ def _find_header(head: list[str], usable: Callable[[list[str]], bool]) -> _Heade
                 # Spaces on both sides of a name are strays in the header, and say nothing of the rows.
                 padded = padded and not line.startswith(" ")
                 candidates.append(_Header(number, names, delimiter, padded))
-    found = [header for header in candidates if usable(header.names)]
+
+    def is_data(header: _Header) -> bool:
+        """One cell that happens to say `text` does not make a header of a row further down a table."""
+        above = [other.width for other in candidates if other.line < header.line]
+        return max(above, default=0) >= max(2, header.width) and any(usable([name]) for name in header.names)
+
+    found = [header for header in candidates if usable(header.names) and not is_data(header)]
     guesses = [header for header in candidates if header.line == candidates[0].line]
-    return max(
-        found or guesses, key=lambda header: len(set(map(plain_name, header.names)) - {""}), default=None
-    )
+    return max(found or guesses, key=lambda header: header.width, default=None)
 
 
 def _records(path: Path, lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str] | None]]:

@@ -8,7 +8,7 @@ from safetune.data.example import IGNORE
 from safetune.data.images import read_image
 from safetune.data.layouts import optional_text, read_prompt
 from safetune.data.messages import read_chat
-from safetune.data.rows import BadRow, as_list, as_text, field, filled_text, is_null
+from safetune.data.rows import BadRow, as_list, as_text, field, filled_text
 from safetune.data.sources import Table
 from safetune.data.tokenizer import plain_ids, start_ids, with_start
 from safetune.data.turns import Span, TurnFinder
@@ -71,14 +71,9 @@ class Encoder:
             return Draft(completion, image=image, image_hash=image_hash)
         for role in "prompt", "completion", "history", "tools":
             value = field(values, columns[role]) if role in columns else None
-            if (
-                (isinstance(value, list) or role in ("history", "tools"))
-                and not is_null(value)
-                and value not in ("", [], "[]")
-            ):
-                raise BadRow(
-                    f"field {columns[role]}: is a list. Write text, or for messages set data.template: chat"
-                )
+            if value and value != "[]" and (isinstance(value, list) or role in ("history", "tools")):
+                cure = "Write plain text, or set data.template: chat"
+                raise BadRow(f"field {columns[role]}: holds a list, which needs a chat template. {cure}")
         prompt = read_prompt(values, table.layout, self.prompt_template)
         if system := optional_text(values, columns.get("system")):
             prompt = f"{system}\n\n{prompt}"
@@ -122,12 +117,16 @@ class Encoder:
             supervised = bytearray(len(draft.text) + 1)
             for start, end in draft.spans or []:
                 supervised[start:end] = b"\1" * (end - start)
-            # By its last character. Offsets may be trimmed of spaces, which leaves a space's own empty.
-            labels = [
-                token if supervised[end - 1] else IGNORE for token, (_, end) in zip(ids, offsets, strict=True)
-            ]
+            places = (_last_visible(draft.text, start, end) for start, end in offsets)
+            labels = [token if supervised[at] else IGNORE for token, at in zip(ids, places, strict=True)]
             encoded.append((ids, labels))
         return encoded
+
+
+def _last_visible(text: str, start: int, end: int) -> int:
+    """The character that decides a token's label. Some end tokens swallow the white space after them."""
+    visible = text[start:end].rstrip()
+    return (start + len(visible) if visible else end) - 1
 
 
 def _read_tokens(values: dict[str, Any], columns: dict[str, str]) -> Tokens:

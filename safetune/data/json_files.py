@@ -48,8 +48,15 @@ def _row(number: int, value: Any) -> Row:
 
 
 def _not_json(error: ValueError) -> str:
-    cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    return f"is not valid JSON ({cause}). Check its quotes, commas and brackets; JSON has no comments"
+    if not isinstance(error, json.JSONDecodeError):
+        return f"is not valid JSON ({error}). Correct it"
+    if error.doc.startswith(("```", "//", "/*", "#"), error.pos):
+        return "has a comment or a Markdown fence, which JSON does not allow. Remove it"
+    if error.doc[: error.pos].rstrip().endswith(",") and error.doc.startswith(("}", "]"), error.pos):
+        return "has a comma before a closing bracket, which JSON does not allow. Remove it"
+    near = error.doc[error.pos : error.pos + 20]
+    place = repr(near) if near else "its end"
+    return f"is not valid JSON ({error.msg.removesuffix(' at')} at {place}). Check its quotes and brackets"
 
 
 def _read_lines(path: Path, encoding: str) -> Iterator[Row]:

@@ -82,6 +82,12 @@ def find_layout(path: str, names: list[str], mapped: Columns, prompt_template: s
             "data.columns their roles, such as {prompt: question, completion: answer}. A row is one of: "
             f"{'; '.join(' + '.join(roles) for roles in KINDS.values())}."
         )
+    plain = set(map(plain_name, names))
+    if not mapped and "image" in plain and (layout.kind != "image" or plain & {*USUAL_NAMES["prompt"]}):
+        raise UserError(
+            f"{path}: its columns ({listed}) can be read with or without the images. An image row has only "
+            "an image and a completion. Say which columns to train on in data.columns."
+        )
     return layout
 
 

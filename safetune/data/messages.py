@@ -93,7 +93,7 @@ def _read_message(item: Any, name: str) -> Message:
         content = content or ""
     if isinstance(content, list):
         content = "".join(_text_part(part, f"{name}.content") for part in content)
-    needs_text = ROLES[speaker] == "assistant" and not calls
+    needs_text = ROLES[speaker] in ("user", "assistant") and not calls
     text = (filled_text if needs_text else as_text)(content, f"{name}.content")
     return {"role": ROLES[speaker], "content": text, **message}
 

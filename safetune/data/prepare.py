@@ -141,13 +141,10 @@ class _Pass:
         """What is kept of a row: itself, its beginning, its pieces or nothing."""
         (ids, labels), limit, kind = tokens, self.job.data.max_length, table.layout.kind
         if (highest := max(max(ids), max(labels))) >= self.job.vocab_size:
-            name = "input_ids" if highest in ids else "labels"
+            role = "input_ids" if highest in ids else "labels"
+            name = f"field {table.layout.columns[role]}: " if kind == "tokens" else ""
             cause = f"has token id {highest}, but the model's ids end at {self.job.vocab_size - 1}"
-            self._bad_row(
-                table,
-                number,
-                f"{f'field {name}: ' if kind == 'tokens' else ''}{cause}. Use the model's own tokenizer",
-            )
+            self._bad_row(table, number, f"{name}{cause}. Use the model's own tokenizer")
             return []
         if kind == "text" and len(ids) > limit:
             self._count("split", table, number)
@@ -181,7 +178,7 @@ class _Pass:
     def _notes(self) -> list[str]:
         key, data = self.job.key, self.job.data
         counts = [
-            f"{self.counts[event]:,} {text.format(max_length=data.max_length)} (first: {self.first[event]})"
+            f"{text.format(max_length=data.max_length)}: {self.counts[event]:,} (first: {self.first[event]})"
             for event, text in EVENTS.items()
             if self.counts[event]
         ]
@@ -191,9 +188,8 @@ class _Pass:
             raise UserError(f"{key}: no row with a supervised token is left: {'; '.join(counts)}. {cure}.")
         loss = f"truncation loses {self.lost / self.supervised:.1%} of the supervised tokens"
         if data.too_long == "auto" and self.lost > MOST_LOST * self.supervised:
-            raise UserError(
-                f"{key}: {loss}: {'; '.join(counts)}. {raise_limit}, or set data.too_long to truncate or drop."
-            )
+            cure = f"{raise_limit}, or set data.too_long to truncate or drop"
+            raise UserError(f"{key}: {loss}: {'; '.join(counts)}. {cure}.")
         counts += [loss] if self.lost else []
         return [f"{key}: {count}." for count in counts]
 

@@ -34,9 +34,8 @@ def preview(data: Data, tokenizer: "PreTrainedTokenizerBase", rows: int | None, 
         example = data.train[index]
         supervised = np.count_nonzero(example.labels[0 if data.has_images else 1 :] != IGNORE)
         image = f", a {example.image.width}×{example.image.height} image" if data.has_images else ""
-        console.print(
-            f"{example.origin}: {len(example.input_ids)} tokens, {supervised} supervised{image}", style="bold"
-        )
+        title = f"{example.origin}: {len(example.input_ids)} tokens, {supervised} supervised{image}"
+        console.print(title, style="bold")
         console.print(_marked(example, tokenizer), end="\n\n")
     for name, corpus in ("train", data.train), ("eval", data.eval), ("test", data.test):
         if corpus is not None:
@@ -72,5 +71,5 @@ def _statistics(corpus: Corpus) -> str:
     median, high = np.percentile(lengths, [50, 95])
     return (
         f"{len(corpus):,} sequences, {lengths.sum():,} tokens. Length: min {lengths.min():,}, "
-        f"median {median:,.0f}, mean {lengths.mean():,.1f}, 95th percentile {high:,.0f}, max {lengths.max():,}"
+        f"median {median:,.0f}, mean {lengths.mean():,.1f}, p95 {high:,.0f}, max {lengths.max():,}"
     )

@@ -15,7 +15,7 @@ def number_in_order(values: np.ndarray) -> np.ndarray:
 
 
 def hold_out(groups: np.ndarray, fractions: dict[str, float], seed: int) -> dict[str, np.ndarray]:
-    """The rows for each key of `fractions`, and the rest for `train`. Each gets whole groups, at least one."""
+    """The rows for each key of `fractions`, and the rest for `train`. Each gets whole groups."""
     groups = number_in_order(groups)
     sizes = np.bincount(groups)
     keys = " and ".join(f"data.{key}" for key in fractions)

@@ -50,7 +50,7 @@ class Table:
 
 def as_sources(named: Sources) -> list[Source]:
     listed = named if isinstance(named, list) else [named]
-    return [Source(path=item) if isinstance(item, str) else item for item in listed]
+    return [Source(path=item, weight=1.0) if isinstance(item, str) else item for item in listed]
 
 
 def find_tables(named: Sources, key: str, data: DataSection) -> list[Table]:

@@ -24,6 +24,7 @@ DEFAULT_TEMPLATE = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}
 """.strip()
+ROOM_FOR_SPACES = 4  # tokens: some templates write white space before their start token
 _PROBE = [{"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}]
 
 
@@ -55,7 +56,7 @@ def install_template(tokenizer: "PreTrainedTokenizerBase", recipe: Recipe, kinds
         if template not in (own, DEFAULT_TEMPLATE):
             _refuse_unlearned_tokens(tokenizer, recipe, template, own or "")
         # Servers add no start token to a rendered chat, so it has to be part of the template.
-        if ids[: len(start)] != start:
+        if start and start[0] not in ids[:ROOM_FOR_SPACES]:
             template = "{{ " + repr("".join(tokenizer.convert_ids_to_tokens(start))) + " }}" + template
     tokenizer.chat_template = template
     tokenizer.init_kwargs.pop("chat_template", None)
@@ -82,7 +83,7 @@ def _refuse_unlearned_tokens(
         token for token in special if token in template and token not in own and token not in learned
     ]:
         raise UserError(
-            f"data.template: {recipe.data.template} uses special tokens that the model may never have learned. "
+            f"data.template: {recipe.data.template} uses special tokens that may be untrained in this model. "
             f"Train their embeddings with model.new_tokens: {[*recipe.model.new_tokens, *unlearned]}."
         )
 

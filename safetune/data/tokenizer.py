@@ -21,7 +21,7 @@ def load_tokenizer(recipe: Recipe, folder: str) -> "PreTrainedTokenizerBase":
             raise UserError(f"model.new_tokens: {token!r} is empty. Remove it.")
         if new_tokens.count(token) > 1:
             raise UserError(f"model.new_tokens: {token} is listed twice. Keep one.")
-    missing = f"model.path: {folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there."
+    missing = f"model.path: {folder} has no tokenizer. Copy the model's tokenizer files there."
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=recipe.model.trust_remote_code, local_files_only=True
@@ -78,5 +78,6 @@ def prompt_ids(tokenizer: "PreTrainedTokenizerBase", prompt: str, recipe: Recipe
         )
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return plain_ids(tokenizer, [chat])[0]
     return with_start(plain_ids(tokenizer, [prompt])[0], start_ids(tokenizer))

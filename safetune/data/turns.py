@@ -1,6 +1,5 @@
 """Finding the assistant's turns in a rendered conversation, whatever the template."""
 
-import os
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +20,14 @@ class TurnFinder:
         self.has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.template))
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self.end_tokens = tuple(sorted(added, key=len, reverse=True))
-        # The token that closes an answer is not always the tokenizer's end token.
-        probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}]
-        after = render(tokenizer, self.template, probe)[0].rpartition(_STAND_IN)[2].lstrip()
-        self.closer = next((token for token in self.end_tokens if after.startswith(token)), None)
+        # The token that closes an answer is not always the tokenizer's end token, nor the same mid-chat.
+        question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}
+        last = self._closer([question, answer])
+        self.closers = last + self._closer([question, answer, question]) if last else []
+
+    def _closer(self, messages: list[Message]) -> list[str]:
+        after = render(self.tokenizer, self.template, messages)[0].rpartition(_STAND_IN)[2].lstrip()
+        return [token for token in self.end_tokens if after.startswith(token)][:1]
 
     def find(self, chat: Chat) -> tuple[str, list[Span]]:
         """The text, and the characters that the model should write, each turn's end token included."""
@@ -65,20 +68,17 @@ class TurnFinder:
         other = self._render(
             chat, [*messages[:at], {"role": "assistant", "content": _STAND_IN}, *messages[at + 1 :]]
         )
-        same_start = len(os.path.commonprefix([text, other]))
-        same_end = len(os.path.commonprefix([text[same_start:][::-1], other[same_start:][::-1]]))
+        same_start = _shared_length(text, other)
+        same_end = _shared_length(text[same_start:][::-1], other[same_start:][::-1])
         if start is None or ("add_generation_prompt" not in self.template and text[start:same_start].strip()):
             start = same_start
         return start, len(text) - same_end
 
     def _through_end_token(self, text: str, start: int, end: int) -> int:
         rest = text[end:].lstrip()
-        if (
-            self.closer
-            and rest.startswith(self.closer)
-            and not text[start:end].rstrip().endswith(self.closer)
-        ):
-            return len(text) - len(rest) + len(self.closer)
+        for closer in self.closers:
+            if rest.startswith(closer) and not text[start:end].rstrip().endswith(closer):
+                return len(text) - len(rest) + len(closer)
         return end
 
     def _check_calls_are_shown(self, chat: Chat, text: str) -> None:
@@ -88,3 +88,8 @@ class TurnFinder:
                     f"field messages[{at}].tool_calls: the chat template leaves tool calls out. "
                     "Give data.template a file that writes them"
                 )
+
+
+def _shared_length(one: str, other: str) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))

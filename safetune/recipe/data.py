@@ -24,7 +24,7 @@ class Source(Section):
     """The split of a hub data set."""
     weight: float = Field(1.0, gt=0)
     """How often an epoch sees this source: 2 repeats it, 0.5 takes a seeded half."""
-    columns: Columns = {}
+    columns: Columns = Field(default={})
     """Replaces `data.columns` for this source."""
     encoding: str | None = None
     """Such as `cp1251` or `shift_jis`. UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised without it."""
@@ -51,7 +51,7 @@ class DataSection(Section):
     """Like `eval`, but measured once, when training ends."""
     group_by: str | None = None
     """Rows that share this column's value are held out together."""
-    columns: Columns = {}
+    columns: Columns = Field(default={})
     """Role to column, such as `{prompt: mr, completion: ref}`. Columns named as roles need no entry."""
     template: str = "auto"
     """`auto` (the tokenizer's chat template, if it has one), `none`, `chat` or a Jinja file."""

@@ -1,0 +1,224 @@
+"""Reading files as people save them. The sample rows are model-written."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import random
+import zipfile
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from safetune.data import json_files
+from safetune.data.layouts import read_prompt
+from safetune.data.rows import MAX_ROW_CHARS, BadRow, field, filled_text
+from safetune.data.sources import find_tables
+from safetune.errors import UserError
+from safetune.recipe.data import DataSection
+
+PAIRS = [("Code, please", "007"), ('Café "crème"', "NA"), ("Two\nlines", "1.50")]
+RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+
+
+def table_text(pairs=PAIRS, header=("prompt", "completion"), delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *pairs])
+    return text.getvalue()
+
+
+def zipped(content):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("a.jsonl", content)
+    return buffer.getvalue()
+
+
+def saved(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return str(folder / name)
+
+
+def read(train, **options):
+    data = DataSection.model_validate({"train": train, **options})
+    return [(table, row) for table in find_tables(data.train, "data.train", data) for row in table.read()]
+
+
+def pairs(train, **options):
+    found = []
+    for table, row in read(train, **options):
+        if row.problem:
+            raise BadRow(f"line {row.number}: {row.problem}")
+        prompt = read_prompt(row.values, table.layout, options.get("prompt_template"))
+        found.append(
+            (prompt, filled_text(field(row.values, table.layout.columns["completion"]), "completion"))
+        )
+    return found
+
+
+SAME_ROWS = {
+    "plain.csv": table_text(),
+    "bom.csv": table_text().encode("utf-8-sig"),
+    "utf16.csv": table_text(delimiter="\t").encode("utf-16"),
+    "utf16-no-mark.csv": table_text().encode("utf-16-be"),
+    "windows.csv": table_text().replace("\n", "\r\n").encode("cp1252"),
+    "semicolons.CSV": "sep=;\n" + table_text(delimiter=";"),
+    "title.csv": "Text,\nExported,today\n,\n" + table_text() + ",\n\n",
+    "header.csv": table_text(header=(" Prompt ", "COMPLETION ", "")),
+    "fenced.csv": f"```csv\n{table_text()}```\n",
+    "joined.csv": table_text(PAIRS[:1]) + "\ufeff" + table_text(PAIRS[1:]),
+    "plain.tsv": table_text(delimiter="\t"),
+    "plain.jsonl": JSONL,
+    "lines.json": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "number.jsonl": JSONL.replace('"1.50"', "1.50"),
+    "array.jsonl": json.dumps(RECORDS),
+    "indented.json": json.dumps(RECORDS, indent=2).encode("utf-16"),
+    "objects.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "a.csv.gz": gzip.compress(table_text().encode()),
+    "a.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "a.jsonl.xz": lzma.compress(JSONL.encode()),
+    "a.jsonl.zst": pyarrow.compress(JSONL.encode(), "zstd", asbytes=True),
+    "a.jsonl.zip": zipped(JSONL),
+}
+
+
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_files_as_people_save_them(tmp_path, name):
+    assert pairs(saved(tmp_path, name, SAME_ROWS[name])) == PAIRS
+
+
+def test_columnar_files_folders_and_globs(tmp_path):
+    table = pyarrow.Table.from_pylist(RECORDS)
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    for name, new in ("b.arrow", pyarrow.ipc.new_file), ("c.arrow", pyarrow.ipc.new_stream):
+        with new(str(tmp_path / name), table.schema) as writer:
+            writer.write_table(table)
+    saved(tmp_path, "d.parquet.gz", gzip.compress((tmp_path / "a.parquet").read_bytes()))
+    saved(tmp_path, "README.md", "Not data")
+    saved(tmp_path, ".hidden.csv", "Not data")
+    assert pairs(str(tmp_path)) == PAIRS * 4
+    assert pairs(str(tmp_path / "*.arrow")) == PAIRS * 2
+
+
+def test_data_sets_with_subsets_and_splits(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    whole = datasets.Dataset.from_list(RECORDS)
+    datasets.DatasetDict(train=whole, other=whole.select([1])).save_to_disk(tmp_path / "saved")
+    assert pairs(str(tmp_path / "saved")) == PAIRS
+    assert pairs({"path": str(tmp_path / "saved"), "split": "other"}) == PAIRS[1:2]
+    with pytest.raises(UserError, match="has the splits train, other"):
+        find_tables(str(tmp_path / "saved"), "data.eval", DataSection(train="unused"))
+
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    (repository := tmp_path / "repository").mkdir()
+    whole.to_parquet(repository / "rows.parquet")
+    card = {"configs": [{"config_name": "small", "data_files": [{"split": "train", "path": "rows.parquet"}]}]}
+    saved(repository, "README.md", f"---\n{json.dumps(card)}\n---\n")
+    assert pairs({"path": str(repository), "subset": "small", "split": "train[:2]"}) == PAIRS[:2]
+
+
+@pytest.mark.parametrize("context, answer", [("input", "output"), ("context", "response")])
+def test_alpaca_and_dolly_need_no_mapping(tmp_path, context, answer):
+    rows = [{"instruction": "Sum {x}", context: text, answer: "3", "text": "?"} for text in ("1 2", "", None)]
+    path = saved(tmp_path, "a.json", json.dumps(rows))
+    assert pairs(path) == [("Sum {x}\n\n1 2", "3"), ("Sum {x}", "3"), ("Sum {x}", "3")]
+    template = f"{{{{Q}}}} {{instruction}}|{{{context}}}"
+    assert [prompt for prompt, _ in pairs(path, prompt_template=template)[:2]] == [
+        "{Q} Sum {x}|1 2",
+        "{Q} Sum {x}|",
+    ]
+
+
+def test_typed_tables_and_named_encodings(tmp_path):
+    assert pairs(saved(tmp_path, "a.csv", 'prompt, completion\na, "b, c"\n')) == [("a", "b, c")]
+    assert pairs(saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" he said\tb\n')) == [('"Hi" he said', "b")]
+    path = saved(tmp_path, "b.csv", "prompt,completion\nПривет,мир\n".encode("cp1251"))
+    assert pairs({"path": path, "encoding": "cp1251"}) == [("Привет", "мир")]
+    with pytest.raises(BadRow, match="Save the file as UTF-8"):
+        pairs(path)
+
+
+@pytest.mark.parametrize(
+    "unit, expected",
+    [
+        ("line", [(1, "a"), (2, "  b"), (4, "c")]),
+        ("paragraph", [(1, "a\n  b"), (4, "c")]),
+        ("file", [(1, "a\n  b\n\nc")]),
+    ],
+)
+def test_plain_text(tmp_path, unit, expected):
+    rows = read(saved(tmp_path, "a.txt", "a\r\n  b\r\n\r\nc \r\n"), text_rows=unit)
+    assert [(row.number, row.values["text"]) for _, row in rows] == expected
+
+
+FAULTS = [
+    ("a.csv", "prompt,completion\na,b,c\n", "line 2: has 3 cells"),
+    ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: a quote opens"),
+    ("a.csv", "prompt,prompt,completion\na,b,c\n", "two columns are named prompt"),
+    ("a.csv", "question,answer\nWhat is it?,text\nAnd this?,more\n", "columns: question, answer"),
+    ("a.csv", "image,text\na.png,b\n", "with or without the images"),
+    ("a.csv", "prompt,completion\n", "has no rows"),
+    ("a.jsonl", JSONL + '{"prompt": "a",}\n', "line 4: has a comma before"),
+    ("a.jsonl", JSONL + '{"prompt": "a", "prompt": "b"}\n', "line 4: field prompt: is given twice"),
+    ("a.jsonl", '{"prompt": "a", "completion": null}', "field completion: is missing or null"),
+    ("a.jsonl", '{"prompt": "a", "completion": NaN}', "field completion: is missing or null"),
+    ("a.jsonl", '{"prompt": "a", "completion": {"b": 1}}', "field completion: is a dict"),
+    ("a.jsonl", '{"prompt": "\\ud800", "completion": "a"}', "field prompt: holds bytes"),
+    ("a.jsonl", '{"a":' * 70 + "1" + "}" * 70, "line 1: nested over 64"),
+    ("a.json", "[" * 100_000, "line 1: nested over 64"),
+    ("a.json", json.dumps(RECORDS)[:-1], "no closing"),
+    ("a.json", '[\n{"prompt": "a",\n"completion": b}]', "line 3: is not valid JSON"),
+    ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot be read"),
+    ("a.parquet", "prompt,completion", "not a whole Parquet"),
+    ("a.xlsx", "", "known format"),
+]
+
+
+@pytest.mark.parametrize("name, content, message", FAULTS, ids=[message for *_, message in FAULTS])
+def test_faults_are_named(tmp_path, name, content, message):
+    with pytest.raises((UserError, BadRow), match=message):
+        pairs(saved(tmp_path, name, content))
+
+
+@pytest.mark.parametrize("name, start", [("a.txt", ""), ("a.json", '[{"text": "')])
+def test_huge_rows_are_refused(tmp_path, name, start):
+    with pytest.raises(UserError, match="line 1: over 16,777,216 characters"):
+        read(saved(tmp_path, name, start + "a" * (MAX_ROW_CHARS + 1)))
+
+
+def test_misspelt_names_get_the_nearest(tmp_path):
+    path = saved(tmp_path, "train.csv", "question,answer\na,b\n")
+    with pytest.raises(UserError, match="Did you mean answer"):
+        read(path, columns={"prompt": "question", "completion": "anser"})
+    with pytest.raises(UserError, match=r"Did you mean train\.csv"):
+        read(str(tmp_path / "trian.csv"))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_what_the_standard_library_writes_is_read_back(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(json_files, "CHUNK_CHARS", 37)  # so that rows straddle the window
+    generator = random.Random(seed)
+
+    def text():
+        return "".join(generator.choices("ab ,;\t|\"'\n\\{}[]é漢😀\u2028", k=generator.randrange(12))) + "x"
+
+    expected = [(text(), text()) for _ in range(20)]
+    records = [{"prompt": a, "completion": b, "seen": False} for a, b in expected]
+    encoding = generator.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+    files = {
+        "a.csv": table_text(expected, delimiter=generator.choice(",;\t|")),
+        "a.json": json.dumps(records, indent=generator.choice([None, 2]), ensure_ascii=seed % 2),
+        "a.jsonl": "\n".join(json.dumps(record, ensure_ascii=False) for record in records),
+    }
+    for name, content in files.items():
+        content = content.replace("\n", generator.choice(["\n", "\r\n"]))
+        assert pairs(saved(tmp_path, name, content.encode(encoding))) == expected
+    lines = [2 + sum(1 + (a + b).count("\n") for a, b in expected[:at]) for at in range(20)]
+    assert [row.number for _, row in read(str(tmp_path / "a.csv"))] == lines
