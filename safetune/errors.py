@@ -9,6 +9,12 @@ class SafetuneError(Exception):
 
     exit_code = 1
 
+    @staticmethod
+    def of(message: str, exit_code: int) -> "SafetuneError":
+        error = (UserError if exit_code == UserError.exit_code else SafetuneError)(message)
+        error.exit_code = exit_code
+        return error
+
 
 class UserError(SafetuneError):
     """A mistake of the user's. The message names the cause and the cure."""

@@ -9,6 +9,13 @@ from safetune.recipe.data import DataSection
 from safetune.recipe.section import Section
 
 UNITS = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
+PROMPT_METHODS = "prompt", "prefix", "p_tuning"
+METHOD_KEYS = {
+    "lora": "r alpha dropout targets modules_to_save init_from rslora lr_ratio init",
+    "dora": "r alpha dropout targets modules_to_save init_from rslora lr_ratio",
+    "ia3": "targets modules_to_save init_from",
+    "none": "",
+} | dict.fromkeys(PROMPT_METHODS, "virtual_tokens init_from")
 
 
 class HardwareSection(Section):
@@ -21,6 +28,10 @@ class HardwareSection(Section):
 class ModelSection(Section):
     path: str
     """A hub id or a folder."""
+    encoder: str | None = None
+    """An image encoder to join to the language model in `path`, with new cross-attention."""
+    pretrained: bool = True
+    """`false` takes only the config and tokenizer from `path`, and starts from seeded weights."""
     revision: str | None = None
     """A branch, tag or commit on the hub. A run records the commit that it used."""
     trust_remote_code: bool = False
@@ -42,8 +53,8 @@ class ModelSection(Section):
 
 
 class AdapterSection(Section):
-    method: Literal["lora"] = "lora"
-    """What is trained."""
+    method: Literal["lora", "dora", "ia3", "prompt", "prefix", "p_tuning", "none"] = "lora"
+    """What is trained. `none` is full fine-tuning."""
     r: int = Field(16, ge=1)
     """LoRA's rank."""
     alpha: float = Field(32, gt=0)
@@ -56,6 +67,26 @@ class AdapterSection(Section):
     """Modules that are trained whole and saved with the adapter."""
     init_from: str | None = None
     """A PEFT adapter folder to start from. Its settings then apply."""
+    rslora: bool = False
+    """Scale the update by `alpha / sqrt(r)`."""
+    init: Literal["default", "pissa"] = "default"
+    """`pissa` starts from each weight's largest singular vectors."""
+    lr_ratio: float = Field(1.0, gt=0)
+    """LoRA+: the B matrices learn this many times as fast."""
+    virtual_tokens: int = Field(20, ge=1)
+    """The length of the learnt prompt or prefix."""
+
+    @model_validator(mode="after")
+    def keys_fit_the_method(self) -> Self:
+        for key, field in type(self).model_fields.items():
+            if (
+                key not in ("method", *METHOD_KEYS[self.method].split())
+                and getattr(self, key) != field.default
+            ):
+                raise ValueError(f"{key} has no meaning with method: {self.method}")
+        if not self.targets:
+            raise ValueError("targets is empty")
+        return self
 
 
 class TrainSection(Section):
@@ -118,6 +149,8 @@ class ZeroSection(Section):
     """A weight that is needed again within this many elements stays gathered."""
     resident_adapters: bool | None = None
     """Keep adapters whole on each rank, and gather them once a step. By default if under 512 MiB."""
+    config: str | dict[str, Any] | None = None
+    """A DeepSpeed JSON of your own, as a file or inline. It beats defaults and inherited values."""
 
     @model_validator(mode="after")
     def offload_has_something_to_move(self) -> Self:
@@ -159,6 +192,33 @@ class MemorySection(Section):
         return self
 
 
+class FederatedSection(Section):
+    clients: int = Field(ge=1)
+    """How many clients the rows are split among."""
+    per_round: int | None = Field(None, ge=1)
+    """How many are drawn for each round. By default all."""
+    rounds: int = Field(ge=1)
+    """Rounds of local training and aggregation."""
+    local_steps: int = Field(ge=1)
+    """Optimizer steps that a client takes in a round."""
+    split: Literal["iid", "column", "dirichlet"] = "iid"
+    """At random; each value of `column` to one client; or each value spread by Dirichlet shares."""
+    column: str | None = None
+    """The column that `split` goes by."""
+    concentration: float = Field(0.5, gt=0)
+    """Dirichlet's parameter. Smaller is more skewed."""
+    aggregate: Literal["fedavg", "svd"] = "fedavg"
+    """Average each tensor, or take the best rank-r approximation of the mean update."""
+
+    @model_validator(mode="after")
+    def consistent(self) -> Self:
+        if (self.per_round or 0) > self.clients:
+            raise ValueError("per_round is more than clients")
+        if (self.split == "iid") != (self.column is None):
+            raise ValueError("split: column and split: dirichlet need a column, and split: iid takes none")
+        return self
+
+
 class Recipe(Section):
     output: str = "runs/recipe"
     """The run's folder, by default `runs/<recipe name>`. It may interpolate: `runs/lr${train.lr}`."""
@@ -175,12 +235,42 @@ class Recipe(Section):
     train: TrainSection = TrainSection()
     zero: ZeroSection = ZeroSection()
     memory: MemorySection = MemorySection()
+    federated: FederatedSection | None = None
 
     @model_validator(mode="after")
     def sections_agree(self) -> Self:
         for key in "eval_every", "patience":
             if getattr(self.train, key) and self.data.eval is None:
                 raise ValueError(f"train.{key} needs data.eval: a file, or a fraction such as 0.05")
+        model, method = self.model, self.adapter.method
+        clashes = {
+            "full fine-tuning cannot train 4-bit weights: set model.quantize=none": (
+                method == "none" and model.quantize != "none"
+            ),
+            "prefix tuning passes its prefix in a cache, which checkpointed blocks cannot replay: "
+            "set memory.checkpointing=false": method == "prefix" and self.memory.checkpointing,
+            f"adapter.method: {method} gives a sequence one prompt, so data.packing cannot work": (
+                method in PROMPT_METHODS and self.data.packing
+            ),
+            f"adapter.method: {method} cannot train model.new_tokens": (
+                method not in ("lora", "dora", "none") and model.new_tokens
+            ),
+            "an adapter is of no use on seeded weights: with model.pretrained: false, set adapter.method=none": (
+                method != "none" and not model.pretrained
+            ),
+            "federated rounds set the run's length: remove train.steps and train.epochs": (
+                self.federated and (self.train.steps or self.train.epochs != 1)
+            ),
+            "federated rounds average adapters, so adapter.method: none cannot work": (
+                self.federated and method == "none"
+            ),
+            "federated.aggregate: svd needs adapter.method: lora": (
+                self.federated and self.federated.aggregate == "svd" and method != "lora"
+            ),
+        }
+        for message, clash in clashes.items():
+            if clash:
+                raise ValueError(message)
         return self
 
     def changed(self, changes: dict[str, Any]) -> "Recipe":

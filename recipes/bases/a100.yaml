@@ -1,0 +1,2 @@
+extends: instruct
+hardware: {gpu: a100-40, num_gpus: 8}

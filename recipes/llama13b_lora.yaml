@@ -1,0 +1,6 @@
+# Llama 13B with LoRA.
+extends: bases/a100
+model:
+  path: huggyllama/llama-13b
+  shape: {model_type: llama, hidden_size: 5120, intermediate_size: 13824, num_hidden_layers: 40,
+    num_attention_heads: 40, num_key_value_heads: 40, vocab_size: 32000, max_position_embeddings: 2048}

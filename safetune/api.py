@@ -1,0 +1,227 @@
+"""The verbs. Mistakes raise `UserError`, and failures `SafetuneError`. Heavy imports wait until needed."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetune.cluster.environment import configure
+from safetune.cluster.launch import run_children, under_a_launcher
+from safetune.cluster.machine import choose_ranks, visible_gpus
+from safetune.errors import SafetuneError, UserError
+from safetune.jobs.rank import run_as_rank
+from safetune.recipe.files import find_recipe, to_yaml
+from safetune.recipe.load import load_recipe
+from safetune.recipe.schema import Recipe
+from safetune.run import Run, open_run
+from safetune.sizing.cards import Target, cpu_ranks, named_card
+from safetune.sizing.child import in_child
+
+if TYPE_CHECKING:
+    from safetune.training.setup import Prepared
+
+Name = str | Path
+
+
+def train(
+    recipe: Name,
+    overrides: Sequence[str] = (),
+    num_gpus: int | None = None,
+    hostfile: Name | None = None,
+    fresh: bool = False,
+    cpu: bool = False,
+) -> Path:
+    """Train, or resume, and return the run's folder. Under a launcher, this process is one of the ranks."""
+    loaded = load_recipe(recipe, overrides)
+    if hostfile:
+        _on_several_nodes(
+            hostfile,
+            num_gpus,
+            [str(find_recipe(str(recipe))), *overrides, *["--fresh"] * fresh, *["--cpu"] * cpu],
+        )
+    else:
+        _launch("train", loaded, num_gpus, cpu, fresh=fresh)
+    return Path(loaded.output)
+
+
+def prepare(recipe: Name, overrides: Sequence[str] = ()) -> "Prepared":
+    """The sharded model, its tokenizer, its step and `save`, for a loop of your own. Call it on every rank."""
+    loaded = load_recipe(recipe, overrides)
+    configure()
+    from safetune.jobs.prepare import prepare_here
+
+    return prepare_here(loaded)
+
+
+def plan(
+    recipe: Name, overrides: Sequence[str] = (), num_gpus: int | None = None, gpu: str | None = None
+) -> dict[str, Any]:
+    """One rank's peak and its parts, and whether they fit, from the model's shape alone."""
+    loaded = load_recipe(recipe, overrides)
+    return in_child("plan", loaded, _target(loaded, num_gpus, gpu), limits=True)
+
+
+def rehearse(recipe: Name, overrides: Sequence[str] = (), num_gpus: int | None = None) -> dict[str, Any]:
+    """Run the real loop as rank 0 of N without its arithmetic. Returns memory.json, and the `folder` it is in."""
+    loaded = load_recipe(recipe, overrides)
+    target, run = _target(loaded, num_gpus, None), Run(Path(loaded.output))
+    real = (run.folder / "recipe.yaml").exists() or run.has_results() or run.checkpoints()
+    if real or (run.metrics() and not run.read("memory.json").get("rehearsal")):
+        run = Run(run.folder / "rehearsal")
+    with run.lock() as lock:
+        lock.release()  # entering took it a second time
+        if loaded.memory.budget:
+            loaded = loaded.changed(in_child("plan", loaded, target, limits=False)["chosen"])
+        record = in_child("rehearse", loaded, target)
+        (run.folder / "metrics.jsonl").write_text(
+            "".join(json.dumps(line) + "\n" for line in record.pop("metrics"))
+        )
+        run.write("memory.json", record)
+    return record | {"folder": str(run.folder)}
+
+
+def baseline(names: Sequence[str] = (), update: bool = False) -> bool:
+    """Measure recipes again and print the difference from their stored figures. True if all hold."""
+    from safetune.sizing.baselines import check_baselines
+
+    return check_baselines(names, update, train)
+
+
+def preview(
+    recipe: Name, overrides: Sequence[str] = (), rows: int | None = None, as_json: bool = False
+) -> None:
+    """Print rows as the model sees them."""
+    loaded = load_recipe(recipe, overrides)
+    from safetune.cluster.device import CPU
+    from safetune.data.preview import preview as show_rows
+    from safetune.training.setup import open_job, read_data
+
+    job = open_job(loaded, CPU)
+    show_rows(read_data(job, progress=True), job.tokenizer, rows, as_json)
+
+
+def evaluate(
+    run: Name, overrides: Sequence[str] = (), num_gpus: int | None = None, cpu: bool = False
+) -> dict[str, float]:
+    """The token-weighted loss and perplexity on `data.eval`."""
+    recipe, checkpoint, _ = _trained(run, overrides)
+    if recipe.data.eval is None:
+        raise UserError(f"{run} has no rows to evaluate. Add data.eval=FILE.")
+    return _launch("eval", recipe, num_gpus, cpu, checkpoint=checkpoint)
+
+
+def generate(
+    run: Name,
+    prompt: str = "",
+    image: Name | None = None,
+    max_new_tokens: int = 128,
+    num_gpus: int | None = None,
+    cpu: bool = False,
+) -> str:
+    """The trained model's greedy answer, with the run's own template."""
+    if not (prompt or image):
+        raise UserError("Give --prompt TEXT, or --image FILE for a model that captions.")
+    recipe, checkpoint, result = _trained(run, ())
+    options = {"prompt": prompt, "image": image and str(image), "max_new_tokens": max_new_tokens}
+    return _launch("generate", recipe, num_gpus, cpu, checkpoint=checkpoint, tokenizer=result, **options)
+
+
+def merge(run: Name, folder: Name, dequantized: bool = False) -> Path:
+    """Write base plus adapter as a plain transformers checkpoint."""
+    recipe, source = _weights_of(run, ())
+    from safetune.results.merge import merge as merge_into
+
+    print(merge_into(recipe, source, Path(folder).expanduser().absolute(), dequantized))
+    return Path(folder)
+
+
+def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
+    """Write one offline HTML file: into the run, or for several runs into the working folder."""
+    from safetune.results.report import write_report
+
+    names = [runs] if isinstance(runs, str | Path) else runs
+    opened = [Run(Path(name)) if Path(name, "memory.json").exists() else open_run(name)[0] for name in names]
+    path = Path(output or (opened[0].folder if len(opened) == 1 else Path()) / "report.html")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_report(opened, path)
+    return path
+
+
+def show(recipe: Name, overrides: Sequence[str] = ()) -> str:
+    """The recipe with every key resolved, as YAML."""
+    return to_yaml(load_recipe(recipe, overrides).model_dump())
+
+
+def _launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: Any) -> Any:
+    count, cpu = choose_ranks(
+        recipe.hardware.gpu if verb == "train" else None, recipe.hardware.num_gpus, num_gpus, cpu
+    )
+    request = {"verb": verb, "recipe": recipe.model_dump(), "cpu": cpu, "options": options}
+    return run_as_rank(request) if under_a_launcher() else run_children("safetune.jobs", request, count, {})
+
+
+def _on_several_nodes(hostfile: Name, num_gpus: int | None, arguments: list[str]) -> None:
+    if not Path(hostfile).is_file():
+        raise UserError(
+            f"--hostfile: there is no file {hostfile}. It has a line `HOST slots=GPUS` for each node."
+        )
+    launcher = [
+        sys.executable,
+        "-m",
+        "deepspeed.launcher.runner",
+        f"--hostfile={hostfile}",
+        "--no_local_rank",
+    ]
+    launcher += [f"--num_gpus={num_gpus}"] * bool(num_gpus) + [
+        "--launcher",
+        os.environ.get("SAFETUNE_MULTINODE", "pdsh"),
+    ]
+    if code := subprocess.call([*launcher, "--module", "safetune", "train", *arguments]):
+        raise SafetuneError.of("The job ended with the error above.", code)
+
+
+def _target(recipe: Recipe, num_gpus: int | None, gpu: str | None) -> Target:
+    """The named hardware, else the recipe's, else this machine."""
+    ranks = num_gpus or recipe.hardware.num_gpus
+    if name := gpu or recipe.hardware.gpu:
+        return named_card(name, ranks or 1)
+    if cards := visible_gpus():
+        return Target(cards[0][0], ranks or len(cards), min(size for _, size in cards))
+    return cpu_ranks(ranks or 1, ranks or 1)
+
+
+def _weights_of(path: Name, overrides: Sequence[str]) -> tuple[Recipe, Path]:
+    """A run's recipe, and the folder with the weights meant: the one named, its result, or its last checkpoint."""
+    run, inside = open_run(path)
+    recipe = load_recipe(run.folder / "recipe.yaml", overrides)
+    finished = [run.result(recipe)] if run.read("finished.json") else []
+    for folder in [inside] if inside else [*finished, *run.checkpoints(), run.result(recipe)]:
+        if folder.is_dir():
+            return recipe, folder
+    raise UserError(f"{run.folder} has saved nothing yet.")
+
+
+def _trained(path: Name, overrides: Sequence[str]) -> tuple[Recipe, str | None, str | None]:
+    """A recipe that loads a run's weights, with the checkpoint to load on top or the result that it loads."""
+    recipe, folder = _weights_of(path, overrides)
+    recipe = recipe.changed({"data.packing": False})
+    if folder.parent.name == "checkpoints":
+        return recipe, str(folder), None
+    if recipe.adapter.method == "none":
+        return (
+            recipe.changed(
+                {
+                    "model": {
+                        "path": str(folder),
+                        "dtype": recipe.model.dtype,
+                        "trust_remote_code": recipe.model.trust_remote_code,
+                    }
+                }
+            ),
+            None,
+            str(folder),
+        )
+    return recipe.changed({"adapter.init_from": str(folder)}), None, str(folder)

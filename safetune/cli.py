@@ -1,0 +1,220 @@
+"""The command line: arguments in, text out."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import safetune
+from safetune.errors import SafetuneError
+
+DEFAULT_RECIPE = "llama7b_lora_zero3"
+
+app = typer.Typer(
+    help=safetune.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A file, or a name from `safetune ls`.")]
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder, its best/, or one of its checkpoints.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[key=value ...]", help="Such as train.lr=1e-4.")
+]
+Count = Annotated[
+    int | None, typer.Option("--num_gpus", "--num-gpus", min=1, help="Ranks: GPUs, or CPU processes.")
+]
+Cpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU although a GPU is named or present.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"safetune {version('safetune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    num_gpus: Count = None,
+    hostfile: Annotated[str | None, typer.Option(help="DeepSpeed's list of nodes.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Move the old run aside, and start again.")] = False,
+    cpu: Cpu = False,
+) -> None:
+    """Train, or resume the run in the recipe's output."""
+    safetune.train(recipe, overrides or (), num_gpus, hostfile, fresh, cpu)
+
+
+@app.command()
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    num_gpus: Count = None,
+    gpu: Annotated[str | None, typer.Option(help="Such as rtx3080, a100-80 or 48GiB.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say what a rank will need, and whether it fits."""
+    from safetune.tables import print_plan
+
+    result = safetune.plan(recipe, overrides or (), num_gpus, gpu)
+    print(json.dumps(result)) if as_json else print_plan(result)
+
+
+@app.command()
+def rehearse(recipe: RecipeName, overrides: Overrides = None, num_gpus: Count = None) -> None:
+    """Measure a rank's memory on one CPU, without weights or data."""
+    from safetune.tables import print_rehearsal
+
+    print_rehearsal(safetune.rehearse(recipe, overrides or (), num_gpus))
+
+
+@app.command()
+def baseline(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME ...]", help="By default, every shipped recipe.")
+    ] = None,
+    update: Annotated[bool, typer.Option("--update", help="Store the new figures.")] = False,
+) -> None:
+    """Measure recipes against their stored memory figures."""
+    if not safetune.baseline(names or (), update):
+        raise typer.Exit(1)
+
+
+@app.command()
+def preview(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="How many. By default 3, or with --json all.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show rows as the model sees them."""
+    safetune.preview(recipe, overrides or (), rows or (None if as_json else 3), as_json)
+
+
+@app.command("eval")
+def evaluate(run: RunName, overrides: Overrides = None, num_gpus: Count = None, cpu: Cpu = False) -> None:
+    """Print a run's loss and perplexity on held-out rows, as JSON."""
+    result = safetune.evaluate(run, overrides or (), num_gpus, cpu)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(result))
+
+
+@app.command()
+def generate(
+    run: RunName,
+    prompt: Annotated[str, typer.Option(help="What the user says.")] = "",
+    image: Annotated[str | None, typer.Option(help="A file to caption.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    num_gpus: Count = None,
+    cpu: Cpu = False,
+) -> None:
+    """Answer a prompt with a run's model."""
+    text = safetune.generate(run, prompt, image, max_new_tokens, num_gpus, cpu)
+    if os.environ.get("RANK", "0") == "0":
+        print(text)
+
+
+@app.command()
+def merge(
+    run: RunName,
+    folder: Annotated[str, typer.Argument(help="A new folder.")],
+    dequantized: Annotated[
+        bool,
+        typer.Option("--dequantized", help="After QLoRA, merge into the weights as 4 bits rounded them."),
+    ] = False,
+) -> None:
+    """Write base plus adapter as a plain transformers model."""
+    safetune.merge(run, folder, dequantized)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN [RUN ...]")],
+    output: Annotated[str | None, typer.Option(help="The file to write.")] = None,
+) -> None:
+    """Chart a run, or compare several, in one offline HTML file."""
+    print(safetune.report(runs, output))
+
+
+@app.command()
+def ls() -> None:
+    """List the shipped recipes."""
+    from safetune.tables import print_recipes
+
+    print_recipes()
+
+
+@app.command()
+def show(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Print a recipe with every key resolved."""
+    print(safetune.show(recipe, overrides or ()), end="")
+
+
+@app.command()
+def cp(recipe: RecipeName, file: Path) -> None:
+    """Copy a recipe to a file of your own that stands alone."""
+    from safetune.recipe.copy import copy_recipe
+
+    print(copy_recipe(recipe, file))
+
+
+@app.command()
+def doctor() -> None:
+    """Check this machine and its libraries, and train one step on two ranks."""
+    from safetune.doctor import examine
+
+    if not examine():
+        raise typer.Exit(1)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    from safetune.cluster.environment import configure, quieten
+
+    configure()
+    quieten()
+    try:
+        app(arguments, prog_name="safetune")
+    except SafetuneError as error:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"safetune: {error}", file=sys.stderr)
+        else:  # every rank has found the same; the launcher must not end the first before it has spoken
+            time.sleep(3)
+        sys.exit(error.exit_code)
+
+
+def train_from_launcher() -> None:
+    arguments = [word for word in sys.argv[1:] if not word.startswith(("--local_rank=", "--local-rank="))]
+    values = {
+        index + 1
+        for index, word in enumerate(arguments)
+        if word in ("--num_gpus", "--num-gpus", "--hostfile")
+    }
+    if not any(
+        "=" not in word and word[:1] != "-" and index not in values for index, word in enumerate(arguments)
+    ):
+        arguments.insert(0, DEFAULT_RECIPE)
+        if os.environ.get("RANK", "0") == "0":
+            print(f"No recipe was given, so this runs {DEFAULT_RECIPE}.", file=sys.stderr)
+    main(["train", *arguments])

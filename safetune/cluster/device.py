@@ -1,0 +1,111 @@
+"""All that differs between a CUDA rank and a CPU rank."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from safetune.errors import UserError
+
+CPU = torch.device("cpu")
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def current_device() -> torch.device:
+    if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return CPU
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def resolve_dtype(name: str, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "fp32" if name == "auto" else name
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if name == "bf16" and not has_bf16:
+        raise UserError(f"{device_name(device)} has no bf16. Set model.dtype=fp16.")
+    return ("bf16" if has_bf16 else "fp16") if name == "auto" else name
+
+
+def set_up(device: torch.device) -> None:
+    """Select the device, and keep its allocator from fragmenting under ZeRO's gathers."""
+    if device.type == "cuda":
+        if device.index >= torch.cuda.device_count():
+            raise UserError(f"More ranks were started than the {torch.cuda.device_count()} visible GPUs.")
+        torch.cuda.set_device(device)
+    elif "MALLOC_MMAP_THRESHOLD_" not in os.environ and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(-3, 2**18)  # M_MMAP_THRESHOLD; by default 4 GB of tensors grew to 23 GB resident
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy without making the host wait for the GPU, which a copy from pageable memory would."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Draw from `seed` inside, and leave the stream outside as it was."""
+    cuda = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+class HostSlot:
+    """A reusable place in host memory for one tensor. On CUDA it is pinned, and copies overlap compute."""
+
+    def __init__(self, device: torch.device, stream: "torch.cuda.Stream | None") -> None:
+        self.device, self.stream = device, stream
+        self.buffer = torch.empty(0, dtype=torch.uint8)
+        self.held: torch.Tensor | None = None
+        self.returning: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
+
+    def put(self, tensor: torch.Tensor) -> None:
+        if self.buffer.nbytes < tensor.nbytes:
+            self.buffer = torch.empty(tensor.nbytes, dtype=torch.uint8, pin_memory=self.stream is not None)
+        self.held = self.buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        self.returning = None
+        self._copy(tensor.detach(), self.held)
+
+    def start_return(self) -> None:
+        if self.held is not None and self.returning is None:
+            tensor = torch.empty_like(self.held, device=self.device)
+            self.returning = tensor, self._copy(self.held, tensor)
+
+    def take(self) -> torch.Tensor:
+        self.start_return()
+        assert self.returning is not None, "nothing was put here"
+        (tensor, arrived), self.returning, self.held = self.returning, None, None
+        if arrived is not None:
+            torch.cuda.current_stream().wait_event(arrived)
+        return tensor
+
+    def _copy(self, source: torch.Tensor, target: torch.Tensor) -> "torch.cuda.Event | None":
+        if self.stream is None:
+            target.copy_(source)
+            return None
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            target.copy_(source, non_blocking=True)
+        # The compute stream must not reuse this memory while the copy runs.
+        (source if source.is_cuda else target).record_stream(self.stream)
+        return self.stream.record_event()
+
+
+def host_slots(device: torch.device, count: int) -> list[HostSlot]:
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    return [HostSlot(device, stream) for _ in range(count)]

@@ -1,0 +1,26 @@
+"""Settings that libraries read when they are imported or first used."""
+
+import logging
+import os
+import warnings
+
+
+def configure(cpu: bool = False) -> None:
+    """Call before importing torch. Whatever the user has set stays."""
+    if cpu:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults for large CPU tensors
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the CPU meter logs each reading
+
+
+def quieten() -> None:
+    """Keep each rank's libraries from talking. SAFETUNE_VERBOSE=1 lets them."""
+    if os.environ.get("SAFETUNE_VERBOSE"):
+        return
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")

@@ -1,0 +1,102 @@
+"""Starts a job's processes on this machine and waits for them. Several nodes go through DeepSpeed's launcher."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from safetune.errors import SafetuneError
+
+OUTCOME = "SAFETUNE_OUTCOME"
+"""Names the file in which a child leaves its result, or the cause of its failure."""
+STORE = "SAFETUNE_STORE"
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+_RANK_VARIABLES = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE", "CROSS_SIZE"
+
+
+def under_a_launcher() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def die_with_parent() -> None:
+    """Children call this first, so that even a killed launcher leaves none behind."""
+    if OUTCOME in os.environ and hasattr(libc := ctypes.CDLL(None), "prctl"):
+        libc.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        if os.getppid() != int(os.environ["SAFETUNE_LAUNCHER"]):
+            os._exit(1)
+
+
+def leave_outcome(outcome: dict[str, Any]) -> None:
+    Path(os.environ[OUTCOME]).write_text(json.dumps(outcome))
+
+
+def run_children(module: str, request: dict[str, Any], count: int, env: dict[str, str]) -> Any:
+    """Run `python -m module REQUEST_FILE` as `count` ranks. Returns their result, or raises their first error."""
+    with tempfile.TemporaryDirectory(prefix="safetune-") as scratch:
+        folder = Path(scratch)
+        (folder / "request").write_text(json.dumps(request))
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        shared = {"OMP_NUM_THREADS": str(max(cores // count, 1))}
+        shared |= {key: value for key, value in os.environ.items() if key not in _RANK_VARIABLES} | env
+        shared |= {OUTCOME: str(folder / "outcome"), STORE: str(folder / "store"), "WORLD_SIZE": str(count)}
+        shared["SAFETUNE_LAUNCHER"] = str(os.getpid())
+        # -P: a user's datasets/ or tokenizers.py in the working folder must not shadow a library.
+        command = [sys.executable, "-P", "-m", module, str(folder / "request")]
+        children: list[subprocess.Popen] = []
+        try:
+            with _forwarding_signals(children):
+                for rank in map(str, range(count)):
+                    # A session of its own, so that a rank hears Ctrl-C once: from us.
+                    own = shared | {"RANK": rank, "LOCAL_RANK": rank}
+                    children.append(
+                        subprocess.Popen(command, env=own, stdin=subprocess.DEVNULL, start_new_session=True)
+                    )
+                while not any(codes := [child.poll() for child in children]) and None in codes:
+                    time.sleep(0.05)
+        finally:
+            for child in children:
+                child.kill()
+                child.wait()
+        outcome = {}
+        with suppress(FileNotFoundError, ValueError):
+            outcome = json.loads((folder / "outcome").read_text())
+    if "error" in outcome:
+        raise SafetuneError.of(outcome["error"], outcome["code"])
+    for index, code in enumerate(codes):
+        if code and -code in STOP_SIGNALS:
+            raise SafetuneError.of("Stopped by a signal.", 128 - code)
+        if code:
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            raise SafetuneError(
+                f"Rank {index} {how}." + " Often that means a lack of RAM." * (code == -signal.SIGKILL)
+            )
+    return outcome.get("result")
+
+
+@contextmanager
+def _forwarding_signals(children: list[subprocess.Popen]) -> Iterator[None]:
+    heard: list[int] = []
+
+    def forward(number: int, frame: Any) -> None:
+        heard.append(number)
+        if heard.count(signal.SIGINT) > 1:
+            raise SafetuneError.of("Stopped at once, without saving.", 128 + number)
+        for child in children:
+            child.send_signal(number)
+
+    main = threading.current_thread() is threading.main_thread()  # only it may handle signals
+    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS if main}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,48 @@
+"""Which sequences a step trains on, and which rank takes which. The first never depends on the second."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from safetune.recipe.schema import Recipe
+
+
+def steps_per_epoch(recipe: Recipe, count: int) -> int:
+    return -(-count // recipe.train.global_batch)
+
+
+def total_steps(recipe: Recipe, count: int) -> int:
+    if rounds := recipe.federated:
+        return rounds.rounds * (rounds.per_round or rounds.clients) * rounds.local_steps
+    return recipe.train.steps or math.ceil(recipe.train.epochs * steps_per_epoch(recipe, count))
+
+
+@lru_cache(maxsize=1)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    # RandomState, because NumPy promises never to change its stream, and a resumed run depends on it.
+    return np.random.RandomState([seed, epoch]).permutation(count)
+
+
+def global_batch(recipe: Recipe, count: int, step: int) -> list[int]:
+    """The indices that a step, counted from 1, trains on. An epoch's last batch may be smaller."""
+    epoch, place = divmod(step - 1, steps_per_epoch(recipe, count))
+    order = _shuffled(count, recipe.train.seed, epoch) if recipe.data.shuffle else range(count)
+    return [int(index) for index in order[place * recipe.train.global_batch :][: recipe.train.global_batch]]
+
+
+def deal(lengths: Sequence[int], ranks: int, micro_batch: int) -> list[list[list[int]]]:
+    """Split a global batch: result[turn][rank] lists indices into `lengths`, and may be empty.
+
+    Ranks move in lock step, so each turn takes sequences of like length: little is padded, and no rank
+    waits long for another.
+    """
+    turns = max(-(-len(lengths) // (ranks * micro_batch)), 1)
+    hands = np.array_split(np.argsort([-length for length in lengths], kind="stable"), turns * ranks)
+    return [[hand.tolist() for hand in hands[turn * ranks :][:ranks]] for turn in range(turns)]
+
+
+def largest_hand(recipe: Recipe, ranks: int) -> int:
+    """The most sequences that a rank has at once."""
+    return len(deal([1] * recipe.train.global_batch, ranks, recipe.train.micro_batch)[0][0])

@@ -1,0 +1,125 @@
+"""Writing so that a crash leaves the old thing or the new one, and never half of either."""
+
+import ctypes
+import errno
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetune.errors import SafetuneError
+
+_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "float64": "F64", "bool": "BOOL"}
+_DTYPES |= {"uint8": "U8", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64"}
+
+
+@contextmanager
+def explaining_a_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise SafetuneError(
+            f"The disk is full ({error.strerror}), so {path} was not written. What was saved before is whole. "
+            "Free some space and run the same command again."
+        ) from None
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yield a hidden folder to fill. It is then synced, and takes the place of `target` in one step."""
+    draft = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        with explaining_a_full_disk(target):
+            draft.mkdir(parents=True)
+            yield draft
+            for path in *draft.rglob("*"), draft:
+                _sync(path)
+            _swap(draft, target) if target.exists() else draft.rename(target)
+            _sync(target.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _swap(draft: Path, target: Path) -> None:
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    here, rename_exchange = -100, 2
+    if exchange is None or exchange(here, bytes(draft), here, bytes(target), rename_exchange) != 0:
+        old = target.with_name(f".{target.name}.old")  # NFS cannot exchange
+        shutil.rmtree(old, ignore_errors=True)
+        target.rename(old)
+        draft.rename(target)
+        old.rename(draft)
+
+
+def remove_folder(folder: Path) -> None:
+    """Hide it first, so that a half-removed folder never stands under its name."""
+    hidden = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(hidden, ignore_errors=True)
+    shutil.rmtree(folder.rename(hidden))
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.partial")
+    with explaining_a_full_disk(path):
+        draft.write_text(text, encoding="utf-8")
+        _sync(draft)
+        draft.replace(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_safetensors(path: Path | None, layout: Mapping[str, tuple[Sequence[int], Any]], read: Any) -> None:
+    """Stream tensors to a file, asking `read(name)` for one at a time. The library wants them all at once.
+
+    `layout` gives each name's shape and dtype. With no path they are only read, as the other ranks must.
+    """
+    import torch  # not at the top: the command line uses this module before it needs torch
+
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (shape, dtype) in layout.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        code = _DTYPES[str(dtype).removeprefix("torch.")]
+        header[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path or os.devnull, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, (_, dtype) in layout.items():
+            tensor = read(name)
+            if path:
+                file.write(tensor.to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+            del tensor
+
+
+def write_model_files(
+    folder: Path | None, layout: Mapping[str, tuple[Sequence[int], Any]], read: Any
+) -> None:
+    """The same as a transformers checkpoint: one file, or files of about 5 GB and an index."""
+    parts: dict[int, dict] = {}
+    total = 0
+    for name, (shape, dtype) in layout.items():
+        parts.setdefault(total // (5 * 10**9), {})[name] = shape, dtype
+        total += math.prod(shape) * dtype.itemsize
+    files = {f"model-{i:05}-of-{len(parts):05}.safetensors": part for i, part in enumerate(parts.values(), 1)}
+    if len(files) == 1:
+        files = {"model.safetensors": dict(layout)}
+    for file, part in files.items():
+        write_safetensors(folder / file if folder else None, part, read)
+    if folder and len(files) > 1:
+        places = {name: file for file, part in files.items() for name in part}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))

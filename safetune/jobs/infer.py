@@ -1,0 +1,100 @@
+"""`safetune eval` and `safetune generate` on one rank. The model is sharded as it is in training."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from safetune.cluster.ranks import Ranks
+from safetune.cluster.watchdog import Watchdog
+from safetune.data.tokenizer import prompt_ids
+from safetune.errors import UserError
+from safetune.memory.gauges import gauge_for
+from safetune.memory.meter import Meter
+from safetune.model.skeleton import position_limit, reads_images
+from safetune.recipe.schema import PROMPT_METHODS, Recipe
+from safetune.training.checkpoint import Damaged, Position, load_checkpoint, read_state
+from safetune.training.setup import Job, open_job, open_tuner, read_data
+from safetune.training.tuner import Tuner
+
+
+def answer(tuner: Tuner, prompt: str, max_new_tokens: int = 64, image: Any = None) -> str:
+    """The model's answer to a prompt that is laid out as the training rows were."""
+    recipe, tokenizer = tuner.recipe, tuner.tokenizer
+    ids = (
+        prompt_ids(tokenizer, prompt, recipe)
+        if image is None
+        else tokenizer.encode(prompt, add_special_tokens=False)
+    )
+    taken = (
+        len(ids)
+        + (image is not None)
+        + recipe.adapter.virtual_tokens * (recipe.adapter.method in PROMPT_METHODS)
+    )
+    room = min(max_new_tokens, (position_limit(tuner.base.config) or 2**31) - taken)
+    if not taken or room < 1:
+        raise UserError(
+            f"The prompt has {len(ids)} tokens: {'too many for this model' if ids else 'give some text'}."
+        )
+    new = [token for token in tuner.generate(ids, room, image) if token not in tuner.end_tokens]
+    return tokenizer.decode(new).strip()
+
+
+def _restored(job: Job, ranks: Ranks, checkpoint: str | None) -> Tuner:
+    if checkpoint and ranks.first:
+        try:
+            read_state(Path(checkpoint))
+        except Damaged as damage:
+            raise UserError(f"{checkpoint} is damaged ({damage}).") from None
+    tuner = open_tuner(job, ranks, Meter(gauge_for(ranks.device), ranks.device))
+    if checkpoint:
+        load_checkpoint(tuner, Path(checkpoint), Position(), weights_only=True)
+    return tuner
+
+
+def evaluate(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, checkpoint: str | None) -> dict[str, float]:
+    job = open_job(recipe, ranks.device)
+    data = read_data(job, progress=ranks.first)
+    assert data.eval is not None
+    tuner = _restored(job, ranks, checkpoint)
+    loss, tokens = tuner.evaluate(data.eval)
+    tuner.close()
+    return {
+        "eval_loss": loss,
+        "perplexity": math.exp(min(loss, 700)),
+        "tokens": tokens,
+        "rows": len(data.eval),
+    }
+
+
+def generate(
+    recipe: Recipe,
+    ranks: Ranks,
+    watchdog: Watchdog,
+    checkpoint: str | None,
+    tokenizer: str | None,
+    prompt: str,
+    image: str | None,
+    max_new_tokens: int,
+) -> str:
+    """`tokenizer` is the folder of the saved one, which carries the run's template."""
+    job = open_job(recipe, ranks.device)
+    if reads_images(job.base.config) != bool(image):
+        raise UserError(
+            "This model reads only text, so --image cannot work."
+            if image
+            else "This model captions images: give --image FILE."
+        )
+    try:
+        picture = Image.open(image).convert("RGB") if image else None
+    except OSError as error:
+        raise UserError(f"--image: {image} cannot be read ({error.strerror or error}).") from None
+    if tokenizer is None:
+        read_data(job, progress=ranks.first)  # which leaves the template on the tokenizer
+    tuner = _restored(job, ranks, checkpoint)
+    if tokenizer:
+        tuner.tokenizer = type(job.tokenizer).from_pretrained(tokenizer)
+    text = answer(tuner, prompt, max_new_tokens, picture)
+    tuner.close()
+    return text

@@ -1,0 +1,71 @@
+"""The one meter behind the step log, the leak guard, rehearsals, plans and baselines."""
+
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+
+import torch
+
+from safetune.memory.gauges import Gauge
+
+LIBRARIES = "safetune", "torch", "deepspeed", "transformers", "peft", "bitsandbytes"
+
+
+def mib(size: float) -> float:
+    return round(size / 2**20, 2)
+
+
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in LIBRARIES}
+
+
+class Meter:
+    """Peaks of one rank's tensor bytes by phase. Offloaded buffers are counted apart."""
+
+    def __init__(self, gauge: Gauge, device: torch.device) -> None:
+        self.gauge, self.device = gauge, device
+        self.phase = "load"
+        self.peaks: dict[str, int] = {}
+        self.live = self.host = self.step_peak = 0
+        self.host_sources: list[Callable[[], Iterable[torch.Tensor]]] = []
+
+    def enter(self, phase: str) -> None:
+        """End the current phase and begin another."""
+        peak, self.live = self.gauge.read(self.phase)
+        storages = (tensor.untyped_storage() for source in self.host_sources for tensor in source())
+        self.host = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        if self.device.type == "cpu":  # where host and device are the same memory
+            self.live -= self.host
+            peak = max(peak - self.host, self.live)
+        self.peaks[self.phase] = max(self.peaks.get(self.phase, 0), peak)
+        self.step_peak = max(self.step_peak, peak)
+        self.phase = phase
+
+    def begin_step(self) -> None:
+        self.enter("forward")
+        self.step_peak = 0
+
+    def step_figures(self) -> dict[str, float]:
+        """The memory fields of a line of metrics.jsonl, as of the last `enter`."""
+        figures = {"peak_mib": mib(self.step_peak), "resting_mib": mib(self.live)}
+        if self.device.type == "cuda":
+            figures["reserved_mib"] = mib(torch.cuda.memory_reserved(self.device))
+        return figures | ({"host_mib": mib(self.host)} if self.host else {})
+
+    def summary(self) -> dict:
+        self.enter(self.phase)
+        phases = {phase: mib(peak) for phase, peak in self.peaks.items() if phase != "rest"}
+        return {"peak_mib": mib(max(self.peaks.values())), "host_mib": mib(self.host), "phases": phases}
+
+
+def memory_record(summaries: list[dict], device: str) -> dict:
+    """The content of memory.json, from each rank's summary."""
+    return {
+        "peak_mib": max(rank["peak_mib"] for rank in summaries),
+        "host_mib": max(rank["host_mib"] for rank in summaries),
+        "phases": {
+            phase: max(rank["phases"][phase] for rank in summaries) for phase in summaries[0]["phases"]
+        },
+        "ranks": summaries,
+        "device": device,
+        "versions": library_versions(),
+    }

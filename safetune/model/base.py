@@ -1,0 +1,153 @@
+"""The base model that a recipe names: its config, and where each of its tensors comes from."""
+
+import copy
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, VisionEncoderDecoderConfig
+from transformers.pytorch_utils import Conv1D
+
+from safetune.cluster.device import seeded
+from safetune.errors import UserError
+from safetune.model import weights
+from safetune.model.four_bit import join_prepacked
+from safetune.model.hub import model_folder
+from safetune.model.skeleton import load_config
+from safetune.model.weights import Stored
+from safetune.recipe.schema import ModelSection
+
+JOINING_MODULES = (
+    "crossattention",
+    "ln_cross_attn",
+    "encoder_attn",
+    "encoder_attn_layer_norm",
+    "enc_to_dec_proj",
+)
+
+
+@dataclass(frozen=True)
+class Base:
+    section: ModelSection
+    config: PreTrainedConfig
+    folder: Path | None
+    """Holds the tokenizer. None when only the model's shape is known."""
+    new_tokens: tuple[int, ...] = ()
+    stored_vocabulary: int | None = None
+    """The checkpoint's number of embedding rows, when new tokens need more."""
+
+    @property
+    def text_config(self) -> PreTrainedConfig:
+        return self.config.get_text_config(decoder=True)
+
+    def with_new_tokens(self, ids: list[int]) -> "Base":
+        if not ids:
+            return self
+        grown = Base(
+            self.section, copy.deepcopy(self.config), self.folder, tuple(ids), self.text_config.vocab_size
+        )
+        grown.text_config.vocab_size = max(self.text_config.vocab_size, max(ids) + 1)
+        return grown
+
+
+def encoder_section(model: ModelSection) -> ModelSection:
+    return ModelSection(path=model.encoder or model.path, trust_remote_code=model.trust_remote_code)
+
+
+def open_base(model: ModelSection, from_shape: bool = False) -> Base:
+    """Reads configs only. With `from_shape`, a recipe that carries the model's shape needs no files."""
+    folder = None if from_shape and model.shape else model_folder(model)
+    config = load_config(model, folder)
+    if model.encoder:
+        if not hasattr(config, "add_cross_attention"):
+            raise UserError(
+                f"model.encoder: {model.path} cannot attend to an encoder. GPT-2 can, for example."
+            )
+        encoder = encoder_section(model)
+        config = VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+            load_config(encoder, model_folder(encoder)), config
+        )
+        config.decoder_start_token_id, config.pad_token_id = (
+            config.decoder.bos_token_id,
+            config.decoder.eos_token_id,
+        )
+    return Base(model, config, folder)
+
+
+def joining_modules(base: Base, model: PreTrainedModel) -> list[str]:
+    """The modules that join a separate encoder and decoder. No checkpoint has weights for them."""
+    present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    return [name for name in JOINING_MODULES if base.section.encoder and name in present]
+
+
+def find_sources(
+    base: Base, model: PreTrainedModel, seed: int, say: Callable[[str], None]
+) -> dict[str, Stored]:
+    """A source for each tensor of the skeleton `model`, by name. Downloads the weights if need be."""
+    section, named = base.section, {}
+    if section.pretrained and section.encoder:
+        for prefix, part in ("encoder", encoder_section(section)), ("decoder", section):
+            found = _checkpoint(part, getattr(model, prefix))
+            named.update({f"{prefix}.{name}": stored for name, stored in found.items()})
+    elif section.pretrained:
+        named = _checkpoint(section, model)
+    new = {*joining_modules(base, model), "pooler"}  # a pooler's output is never used
+    fresh = _seeded_weights(model, seed)
+    for name, parameter in model.named_parameters():
+        if name not in named and (not section.pretrained or new & set(name.split("."))):
+            named[name] = Stored(tuple(parameter.shape), partial(fresh, name))
+        elif (
+            name in named
+            and base.new_tokens
+            and len(named[name].shape)
+            and named[name].shape[0] == base.stored_vocabulary
+        ):
+            named[name] = weights.with_mean_rows(named[name], len(parameter))
+    if not section.pretrained:
+        named |= {
+            name: weights.in_memory(b)
+            for name, b in model.state_dict().items()
+            if name in dict(model.named_buffers())
+        }
+    sources = weights.account_for(model, named, section.path)
+    if unused := weights.unused_tensors(model, named):
+        say(f"{len(unused)} tensors of the checkpoint have no place in the model: {', '.join(unused[:5])}")
+    return sources
+
+
+def _checkpoint(section: ModelSection, model: PreTrainedModel) -> dict[str, Stored]:
+    conv1d = any(isinstance(module, Conv1D) for module in model.modules())
+    tensors = join_prepacked(weights.open_checkpoint(model_folder(section, weights=True)), conv1d)
+    return weights.under_model_names(model, tensors)
+
+
+def _seeded_weights(model: PreTrainedModel, seed: int) -> Callable[[str, int, int], torch.Tensor]:
+    """The model's own initialisation, one tensor at a time, each from a seed of its own."""
+    kind, config = type(model), copy.deepcopy(model.config)
+
+    @lru_cache(maxsize=1)
+    def twin() -> PreTrainedModel:
+        with init_empty_weights(include_buffers=True):
+            return kind(config)
+
+    @lru_cache(maxsize=1)
+    def make(name: str) -> torch.Tensor:
+        *path, attribute = name.split(".")
+        chain = [twin().get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+        owner = next(module for module in reversed(chain) if isinstance(module, PreTrainedModel))
+        empty = getattr(chain[-1], attribute)
+        setattr(chain[-1], attribute, made := nn.Parameter(torch.full(empty.shape, torch.nan)))
+        with torch.no_grad(), seeded(made.device, zlib.crc32(f"{seed} {name}".encode())):
+            for module in reversed(chain[chain.index(owner) :]):  # a parent may rescale its children
+                owner._init_weights(module)
+        setattr(chain[-1], attribute, empty)
+        if made.view(-1)[0].isnan():
+            raise UserError(f"{kind.__name__} does not say how to initialise {name}.")
+        return made.detach().view(-1)
+
+    return lambda name, start, stop: make(name)[start:stop]

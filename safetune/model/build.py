@@ -1,0 +1,221 @@
+"""From a base model and a recipe to a sharded model under a DeepSpeed engine."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from safetune.cluster.device import DTYPES, host_slots, seeded, synchronize
+from safetune.errors import UserError
+from safetune.memory.meter import Meter
+from safetune.model import activations, adapters, four_bit, lora
+from safetune.model.base import Base, joining_modules
+from safetune.model.linear import use_sharded_linears
+from safetune.model.skeleton import build_skeleton, find_blocks
+from safetune.model.tiling import tile_block
+from safetune.model.weights import Stored, in_memory
+from safetune.recipe.schema import Recipe
+from safetune.zero import internals
+from safetune.zero.engine import start_engine
+from safetune.zero.settings import adapters_stay_whole, deepspeed_config
+from safetune.zero.state import TrainableState
+from safetune.zero.storage import give_storage, placeholder
+
+Sources = Callable[[PreTrainedModel], Mapping[str, Stored]]
+
+
+@dataclass
+class Blueprint:
+    """The model that will be trained, adapters included, before its base has any storage."""
+
+    model: nn.Module
+    inner: PreTrainedModel
+    """The transformers model, which PEFT has changed in place."""
+    sources: dict[torch.Tensor, Stored]
+    quantized: dict[nn.Parameter, tuple[four_bit.Linear4, bool]]
+    """Each packed weight's layer, and whether its source is stored as [in, out]."""
+    adapters: list[nn.Parameter]
+    """What PEFT added, without the modules that it copied to train whole."""
+
+
+@dataclass
+class ShardedModel:
+    model: nn.Module
+    inner: PreTrainedModel
+    engine: Any
+    state: TrainableState
+    resident: list[nn.Parameter]
+    """Adapters, norms and biases: whole on every rank between steps, and gathered once a step."""
+    pissa_start: dict[str, torch.Tensor] = field(default_factory=dict)
+    """PiSSA's first A and B, which it took out of the base."""
+
+    def gather_resident(self) -> None:
+        internals.gather_together(self.resident)
+
+
+def draw_blueprint(recipe: Recipe, base: Base, find: Sources | None) -> Blueprint:
+    """Refuses what cannot work before `find` is asked for any weight."""
+    inner = build_skeleton(recipe.model, base.config, DTYPES[recipe.model.dtype])
+    config = None
+    if recipe.adapter.method != "none":
+        config = adapters.adapter_config(recipe.adapter, inner, base.new_tokens, joining_modules(base, inner))
+    tensors = inner.state_dict(keep_vars=True)
+    sources = {tensors[name]: stored for name, stored in find(inner).items()} if find else {}
+    use_sharded_linears(inner)
+    layers = four_bit.layers_to_quantize(inner) if recipe.model.quantize != "none" else {}
+    model, originals = inner, {}
+    if config is not None:
+        with seeded(torch.device("cpu"), recipe.train.seed):
+            model, originals = adapters.add_adapters(inner, config)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad &= ".pooler." not in name  # no loss depends on it
+    known = {*tensors.values(), *originals}
+    added = [p for p in model.parameters() if p not in known]
+    for copied, original in originals.items():
+        copied.data = placeholder(copied.shape, copied.dtype)
+        sources.update({copied: sources[original]} if find else {})
+    for parameter in added:
+        parameter.data = parameter.data.to(DTYPES[recipe.model.dtype])
+    quantized, in_use = {}, set(model.modules())
+    for layer in [layer for layer in layers.values() if layer in in_use and not layer.weight.requires_grad]:
+        dense, transposed = layer.weight, isinstance(layer, Conv1D)
+        four_bit.to_four_bits(layer, recipe.model.quantize, recipe.model.double_quant)
+        quantized[layer.weight] = layer, transposed
+        sources.update({layer.weight: sources[dense]} if find else {})
+    return Blueprint(model, inner, sources, quantized, added)
+
+
+def build_model(recipe: Recipe, base: Base, find: Sources, meter: Meter, rehearsing: bool) -> ShardedModel:
+    device, plan = meter.device, draw_blueprint(recipe, base, find)
+    model, blocks = plan.model, find_blocks(plan.inner)
+    trainable = adapters.trainable_by_name(model)
+    start_from = {} if rehearsing else _saved_adapter(recipe, plan, trainable)
+    config = deepspeed_config(recipe, blocks, pinned=device.type == "cuda")
+    resident = {p for p in model.parameters() if p.dim() < 2 and p not in plan.quantized}
+    resident.update(
+        plan.adapters if adapters_stay_whole(recipe, sum(p.nbytes for p in plan.adapters)) else ()
+    )
+    if recipe.zero.offload_params:
+        meter.host_sources.append(
+            lambda: (p.ds_tensor for p in model.parameters() if internals.is_sharded(p))
+        )
+
+    internals.start_deepspeed()
+    first_values = _load_weights(recipe, plan, resident, config, device)
+    layers, tiled = adapters.adapted_layers(model), _bound_activations(recipe, blocks, meter)
+    for layer in layers:
+        lora.use_lean_forward(layer)
+    engine = start_engine(recipe, model, config, device)
+    if recipe.zero.stage == 3:
+        for module in {*layers, *tiled, plan.inner.get_output_embeddings()}:
+            internals.gather_as_one(module)
+    state = TrainableState(engine, trainable)
+    state.reset_optimizer()
+    if recipe.zero.offload_optimizer:
+        meter.host_sources.append(lambda: internals.host_tensors(engine))
+
+    names = {parameter: name for name, parameter in trainable.items()}
+    for parameter, values in first_values.items():
+        state.write(names[parameter], values)
+    state.settle()
+    for layer in layers if recipe.adapter.method == "dora" else ():
+        if getattr(layer, "lora_magnitude_vector", None):
+            with deepspeed.zero.GatheredParameters(list(layer.parameters())):
+                norms = lora.dora_norms(layer)
+            state.write(names[layer.lora_magnitude_vector[lora.NAME].weight], norms)
+    for name, stored in start_from.items():
+        state.write(name, stored.whole())
+    state.settle()
+    pissa_start = {names[p]: values for p, values in first_values.items() if ".lora_" in names[p]}
+    whole = [p for p in model.parameters() if p in resident and internals.is_sharded(p)]
+    sharded = ShardedModel(model, plan.inner, engine, state, whole, pissa_start)
+    sharded.gather_resident()
+    return sharded
+
+
+def _saved_adapter(
+    recipe: Recipe, plan: Blueprint, trainable: Mapping[str, nn.Parameter]
+) -> dict[str, Stored]:
+    """The tensors of `adapter.init_from`, each accounted for."""
+    if not recipe.adapter.init_from:
+        return {}
+    saved = adapters.saved_tensors(Path(recipe.adapter.init_from))
+    # Beside an adapter on an embedding, PEFT saves the frozen embedding too.
+    frozen = {name: p for name, p in plan.model.named_parameters(remove_duplicate=False) if name in saved}
+    frozen = {name: p for name, p in frozen.items() if not p.requires_grad}
+    expected = {**trainable, **frozen}
+    for name in sorted(expected.keys() | saved.keys()):
+        there, here = (list(side[name].shape) if name in side else "absent" for side in (saved, expected))
+        if there != here:
+            raise UserError(f"adapter.init_from: {name} is {there} in the file, but {here} in this model.")
+    plan.sources.update({parameter: saved[name] for name, parameter in frozen.items()})
+    return {name: saved[name] for name in trainable}
+
+
+def _load_weights(
+    recipe: Recipe, plan: Blueprint, resident: set[nn.Parameter], config: dict[str, Any], device: torch.device
+) -> dict[nn.Parameter, torch.Tensor]:
+    """Each rank reads its own slice of each tensor. Returns adapter values that come from the base's."""
+    first_values: dict[nn.Parameter, torch.Tensor] = {}
+    layers = adapters.adapted_layers(plan.model)
+    for layer in layers:
+        if isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
+            source = plan.sources[layer.base_layer.weight]
+            rows = [
+                source.read(i * source.shape[1], (i + 1) * source.shape[1])
+                for i in layer.token_indices[lora.NAME]
+            ]
+            first_values[layer.trainable_tokens_delta[lora.NAME]] = torch.stack([row.float() for row in rows])
+    split = recipe.adapter.init == "pissa" and not recipe.adapter.init_from
+    pissa = {layer.base_layer.weight: layer for layer in layers if split and getattr(layer, "lora_A", None)}
+    for parameter in give_storage(list(plan.model.parameters()), resident, config, device):
+        source = plan.sources.get(parameter)
+        layer, transposed = plan.quantized.get(parameter, (None, False))
+        if source and parameter in pissa:
+            stored_in_out = transposed or isinstance(pissa[parameter].base_layer, Conv1D)
+            source = _take_out_pissa(pissa[parameter], source, stored_in_out, device, first_values)
+        if source and layer is not None:
+            four_bit.fill_four_bits(layer, source, transposed, device)
+        elif source:
+            start, part = internals.local_part(parameter)
+            source.copy_to(part, start)
+    for buffer in plan.model.buffers():
+        buffer.data = buffer.data.to(device)
+        if buffer in plan.sources:
+            buffer.copy_(plan.sources[buffer].whole())
+    synchronize(device)  # gathers run on a stream of their own, which does not wait for these writes
+    return first_values
+
+
+def _take_out_pissa(
+    layer: Any, source: Stored, transposed: bool, device: torch.device, factors: dict
+) -> Stored:
+    """Put PiSSA's A and B into `factors`, and return what remains of the weight."""
+    weight, scaling = source.whole().to(device, torch.float32), layer.scaling[lora.NAME]
+    if layer.r[lora.NAME] > min(weight.shape):
+        raise UserError(f"adapter.init: pissa needs adapter.r of at most {min(weight.shape)} on this model.")
+    a, b = lora.pissa_factors(weight.T if transposed else weight, layer.r[lora.NAME], scaling)
+    for parameter, values in (layer.lora_A[lora.NAME].weight, a), (layer.lora_B[lora.NAME].weight, b):
+        dist.broadcast(values, 0)  # singular vectors have no fixed sign
+        factors[parameter] = values.cpu()
+    return in_memory((weight - scaling * ((b @ a).T if transposed else b @ a)).contiguous())
+
+
+def _bound_activations(recipe: Recipe, blocks: list[nn.Module], meter: Meter) -> list[nn.Module]:
+    """Checkpoint and tile the blocks. Returns the tiled modules."""
+    memory = recipe.memory
+    activations.start_gradients_at(blocks)
+    checkpointed = blocks[: max(len(blocks) - memory.plain_blocks, 0)] if memory.checkpointing else []
+    slots = host_slots(meter.device, len(checkpointed)) if memory.offload_activations else []
+    meter.host_sources.append(lambda: (slot.buffer for slot in slots))
+    activations.checkpoint_blocks(checkpointed, slots)
+    tiled = checkpointed if memory.tile_tokens != 0 else []
+    return [module for block in tiled for module in tile_block(block, memory.tile_tokens)]

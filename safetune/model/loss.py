@@ -1,0 +1,155 @@
+"""The loss, a few supervised tokens at a time, so that the full logits never exist."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+TokenLoss = Callable[..., torch.Tensor]
+"""(fp32 logits [n, vocabulary], targets [n], **extras [n]) -> losses [n]"""
+Transform = Callable[[torch.Tensor], torch.Tensor]
+
+CHUNK_LOGITS = 2**22
+MIN_CHUNK_TOKENS = 128  # each chunk reads the whole head twice
+
+
+def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, **extras: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(logits, targets, reduction="none")
+
+
+@dataclass(frozen=True)
+class Supervision:
+    positions: torch.Tensor
+    """The places, in the flattened batch, whose next token is supervised."""
+    targets: torch.Tensor
+    extras: Mapping[str, torch.Tensor]
+
+
+@contextmanager
+def _intercept(head: nn.Module, forward: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+    """Run `forward` in the head's place, inside ZeRO's hooks, and `after` outside them."""
+    own = head.__dict__.get("forward")
+    head.forward = forward
+    handle = head.register_forward_hook(after)
+    try:
+        yield
+    finally:
+        handle.remove()
+        del head.forward
+        if own is not None:
+            head.forward = own
+
+
+def summed_loss(
+    model: nn.Module,
+    head: nn.Module,
+    transform: Transform | None,
+    inputs: Mapping[str, Any],
+    supervision: Supervision,
+    token_loss: TokenLoss,
+) -> torch.Tensor:
+    """Run the model's own forward, but take the loss where it calls its head.
+
+    The head is called, and so gathered, once: ranks differ in their number of chunks. With no `transform`
+    known for what the model does after its head, the model makes its full logits.
+    """
+    tokens = next(inputs[key] for key in ("input_ids", "decoder_input_ids") if key in inputs).shape[1]
+    if transform is None:
+        logits = model(**inputs).logits[:, -tokens:].flatten(0, 1)[supervision.positions].float()
+        return token_loss(logits, supervision.targets, **supervision.extras).sum()
+    project, losses = head.forward, []
+
+    def chunked(hidden: torch.Tensor) -> torch.Tensor:
+        def losses_of(rows: torch.Tensor, span: slice) -> torch.Tensor:
+            extras = {name: values[span] for name, values in supervision.extras.items()}
+            losses = token_loss(transform(project(rows)).float(), supervision.targets[span], **extras)
+            if losses.shape != (len(rows),):
+                raise ValueError(f"The loss must be one value per token, not of shape {list(losses.shape)}.")
+            return losses
+
+        # Prompt tuning puts its own tokens first.
+        rows = hidden[:, hidden.shape[1] - tokens :].flatten(0, 1)
+        trained = [p for p in head.parameters() if p.requires_grad]
+        size = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS // model.config.get_text_config(decoder=True).vocab_size)
+        return _ChunkedLoss.apply(
+            losses_of, supervision.positions, size, torch.is_grad_enabled(), rows, *trained
+        )
+
+    def take(head: nn.Module, args: tuple, loss: torch.Tensor) -> torch.Tensor:
+        losses.append(loss)
+        return args[0].new_empty(len(args[0]), 0, 1)  # no logits for the model to finish with
+
+    with _intercept(head, chunked, take):
+        model(**inputs)
+    return losses[0]
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist, so that the head's product is never repeated."""
+
+    @staticmethod
+    def forward(ctx: Any, losses_of: Any, positions: Any, size: int, learning: bool, *inputs: Any) -> Any:
+        hidden, *trained = inputs
+        total = torch.zeros((), device=hidden.device)
+        grads = [torch.zeros_like(tensor) for tensor in inputs] if learning else []
+        for start in range(0, len(positions), size):
+            span = slice(start, start + size)
+            rows = hidden.detach()[positions[span]].requires_grad_(learning)
+            with torch.set_grad_enabled(learning):
+                loss = losses_of(rows, span).sum()
+            total += loss.detach()
+            if learning:
+                parts = torch.autograd.grad(loss, [rows, *trained], materialize_grads=True)
+                grads[0].index_copy_(0, positions[span], parts[0])
+                for grad, part in zip(grads[1:], parts[1:], strict=True):
+                    grad += part
+                del parts
+        ctx.grads = grads
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return None, None, None, None, *(grad.mul_(scale) for grad in grads)
+
+
+def probe_head(model: nn.Module, head: nn.Module, inputs: Mapping[str, Any]) -> tuple[Transform | None, bool]:
+    """Feed the model made-up logits at its head, and see what it does with them.
+
+    Returns what it does after the head, if that is understood, and whether its own loss is the plain
+    cross-entropy of the result. The logits are large, so that a cap shows even in an untrained model.
+    """
+    config, made = model.config.get_text_config(decoder=True), []
+
+    def made_up(hidden: torch.Tensor) -> torch.Tensor:
+        waves = torch.arange(hidden.shape[:-1].numel() * config.vocab_size, device=hidden.device).sin()
+        made.append((60 * waves).view(*hidden.shape[:-1], -1).to(hidden.dtype))
+        return made[-1].clone()
+
+    labels = inputs.get("input_ids")
+    with _intercept(head, made_up, lambda *_: None):
+        output = model(**inputs) if labels is None else model(**inputs, labels=labels)
+    plain_loss = True
+    if labels is not None and output.loss is not None:
+        logits = output.logits[0, -labels.shape[1] : -1].float()
+        plain_loss = torch.allclose(F.cross_entropy(logits, labels[0, 1:]), output.loss.float(), rtol=1e-2)
+    if len(made) == 1 and made[0].shape == output.logits.shape:
+        tolerance = 4 * torch.finfo(made[0].dtype).eps
+        for transform in _known_transforms(config):
+            if torch.allclose(transform(made[0]).float(), output.logits.float(), tolerance, tolerance):
+                return transform, plain_loss
+    return None, plain_loss
+
+
+def _known_transforms(config: Any) -> Iterator[Transform]:
+    if cap := getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None):
+        yield lambda logits: torch.tanh(logits / cap) * cap
+    if factor := getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None):
+        yield lambda logits: logits * factor
+    if divisor := getattr(config, "logits_scaling", None):
+        yield lambda logits: logits / divisor
+    yield lambda logits: logits

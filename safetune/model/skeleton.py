@@ -1,0 +1,98 @@
+"""A transformers model with every shape and no weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from safetune.errors import UserError, did_you_mean
+from safetune.recipe.schema import ModelSection
+from safetune.zero.storage import placeholder
+
+
+def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
+    """The model's config with the recipe's changes. Without a folder, from `model.shape`."""
+    if folder and not (folder / "config.json").is_file():
+        hint = " It is an adapter: give it as adapter.init_from." * (folder / "adapter_config.json").exists()
+        raise UserError(f"model.path: {model.path} has no config.json.{hint}")
+    try:
+        if folder is None:
+            config = AutoConfig.for_model(**(model.shape or {}))
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    except (OSError, ValueError, TypeError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{model.path} comes with code of its own. Read it, then set model.trust_remote_code=true."
+            ) from None
+        raise UserError(f"The config of {model.path} cannot be read: {str(error).splitlines()[0]}") from None
+    for key in model.config:
+        if not hasattr(config, key):
+            raise UserError(f"model.config: {model.path} has no {key}.{did_you_mean(key, config.to_dict())}")
+    return (
+        type(config).from_dict(config.to_dict() | _unaliased(config, model.config))
+        if model.config
+        else config
+    )
+
+
+def _unaliased(config: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any]:
+    return {config.attribute_map.get(key, key): value for key, value in changes.items()}
+
+
+def reads_images(config: PreTrainedConfig) -> bool:
+    return config.model_type == "vision-encoder-decoder"
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    """The size of a learned position table. Rotary models have no hard limit."""
+    text = config.get_text_config(decoder=True)
+    return None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
+
+
+def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """Parameters are placeholders. Buffers, such as rotary tables, are real and keep their own dtype."""
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": model.trust_remote_code}
+    if model.attn_implementation != "auto":
+        options["attn_implementation"] = model.attn_implementation
+    try:
+        with init_empty_weights(include_buffers=False):
+            kind = AutoModelForImageTextToText if reads_images(config) else AutoModelForCausalLM
+            skeleton = kind.from_config(config, **options)
+    except (ValueError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        if cause.startswith("Unrecognized configuration"):
+            cause = f"{config.model_type} is not a causal language model."
+        raise UserError(f"{model.path} cannot be built: {cause}") from None
+    skeleton.tie_weights()
+    in_fp32 = skeleton._get_dtype_plan(dtype)
+    replaced: dict[nn.Parameter, nn.Parameter] = {}
+    for name, parameter in list(skeleton.named_parameters(remove_duplicate=False)):
+        if parameter not in replaced:
+            own = torch.float32 if any(part in name for part in in_fp32) else parameter.dtype
+            replaced[parameter] = nn.Parameter(placeholder(parameter.shape, own), parameter.requires_grad)
+        owner, _, attribute = name.rpartition(".")
+        setattr(skeleton.get_submodule(owner), attribute, replaced[parameter])
+    return skeleton
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers, in order: those that transformers marks, else the largest list of modules."""
+    marked = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    inner = {child for block in marked for child in list(block.modules())[1:]}
+    if marked:
+        return [block for block in marked if block not in inner]
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise UserError(f"{type(model).__name__} has no list of repeated blocks to shard by.")
+    return list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))

@@ -1,0 +1,193 @@
+"""A checkpoint's tensors under the model's own names, readable a slice at a time."""
+
+import copy
+import json
+import math
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from safetune.errors import UserError
+
+PIECE = 2**22  # elements read at once
+OLD_BUFFERS = (
+    r"rotary_emb\.inv_freq$",
+    r"position_ids$",
+    r"\.(attn|attention|crossattention)\.(masked_)?bias$",
+)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is not in memory."""
+
+    shape: tuple[int, ...]
+    read: Callable[[int, int], torch.Tensor]
+    """The elements from start to stop of the flattened tensor."""
+
+    def whole(self) -> torch.Tensor:
+        return self.read(0, math.prod(self.shape)).view(self.shape)
+
+    def copy_to(self, target: torch.Tensor, start: int = 0) -> None:
+        for at in range(0, target.numel(), PIECE):
+            piece = target[at : at + PIECE]
+            piece.copy_(self.read(start + at, start + at + piece.numel()))
+
+
+def in_memory(tensor: torch.Tensor) -> Stored:
+    return Stored(tuple(tensor.shape), lambda start, stop: tensor.reshape(-1)[start:stop])
+
+
+def open_file(path: Path) -> dict[str, Stored]:
+    try:
+        if path.suffix != ".safetensors":
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            return {name: in_memory(tensor) for name, tensor in tensors.items()}
+        with safe_open(path, "pt") as file:
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds more than weights, and loading it could run code.") from None
+    except (SafetensorError, OSError, RuntimeError, EOFError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Copy or download it again.") from None
+    return {name: Stored(shape, partial(_read_slice, path, name, shape)) for name, shape in shapes.items()}
+
+
+def _read_slice(path: Path, name: str, shape: tuple[int, ...], start: int, stop: int) -> torch.Tensor:
+    # Opened for each read, so that the pages it maps leave this process again.
+    with safe_open(path, "pt") as file:
+        if not shape:
+            return file.get_tensor(name).reshape(-1)[start:stop]
+        row = max(math.prod(shape[1:]), 1)
+        rows = file.get_slice(name)[start // row : -(-stop // row)]
+        return rows.reshape(-1)[start % row :][: stop - start]
+
+
+def open_checkpoint(folder: Path) -> dict[str, Stored]:
+    for name in "model.safetensors", "pytorch_model.bin":
+        index = folder / f"{name}.index.json"
+        if (folder / name).is_file():
+            return open_file(folder / name)
+        if index.is_file():
+            files = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+            return {key: stored for file in files for key, stored in open_file(folder / file).items()}
+    raise UserError(
+        f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin, whole or sharded."
+    )
+
+
+def under_model_names(model: PreTrainedModel, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """Apply what `from_pretrained` would: prefixes, renames, and fusing or splitting of tensors."""
+    mappings = get_model_conversion_mapping(model)
+    renames = [mapping for mapping in mappings if isinstance(mapping, WeightRenaming)]
+    converters = [mapping for mapping in mappings if isinstance(mapping, WeightConverter)]
+    expected = model.state_dict()
+    named: dict[str, Stored] = {}
+    groups: dict[str, list[tuple[str, str]]] = {}
+    for key in sorted(tensors, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renames, converters, model.base_model_prefix, expected)
+        if name not in expected and key in expected:
+            name, pattern = key, None
+        if pattern is None or name not in expected:
+            named[name] = tensors[key]
+        else:
+            groups.setdefault(name, []).append((key, pattern))
+
+    def convert(name: str, read: Callable[[Stored], torch.Tensor]) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(next(c for c in converters if groups[name][0][1] in c.source_patterns))
+        for key, pattern in groups[name]:
+            converter.add_tensor(name, key, pattern, partial(read, tensors[key]))
+        try:
+            results = converter.convert(name, model=model, config=model.config)
+        except RuntimeError as error:
+            raise UserError(f"The checkpoint's tensors for {name} do not fit together: {error}") from None
+        return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
+
+    latest = lru_cache(maxsize=1)(partial(convert, read=Stored.whole))
+
+    def read(group: str, target: str, start: int, stop: int) -> torch.Tensor:
+        return latest(group)[target].reshape(-1)[start:stop]
+
+    for group in groups:
+        for target, tensor in convert(group, lambda stored: torch.empty(stored.shape, device="meta")).items():
+            named[target] = Stored(tuple(tensor.shape), partial(read, group, target))
+    return named
+
+
+def account_for(model: PreTrainedModel, named: Mapping[str, Stored], where: str) -> dict[str, Stored]:
+    """A source for each of the model's tensors. A missing or misshapen one is refused by name."""
+    sources, faults = {}, []
+    for tensor, names in _tied_names(model):
+        present = [name for name in names if name in named]
+        if not present:
+            if not any(
+                re.search(pattern, names[0]) for pattern in model._keys_to_ignore_on_load_missing or ()
+            ):
+                faults.append(f"{names[0]} is missing")
+            elif isinstance(tensor, torch.nn.Parameter):
+                faults.append(f"{names[0]} is missing, and would be random")
+            continue
+        stored = named[present[0]]
+        if stored.shape != tuple(tensor.shape):
+            faults.append(f"{present[0]} is {list(stored.shape)}, not {list(tensor.shape)}")
+        elif any(_differ(stored, named[other]) for other in present[1:]):
+            faults.append(f"{' and '.join(present)} are tied but differ (see tie_word_embeddings)")
+        sources.update(dict.fromkeys(names, stored))
+    if faults:
+        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+        raise UserError(f"The weights in {where} do not fit its config: {'; '.join(faults[:5])}{more}.")
+    return sources
+
+
+def unused_tensors(model: PreTrainedModel, named: Mapping[str, Stored]) -> list[str]:
+    harmless = [*OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    unused = named.keys() - model.state_dict().keys()
+    return sorted(name for name in unused if not any(re.search(pattern, name) for pattern in harmless))
+
+
+def _tied_names(model: PreTrainedModel) -> Iterator[tuple[Any, list[str]]]:
+    by_identity: dict[int, tuple[Any, list[str]]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        by_identity.setdefault(id(tensor), (tensor, []))[1].append(name)
+    return iter(by_identity.values())
+
+
+def _differ(one: Stored, other: Stored) -> bool:
+    count = min(math.prod(one.shape), 4096)
+    return one.shape != other.shape or not torch.equal(one.read(0, count), other.read(0, count))
+
+
+def with_mean_rows(stored: Stored, rows: int) -> Stored:
+    """An embedding grown to `rows` rows. The new ones are the mean of the old."""
+    width, size = math.prod(stored.shape[1:]), math.prod(stored.shape)
+
+    @lru_cache(maxsize=1)
+    def mean() -> torch.Tensor:
+        step = max(PIECE // width, 1) * width
+        pieces = (
+            stored.read(at, min(at + step, size)).float().view(-1, width) for at in range(0, size, step)
+        )
+        return torch.stack([piece.sum(0) for piece in pieces]).sum(0) / stored.shape[0]
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        if stop <= size:
+            return stored.read(start, stop)
+        old = [stored.read(start, size).float()] if start < size else []
+        return torch.cat([*old, mean()[torch.arange(max(start, size), stop) % width]])
+
+    return Stored((rows, *stored.shape[1:]), read)

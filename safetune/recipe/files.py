@@ -1,0 +1,125 @@
+"""Finding recipe files, and reading and writing their YAML."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from safetune.errors import UserError, did_you_mean
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+
+
+def shipped_recipes() -> list[Path]:
+    return sorted(SHIPPED.glob("*.yaml"))
+
+
+def find_recipe(name: str, extender: Path | None = None) -> Path:
+    """The file for a path or a shipped name. `extender` is the recipe whose `extends` names it."""
+    given = Path(name).expanduser()
+    folders = [extender.parent] if extender else [Path()]
+    candidates = [folder / f"{given}{suffix}" for folder in folders for suffix in ("", ".yaml", ".yml")]
+    candidates += [SHIPPED / f"{str(given).removeprefix('recipes/')}{suffix}" for suffix in ("", ".yaml")]
+    found = [path for path in candidates if path.is_file()]
+    # A user's quickstart.yaml may extend the shipped quickstart.
+    others = [path for path in found if not (extender and path.samefile(extender))]
+    if found:
+        return (others or found)[0]
+    where = f"{extender}: extends: " if extender else ""
+    hint = did_you_mean(given.stem, [path.stem for path in shipped_recipes()])
+    raise UserError(f"{where}there is no recipe {name}.{hint} `safetune ls` lists the shipped ones.")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's numbers (1e-4 is one, 010 is ten, dates stay text), and no key twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would take for a number."""
+
+
+_TAG = "tag:yaml.org,2002:"
+_Loader.yaml_implicit_resolvers = {
+    first: [pair for pair in pairs if pair[0].removeprefix(_TAG) not in ("int", "float", "timestamp")]
+    for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _kind, _pattern in ("int", r"\d+(_\d+)*"), ("float", r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"):
+    for _side in _Loader, _Dumper:
+        _side.add_implicit_resolver(_TAG + _kind, re.compile(f"^[-+]?{_pattern}$"), list("-+.0123456789"))
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+
+
+def parse_yaml(text: str, where: str) -> Any:
+    try:
+        value = yaml.load(text, _Loader)
+        _count_values(value, [0], where)
+        return value
+    except RecursionError:
+        raise UserError(f"{where}: nested too deeply to be a recipe.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        if "'\\t'" in problem:
+            problem = "a tab; YAML is indented with spaces"
+        raise UserError(f"{where}{f' line {mark.line + 1}' if mark else ''}: {problem}.") from None
+
+
+def _count_values(value: Any, count: list[int], where: str) -> None:
+    """Aliases let a few lines stand for billions of values."""
+    count[0] += 1
+    if count[0] > MAX_VALUES:
+        raise UserError(f"{where}: a recipe may hold at most {MAX_VALUES:,} values.")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _count_values(item, count, where)
+
+
+def read_text(path: Path) -> str:
+    """A settings file as editors save it: UTF-8, UTF-16 or Windows-1252."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UserError(f"{path}: over {MAX_BYTES // 2**20} MiB, too large to be a file of settings.")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if wide else "utf-8-sig").rstrip("\x1a")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def read_recipe_file(path: Path) -> dict[str, Any]:
+    # Web pages put no-break spaces in indentation and after colons, and editors put tabs at line ends.
+    text = re.sub(r"(?m)^[ \xa0]+|:[\xa0\t]", lambda gap: re.sub(r"\s", " ", gap[0]), read_text(path))
+    values = parse_yaml(re.sub(r"(?m)[\t\xa0][ \t\xa0]*(?=\r?$)", "", text), str(path))
+    if not isinstance(values, dict):
+        raise UserError(f"{path}: a recipe is a set of `key: value` lines. `safetune cp` makes one to edit.")
+    return values
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    """Text that reads back as these very values: nothing in it interpolates."""
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [escape(item) for item in value]
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return yaml.dump(escape(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)

@@ -1,0 +1,228 @@
+"""From a recipe file, its `extends` chain and `key=value` overrides to a checked `Recipe`."""
+
+import glob
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from safetune.errors import UserError, did_you_mean
+from safetune.recipe.deepspeed_json import read_json, recipe_values
+from safetune.recipe.files import find_recipe, parse_yaml, read_recipe_file
+from safetune.recipe.foreign import INSTEAD
+from safetune.recipe.schema import Recipe
+from safetune.recipe.section import Section
+
+COMMAND_LINE = "command line"
+INPUT_PATHS = (
+    "model.path model.encoder adapter.init_from data.train data.eval data.test data.template zero.config"
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    file: Path | None
+    """None for an override."""
+
+    @property
+    def where(self) -> str:
+        return str(self.file or COMMAND_LINE)
+
+
+def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key that takes a value, in the schema's order."""
+    for name, field in section.model_fields.items():
+        kinds = get_args(field.annotation) or [field.annotation]
+        if not prefix and isinstance(kinds[0], type) and issubclass(kinds[0], Section):
+            yield from recipe_keys(kinds[0], f"{name}.")
+        else:
+            yield prefix + name, field
+
+
+KEYS = dict(recipe_keys())
+SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
+
+
+def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Load a recipe by path or shipped name. Any fault in it raises `UserError`."""
+    path = find_recipe(str(name))
+    settings = {"output": Setting(f"runs/{path.stem}", path)}
+    for file, values in [*_chain(path, []), *((None, _parse_override(text)) for text in overrides)]:
+        _apply(settings, values, file)
+    values = _interpolate(settings)
+    for key in INPUT_PATHS.split():
+        if key in values:
+            values[key] = _locate(values[key], settings[key].file)
+    if values.get("zero.config"):
+        _apply_deepspeed_json(values, settings, path)
+    try:
+        return Recipe.model_validate(_nest(values))
+    except ValidationError as error:
+        raise UserError(_explain(error, settings, path)) from None
+
+
+def _chain(path: Path, below: list[Path]) -> list[tuple[Path, dict[str, Any]]]:
+    """The files that make up a recipe, its furthest base first."""
+    if any(path.samefile(other) for other in below):
+        raise UserError(f"{below[-1]}: extends makes a cycle: {' -> '.join(map(str, [*below, path]))}.")
+    values = read_recipe_file(path)
+    base = values.pop("extends", None)
+    if base is None:
+        return [(path, values)]
+    if not isinstance(base, str):
+        raise UserError(f"{path}: extends takes one file or shipped recipe's name, not {base!r}.")
+    return [*_chain(find_recipe(base, path), [*below, path]), (path, values)]
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"{COMMAND_LINE}: {override!r} is not key=value, such as train.lr=1e-4.")
+    key = key.strip()
+    if key in KEYS and KEYS[key].annotation in (str, str | None) and text[:1] not in ("'", '"'):
+        return {key: None if text == "null" else text}  # output=007 names a folder
+    return {key: parse_yaml(text, f"{COMMAND_LINE}: {key}")}
+
+
+def _apply(settings: dict[str, Setting], values: dict[str, Any], file: Path | None) -> None:
+    """Lay one file or override over the settings so far. Sections merge; other values are replaced."""
+    flat = dict(_flatten(values, "", str(file or COMMAND_LINE)))
+    if (
+        "model.path" in flat
+        and "model.path" in settings
+        and flat["model.path"] != settings["model.path"].value
+    ):
+        for key in "model.shape", "model.revision":  # they described the other model
+            settings.pop(key, None)
+    for key, value in flat.items():
+        owner, _, entry = key.rpartition(".")
+        if key in SECTIONS:
+            for gone in [name for name in settings if name.startswith(f"{key}.")]:
+                del settings[gone]
+        elif key in KEYS:
+            settings[key] = Setting(value, file)
+        else:  # one entry of a mapping, such as data.columns.prompt
+            before = settings[owner].value if owner in settings else None
+            settings[owner] = Setting({**(before if isinstance(before, dict) else {}), entry: value}, file)
+
+
+def _flatten(values: dict[str, Any], prefix: str, where: str) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        owner = KEYS.get(key.rpartition(".")[0])
+        if key in SECTIONS and isinstance(value, dict):
+            yield from _flatten(value, f"{key}.", where)
+        elif key in SECTIONS and value is None:
+            if Recipe.model_fields[key].default is None:  # else a heading with nothing under it
+                yield key, None
+        elif key in SECTIONS:
+            names = ", ".join(name for name in KEYS if name.startswith(f"{key}."))
+            raise UserError(f"{where}: {key} is a section, not a value. Its keys are {names}.")
+        elif key in KEYS or (owner and "dict[" in str(owner.annotation)):
+            yield key, value
+        else:
+            raise UserError(f"{where}: unknown key {key}.{_advice(key)}")
+
+
+def _advice(key: str) -> str:
+    name = key.rpartition(".")[2]
+    if name in INSTEAD:
+        return f" That is another tool's key; write {INSTEAD[name]}."
+    siblings = [other for other in KEYS if other.rpartition(".")[0] == key.rpartition(".")[0]]
+    elsewhere = [other for other in KEYS if other.rpartition(".")[2] == name]
+    if elsewhere:
+        return f" Did you mean {' or '.join(elsewhere)}?"
+    return did_you_mean(key, [*siblings, *SECTIONS, "extends"]) or did_you_mean(key, KEYS)
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {"model": {}, "data": {}}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    return nested
+
+
+def _interpolate(settings: dict[str, Setting]) -> dict[str, Any]:
+    defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
+    values = {key: setting.value for key, setting in settings.items()}
+    try:
+        config = OmegaConf.create(_nest(defaults | values))
+        for key, value in values.items():
+            if "${" in str(value):
+                found = OmegaConf.select(config, key)
+                values[key] = OmegaConf.to_object(found) if OmegaConf.is_config(found) else found
+    except OmegaConfBaseException as error:
+        key = next((key for key in settings if str(error.full_key).startswith(key)), "output")
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{settings[key].where}: {key}: {cause}. Write \\${{ for a plain ${{.") from None
+    return {key: value for key, value in values.items() if value != "???"}
+
+
+def _locate(value: Any, file: Path | None) -> Any:
+    """Make input paths absolute: from the working folder, else from beside their recipe."""
+    if isinstance(value, list):
+        return [_locate(item, file) for item in value]
+    if isinstance(value, dict) and "path" in value:
+        return {**value, "path": _locate(value["path"], file)}
+    if not isinstance(value, str) or value in ("", "auto", "none", "chat"):
+        return value
+    for folder in [Path.cwd(), *([file.parent.absolute()] if file else [])]:
+        path = folder / Path(value).expanduser()
+        if path.exists() or glob.glob(str(path), recursive=True):
+            return str(path)
+    return value
+
+
+def _apply_deepspeed_json(values: dict[str, Any], settings: dict[str, Setting], path: Path) -> None:
+    """The JSON beats what is inherited. Against the recipe itself or an override, it is a clash."""
+    if isinstance(values["zero.config"], str):
+        values["zero.config"] = read_json(values["zero.config"])
+    if not isinstance(config := values["zero.config"], dict):
+        return  # the schema will refuse it
+    own = {key for key, setting in settings.items() if setting.file in (None, path)}
+    if settings["zero.config"].file is None:  # given on the command line, it beats the recipe too
+        own = {key for key in own if settings[key].file is None}
+    for key, (name, value) in recipe_values(config).items():
+        if key in own and values[key] not in (value, "auto"):
+            raise UserError(
+                f"{settings[key].where}: {key} is {values[key]}, but {name} in zero.config makes it {value}. "
+                'Remove one, or write "auto" in the JSON.'
+            )
+        values[key], settings[key] = value, Setting(value, Path(f"zero.config ({name})"))
+    if "train.global_batch" in own and config.get("gradient_accumulation_steps", "auto") != "auto":
+        config["train_batch_size"] = values["train.global_batch"]  # checked once the ranks are known
+    if (
+        "scheduler" in config
+        and "train.schedule" in own
+        and values["train.schedule"] != KEYS["train.schedule"].default
+    ):
+        raise UserError(
+            f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's scheduler."
+        )
+
+
+def _explain(error: ValidationError, settings: dict[str, Setting], path: Path) -> str:
+    # A union reports once for each of its members; the deepest report is the one that was meant.
+    first = error.errors()[0]["loc"][:2]
+    faults = [fault for fault in error.errors() if fault["loc"][:2] == first]
+    fault = max(faults, key=lambda fault: (fault["type"] == "extra_forbidden", len(fault["loc"])))
+    names = [str(part) for part in fault["loc"]]
+    key = ".".join(names[: 2 if names and names[0] in SECTIONS else 1])
+    where = settings[key].where if key in settings else str(path)
+    if fault["type"] == "missing":
+        return f"{where}: {key} {'is required' if len(names) <= 2 else f'needs {names[-1]}'}."
+    if fault["type"] == "extra_forbidden":
+        return f"{where}: {key} has the unknown key {names[-1]}."
+    if fault["type"] == "value_error":
+        return f"{where}: {key}{': ' if key else ''}{fault['ctx']['error']}."
+    wanted = [other["msg"].removeprefix("Input ") for other in faults if len(other["loc"]) == len(names)]
+    choices = str(fault.get("ctx", {}).get("expected", "")).split("'")[1::2]
+    hint = did_you_mean(str(fault["input"]), choices)
+    return f"{where}: {key} {', or '.join(dict.fromkeys(wanted))}, but is {fault['input']!r}.{hint}"

@@ -1,0 +1,73 @@
+"""Chooses the fastest settings that fit a budget. The global batch, and so the results, stay the same."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from safetune.data.batches import largest_hand
+from safetune.recipe.schema import Recipe, size_in_bytes
+from safetune.sizing.cards import Target
+from safetune.sizing.footprint import Scale
+
+MARGIN = 0.97  # for the plan's own error
+
+
+def room_mib(recipe: Recipe, target: Target) -> float:
+    """The tensor bytes that a rank may hold."""
+    budget = recipe.memory.budget
+    if budget in (None, "auto"):
+        return target.tensor_room_mib(target.capacity_mib)
+    given = size_in_bytes(str(budget)) / 2**20
+    return min(
+        target.tensor_room_mib(given) if target.gpu else given, target.tensor_room_mib(target.capacity_mib)
+    )
+
+
+def fit(recipe: Recipe, target: Target, scale: Scale) -> dict[str, Any]:
+    """Changes to the recipe. If nothing fits, they are those of the leanest job."""
+    room = MARGIN * room_mib(recipe, target)
+
+    def peak(changes: dict[str, Any]) -> float:
+        return scale.footprint(recipe.changed(changes)).peak_mib
+
+    changes: dict[str, Any] = {}
+    if peak(changes) <= room:
+        return _spend(recipe, scale, peak, room)
+    for saving in _savings(recipe, target):
+        if peak(changes | saving) < peak(changes) - 1 or "train.micro_batch" in saving:
+            changes |= saving
+        if peak(changes) <= room:
+            break
+    return changes
+
+
+def _savings(recipe: Recipe, target: Target) -> Iterator[dict[str, Any]]:
+    """From those that cost the least time to those that cost the most."""
+    hand, zero = largest_hand(recipe, target.ranks), recipe.zero
+    while hand > 1:
+        hand = -(-hand // 2)
+        yield {"train.micro_batch": hand}
+    yield {"zero.prefetch": min(zero.prefetch, 1.0), "zero.reuse_distance": 0}
+    if recipe.adapter.method != "prefix":
+        yield {"memory.checkpointing": True, "memory.plain_blocks": 0, "memory.tile_tokens": None}
+        if target.gpu:  # on a CPU, the host is the device
+            yield {"memory.checkpointing": True, "memory.offload_activations": True}
+        yield {"memory.checkpointing": True, "memory.tile_tokens": 128}
+    yield {"zero.resident_adapters": False}
+    if target.gpu and zero.stage > 0:
+        yield {"zero.offload_optimizer": True}
+    if target.gpu and zero.stage == 3:
+        yield {"zero.offload_params": True}
+
+
+def _spend(recipe: Recipe, scale: Scale, peak: Any, room: float) -> dict[str, Any]:
+    """Checkpointing costs a second forward pass, so room goes first to blocks that do without."""
+    changes: dict[str, Any] = {}
+    if recipe.memory.checkpointing:
+        text = scale.job.base.text_config
+        low, high = recipe.memory.plain_blocks, getattr(text, "num_hidden_layers", 0)
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if peak({"memory.plain_blocks": middle}) <= room else (low, middle - 1)
+        changes |= {"memory.plain_blocks": low} if low > recipe.memory.plain_blocks else {}
+    wider = changes | {"zero.prefetch": 2.0}
+    return wider if recipe.zero.stage == 3 and recipe.zero.prefetch < 2 and peak(wider) <= room else changes

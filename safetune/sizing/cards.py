@@ -1,0 +1,75 @@
+"""The hardware that a job is sized for."""
+
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from safetune.errors import UserError, did_you_mean
+
+# MiB that torch can see, which is less than nvidia-smi shows. Those of the 3080 Ti are its 12,288 less 2%.
+CARDS = {
+    "rtx3080": 10_014,
+    "rtx3080ti": 12_040,
+    "rtx3090": 24_259,
+    "rtx4090": 24_074,
+    "a100-40": 40_326,
+    "a100-80": 81_049,
+    "h100-80": 81_079,
+}
+# Allowances for what is not a tensor. They are assumptions: see docs/memory.md.
+CONTEXT_MIB = 500
+NCCL_MIB = 500
+FRAGMENTATION = 0.05
+PROCESS_MIB = {"cpu": 700, "gpu": 2500}
+
+
+@dataclass(frozen=True)
+class Target:
+    gpu: str | None
+    """None for CPU ranks."""
+    ranks: int
+    capacity_mib: float
+    """What one rank may use."""
+
+    def allowance_mib(self, peak_mib: float) -> float:
+        if self.gpu is None:
+            return PROCESS_MIB["cpu"]
+        return CONTEXT_MIB + NCCL_MIB * (self.ranks > 1) + FRAGMENTATION * peak_mib
+
+    def tensor_room_mib(self, total_mib: float) -> float:
+        """The largest peak that fits in `total_mib` together with its allowance."""
+        return (total_mib - self.allowance_mib(0)) / (1 + FRAGMENTATION * bool(self.gpu))
+
+    def __str__(self) -> str:
+        return f"{self.ranks} × {self.gpu or 'CPU rank'}"
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"nvidia|geforce|rtx|gb$|[^a-z0-9]", "", name.lower())
+
+
+def named_card(name: str, ranks: int) -> Target:
+    """A known card however it is spelt, or any card by its size, such as `48GiB`."""
+    if size := re.fullmatch(r"(\d+(?:\.\d+)?)\s*GiB", name, re.IGNORECASE):
+        return Target(name, ranks, float(size[1]) * 1024)
+    for card, capacity in CARDS.items():
+        if _plain(name) == _plain(card) or (_plain(name), card) == ("h100", "h100-80"):
+            return Target(card, ranks, capacity)
+    raise UserError(
+        f"Unknown GPU {name}.{did_you_mean(name, CARDS)} Give one of {', '.join(CARDS)}, or a size such as 48GiB."
+    )
+
+
+def free_host_mib() -> float:
+    """RAM that is free, within the container's limit if there is one."""
+    free = psutil.virtual_memory().available
+    try:
+        with open("/sys/fs/cgroup/memory.max") as file:
+            return min(free, int(file.read())) / 2**20
+    except (OSError, ValueError):
+        return free / 2**20
+
+
+def cpu_ranks(ranks: int, on_this_node: int) -> Target:
+    return Target(None, ranks, free_host_mib() / on_this_node)

@@ -1,0 +1,204 @@
+"""One rank's memory for a job of any depth, from rehearsing a few of its blocks and scaling.
+
+Nothing here knows a model family, so it covers whatever trains, and cannot drift from the code.
+"""
+
+import copy
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from safetune.data.batches import deal, largest_hand
+from safetune.memory.meter import Meter
+from safetune.model.build import draw_blueprint
+from safetune.model.skeleton import find_blocks
+from safetune.recipe.schema import Recipe
+from safetune.sizing.hollow import Ledger
+from safetune.sizing.rehearsal import CPU, Stage
+from safetune.training.setup import Job
+from safetune.zero.internals import full_shape, host_tensors, is_sharded, stepped_tensors
+from safetune.zero.settings import adapters_stay_whole
+
+Figures = dict[str, float]
+"""Bytes and counts by name. Each grows in a straight line with the number of blocks."""
+PHASES = "load", "forward", "backward", "optimizer", "save"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    figures: Figures
+
+    @property
+    def phases(self) -> dict[str, float]:
+        return {phase: self.figures[phase] / 2**20 for phase in PHASES}
+
+    @property
+    def phase(self) -> str:
+        return max(PHASES, key=self.figures.__getitem__)
+
+    @property
+    def peak_mib(self) -> float:
+        return self.phases[self.phase]
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """MiB at the peak."""
+        of, phase = self.figures, self.phase
+        parts = {"weight shard": of["weights"], "adapters and optimizer": of["state"]}
+        parts |= {
+            "gathered weights": of[f"{phase} gathered"],
+            "activations": 0.0,
+            "loss": of[f"{phase} loss"],
+        }
+        parts["buffers"] = max(of["resting"] - of["weights"] - of["state"], 0)
+        rest = "activations" if phase in ("forward", "backward") else "buffers"
+        parts[rest] += max(of[phase] - sum(parts.values()), 0)
+        return {name: size / 2**20 for name, size in parts.items()}
+
+
+@dataclass
+class Scale:
+    stage: Stage
+    ledger: Ledger
+    job: Job
+    measured: dict[str, Figures] = field(default_factory=dict)
+
+    def footprint(self, recipe: Recipe) -> Footprint:
+        stacks, period = _stacks(self.job.base.config)
+        depths = [stack.num_hidden_layers for stack in stacks]
+        plain = min(recipe.memory.plain_blocks, sum(depths))
+        # A weight that stays for reuse may stay for any number of blocks.
+        if (
+            not stacks
+            or max(depths) <= 3 * period
+            or recipe.zero.reuse_distance
+            or plain >= depths[-1] > 0
+            and len(stacks) > 1
+        ):
+            return Footprint(self._measure(recipe, None))
+        small = [min(depth, max(2, period)) for depth in depths]
+        recipe = recipe.changed(
+            {"zero.resident_adapters": self._resident(recipe, small, depths), "memory.plain_blocks": 0}
+        )
+        figures = base = self._measure(recipe, small)
+        for index, depth in enumerate(depths):
+            deeper = [*small[:index], small[index] + period, *small[index + 1 :]]
+            figures = _moved(figures, base, self._measure(recipe, deeper), (depth - small[index]) / period)
+        if plain:
+            one, two = (
+                self._measure(recipe.changed({"memory.plain_blocks": count}), deeper) for count in (1, 2)
+            )
+            figures = _moved(_moved(figures, self._measure(recipe, deeper), one, 1), one, two, plain - 1)
+        return Footprint(figures)
+
+    def _resident(self, recipe: Recipe, small: list[int], depths: list[int]) -> bool:
+        """Whether the adapters stay whole is decided by their size in the whole model."""
+        if recipe.zero.resident_adapters is not None:
+            return recipe.zero.resident_adapters
+        if "adapters" not in self.measured:
+            sizes = [
+                sum(p.nbytes for p in draw_blueprint(*self._cut(recipe, cut), None).adapters)
+                for cut in (small, [n + 1 for n in small])
+            ]
+            self.measured["adapters"] = {
+                "bytes": sizes[0] + (sizes[1] - sizes[0]) * (sum(depths) - sum(small)) / len(small)
+            }
+        return adapters_stay_whole(recipe, self.measured["adapters"]["bytes"])
+
+    def _cut(self, recipe: Recipe, depths: list[int] | None) -> tuple[Recipe, Any]:
+        config = copy.deepcopy(self.job.base.config)
+        for stack, depth in zip(_stacks(config)[0], depths or (), strict=False):
+            for key, value in list(vars(stack).items()):
+                if (
+                    isinstance(value, list)
+                    and len(value) == stack.num_hidden_layers
+                    and key != "architectures"
+                ):
+                    setattr(stack, key, value[:depth])
+            stack.num_hidden_layers = depth
+        return recipe, replace(self.job.base, config=config)
+
+    def _measure(self, recipe: Recipe, depths: list[int] | None) -> Figures:
+        key = f"{depths} {recipe.model_dump_json()}"
+        if key not in self.measured:
+            self.measured[key] = self._rehearse(Job(*self._cut(recipe, depths), None))
+        return self.measured[key]
+
+    def _rehearse(self, job: Job) -> Figures:
+        ledger, traffic, ranks = self.ledger, self.stage.traffic, self.stage.ranks.size
+        ledger.read("")
+        ledger.peaks.clear()
+        before, meter = ledger.live, Meter(ledger, CPU)
+        recipe, hand = job.recipe, largest_hand(job.recipe, ranks)
+        turns = len(deal([1] * recipe.train.global_batch, ranks, recipe.train.micro_batch))
+        tuner = self.stage.open(replace(job, recipe=recipe.changed({"train.micro_batch": hand})), meter)
+        marks: list[Counter[str]] = []
+        tuner.engine.module.register_forward_pre_hook(lambda *_: marks.append(traffic.copy()))
+        tuner.head.register_forward_pre_hook(lambda *_: setattr(ledger, "label", "loss"))
+        tuner.head.register_forward_hook(lambda *_: setattr(ledger, "label", "other"))
+        # Two micro-batches: ZeRO prefetches from its second pass on.
+        tuner.step([tuner.longest(recipe.data.max_length)] * (2 * hand * ranks))
+        micro_batch = marks[1] - marks[0]
+        figures: Figures = {
+            key: traffic[key] - marks[0][key] + (turns - 2) * micro_batch[key]
+            for key in ("bytes", "collectives")
+        }
+        figures |= _holdings(tuner) | {"resting": meter.live - before, "host": meter.host}
+        meter.enter("save")
+        state = tuner.sharded.state
+        state.read(max(state.shapes, key=lambda name: state.shapes[name].numel()))
+        meter.enter("rest")
+        for phase in PHASES:
+            figures[phase] = meter.peaks[phase] - before
+            figures |= {
+                f"{phase} {label}": ledger.peaks[phase][1].get(label, 0) for label in ("gathered", "loss")
+            }
+        tuner.close()
+        return figures
+
+
+def _holdings(tuner: Any) -> Figures:
+    """What a rank holds on its device between steps, and the model's size."""
+    zero, parameters = tuner.recipe.zero, list(tuner.model.parameters())
+
+    def held(parameter: Any) -> int:
+        return parameter.nbytes + (
+            parameter.ds_tensor.nbytes if is_sharded(parameter) and not zero.offload_params else 0
+        )
+
+    stepped = {
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in host_tensors(tuner.engine)
+    }
+    own = sum(p.nbytes for p in stepped_tensors(tuner.engine) if any(p is q for q in parameters))
+    adapters = [p for p in parameters if p.requires_grad and tuner.recipe.adapter.method != "none"]
+    state = sum(map(held, adapters)) + (0 if zero.offload_optimizer else sum(stepped.values()) - own)
+    return {
+        "weights": sum(map(held, parameters)) - sum(map(held, adapters)),
+        "state": state,
+        "whole": sum(full_shape(p).numel() * p.itemsize for p in parameters),
+        "window": max(
+            sum(full_shape(p).numel() * p.itemsize for p in m.parameters())
+            for m in (tuner.head, *find_blocks(tuner.model))
+        ),
+        "trainable": sum(full_shape(p).numel() for p in parameters if p.requires_grad),
+    }
+
+
+def _moved(figures: Figures, start: Figures, end: Figures, times: float) -> Figures:
+    return {key: value + times * (end[key] - start[key]) for key, value in figures.items()}
+
+
+def _stacks(config: Any) -> tuple[list[Any], int]:
+    """The configs that each have a number of blocks, and after how many blocks their kinds repeat."""
+    parts = [getattr(config, name, None) for name in config.sub_configs] or [config]
+    stacks = [part for part in parts if isinstance(getattr(part, "num_hidden_layers", None), int)] or [config]
+    stacks = [stack for stack in stacks if isinstance(getattr(stack, "num_hidden_layers", None), int)]
+    period = 1
+    for stack in stacks:
+        depth = stack.num_hidden_layers
+        if getattr(stack, "first_k_dense_replace", 0):
+            return [], 1
+        for kinds in [v for v in vars(stack).values() if isinstance(v, list) and len(v) == depth]:
+            period = math.lcm(period, next(n for n in range(1, depth + 1) if kinds[n:] == kinds[: depth - n]))
+    return stacks, period

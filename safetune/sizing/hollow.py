@@ -1,0 +1,167 @@
+"""Runs torch programs with their allocations and without their arithmetic."""
+
+import ctypes
+import mmap
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+LARGE = 2**20  # elements. Smaller tensors hold real values, which the code around the model needs.
+PRODUCTS = (
+    "mm addmm bmm baddbmm convolution convolution_backward _linalg_svd linalg_qr _grouped_mm "
+    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
+).split()
+_LIBC = ctypes.CDLL(None)
+
+
+def untouched_zeros(size: int) -> torch.Tensor:
+    """Bytes from torch's own allocator, so that any meter counts them, which take no RAM until written."""
+    data = torch.empty(size, dtype=torch.uint8)
+    head = min(-data.data_ptr() % mmap.PAGESIZE, size)
+    pages = (size - head) // mmap.PAGESIZE * mmap.PAGESIZE
+    _LIBC.madvise(ctypes.c_void_p(data.data_ptr() + head), ctypes.c_size_t(pages), mmap.MADV_DONTNEED)
+    data[:head], data[head + pages :] = 0, 0
+    return data
+
+
+def mapped_zeros(size: int) -> torch.Tensor:
+    """Address space only, for a plan, which may ask about a job far larger than this machine."""
+    if size < 2**16:
+        return torch.zeros(size, dtype=torch.uint8)
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
+    return torch.frombuffer(
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype=torch.uint8
+    )
+
+
+class Ledger:
+    """A gauge that counts each storage that an operator returns, and knows what each peak consists of."""
+
+    def __init__(self) -> None:
+        self.label = "other"
+        self.entries: dict[int, list] = {}
+        self.by_label: Counter[str] = Counter()
+        self.live = self.peak = 0
+        self.at_peak: dict[str, int] = {}
+        self.peaks: dict[str, tuple[int, dict[str, int]]] = {}
+
+    def add(self, tensor: torch.Tensor, label: str | None = None) -> None:
+        storage = tensor.untyped_storage()
+        if (entry := self.entries.get(id(storage))) is None:
+            key, size = id(storage), storage.nbytes()
+            entry = self.entries[key] = [self.label, size, weakref.ref(storage, lambda _: self._remove(key))]
+            self.by_label[self.label] += size
+            self.live += size
+        if label:
+            self.by_label.update({entry[0]: -entry[1]})
+            self.by_label[label] += entry[1]
+            entry[0] = label
+        if self.live >= self.peak:
+            self.peak, self.at_peak = self.live, dict(self.by_label)
+
+    def _remove(self, key: int) -> None:
+        label, size, _ = self.entries.pop(key)
+        self.by_label[label] -= size
+        self.live -= size
+
+    def read(self, phase: str) -> tuple[int, int]:
+        peak = self.peak
+        if peak >= self.peaks.get(phase, (0, {}))[0]:
+            self.peaks[phase] = peak, self.at_peak
+        self.peak, self.at_peak = self.live, dict(self.by_label)
+        return peak, self.live
+
+    def close(self) -> None:
+        pass
+
+
+class Hollow(TorchDispatchMode):
+    """Matrix products, attention, quantization and whatever else is large return zeros of the right shape."""
+
+    def __init__(self, zeros: Callable[[int], torch.Tensor], ledger: Ledger | None = None) -> None:
+        super().__init__()
+        self.zeros, self.ledger = zeros, ledger
+        self.layouts: dict[Any, Any] = {}
+        self.collective: Callable[[str, list[torch.Tensor]], None] = lambda name, tensors: None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if op.is_view or op is torch.ops.aten._unsafe_view.default:
+            return op(*args, **kwargs)
+        if op.namespace == "c10d":
+            self.collective(op._opname, [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)])
+            return op(*args, **kwargs)
+        result = self._run(op, args, kwargs)
+        if self.ledger:
+            for output in result if isinstance(result, tuple | list) else (result,):
+                if torch.is_tensor(output) and not output.is_meta:
+                    self.ledger.add(output)
+        return result
+
+    def _run(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        if op._schema.is_mutable:
+            target = kwargs.get("out", args[0] if args else None)
+            first = target[0] if isinstance(target, list) and target else target
+            resizes = torch.Tag.inplace_view in op.tags or ("out" in kwargs and not first.numel())
+            if (
+                torch.is_tensor(first)
+                and not resizes
+                and _is_large(first.dtype, first.untyped_storage().nbytes() // first.itemsize)
+            ):
+                return target if op._schema.returns else None
+            return op(*args, **kwargs)
+        key = op, _signature(args), _signature(tuple(kwargs.items()))
+        if key not in self.layouts:
+            self.layouts[key] = _layout_if_hollow(op, args, kwargs)
+        if (layout := self.layouts[key]) is None:
+            return op(*args, **kwargs)
+        return self._like(layout) if torch.is_tensor(layout) else type(layout)(map(self._like, layout))
+
+    def _like(self, meta: Any) -> Any:
+        if not torch.is_tensor(meta):
+            return meta
+        storage = self.zeros(meta.untyped_storage().nbytes()).untyped_storage()
+        return torch.empty(0, dtype=meta.dtype).set_(storage, 0, meta.shape, meta.stride())
+
+
+def _is_large(dtype: torch.dtype, elements: int) -> bool:
+    return elements > LARGE and (dtype.is_floating_point or dtype == torch.uint8)
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_signature, value)) if isinstance(value, tuple | list) else (type(value), value)
+
+
+def _layout_if_hollow(op: Any, args: tuple, kwargs: dict) -> Any:
+    """The operator's outputs on the meta device, or None if it is to run for real."""
+    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+    if any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta":
+        return None
+
+    def on_meta(value: Any) -> Any:
+        if torch.is_tensor(value):
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        return torch.device("meta") if isinstance(value, torch.device) else value
+
+    takes_device = any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments)
+    try:
+        layout = op(
+            *tree_map(on_meta, args),
+            **tree_map(on_meta, kwargs) | ({"device": "meta"} if takes_device else {}),
+        )
+    except (RuntimeError, NotImplementedError):  # its shape depends on values
+        return None
+    outputs = [leaf for leaf in tree_leaves(layout) if torch.is_tensor(leaf)]
+    costly = op._opname in PRODUCTS or op.namespace == "bitsandbytes"
+    return (
+        layout
+        if outputs and (costly or any(_is_large(t.dtype, t.numel()) for t in inputs + outputs))
+        else None
+    )

@@ -1,0 +1,69 @@
+"""What the command line prints for plans, rehearsals and the list of recipes."""
+
+from typing import Any
+
+from safetune.recipe.files import read_text, shipped_recipes
+from safetune.recipe.load import load_recipe
+from safetune.sizing.cards import Target
+
+
+def _sizes(rows: dict[str, float]) -> None:
+    for name, size in rows.items():
+        print(f"  {name:<46}{size:>10,.0f} MiB")
+
+
+def print_plan(plan: dict[str, Any]) -> None:
+    target = Target(**plan["target"])
+    print(
+        f"One rank of {target}, {plan['dtype']}, {plan['micro_batch']} × {plan['length']:,} tokens at once\n"
+    )
+    _sizes(plan["parts"])
+    print("  " + "-" * 60)
+    extra = "allowance: context, NCCL, fragmentation" if target.gpu else "allowance: Python and libraries"
+    _sizes(
+        {
+            f"peak, in {plan['phase']}": plan["peak_mib"],
+            extra: plan["allowance_mib"],
+            "available": target.capacity_mib,
+        }
+    )
+    room = plan["headroom_mib"]
+    print(
+        f"\nIt fits, with room for {room:,} MiB more tensors."
+        if plan["fits"]
+        else f"\nIt does not fit, by {-room:,} MiB."
+    )
+    if plan["chosen"]:
+        print(
+            "Chosen for the budget:",
+            *(f"{key}={str(value).lower()}" for key, value in plan["chosen"].items()),
+        )
+    facts = {
+        "By phase, MiB": ", ".join(f"{phase} {size:,.0f}" for phase, size in plan["phases"].items()),
+        "Largest micro-batch": plan["max_micro_batch"] or "none fits",
+        "Longest rows": f"{plan['max_length']:,} tokens" if plan["max_length"] else "none fit",
+        **({"Fewest GPUs": plan["min_gpus"] or "no number is enough"} if target.gpu else {}),
+        "Host RAM a node": f"{plan['host_mib_per_node']:,} MiB",
+        "A checkpoint": f"{plan['checkpoint_mib']:,.0f} MiB",
+        "Sent by a rank a step": f"{plan['sent_mib_per_step']:,.0f} MiB in {plan['collectives_per_step']:,} collectives",
+    }
+    print()
+    for name, fact in facts.items():
+        print(f"  {name:<23}{fact}")
+    for advice in plan["advice"]:
+        print(f"\n{advice}" if advice is plan["advice"][0] else advice)
+
+
+def print_rehearsal(record: dict[str, Any]) -> None:
+    print(f"Tensor bytes on the {record['device']}\n")
+    _sizes(record["phases"] | {"peak": record["peak_mib"]})
+    if record["host_mib"]:
+        _sizes({"in host memory, besides": record["host_mib"]})
+    print(f"\nWritten to {record['folder']}/memory.json.")
+
+
+def print_recipes() -> None:
+    for path in shipped_recipes():
+        hardware = load_recipe(path).hardware
+        where = f"{hardware.num_gpus} × {hardware.gpu}" if hardware.gpu else "any machine"
+        print(f"{path.stem:<28}{where:<15}{read_text(path).partition(chr(10))[0].lstrip('# ')}")

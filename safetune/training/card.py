@@ -1,0 +1,74 @@
+"""How to use a result, in words: for the model card and for the end of a run."""
+
+import shlex
+from pathlib import Path
+
+import yaml
+
+from safetune.recipe.files import to_yaml
+from safetune.recipe.schema import PROMPT_METHODS, Recipe
+
+SERVABLE_RANKS = 8, 16, 32, 64, 128, 256  # values of vLLM's --max-lora-rank
+
+
+def loading_code(recipe: Recipe, folder: str, images: bool) -> str:
+    model = recipe.model
+    kind = "VisionEncoderDecoderModel" if images else "AutoModelForCausalLM"
+    imports, options = [kind, "AutoTokenizer"], [repr(model.path)]
+    if recipe.adapter.method == "none":
+        return f"from transformers import {kind}\nmodel = {kind}.from_pretrained({folder!r})"
+    options += [f"revision={model.revision!r}"] if model.revision and not model.encoder else []
+    options += ["trust_remote_code=True"] * model.trust_remote_code
+    options += [f"{key}={value!r}" for key, value in model.config.items()]
+    if model.quantize != "none":
+        imports.append("BitsAndBytesConfig")
+        bits = f"bnb_4bit_quant_type={model.quantize!r}, bnb_4bit_use_double_quant={model.double_quant}"
+        options.append(f"quantization_config=BitsAndBytesConfig(load_in_4bit=True, {bits})")
+    load = f"from_encoder_decoder_pretrained({model.encoder!r}, " if model.encoder else "from_pretrained("
+    lines = [
+        "from peft import PeftModel",
+        f"from transformers import {', '.join(imports)}",
+        f"tokenizer = AutoTokenizer.from_pretrained({folder!r})",
+        f"base = {kind}.{load}{', '.join(options)})",
+        *["base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))"]
+        * bool(model.new_tokens),
+        f"model = PeftModel.from_pretrained(base, {folder!r})",
+    ]
+    return "\n".join(lines)
+
+
+def how_to_use(recipe: Recipe, folder: Path, images: bool) -> str:
+    adapter, quote = recipe.adapter, shlex.quote
+    code = "\n".join(f"    {line}" for line in loading_code(recipe, str(folder), images).splitlines())
+    special = {"embed_tokens", "wte", "wpe", "lm_head"} & set(adapter.targets)
+    plain = adapter.method == "lora" and not (adapter.modules_to_save or recipe.model.new_tokens or special)
+    rank = next((r for r in SERVABLE_RANKS if r >= adapter.r * (2 if adapter.init == "pissa" else 1)), None)
+    if adapter.method in PROMPT_METHODS or images:
+        serve = ""
+    elif adapter.method == "none":
+        serve = f"Serve it:\n    vllm serve {quote(str(folder))}"
+    elif plain and rank and not adapter.init_from and recipe.model.quantize == "none":
+        lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {quote(f'tuned={folder}')}"
+        serve = (
+            f"Serve it:\n    vllm serve {quote(recipe.model.path)} --tokenizer {quote(str(folder))} {lora}"
+        )
+    else:
+        serve = f"To serve it, merge it first:\n    safetune merge {quote(str(folder.parent))} merged"
+    return f"Load it:\n{code}\n{serve}".rstrip()
+
+
+def model_card(recipe: Recipe, steps: int) -> str:
+    adapted, local = recipe.adapter.method != "none", Path(recipe.model.path).is_dir()
+    front = {"library_name": "peft" if adapted else "transformers", "tags": ["safetune"]}
+    front |= {} if local else {"base_model": recipe.model.path}
+    # The card may be published, so it names no folders and no data.
+    settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
+    name = Path(recipe.model.path).name if local else recipe.model.path
+    what = f"A {recipe.adapter.method} adapter for" if adapted else "A fine-tuned"
+    return (
+        f"---\n{yaml.safe_dump(front)}---\n\n# {what} {name}\n\n"
+        f"Trained with safetune for {steps} steps, in {recipe.model.dtype}"
+        f"{f' on a {recipe.model.quantize} base' * (recipe.model.quantize != 'none')}. "
+        f"It loads with plain {'PEFT' if adapted else 'transformers'}. Use the tokenizer in this folder: "
+        f"it gives the ids that training saw.\n\n```yaml\n{to_yaml(settings)}```\n"
+    )

@@ -1,0 +1,31 @@
+"""The order of a run's steps. Any step follows from its number, so a resumed run needs nothing else."""
+
+from typing import Any
+
+from safetune.data.batches import global_batch, steps_per_epoch, total_steps
+from safetune.data.example import Example
+from safetune.training.schedule import learning_rates
+from safetune.training.tuner import Tuner
+
+
+class Epochs:
+    """Passes over all the rows. `Rounds` is the other course."""
+
+    def __init__(self, tuner: Tuner, rows: Any) -> None:
+        self.tuner, self.rows = tuner, rows
+        self.total = total_steps(tuner.recipe, len(rows))
+        self.period = steps_per_epoch(tuner.recipe, len(rows))
+        self.rates = learning_rates(tuner.recipe, self.total)
+
+    def begin(self, step: int) -> tuple[list[Example], float]:
+        """A step's global batch and learning rate."""
+        indices = global_batch(self.tuner.recipe, len(self.rows), step)
+        return [self.rows[index] for index in indices], self.rates(self.tuner.updates)
+
+    def end(self, step: int) -> dict[str, Any]:
+        """More fields for the step's line of metrics."""
+        return {}
+
+    def is_settled(self, step: int) -> bool:
+        """Whether the weights after this step are the run's, to save and to evaluate."""
+        return True

@@ -1,0 +1,50 @@
+"""One progress bar on a terminal, and plain lines when piped."""
+
+import sys
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+
+class StepDisplay:
+    def __init__(self, total: int, done: int) -> None:
+        self.total = total
+        self.recent: deque[dict[str, Any]] = deque(maxlen=20)
+        columns = (
+            "step",
+            MofNCompleteColumn(),
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+        )
+        self.bar = Progress(*columns, expand=True) if sys.stdout.isatty() else None
+        if self.bar:
+            self.task = self.bar.add_task("", total=total, completed=done)
+            self.bar.start()
+
+    def show(self, line: dict[str, Any]) -> None:
+        self.recent.append(line)
+        seconds = max(sum(past["seconds"] for past in self.recent), 1e-9)
+        left = timedelta(seconds=round((self.total - line["step"]) * seconds / len(self.recent)))
+        parts = [
+            "skipped: not finite" if line.get("skipped") else f"loss {line['loss']:.4f}",
+            f"{sum(past['total_tokens'] for past in self.recent) / seconds:,.0f} tok/s",
+            f"peak {line['peak_mib']:,.0f} MiB",
+            f"{left} left",
+        ]
+        rare = [
+            f"{key} {line[key]:.4f}"
+            for key in ("eval_loss", "test_loss", "aggregation_error")
+            if line.get(key)
+        ]
+        if self.bar:
+            self.bar.update(self.task, completed=line["step"], description="  ".join(parts))
+        if rare or not self.bar:
+            print(
+                f"step {line['step']}/{self.total}", *([] if self.bar else parts), *rare, sep="  ", flush=True
+            )
+
+    def close(self) -> None:
+        if self.bar:
+            self.bar.stop()

@@ -1,0 +1,124 @@
+"""From a recipe to a `Tuner`, in the order that finds mistakes before anything expensive."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from safetune.cluster.device import DTYPES, resolve_dtype
+from safetune.cluster.ranks import Ranks
+from safetune.data.batches import global_batch, total_steps
+from safetune.data.corpus import Data, load_data
+from safetune.data.example import Example
+from safetune.data.tokenizer import load_tokenizer
+from safetune.errors import UserError
+from safetune.memory.meter import Meter
+from safetune.model.base import Base, encoder_section, find_sources, open_base
+from safetune.model.build import Sources, build_model
+from safetune.model.four_bit import adopt_quantization
+from safetune.model.hub import model_folder, revision_of
+from safetune.model.skeleton import position_limit, reads_images
+from safetune.recipe.schema import PROMPT_METHODS, Recipe
+from safetune.training.schedule import learning_rates
+from safetune.training.tuner import Tuner
+from safetune.workloads.captions import ImageToText
+from safetune.workloads.text import CausalText, Workload
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything but the weights."""
+
+    recipe: Recipe
+    base: Base
+    tokenizer: Any
+
+
+def open_job(recipe: Recipe, device: torch.device) -> Job:
+    """Resolve what the recipe leaves to the machine and the model: dtype, revision and quantization."""
+    base = open_base(recipe.model)
+    assert base.folder is not None
+    revision = revision_of(recipe.model, base.folder)
+    recipe = adopt_quantization(recipe, base.config)
+    recipe = recipe.changed(
+        {"model.dtype": resolve_dtype(recipe.model.dtype, device), "model.revision": revision}
+    )
+    tokenizer = load_tokenizer(recipe, str(base.folder))
+    base = Base(recipe.model, base.config, base.folder)
+    return Job(
+        recipe, base.with_new_tokens(tokenizer.convert_tokens_to_ids(recipe.model.new_tokens)), tokenizer
+    )
+
+
+def read_data(job: Job, progress: bool) -> Data:
+    recipe, limit = job.recipe, position_limit(job.base.config)
+    if limit and recipe.adapter.method in PROMPT_METHODS:
+        limit -= recipe.adapter.virtual_tokens
+    column = recipe.federated.column if recipe.federated else None
+    vocabulary = job.base.text_config.vocab_size
+    data = load_data(recipe, job.tokenizer, vocabulary, limit, progress, label_column=column)
+    if data.has_images != reads_images(job.base.config):
+        raise UserError(
+            f"The data has images, but {recipe.model.path} reads only text. Add model.encoder."
+            if data.has_images
+            else f"{recipe.model.path} captions images, so the data needs the roles image and completion."
+        )
+    return data
+
+
+def open_tuner(job: Job, ranks: Ranks, meter: Meter, sources: Sources | None = None) -> Tuner:
+    """Load the model. A rehearsal brings `sources` of its own."""
+    recipe, base = job.recipe, job.base
+
+    def find(skeleton: PreTrainedModel) -> Any:
+        accepted = inspect.signature(skeleton.forward).parameters
+        if recipe.data.packing and "position_ids" not in accepted:
+            raise UserError(f"data.packing: {type(skeleton).__name__} cannot keep packed rows apart.")
+        if base.folder and (base.folder / "generation_config.json").exists():
+            skeleton.generation_config = GenerationConfig.from_pretrained(base.folder)
+        found = (sources or partial(find_sources, base, seed=recipe.train.seed, say=ranks.say))(skeleton)
+        ranks.gather(None)  # a slow download must not look like a hung collective
+        return found
+
+    workload: Workload = CausalText()
+    if reads_images(base.config):
+        folder = (
+            None
+            if sources
+            else model_folder(encoder_section(recipe.model))
+            if recipe.model.encoder
+            else base.folder
+        )
+        workload = ImageToText(base.config, folder, DTYPES[recipe.model.dtype])
+    tuner = Tuner(recipe, base, build_model(recipe, base, find, meter, bool(sources)), workload, ranks, meter)
+    tuner.tokenizer = job.tokenizer
+    if recipe.data.packing and not sources:
+        tuner.check_packing()
+    return tuner
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What `safetune.prepare` returns. Every rank makes the same calls with the same arguments."""
+
+    tuner: Tuner
+    data: Data
+
+    def __post_init__(self) -> None:
+        self.tuner.schedule = learning_rates(
+            self.tuner.recipe, total_steps(self.tuner.recipe, len(self.data.train))
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        """`model`, `tokenizer`, `step`, `evaluate`, `generate`, `save`, `ranks` and `close` are the tuner's."""
+        return getattr(self.tuner, name)
+
+    def batches(self) -> Iterator[list[Example]]:
+        """The global batches that `safetune train` would take."""
+        recipe, rows = self.tuner.recipe, self.data.train
+        for step in range(1, total_steps(recipe, len(rows)) + 1):
+            yield [rows[index] for index in global_batch(recipe, len(rows), step)]

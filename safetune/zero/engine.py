@@ -1,0 +1,61 @@
+"""Starting DeepSpeed's engine, and ending a global batch on it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from safetune.recipe.schema import Recipe
+
+
+class Root(nn.Module):
+    """The engine's module. ZeRO restarts its order of prefetches only here, so every pass goes through it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+
+def start_engine(recipe: Recipe, model: nn.Module, config: dict[str, Any], device: torch.device) -> Any:
+    by_ratio: dict[float, list[nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            faster = ".lora_B." in name or ".lora_embedding_B." in name
+            by_ratio.setdefault(recipe.adapter.lr_ratio if faster else 1.0, []).append(parameter)
+    optimizer = torch.optim.AdamW(
+        [{"params": parameters, "lr_ratio": ratio} for ratio, parameters in by_ratio.items()],
+        lr=0.0,  # each step sets it
+        betas=tuple(recipe.train.betas),
+        eps=recipe.train.eps,
+        weight_decay=recipe.train.weight_decay,
+        fused=True,
+    )
+    buffers = {buffer: buffer.data for buffer in model.buffers()}
+    engine = deepspeed.initialize(model=Root(model), optimizer=optimizer, config=config)[0]
+    for buffer, data in buffers.items():  # rotary tables must stay in fp32
+        buffer.data = data
+    return engine
+
+
+def update(engine: Any, lr: float) -> float | None:
+    """Clip and step. Returns the gradient's norm before clipping, or None if it was not finite."""
+    for group in engine.basic_optimizer.param_groups:
+        group["lr"] = lr * group["lr_ratio"]
+    if (
+        engine.optimizer is engine.basic_optimizer
+    ):  # stage 0 in fp32, where DeepSpeed neither measures nor checks
+        norm = float(nn.utils.get_total_norm([p.grad for p in engine.parameters() if p.grad is not None]))
+        if not math.isfinite(norm):
+            engine.zero_grad()
+            return None
+        engine.step()
+        return norm
+    scale = engine.optimizer.loss_scale_config.cur_scale if engine.zero_optimization_stage() == 0 else 1.0
+    engine.step()
+    return float(engine.get_global_grad_norm()) / scale if engine.was_step_applied() else None

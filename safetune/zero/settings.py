@@ -1,0 +1,67 @@
+"""DeepSpeed's configuration, derived from the model. Its defaults cost gigabytes when only adapters train."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from safetune.recipe.deepspeed_json import passed_on
+from safetune.recipe.schema import Recipe
+
+RESIDENT_ADAPTER_BYTES = 512 * 2**20
+MIN_REDUCE_BUCKET = 2**20
+SUB_GROUP = 2**24  # elements that the optimizer steps at once; its temporaries are this large
+
+
+def adapters_stay_whole(recipe: Recipe, adapter_bytes: float) -> bool:
+    if recipe.zero.resident_adapters is not None:
+        return recipe.zero.resident_adapters
+    return adapter_bytes <= RESIDENT_ADAPTER_BYTES
+
+
+def deepspeed_config(recipe: Recipe, blocks: Sequence[nn.Module], pinned: bool) -> dict[str, Any]:
+    """Call while the parameters still have their full shapes."""
+    sizes = max(([p.numel() for p in block.parameters() if not p.requires_grad] for block in blocks), key=sum)
+    trained = max(([p.numel() for p in block.parameters() if p.requires_grad] for block in blocks), key=sum)
+    sizes = max(sizes, trained, key=sum)
+    # Backward needs one block gathered at its turning point, so that much is free to prefetch into.
+    # DeepSpeed stops one tensor after it has passed its limit.
+    window = max(int(recipe.zero.prefetch * sum(sizes)) - max(sizes), 1)
+    bucket = max(MIN_REDUCE_BUCKET, *trained, 0)
+    zero: dict[str, Any] = {
+        "stage": recipe.zero.stage,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": SUB_GROUP,
+        "sub_group_size": SUB_GROUP,
+        "memory_efficient_linear": False,  # it patches F.linear, and saves the input of frozen layers
+        "stage3_max_live_parameters": window,
+        "stage3_prefetch_bucket_size": window,
+        "stage3_max_reuse_distance": recipe.zero.reuse_distance,
+        "stage3_param_persistence_threshold": 0,
+        "stage3_allgather_sequential": True,  # a coalesced gather holds twice its bytes
+    }
+    if recipe.zero.offload_params:
+        zero["offload_param"] = {"device": "cpu", "pin_memory": pinned}
+    if recipe.zero.offload_optimizer:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": pinned}
+    derived = {
+        # The step weights each micro-batch itself and says where a global batch ends. DeepSpeed only
+        # has to know that there can be several.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": recipe.train.clip or 0.0,
+        "bf16": {"enabled": recipe.model.dtype == "bf16", "check_grad_overflow": True},
+        "fp16": {"enabled": recipe.model.dtype == "fp16"},
+        # Below stage 2, gradients accumulate in each parameter's own `grad`.
+        "data_types": {"grad_accum_dtype": "fp32"} if recipe.zero.stage >= 2 else {},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # torch's AdamW needs no compiler
+    }
+    return _laid_over(derived, passed_on(recipe))
+
+
+def _laid_over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    nested = {
+        key: _laid_over(base.get(key, {}), value) for key, value in changes.items() if type(value) is dict
+    }
+    return base | changes | nested
