@@ -18,7 +18,7 @@ from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Recipe
 from safetune.run import Run, open_run
 from safetune.sizing.cards import Target, cpu_ranks, named_card
-from safetune.sizing.child import in_child
+from safetune.sizing.child import in_child, within_budget
 
 if TYPE_CHECKING:
     from safetune.training.setup import Prepared
@@ -71,11 +71,8 @@ def rehearse(recipe: Name, overrides: Sequence[str] = (), num_gpus: int | None =
     real = (run.folder / "recipe.yaml").exists() or run.has_results() or run.checkpoints()
     if real or (run.metrics() and not run.read("memory.json").get("rehearsal")):
         run = Run(run.folder / "rehearsal")
-    with run.lock() as lock:
-        lock.release()  # entering took it a second time
-        if loaded.memory.budget:
-            loaded = loaded.changed(in_child("plan", loaded, target, limits=False)["chosen"])
-        record = in_child("rehearse", loaded, target)
+    with run.lock():
+        record = in_child("rehearse", within_budget(loaded, target), target)
         (run.folder / "metrics.jsonl").write_text(
             "".join(json.dumps(line) + "\n" for line in record.pop("metrics"))
         )
@@ -87,7 +84,9 @@ def baseline(names: Sequence[str] = (), update: bool = False) -> bool:
     """Measure recipes again and print the difference from their stored figures. True if all hold."""
     from safetune.sizing.baselines import check_baselines
 
-    return check_baselines(names, update, train)
+    return check_baselines(
+        names, update, lambda recipe: _launch("measure", recipe, recipe.hardware.num_gpus, False)
+    )
 
 
 def preview(

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -32,7 +34,8 @@ ENTRIES = (
 class Run:
     folder: Path
 
-    def lock(self) -> FileLock:
+    @contextmanager
+    def lock(self) -> Iterator[None]:
         """Held while a job lives. The system releases it however the job ends."""
         lock = FileLock(self.folder / ".lock")
         try:
@@ -44,7 +47,10 @@ class Run:
             raise UserError(
                 f"output: {self.folder} cannot be written ({error.strerror}). Set another."
             ) from None
-        return lock
+        try:
+            yield
+        finally:
+            lock.release()
 
     def move_aside(self) -> Path | None:
         """Move the run's own entries to a folder beside it. Whatever else the user keeps here stays."""

@@ -55,7 +55,7 @@ def print_plan(plan: dict[str, Any]) -> None:
 
 
 def print_rehearsal(record: dict[str, Any]) -> None:
-    print(f"Tensor bytes on the {record['device']}\n")
+    print(f"Tensor bytes. Device: {record['device']}\n")
     _sizes(record["phases"] | {"peak": record["peak_mib"]})
     if record["host_mib"]:
         _sizes({"in host memory, besides": record["host_mib"]})

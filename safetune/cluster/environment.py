@@ -1,8 +1,11 @@
 """Settings that libraries read when they are imported or first used."""
 
+import gc
 import logging
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def configure(cpu: bool = False) -> None:
@@ -24,3 +27,14 @@ def quieten() -> None:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
+
+
+@contextmanager
+def importing_libraries() -> Iterator[None]:
+    """Imports make a million objects that never die. Sparing the collector them saves a second, then and later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,11 +1,12 @@
 """A rank's life, under any launcher: join the others, do the work, and end them all if it fails."""
 
+import atexit
 import os
 import traceback
 from itertools import count
 from typing import Any
 
-from safetune.cluster.environment import configure, quieten
+from safetune.cluster.environment import configure, importing_libraries, quieten
 from safetune.errors import SafetuneError
 from safetune.recipe.schema import Recipe
 
@@ -13,7 +14,7 @@ _jobs = count()  # a program may run several in a row, on one store
 
 
 def run_as_rank(request: dict[str, Any]) -> Any:
-    """`request` has a verb (train, eval or generate), a recipe, `cpu`, and the verb's options."""
+    """`request` has a verb (train, eval, generate or measure), a recipe, `cpu`, and the verb's options."""
     configure(request["cpu"])
     quieten()
     import torch.distributed as dist
@@ -25,10 +26,16 @@ def run_as_rank(request: dict[str, Any]) -> Any:
     store = dist.PrefixStore(f"job{next(_jobs)}", open_store(600))
     watchdog = Watchdog(store, recipe.train.timeout)
     try:
-        from safetune.jobs import infer, train
+        with importing_libraries():
+            from safetune.jobs import infer, measure, train
 
         ranks = join(recipe.train.timeout, store)
-        verb = {"train": train.train, "eval": infer.evaluate, "generate": infer.generate}[request["verb"]]
+        verb = {
+            "train": train.train,
+            "eval": infer.evaluate,
+            "generate": infer.generate,
+            "measure": measure.measure,
+        }[request["verb"]]
         result = verb(recipe, ranks, watchdog, **request["options"])
         ranks.gather(None)
     except SafetuneError as error:
@@ -41,7 +48,5 @@ def run_as_rank(request: dict[str, Any]) -> Any:
             watchdog.fail(f"Rank {watchdog.rank} failed.\n{cause}", 1)
     watchdog.close()
     if (path := store_file()) and os.environ["RANK"] == "0":
-        import atexit
-
         atexit.register(path.unlink, missing_ok=True)
     return result

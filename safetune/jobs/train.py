@@ -36,7 +36,7 @@ def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
     run = Run(Path(recipe.output))
     with ExitStack() as held:
         if ranks.first:
-            held.enter_context(run.lock()).release()  # entering takes it a second time
+            held.enter_context(run.lock())
             trackers.check_installed(recipe)
             check_can_publish(recipe)
         found = resume.newest_checkpoint(run, ranks.say) if ranks.first and not fresh else None
@@ -161,6 +161,8 @@ def _metered(
         raise SafetuneError(
             explain(recipe, ranks.rank, meter.phase, usage_now(meter), plan.get("peak_mib"), leak)
         ) from None
+    finally:
+        meter.gauge.close()
 
 
 @contextmanager

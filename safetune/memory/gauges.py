@@ -65,7 +65,8 @@ class CpuGauge:
         return max(totals), totals[-1]
 
     def close(self) -> None:
-        _disable_profiler()
+        if torch.autograd._profiler_enabled():
+            _disable_profiler()
 
 
 def gauge_for(device: torch.device) -> Gauge:

@@ -25,7 +25,8 @@ def start_gradients_at(blocks: Sequence[nn.Module]) -> None:
 
     def hook(block: nn.Module, args: tuple) -> tuple | None:
         if torch.is_grad_enabled() and args and not args[0].requires_grad:
-            return args[0].detach().requires_grad_(), *args[1:]
+            # Not a leaf itself, or the graph would keep it on the device until backward ends.
+            return args[0] + args[0].new_zeros((), requires_grad=True), *args[1:]
         return None
 
     for block in blocks:

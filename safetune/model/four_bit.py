@@ -24,7 +24,7 @@ from safetune.zero.storage import placeholder
 
 BLOCK = 64  # values that share a scale
 SCALE_BLOCK = 256  # scales that share a scale, under double quantization
-PIECE = 2**19  # values quantized at once: bitsandbytes takes up to 14 times their size on a CPU
+PIECE = 2**21  # values quantized at once: bitsandbytes takes up to 14 times their size on a CPU
 
 
 def _bnb() -> Any:

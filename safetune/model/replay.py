@@ -12,11 +12,18 @@ import torch
 from torch import nn
 
 # Their backward reads the value of no input.
-_PASS_THROUGH = (
-    "AddBackward0 ViewBackward0 UnsafeViewBackward0 ReshapeAliasBackward0 ToCopyBackward0 CloneBackward0 "
-    "ExpandBackward0 NativeDropoutBackward0 PreBackwardFunctionForModuleBackward "
-    "PostBackwardFunctionModuleBackward"
-).split()
+_PASS_THROUGH = [
+    "AddBackward0",
+    "ViewBackward0",
+    "UnsafeViewBackward0",
+    "ReshapeAliasBackward0",
+    "ToCopyBackward0",
+    "CloneBackward0",
+    "ExpandBackward0",
+    "NativeDropoutBackward0",
+    "PreBackwardFunctionForModuleBackward",
+    "PostBackwardFunctionModuleBackward",
+]
 
 
 def is_skipped(layer: nn.Module) -> bool:

@@ -11,8 +11,9 @@ from torch import nn
 from safetune.cluster.device import seeded
 from safetune.model.replay import Replay, is_skipped
 
-MIN_TILE_TOKENS = 512  # fewer rows than this leave a GPU's matrix products waiting for memory
+MIN_TILE_TOKENS = 256  # fewer rows than this leave a GPU's matrix products waiting for memory
 TILE_ELEMENTS = 2**22
+MOST_TILES = 8  # with more, attention's activations set the peak and tiles only cost time
 
 
 def tile_block(block: nn.Module, tokens: int | None) -> list[nn.Module]:
@@ -21,9 +22,12 @@ def tile_block(block: nn.Module, tokens: int | None) -> list[nn.Module]:
     width = max(
         (getattr(layer, "out_features", 1) for module in tiled for layer in module.modules()), default=1
     )
+
+    def tile_size(count: int) -> int:
+        return tokens or max(MIN_TILE_TOKENS, TILE_ELEMENTS // width, -(-count // MOST_TILES))
+
     for module in tiled:
-        size = tokens or max(MIN_TILE_TOKENS, TILE_ELEMENTS // width)
-        module.forward = partial(_forward, module, module.forward, size, Replay())
+        module.forward = partial(_forward, module, module.forward, tile_size, Replay())
     return tiled
 
 
@@ -39,8 +43,11 @@ def _is_position_wise(module: nn.Module) -> bool:
     )
 
 
-def _forward(module: nn.Module, forward: Any, size: int, replay: Replay, x: torch.Tensor) -> torch.Tensor:
-    if x.shape[:-1].numel() <= size:
+def _forward(
+    module: nn.Module, forward: Any, tile_size: Any, replay: Replay, x: torch.Tensor
+) -> torch.Tensor:
+    count = x.shape[:-1].numel()
+    if count <= (size := tile_size(count)):
         return forward(x)
     trained = [p for p in module.parameters() if p.requires_grad]
     return _Tiled.apply(module, forward, size, replay, x, *trained)

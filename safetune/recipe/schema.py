@@ -167,7 +167,7 @@ class MemorySection(Section):
     plain_blocks: int = Field(0, ge=0)
     """This many of the last blocks are not checkpointed, which is faster and takes more memory."""
     tile_tokens: int | None = Field(None, ge=0)
-    """Checkpointed MLPs take this many tokens at a time. 0 turns tiling off. By default at least 512."""
+    """Checkpointed MLPs take this many tokens at a time. 0 turns tiling off. By default from the MLP's width."""
     offload_activations: bool = False
     """Move the checkpointed inputs to host memory."""
     budget: str | None = None

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from safetune.cluster.environment import configure, quieten
+from safetune.cluster.environment import configure, importing_libraries, quieten
 from safetune.cluster.launch import die_with_parent, leave_outcome, run_children
 from safetune.errors import SafetuneError
 from safetune.recipe.schema import Recipe
@@ -23,15 +23,25 @@ def in_child(verb: str, recipe: Recipe, target: Target, **options: Any) -> dict[
     )
 
 
+def within_budget(recipe: Recipe, target: Target) -> Recipe:
+    """The recipe with the settings that its budget, if it has one, chooses."""
+    return (
+        recipe.changed(in_child("plan", recipe, target, limits=False)["chosen"])
+        if recipe.memory.budget
+        else recipe
+    )
+
+
 def _main(request: dict[str, Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     die_with_parent()
     configure(cpu=True)
     quieten()
 
-    from safetune.cluster.device import set_up
-    from safetune.sizing.plan import plan
-    from safetune.sizing.rehearsal import CPU, rehearse
+    with importing_libraries():
+        from safetune.cluster.device import CPU, set_up
+        from safetune.sizing.plan import plan
+        from safetune.sizing.rehearsal import rehearse
 
     set_up(CPU)
     recipe, target = Recipe.model_validate(request["recipe"]), Target(**request["target"])

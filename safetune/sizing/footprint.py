@@ -9,13 +9,15 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from safetune.cluster.device import CPU
 from safetune.data.batches import deal, largest_hand
 from safetune.memory.meter import Meter
 from safetune.model.build import draw_blueprint
 from safetune.model.skeleton import find_blocks
 from safetune.recipe.schema import Recipe
+from safetune.sizing.blank import open_blank
 from safetune.sizing.hollow import Ledger
-from safetune.sizing.rehearsal import CPU, Stage
+from safetune.sizing.rehearsal import Stage
 from safetune.training.setup import Job
 from safetune.zero.internals import full_shape, host_tensors, is_sharded, stepped_tensors
 from safetune.zero.settings import adapters_stay_whole
@@ -73,8 +75,7 @@ class Scale:
             not stacks
             or max(depths) <= 3 * period
             or recipe.zero.reuse_distance
-            or plain >= depths[-1] > 0
-            and len(stacks) > 1
+            or (plain >= depths[-1] > 0 and len(stacks) > 1)
         ):
             return Footprint(self._measure(recipe, None))
         small = [min(depth, max(2, period)) for depth in depths]
@@ -132,7 +133,9 @@ class Scale:
         before, meter = ledger.live, Meter(ledger, CPU)
         recipe, hand = job.recipe, largest_hand(job.recipe, ranks)
         turns = len(deal([1] * recipe.train.global_batch, ranks, recipe.train.micro_batch))
-        tuner = self.stage.open(replace(job, recipe=recipe.changed({"train.micro_batch": hand})), meter)
+        tuner = open_blank(
+            replace(job, recipe=recipe.changed({"train.micro_batch": hand})), self.stage.ranks, meter
+        )
         marks: list[Counter[str]] = []
         tuner.engine.module.register_forward_pre_hook(lambda *_: marks.append(traffic.copy()))
         tuner.head.register_forward_pre_hook(lambda *_: setattr(ledger, "label", "loss"))

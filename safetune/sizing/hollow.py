@@ -12,10 +12,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 LARGE = 2**20  # elements. Smaller tensors hold real values, which the code around the model needs.
-PRODUCTS = (
-    "mm addmm bmm baddbmm convolution convolution_backward _linalg_svd linalg_qr _grouped_mm "
-    "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
-).split()
+PRODUCTS = [
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "convolution",
+    "convolution_backward",
+    "_linalg_svd",
+    "linalg_qr",
+    "_grouped_mm",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+]
 _LIBC = ctypes.CDLL(None)
 
 

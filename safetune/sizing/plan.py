@@ -8,11 +8,12 @@ from safetune.data.batches import largest_hand
 from safetune.model.skeleton import position_limit
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Recipe
+from safetune.sizing.blank import shape_only_job
 from safetune.sizing.budget import MARGIN, fit, room_mib
 from safetune.sizing.cards import PROCESS_MIB, Target
 from safetune.sizing.footprint import Footprint, Scale
 from safetune.sizing.hollow import Hollow, Ledger, mapped_zeros
-from safetune.sizing.rehearsal import shape_only_job, stage_for
+from safetune.sizing.rehearsal import stage_for
 
 GPUS_PER_NODE = 8
 MOST_GPUS = 1024

@@ -14,10 +14,24 @@ from safetune.training.checkpoint import Damaged, read_state
 
 FRESH = "Pass --fresh to move the old run aside and start again, or set another output."
 # These change how a run is computed, reported or how long it lasts, but not what a step learns.
-FREE_KEYS = (
-    "output trackers push_to_hub samples hardware. memory. zero. model.shape train.micro_batch train.save_every "
-    "train.eval_every train.keep_checkpoints train.timeout train.steps train.epochs federated.rounds"
-).split()
+FREE_KEYS = [
+    "output",
+    "trackers",
+    "push_to_hub",
+    "samples",
+    "hardware.",
+    "memory.",
+    "zero.",
+    "model.shape",
+    "train.micro_batch",
+    "train.save_every",
+    "train.eval_every",
+    "train.keep_checkpoints",
+    "train.timeout",
+    "train.steps",
+    "train.epochs",
+    "federated.rounds",
+]
 # Files may move: these are compared by what they hold.
 BY_CONTENT = "data.train", "data.eval"
 

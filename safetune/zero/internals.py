@@ -81,7 +81,7 @@ def gather_together(parameters: Sequence[nn.Parameter]) -> None:
 
 def release_all(engine: Any) -> None:
     if engine.zero_optimization_stage() == 3:
-        engine.empty_partition_cache()
+        engine.optimizer.empty_partition_cache()  # the engine's own also runs the garbage collector
 
 
 def forget_trace(engine: Any) -> None:

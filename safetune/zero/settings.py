@@ -35,7 +35,7 @@ def deepspeed_config(recipe: Recipe, blocks: Sequence[nn.Module], pinned: bool) 
         "sub_group_size": SUB_GROUP,
         "memory_efficient_linear": False,  # it patches F.linear, and saves the input of frozen layers
         "stage3_max_live_parameters": window,
-        "stage3_prefetch_bucket_size": window,
+        "stage3_prefetch_bucket_size": int(recipe.zero.prefetch * max(sizes)),
         "stage3_max_reuse_distance": recipe.zero.reuse_distance,
         "stage3_param_persistence_threshold": 0,
         "stage3_allgather_sequential": True,  # a coalesced gather holds twice its bytes

@@ -1,0 +1,3 @@
+# The 10B GPT-2 at stage 3.
+extends: gpt2_10b_zero2
+zero: {config: deepspeed/gpt2_10b_zero3.json}

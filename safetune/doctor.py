@@ -1,0 +1,165 @@
+"""`safetune doctor`: what is wrong with this machine or its libraries, each finding with its cure."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, requires, version
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from safetune.api import train
+from safetune.cluster.machine import has_nvidia_card, nvidia_smi, visible_gpus
+from safetune.errors import SafetuneError
+
+LEAST_SHARED_MEMORY = 2**30
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: str
+    """ok, note or FAIL."""
+    text: str
+    cure: str = ""
+
+
+def examine() -> bool:
+    """Print the findings. False if one of them stops training."""
+    healthy = True
+    for check in versions, gpus, four_bits, shared_memory, training_step:
+        try:
+            findings = list(check())
+        except Exception as error:  # a broken library fails in any way it likes
+            findings = [
+                Finding(
+                    "FAIL", f"{check.__name__.replace('_', ' ')}: {error}", "Reinstall with `make install`."
+                )
+            ]
+        for finding in findings:
+            print(
+                f"{finding.level:<5} {finding.text}" + f"\n      {finding.cure}" * bool(finding.cure),
+                flush=True,
+            )
+            healthy &= finding.level != "FAIL"
+    return healthy
+
+
+def versions() -> Iterator[Finding]:
+    for wanted in map(Requirement, requires("safetune") or ()):
+        if wanted.marker or not wanted.specifier:
+            continue
+        try:
+            found = version(wanted.name)
+        except PackageNotFoundError:
+            found = None
+        if found and wanted.specifier.contains(found, prereleases=True):
+            yield Finding("ok", f"{wanted.name} {found}")
+        else:
+            yield Finding(
+                "FAIL",
+                f"{wanted.name} {found or 'is missing'}; tested: {wanted.specifier}",
+                f"pip install '{wanted}'",
+            )
+
+
+def gpus() -> Iterator[Finding]:
+    import torch
+
+    cards = visible_gpus()
+    if not cards and not has_nvidia_card():
+        yield Finding(
+            "note",
+            "No GPU: training runs on the CPU, in fp32.",
+            "`plan` and `rehearse` size GPU jobs from here.",
+        )
+    elif not cards:
+        cure = (
+            "Check CUDA_VISIBLE_DEVICES, and that the driver supports this CUDA."
+            if torch.version.cuda
+            else "Install a CUDA build of torch."
+        )
+        yield Finding("FAIL", f"There is a GPU, but torch {torch.__version__} cannot use it.", cure)
+    for index, (name, size) in enumerate(cards):
+        if torch.cuda.get_device_capability(index) >= (8, 0):
+            yield Finding("ok", f"GPU {index}: {name}, {size:,.0f} MiB, bf16")
+        else:
+            yield Finding(
+                "note",
+                f"GPU {index}: {name}, {size:,.0f} MiB, no bf16",
+                "Leave model.dtype on auto, which is fp16 here.",
+            )
+    if len(cards) > 1:
+        rows = [
+            line.split()[1 : len(cards) + 1]
+            for line in nvidia_smi("topo", "-m").splitlines()
+            if line.startswith("GPU")
+        ]
+        links = {link for row in rows for link in row} - {"X"}
+        if links and all(link.startswith("NV") for link in links):
+            yield Finding("ok", f"The GPUs are joined by NVLink ({', '.join(sorted(links))}).")
+        else:
+            text = f"The GPUs talk over PCIe ({', '.join(sorted(links)) or 'links unknown'}), so gathers are slow."
+            yield Finding(
+                "note", text, "Raise train.micro_batch, or use zero.stage=2 where `plan` advises it."
+            )
+
+
+def four_bits() -> Iterator[Finding]:
+    import torch
+
+    from safetune.model.four_bit import round_trip
+
+    weight = torch.randn(64, 64, device="cuda" if visible_gpus() else "cpu")
+    error = float((round_trip(weight, "nf4", True) - weight).norm() / weight.norm())
+    if error < 0.15:  # NF4 loses about 9% of a normal weight
+        yield Finding("ok", f"bitsandbytes quantizes on {weight.device.type}.")
+    else:
+        yield Finding(
+            "FAIL", f"bitsandbytes loses {error:.0%} of a weight.", "Run `python -m bitsandbytes` to see why."
+        )
+
+
+def shared_memory() -> Iterator[Finding]:
+    free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
+    if free >= LEAST_SHARED_MEMORY:
+        yield Finding("ok", f"/dev/shm has {free / 2**30:.0f} GiB free.")
+    else:
+        yield Finding(
+            "note",
+            f"/dev/shm has {free / 2**20:.0f} MiB free, and NCCL may need more.",
+            "In Docker, pass --shm-size=8g.",
+        )
+
+
+def training_step() -> Iterator[Finding]:
+    from tokenizers import Tokenizer, models
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    cards = len(visible_gpus())
+    ranks = 1 if cards == 1 else 2
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=32, n_layer=2, n_head=2)).save_pretrained(folder)
+        words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(16)}, "w0"))
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(folder)
+        (folder / "rows.jsonl").write_text('{"input_ids": [1, 2, 3, 4]}\n' * 2)
+        recipe = {"model": {"path": scratch}, "data": {"train": "rows.jsonl"}, "output": str(folder / "run")}
+        (folder / "check.yaml").write_text(
+            json.dumps(recipe | {"memory": {"preflight": False}, "train": {"timeout": 60}})
+        )
+        try:
+            train(folder / "check.yaml", num_gpus=ranks, cpu=not cards)
+        except SafetuneError as error:
+            yield Finding(
+                "FAIL",
+                f"A training step on {ranks} ranks failed: {error}",
+                "Run again with NCCL_DEBUG=INFO; try NCCL_P2P_DISABLE=1.",
+            )
+        else:
+            yield Finding(
+                "ok", f"A training step ran on {ranks} {'GPU' if cards else 'CPU'} rank{'s' * (ranks > 1)}."
+            )

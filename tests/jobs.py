@@ -1,0 +1,143 @@
+"""Runs safetune for the tests: through its command, or many jobs in one launch of real ranks."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+# Adam divides by the gradient's size, so with its usual epsilon rounding noise in a zero gradient would count.
+SMALL = {
+    "adapter": {"r": 4},
+    "data": {"shuffle": False},
+    "train": {
+        "steps": 4,
+        "global_batch": 5,
+        "micro_batch": 2,
+        "lr": 1e-2,
+        "schedule": "constant",
+        "eps": 1e-6,
+    },
+    "memory": {"preflight": False},
+}
+
+
+def write_recipe(path, model, data, /, **sections):
+    """A small job whose output is the recipe's path without its suffix."""
+    values = {name: dict(section) for name, section in SMALL.items()} | {
+        "model": {"path": str(model), "dtype": "fp32"}
+    }
+    values["data"]["train"], values["output"] = str(data), str(Path(path).with_suffix(""))
+    if sections.get("adapter", {}).get("method", "lora") not in ("lora", "dora"):
+        values["adapter"] = {}
+    for name, section in sections.items():
+        values[name] = values.get(name, {}) | section if isinstance(section, dict) else section
+    Path(path).write_text(yaml.safe_dump(values))
+    return str(path)
+
+
+def safetune(*arguments, code=0, program="safetune", **options):
+    done = subprocess.run(
+        [BIN / program, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def metrics(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def on_ranks(count, folder, calls, gpu=False):
+    """Run {name: (function, *arguments)} in turn on `count` ranks. Returns {name: each rank's result}."""
+    from safetune.cluster.launch import run_children
+
+    listed = {name: [f"{call[0].__module__}:{call[0].__name__}", *call[1:]] for name, call in calls.items()}
+    env = {"PYTHONPATH": str(ROOT / "tests")} | (
+        {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    )
+    run_children("jobs", {"calls": listed, "folder": str(folder)}, count, env)
+    ranks = [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(count)]
+    return {name: [rank[name] for rank in ranks] for name in calls}
+
+
+def _here(verb, recipe, overrides, **options):
+    """A verb in this rank, with a user's mistake as its result, so that the launch goes on."""
+    from types import SimpleNamespace
+
+    from safetune import SafetuneError
+    from safetune.recipe.load import load_recipe
+
+    try:
+        loaded = load_recipe(recipe, overrides) if isinstance(recipe, str) else recipe
+        return verb(loaded, ranks_here(), SimpleNamespace(signal=None), **options)
+    except SafetuneError as error:
+        return {"error": str(error), "code": error.exit_code}
+
+
+def ranks_here(joined=[]):  # noqa: B006
+    from safetune.cluster.ranks import join
+
+    joined += [] if joined else [join(0)]
+    return joined[0]
+
+
+def train(recipe, *overrides, fresh=False):
+    from safetune.jobs.train import train
+
+    return _here(train, recipe, overrides, fresh=fresh)
+
+
+def evaluate(run, *overrides):
+    from safetune.api import _trained
+    from safetune.jobs.infer import evaluate
+
+    recipe, checkpoint, _ = _trained(run, overrides)
+    return _here(evaluate, recipe, (), checkpoint=checkpoint)
+
+
+def generate(run, prompt, image=None):
+    from safetune.api import _trained
+    from safetune.jobs.infer import generate
+
+    recipe, checkpoint, result = _trained(run, ())
+    return _here(
+        generate,
+        recipe,
+        (),
+        checkpoint=checkpoint,
+        tokenizer=result,
+        prompt=prompt,
+        image=image,
+        max_new_tokens=8,
+    )
+
+
+if __name__ == "__main__":
+    from safetune.cluster.environment import configure, importing_libraries, quieten
+    from safetune.cluster.launch import die_with_parent
+
+    die_with_parent()
+    configure()
+    quieten()
+    with importing_libraries():
+        # Charts take longer than these jobs. The tests of the command draw them.
+        importlib.import_module("safetune.jobs.train").write_report = lambda runs, path: None
+    request, results = json.loads(Path(sys.argv[1]).read_text()), {}
+    for name, (function, *arguments) in request["calls"].items():
+        module, _, attribute = function.partition(":")
+        try:
+            results[name] = getattr(importlib.import_module(module), attribute)(*arguments)
+            importlib.import_module("jobs").ranks_here().gather(None)
+        except Exception:
+            results[name] = {"error": traceback.format_exc(), "code": None}
+            print(name, results[name]["error"], file=sys.stderr)
+    Path(request["folder"], f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
+    sys.stdout.flush()
+    os._exit(0)

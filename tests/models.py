@@ -1,0 +1,91 @@
+"""Tiny checkpoints of real families. Their sizes are odd, so that shards need padding on 2 and 3 ranks."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCABULARY = 263
+TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+LLAMA = TOKENS | {
+    "hidden_size": 40,
+    "intermediate_size": 67,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+}
+GPT2 = TOKENS | {"n_embd": 35, "n_layer": 2, "n_head": 5, "n_positions": 127, "initializer_range": 0.1}
+GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+VIT = {"hidden_size": 28, "intermediate_size": 47, "num_hidden_layers": 2, "num_attention_heads": 2}
+VIT |= {"image_size": 16, "patch_size": 8}
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**LLAMA),
+    "gpt2": lambda: hf.GPT2Config(**GPT2),
+    "qwen2": lambda: hf.Qwen2Config(**LLAMA, tie_word_embeddings=True),
+    "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=10, final_logit_softcapping=1.5, sliding_window=9),
+    "mistral": lambda: hf.MistralConfig(**LLAMA, sliding_window=7),
+    "mixtral": lambda: hf.MixtralConfig(**LLAMA | {"intermediate_size": 68}, num_local_experts=3),
+    "granite": lambda: hf.GraniteConfig(**LLAMA, logits_scaling=3.0, residual_multiplier=0.5),
+    "neox": lambda: hf.GPTNeoXConfig(
+        **LLAMA, rope_parameters={"partial_rotary_factor": 0.4, "rope_type": "default"}
+    ),
+    "bloom": lambda: hf.BloomConfig(**TOKENS, hidden_size=40, n_layer=2, n_head=4),
+    "opt": lambda: hf.OPTConfig(**LLAMA, ffn_dim=67, word_embed_proj_dim=40, dropout=0.0),
+    "deep": lambda: hf.LlamaConfig(
+        **LLAMA | {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6}
+    ),
+}
+
+
+def byte_tokenizer():
+    symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def write_model(family, folder, **options):
+    torch.manual_seed(0)
+    if family == "vit":
+        model = hf.ViTModel(hf.ViTConfig(**VIT))
+    elif family == "captioner":
+        config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+            hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2)
+        )
+        config.decoder_start_token_id, config.pad_token_id = 1, 2
+        model = hf.VisionEncoderDecoderModel(config)
+    else:
+        model = hf.AutoModelForCausalLM.from_config(CONFIGS[family]())
+    for (
+        parameter
+    ) in model.parameters():  # biases and norms start constant, which would hide a misplaced slice
+        if parameter.dim() == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder, **options)
+    byte_tokenizer().save_pretrained(folder)
+    if family in ("vit", "captioner"):
+        processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    return str(folder)
+
+
+def token_rows(count=14, longest=33, seed=0):
+    """Rows of unequal length, each with an unsupervised start."""
+    draw, rows = random.Random(seed), []
+    for _ in range(count):
+        ids = [draw.randrange(3, 250) for _ in range(draw.randint(5, longest))]
+        hidden = draw.randint(1, len(ids) - 2)
+        rows.append({"input_ids": ids, "labels": [-100] * hidden + ids[hidden:]})
+    return rows
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
