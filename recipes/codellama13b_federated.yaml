@@ -3,7 +3,8 @@ extends: bases/instruct
 hardware: {gpu: rtx4090, num_gpus: 1}
 model:
   path: codellama/CodeLlama-13b-Instruct-hf
-  shape: {model_type: llama, hidden_size: 5120, intermediate_size: 13824, num_hidden_layers: 40,
+  shape: {of: codellama/CodeLlama-13b-Instruct-hf,
+    model_type: llama, hidden_size: 5120, intermediate_size: 13824, num_hidden_layers: 40,
     num_attention_heads: 40, num_key_value_heads: 40, vocab_size: 32016, max_position_embeddings: 16384}
   quantize: nf4
 adapter: {r: 32, alpha: 32, dropout: 0.05}

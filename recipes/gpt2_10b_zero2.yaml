@@ -3,7 +3,8 @@ hardware: {gpu: a100-40, num_gpus: 128}
 model:
   path: openai-community/gpt2
   pretrained: false
-  shape: {model_type: gpt2, vocab_size: 50257, n_positions: 1024}
+  shape: {of: openai-community/gpt2,
+    model_type: gpt2, vocab_size: 50257, n_positions: 1024}
   config: {n_embd: 4096, n_layer: 50, n_head: 32}
 adapter: {method: none}
 data:

@@ -2,6 +2,7 @@
 extends: bases/rtx3080
 model:
   path: openai-community/gpt2
-  shape: {model_type: gpt2, n_embd: 768, n_layer: 12, n_head: 12, vocab_size: 50257, n_positions: 1024}
+  shape: {of: openai-community/gpt2,
+    model_type: gpt2, n_embd: 768, n_layer: 12, n_head: 12, vocab_size: 50257, n_positions: 1024}
 data: {max_length: 1024}
 train: {micro_batch: 8}

@@ -2,4 +2,5 @@
 extends: gpt2_lora
 model:
   path: openai-community/gpt2-xl
-  shape: {model_type: gpt2, n_embd: 1600, n_layer: 48, n_head: 25, vocab_size: 50257, n_positions: 1024}
+  shape: {of: openai-community/gpt2-xl,
+    model_type: gpt2, n_embd: 1600, n_layer: 48, n_head: 25, vocab_size: 50257, n_positions: 1024}

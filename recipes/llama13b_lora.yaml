@@ -2,5 +2,6 @@
 extends: bases/a100
 model:
   path: huggyllama/llama-13b
-  shape: {model_type: llama, hidden_size: 5120, intermediate_size: 13824, num_hidden_layers: 40,
+  shape: {of: huggyllama/llama-13b,
+    model_type: llama, hidden_size: 5120, intermediate_size: 13824, num_hidden_layers: 40,
     num_attention_heads: 40, num_key_value_heads: 40, vocab_size: 32000, max_position_embeddings: 2048}

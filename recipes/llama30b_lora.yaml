@@ -2,5 +2,6 @@
 extends: bases/a100
 model:
   path: huggyllama/llama-30b
-  shape: {model_type: llama, hidden_size: 6656, intermediate_size: 17920, num_hidden_layers: 60,
+  shape: {of: huggyllama/llama-30b,
+    model_type: llama, hidden_size: 6656, intermediate_size: 17920, num_hidden_layers: 60,
     num_attention_heads: 52, num_key_value_heads: 52, vocab_size: 32000, max_position_embeddings: 2048}

@@ -2,5 +2,6 @@
 extends: bases/a100
 model:
   path: huggyllama/llama-7b
-  shape: {model_type: llama, hidden_size: 4096, intermediate_size: 11008, num_hidden_layers: 32,
+  shape: {of: huggyllama/llama-7b,
+    model_type: llama, hidden_size: 4096, intermediate_size: 11008, num_hidden_layers: 32,
     num_attention_heads: 32, num_key_value_heads: 32, vocab_size: 32000, max_position_embeddings: 2048}

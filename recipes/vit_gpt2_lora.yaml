@@ -3,6 +3,7 @@ hardware: {gpu: rtx3080, num_gpus: 1}
 model:
   path: nlpconnect/vit-gpt2-image-captioning
   shape:
+    of: nlpconnect/vit-gpt2-image-captioning
     model_type: vision-encoder-decoder
     encoder: {model_type: vit, image_size: 224}
     decoder: {model_type: gpt2, is_decoder: true, add_cross_attention: true}

@@ -5,9 +5,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import yaml
 
 ROOT = Path(__file__).parent.parent
@@ -50,8 +53,48 @@ def safetune(*arguments, code=0, program="safetune", **options):
     return done
 
 
+class Background:
+    """A command that a test watches and disturbs."""
+
+    def __init__(self, run, *command, **options):
+        self.run, self.log, self.before = Path(run), Path(f"{run}.log"), len(metrics(run))
+        with self.log.open("w") as log:
+            words = [BIN / command[0], *map(str, command[1:])]
+            self.process = subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True, **options)
+
+    def after_step(self, step=None):
+        """Wait for a step, by default for two more than the run had. Returns the ranks' processes."""
+        deadline = time.monotonic() + 300
+        while len(metrics(self.run)) < (step or self.before + 2):
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.01)
+        self.family = psutil.Process(self.process.pid).children(recursive=True)
+        ranks = [process for process in self.family if "LOCAL_RANK" in process.environ()]
+        return sorted(ranks, key=lambda process: process.environ()["RANK"])
+
+    def ended(self, seconds=30):
+        """The exit code and the output, once no process of the job is left."""
+        deadline = time.monotonic() + seconds
+        try:
+            code = self.process.wait(seconds)
+            while any(map(_is_alive, self.family)):
+                assert time.monotonic() < deadline, "a process outlived its launcher"
+                time.sleep(0.05)
+        finally:
+            for process in filter(_is_alive, self.family):
+                process.kill()
+        return code, self.log.read_text()
+
+
 def metrics(run):
-    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    path = Path(run, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def _is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def on_ranks(count, folder, calls, gpu=False):

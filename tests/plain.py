@@ -9,18 +9,23 @@ from safetensors.torch import load_file
 def base_model(folder, quantize=None, double=True):
     """With `quantize`, the linear layers hold what bitsandbytes makes of them."""
     model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for layer in model.modules() if quantize else ():
-        conv = isinstance(layer, hf.Conv1D)
-        if conv or (isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings()):
-            import bitsandbytes.functional as bnb
-
-            weight = (layer.weight.data.T if conv else layer.weight.data).contiguous()
-            packed, state = bnb.quantize_4bit(
-                weight.view(1, -1), quant_type=quantize, compress_statistics=double
-            )
-            rounded = bnb.dequantize_4bit(packed, state).view(weight.shape)
-            layer.weight.data = rounded.T.contiguous() if conv else rounded
+    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | hf.Conv1D)]
+    if quantize:
+        round_to_four_bits(
+            [layer for layer in layers if layer is not model.get_output_embeddings()], quantize, double
+        )
     return model
+
+
+def round_to_four_bits(layers, kind, double):
+    import bitsandbytes.functional as bnb
+
+    for layer in layers:
+        conv = isinstance(layer, hf.Conv1D)
+        weight = (layer.weight.data.T if conv else layer.weight.data).contiguous()
+        packed, state = bnb.quantize_4bit(weight.view(1, -1), quant_type=kind, compress_statistics=double)
+        rounded = bnb.dequantize_4bit(packed, state).view(weight.shape)
+        layer.weight.data = rounded.T.contiguous() if conv else rounded
 
 
 def adapted(model, config=None, seed=0, **lora):

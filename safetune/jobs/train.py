@@ -43,7 +43,7 @@ def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
         checkpoint, saved = ranks.from_first([str(found[0]), found[1]] if found else [None, None])
         if saved and recipe.model.revision is None and saved["settings"]["model.path"] == recipe.model.path:
             recipe = recipe.changed({"model.revision": saved["settings"]["model.revision"]})
-        recipe = with_batch_for(recipe, ranks.size)
+        recipe = with_batch_for(recipe, ranks.size, saved and saved["settings"]["train.global_batch"])
         recipe = recipe.changed({"model.dtype": resolve_dtype(recipe.model.dtype, ranks.device)})
 
         # A recipe that carries its model's shape is planned before any download, and others at their data's length.

@@ -1,7 +1,7 @@
 """From a base model and a recipe to a sharded model under a DeepSpeed engine."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,8 @@ class ShardedModel:
     state: TrainableState
     resident: list[nn.Parameter]
     """Adapters, norms and biases: whole on every rank between steps, and gathered once a step."""
-    pissa_start: dict[str, torch.Tensor] = field(default_factory=dict)
+    adapter_bytes: int
+    pissa_start: dict[str, torch.Tensor]
     """PiSSA's first A and B, which it took out of the base."""
 
     def gather_resident(self) -> None:
@@ -98,11 +99,10 @@ def build_model(recipe: Recipe, base: Base, find: Sources, meter: Meter, rehears
     model, blocks = plan.model, find_blocks(plan.inner)
     trainable = adapters.trainable_by_name(model)
     start_from = {} if rehearsing else _saved_adapter(recipe, plan, trainable)
-    config = deepspeed_config(recipe, blocks, pinned=device.type == "cuda")
+    adapter_bytes = sum(p.nbytes for p in plan.adapters)
     resident = {p for p in model.parameters() if p.dim() < 2 and p not in plan.quantized}
-    resident.update(
-        plan.adapters if adapters_stay_whole(recipe, sum(p.nbytes for p in plan.adapters)) else ()
-    )
+    resident.update(plan.adapters if adapters_stay_whole(recipe, adapter_bytes) else ())
+    config = deepspeed_config(recipe, blocks, resident, pinned=device.type == "cuda")
     if recipe.zero.offload_params:
         meter.host_sources.append(
             lambda: (p.ds_tensor for p in model.parameters() if internals.is_sharded(p))
@@ -136,7 +136,7 @@ def build_model(recipe: Recipe, base: Base, find: Sources, meter: Meter, rehears
     state.settle()
     pissa_start = {names[p]: values for p, values in first_values.items() if ".lora_" in names[p]}
     whole = [p for p in model.parameters() if p in resident and internals.is_sharded(p)]
-    sharded = ShardedModel(model, plan.inner, engine, state, whole, pissa_start)
+    sharded = ShardedModel(model, plan.inner, engine, state, whole, adapter_bytes, pissa_start)
     sharded.gather_resident()
     return sharded
 

@@ -126,8 +126,8 @@ def probe_head(model: nn.Module, head: nn.Module, inputs: Mapping[str, Any]) -> 
     config, made = model.config.get_text_config(decoder=True), []
 
     def made_up(hidden: torch.Tensor) -> torch.Tensor:
-        waves = torch.arange(hidden.shape[:-1].numel() * config.vocab_size, device=hidden.device).sin()
-        made.append((60 * waves).view(*hidden.shape[:-1], -1).to(hidden.dtype))
+        places = torch.arange(hidden.shape[:-1].numel() * config.vocab_size, device=hidden.device)
+        made.append((60 * places.view(*hidden.shape[:-1], -1).sin()).to(hidden.dtype))
         return made[-1].clone()
 
     labels = inputs.get("input_ids")

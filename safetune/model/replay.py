@@ -31,23 +31,25 @@ def is_skipped(layer: nn.Module) -> bool:
 
 
 class Replay:
-    """Calls one function again and again with gradients on, learning at the first call what to skip."""
+    """Calls one function again and again with gradients on, and learns what to skip the next time."""
 
     def __init__(self) -> None:
-        self.unneeded: list[nn.Module] | None = None
+        self.unneeded: set[nn.Module] = set()
+        self.shapes: set[torch.Size] = set()  # a graph depends on its shape: short inputs are not tiled
 
     def __call__(self, function: Callable[[], Any]) -> Any:
-        for layer in self.unneeded or ():
+        for layer in self.unneeded:
             layer.skipped = True
         try:
             output = function()
         finally:
-            for layer in self.unneeded or ():
+            for layer in self.unneeded:
                 layer.skipped = False
         outputs = output if isinstance(output, tuple) else (output,)
         tensors = [item for item in outputs if torch.is_tensor(item) and item.requires_grad]
-        if self.unneeded is None:
-            self.unneeded = _unneeded_layers([tensor.grad_fn for tensor in tensors])
+        if tensors[0].shape not in self.shapes:
+            self.shapes.add(tensors[0].shape)
+            self.unneeded.update(_unneeded_layers([tensor.grad_fn for tensor in tensors]))
         hollow = tuple(_Hollow.apply(item) if any(item is t for t in tensors) else item for item in outputs)
         return hollow if isinstance(output, tuple) else hollow[0]
 

@@ -27,7 +27,9 @@ def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
         raise UserError(f"model.path: {model.path} has no config.json.{hint}")
     try:
         if folder is None:
-            config = AutoConfig.for_model(**(model.shape or {}))
+            config = AutoConfig.for_model(
+                **{key: value for key, value in (model.shape or {}).items() if key != "of"}
+            )
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError, TypeError) as error:

@@ -14,8 +14,6 @@ def copy_recipe(name: str, target: Path) -> Path:
         raise UserError(f"{target} exists already. Give another name.")
     # Without `output`, the copy's runs go by its own name.
     values = load_recipe(name).model_dump(exclude_unset=True, exclude={"output"})
-    if values["model"].pop("shape", None):  # it would outlive an edit of model.path
-        values["model"].pop("revision", None)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(

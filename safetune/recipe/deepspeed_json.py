@@ -115,8 +115,11 @@ def _check(key: str, value: Any, entries: dict[str, Any]) -> None:
         raise UserError(f"zero.config: safetune cannot honour {key}. Remove it.{hint}")
 
 
-def with_batch_for(recipe: Recipe, ranks: int) -> Recipe:
-    """A JSON's accumulation steps fix the global batch only once the number of ranks is known."""
+def with_batch_for(recipe: Recipe, ranks: int, resumed: int | None = None) -> Recipe:
+    """A JSON's accumulation steps fix the global batch only once the number of ranks is known.
+
+    A run keeps the batch that it began with, `resumed`, on any number of ranks.
+    """
     entries = dict(_entries(recipe.zero.config))
     if (steps := entries.get("gradient_accumulation_steps")) is None:
         return recipe
@@ -124,7 +127,7 @@ def with_batch_for(recipe: Recipe, ranks: int) -> Recipe:
         raise UserError(f"zero.config: gradient_accumulation_steps must be at least 1, not {steps!r}.")
     train = recipe.train
     if "train_batch_size" not in entries:
-        return recipe.changed({"train.global_batch": train.micro_batch * steps * ranks})
+        return recipe.changed({"train.global_batch": resumed or train.micro_batch * steps * ranks})
     micro = entries.get("train_micro_batch_size_per_gpu", max(train.global_batch // (steps * ranks), 1))
     if micro * steps * ranks != train.global_batch:
         raise UserError(

@@ -56,6 +56,9 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     for file, values in [*_chain(path, []), *((None, _parse_override(text)) for text in overrides)]:
         _apply(settings, values, file)
     values = _interpolate(settings)
+    shape = values.get("model.shape")
+    if isinstance(shape, dict) and shape.get("of", values.get("model.path")) != values.get("model.path"):
+        del values["model.shape"]
     for key in INPUT_PATHS.split():
         if key in values:
             values[key] = _locate(values[key], settings[key].file)
@@ -94,12 +97,10 @@ def _apply(settings: dict[str, Setting], values: dict[str, Any], file: Path | No
     """Lay one file or override over the settings so far. Sections merge; other values are replaced."""
     flat = dict(_flatten(values, "", str(file or COMMAND_LINE)))
     if (
-        "model.path" in flat
-        and "model.path" in settings
-        and flat["model.path"] != settings["model.path"].value
+        "model.path" in settings
+        and flat.get("model.path", settings["model.path"].value) != settings["model.path"].value
     ):
-        for key in "model.shape", "model.revision":  # they described the other model
-            settings.pop(key, None)
+        settings.pop("model.revision", None)  # it was the other model's
     for key, value in flat.items():
         owner, _, entry = key.rpartition(".")
         if key in SECTIONS:
@@ -196,13 +197,10 @@ def _apply_deepspeed_json(values: dict[str, Any], settings: dict[str, Setting], 
                 'Remove one, or write "auto" in the JSON.'
             )
         values[key], settings[key] = value, Setting(value, Path(f"zero.config ({name})"))
-    if "train.global_batch" in own and config.get("gradient_accumulation_steps", "auto") != "auto":
+    chosen = {key for key in own if values.get(key) != KEYS[key].default}
+    if "train.global_batch" in chosen and config.get("gradient_accumulation_steps", "auto") != "auto":
         config["train_batch_size"] = values["train.global_batch"]  # checked once the ranks are known
-    if (
-        "scheduler" in config
-        and "train.schedule" in own
-        and values["train.schedule"] != KEYS["train.schedule"].default
-    ):
+    if "scheduler" in config and "train.schedule" in chosen:
         raise UserError(
             f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's scheduler."
         )

@@ -49,7 +49,7 @@ class ModelSection(Section):
     config: dict[str, Any] = {}
     """Changes to the model's `config.json`, such as `{attn_pdrop: 0.0}`."""
     shape: dict[str, Any] | None = None
-    """A copy of the model's `config.json` for planning offline. Changing `path` drops it."""
+    """A copy of the model's `config.json` for planning offline. With `of: MODEL` in it, it applies only while that is `path`."""
 
 
 class AdapterSection(Section):
@@ -144,7 +144,7 @@ class ZeroSection(Section):
     offload_optimizer: bool = False
     """Keep the optimizer's state in host memory, and step there (stages 1 to 3)."""
     prefetch: float = Field(1.0, gt=0)
-    """How many blocks' worth of weights may be gathered at once, those fetched ahead included."""
+    """Weights are fetched ahead until more than this many MLPs' worth are gathered."""
     reuse_distance: int = Field(0, ge=0)
     """A weight that is needed again within this many elements stays gathered."""
     resident_adapters: bool | None = None

@@ -12,7 +12,7 @@ from typing import Any
 from safetune.cluster.device import CPU
 from safetune.data.batches import deal, largest_hand
 from safetune.memory.meter import Meter
-from safetune.model.build import draw_blueprint
+from safetune.model.base import Base
 from safetune.model.skeleton import find_blocks
 from safetune.recipe.schema import Recipe
 from safetune.sizing.blank import open_blank
@@ -24,7 +24,8 @@ from safetune.zero.settings import adapters_stay_whole
 
 Figures = dict[str, float]
 """Bytes and counts by name. Each grows in a straight line with the number of blocks."""
-PHASES = "load", "forward", "backward", "optimizer", "save"
+PASSES = "forward", "backward"
+PHASES = "load", *PASSES, "optimizer", "save"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Footprint:
             "loss": of[f"{phase} loss"],
         }
         parts["buffers"] = max(of["resting"] - of["weights"] - of["state"], 0)
-        rest = "activations" if phase in ("forward", "backward") else "buffers"
+        rest = "activations" if phase in PASSES else "buffers"
         parts[rest] += max(of[phase] - sum(parts.values()), 0)
         return {name: size / 2**20 for name, size in parts.items()}
 
@@ -67,47 +68,55 @@ class Scale:
     measured: dict[str, Figures] = field(default_factory=dict)
 
     def footprint(self, recipe: Recipe) -> Footprint:
+        return Footprint(self._scaled(recipe)[2])
+
+    def resized(self, recipe: Recipe, rows: int, length: int) -> float:
+        """The peak in MiB with another micro-batch, at the cost of one shallow rehearsal."""
+        shallow, small, full = self._scaled(recipe)
+        batch = {
+            "train.micro_batch": rows,
+            "train.global_batch": rows * self.stage.ranks.size,
+            "data.max_length": length,
+        }
+        before, after = self._measure(shallow, small), self._measure(shallow.changed(batch), small)
+        ratio = rows * length / (largest_hand(recipe, self.stage.ranks.size) * recipe.data.max_length)
+        held = (
+            full["resting"] - before["resting"]
+        )  # the other blocks' weights; the rest of theirs is activations
+        peaks = [after[phase] + held + ratio * (full[phase] - before[phase] - held) for phase in PASSES]
+        return max(*peaks, *(full[phase] for phase in PHASES if phase not in PASSES)) / 2**20
+
+    def _scaled(self, recipe: Recipe) -> tuple[Recipe, list[int] | None, Figures]:
+        """The recipe and the depths that were rehearsed, and the figures for the whole model."""
         stacks, period = _stacks(self.job.base.config)
         depths = [stack.num_hidden_layers for stack in stacks]
         plain = min(recipe.memory.plain_blocks, sum(depths))
         # A weight that stays for reuse may stay for any number of blocks.
-        if (
-            not stacks
-            or max(depths) <= 3 * period
-            or recipe.zero.reuse_distance
-            or (plain >= depths[-1] > 0 and len(stacks) > 1)
-        ):
-            return Footprint(self._measure(recipe, None))
+        if max(depths, default=0) <= 3 * period or recipe.zero.reuse_distance or (plain and len(stacks) > 1):
+            return recipe, None, self._measure(recipe, None)
         small = [min(depth, max(2, period)) for depth in depths]
-        recipe = recipe.changed(
-            {"zero.resident_adapters": self._resident(recipe, small, depths), "memory.plain_blocks": 0}
-        )
-        figures = base = self._measure(recipe, small)
-        for index, depth in enumerate(depths):
-            deeper = [*small[:index], small[index] + period, *small[index + 1 :]]
-            figures = _moved(figures, base, self._measure(recipe, deeper), (depth - small[index]) / period)
-        if plain:
-            one, two = (
-                self._measure(recipe.changed({"memory.plain_blocks": count}), deeper) for count in (1, 2)
+        # Whether the adapters stay whole goes by their size in the whole model.
+        for resident in True, False:
+            shallow = recipe.changed(
+                {
+                    "zero.resident_adapters": resident and recipe.zero.resident_adapters is not False,
+                    "memory.plain_blocks": 0,
+                }
             )
-            figures = _moved(_moved(figures, self._measure(recipe, deeper), one, 1), one, two, plain - 1)
-        return Footprint(figures)
+            figures = base = self._measure(shallow, small)
+            for index, depth in enumerate(depths):
+                deeper = [*small[:index], small[index] + period, *small[index + 1 :]]
+                figures = _moved(
+                    figures, base, self._measure(shallow, deeper), (depth - small[index]) / period
+                )
+            if adapters_stay_whole(recipe, figures["adapters"]):
+                break
+        if plain:
+            one, two = (self._measure(shallow.changed({"memory.plain_blocks": n}), deeper) for n in (1, 2))
+            figures = _moved(_moved(figures, self._measure(shallow, deeper), one, 1), one, two, plain - 1)
+        return shallow, small, figures
 
-    def _resident(self, recipe: Recipe, small: list[int], depths: list[int]) -> bool:
-        """Whether the adapters stay whole is decided by their size in the whole model."""
-        if recipe.zero.resident_adapters is not None:
-            return recipe.zero.resident_adapters
-        if "adapters" not in self.measured:
-            sizes = [
-                sum(p.nbytes for p in draw_blueprint(*self._cut(recipe, cut), None).adapters)
-                for cut in (small, [n + 1 for n in small])
-            ]
-            self.measured["adapters"] = {
-                "bytes": sizes[0] + (sizes[1] - sizes[0]) * (sum(depths) - sum(small)) / len(small)
-            }
-        return adapters_stay_whole(recipe, self.measured["adapters"]["bytes"])
-
-    def _cut(self, recipe: Recipe, depths: list[int] | None) -> tuple[Recipe, Any]:
+    def _cut(self, depths: list[int] | None) -> Base:
         config = copy.deepcopy(self.job.base.config)
         for stack, depth in zip(_stacks(config)[0], depths or (), strict=False):
             for key, value in list(vars(stack).items()):
@@ -118,19 +127,18 @@ class Scale:
                 ):
                     setattr(stack, key, value[:depth])
             stack.num_hidden_layers = depth
-        return recipe, replace(self.job.base, config=config)
+        return replace(self.job.base, config=config)
 
     def _measure(self, recipe: Recipe, depths: list[int] | None) -> Figures:
         key = f"{depths} {recipe.model_dump_json()}"
         if key not in self.measured:
-            self.measured[key] = self._rehearse(Job(*self._cut(recipe, depths), None))
+            self.measured[key] = self._rehearse(Job(recipe, self._cut(depths), None))
         return self.measured[key]
 
     def _rehearse(self, job: Job) -> Figures:
         ledger, traffic, ranks = self.ledger, self.stage.traffic, self.stage.ranks.size
-        ledger.read("")
-        ledger.peaks.clear()
-        before, meter = ledger.live, Meter(ledger, CPU)
+        ledger.restart()
+        meter = Meter(ledger, CPU)
         recipe, hand = job.recipe, largest_hand(job.recipe, ranks)
         turns = len(deal([1] * recipe.train.global_batch, ranks, recipe.train.micro_batch))
         tuner = open_blank(
@@ -140,20 +148,20 @@ class Scale:
         tuner.engine.module.register_forward_pre_hook(lambda *_: marks.append(traffic.copy()))
         tuner.head.register_forward_pre_hook(lambda *_: setattr(ledger, "label", "loss"))
         tuner.head.register_forward_hook(lambda *_: setattr(ledger, "label", "other"))
-        # Two micro-batches: ZeRO prefetches from its second pass on.
-        tuner.step([tuner.longest(recipe.data.max_length)] * (2 * hand * ranks))
-        micro_batch = marks[1] - marks[0]
+        tuner.try_longest(2)  # from now on ZeRO prefetches, and gradients accumulate
+        tuner.step([tuner.longest(recipe.data.max_length)] * (hand * ranks))
+        micro_batch = marks[2] - marks[1]
         figures: Figures = {
-            key: traffic[key] - marks[0][key] + (turns - 2) * micro_batch[key]
+            key: traffic[key] - marks[2][key] + (turns - 1) * micro_batch[key]
             for key in ("bytes", "collectives")
         }
-        figures |= _holdings(tuner) | {"resting": meter.live - before, "host": meter.host}
+        figures |= _holdings(tuner) | {"resting": meter.live, "host": meter.host}
         meter.enter("save")
         state = tuner.sharded.state
         state.read(max(state.shapes, key=lambda name: state.shapes[name].numel()))
         meter.enter("rest")
         for phase in PHASES:
-            figures[phase] = meter.peaks[phase] - before
+            figures[phase] = meter.peaks[phase]
             figures |= {
                 f"{phase} {label}": ledger.peaks[phase][1].get(label, 0) for label in ("gathered", "loss")
             }
@@ -179,6 +187,7 @@ def _holdings(tuner: Any) -> Figures:
     return {
         "weights": sum(map(held, parameters)) - sum(map(held, adapters)),
         "state": state,
+        "adapters": tuner.sharded.adapter_bytes,
         "whole": sum(full_shape(p).numel() * p.itemsize for p in parameters),
         "window": max(
             sum(full_shape(p).numel() * p.itemsize for p in m.parameters())

@@ -5,13 +5,14 @@ import mmap
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-LARGE = 2**20  # elements. Smaller tensors hold real values, which the code around the model needs.
+LARGE = 2**15  # elements. Smaller tensors hold real values, which the code around the model needs.
 PRODUCTS = [
     "mm",
     "addmm",
@@ -34,7 +35,8 @@ def untouched_zeros(size: int) -> torch.Tensor:
     head = min(-data.data_ptr() % mmap.PAGESIZE, size)
     pages = (size - head) // mmap.PAGESIZE * mmap.PAGESIZE
     _LIBC.madvise(ctypes.c_void_p(data.data_ptr() + head), ctypes.c_size_t(pages), mmap.MADV_DONTNEED)
-    data[:head], data[head + pages :] = 0, 0
+    ctypes.memset(data.data_ptr(), 0, head)
+    ctypes.memset(data.data_ptr() + head + pages, 0, size - head - pages)
     return data
 
 
@@ -52,6 +54,10 @@ class Ledger:
     """A gauge that counts each storage that an operator returns, and knows what each peak consists of."""
 
     def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget all that is counted."""
         self.label = "other"
         self.entries: dict[int, list] = {}
         self.by_label: Counter[str] = Counter()
@@ -98,54 +104,71 @@ class Hollow(TorchDispatchMode):
         self.layouts: dict[Any, Any] = {}
         self.collective: Callable[[str, list[torch.Tensor]], None] = lambda name, tensors: None
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and guarding against it is a third of the time
+
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        if op.is_view or op is torch.ops.aten._unsafe_view.default:
+        kind, kwargs = _kind(op), kwargs or {}
+        if kind == "view":
             return op(*args, **kwargs)
-        if op.namespace == "c10d":
+        if kind == "collective":
             self.collective(op._opname, [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)])
             return op(*args, **kwargs)
-        result = self._run(op, args, kwargs)
+        result = _write(op, args, kwargs) if kind == "write" else self._compute(op, args, kwargs)
         if self.ledger:
             for output in result if isinstance(result, tuple | list) else (result,):
-                if torch.is_tensor(output) and not output.is_meta:
+                if isinstance(output, torch.Tensor) and not output.is_meta:
                     self.ledger.add(output)
         return result
 
-    def _run(self, op: Any, args: tuple, kwargs: dict) -> Any:
-        if op._schema.is_mutable:
-            target = kwargs.get("out", args[0] if args else None)
-            first = target[0] if isinstance(target, list) and target else target
-            resizes = torch.Tag.inplace_view in op.tags or ("out" in kwargs and not first.numel())
-            if (
-                torch.is_tensor(first)
-                and not resizes
-                and _is_large(first.dtype, first.untyped_storage().nbytes() // first.itemsize)
-            ):
-                return target if op._schema.returns else None
+    def _compute(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        key = op, _signature(args), _signature(tuple(kwargs.items())) if kwargs else None
+        if (layout := self.layouts.get(key, self)) is self:
+            layout = self.layouts[key] = _layout_if_hollow(op, args, kwargs)
+        if layout is None:
             return op(*args, **kwargs)
-        key = op, _signature(args), _signature(tuple(kwargs.items()))
-        if key not in self.layouts:
-            self.layouts[key] = _layout_if_hollow(op, args, kwargs)
-        if (layout := self.layouts[key]) is None:
-            return op(*args, **kwargs)
-        return self._like(layout) if torch.is_tensor(layout) else type(layout)(map(self._like, layout))
+        return (
+            self._like(layout) if isinstance(layout, torch.Tensor) else type(layout)(map(self._like, layout))
+        )
 
     def _like(self, meta: Any) -> Any:
-        if not torch.is_tensor(meta):
+        if not isinstance(meta, torch.Tensor):
             return meta
         storage = self.zeros(meta.untyped_storage().nbytes()).untyped_storage()
         return torch.empty(0, dtype=meta.dtype).set_(storage, 0, meta.shape, meta.stride())
 
 
-def _is_large(dtype: torch.dtype, elements: int) -> bool:
-    return elements > LARGE and (dtype.is_floating_point or dtype == torch.uint8)
+@cache
+def _kind(op: Any) -> str:
+    if op.is_view or op is torch.ops.aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
+        return "view"
+    return "collective" if op.namespace == "c10d" else "write" if op._schema.is_mutable else "compute"
+
+
+def _write(op: Any, args: tuple, kwargs: dict) -> Any:
+    """Leave large tensors as they are, and so their pages untouched."""
+    target = kwargs.get("out", args[0] if args else None)
+    first = target[0] if isinstance(target, list) and target else target
+    if (
+        isinstance(first, torch.Tensor)
+        and first.numel()
+        and _is_large(first, first.untyped_storage().nbytes() // first.itemsize)
+    ):
+        return target if op._schema.returns else None
+    return op(*args, **kwargs)
+
+
+def _is_large(tensor: torch.Tensor, elements: int) -> bool:
+    """The logits of a few tokens stay real, so that the loss finds out what the model does with them."""
+    few_tokens = tensor.dim() == 3 and tensor.shape[0] * tensor.shape[1] <= 4
+    return elements > LARGE and not few_tokens and (tensor.is_floating_point() or tensor.dtype == torch.uint8)
 
 
 def _signature(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
-    return tuple(map(_signature, value)) if isinstance(value, tuple | list) else (type(value), value)
+    return tuple(map(_signature, value)) if isinstance(value, (tuple, list)) else (type(value), value)
 
 
 def _layout_if_hollow(op: Any, args: tuple, kwargs: dict) -> Any:
@@ -169,8 +192,4 @@ def _layout_if_hollow(op: Any, args: tuple, kwargs: dict) -> Any:
         return None
     outputs = [leaf for leaf in tree_leaves(layout) if torch.is_tensor(leaf)]
     costly = op._opname in PRODUCTS or op.namespace == "bitsandbytes"
-    return (
-        layout
-        if outputs and (costly or any(_is_large(t.dtype, t.numel()) for t in inputs + outputs))
-        else None
-    )
+    return layout if outputs and (costly or any(_is_large(t, t.numel()) for t in inputs + outputs)) else None

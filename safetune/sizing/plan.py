@@ -1,11 +1,9 @@
 """What a job will need, before launch and from the model's shape alone. Only a child process may run this."""
 
-import math
 from dataclasses import asdict
 from typing import Any
 
 from safetune.data.batches import largest_hand
-from safetune.model.skeleton import position_limit
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Recipe
 from safetune.sizing.blank import shape_only_job
@@ -13,10 +11,10 @@ from safetune.sizing.budget import MARGIN, fit, room_mib
 from safetune.sizing.cards import PROCESS_MIB, Target
 from safetune.sizing.footprint import Footprint, Scale
 from safetune.sizing.hollow import Hollow, Ledger, mapped_zeros
+from safetune.sizing.limits import find_limits
 from safetune.sizing.rehearsal import stage_for
 
 GPUS_PER_NODE = 8
-MOST_GPUS = 1024
 
 
 def plan(recipe: Recipe, target: Target, limits: bool) -> dict[str, Any]:
@@ -60,7 +58,7 @@ def plan(recipe: Recipe, target: Target, limits: bool) -> dict[str, Any]:
             "advice": [],
         }
         if limits or not result["fits"]:
-            result |= _limits(recipe, target, scale, room)
+            result |= find_limits(recipe, target, scale, room)
             result["advice"] = _advice(recipe, target, scale, footprint, result, room)
     return result
 
@@ -80,80 +78,6 @@ def _federated_mib(recipe: Recipe, figures: dict[str, float], target: Target) ->
         if rounds
         else 0
     )
-
-
-def _limits(recipe: Recipe, target: Target, scale: Scale, room: float) -> dict[str, Any]:
-    """Each phase is taken as a + b·rows·length + c·rows·length², through three rehearsals."""
-    rows, length = largest_hand(recipe, target.ranks), recipe.data.max_length
-
-    def phases(rows: int, length: int) -> dict[str, float]:
-        batch = {
-            "train.micro_batch": rows,
-            "train.global_batch": rows * target.ranks,
-            "data.max_length": length,
-        }
-        return scale.footprint(recipe.changed(batch)).phases
-
-    other_rows, other_length = rows + 1, max(length // 2, 2)
-    here, more, shorter = (
-        scale.footprint(recipe).phases,
-        phases(other_rows, length),
-        phases(other_rows, other_length),
-    )
-
-    def fits(rows_: int, length_: int) -> bool:
-        for phase, now in here.items():
-            per_row = max(more[phase] - now, 0)
-            fixed = now - rows * per_row
-            per_short_row = max(shorter[phase] - fixed, 0) / other_rows
-            square = max(per_row / length - per_short_row / other_length, 0) / max(length - other_length, 1)
-            square = (
-                min(square, per_row / length**2) if _attention_is_quadratic(per_row, per_short_row) else 0
-            )
-            if fixed + rows_ * length_ * (per_row / length + square * (length_ - length)) > room * (
-                1 if (rows_, length_) == (rows, length) else MARGIN
-            ):
-                return False
-        return True
-
-    config = scale.job.base.config
-    longest = position_limit(config) or getattr(scale.job.base.text_config, "max_position_embeddings", 2**20)
-    return {
-        "max_micro_batch": max(_largest(lambda n: fits(n, length), 4096), rows * fits(rows, length)),
-        "max_length": max(_largest(lambda n: fits(rows, n), longest), length * fits(rows, length)),
-        "min_gpus": _fewest_gpus(recipe, target, scale.footprint(recipe), room),
-    }
-
-
-def _attention_is_quadratic(per_row: float, per_half_row: float) -> bool:
-    return per_row > 2.2 * per_half_row > 0
-
-
-def _largest(fits: Any, high: int) -> int:
-    low = 0
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low
-
-
-def _fewest_gpus(recipe: Recipe, target: Target, footprint: Footprint, room: float) -> int | None:
-    """At this micro-batch. Shards shrink with the number of ranks, and the working set does not."""
-    zero, figures = recipe.zero, footprint.figures
-    sharded = figures["whole"] * (zero.stage == 3 and not zero.offload_params)
-    sharded += (
-        figures["trainable"]
-        * (16 if zero.stage >= 2 else 12)
-        * (zero.stage > 0 and not zero.offload_optimizer)
-    )
-    working = footprint.peak_mib - sharded / 2**20 / target.ranks
-    if (
-        target.ranks == 1 and zero.stage == 3 and footprint.peak_mib > room
-    ):  # one rank gathers nothing; several do
-        working += figures["window"] / 2**20
-    if working >= room or (count := max(math.ceil(sharded / 2**20 / (room - working)), 1)) > MOST_GPUS:
-        return None
-    return count
 
 
 def _advice(

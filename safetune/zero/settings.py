@@ -1,6 +1,6 @@
 """DeepSpeed's configuration, derived from the model. Its defaults cost gigabytes when only adapters train."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import nn
@@ -19,15 +19,17 @@ def adapters_stay_whole(recipe: Recipe, adapter_bytes: float) -> bool:
     return adapter_bytes <= RESIDENT_ADAPTER_BYTES
 
 
-def deepspeed_config(recipe: Recipe, blocks: Sequence[nn.Module], pinned: bool) -> dict[str, Any]:
+def deepspeed_config(
+    recipe: Recipe, blocks: Sequence[nn.Module], resident: Collection[nn.Parameter], pinned: bool
+) -> dict[str, Any]:
     """Call while the parameters still have their full shapes."""
-    sizes = max(([p.numel() for p in block.parameters() if not p.requires_grad] for block in blocks), key=sum)
-    trained = max(([p.numel() for p in block.parameters() if p.requires_grad] for block in blocks), key=sum)
-    sizes = max(sizes, trained, key=sum)
-    # Backward needs one block gathered at its turning point, so that much is free to prefetch into.
-    # DeepSpeed stops one tensor after it has passed its limit.
-    window = max(int(recipe.zero.prefetch * sum(sizes)) - max(sizes), 1)
-    bucket = max(MIN_REDUCE_BUCKET, *trained, 0)
+    parts = [list(part.parameters()) for block in blocks for part in list(block.children()) or [block]]
+    travelling = [[p.numel() for p in part if p not in resident] for part in parts]
+    # While a block's largest part (its MLP) computes, one more tensor is on its way: DeepSpeed prefetches
+    # until it has passed its limit.
+    window = int(recipe.zero.prefetch * max(map(sum, travelling))) + 1
+    ahead = int(recipe.zero.prefetch * max(size for part in travelling for size in (*part, 1)))
+    bucket = max(MIN_REDUCE_BUCKET, *(p.numel() for part in parts for p in part if p.requires_grad), 0)
     zero: dict[str, Any] = {
         "stage": recipe.zero.stage,
         "reduce_bucket_size": bucket,
@@ -35,7 +37,7 @@ def deepspeed_config(recipe: Recipe, blocks: Sequence[nn.Module], pinned: bool) 
         "sub_group_size": SUB_GROUP,
         "memory_efficient_linear": False,  # it patches F.linear, and saves the input of frozen layers
         "stage3_max_live_parameters": window,
-        "stage3_prefetch_bucket_size": int(recipe.zero.prefetch * max(sizes)),
+        "stage3_prefetch_bucket_size": ahead,
         "stage3_max_reuse_distance": recipe.zero.reuse_distance,
         "stage3_param_persistence_threshold": 0,
         "stage3_allgather_sequential": True,  # a coalesced gather holds twice its bytes

@@ -1,0 +1,49 @@
+"""A rank of `safetune train` with a fault planted on rank 1."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from safetune.cluster.environment import configure, quieten
+from safetune.jobs.rank import run_as_rank
+
+configure(cpu=True)
+quieten()
+request = json.loads(Path(sys.argv[1]).read_text())
+
+
+def strike():
+    import torch
+
+    if request["fault"] == "hang":
+        time.sleep(600)
+    if request["fault"] == "bug":
+        raise ZeroDivisionError("planted")
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+if os.environ["RANK"] == "1":
+    from safetune.model.linear import ShardedLinear
+    from safetune.model.weights import Stored
+    from safetune.zero.state import TrainableState
+
+    places = {"load": (Stored, "copy_to"), "save": (TrainableState, "read")}
+    owner, name = places.get(request["phase"], (ShardedLinear, "matrix"))
+    real = getattr(owner, name)
+
+    def struck(*arguments):
+        import torch
+
+        inside_backward = torch._C._current_graph_task_id() != -1
+        learning = (
+            inside_backward if request["phase"] == "backward" else arguments[0].__dict__.get("training")
+        )
+        if request["phase"] in places or learning:
+            strike()
+        return real(*arguments)
+
+    setattr(owner, name, struck)
+
+run_as_rank(request)

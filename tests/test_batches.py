@@ -1,0 +1,60 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from safetune import UserError
+from safetune.data.batches import deal, global_batch
+from safetune.recipe.load import load_recipe
+from safetune.recipe.schema import FederatedSection
+from safetune.training.federated import best_of_rank, split_rows
+
+
+def test_dealing_gives_each_row_once_in_the_fewest_turns():
+    draw = random.Random(0)
+    for _ in range(300):
+        lengths = [draw.randint(1, 99) for _ in range(draw.randint(1, 40))]
+        ranks, micro = draw.randint(1, 9), draw.randint(1, 7)
+        turns = deal(lengths, ranks, micro)
+        assert sorted(index for turn in turns for hand in turn for index in hand) == list(range(len(lengths)))
+        assert all(len(turn) == ranks and max(map(len, turn)) <= micro for turn in turns)
+        assert (len(turns) - 1) * ranks * micro < len(lengths)
+
+
+def test_each_epoch_has_every_row_in_a_new_order():
+    recipe = load_recipe("quickstart", ["train.global_batch=4"])
+    first, second = (
+        [i for step in steps for i in global_batch(recipe, 10, step)] for steps in ((1, 2, 3), (4, 5, 6))
+    )
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second
+    in_order = recipe.changed({"data.shuffle": False})
+    assert [global_batch(in_order, 10, step) for step in (2, 3, 4)] == [[4, 5, 6, 7], [8, 9], [0, 1, 2, 3]]
+
+
+def test_clients_share_out_every_row():
+    groups = np.random.RandomState(0).randint(0, 6, 600)
+
+    def shares(**split):
+        settings = FederatedSection(**{"clients": 3, "rounds": 1, "local_steps": 1} | split)
+        found = split_rows(settings, 600, groups if "column" in split else None, 0)
+        assert sorted(np.concatenate(found)) == list(range(600))
+        return found
+
+    assert [len(rows) for rows in shares()] == [200] * 3
+    assert [set(groups[rows]) for rows in shares(split="column", column="c")] == [{0, 3}, {1, 4}, {2, 5}]
+    skewed, even = (shares(split="dirichlet", column="c", concentration=c, per_round=1) for c in (0.01, 100))
+    largest = [
+        np.array([np.bincount(groups[rows], minlength=6) for rows in s]).max(0).sum() for s in (skewed, even)
+    ]
+    assert largest[0] > 550 and largest[1] < 280
+    with pytest.raises(UserError, match="only 6 of 7 clients"):
+        shares(split="column", column="c", clients=7)
+
+
+def test_the_svd_aggregate_is_the_best_of_its_rank():
+    torch.manual_seed(0)
+    left, right = torch.randn(20, 9), torch.randn(9, 13)
+    u, s, vh = torch.linalg.svd(left @ right)
+    b, a = best_of_rank(left, right, 3)
+    torch.testing.assert_close(b @ a, u[:, :3] * s[:3] @ vh[:3], atol=1e-4, rtol=1e-4)
