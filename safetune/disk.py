@@ -81,13 +81,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_safetensors(path: Path | None, layout: Mapping[str, tuple[Sequence[int], Any]], read: Any) -> None:
-    """Stream tensors to a file, asking `read(name)` for one at a time. The library wants them all at once.
-
-    `layout` gives each name's shape and dtype. With no path they are only read, as the other ranks must.
-    """
-    import torch  # not at the top: the command line uses this module before it needs torch
-
+def safetensors_header(layout: Mapping[str, tuple[Sequence[int], Any]]) -> bytes:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (shape, dtype) in layout.items():
@@ -96,8 +90,18 @@ def write_safetensors(path: Path | None, layout: Mapping[str, tuple[Sequence[int
         header[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_safetensors(path: Path | None, layout: Mapping[str, tuple[Sequence[int], Any]], read: Any) -> None:
+    """Stream tensors to a file, asking `read(name)` for one at a time. The library wants them all at once.
+
+    `layout` gives each name's shape and dtype. With no path they are only read, as the other ranks must.
+    """
+    import torch  # not at the top: the command line uses this module before it needs torch
+
     with open(path or os.devnull, "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header(layout))
         for name, (_, dtype) in layout.items():
             tensor = read(name)
             if path:

@@ -25,25 +25,21 @@ def strike():
 
 
 if os.environ["RANK"] == "1":
+    from safetune.memory.meter import Meter
     from safetune.model.linear import ShardedLinear
     from safetune.model.weights import Stored
     from safetune.zero.state import TrainableState
 
     places = {"load": (Stored, "copy_to"), "save": (TrainableState, "read")}
     owner, name = places.get(request["phase"], (ShardedLinear, "matrix"))
-    real = getattr(owner, name)
+    real, enter, phases = getattr(owner, name), Meter.enter, ["load"]
 
     def struck(*arguments):
-        import torch
-
-        inside_backward = torch._C._current_graph_task_id() != -1
-        learning = (
-            inside_backward if request["phase"] == "backward" else arguments[0].__dict__.get("training")
-        )
-        if request["phase"] in places or learning:
+        if phases[-1] == request["phase"]:
             strike()
         return real(*arguments)
 
     setattr(owner, name, struck)
+    Meter.enter = lambda meter, phase: phases.append(phase) or enter(meter, phase)
 
 run_as_rank(request)

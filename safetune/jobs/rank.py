@@ -30,7 +30,7 @@ def run_as_rank(request: dict[str, Any]) -> Any:
             from safetune.jobs import infer, measure, train
 
         ranks = join(recipe.train.timeout, store)
-        verb = {
+        verb: Any = {
             "train": train.train,
             "eval": infer.evaluate,
             "generate": infer.generate,

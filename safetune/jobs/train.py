@@ -2,8 +2,8 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from safetune.cluster.device import device_name, resolve_dtype
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import total_steps
+from safetune.data.corpus import Data
 from safetune.errors import SafetuneError, UserError
 from safetune.jobs.infer import answer
 from safetune.memory.exhaustion import explain, is_out_of_memory, usage_now
@@ -29,102 +30,133 @@ from safetune.training.card import how_to_use
 from safetune.training.checkpoint import Position, load_checkpoint
 from safetune.training.federated import split_rows
 from safetune.training.progress import StepDisplay
-from safetune.training.setup import open_job, open_tuner, read_data
+from safetune.training.setup import Job, open_job, open_tuner, read_data
+
+
+@dataclass(frozen=True)
+class Start:
+    """A job that has passed every check. Nothing large has been downloaded or loaded yet."""
+
+    job: Job
+    data: Data
+    total: int
+    plan: dict[str, Any]
+    identity: dict[str, Any]
+    checkpoint: Path | None
+    position: Position
 
 
 def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
     run = Run(Path(recipe.output))
-    with ExitStack() as held:
-        if ranks.first:
-            held.enter_context(run.lock())
-            trackers.check_installed(recipe)
-            check_can_publish(recipe)
-        found = resume.newest_checkpoint(run, ranks.say) if ranks.first and not fresh else None
-        checkpoint, saved = ranks.from_first([str(found[0]), found[1]] if found else [None, None])
-        if saved and recipe.model.revision is None and saved["settings"]["model.path"] == recipe.model.path:
-            recipe = recipe.changed({"model.revision": saved["settings"]["model.revision"]})
-        recipe = with_batch_for(recipe, ranks.size, saved and saved["settings"]["train.global_batch"])
-        recipe = recipe.changed({"model.dtype": resolve_dtype(recipe.model.dtype, ranks.device)})
-
-        # A recipe that carries its model's shape is planned before any download, and others at their data's length.
-        plan = plan_or_refuse(recipe, ranks) if recipe.model.shape else None
-        job = open_job(recipe, ranks.device)
-        data = read_data(job, progress=ranks.first)
-        recipe, total = job.recipe, total_steps(job.recipe, len(data.train))
-        if len(set(ranks.gather(data.fingerprint))) > 1:
-            raise UserError("The nodes have different data under the same name. Copy the same files to each.")
-        if recipe.federated:
-            split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
-        identity = resume.identity(recipe, data.fingerprint)
-        if saved:
-            resume.check_same_run(run, saved, identity, total)
-            finished = ranks.from_first(run.read("finished.json") if ranks.first else None)
-            if finished and (finished["total"] == total or finished["step"] < finished["total"]):
-                ranks.say(f"{run.folder} is finished, after {finished['step']} steps. {resume.FRESH}")
-                return recipe.output
-        for note in data.notes:
-            ranks.say(note)
-        if plan is None:
-            longest = max(int(rows.lengths.max()) for rows in (data.train, data.eval, data.test) if rows)
-            plan = plan_or_refuse(recipe.changed({"data.max_length": max(longest, 2)}), ranks)
-        if plan and recipe.memory.preflight and ranks.first:
-            assert job.base.folder
-            check_disk(
-                recipe, plan, bytes_to_download(recipe.model, job.base.folder) * recipe.model.pretrained
-            )
-        job = replace(job, recipe=recipe.changed(plan.get("chosen", {})))
-        _announce(job.recipe, ranks, plan, len(data.train), total)
-
-        position = Position(**saved["position"]) if saved else Position()
-        with _metered(job.recipe, ranks, watchdog, plan) as (meter, guards):
-            tuner = open_tuner(job, ranks, meter)
-            if checkpoint:
-                load_checkpoint(tuner, Path(checkpoint), position)
-                ranks.say(f"Resuming from {checkpoint}.")
-            if ranks.first:  # only now, so that a job that cannot start leaves the folder as it was
-                if fresh and (aside := run.move_aside()):
-                    ranks.say(f"Moved the old run to {aside}.")
-                resume.drop_checkpoints_after(run, position.step)
-                run.begin(job.recipe, position.step)
-            before = [answer(tuner, prompt) for prompt in recipe.samples] if position.step == 0 else None
-
-            guards.append(LeakGuard(tuner.model, meter, ranks.rank))
-            with _logging(job.recipe, ranks, run, total, position.step) as log:
-                around = loop.Surroundings(run, identity, log, guards[0], lambda: watchdog.signal is not None)
-                watchdog.can_save = True
-                complete = loop.train(tuner, data, position, around)
-            if complete:
-                tuner.save(run.result(recipe))
-                after = [answer(tuner, prompt) for prompt in recipe.samples]
-            record = memory_record(ranks.gather(meter.summary()), device_name(ranks.device)) | {"plan": plan}
-            tuner.close()
-        if ranks.first:
-            run.write("memory.json", record)
-            write_report([run], run.folder / "report.html")
-        number = next(filter(None, ranks.gather(watchdog.signal)), signal.SIGTERM)
-        if not complete:
-            newest = ranks.from_first([path.name for path in run.checkpoints()[:1]] if ranks.first else None)
-            kept = (
-                f"Saved {newest[0]}; the same command resumes from it."
-                if newest
-                else "There was nothing to save yet."
-            )
-            raise SafetuneError.of(f"Stopped by {signal.Signals(number).name}. {kept}", 128 + number)
-        if ranks.first:
-            publish(recipe, run.result(recipe))
-            run.write("finished.json", {"step": position.step, "total": total})
-            for index, prompt in enumerate(recipe.samples):
-                print(
-                    f"\nPrompt: {prompt.strip()}",
-                    *[f"Before: {was[index]}" for was in [before] if was],
-                    f"After:  {after[index]}",
-                    sep="\n",
-                )
-            print(
-                f"\nDone. A rank peaked at {record['peak_mib']:,.0f} MiB. The result is in {run.result(recipe)}."
-            )
-            print(how_to_use(recipe, run.result(recipe), data.has_images), flush=True)
+    with run.lock() if ranks.first else nullcontext():
+        if start := _check(recipe, ranks, run, fresh):
+            _carry_out(start, ranks, watchdog, run, fresh)
     return recipe.output
+
+
+def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Start | None:
+    """Cheapest first. None if the run is finished already."""
+    found = None
+    if ranks.first:
+        trackers.check_installed(recipe)
+        check_can_publish(recipe)
+        found = None if fresh else resume.newest_checkpoint(run, ranks.say)
+    checkpoint, saved, finished = ranks.from_first(
+        [str(found[0]), found[1], run.read("finished.json")] if found else [None] * 3
+    )
+    before = saved["settings"] if saved else {}
+    if recipe.model.revision is None and before.get("model.path") == recipe.model.path:
+        recipe = recipe.changed({"model.revision": before["model.revision"]})  # even if the hub has moved on
+    recipe = with_batch_for(recipe, ranks.size, before.get("train.global_batch"))
+    recipe = recipe.changed({"model.dtype": resolve_dtype(recipe.model.dtype, ranks.device)})
+
+    # A recipe that carries its model's shape is planned before any download, and others at their data's length.
+    plan = plan_or_refuse(recipe, ranks) if recipe.model.shape else None
+    job = open_job(recipe, ranks.device)
+    recipe, data = job.recipe, read_data(job, progress=ranks.first)
+    if len(set(ranks.gather(data.fingerprint))) > 1:
+        raise UserError("The nodes have different data under the same name. Copy the same files to each.")
+    if recipe.federated:
+        split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
+    total, identity = total_steps(recipe, len(data.train)), resume.identity(recipe, data.fingerprint)
+    if saved:
+        resume.check_same_run(run, saved, identity, total)
+    if finished and (finished["total"] == total or finished["step"] < finished["total"]):  # or stopped early
+        ranks.say(f"{run.folder} is finished, after {finished['step']} steps. {resume.FRESH}")
+        return None
+    for note in data.notes:
+        ranks.say(note)
+    if plan is None:
+        plan = plan_or_refuse(recipe.changed({"data.max_length": max(loop.longest_row(data), 2)}), ranks)
+    if recipe.memory.preflight and ranks.first and job.base.folder:
+        check_disk(recipe, plan, bytes_to_download(recipe.model, job.base.folder) * recipe.model.pretrained)
+    job = replace(job, recipe=recipe.changed(plan.get("chosen", {})))
+    position = Position(**saved["position"]) if saved else Position()
+    return Start(job, data, total, plan, identity, checkpoint and Path(checkpoint), position)
+
+
+def _carry_out(start: Start, ranks: Ranks, watchdog: Watchdog, run: Run, fresh: bool) -> None:
+    recipe, position = start.job.recipe, start.position
+    _announce(recipe, ranks, start.plan, len(start.data.train), start.total)
+    meter, guard = Meter(gauge_for(ranks.device), ranks.device), None
+    watchdog.phase = lambda: meter.phase
+    try:
+        tuner = open_tuner(start.job, ranks, meter)
+        if start.checkpoint:
+            load_checkpoint(tuner, start.checkpoint, position)
+            ranks.say(f"Resuming from {start.checkpoint}.")
+        if ranks.first:  # only now, so that a job that cannot start leaves the folder as it was
+            if fresh and (aside := run.move_aside()):
+                ranks.say(f"Moved the old run to {aside}.")
+            resume.drop_checkpoints_after(run, position.step)
+            run.begin(recipe, position.step)
+        answers = (
+            {"Before": [answer(tuner, prompt) for prompt in recipe.samples]} if position.step == 0 else {}
+        )
+
+        guard = LeakGuard(tuner.model, meter, ranks.rank)
+        with _logging(recipe, ranks, run, start.total, position.step) as log:
+            watchdog.can_save = True
+            around = loop.Surroundings(run, start.identity, log, guard, lambda: watchdog.signal is not None)
+            complete = loop.train(tuner, start.data, position, around)
+        if complete:
+            tuner.save(run.result(recipe))
+            answers["After"] = [answer(tuner, prompt) for prompt in recipe.samples]
+        record = memory_record(ranks.gather(meter.summary()), device_name(ranks.device))
+        tuner.close()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        phase, planned, leak = meter.phase, start.plan.get("peak_mib"), guard.alarm if guard else None
+        raise SafetuneError(explain(recipe, ranks.rank, phase, usage_now(meter), planned, leak)) from None
+    finally:
+        meter.gauge.close()
+
+    if ranks.first:
+        run.write("memory.json", record | {"plan": start.plan})
+        write_report([run], run.folder / "report.html")
+    if not complete:
+        number = next(filter(None, ranks.gather(watchdog.signal)))
+        newest = ranks.from_first([path.name for path in run.checkpoints()] if ranks.first else None)
+        kept = (
+            f"Saved {newest[0]}; the same command resumes from it."
+            if newest
+            else "There was nothing to save yet."
+        )
+        raise SafetuneError.of(f"Stopped by {signal.Signals(number).name}. {kept}", 128 + number)
+    if ranks.first:
+        publish(recipe, run.result(recipe))
+        run.write("finished.json", {"step": position.step, "total": start.total})
+        print(
+            f"\nDone. A rank peaked at {record['peak_mib']:,.0f} MiB. The result is in {run.result(recipe)}."
+        )
+        print(how_to_use(recipe, run.result(recipe), start.data.has_images))
+        for index, prompt in enumerate(recipe.samples):
+            print(
+                f"\nPrompt: {prompt.strip()!r}",
+                *(f"{when + ':':<8}{texts[index]!r}" for when, texts in answers.items()),
+                sep="\n",
+            )
 
 
 def _announce(recipe: Recipe, ranks: Ranks, plan: dict[str, Any], count: int, total: int) -> None:
@@ -143,26 +175,6 @@ def _announce(recipe: Recipe, ranks: Ranks, plan: dict[str, Any], count: int, to
         )
     if recipe.federated:
         ranks.say("The federated clients are simulated: they take turns on this cluster.")
-
-
-@contextmanager
-def _metered(
-    recipe: Recipe, ranks: Ranks, watchdog: Watchdog, plan: dict[str, Any]
-) -> Iterator[tuple[Meter, list]]:
-    """A meter, and a place for the leak guard. Both go into the message if memory runs out."""
-    meter, guards = Meter(gauge_for(ranks.device), ranks.device), []  # type: ignore[var-annotated]
-    watchdog.phase = lambda: meter.phase
-    try:
-        yield meter, guards
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        leak = guards[0].alarm if guards else None
-        raise SafetuneError(
-            explain(recipe, ranks.rank, meter.phase, usage_now(meter), plan.get("peak_mib"), leak)
-        ) from None
-    finally:
-        meter.gauge.close()
 
 
 @contextmanager

@@ -58,9 +58,8 @@ class CpuGauge:
 
     def read(self, phase: str) -> tuple[int, int]:
         torch.UntypedStorage(1)  # so that the last event is now
-        totals = [
-            event.extra_fields.total_allocated for event in _disable_profiler().experimental_event_tree()
-        ]
+        events = _disable_profiler().experimental_event_tree()
+        totals = [getattr(event.extra_fields, "total_allocated", 0) for event in events]  # a failure has none
         self._listen()
         return max(totals), totals[-1]
 

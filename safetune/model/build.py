@@ -72,7 +72,8 @@ def draw_blueprint(recipe: Recipe, base: Base, find: Sources | None) -> Blueprin
     sources = {tensors[name]: stored for name, stored in find(inner).items()} if find else {}
     use_sharded_linears(inner)
     layers = four_bit.layers_to_quantize(inner) if recipe.model.quantize != "none" else {}
-    model, originals = inner, {}
+    model: nn.Module = inner
+    originals: dict[nn.Parameter, nn.Parameter] = {}
     if config is not None:
         with seeded(torch.device("cpu"), recipe.train.seed):
             model, originals = adapters.add_adapters(inner, config)
@@ -168,9 +169,9 @@ def _load_weights(
     layers = adapters.adapted_layers(plan.model)
     for layer in layers:
         if isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
-            source = plan.sources[layer.base_layer.weight]
+            table = plan.sources[layer.base_layer.weight]
             rows = [
-                source.read(i * source.shape[1], (i + 1) * source.shape[1])
+                table.read(i * table.shape[1], (i + 1) * table.shape[1])
                 for i in layer.token_indices[lora.NAME]
             ]
             first_values[layer.trainable_tokens_delta[lora.NAME]] = torch.stack([row.float() for row in rows])

@@ -74,7 +74,7 @@ def _with_token_rows(layer: Any, x: torch.Tensor) -> torch.Tensor:
             -1, layer.token_ids, F.linear(x, rows, bias if bias is None else bias[layer.token_ids])
         )
     found, index = (x[..., None] == layer.token_ids).max(dim=-1)
-    scale = getattr(layer.base_layer, "embed_scale", 1.0)
+    scale: Any = getattr(layer.base_layer, "embed_scale", 1.0)
     scale = scale.to(rows.dtype) if torch.is_tensor(scale) else scale
     return torch.where(found[..., None], F.embedding(index, rows) * scale, output)
 

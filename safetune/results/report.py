@@ -23,7 +23,7 @@ svg { width: 100%; height: auto } footer { color: #5b6675; margin-top: 1.5rem; f
 def write_report(runs: Sequence[Run], path: Path) -> None:
     folders = [run.folder.resolve() for run in runs]
     unique = len({folder.name for folder in folders}) == len(folders)
-    shown = [
+    shown: list[dict] = [
         {
             "name": folder.name if unique else str(folder),
             "lines": run.metrics(),

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import traceback
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,10 @@ def _main(request: dict[str, Any]) -> None:
         )
     except SafetuneError as error:
         leave_outcome({"error": str(error), "code": error.exit_code})
+    except Exception:
+        leave_outcome(
+            {"error": f"The {request['verb']} failed.\n{traceback.format_exc().rstrip()}", "code": 1}
+        )
     os._exit(0)  # tearing the libraries down takes seconds
 
 

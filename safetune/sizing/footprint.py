@@ -203,7 +203,7 @@ def _moved(figures: Figures, start: Figures, end: Figures, times: float) -> Figu
 
 def _stacks(config: Any) -> tuple[list[Any], int]:
     """The configs that each have a number of blocks, and after how many blocks their kinds repeat."""
-    parts = [getattr(config, name, None) for name in config.sub_configs] or [config]
+    parts: list[Any] = [getattr(config, name, None) for name in config.sub_configs] or [config]
     stacks = [part for part in parts if isinstance(getattr(part, "num_hidden_layers", None), int)] or [config]
     stacks = [stack for stack in stacks if isinstance(getattr(stack, "num_hidden_layers", None), int)]
     period = 1

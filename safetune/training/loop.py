@@ -100,9 +100,13 @@ def _crossed(before: int, now: int, every: int) -> bool:
     return now // every > before // every
 
 
+def longest_row(data: Any) -> int:
+    return max(int(rows.lengths.max()) for rows in (data.train, data.eval, data.test) if rows)
+
+
 def _meet_the_worst_batch(tuner: Tuner, data: Any, first_batch: list[Example]) -> None:
     """A job that cannot hold its longest rows fails now, not hours in. Nothing is learnt from this."""
-    longest = max(int(rows.lengths.max()) for rows in (data.train, data.eval, data.test) if rows)
+    longest = longest_row(data)
     if min(len(example.input_ids) for example in first_batch) < longest:
         tuner.try_longest(longest)
 

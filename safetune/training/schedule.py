@@ -16,8 +16,8 @@ def learning_rates(recipe: Recipe, total: int) -> Callable[[int], float]:
     warmup = train.warmup_steps or math.ceil(train.warmup_ratio * total)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=train.lr)  # the schedulers want one
     if (theirs := scheduler_of(recipe)) is None:
-        name = "constant_with_warmup" if train.schedule == "constant" else train.schedule
-        factor = get_scheduler(name, optimizer, warmup, total).lr_lambdas[0]
+        kind = "constant_with_warmup" if train.schedule == "constant" else train.schedule
+        factor = get_scheduler(kind, optimizer, warmup, total).lr_lambdas[0]
         return lambda updates: train.lr * factor(updates)
 
     name, given = theirs

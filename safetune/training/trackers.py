@@ -10,7 +10,7 @@ from pathlib import Path
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe
 
-Track = Callable[[int, dict[str, float]], None]
+Track = Callable[[int, dict[str, float]], object]
 
 
 def check_installed(recipe: Recipe) -> None:

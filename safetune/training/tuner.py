@@ -16,6 +16,7 @@ import torch.distributed as dist
 from safetune.cluster.device import to_device
 from safetune.cluster.ranks import Ranks
 from safetune.data.batches import deal, largest_hand
+from safetune.data.corpus import Corpus
 from safetune.data.example import IGNORE, Example
 from safetune.errors import UserError
 from safetune.memory.meter import Meter
@@ -120,7 +121,9 @@ class Tuner:
             )
         self.meter.enter("rest")
 
-    def evaluate(self, rows: Sequence[Row], token_loss: TokenLoss = cross_entropy) -> tuple[float, int]:
+    def evaluate(
+        self, rows: Sequence[Row] | Corpus, token_loss: TokenLoss = cross_entropy
+    ) -> tuple[float, int]:
         """The mean loss over the supervised tokens of all rows, each taken once, and their number."""
         total, tokens = torch.zeros((), dtype=torch.float64, device=self.ranks.device), 0
         size = self.recipe.train.global_batch  # so that no hand is larger than in training
@@ -136,7 +139,7 @@ class Tuner:
     def generate(self, ids: list[int], max_new_tokens: int = 64, image: Any = None) -> list[int]:
         """Continue a prompt greedily. The ranks step together until all have ended."""
         inputs = {key: value.to(self.ranks.device) for key, value in self.workload.prompt(ids, image).items()}
-        given = inputs.get("decoder_input_ids", inputs.get("input_ids")).shape[1]
+        given = inputs["input_ids" if image is None else "decoder_input_ids"].shape[1]
         options = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1, "use_cache": True}
         ends = {"eos_token_id": self.end_tokens, "pad_token_id": self.end_tokens[0]}
         with self.aside("generate"):

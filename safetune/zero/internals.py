@@ -21,6 +21,7 @@ def start_deepspeed() -> None:
     deepspeed.init_distributed(dist.get_backend())
     if dist.get_backend() == "gloo":
         replace_all_gather(_gather_by_broadcasts)
+    if deepspeed.get_accelerator().device_name() == "cpu":
         # CPU ranks can compute in fp16 without oneDNN's kernels for it, if slowly.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
 

@@ -1,0 +1,142 @@
+"""The peer: TRL's SFTTrainer with PEFT on DeepSpeed ZeRO-3, on one rank of a job. compare.py starts it.
+
+As documented, it has DeepSpeed's default live and reuse limits and non-reentrant checkpointing. Tuned, both
+limits are 0 and checkpointing is reentrant.
+"""
+
+import json
+import math
+import os
+import sys
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+from safetune.cluster.environment import configure, quieten
+
+request = json.loads(Path(sys.argv[1]).read_text())
+configure(cpu=request["cpu"])
+quieten()
+
+import datasets  # noqa: E402
+import peft  # noqa: E402
+import torch  # noqa: E402
+import transformers as hf  # noqa: E402
+import trl  # noqa: E402
+from tokenizers import Tokenizer, models  # noqa: E402
+
+from safetune.cluster.device import DTYPES, current_device, set_up  # noqa: E402
+from safetune.cluster.launch import leave_outcome  # noqa: E402
+from safetune.cluster.ranks import join  # noqa: E402
+from safetune.disk import safetensors_header  # noqa: E402
+from safetune.memory.gauges import gauge_for  # noqa: E402
+from safetune.memory.meter import Meter  # noqa: E402
+from safetune.recipe.schema import Recipe  # noqa: E402
+from safetune.sizing.cards import Target  # noqa: E402
+from safetune.sizing.hollow import Hollow, untouched_zeros  # noqa: E402
+from safetune.sizing.rehearsal import stage_for  # noqa: E402
+
+STEPS = 3
+
+
+def write_blank_checkpoint(recipe: Recipe, folder: Path) -> None:
+    """Zeros in sparse files of a block each, which take no disk."""
+    config = hf.AutoConfig.for_model(
+        **{key: value for key, value in recipe.model.shape.items() if key != "of"}
+    )
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = hf.AutoModelForCausalLM.from_config(config).state_dict()
+    files = {name: f"model-{index // 100}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        layout = {name: (tensors[name].shape, torch.bfloat16) for name in files if files[name] == file}
+        with (folder / file).open("wb") as output:
+            output.write(safetensors_header(layout))
+            output.truncate(output.tell() + 2 * sum(math.prod(shape) for shape, _ in layout.values()))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def train(recipe: Recipe, tuned: bool, folder: Path, meter: Meter, traffic: dict) -> dict:
+    limit, dtype = 0 if tuned else 10**9, DTYPES[recipe.model.dtype]
+    zero = {"stage": 3, "stage3_max_live_parameters": limit, "stage3_max_reuse_distance": limit}
+    zero |= dict.fromkeys(
+        ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"
+    )
+    batches = [
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    ]
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    arguments = trl.SFTConfig(
+        output_dir=str(folder / "out"),
+        deepspeed={"zero_optimization": zero, "bf16": {"enabled": "auto"}} | dict.fromkeys(batches, "auto"),
+        bf16=dtype == torch.bfloat16,
+        use_cpu=request["cpu"],
+        per_device_train_batch_size=recipe.train.micro_batch,
+        max_steps=STEPS,
+        max_length=recipe.data.max_length,
+        gradient_checkpointing=True,
+        gradient_checkpointing_kwargs={"use_reentrant": tuned},
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+    )
+    options = {}
+    if recipe.model.quantize != "none":
+        options["quantization_config"] = hf.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=recipe.model.quantize,
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=dtype,
+        )
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    sent = []
+
+    class Phases(hf.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            meter.enter("steps")
+            sent.append(dict(traffic))
+
+    words = Tokenizer(models.WordLevel({"end": 0}, "end"))
+    trl.SFTTrainer(
+        model,
+        arguments,
+        train_dataset=datasets.Dataset.from_dict({"input_ids": [[5] * recipe.data.max_length] * 64}),
+        processing_class=hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end"),
+        peft_config=peft.LoraConfig(
+            r=recipe.adapter.r, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+        ),
+        callbacks=[Phases()],
+    ).train()
+    return meter.summary() | {key: sent[-1][key] - sent[-2][key] for key in sent[-1]}
+
+
+def main() -> None:
+    recipe, target, device = (
+        Recipe.model_validate(request["recipe"]),
+        Target(**request["target"]),
+        current_device(),
+    )
+    set_up(device)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_blank_checkpoint(recipe, Path(scratch))
+        if request["cpu"]:
+            os.environ.update(
+                WORLD_SIZE=str(target.ranks), LOCAL_WORLD_SIZE=str(target.ranks), HF_DEACTIVATE_ASYNC_LOAD="1"
+            )
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # read, and never used
+        else:
+            join(1800)
+        meter = Meter(gauge_for(device), device)
+        with stage_for(target, Hollow(untouched_zeros)) if request["cpu"] else nullcontext() as stage:
+            result = train(recipe, request["tuned"], Path(scratch), meter, stage.traffic if stage else {})
+    if os.environ["RANK"] == "0":
+        leave_outcome({"result": result})
+    os._exit(0)
+
+
+main()

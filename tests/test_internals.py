@@ -1,0 +1,48 @@
+"""The private parts of other libraries that safetune relies on. A failure here says what an upgrade moved."""
+
+import inspect
+import pkgutil
+
+import pytest
+
+STAGE3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+ZERO = "deepspeed.runtime.zero."
+RELIED_ON = {
+    STAGE3: "grad_position fp32_partitioned_groups_flat grad_partitions_flat_buffers parameter_offload empty_partition_cache",
+    ZERO
+    + "partition_parameters:Init": "ds_tensor ds_numel ds_shape ds_persist ds_active_sub_modules convert_to_zero_parameters all_gather_coalesced",
+    ZERO
+    + "partitioned_param_coordinator:PartitionedParameterCoordinator": "_invalidate_trace is_invalid_trace z3_leaf_module(",
+    "deepspeed.utils.tensor_fragment:tensor_fragment": "lp_fragment_address hp_fragment_address param_group_index",
+    "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": "fp16_groups loss_scale_config",
+    "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": "cur_scale cur_iter last_overflow_iter cur_hysteresis",
+    "deepspeed.comm.torch": "all_gather_function __compatible_ops__",
+    ZERO + "parameter_offload": "PreBackwardFunctionForModule PostBackwardFunctionModule",
+    "transformers:PreTrainedModel": "_get_dtype_plan _init_weights _keep_in_fp32_modules _keys_to_ignore_on_load_unexpected",
+    "torch.utils._python_dispatch:TorchDispatchMode": "_should_skip_dynamo",
+    "torch.distributed.distributed_c10d": "_world.pg_map",
+}
+
+
+@pytest.mark.parametrize("owner", RELIED_ON)
+def test_private_names_are_where_they_were(owner):
+    source = inspect.getsource(pkgutil.resolve_name(owner))
+    assert [name for name in RELIED_ON[owner].split() if name not in source] == []
+
+
+def test_the_cpu_gauge_counts_bytes_freed_by_any_thread():
+    import threading
+
+    import torch
+
+    from safetune.memory.gauges import CpuGauge
+
+    gauge = CpuGauge()
+    start = gauge.read("")[1]
+    held = [torch.empty(2**20, dtype=torch.uint8), torch.empty(2**21, dtype=torch.uint8)]
+    thread = threading.Thread(target=held.pop)
+    thread.start()
+    thread.join()
+    peak, live = gauge.read("")
+    gauge.close()
+    assert (peak - start, live - start) == pytest.approx((3 * 2**20, 2**20), abs=64)

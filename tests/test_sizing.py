@@ -1,0 +1,158 @@
+"""Plans, rehearsals, budgets and baselines, against real runs and hand arithmetic."""
+
+import json
+import shutil
+
+import jobs
+import pytest
+from models import write_rows
+
+import safetune
+from safetune.recipe.files import SHIPPED, shipped_recipes
+from safetune.recipe.load import load_recipe
+from safetune.sizing.baselines import read_baseline
+from safetune.sizing.cards import named_card
+
+
+def measured(recipe, *overrides):
+    from safetune.jobs.measure import measure
+
+    return jobs._here(measure, recipe, overrides)
+
+
+def peak(run):
+    return json.loads((run / "memory.json").read_text())["peak_mib"]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("sizing")
+    rows = write_rows(
+        folder / "rows.jsonl", [{"input_ids": [3 + (i * n) % 250 for i in range(256)]} for n in range(1, 9)]
+    )
+    sections = {"train": {"steps": 2, "global_batch": 8, "micro_batch": 4}, "data": {"max_length": 256}}
+    return folder, jobs.write_recipe(folder / "free.yaml", tiny("deep"), rows, **sections)
+
+
+@pytest.fixture(scope="module")
+def ran(job):
+    folder, recipe = job
+    calls = {
+        "free": (jobs.train, recipe, "memory.preflight=true"),
+        "qlora": (jobs.train, recipe, "model.quantize=nf4", f"output={folder}/qlora"),
+        "tight": (jobs.train, recipe, "memory.budget=45MiB", f"output={folder}/tight"),
+        "roomy": (jobs.train, recipe, "memory.budget=120MiB", f"output={folder}/roomy"),
+        "impossible": (
+            jobs.train,
+            recipe,
+            "memory.budget=5MiB",
+            "memory.preflight=true",
+            f"output={folder}/impossible",
+        ),
+        "blank": (measured, recipe),
+    }
+    return {name: outcome[0] for name, outcome in jobs.on_ranks(2, folder, calls).items()}
+
+
+def test_the_plan_is_within_5_percent_of_a_real_run(job, ran):
+    plan = json.loads((job[0] / "free/memory.json").read_text())["plan"]
+    assert plan["peak_mib"] == pytest.approx(peak(job[0] / "free"), rel=0.05)
+    assert sum(plan["parts"].values()) == pytest.approx(plan["peak_mib"], abs=0.5)
+    assert ran["blank"]["peak_mib"] == pytest.approx(peak(job[0] / "free"), rel=0.02)
+
+
+def test_a_rehearsal_is_within_3_percent_and_leaves_a_real_run_alone(job, ran):
+    run, before = job[0] / "qlora", jobs.metrics(job[0] / "qlora")
+    jobs.safetune("rehearse", job[1], "model.quantize=nf4", f"output={run}", "--num-gpus", 2)
+    assert peak(run / "rehearsal") == pytest.approx(peak(run), rel=0.03) and jobs.metrics(run) == before
+    assert {path.name for path in (run / "rehearsal").glob("[!.]*")} == {"memory.json", "metrics.jsonl"}
+    assert set(jobs.metrics(run / "rehearsal")[0]) >= {"step", "peak_mib", "resting_mib"}
+
+
+@pytest.mark.parametrize(
+    ("name", "budget", "key"), [("tight", 45, "train.micro_batch"), ("roomy", 120, "memory.plain_blocks")]
+)
+def test_a_budget_holds_and_changes_no_loss(job, ran, name, budget, key):
+    assert 45 < peak(job[0] / "free") < peak(job[0] / "roomy") and peak(job[0] / name) <= budget
+    assert key in json.loads((job[0] / name / "memory.json").read_text())["plan"]["chosen"]
+    losses = [[line["loss"] for line in jobs.metrics(job[0] / run)] for run in (name, "free")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_an_impossible_budget_is_refused_with_what_would_help(job, ran):
+    assert ran["impossible"]["code"] == 2 and not (job[0] / "impossible/recipe.yaml").exists()
+    assert all(
+        word in ran["impossible"]["error"]
+        for word in ("too many", "model.quantize=nf4", "memory.preflight=false")
+    )
+
+
+def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    plan = json.loads(jobs.safetune("plan", "llama7b_lora_zero3", "--json", "--gpu", "RTX 3090").stdout)
+    block, ends, adapters = (
+        4 * 4096**2 + 3 * 4096 * 11008,
+        2 * 32000 * 4096,
+        32 * 16 * (8 * 4096 + 3 * (4096 + 11008)),
+    )
+    assert plan["parts"]["weight shard"] == pytest.approx(2 * (32 * block + ends) / 8 / 2**20, abs=1)
+    assert plan["checkpoint_mib"] == pytest.approx(12 * adapters / 2**20, abs=0.1)
+    # Eight micro-batches, each gathering the blocks and the head twice and the embedding once, and reducing.
+    sent = 8 * 7 / 8 * (2 * (2 * 32 * block + 1.5 * ends) + 2 * adapters) / 2**20
+    assert plan["sent_mib_per_step"] == pytest.approx(sent, rel=0.01)
+    assert plan["peak_mib"] == pytest.approx(
+        read_baseline(SHIPPED / "llama7b_lora_zero3.yaml")["rehearsed"]["peak_mib"], rel=0.02
+    )
+    assert (
+        plan["fits"]
+        and plan["min_gpus"] == 1
+        and plan["max_length"] == 2048
+        and "zero.stage=2" in plan["advice"][0]
+    )
+    # A row more is 32 checkpoints of 16 MiB, and at least 128 MiB in the block that is being rebuilt.
+    assert 15 < plan["max_micro_batch"] <= plan["headroom_mib"] / (512 + 128) + 1
+
+
+def test_a_job_too_big_for_the_machine_is_refused_before_any_download(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert (
+        "safetune rehearse"
+        in jobs.safetune(
+            "train", "recipes/llama7b_lora_zero3.yaml", "hardware.num_gpus=9", code=2, cwd=tmp_path
+        ).stderr
+    )
+    message = jobs.safetune(
+        "train", "llama30b_lora", "--cpu", "model.config.num_hidden_layers=6000", code=2, cwd=tmp_path
+    ).stderr
+    assert "does not fit 1 × CPU rank" in message and "memory.preflight=false" in message
+
+
+def test_the_7b_baseline_holds():
+    assert "Every baseline holds" in jobs.safetune("baseline", "llama7b_lora_zero3").stdout
+
+
+def test_a_baseline_fails_with_deepspeeds_default_reuse_distance(tmp_path, capsys):
+    (tmp_path / "baselines").mkdir()
+    shutil.copy(SHIPPED / "baselines/gpt2_lora.json", tmp_path / "baselines/mine.json")
+    (tmp_path / "mine.yaml").write_text("extends: gpt2_lora\nzero: {reuse_distance: 1000000000}")
+    assert not safetune.baseline([str(tmp_path / "mine.yaml")])
+    assert "OVER" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", shipped_recipes(), ids=lambda path: path.stem)
+def test_every_recipe_has_a_baseline_that_fits_its_card(path):
+    hardware, stored = load_recipe(path).hardware, read_baseline(path)["rehearsed"]
+    room = named_card(hardware.gpu, hardware.num_gpus).capacity_mib - 1500 if hardware.gpu else 2000
+    assert 0 < stored["peak_mib"] < room and stored.get("headroom_mib", 1000) >= 1000
+
+
+@pytest.mark.gpu
+def test_the_plan_is_within_5_percent_of_the_cuda_allocator(tmp_path):
+    import torch
+
+    ranks = min(torch.cuda.device_count(), 8)
+    changes = [f"hardware.num_gpus={ranks}", "model.config.num_hidden_layers=8"]
+    real = jobs.on_ranks(ranks, tmp_path, {"real": (measured, "llama7b_qlora", *changes)}, gpu=True)["real"][
+        0
+    ]
+    assert safetune.plan("llama7b_qlora", changes)["peak_mib"] == pytest.approx(real["peak_mib"], rel=0.05)
