@@ -1,7 +1,7 @@
 """The verbs. Mistakes raise `UserError`, and failures `SafetuneError`. Heavy imports wait until needed."""
 
+import base64
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -151,7 +151,9 @@ def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
 
 def show(recipe: Name, overrides: Sequence[str] = ()) -> str:
     """The recipe with every key resolved, as YAML."""
-    return to_yaml(load_recipe(recipe, overrides).model_dump())
+    return to_yaml(
+        load_recipe(recipe, overrides).model_dump(), "utf" not in (sys.stdout.encoding or "utf").lower()
+    )
 
 
 def _launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: Any) -> Any:
@@ -174,11 +176,10 @@ def _on_several_nodes(hostfile: Name, num_gpus: int | None, arguments: list[str]
         f"--hostfile={hostfile}",
         "--no_local_rank",
     ]
-    launcher += [f"--num_gpus={num_gpus}"] * bool(num_gpus) + [
-        "--launcher",
-        os.environ.get("SAFETUNE_MULTINODE", "pdsh"),
-    ]
-    if code := subprocess.call([*launcher, "--module", "safetune", "train", *arguments]):
+    launcher += [f"--num_gpus={num_gpus}"] * bool(num_gpus)
+    # As one plain word: DeepSpeed hands the arguments to each node's shell without quoting them.
+    packed = base64.urlsafe_b64encode(json.dumps(arguments).encode()).decode()
+    if code := subprocess.call([*launcher, "--module", "safetune", "--packed", packed]):
         raise SafetuneError.of("The job ended with the error above.", code)
 
 

@@ -1,5 +1,6 @@
 """The command line: arguments in, text out."""
 
+import base64
 import json
 import os
 import sys
@@ -192,6 +193,9 @@ def doctor() -> None:
 def main(arguments: list[str] | None = None) -> None:
     from safetune.cluster.environment import configure, quieten
 
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for an ASCII locale
+    if sys.argv[1:2] == ["--packed"]:  # from `train --hostfile`
+        arguments = ["train", *json.loads(base64.urlsafe_b64decode(sys.argv[2]))]
     configure()
     quieten()
     try:

@@ -80,7 +80,10 @@ class Run:
         (self.folder / "finished.json").unlink(missing_ok=True)
         for draft in [*self.folder.glob(".*.partial"), *self.folder.glob("checkpoints/.*.partial")]:
             shutil.rmtree(draft, ignore_errors=True)
-        write_text(self.folder / "recipe.yaml", to_yaml(recipe.model_dump()))
+        own, original = self.folder / "recipe.yaml", self.folder / "recipe.original.yaml"
+        if own.exists() and not (self.folder / "metrics.jsonl").exists() and not original.exists():
+            shutil.copy(own, original)  # no run wrote it, so it is the user's
+        write_text(own, to_yaml(recipe.model_dump()))
         kept = [line for line in self.metrics() if line["step"] <= step]
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
 

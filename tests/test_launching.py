@@ -69,6 +69,25 @@ def test_two_nodes_with_separate_disks_train_and_resume(tmp_path, tiny, rows_fil
     assert_plain_losses(tmp_path / "0/run", tiny)
 
 
+def test_a_hostfile_starts_each_node_with_the_overrides_as_typed(tmp_path, tiny, rows_file):
+    """ssh and pdsh are stand-ins that run each node's command on this machine."""
+    (tmp_path / "hosts").write_text("one slots=1\ntwo slots=1\n")
+    (tmp_path / "ssh").write_text("#!/bin/sh\necho 127.0.0.1\n")
+    pdsh = 'while [ "$1" != -w ]; do shift; done; shift 2; c="$*"; bash -c "${c//%n/1}" & bash -c "${c//%n/0}" && wait $!'
+    (tmp_path / "pdsh").write_text(f"#!/bin/bash\n{pdsh}\n")
+    for name in "ssh", "pdsh":
+        (tmp_path / name).chmod(0o755)
+    recipe, env = (
+        jobs.write_recipe(tmp_path / "r.yaml", tiny("llama"), rows_file),
+        os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+    )
+    done = jobs.safetune(
+        "train", recipe, "output=my run ${train.lr}", "--hostfile", "hosts", cwd=tmp_path, env=env
+    )
+    assert "on 2 CPU ranks" in done.stderr
+    assert_plain_losses(tmp_path / "my run 0.01", tiny)
+
+
 def test_the_python_verb_with_each_tracker_in_its_offline_mode(tmp_path, tiny, rows_file, monkeypatch):
     import mlflow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -80,8 +99,11 @@ def test_the_python_verb_with_each_tracker_in_its_offline_mode(tmp_path, tiny, r
     }.items():
         monkeypatch.setenv(name, value)
     recipe = jobs.write_recipe(tmp_path / "r.yaml", tiny("llama"), rows_file)
+    (tmp_path / "r").mkdir()
+    (tmp_path / "r/recipe.yaml").write_text("# mine")
     run = safetune.train(recipe, ["trackers=[tensorboard, wandb, mlflow]"], num_gpus=1, cpu=True)
     assert_plain_losses(run, tiny)
+    assert (run / "recipe.original.yaml").read_text() == "# mine"
     losses = pytest.approx([line["loss"] for line in jobs.metrics(run)])
     assert [
         event.value for event in EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")

@@ -70,6 +70,18 @@ CASES = {
         f"tiled {family}": Case(3, family, {"memory": {"tile_tokens": 7}})
         for family in ("llama", "gpt2", "gemma2")
     },
+    # One rank tiles and the other does not, and each bucket of gradients holds a tensor or two.
+    **{
+        f"unlike ranks at stage {stage}": Case(
+            2,
+            recipe={
+                "train": {"global_batch": 1},
+                "memory": {"tile_tokens": 7},
+                "zero": {"stage": stage, "config": {"zero_optimization": {"reduce_bucket_size": 500}}},
+            },
+        )
+        for stage in (2, 3)
+    },
     "offloaded activations": Case(2, recipe={"memory": {"offload_activations": True}}),
     "offloaded weights": Case(3, recipe={"zero": {"offload_params": True}}),
     "offloaded optimizer": Case(2, recipe={"zero": {"offload_optimizer": True}}),

@@ -5,7 +5,6 @@ import math
 
 import jobs
 import numpy as np
-import peft
 import plain
 import pytest
 import torch
@@ -16,6 +15,7 @@ from PIL import Image
 import safetune
 from safetune.recipe.files import SHIPPED, shipped_recipes
 from safetune.recipe.load import load_recipe
+from safetune.training.card import loading_code
 
 TARGETS = load_recipe("vit_gpt2_lora").adapter.targets
 ROUND = {"clients": 2, "rounds": 1, "local_steps": 3, "split": "column", "column": "site"}
@@ -155,14 +155,12 @@ def test_the_captioner_learns_and_answers_as_in_plain_peft(ran, tiny):
 
 
 @pytest.mark.parametrize("name", ["captioner", "pair"])
-def test_a_captioner_merges(ran, tiny, tmp_path, name):
-    kind = hf.VisionEncoderDecoderModel
-    base = (
-        kind.from_encoder_decoder_pretrained(tiny("vit"), tiny("gpt2"))
-        if name == "pair"
-        else kind.from_pretrained(tiny(name))
+def test_a_captioner_merges(ran, tmp_path, name):
+    kind, scope = hf.VisionEncoderDecoderModel, {}
+    exec(
+        loading_code(load_recipe(ran[0] / name / "recipe.yaml"), str(ran[0] / name / "adapter"), True), scope
     )
-    loaded = peft.PeftModel.from_pretrained(base, ran[0] / name / "adapter").eval()
+    loaded = scope["model"].eval()
     merged = kind.from_pretrained(safetune.merge(ran[0] / name, tmp_path / "merged")).eval()
     assert caption_loss(merged, caption_rows()[2])[0].item() == pytest.approx(
         caption_loss(loaded, caption_rows()[2])[0].item(), rel=1e-4

@@ -1,5 +1,6 @@
 """Joining the other ranks, and talking to them."""
 
+import atexit
 import json
 import os
 import sys
@@ -90,6 +91,8 @@ def join(timeout: float, store: dist.Store | None = None) -> Ranks:
             timeout=wait,
             device_id=device if cuda else None,
         )
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    dist.distributed_c10d.default_pg_nccl_timeout = wait  # for the groups that DeepSpeed makes
     os.environ.setdefault("LOCAL_RANK", "0")
     size = dist.get_world_size()
     # Downloads and tokenizing happen between two messages, and may take hours.

@@ -11,6 +11,7 @@ from safetune.jobs.rank import run_as_rank
 
 signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback while libraries load
 die_with_parent()
+sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for an ASCII locale
 result = run_as_rank(json.loads(Path(sys.argv[1]).read_text()))
 if os.environ["RANK"] == "0":
     leave_outcome({"result": result})

@@ -1,7 +1,5 @@
 """A rank's life, under any launcher: join the others, do the work, and end them all if it fails."""
 
-import atexit
-import os
 import traceback
 from itertools import count
 from typing import Any
@@ -19,7 +17,7 @@ def run_as_rank(request: dict[str, Any]) -> Any:
     quieten()
     import torch.distributed as dist
 
-    from safetune.cluster.ranks import join, open_store, store_file
+    from safetune.cluster.ranks import join, open_store
     from safetune.cluster.watchdog import Watchdog
 
     recipe = Recipe.model_validate(request["recipe"])
@@ -47,6 +45,4 @@ def run_as_rank(request: dict[str, Any]) -> Any:
         finally:
             watchdog.fail(f"Rank {watchdog.rank} failed.\n{cause}", 1)
     watchdog.close()
-    if (path := store_file()) and os.environ["RANK"] == "0":
-        atexit.register(path.unlink, missing_ok=True)
     return result

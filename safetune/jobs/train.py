@@ -1,5 +1,6 @@
 """`safetune train` on one rank: check, plan, load, resume, loop, save, report."""
 
+import math
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -144,6 +145,7 @@ def _carry_out(start: Start, ranks: Ranks, watchdog: Watchdog, run: Run, fresh: 
             else "There was nothing to save yet."
         )
         raise SafetuneError.of(f"Stopped by {signal.Signals(number).name}. {kept}", 128 + number)
+    watchdog.timeout = math.inf  # an upload makes no collective
     if ranks.first:
         publish(recipe, run.result(recipe))
         run.write("finished.json", {"step": position.step, "total": start.total})

@@ -29,8 +29,12 @@ def start_gradients_at(blocks: Sequence[nn.Module]) -> None:
             return args[0] + args[0].new_zeros((), requires_grad=True), *args[1:]
         return None
 
-    for block in blocks:
+    for block in filter(_learns, blocks):
         block.register_forward_pre_hook(hook)
+
+
+def _learns(block: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in block.parameters())
 
 
 def checkpoint_blocks(blocks: Sequence[nn.Module], slots: Sequence[HostSlot]) -> None:
@@ -61,6 +65,8 @@ def _forward(block: nn.Module, forward: Any, replay: Replay, keep: Any, *args: A
         with keep_for_backward(block):
             return replay(call)
 
+    if not tensors and not _learns(block):  # nothing before it learns either, as in a frozen encoder
+        return forward(*args, **kwargs)
     if not tensors:
         raise UserError(f"{type(block).__name__} takes no input by position. Set memory.checkpointing=false.")
     # Reentrant, because then each weight is gathered twice for a micro-batch and not three times.

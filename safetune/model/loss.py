@@ -95,7 +95,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(ctx: Any, losses_of: Any, positions: Any, size: int, learning: bool, *inputs: Any) -> Any:
         hidden, *trained = inputs
         total = torch.zeros((), device=hidden.device)
-        grads = [torch.zeros_like(tensor) for tensor in inputs] if learning else []
+        grads = [tensor.new_zeros(tensor.shape) for tensor in inputs] if learning else []
         for start in range(0, len(positions), size):
             span = slice(start, start + size)
             rows = hidden.detach()[positions[span]].requires_grad_(learning)
@@ -114,7 +114,9 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return None, None, None, None, *(grad.mul_(scale) for grad in grads)
+        for piece in (piece for grad in grads for piece in grad.view(-1).split(CHUNK_LOGITS)):
+            piece.copy_(piece.float() * scale)  # CUDA's mul_ would first round the scale to 16 bits
+        return None, None, None, None, *grads
 
 
 def probe_head(model: nn.Module, head: nn.Module, inputs: Mapping[str, Any]) -> tuple[Transform | None, bool]:

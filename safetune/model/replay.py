@@ -11,19 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-# Their backward reads the value of no input.
-_PASS_THROUGH = [
-    "AddBackward0",
-    "ViewBackward0",
-    "UnsafeViewBackward0",
-    "ReshapeAliasBackward0",
-    "ToCopyBackward0",
-    "CloneBackward0",
-    "ExpandBackward0",
-    "NativeDropoutBackward0",
-    "PreBackwardFunctionForModuleBackward",
-    "PostBackwardFunctionModuleBackward",
-]
+# Their backward reads the value of no input. Nor does CUDA's dropout, but its mask depends on its input's
+# layout, which a skipped layer changes.
+_PASS_THROUGH = (  # noqa: SIM905
+    "AddBackward0 ViewBackward0 UnsafeViewBackward0 ReshapeAliasBackward0 ToCopyBackward0 CloneBackward0 "
+    "ExpandBackward0 PreBackwardFunctionForModuleBackward PostBackwardFunctionModuleBackward"
+).split()
 
 
 def is_skipped(layer: nn.Module) -> bool:

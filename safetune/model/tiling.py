@@ -46,10 +46,12 @@ def _is_position_wise(module: nn.Module) -> bool:
 def _forward(
     module: nn.Module, forward: Any, tile_size: Any, replay: Replay, x: torch.Tensor
 ) -> torch.Tensor:
-    count = x.shape[:-1].numel()
-    if count <= (size := tile_size(count)):
+    count, trained = x.shape[:-1].numel(), [p for p in module.parameters() if p.requires_grad]
+    size = tile_size(count)
+    # ZeRO reduces gradients in the order that they arrive, so a rank with one tile must take the same
+    # path as a rank with several.
+    if count <= size and not (trained and module.training):
         return forward(x)
-    trained = [p for p in module.parameters() if p.requires_grad]
     return _Tiled.apply(module, forward, size, replay, x, *trained)
 
 

@@ -112,7 +112,7 @@ def read_recipe_file(path: Path) -> dict[str, Any]:
     return values
 
 
-def to_yaml(values: dict[str, Any]) -> str:
+def to_yaml(values: dict[str, Any], ascii_only: bool = False) -> str:
     """Text that reads back as these very values: nothing in it interpolates."""
 
     def escape(value: Any) -> Any:
@@ -122,4 +122,4 @@ def to_yaml(values: dict[str, Any]) -> str:
             return [escape(item) for item in value]
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
-    return yaml.dump(escape(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+    return yaml.dump(escape(values), Dumper=_Dumper, sort_keys=False, allow_unicode=not ascii_only, width=110)

@@ -17,19 +17,23 @@ def loading_code(recipe: Recipe, folder: str, images: bool) -> str:
     imports, options = [kind, "AutoTokenizer"], [repr(model.path)]
     if recipe.adapter.method == "none":
         return f"from transformers import {kind}\nmodel = {kind}.from_pretrained({folder!r})"
-    options += [f"revision={model.revision!r}"] if model.revision and not model.encoder else []
+    options += [f"revision={model.revision!r}"] if model.revision else []
     options += ["trust_remote_code=True"] * model.trust_remote_code
     options += [f"{key}={value!r}" for key, value in model.config.items()]
     if model.quantize != "none":
         imports.append("BitsAndBytesConfig")
         bits = f"bnb_4bit_quant_type={model.quantize!r}, bnb_4bit_use_double_quant={model.double_quant}"
         options.append(f"quantization_config=BitsAndBytesConfig(load_in_4bit=True, {bits})")
-    load = f"from_encoder_decoder_pretrained({model.encoder!r}, " if model.encoder else "from_pretrained("
+    base = f"{kind}.from_pretrained({', '.join(options)})"
+    if model.encoder:
+        imports += ["AutoModel", "AutoModelForCausalLM"]
+        decoder = f"AutoModelForCausalLM.from_pretrained({', '.join(options)}, add_cross_attention=True)"
+        base = f"{kind}(encoder=AutoModel.from_pretrained({model.encoder!r}), decoder={decoder})"
     lines = [
         "from peft import PeftModel",
         f"from transformers import {', '.join(imports)}",
         f"tokenizer = AutoTokenizer.from_pretrained({folder!r})",
-        f"base = {kind}.{load}{', '.join(options)})",
+        f"base = {base}",
         *["base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))"]
         * bool(model.new_tokens),
         f"model = PeftModel.from_pretrained(base, {folder!r})",

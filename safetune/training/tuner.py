@@ -27,7 +27,7 @@ from safetune.recipe.schema import Recipe
 from safetune.training.export import export
 from safetune.workloads.text import Workload, padded, supervised_tokens
 from safetune.zero import internals
-from safetune.zero.engine import update
+from safetune.zero.engine import backward, update
 
 Row = Example | Mapping[str, Any]
 
@@ -131,9 +131,9 @@ class Tuner:
             for start in range(0, len(rows), size):
                 examples = [_as_example(rows[i]) for i in range(start, min(start + size, len(rows)))]
                 tokens += sum(map(supervised_tokens, examples))
-                for hand in self._my_hands(examples):
-                    total += self._loss(hand, token_loss)
-        dist.all_reduce(total)
+                part = torch.stack([self._loss(hand, token_loss) for hand in self._my_hands(examples)]).sum()
+                dist.all_reduce(part)  # each time, since the watchdog takes collectives for progress
+                total += part
         return float(total) / max(tokens, 1), tokens
 
     def generate(self, ids: list[int], max_new_tokens: int = 64, image: Any = None) -> list[int]:
@@ -212,7 +212,7 @@ class Tuner:
         loss = self._loss(hand, token_loss)
         self.meter.enter("backward")
         # The second term makes the gradient of an infinite loss NaN, which makes all ranks skip the step.
-        self.engine.backward(loss * (weight + 0 * loss.detach()), scale_wrt_gas=False)
+        backward(self.engine, loss * (weight + 0 * loss.detach()))
         return loss.detach()
 
     def _loss(self, hand: list[Example], token_loss: TokenLoss) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from safetune.recipe.schema import Recipe
+from safetune.zero.internals import loss_scaler
 
 
 class Root(nn.Module):
@@ -43,6 +44,12 @@ def start_engine(recipe: Recipe, model: nn.Module, config: dict[str, Any], devic
     return engine
 
 
+def backward(engine: Any, loss: torch.Tensor) -> None:
+    if engine.zero_optimization_stage() == 0:  # where DeepSpeed unscales fp16's gradients but scales no loss
+        loss = loss * loss_scaler(engine).get("cur_scale", 1.0)
+    engine.backward(loss, scale_wrt_gas=False)
+
+
 def update(engine: Any, lr: float) -> float | None:
     """Clip and step. Returns the gradient's norm before clipping, or None if it was not finite."""
     for group in engine.basic_optimizer.param_groups:
@@ -56,6 +63,6 @@ def update(engine: Any, lr: float) -> float | None:
             return None
         engine.step()
         return norm
-    scale = engine.optimizer.loss_scale_config.cur_scale if engine.zero_optimization_stage() == 0 else 1.0
+    scale = loss_scaler(engine).get("cur_scale", 1.0) if engine.zero_optimization_stage() == 0 else 1.0
     engine.step()
     return float(engine.get_global_grad_norm()) / scale if engine.was_step_applied() else None

@@ -1,5 +1,6 @@
 """Every use of DeepSpeed's private parts. tests/test_internals.py fails when an upgrade moves one."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,8 @@ _REPLAY, _RESIDENT = -1, -2
 
 def start_deepspeed() -> None:
     """Hand DeepSpeed the process group that torch has joined."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # else it compiles at start-up
+    # Else it runs a compiler to see which ops it could build, and on a CPU builds one.
+    deepspeed.ops.__compatible_ops__ = defaultdict(bool)
     deepspeed.init_distributed(dist.get_backend())
     if dist.get_backend() == "gloo":
         replace_all_gather(_gather_by_broadcasts)
