@@ -23,9 +23,7 @@ tokenizer = hf.AutoTokenizer.from_pretrained(MODEL)
 
 
 def loss_on(model: torch.nn.Module, rows: list[dict]) -> torch.Tensor:
-    pairs = [
-        (tokenizer.encode(row["mr"]), [*tokenizer.encode(row["ref"]), tokenizer.eos_token_id]) for row in rows
-    ]
+    pairs = [(tokenizer.encode(row["mr"]), [*tokenizer.encode(row["ref"]), tokenizer.eos_token_id]) for row in rows]
     width = max(len(prompt + answer) for prompt, answer in pairs)
     ids = [(prompt + answer + [0] * width)[:width] for prompt, answer in pairs]
     labels = [([-100] * len(prompt) + answer + [-100] * width)[:width] for prompt, answer in pairs]
@@ -56,9 +54,7 @@ def main(source: Path, folder: Path) -> None:
 
     report("untuned", model := hf.AutoModelForCausalLM.from_pretrained(MODEL))
     torch.manual_seed(0)
-    model = peft.get_peft_model(
-        model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    ).train()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-4, weight_decay=0)
     order = draw.sample(seen, 320)
     for start in range(0, 320, 8):
@@ -84,9 +80,7 @@ def main(source: Path, folder: Path) -> None:
         subprocess.run([*command, f"output={name}"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         report(
             name,
-            peft.PeftModel.from_pretrained(
-                hf.AutoModelForCausalLM.from_pretrained(MODEL), folder / name / "adapter"
-            ),
+            peft.PeftModel.from_pretrained(hf.AutoModelForCausalLM.from_pretrained(MODEL), folder / name / "adapter"),
         )
 
 

@@ -26,9 +26,7 @@ def steps_in(run: Path) -> list[int]:
 
 def main(kills: int, ranks: int, folder: Path) -> None:
     total, draw, run = 6 * kills, random.Random(0), folder / "killed"
-    settings = (
-        f"train.steps={total} train.save_every=1 train.warmup_steps=5 data.shuffle=true adapter.dropout=0.1"
-    )
+    settings = f"train.steps={total} train.save_every=1 train.warmup_steps=5 data.shuffle=true adapter.dropout=0.1"
     command = [
         sys.executable,
         "-m",
@@ -59,9 +57,7 @@ def main(kills: int, ranks: int, folder: Path) -> None:
         steps = steps_in(run)
         assert steps == list(range(1, len(steps) + 1)) and len(steps) < total
     subprocess.run([*command, f"output={run}"], check=True, stdout=subprocess.DEVNULL)
-    adapters = {
-        (folder / name / "adapter/adapter_model.safetensors").read_bytes() for name in ("killed", "unbroken")
-    }
+    adapters = {(folder / name / "adapter/adapter_model.safetensors").read_bytes() for name in ("killed", "unbroken")}
     assert len(adapters) == 1 and steps_in(run) == list(range(1, total + 1))
     print(f"{kills} kills, {inside} inside a save: the same adapter, and each of {total} steps once.")
 

@@ -41,9 +41,7 @@ STEPS = 3
 
 def write_blank_checkpoint(recipe: Recipe, folder: Path) -> None:
     """Zeros in sparse files of a block each, which take no disk."""
-    config = hf.AutoConfig.for_model(
-        **{key: value for key, value in recipe.model.shape.items() if key != "of"}
-    )
+    config = hf.AutoConfig.for_model(**{key: value for key, value in recipe.model.shape.items() if key != "of"})
     config.save_pretrained(folder)
     with torch.device("meta"):
         tensors = hf.AutoModelForCausalLM.from_config(config).state_dict()
@@ -62,12 +60,7 @@ def train(recipe: Recipe, tuned: bool, folder: Path, meter: Meter, traffic: dict
     zero |= dict.fromkeys(
         ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"
     )
-    batches = [
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    ]
+    batches = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     arguments = trl.SFTConfig(
         output_dir=str(folder / "out"),
@@ -116,11 +109,7 @@ def train(recipe: Recipe, tuned: bool, folder: Path, meter: Meter, traffic: dict
 
 
 def main() -> None:
-    recipe, target, device = (
-        Recipe.model_validate(request["recipe"]),
-        Target(**request["target"]),
-        current_device(),
-    )
+    recipe, target, device = (Recipe.model_validate(request["recipe"]), Target(**request["target"]), current_device())
     set_up(device)
     with tempfile.TemporaryDirectory() as scratch:
         write_blank_checkpoint(recipe, Path(scratch))

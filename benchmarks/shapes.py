@@ -25,11 +25,7 @@ CAPTIONS = [(colour, shape) for colour in ("red", "green", "blue") for shape in 
 def drawn(folder: Path, index: int) -> dict:
     draw, (colour, shape) = random.Random(index), CAPTIONS[index % len(CAPTIONS)]
     size = draw.randint(90, 150)
-    left, top, image = (
-        draw.randint(5, 219 - size),
-        draw.randint(5, 219 - size),
-        Image.new("RGB", (224, 224), "white"),
-    )
+    left, top, image = (draw.randint(5, 219 - size), draw.randint(5, 219 - size), Image.new("RGB", (224, 224), "white"))
     pen = ImageDraw.Draw(image)
     (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, left + size, top + size), colour)
     image.save(folder / f"{index}.png")
@@ -42,14 +38,9 @@ def main(folder: Path) -> None:
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:240]))
     (folder / "shapes.yaml").write_text(json.dumps(RECIPE | {"output": str(folder / "run")}))
     run = safetune.train(folder / "shapes.yaml", num_gpus=2)
-    print(
-        f"generate: {safetune.generate(run, image=folder / rows[-1]['image'])!r} for a {rows[-1]['completion']}"
-    )
+    print(f"generate: {safetune.generate(run, image=folder / rows[-1]['image'])!r} for a {rows[-1]['completion']}")
     merged = safetune.merge(run, folder / "merged")
-    model, tokenizer = (
-        hf.VisionEncoderDecoderModel.from_pretrained(merged),
-        hf.AutoTokenizer.from_pretrained(merged),
-    )
+    model, tokenizer = (hf.VisionEncoderDecoderModel.from_pretrained(merged), hf.AutoTokenizer.from_pretrained(merged))
     pixels = hf.ViTImageProcessor.from_pretrained(merged)(
         [Image.open(folder / row["image"]) for row in rows[240:]], return_tensors="pt"
     )

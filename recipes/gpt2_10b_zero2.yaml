@@ -1,5 +1,5 @@
 # A 10B GPT-2 from seeded weights on 16 nodes, set by a DeepSpeed JSON.
-hardware: {gpu: a100-40, num_gpus: 128}
+hardware: {gpu: a100-80, num_gpus: 128}
 model:
   path: openai-community/gpt2
   pretrained: false

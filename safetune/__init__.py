@@ -5,19 +5,7 @@ from typing import TYPE_CHECKING, Any
 from safetune.errors import SafetuneError, UserError
 
 if TYPE_CHECKING:
-    from safetune.api import (
-        baseline,
-        evaluate,
-        generate,
-        merge,
-        plan,
-        prepare,
-        preview,
-        rehearse,
-        report,
-        show,
-        train,
-    )
+    from safetune.api import baseline, evaluate, generate, merge, plan, prepare, preview, rehearse, report, show, train
 
 __all__ = [
     "SafetuneError",

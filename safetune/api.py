@@ -38,9 +38,7 @@ def train(
     loaded = load_recipe(recipe, overrides)
     if hostfile:
         _on_several_nodes(
-            hostfile,
-            num_gpus,
-            [str(find_recipe(str(recipe))), *overrides, *["--fresh"] * fresh, *["--cpu"] * cpu],
+            hostfile, num_gpus, [str(find_recipe(str(recipe))), *overrides, *["--fresh"] * fresh, *["--cpu"] * cpu]
         )
     else:
         _launch("train", loaded, num_gpus, cpu, fresh=fresh)
@@ -73,9 +71,7 @@ def rehearse(recipe: Name, overrides: Sequence[str] = (), num_gpus: int | None =
         run = Run(run.folder / "rehearsal")
     with run.lock():
         record = in_child("rehearse", within_budget(loaded, target), target)
-        (run.folder / "metrics.jsonl").write_text(
-            "".join(json.dumps(line) + "\n" for line in record.pop("metrics"))
-        )
+        (run.folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in record.pop("metrics")))
         run.write("memory.json", record)
     return record | {"folder": str(run.folder)}
 
@@ -84,14 +80,10 @@ def baseline(names: Sequence[str] = (), update: bool = False) -> bool:
     """Measure recipes again and print the difference from their stored figures. True if all hold."""
     from safetune.sizing.baselines import check_baselines
 
-    return check_baselines(
-        names, update, lambda recipe: _launch("measure", recipe, recipe.hardware.num_gpus, False)
-    )
+    return check_baselines(names, update, lambda recipe: _launch("measure", recipe, recipe.hardware.num_gpus, False))
 
 
-def preview(
-    recipe: Name, overrides: Sequence[str] = (), rows: int | None = None, as_json: bool = False
-) -> None:
+def preview(recipe: Name, overrides: Sequence[str] = (), rows: int | None = None, as_json: bool = False) -> None:
     """Print rows as the model sees them."""
     loaded = load_recipe(recipe, overrides)
     from safetune.cluster.device import CPU
@@ -151,31 +143,19 @@ def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
 
 def show(recipe: Name, overrides: Sequence[str] = ()) -> str:
     """The recipe with every key resolved, as YAML."""
-    return to_yaml(
-        load_recipe(recipe, overrides).model_dump(), "utf" not in (sys.stdout.encoding or "utf").lower()
-    )
+    return to_yaml(load_recipe(recipe, overrides).model_dump(), "utf" not in (sys.stdout.encoding or "utf").lower())
 
 
 def _launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: Any) -> Any:
-    count, cpu = choose_ranks(
-        recipe.hardware.gpu if verb == "train" else None, recipe.hardware.num_gpus, num_gpus, cpu
-    )
+    count, cpu = choose_ranks(recipe.hardware.gpu if verb == "train" else None, recipe.hardware.num_gpus, num_gpus, cpu)
     request = {"verb": verb, "recipe": recipe.model_dump(), "cpu": cpu, "options": options}
     return run_as_rank(request) if under_a_launcher() else run_children("safetune.jobs", request, count, {})
 
 
 def _on_several_nodes(hostfile: Name, num_gpus: int | None, arguments: list[str]) -> None:
     if not Path(hostfile).is_file():
-        raise UserError(
-            f"--hostfile: there is no file {hostfile}. It has a line `HOST slots=GPUS` for each node."
-        )
-    launcher = [
-        sys.executable,
-        "-m",
-        "deepspeed.launcher.runner",
-        f"--hostfile={hostfile}",
-        "--no_local_rank",
-    ]
+        raise UserError(f"--hostfile: there is no file {hostfile}. It has a line `HOST slots=GPUS` for each node.")
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", f"--hostfile={hostfile}", "--no_local_rank"]
     launcher += [f"--num_gpus={num_gpus}"] * bool(num_gpus)
     # As one plain word: DeepSpeed hands the arguments to each node's shell without quoting them.
     packed = base64.urlsafe_b64encode(json.dumps(arguments).encode()).decode()

@@ -23,15 +23,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A file, or a name from `safetune ls`.")]
-RunName = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's folder, its best/, or one of its checkpoints.")
-]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[key=value ...]", help="Such as train.lr=1e-4.")
-]
-Count = Annotated[
-    int | None, typer.Option("--num_gpus", "--num-gpus", min=1, help="Ranks: GPUs, or CPU processes.")
-]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, its best/, or one of its checkpoints.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Such as train.lr=1e-4.")]
+Count = Annotated[int | None, typer.Option("--num_gpus", "--num-gpus", min=1, help="Ranks: GPUs, or CPU processes.")]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU although a GPU is named or present.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -105,9 +99,7 @@ def baseline(
 def preview(
     recipe: RecipeName,
     overrides: Overrides = None,
-    rows: Annotated[
-        int | None, typer.Option(min=1, help="How many. By default 3, or with --json all.")
-    ] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="How many. By default 3, or with --json all.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show rows as the model sees them."""
@@ -142,8 +134,7 @@ def merge(
     run: RunName,
     folder: Annotated[str, typer.Argument(help="A new folder.")],
     dequantized: Annotated[
-        bool,
-        typer.Option("--dequantized", help="After QLoRA, merge into the weights as 4 bits rounded them."),
+        bool, typer.Option("--dequantized", help="After QLoRA, merge into the weights as 4 bits rounded them.")
     ] = False,
 ) -> None:
     """Write base plus adapter as a plain transformers model."""
@@ -210,14 +201,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 def train_from_launcher() -> None:
     arguments = [word for word in sys.argv[1:] if not word.startswith(("--local_rank=", "--local-rank="))]
-    values = {
-        index + 1
-        for index, word in enumerate(arguments)
-        if word in ("--num_gpus", "--num-gpus", "--hostfile")
-    }
-    if not any(
-        "=" not in word and word[:1] != "-" and index not in values for index, word in enumerate(arguments)
-    ):
+    values = {index + 1 for index, word in enumerate(arguments) if word in ("--num_gpus", "--num-gpus", "--hostfile")}
+    if not any("=" not in word and word[:1] != "-" and index not in values for index, word in enumerate(arguments)):
         arguments.insert(0, DEFAULT_RECIPE)
         if os.environ.get("RANK", "0") == "0":
             print(f"No recipe was given, so this runs {DEFAULT_RECIPE}.", file=sys.stderr)

@@ -109,9 +109,7 @@ def write_safetensors(path: Path | None, layout: Mapping[str, tuple[Sequence[int
             del tensor
 
 
-def write_model_files(
-    folder: Path | None, layout: Mapping[str, tuple[Sequence[int], Any]], read: Any
-) -> None:
+def write_model_files(folder: Path | None, layout: Mapping[str, tuple[Sequence[int], Any]], read: Any) -> None:
     """The same as a transformers checkpoint: one file, or files of about 5 GB and an index."""
     parts: dict[int, dict] = {}
     total = 0

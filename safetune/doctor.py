@@ -33,15 +33,10 @@ def examine() -> bool:
             findings = list(check())
         except Exception as error:  # a broken library fails in any way it likes
             findings = [
-                Finding(
-                    "FAIL", f"{check.__name__.replace('_', ' ')}: {error}", "Reinstall with `make install`."
-                )
+                Finding("FAIL", f"{check.__name__.replace('_', ' ')}: {error}", "Reinstall with `make install`.")
             ]
         for finding in findings:
-            print(
-                f"{finding.level:<5} {finding.text}" + f"\n      {finding.cure}" * bool(finding.cure),
-                flush=True,
-            )
+            print(f"{finding.level:<5} {finding.text}" + f"\n      {finding.cure}" * bool(finding.cure), flush=True)
             healthy &= finding.level != "FAIL"
     return healthy
 
@@ -58,9 +53,7 @@ def versions() -> Iterator[Finding]:
             yield Finding("ok", f"{wanted.name} {found}")
         else:
             yield Finding(
-                "FAIL",
-                f"{wanted.name} {found or 'is missing'}; tested: {wanted.specifier}",
-                f"pip install '{wanted}'",
+                "FAIL", f"{wanted.name} {found or 'is missing'}; tested: {wanted.specifier}", f"pip install '{wanted}'"
             )
 
 
@@ -70,9 +63,7 @@ def gpus() -> Iterator[Finding]:
     cards = visible_gpus()
     if not cards and not has_nvidia_card():
         yield Finding(
-            "note",
-            "No GPU: training runs on the CPU, in fp32.",
-            "`plan` and `rehearse` size GPU jobs from here.",
+            "note", "No GPU: training runs on the CPU, in fp32.", "`plan` and `rehearse` size GPU jobs from here."
         )
     elif not cards:
         cure = (
@@ -92,18 +83,14 @@ def gpus() -> Iterator[Finding]:
             )
     if len(cards) > 1:
         rows = [
-            line.split()[1 : len(cards) + 1]
-            for line in nvidia_smi("topo", "-m").splitlines()
-            if line.startswith("GPU")
+            line.split()[1 : len(cards) + 1] for line in nvidia_smi("topo", "-m").splitlines() if line.startswith("GPU")
         ]
         links = {link for row in rows for link in row} - {"X"}
         if links and all(link.startswith("NV") for link in links):
             yield Finding("ok", f"The GPUs are joined by NVLink ({', '.join(sorted(links))}).")
         else:
             text = f"The GPUs talk over PCIe ({', '.join(sorted(links)) or 'links unknown'}), so gathers are slow."
-            yield Finding(
-                "note", text, "Raise train.micro_batch, or use zero.stage=2 where `plan` advises it."
-            )
+            yield Finding("note", text, "Raise train.micro_batch, or use zero.stage=2 where `plan` advises it.")
 
 
 def four_bits() -> Iterator[Finding]:
@@ -160,6 +147,4 @@ def training_step() -> Iterator[Finding]:
                 "Run again with NCCL_DEBUG=INFO; try NCCL_P2P_DISABLE=1.",
             )
         else:
-            yield Finding(
-                "ok", f"A training step ran on {ranks} {'GPU' if cards else 'CPU'} rank{'s' * (ranks > 1)}."
-            )
+            yield Finding("ok", f"A training step ran on {ranks} {'GPU' if cards else 'CPU'} rank{'s' * (ranks > 1)}.")

@@ -19,15 +19,7 @@ from safetune.recipe.files import to_yaml
 from safetune.recipe.schema import Recipe
 
 RESULTS = "adapter", "model", "best"
-ENTRIES = (
-    *RESULTS,
-    "checkpoints",
-    "recipe.yaml",
-    "metrics.jsonl",
-    "memory.json",
-    "finished.json",
-    "report.html",
-)
+ENTRIES = (*RESULTS, "checkpoints", "recipe.yaml", "metrics.jsonl", "memory.json", "finished.json", "report.html")
 
 
 @dataclass(frozen=True)
@@ -44,9 +36,7 @@ class Run:
         except Timeout:
             raise UserError(f"Another job is using {self.folder}. End it, or set another output.") from None
         except OSError as error:
-            raise UserError(
-                f"output: {self.folder} cannot be written ({error.strerror}). Set another."
-            ) from None
+            raise UserError(f"output: {self.folder} cannot be written ({error.strerror}). Set another.") from None
         try:
             yield
         finally:
@@ -114,10 +104,6 @@ def open_run(path: str | Path) -> tuple[Run, Path | None]:
     if (given / "recipe.yaml").is_file():
         return Run(given), None
     above = given.parent.parent if given.parent.name == "checkpoints" else given.parent
-    if (
-        given.is_dir()
-        and (above / "recipe.yaml").is_file()
-        and (given.name in RESULTS or above != given.parent)
-    ):
+    if given.is_dir() and (above / "recipe.yaml").is_file() and (given.name in RESULTS or above != given.parent):
         return Run(above), given
     raise UserError(f"{path} is not a run's folder (one with a recipe.yaml), nor one of its checkpoints.")

@@ -14,18 +14,12 @@ def _sizes(rows: dict[str, float]) -> None:
 
 def print_plan(plan: dict[str, Any]) -> None:
     target = Target(**plan["target"])
-    print(
-        f"One rank of {target}, {plan['dtype']}, {plan['micro_batch']} × {plan['length']:,} tokens at once\n"
-    )
+    print(f"One rank of {target}, {plan['dtype']}, {plan['micro_batch']} × {plan['length']:,} tokens at once\n")
     _sizes(plan["parts"])
     print("  " + "-" * 60)
     extra = "allowance: context, NCCL, fragmentation" if target.gpu else "allowance: Python and libraries"
     _sizes(
-        {
-            f"peak, in {plan['phase']}": plan["peak_mib"],
-            extra: plan["allowance_mib"],
-            "available": target.capacity_mib,
-        }
+        {f"peak, in {plan['phase']}": plan["peak_mib"], extra: plan["allowance_mib"], "available": target.capacity_mib}
     )
     room = plan["headroom_mib"]
     print(
@@ -34,10 +28,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         else f"\nIt does not fit, by {-room:,} MiB."
     )
     if plan["chosen"]:
-        print(
-            "Chosen for the budget:",
-            *(f"{key}={str(value).lower()}" for key, value in plan["chosen"].items()),
-        )
+        print("Chosen for the budget:", *(f"{key}={str(value).lower()}" for key, value in plan["chosen"].items()))
     facts = {
         "By phase, MiB": ", ".join(f"{phase} {size:,.0f}" for phase, size in plan["phases"].items()),
         "Largest micro-batch": plan["max_micro_batch"] or "none fits",
@@ -45,7 +36,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         **({"Fewest GPUs": plan["min_gpus"] or "no number is enough"} if target.gpu else {}),
         "Host RAM a node": f"{plan['host_mib_per_node']:,} MiB",
         "A checkpoint": f"{plan['checkpoint_mib']:,.0f} MiB",
-        "Sent by a rank a step": f"{plan['sent_mib_per_step']:,.0f} MiB in {plan['collectives_per_step']:,} collectives",
+        "A rank sends a step": f"{plan['sent_mib_per_step']:,.0f} MiB in {plan['collectives_per_step']:,} collectives",
     }
     print()
     for name, fact in facts.items():

@@ -19,23 +19,14 @@ BIN = Path(sys.executable).parent
 SMALL = {
     "adapter": {"r": 4},
     "data": {"shuffle": False},
-    "train": {
-        "steps": 4,
-        "global_batch": 5,
-        "micro_batch": 2,
-        "lr": 1e-2,
-        "schedule": "constant",
-        "eps": 1e-6,
-    },
+    "train": {"steps": 4, "global_batch": 5, "micro_batch": 2, "lr": 1e-2, "schedule": "constant", "eps": 1e-6},
     "memory": {"preflight": False},
 }
 
 
 def write_recipe(path, model, data, /, **sections):
     """A small job whose output is the recipe's path without its suffix."""
-    values = {name: dict(section) for name, section in SMALL.items()} | {
-        "model": {"path": str(model), "dtype": "fp32"}
-    }
+    values = {name: dict(section) for name, section in SMALL.items()} | {"model": {"path": str(model), "dtype": "fp32"}}
     values["data"]["train"], values["output"] = str(data), str(Path(path).with_suffix(""))
     if sections.get("adapter", {}).get("method", "lora") not in ("lora", "dora"):
         values["adapter"] = {}
@@ -46,9 +37,7 @@ def write_recipe(path, model, data, /, **sections):
 
 
 def safetune(*arguments, code=0, program="safetune", **options):
-    done = subprocess.run(
-        [BIN / program, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
-    )
+    done = subprocess.run([BIN / program, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == code, done.stdout + done.stderr
     return done
 
@@ -102,9 +91,7 @@ def on_ranks(count, folder, calls, gpu=False):
     from safetune.cluster.launch import run_children
 
     listed = {name: [f"{call[0].__module__}:{call[0].__name__}", *call[1:]] for name, call in calls.items()}
-    env = {"PYTHONPATH": str(ROOT / "tests")} | (
-        {} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    )
+    env = {"PYTHONPATH": str(ROOT / "tests")} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"})
     run_children("jobs", {"calls": listed, "folder": str(folder)}, count, env)
     ranks = [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(count)]
     return {name: [rank[name] for rank in ranks] for name in calls}
@@ -151,14 +138,7 @@ def generate(run, prompt, image=None):
 
     recipe, checkpoint, result = _trained(run, ())
     return _here(
-        generate,
-        recipe,
-        (),
-        checkpoint=checkpoint,
-        tokenizer=result,
-        prompt=prompt,
-        image=image,
-        max_new_tokens=8,
+        generate, recipe, (), checkpoint=checkpoint, tokenizer=result, prompt=prompt, image=image, max_new_tokens=8
     )
 
 

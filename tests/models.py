@@ -31,14 +31,10 @@ CONFIGS = {
     "mistral": lambda: hf.MistralConfig(**LLAMA, sliding_window=7),
     "mixtral": lambda: hf.MixtralConfig(**LLAMA | {"intermediate_size": 68}, num_local_experts=3),
     "granite": lambda: hf.GraniteConfig(**LLAMA, logits_scaling=3.0, residual_multiplier=0.5),
-    "neox": lambda: hf.GPTNeoXConfig(
-        **LLAMA, rope_parameters={"partial_rotary_factor": 0.4, "rope_type": "default"}
-    ),
+    "neox": lambda: hf.GPTNeoXConfig(**LLAMA, rope_parameters={"partial_rotary_factor": 0.4, "rope_type": "default"}),
     "bloom": lambda: hf.BloomConfig(**TOKENS, hidden_size=40, n_layer=2, n_head=4),
     "opt": lambda: hf.OPTConfig(**LLAMA, ffn_dim=67, word_embed_proj_dim=40, dropout=0.0),
-    "deep": lambda: hf.LlamaConfig(
-        **LLAMA | {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6}
-    ),
+    "deep": lambda: hf.LlamaConfig(**LLAMA | {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6}),
 }
 
 
@@ -46,9 +42,7 @@ def byte_tokenizer():
     symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return hf.PreTrainedTokenizerFast(
-        tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
-    )
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
 
 
 def write_model(family, folder, **options):
@@ -56,16 +50,12 @@ def write_model(family, folder, **options):
     if family == "vit":
         model = hf.ViTModel(hf.ViTConfig(**VIT))
     elif family == "captioner":
-        config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
-            hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2)
-        )
+        config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2))
         config.decoder_start_token_id, config.pad_token_id = 1, 2
         model = hf.VisionEncoderDecoderModel(config)
     else:
         model = hf.AutoModelForCausalLM.from_config(CONFIGS[family]())
-    for (
-        parameter
-    ) in model.parameters():  # biases and norms start constant, which would hide a misplaced slice
+    for parameter in model.parameters():  # biases and norms start constant, which would hide a misplaced slice
         if parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, **options)

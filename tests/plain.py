@@ -11,9 +11,7 @@ def base_model(folder, quantize=None, double=True):
     model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | hf.Conv1D)]
     if quantize:
-        round_to_four_bits(
-            [layer for layer in layers if layer is not model.get_output_embeddings()], quantize, double
-        )
+        round_to_four_bits([layer for layer in layers if layer is not model.get_output_embeddings()], quantize, double)
     return model
 
 
@@ -47,9 +45,7 @@ def mean_loss(model, rows):
     return float(sum(loss for loss, _ in pairs) / sum(count for _, count in pairs))
 
 
-def train(
-    model, batches, lr=1e-2, clip=1.0, schedule="constant", warmup=0, decay=0.0, b_ratio=1, loss=summed_loss
-):
+def train(model, batches, lr=1e-2, clip=1.0, schedule="constant", warmup=0, decay=0.0, b_ratio=1, loss=summed_loss):
     """Returns each step's loss and gradient norm."""
     named = [(name, p) for name, p in model.train().named_parameters() if p.requires_grad]
     groups = [{"params": [p], "lr": lr * (b_ratio if "lora_B" in name else 1)} for name, p in named]
@@ -85,7 +81,4 @@ def adapter_in(folder):
 
 
 def adapter_of(model):
-    return {
-        name: t.detach()
-        for name, t in peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()
-    }
+    return {name: t.detach() for name, t in peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()}

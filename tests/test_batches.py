@@ -24,9 +24,7 @@ def test_dealing_gives_each_row_once_in_the_fewest_turns():
 
 def test_each_epoch_has_every_row_in_a_new_order():
     recipe = load_recipe("quickstart", ["train.global_batch=4"])
-    first, second = (
-        [i for step in steps for i in global_batch(recipe, 10, step)] for steps in ((1, 2, 3), (4, 5, 6))
-    )
+    first, second = ([i for step in steps for i in global_batch(recipe, 10, step)] for steps in ((1, 2, 3), (4, 5, 6)))
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
     in_order = recipe.changed({"data.shuffle": False})
     assert [global_batch(in_order, 10, step) for step in (2, 3, 4)] == [[4, 5, 6, 7], [8, 9], [0, 1, 2, 3]]
@@ -44,9 +42,7 @@ def test_clients_share_out_every_row():
     assert [len(rows) for rows in shares()] == [200] * 3
     assert [set(groups[rows]) for rows in shares(split="column", column="c")] == [{0, 3}, {1, 4}, {2, 5}]
     skewed, even = (shares(split="dirichlet", column="c", concentration=c, per_round=1) for c in (0.01, 100))
-    largest = [
-        np.array([np.bincount(groups[rows], minlength=6) for rows in s]).max(0).sum() for s in (skewed, even)
-    ]
+    largest = [np.array([np.bincount(groups[rows], minlength=6) for rows in s]).max(0).sum() for s in (skewed, even)]
     assert largest[0] > 550 and largest[1] < 280
     with pytest.raises(UserError, match="only 6 of 7 clients"):
         shares(split="column", column="c", clients=7)

@@ -37,9 +37,7 @@ def new_tokenizer(sentencepiece=False):
     backend.add_special_tokens(VOCABULARY[:3])
     if sentencepiece:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>"
-    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>")
 
 
 def recipe_for(new_tokens=(), seed=0, **data):
@@ -63,9 +61,7 @@ def writes(monkeypatch):
 
 def write(name, content):
     with open(name, "w") as file:
-        file.write(
-            content if isinstance(content, str) else "".join(json.dumps(row) + "\n" for row in content)
-        )
+        file.write(content if isinstance(content, str) else "".join(json.dumps(row) + "\n" for row in content))
     return name
 
 
@@ -155,17 +151,12 @@ def test_an_end_token_that_swallows_white_space_is_supervised():
     tokenizer = new_tokenizer()
     tokenizer.add_tokens([AddedToken("<|stop|>", rstrip=True, special=True)], special_tokens=True)
     tokenizer.chat_template = TEMPLATES["plain"].replace("</s>", "<|stop|>")
-    assert answers(load([chat("a", "b", "c", "d")], tokenizer).train[0], tokenizer) == [
-        "b<|stop|>",
-        "d<|stop|>",
-    ]
+    assert answers(load([chat("a", "b", "c", "d")], tokenizer).train[0], tokenizer) == ["b<|stop|>", "d<|stop|>"]
 
 
 def test_a_template_with_no_end_token_gets_one():
     tokenizer = new_tokenizer()
-    data = load(
-        [chat("a", "b")], tokenizer, template=write("a.jinja", TEMPLATES["plain"].replace("</s>", ""))
-    )
+    data = load([chat("a", "b")], tokenizer, template=write("a.jinja", TEMPLATES["plain"].replace("</s>", "")))
     assert answers(data.train[0], tokenizer) == ["b</s>"]
 
 
@@ -290,8 +281,7 @@ def test_held_out_rows_are_seeded_and_grouped():
     rows = [pair("q", str(at), user=at % 20) for at in range(100)]
     data = load(rows, eval=0.1, test=0.2, group_by="user", label_column="user")
     users = [
-        {(int(origin.split()[-1]) - 1) % 20 for origin in origins(part)}
-        for part in (data.train, data.eval, data.test)
+        {(int(origin.split()[-1]) - 1) % 20 for origin in origins(part)} for part in (data.train, data.eval, data.test)
     ]
     assert [len(part) for part in users] == [14, 2, 4] and len(set.union(*users)) == 20
     assert data.train.groups.tolist() == list(range(14)) * 5
@@ -333,9 +323,7 @@ def test_the_cache_follows_content_template_and_tokenizer(writes):
     options = {"bad_rows": "skip", "template": write("a.jinja", TEMPLATES["plain"])}
     first, second = load(rows, **options), load(rows, **options)
     assert len(writes) == 1 and (first.notes, first.fingerprint) == (second.notes, second.fingerprint)
-    assert (
-        load(train=write("moved.csv", "prompt,completion\na,b"), **options).fingerprint == first.fingerprint
-    )
+    assert load(train=write("moved.csv", "prompt,completion\na,b"), **options).fingerprint == first.fingerprint
     changed = [load([pair("a", "c"), rows[1]], **options), load(rows, new_tokenizer(True), **options)]
     write("a.jinja", TEMPLATES["no generation prompt"])
     changed.append(load(rows, **options))

@@ -54,9 +54,7 @@ def pairs(train, **options):
         if row.problem:
             raise BadRow(f"line {row.number}: {row.problem}")
         prompt = read_prompt(row.values, table.layout, options.get("prompt_template"))
-        found.append(
-            (prompt, filled_text(field(row.values, table.layout.columns["completion"]), "completion"))
-        )
+        found.append((prompt, filled_text(field(row.values, table.layout.columns["completion"]), "completion")))
     return found
 
 
@@ -130,10 +128,7 @@ def test_alpaca_and_dolly_need_no_mapping(tmp_path, context, answer):
     path = saved(tmp_path, "a.json", json.dumps(rows))
     assert pairs(path) == [("Sum {x}\n\n1 2", "3"), ("Sum {x}", "3"), ("Sum {x}", "3")]
     template = f"{{{{Q}}}} {{instruction}}|{{{context}}}"
-    assert [prompt for prompt, _ in pairs(path, prompt_template=template)[:2]] == [
-        "{Q} Sum {x}|1 2",
-        "{Q} Sum {x}|",
-    ]
+    assert [prompt for prompt, _ in pairs(path, prompt_template=template)[:2]] == ["{Q} Sum {x}|1 2", "{Q} Sum {x}|"]
 
 
 def test_typed_tables_and_named_encodings(tmp_path):

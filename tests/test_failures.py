@@ -61,9 +61,7 @@ def test_a_second_job_is_refused_and_a_second_ctrl_c_exits_at_once(endless):
     assert job.ended(5)[0] == 130
 
 
-@pytest.mark.parametrize(
-    ("launcher", "cause"), [(OURS, "Rank 1 was killed by SIGKILL"), (DEEPSPEED, "Rank 1 died")]
-)
+@pytest.mark.parametrize(("launcher", "cause"), [(OURS, "Rank 1 was killed by SIGKILL"), (DEEPSPEED, "Rank 1 died")])
 def test_a_dead_rank_ends_the_job_within_30_s(endless, launcher, cause):
     job = endless[1](*launcher)
     job.before = len(jobs.metrics(endless[0]))
@@ -85,14 +83,10 @@ def test_a_full_disk_keeps_the_last_checkpoint(endless):
 
 
 def failure(tmp_path, tiny, rows_file, fault, phase, **train):
-    recipe = load_recipe(
-        jobs.write_recipe(tmp_path / "run.yaml", tiny("llama"), rows_file, train={"steps": 1} | train)
-    )
+    recipe = load_recipe(jobs.write_recipe(tmp_path / "run.yaml", tiny("llama"), rows_file, train={"steps": 1} | train))
     request = {"verb": "train", "recipe": recipe.model_dump(), "cpu": True, "options": {"fresh": False}}
     with pytest.raises(SafetuneError) as caught:
-        run_children(
-            "faulty", request | {"fault": fault, "phase": phase}, 2, {"PYTHONPATH": str(jobs.ROOT / "tests")}
-        )
+        run_children("faulty", request | {"fault": fault, "phase": phase}, 2, {"PYTHONPATH": str(jobs.ROOT / "tests")})
     return str(caught.value)
 
 

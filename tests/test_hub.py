@@ -40,10 +40,7 @@ class Hub(BaseHTTPRequestHandler):
         self.posted[self.path] = self.rfile.read(int(self.headers["Content-Length"])).decode()
         home = f"http://{self.headers['Host']}/me/tuned"
         files = [{"path": "weights.txt", "uploadMode": "regular", "shouldIgnore": False}]
-        self.answer(
-            200,
-            {"url": home, "files": files, "commitUrl": f"{home}/commit/{'a' * 40}", "commitOid": "a" * 40},
-        )
+        self.answer(200, {"url": home, "files": files, "commitUrl": f"{home}/commit/{'a' * 40}", "commitOid": "a" * 40})
 
     def answer(self, status, body, headers=()):
         self.send_response(status)
@@ -71,16 +68,13 @@ def run(code, argument, port, home):
         "HF_TOKEN": "none",
         "HF_HUB_DISABLE_XET": "1",
     }
-    done = subprocess.run(
-        [sys.executable, "-c", code, argument], env=env, capture_output=True, text=True, timeout=60
-    )
+    done = subprocess.run([sys.executable, "-c", code, argument], env=env, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 @pytest.mark.parametrize(
-    ("name", "words"),
-    [("a/gated", "Accept its terms"), ("a/mispelt", "Check the spelling"), ("./a/b", "no folder")],
+    ("name", "words"), [("a/gated", "Accept its terms"), ("a/mispelt", "Check the spelling"), ("./a/b", "no folder")]
 )
 def test_a_model_that_cannot_be_had(port, tmp_path, name, words):
     assert words in run(FIND, name, port, tmp_path)
@@ -97,6 +91,5 @@ def test_pushing_makes_a_private_repository_and_commits_the_folder(port, tmp_pat
     (tmp_path / "adapter/weights.txt").write_text("1 2 3")
     assert "Pushed to" in run(PUSH, str(tmp_path / "adapter"), port, tmp_path / "home")
     assert (
-        "private" in Hub.posted["/api/repos/create"]
-        and "weights.txt" in Hub.posted["/api/models/me/tuned/commit/main"]
+        "private" in Hub.posted["/api/repos/create"] and "weights.txt" in Hub.posted["/api/models/me/tuned/commit/main"]
     )

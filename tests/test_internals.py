@@ -5,29 +5,27 @@ import pkgutil
 
 import pytest
 
-STAGE3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
-ZERO = "deepspeed.runtime.zero."
-RELIED_ON = {
-    STAGE3: "grad_position fp32_partitioned_groups_flat grad_partitions_flat_buffers parameter_offload empty_partition_cache",
-    ZERO
-    + "partition_parameters:Init": "ds_tensor ds_numel ds_shape ds_persist ds_active_sub_modules convert_to_zero_parameters all_gather_coalesced",
-    ZERO
-    + "partitioned_param_coordinator:PartitionedParameterCoordinator": "_invalidate_trace is_invalid_trace z3_leaf_module(",
-    "deepspeed.utils.tensor_fragment:tensor_fragment": "lp_fragment_address hp_fragment_address param_group_index",
-    "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer": "fp16_groups loss_scale_config",
-    "deepspeed.runtime.fp16.loss_scaler:DynamicLossScaler": "cur_scale cur_iter last_overflow_iter cur_hysteresis",
-    "deepspeed.comm.torch": "all_gather_function __compatible_ops__",
-    ZERO + "parameter_offload": "PreBackwardFunctionForModule PostBackwardFunctionModule",
-    "transformers:PreTrainedModel": "_get_dtype_plan _init_weights _keep_in_fp32_modules _keys_to_ignore_on_load_unexpected",
-    "torch.utils._python_dispatch:TorchDispatchMode": "_should_skip_dynamo",
-    "torch.distributed.distributed_c10d": "_world.pg_map",
-}
+ZERO, FP16 = "deepspeed.runtime.zero.", "deepspeed.runtime.fp16."
+RELIED_ON = [
+    (ZERO + "stage3", "grad_position fp32_partitioned_groups_flat grad_partitions_flat_buffers parameter_offload"),
+    (ZERO + "partition_parameters:Init", "ds_tensor ds_numel ds_shape ds_persist ds_active_sub_modules"),
+    (ZERO + "partition_parameters:Init", "convert_to_zero_parameters all_gather_coalesced"),
+    (ZERO + "partitioned_param_coordinator", "_invalidate_trace is_invalid_trace z3_leaf_module("),
+    (ZERO + "parameter_offload", "PreBackwardFunctionForModule PostBackwardFunctionModule empty_partition_cache"),
+    (FP16 + "unfused_optimizer", "fp16_groups loss_scale_config"),
+    (FP16 + "loss_scaler:DynamicLossScaler", "cur_scale cur_iter last_overflow_iter cur_hysteresis"),
+    ("deepspeed.utils.tensor_fragment", "lp_fragment_address hp_fragment_address param_group_index"),
+    ("deepspeed.comm.torch", "all_gather_function __compatible_ops__"),
+    ("transformers:PreTrainedModel", "_get_dtype_plan _init_weights _keep_in_fp32_modules _keys_to_ignore_on_load"),
+    ("torch.utils._python_dispatch:TorchDispatchMode", "_should_skip_dynamo"),
+    ("torch.distributed.distributed_c10d", "_world.pg_map default_pg_nccl_timeout"),
+]
 
 
-@pytest.mark.parametrize("owner", RELIED_ON)
-def test_private_names_are_where_they_were(owner):
+@pytest.mark.parametrize(("owner", "names"), RELIED_ON)
+def test_private_names_are_where_they_were(owner, names):
     source = inspect.getsource(pkgutil.resolve_name(owner))
-    assert [name for name in RELIED_ON[owner].split() if name not in source] == []
+    assert [name for name in names.split() if name not in source] == []
 
 
 def test_the_cpu_gauge_counts_bytes_freed_by_any_thread():

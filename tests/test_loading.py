@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import jobs
@@ -10,8 +11,12 @@ import plain
 import pytest
 import torch
 import transformers as hf
-from models import token_rows, write_model
+from models import byte_tokenizer, token_rows, write_model
 from safetensors.torch import load_file, save_file
+
+from safetune import UserError
+from safetune.model.vocabulary import refuse_untrained_tokens
+from safetune.model.weights import in_memory
 
 
 class Payload:
@@ -30,9 +35,7 @@ def edited(source, folder, change=None, **config):
 
 def as_bin(source, folder, extra=None):
     shutil.copytree(source, folder)
-    tensors = {
-        name.removeprefix("transformer."): t for name, t in load_file(folder / "model.safetensors").items()
-    }
+    tensors = {name.removeprefix("transformer."): t for name, t in load_file(folder / "model.safetensors").items()}
     torch.save(tensors | (extra or {}), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     return folder
@@ -75,16 +78,12 @@ def ran(tmp_path_factory, tiny, rows_file):
     folder, llama = tmp_path_factory.mktemp("loading"), tiny("llama")
     name = "model.layers.1.mlp.up_proj.weight"
     bits = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    hf.AutoModelForCausalLM.from_pretrained(
-        tiny("deep"), quantization_config=bits, device_map="cpu"
-    ).save_pretrained(folder / "4bit")
+    hf.AutoModelForCausalLM.from_pretrained(tiny("deep"), quantization_config=bits, device_map="cpu").save_pretrained(
+        folder / "4bit"
+    )
     hf.AutoTokenizer.from_pretrained(llama).save_pretrained(folder / "4bit")
     start = plain.adapted(
-        plain.base_model(llama),
-        init_lora_weights=False,
-        r=3,
-        lora_alpha=5,
-        target_modules=["embed_tokens", "v_proj"],
+        plain.base_model(llama), init_lora_weights=False, r=3, lora_alpha=5, target_modules=["embed_tokens", "v_proj"]
     )
     start.save_pretrained(folder / "start")
     cut = edited(llama, folder / "cut")
@@ -94,9 +93,7 @@ def ran(tmp_path_factory, tiny, rows_file):
         "bin": as_bin(tiny("gpt2"), folder / "old", {"h.0.attn.bias": torch.ones(3)}),
         "prequantized": folder / "4bit",
         "missing": edited(llama, folder / "less", lambda tensors: tensors.pop(name)),
-        "misshapen": edited(
-            llama, folder / "other", lambda tensors: tensors.update({name: torch.zeros(40, 67)})
-        ),
+        "misshapen": edited(llama, folder / "other", lambda tensors: tensors.update({name: torch.zeros(40, 67)})),
         "untied": edited(llama, folder / "tied", tie_word_embeddings=True),
         "code": as_bin(tiny("gpt2"), folder / "pickled", {"x": Payload()}),
         "cut short": cut,
@@ -124,10 +121,7 @@ def ran(tmp_path_factory, tiny, rows_file):
     specs = {name: (model, {}) for name, model in models.items()} | others
     special = {"bent": with_unknown_logits, "bytes": packed_bytes}
     calls = {
-        name: (
-            special.get(name, jobs.train),
-            jobs.write_recipe(folder / f"{name}.yaml", model, rows_file, **sections),
-        )
+        name: (special.get(name, jobs.train), jobs.write_recipe(folder / f"{name}.yaml", model, rows_file, **sections))
         for name, (model, sections) in specs.items()
     }
     calls["prequantized"] += ("train.steps=1",)
@@ -137,9 +131,7 @@ def ran(tmp_path_factory, tiny, rows_file):
 def assert_learnt_as(model, run):
     lines = jobs.metrics(run)
     expected = plain.train(model, plain.in_batches(token_rows(), 5, len(lines)))
-    assert [(line["loss"], line["grad_norm"]) for line in lines] == [
-        pytest.approx(step, rel=1e-3) for step in expected
-    ]
+    assert [(line["loss"], line["grad_norm"]) for line in lines] == [pytest.approx(step, rel=1e-3) for step in expected]
 
 
 @pytest.mark.parametrize(("name", "family"), [("sharded", "llama"), ("bin", "gpt2")])
@@ -149,14 +141,9 @@ def test_other_layouts_of_the_same_weights(ran, tiny, name, family):
 
 
 def test_a_checkpoint_in_four_bits_loads_and_takes_the_adapter(ran, tiny):
-    assert_learnt_as(
-        reference := plain.adapted(plain.base_model(tiny("deep"), "nf4")), ran[0] / "prequantized"
-    )
+    assert_learnt_as(reference := plain.adapted(plain.base_model(tiny("deep"), "nf4")), ran[0] / "prequantized")
     base = hf.AutoModelForCausalLM.from_pretrained(ran[0] / "4bit", device_map="cpu")
-    loaded, ids = (
-        peft.PeftModel.from_pretrained(base, ran[0] / "prequantized/adapter"),
-        torch.tensor([[5, 6, 7, 8]]),
-    )
+    loaded, ids = (peft.PeftModel.from_pretrained(base, ran[0] / "prequantized/adapter"), torch.tensor([[5, 6, 7, 8]]))
     assert any(type(module).__module__.startswith("bitsandbytes") for module in loaded.modules())
     # In training mode, since on some CPUs bitsandbytes evaluates in bf16.
     torch.testing.assert_close(loaded.train()(ids).logits, reference(ids).logits, atol=0.02, rtol=0.01)
@@ -168,9 +155,7 @@ def test_quantized_bytes_do_not_depend_on_the_ranks(ran, tmp_path):
 
 
 def test_init_from_takes_the_adapters_own_settings(ran, tiny):
-    model = peft.PeftModel.from_pretrained(
-        plain.base_model(tiny("llama")), ran[0] / "start", is_trainable=True
-    )
+    model = peft.PeftModel.from_pretrained(plain.base_model(tiny("llama")), ran[0] / "start", is_trainable=True)
     assert_learnt_as(model, ran[0] / "init_from")
 
 
@@ -184,9 +169,7 @@ def test_pissa_loads_on_the_original_base(ran, tiny):
         model := plain.adapted(plain.base_model(tiny("gpt2")), init_lora_weights="pissa"), ran[0] / "pissa"
     )
     loaded = peft.PeftModel.from_pretrained(plain.base_model(tiny("gpt2")), ran[0] / "pissa/adapter")
-    assert plain.mean_loss(loaded, token_rows()) == pytest.approx(
-        plain.mean_loss(model, token_rows()), rel=1e-3
-    )
+    assert plain.mean_loss(loaded, token_rows()) == pytest.approx(plain.mean_loss(model, token_rows()), rel=1e-3)
 
 
 def test_pissa_on_four_bits_quantizes_what_remains(ran, tiny):
@@ -204,9 +187,7 @@ def test_seeded_weights_follow_the_models_own_initialisation(ran):
         assert (weights[name].std(), weights[name].mean()) == pytest.approx(
             (parameter.std().item(), parameter.mean().item()), abs=0.006
         )
-    assert not torch.equal(
-        weights["transformer.h.0.mlp.c_fc.weight"], weights["transformer.h.1.mlp.c_fc.weight"]
-    )
+    assert not torch.equal(weights["transformer.h.0.mlp.c_fc.weight"], weights["transformer.h.1.mlp.c_fc.weight"])
 
 
 @pytest.mark.parametrize(
@@ -219,17 +200,23 @@ def test_seeded_weights_follow_the_models_own_initialisation(ran):
         ("cut short", "model.safetensors is missing or damaged"),
         ("gptq", "quantized with gptq"),
         ("remote", "model.trust_remote_code=true"),
-        (
-            "foreign adapter",
-            "lora_embedding_B is [40, 3] in the file|base_layer.weight is [263, 40] in the file",
-        ),
+        ("foreign adapter", "lora_embedding_B is [40, 3] in the file|base_layer.weight is [263, 40] in the file"),
         ("target", "no layer is called k_prj. Did you mean k_proj? There are: down_proj, embed_tokens"),
         ("packing", "BloomForCausalLM cannot keep packed rows apart"),
     ],
 )
 def test_refused_by_name(ran, name, words):
     outcome = ran[1][name][0]
-    assert outcome["code"] == 2 and any(part in outcome["error"] for part in words.split("|")), outcome[
-        "error"
-    ]
+    assert outcome["code"] == 2 and any(part in outcome["error"] for part in words.split("|")), outcome["error"]
     assert not Path(ran[0], name, "recipe.yaml").exists()
+
+
+@pytest.mark.parametrize("fault", [None, "zero", "twin"])
+def test_a_templates_tokens_must_have_been_learnt(fault):
+    tokenizer, table = byte_tokenizer(), torch.randn(263, 8)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>", "<spare>"]})
+    tokenizer.chat_template = "{% for m in messages %}<turn>{{ m.content }}</s>{% endfor %}"
+    table[259] = {None: table[259], "zero": 1e-21, "twin": table[260]}[fault]
+    assert refuse_untrained_tokens(tokenizer, in_memory(table), trained=(259,)) is None
+    with pytest.raises(UserError, match="uses <turn>, which") if fault else nullcontext():
+        refuse_untrained_tokens(tokenizer, in_memory(table), trained=())

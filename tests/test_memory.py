@@ -31,9 +31,7 @@ def whole_between_micro_batches(recipe, fault):
             module.register_forward_hook(lambda m, *_: seen.append(weakref.ref(m.weight.untyped_storage())))
 
         def whole(counts):
-            return lambda *_: counts.append(
-                len({id(ref()) for ref in seen if ref() is not None and ref().nbytes()})
-            )
+            return lambda *_: counts.append(len({id(ref()) for ref in seen if ref() is not None and ref().nbytes()}))
 
         job.model.register_forward_pre_hook(whole(at_start))
         job.head.register_forward_pre_hook(whole(at_loss))
@@ -60,9 +58,7 @@ def with_planted_leak(recipe, kind, *overrides):
 
     real = train.open_tuner
     with patch.object(train, "open_tuner", open_tuner):
-        return jobs.train(
-            recipe, f"output={recipe}-{kind}", "train.steps=10", "train.global_batch=2", *overrides
-        )
+        return jobs.train(recipe, f"output={recipe}-{kind}", "train.steps=10", "train.global_batch=2", *overrides)
 
 
 def left_after_train(recipe):
@@ -108,9 +104,7 @@ def products_and_gathers(recipe, *overrides):
     ):
         job.step(batch)
     job.close()
-    return {name.split(".")[6]: count for name, count in products.items() if ".layers.1." in name}, dict(
-        gathers
-    )
+    return {name.split(".")[6]: count for name, count in products.items() if ".layers.1." in name}, dict(gathers)
 
 
 def dropout_gradient_error(recipe):
@@ -118,8 +112,7 @@ def dropout_gradient_error(recipe):
     import safetune
 
     job = safetune.prepare(
-        recipe,
-        ["adapter.dropout=0.3", "model.config.resid_pdrop=0.3", "memory.tile_tokens=5", "train.clip=0"],
+        recipe, ["adapter.dropout=0.3", "model.config.resid_pdrop=0.3", "memory.tile_tokens=5", "train.clip=0"]
     )
     state, batch = job.sharded.state, token_rows(4)
     job.step(batch)  # so that B is not zero
@@ -161,10 +154,7 @@ def launch(folder, tiny, rows_file, ranks=2, gpu=False):
             ),
             "data.eval=0.2",
         ),
-        "saving": (
-            jobs.train,
-            recipe("saving", "gpt2", train={"steps": 30, "global_batch": 2, "save_every": 1}),
-        ),
+        "saving": (jobs.train, recipe("saving", "gpt2", train={"steps": 30, "global_batch": 2, "save_every": 1})),
         "whole": (whole_between_micro_batches, gpt2, False),
         "whole with the fault": (whole_between_micro_batches, gpt2, True),
         "weight leak": (with_planted_leak, deep, "weight", "memory.on_leak=stop"),
@@ -179,19 +169,10 @@ def launch(folder, tiny, rows_file, ranks=2, gpu=False):
             f"data.eval={long_rows}",
             "samples=[abc]",
         ),
-        "long tiled": (
-            jobs.train,
-            recipe("long tiled", "deep", long_rows, **lean, memory={"tile_tokens": 64}),
-        ),
+        "long tiled": (jobs.train, recipe("long tiled", "deep", long_rows, **lean, memory={"tile_tokens": 64})),
         "long offloaded": (
             jobs.train,
-            recipe(
-                "long offloaded",
-                "deep",
-                long_rows,
-                **lean,
-                memory={"tile_tokens": 0, "offload_activations": True},
-            ),
+            recipe("long offloaded", "deep", long_rows, **lean, memory={"tile_tokens": 0, "offload_activations": True}),
         ),
     }
     return folder, jobs.on_ranks(ranks, folder, calls, gpu)
@@ -201,11 +182,7 @@ def launch(folder, tiny, rows_file, ranks=2, gpu=False):
 def ran(request, tmp_path_factory, tiny, rows_file):
     gpu = request.param == "cuda"
     return launch(
-        tmp_path_factory.mktemp("memory"),
-        tiny,
-        rows_file,
-        min(torch.cuda.device_count(), 2) if gpu else 2,
-        gpu,
+        tmp_path_factory.mktemp("memory"), tiny, rows_file, min(torch.cuda.device_count(), 2) if gpu else 2, gpu
     )
 
 
@@ -278,9 +255,7 @@ def test_tiling_and_offload_lower_the_peak(ran):
 
 def test_no_phase_peaks_above_a_training_step(ran):
     phases = memory_of(ran[0] / "long")["phases"]
-    assert (
-        max(phases[name] for name in ("load", "eval", "generate", "save", "optimizer")) < phases["backward"]
-    )
+    assert max(phases[name] for name in ("load", "eval", "generate", "save", "optimizer")) < phases["backward"]
 
 
 def test_the_loss_never_holds_the_full_logits():
@@ -290,13 +265,8 @@ def test_the_loss_never_holds_the_full_logits():
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.embed, self.head = (
-                torch.nn.Embedding(VOCABULARY, 8),
-                torch.nn.Linear(8, 2**15).requires_grad_(False),
-            )
-            self.config = type(
-                "Config", (), {"vocab_size": 2**15, "get_text_config": lambda self, decoder: self}
-            )()
+            self.embed, self.head = (torch.nn.Embedding(VOCABULARY, 8), torch.nn.Linear(8, 2**15).requires_grad_(False))
+            self.config = type("Config", (), {"vocab_size": 2**15, "get_text_config": lambda self, decoder: self})()
 
         def forward(self, input_ids):
             return type("Output", (), {"logits": self.head(self.embed(input_ids))})
@@ -306,19 +276,10 @@ def test_the_loss_never_holds_the_full_logits():
         gauge = CpuGauge()
         before = gauge.read("")[1]
         loss = summed_loss(
-            model,
-            model.head,
-            transform,
-            {"input_ids": ids},
-            Supervision(torch.arange(1024), ids[0], {}),
-            cross_entropy,
+            model, model.head, transform, {"input_ids": ids}, Supervision(torch.arange(1024), ids[0], {}), cross_entropy
         )
         found.append(
-            (
-                loss.item(),
-                torch.autograd.grad(loss, model.embed.weight)[0],
-                (gauge.read("")[0] - before) / 2**20,
-            )
+            (loss.item(), torch.autograd.grad(loss, model.embed.weight)[0], (gauge.read("")[0] - before) / 2**20)
         )
         gauge.close()
     torch.testing.assert_close(found[0][:2], found[1][:2], rtol=1e-4, atol=1e-4)
@@ -330,16 +291,10 @@ def test_the_loss_never_holds_the_full_logits():
     [
         (Usage(9000, 8800, 9300, 10000, 0), None, ["too big", "train.micro_batch=2"]),
         (Usage(6000, 5800, 9500, 10000, 0), None, ["fragmentation", "expandable_segments"]),
-        (
-            Usage(5000, 4800, 5100, 10000, 4000, "77, python, 4000 MiB"),
-            None,
-            ["other processes hold", "77, python"],
-        ),
+        (Usage(5000, 4800, 5100, 10000, 4000, "77, python, 4000 MiB"), None, ["other processes hold", "77, python"]),
         (Usage(9000, 8800, 9300, 10000, 0), "Layer 3 grew.", ["a leak. Layer 3 grew."]),
     ],
 )
 def test_running_out_is_told_apart_by_cause(usage, leak, words):
     message = explain(load_recipe("quickstart"), 3, "backward", usage, 4321, leak)
-    assert all(
-        word in message for word in ["Rank 3", "backward", "4,321", f"reserved {usage.reserved:,}", *words]
-    )
+    assert all(word in message for word in ["Rank 3", "backward", "4,321", f"reserved {usage.reserved:,}", *words])

@@ -61,15 +61,9 @@ CASES = {
         {"target_modules": ["wte", "wpe", "c_fc", "lm_head"]},
     ),
     "modules to save": Case(
-        3,
-        "qwen2",
-        {"adapter": {"modules_to_save": ["lm_head", "norm"]}},
-        {"modules_to_save": ["lm_head", "norm"]},
+        3, "qwen2", {"adapter": {"modules_to_save": ["lm_head", "norm"]}}, {"modules_to_save": ["lm_head", "norm"]}
     ),
-    **{
-        f"tiled {family}": Case(3, family, {"memory": {"tile_tokens": 7}})
-        for family in ("llama", "gpt2", "gemma2")
-    },
+    **{f"tiled {family}": Case(3, family, {"memory": {"tile_tokens": 7}}) for family in ("llama", "gpt2", "gemma2")},
     # One rank tiles and the other does not, and each bucket of gradients holds a tensor or two.
     **{
         f"unlike ranks at stage {stage}": Case(
@@ -97,13 +91,8 @@ CASES = {
     "fp4 gpt2": Case(3, "gpt2", {"model": {"quantize": "fp4", "double_quant": False}}),
     "nf4 at stage 2": Case(2, recipe=NF4 | {"zero": {"stage": 2}}),
     **{f"lora at stage {stage}": Case(2, recipe={"zero": {"stage": stage}}) for stage in (0, 1, 2)},
-    **{
-        f"full at stage {stage}": Case(2, "gpt2", FULL | {"zero": {"stage": stage}}, None)
-        for stage in (0, 1, 2)
-    },
-    "full at stage 2, offloaded": Case(
-        2, "llama", FULL | {"zero": {"stage": 2, "offload_optimizer": True}}, None
-    ),
+    **{f"full at stage {stage}": Case(2, "gpt2", FULL | {"zero": {"stage": stage}}, None) for stage in (0, 1, 2)},
+    "full at stage 2, offloaded": Case(2, "llama", FULL | {"zero": {"stage": 2, "offload_optimizer": True}}, None),
     "full at stage 3": Case(3, "qwen2", FULL | {"memory": {"tile_tokens": 7}}, None),
     **{name: Case(2, "llama", *method) for name, method in METHODS.items()},
     **{f"{name} on nf4": Case(2, "llama", method[0] | NF4, *method[1:]) for name, method in METHODS.items()},
@@ -150,8 +139,7 @@ def check(name, folder, results, tiny):
     if case.adapter is None:
         assert (
             plain.distance(
-                load_file(run / "model/model.safetensors"),
-                {k: p.detach() for k, p in model.named_parameters()},
+                load_file(run / "model/model.safetensors"), {k: p.detach() for k, p in model.named_parameters()}
             )
             < 1e-3
         )

@@ -51,9 +51,7 @@ def test_the_page_of_keys_is_current():
 
 def test_links_in_the_docs_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [
-        page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    ]
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert len(links) > 10 and [link for link in links if not link.exists()] == []
 
 
@@ -66,9 +64,7 @@ def test_the_table_of_adapters_says_what_is_refused():
         "data.packing=true",
         "model.new_tokens=[x]",
     ]
-    rows = re.findall(
-        r"(?m)^\| `(\w+)`[^|]*\|((?: (?:yes|no) \|){6})$", (ROOT / "docs/recipes.md").read_text()
-    )
+    rows = re.findall(r"(?m)^\| `(\w+)`[^|]*\|((?: (?:yes|no) \|){6})$", (ROOT / "docs/recipes.md").read_text())
     assert len(rows) == 8
     for method, cells in rows:
         for option, cell in zip(options, cells.split("|"), strict=False):

@@ -23,12 +23,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_later_files_and_overrides_win(folder):
-    (folder / "middle.yaml").write_text(
-        "extends: least\ntrain: {lr: 1e-3, seed: 010}\ndata: {columns: {text: a}}"
-    )
-    (folder / "top.yaml").write_text(
-        "extends: middle.yaml\noutput: runs/lr${train.lr}-r${adapter.r}\ntrain:\n"
-    )
+    (folder / "middle.yaml").write_text("extends: least\ntrain: {lr: 1e-3, seed: 010}\ndata: {columns: {text: a}}")
+    (folder / "top.yaml").write_text("extends: middle.yaml\noutput: runs/lr${train.lr}-r${adapter.r}\ntrain:\n")
     recipe = load_recipe("top", ["train.lr=1e-4", "data.columns={prompt: mr}", "data.columns.completion=ref"])
     assert (recipe.train.lr, recipe.train.seed, recipe.output) == (0.0001, 10, "runs/lr0.0001-r16")
     assert recipe.data.columns == {"prompt": "mr", "completion": "ref"}
@@ -82,12 +78,8 @@ def test_a_cycle_is_refused(folder):
 
 
 def test_a_mistake_exits_2_before_torch_is_imported():
-    code = (
-        "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import safetune.__main__"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", code, "train", "least", "train.lrr=1"], capture_output=True, text=True
-    )
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import safetune.__main__"
+    done = subprocess.run([sys.executable, "-c", code, "train", "least", "train.lrr=1"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "False\n")
     assert done.stderr == "safetune: command line: unknown key train.lrr. Did you mean train.lr?\n"
 
@@ -126,9 +118,7 @@ def test_shipped_recipes_are_found_shown_and_copied(folder, path):
     recipe = load_recipe(f"recipes/{path.name}")
     (folder / "shown.yaml").write_text(show(path.stem))
     assert load_recipe("shown") == recipe
-    assert load_recipe(copy_recipe(path.stem, folder / "mine.yaml")) == recipe.changed(
-        {"output": "runs/mine"}
-    )
+    assert load_recipe(copy_recipe(path.stem, folder / "mine.yaml")) == recipe.changed({"output": "runs/mine"})
     with pytest.raises(UserError, match="exists already"):
         copy_recipe(path.stem, folder / "mine.yaml")
 
@@ -145,15 +135,8 @@ def test_a_shape_goes_with_its_model(folder):
 
 
 def test_a_deepspeed_json_beats_inherited_values_and_leaves_auto_alone(folder):
-    config = {
-        "train_micro_batch_size_per_gpu": 3,
-        "gradient_accumulation_steps": 2,
-        "bf16": {"enabled": True},
-    }
-    config |= {
-        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "eps": 1e-6}},
-        "wall_clock_breakdown": False,
-    }
+    config = {"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 2, "bf16": {"enabled": True}}
+    config |= {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "eps": 1e-6}}, "wall_clock_breakdown": False}
     (folder / "ds.json").write_text(json.dumps(config))
     (folder / "r.yaml").write_text("extends: quickstart\nzero: {config: ds.json}")
     recipe = with_batch_for(load_recipe("r"), 5)

@@ -39,10 +39,7 @@ def packed_and_alone(recipe):
     ids, labels = (np.concatenate([row[key] for row in rows]) for key in ("input_ids", "labels"))
     positions = np.concatenate([np.arange(len(row["labels"])) for row in rows])
     only_last = np.where(np.arange(len(ids)) >= len(ids) - len(rows[2]["labels"]), labels, -100)
-    losses = [
-        job.evaluate([Example(ids, only_last, positions)])[0],
-        job.step([Example(ids, labels, positions)]).loss,
-    ]
+    losses = [job.evaluate([Example(ids, only_last, positions)])[0], job.step([Example(ids, labels, positions)]).loss]
     job.close()
     return losses
 
@@ -91,9 +88,7 @@ def ran(tmp_path_factory, tiny, rows_file):
 
 def reloaded(run, base, quantize=None):
     model = plain.base_model(base, quantize)
-    model.resize_token_embeddings(
-        max(len(hf.AutoTokenizer.from_pretrained(run / "adapter")), model.config.vocab_size)
-    )
+    model.resize_token_embeddings(max(len(hf.AutoTokenizer.from_pretrained(run / "adapter")), model.config.vocab_size))
     return peft.PeftModel.from_pretrained(model, run / "adapter").eval()
 
 
@@ -145,10 +140,7 @@ def test_a_rows_loss_is_the_same_packed_or_alone(ran, tiny, family):
 
 @pytest.mark.parametrize(("name", "family"), [("tied new tokens", "gpt2"), ("new tokens", "llama")])
 def test_new_tokens_start_at_the_mean_and_learn_as_in_plain_peft(ran, tiny, name, family):
-    model, tokenizer = (
-        plain.base_model(tiny(family)),
-        hf.AutoTokenizer.from_pretrained(ran[0] / name / "adapter"),
-    )
+    model, tokenizer = (plain.base_model(tiny(family)), hf.AutoTokenizer.from_pretrained(ran[0] / name / "adapter"))
     model.resize_token_embeddings(265)
     for end in model.get_input_embeddings(), model.get_output_embeddings():
         end.weight.data[263:] = end.weight.data[:263].mean(0)
@@ -168,22 +160,16 @@ def test_new_tokens_start_at_the_mean_and_learn_as_in_plain_peft(ran, tiny, name
 
 
 @pytest.mark.parametrize(
-    ("name", "variant"),
-    [*((name, "") for name in MERGED), ("nf4", "dequantized"), ("llama", "checkpoints/step-4")],
+    ("name", "variant"), [*((name, "") for name in MERGED), ("nf4", "dequantized"), ("llama", "checkpoints/step-4")]
 )
 def test_a_merged_model_has_the_logits_of_base_plus_adapter(ran, tiny, tmp_path, name, variant):
     rounded = variant == "dequantized"
     safetune.merge(ran[0] / name / ("" if rounded else variant), tmp_path / "merged", rounded)
     merged, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
     assert not any(report.values())
-    expected = reloaded(ran[0] / name, tiny(MERGED[name][0]), "nf4" if rounded else None)(
-        input_ids=IDS
-    ).logits
+    expected = reloaded(ran[0] / name, tiny(MERGED[name][0]), "nf4" if rounded else None)(input_ids=IDS).logits
     torch.testing.assert_close(merged.eval()(IDS).logits, expected, atol=1e-4, rtol=1e-4)
-    assert (
-        hf.AutoTokenizer.from_pretrained(tmp_path / "merged").eos_token_id
-        in merged.generation_config.eos_token_id
-    )
+    assert hf.AutoTokenizer.from_pretrained(tmp_path / "merged").eos_token_id in merged.generation_config.eos_token_id
     if name == "tied new tokens":
         assert "lm_head.weight" not in load_file(tmp_path / "merged/model.safetensors")
 
@@ -206,9 +192,7 @@ def test_the_printed_way_to_load_a_result_works(ran, name):
 
     folder = ran[0] / name / ("model" if name == "full" else "adapter")
     text, scope = how_to_use(load_recipe(ran[0] / name / "recipe.yaml"), folder, False), {}
-    exec(
-        text.partition("\n")[2].partition("\nServe")[0].partition("\nTo serve")[0].replace("    ", ""), scope
-    )
+    exec(text.partition("\n")[2].partition("\nServe")[0].partition("\nTo serve")[0].replace("    ", ""), scope)
     assert scope["model"](input_ids=IDS).logits.isfinite().all()
     assert ("safetune merge" in text) == (name == "tied new tokens") and "safetune" in (
         folder / "README.md"
@@ -225,7 +209,8 @@ def test_the_report_is_one_offline_page_that_shows_names_as_text(ran, tmp_path):
     assert "://" not in page.read_text().replace("http://www.w3.org/", "")
     if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --dump-dom"
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --dump-dom"
+    flags += " --disable-background-networking --disable-component-update --disable-sync"
     command = [
         browser,
         *flags.split(),
@@ -236,6 +221,5 @@ def test_the_report_is_one_offline_page_that_shows_names_as_text(ran, tmp_path):
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert "<h1>&lt;script&gt;document" in dom and "<script" not in dom and "<img" not in dom
     assert (
-        dom.count("<svg") == 5
-        and f"{json.loads((ran[0] / 'llama/memory.json').read_text())['peak_mib']:,.0f}" in dom
+        dom.count("<svg") == 5 and f"{json.loads((ran[0] / 'llama/memory.json').read_text())['peak_mib']:,.0f}" in dom
     )

@@ -16,10 +16,7 @@ from safetensors.torch import load_file
 
 FORMAT_1 = Path(__file__).parent / "format1"
 # 14 rows in batches of 5: the second epoch is steps 4 to 6.
-LONG = {
-    "data": {"shuffle": True},
-    "train": {"steps": 9, "warmup_steps": 5, "schedule": "cosine", "save_every": 2},
-}
+LONG = {"data": {"shuffle": True}, "train": {"steps": 9, "warmup_steps": 5, "schedule": "cosine", "save_every": 2}}
 KINDS = {
     "lora": {},
     "qlora": {"model": {"quantize": "nf4"}},
@@ -35,9 +32,7 @@ def poisoned(recipe, *overrides):
     real = Tuner._loss
 
     def loss(self, hand, token_loss):
-        return real(self, hand, token_loss) * (
-            float("nan") if any(e.input_ids[0] == 250 for e in hand) else 1
-        )
+        return real(self, hand, token_loss) * (float("nan") if any(e.input_ids[0] == 250 for e in hand) else 1)
 
     with patch.object(Tuner, "_loss", loss):
         return jobs.train(recipe, *overrides)
@@ -76,10 +71,7 @@ def ran(tmp_path_factory, tiny, rows_file):
     copy("other data", 1, f"data.train={write_rows(folder / 'other.jsonl', token_rows(seed=1))}")
     copy("shorter", 1, "train.steps=3")
     finished = recipes["lora"], f"output={folder / 'finished'}"
-    calls[1] |= {
-        "finish": (jobs.train, *finished, "train.steps=2"),
-        "longer": (jobs.train, *finished, "train.steps=3"),
-    }
+    calls[1] |= {"finish": (jobs.train, *finished, "train.steps=2"), "longer": (jobs.train, *finished, "train.steps=3")}
     calls[1] |= {
         "before": (stamps, finished[1][7:]),
         "again": (jobs.train, *finished, "train.steps=3"),
@@ -111,9 +103,7 @@ def ran(tmp_path_factory, tiny, rows_file):
         )
     calls[2]["lasting"] = poisoned, bad, "train.steps=6"
     return folder, {
-        name: outcome[0]
-        for ranks in calls
-        for name, outcome in jobs.on_ranks(ranks, folder, calls[ranks]).items()
+        name: outcome[0] for ranks in calls for name, outcome in jobs.on_ranks(ranks, folder, calls[ranks]).items()
     }
 
 
@@ -142,13 +132,9 @@ def test_resumed_elsewhere_it_has_the_unbroken_losses(ran, name):
 
 @pytest.mark.parametrize("kind", ["lora-dropout", "qlora-dropout"])
 def test_on_the_same_ranks_with_dropout_it_is_bit_identical(ran, kind):
-    resumed, unbroken = (
-        ran[0] / f"{kind} {end}/adapter/adapter_model.safetensors" for end in ("on 2", "unbroken")
-    )
+    resumed, unbroken = (ran[0] / f"{kind} {end}/adapter/adapter_model.safetensors" for end in ("on 2", "unbroken"))
     assert resumed.read_bytes() == unbroken.read_bytes()
-    assert (
-        plain.distance(load_file(resumed), plain.adapter_in(ran[0] / f"{kind[:-8]} unbroken/adapter")) > 0.01
-    )
+    assert plain.distance(load_file(resumed), plain.adapter_in(ran[0] / f"{kind[:-8]} unbroken/adapter")) > 0.01
 
 
 def test_checkpoints_are_small_and_few(ran):
@@ -201,17 +187,12 @@ def test_a_step_that_is_not_finite_changes_nothing(ran, stage):
 
 
 def test_lasting_failures_stop_the_run_and_name_the_rows(ran):
-    assert (
-        "5 steps in a row" in (error := ran[1]["lasting"]["error"])
-        and "these rows: bad.jsonl line 30." in error
-    )
+    assert "5 steps in a row" in (error := ran[1]["lasting"]["error"]) and "these rows: bad.jsonl line 30." in error
 
 
 def test_kills_at_random_moments(tmp_path):
     script = jobs.ROOT / "benchmarks/kills.py"
     done = subprocess.run(
-        [sys.executable, script, "--kills=3", "--ranks=1", f"--folder={tmp_path}"],
-        capture_output=True,
-        text=True,
+        [sys.executable, script, "--kills=3", "--ranks=1", f"--folder={tmp_path}"], capture_output=True, text=True
     )
     assert done.returncode == 0 and "3 kills" in done.stdout, done.stdout + done.stderr

@@ -82,8 +82,7 @@ def test_a_budget_holds_and_changes_no_loss(job, ran, name, budget, key):
 def test_an_impossible_budget_is_refused_with_what_would_help(job, ran):
     assert ran["impossible"]["code"] == 2 and not (job[0] / "impossible/recipe.yaml").exists()
     assert all(
-        word in ran["impossible"]["error"]
-        for word in ("too many", "model.quantize=nf4", "memory.preflight=false")
+        word in ran["impossible"]["error"] for word in ("too many", "model.quantize=nf4", "memory.preflight=false")
     )
 
 
@@ -97,18 +96,13 @@ def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
     )
     assert plan["parts"]["weight shard"] == pytest.approx(2 * (32 * block + ends) / 8 / 2**20, abs=1)
     assert plan["checkpoint_mib"] == pytest.approx(12 * adapters / 2**20, abs=0.1)
-    # Eight micro-batches, each gathering the blocks and the head twice and the embedding once, and reducing.
-    sent = 8 * 7 / 8 * (2 * (2 * 32 * block + 1.5 * ends) + 2 * adapters) / 2**20
+    # Eight micro-batches, each gathering the blocks twice and the head and the embedding once, and reducing.
+    sent = 8 * 7 / 8 * (2 * (2 * 32 * block + ends) + 2 * adapters) / 2**20
     assert plan["sent_mib_per_step"] == pytest.approx(sent, rel=0.01)
     assert plan["peak_mib"] == pytest.approx(
         read_baseline(SHIPPED / "llama7b_lora_zero3.yaml")["rehearsed"]["peak_mib"], rel=0.02
     )
-    assert (
-        plan["fits"]
-        and plan["min_gpus"] == 1
-        and plan["max_length"] == 2048
-        and "zero.stage=2" in plan["advice"][0]
-    )
+    assert plan["fits"] and plan["min_gpus"] == 1 and plan["max_length"] == 2048 and "zero.stage=2" in plan["advice"][0]
     # A row more is 32 checkpoints of 16 MiB, and at least 128 MiB in the block that is being rebuilt.
     assert 15 < plan["max_micro_batch"] <= plan["headroom_mib"] / (512 + 128) + 1
 
@@ -117,9 +111,7 @@ def test_a_job_too_big_for_the_machine_is_refused_before_any_download(tmp_path, 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert (
         "safetune rehearse"
-        in jobs.safetune(
-            "train", "recipes/llama7b_lora_zero3.yaml", "hardware.num_gpus=9", code=2, cwd=tmp_path
-        ).stderr
+        in jobs.safetune("train", "recipes/llama7b_lora_zero3.yaml", "hardware.num_gpus=9", code=2, cwd=tmp_path).stderr
     )
     message = jobs.safetune(
         "train", "llama30b_lora", "--cpu", "model.config.num_hidden_layers=6000", code=2, cwd=tmp_path
@@ -152,7 +144,5 @@ def test_the_plan_is_within_5_percent_of_the_cuda_allocator(tmp_path):
 
     ranks = min(torch.cuda.device_count(), 8)
     changes = [f"hardware.num_gpus={ranks}", "model.config.num_hidden_layers=8"]
-    real = jobs.on_ranks(ranks, tmp_path, {"real": (measured, "llama7b_qlora", *changes)}, gpu=True)["real"][
-        0
-    ]
+    real = jobs.on_ranks(ranks, tmp_path, {"real": (measured, "llama7b_qlora", *changes)}, gpu=True)["real"][0]
     assert safetune.plan("llama7b_qlora", changes)["peak_mib"] == pytest.approx(real["peak_mib"], rel=0.05)

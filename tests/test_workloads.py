@@ -60,9 +60,7 @@ def ran(tmp_path_factory, tiny, rows_file):
     captions = write_rows(
         folder / "captions.jsonl", [{"image": f"{i}.png", "completion": "cat" + "s" * i} for i in range(7)]
     )
-    sites = write_rows(
-        folder / "sites.jsonl", [row | {"site": "ab"[i >= 4]} for i, row in enumerate(token_rows())]
-    )
+    sites = write_rows(folder / "sites.jsonl", [row | {"site": "ab"[i >= 4]} for i, row in enumerate(token_rows())])
     many = write_rows(folder / "many.jsonl", [{"input_ids": list(range(3 + n, 23 + n))} for n in range(200)])
     theirs = json.loads((SHIPPED / "deepspeed/gpt2_10b_zero2.json").read_text())
     (folder / "theirs.json").write_text(json.dumps(theirs))
@@ -81,12 +79,7 @@ def ran(tmp_path_factory, tiny, rows_file):
         return jobs.train, jobs.write_recipe(folder / f"{name}.yaml", tiny(family), data, **sections)
 
     rounds = {"train": {"steps": None, "global_batch": 2}}
-    by_json = (
-        jobs.train,
-        str(folder / "json.yaml"),
-        f"zero.config={folder / 'theirs.json'}",
-        "memory.preflight=false",
-    )
+    by_json = (jobs.train, str(folder / "json.yaml"), f"zero.config={folder / 'theirs.json'}", "memory.preflight=false")
     calls = {
         "captioner": recipe("captioner", "captioner", captions, adapter={"targets": TARGETS}),
         "caption": (jobs.generate, str(folder / "captioner"), "", str(folder / "3.png")),
@@ -133,17 +126,13 @@ def caption_rows():
 def caption_loss(model, row):
     """By hand: the decoder starts from its start token, and each place predicts the label at that place."""
     pixels, labels = row
-    logits = model(
-        pixel_values=pixels, decoder_input_ids=torch.cat([torch.tensor([[1]]), labels[:, :-1]], 1)
-    ).logits
+    logits = model(pixel_values=pixels, decoder_input_ids=torch.cat([torch.tensor([[1]]), labels[:, :-1]], 1)).logits
     return torch.nn.functional.cross_entropy(logits[0], labels[0], reduction="sum"), labels.shape[1]
 
 
 def test_the_captioner_learns_and_answers_as_in_plain_peft(ran, tiny):
     model = plain.adapted(
-        hf.VisionEncoderDecoderModel.from_pretrained(tiny("captioner")),
-        target_modules=TARGETS,
-        task_type=None,
+        hf.VisionEncoderDecoderModel.from_pretrained(tiny("captioner")), target_modules=TARGETS, task_type=None
     )
     expected = plain.train(model, plain.in_batches(caption_rows(), 5, 4), loss=caption_loss)
     assert [(line["loss"], line["grad_norm"]) for line in jobs.metrics(ran[0] / "captioner")] == [
@@ -157,9 +146,7 @@ def test_the_captioner_learns_and_answers_as_in_plain_peft(ran, tiny):
 @pytest.mark.parametrize("name", ["captioner", "pair"])
 def test_a_captioner_merges(ran, tmp_path, name):
     kind, scope = hf.VisionEncoderDecoderModel, {}
-    exec(
-        loading_code(load_recipe(ran[0] / name / "recipe.yaml"), str(ran[0] / name / "adapter"), True), scope
-    )
+    exec(loading_code(load_recipe(ran[0] / name / "recipe.yaml"), str(ran[0] / name / "adapter"), True), scope)
     loaded = scope["model"].eval()
     merged = kind.from_pretrained(safetune.merge(ran[0] / name, tmp_path / "merged")).eval()
     assert caption_loss(merged, caption_rows()[2])[0].item() == pytest.approx(
@@ -171,9 +158,7 @@ def test_a_captioner_merges(ran, tmp_path, name):
 def test_new_cross_attention_is_trained_and_saved(ran):
     saved, lines = plain.adapter_in(ran[0] / "pair/adapter"), jobs.metrics(ran[0] / "pair")
     assert saved["base_model.model.enc_to_dec_proj.weight"].shape == (35, VIT["hidden_size"])
-    assert saved[
-        "base_model.model.decoder.transformer.h.1.crossattention.q_attn.bias"
-    ].any()  # it starts at 0
+    assert saved["base_model.model.decoder.transformer.h.1.crossattention.q_attn.bias"].any()  # it starts at 0
     assert lines[2]["loss"] < lines[0]["loss"]
 
 
@@ -188,8 +173,7 @@ def test_a_round_is_clients_trained_apart_and_averaged_by_hand(ran, tiny):
         losses += [loss for loss, _ in plain.train(model, plain.in_batches(rows, 2, 3))]
         clients.append(plain.adapter_of(model))
     mean = {
-        name: sum(share * client[name] for share, client in zip(shares, clients, strict=True))
-        for name in clients[0]
+        name: sum(share * client[name] for share, client in zip(shares, clients, strict=True)) for name in clients[0]
     }
     lines = jobs.metrics(ran[0] / "fedavg")
     assert plain.distance(plain.adapter_in(ran[0] / "fedavg/adapter"), mean) < 1e-3
@@ -197,28 +181,22 @@ def test_a_round_is_clients_trained_apart_and_averaged_by_hand(ran, tiny):
     assert [(line["round"], line["client"]) for line in lines] == [(1, 0)] * 3 + [(1, 1)] * 3
 
     def updates(adapter):
-        return {
-            name: adapter[name.replace("_A", "_B")] @ adapter[name] for name in adapter if "lora_A" in name
-        }
+        return {name: adapter[name.replace("_A", "_B")] @ adapter[name] for name in adapter if "lora_A" in name}
 
     true = {
         name: sum(share * updates(client)[name] for share, client in zip(shares, clients, strict=True))
         for name in updates(mean)
     }
-    errors = [
-        plain.distance(updates(plain.adapter_in(ran[0] / name / "adapter")), true)
-        for name in ("fedavg", "svd")
-    ]
-    assert [
-        jobs.metrics(ran[0] / name)[-1]["aggregation_error"] for name in ("fedavg", "svd")
-    ] == pytest.approx(errors, rel=0.01)
+    errors = [plain.distance(updates(plain.adapter_in(ran[0] / name / "adapter")), true) for name in ("fedavg", "svd")]
+    assert [jobs.metrics(ran[0] / name)[-1]["aggregation_error"] for name in ("fedavg", "svd")] == pytest.approx(
+        errors, rel=0.01
+    )
     assert errors[1] < errors[0]
 
 
 def test_rounds_resume(ran):
     resumed, unbroken = (
-        (ran[0] / name / "adapter/adapter_model.safetensors").read_bytes()
-        for name in ("two rounds", "unbroken")
+        (ran[0] / name / "adapter/adapter_model.safetensors").read_bytes() for name in ("two rounds", "unbroken")
     )
     assert resumed == unbroken and len(jobs.metrics(ran[0] / "two rounds")) == 12
 
@@ -233,10 +211,7 @@ def test_a_deepspeed_json_gives_its_schedulers_rates_and_skips_early_overflows(r
     from deepspeed.runtime.lr_schedules import WarmupDecayLR
 
     lines, optimizer = jobs.metrics(ran[0] / "json"), torch.optim.SGD([torch.zeros(1)], lr=5e-5)
-    scheduler, skipped = (
-        WarmupDecayLR(optimizer, 40, 0, 5e-5, 5),
-        [bool(line.get("skipped")) for line in lines],
-    )
+    scheduler, skipped = (WarmupDecayLR(optimizer, 40, 0, 5e-5, 5), [bool(line.get("skipped")) for line in lines])
     assert len(lines) == 20 and skipped[0] and skipped == sorted(skipped, reverse=True) and sum(skipped) < 10
     for line in lines:
         assert line["lr"] == pytest.approx(optimizer.param_groups[0]["lr"])
@@ -252,9 +227,7 @@ def test_sixteen_bits_follow_fp32(ran, tiny, name):
     applied = [line for line in jobs.metrics(ran[0] / name) if not line.get("skipped")]
     batches = plain.in_batches(token_rows(), 5, 3)
     expected = plain.train(
-        plain.adapted(plain.base_model(tiny("llama"))),
-        [batches[line["step"] - 1] for line in applied],
-        lr=1e-3,
+        plain.adapted(plain.base_model(tiny("llama"))), [batches[line["step"] - 1] for line in applied], lr=1e-3
     )
     assert applied and [(line["loss"], line["grad_norm"]) for line in applied] == [
         pytest.approx(step, rel=0.03) for step in expected

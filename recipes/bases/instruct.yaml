@@ -1,6 +1,7 @@
 # Instruction tuning on Databricks' Dolly (CC BY-SA 3.0), with LoRA r=16 on all linear layers.
 data:
   train: databricks/databricks-dolly-15k
+  template: chat
   eval: 0.01
   max_length: 2048
   too_long: truncate

@@ -76,9 +76,7 @@ def run_children(module: str, request: dict[str, Any], count: int, env: dict[str
             raise SafetuneError.of("Stopped by a signal.", 128 - code)
         if code:
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            raise SafetuneError(
-                f"Rank {index} {how}." + " Often that means a lack of RAM." * (code == -signal.SIGKILL)
-            )
+            raise SafetuneError(f"Rank {index} {how}." + " Often that means a lack of RAM." * (code == -signal.SIGKILL))
     return outcome.get("result")
 
 

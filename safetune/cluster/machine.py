@@ -40,9 +40,7 @@ def visible_gpus() -> list[tuple[str, float]]:
     return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else []
 
 
-def choose_ranks(
-    named_gpu: str | None, named_count: int | None, asked: int | None, cpu: bool
-) -> tuple[int, bool]:
+def choose_ranks(named_gpu: str | None, named_count: int | None, asked: int | None, cpu: bool) -> tuple[int, bool]:
     """How many ranks to start, and whether on the CPU."""
     if asked is not None and asked < 1:
         raise UserError(f"--num_gpus must be at least 1, not {asked}.")
@@ -53,9 +51,7 @@ def choose_ranks(
             raise UserError(f"--num_gpus is {asked}, but {gpus} are visible.")
         return asked or gpus, False
     if not cpu and has_nvidia_card():
-        raise UserError(
-            "This machine has a GPU, but torch cannot use it. Run `safetune doctor`, or pass --cpu."
-        )
+        raise UserError("This machine has a GPU, but torch cannot use it. Run `safetune doctor`, or pass --cpu.")
     if not cpu and named_gpu:
         raise UserError(
             f"This recipe is written for {named_count or 1} × {named_gpu}, and CUDA is not usable here. "

@@ -79,9 +79,7 @@ class Watchdog:
         """A broken connection is only the effect, if the rank at its other end is dead."""
         answers = self._roll_call()
         if silent := [rank for rank in range(self.size) if rank not in answers]:
-            self.fail(
-                f"{_ranks(silent)} died. A rank that says nothing was killed, often for lack of RAM.", 1
-            )
+            self.fail(f"{_ranks(silent)} died. A rank that says nothing was killed, often for lack of RAM.", 1)
 
     def _watch(self) -> None:
         entered, since, interrupts, orphaned = -1, time.monotonic(), 0, None
@@ -135,9 +133,7 @@ class Watchdog:
             if self.done.wait(0.05):
                 return {rank: [0, "end"] for rank in keys}
             self._answer()
-        return {
-            rank: json.loads(self.store.get(key)) for rank, key in keys.items() if self.store.check([key])
-        }
+        return {rank: json.loads(self.store.get(key)) for rank, key in keys.items() if self.store.check([key])}
 
     def _name_the_hung(self) -> None:
         answers = self._roll_call()

@@ -29,9 +29,7 @@ def read_columnar(path: Path) -> Iterator[Row]:
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
-            parts = (
-                batch.slice(at, BATCH_ROWS) for batch in batches for at in range(0, len(batch), BATCH_ROWS)
-            )
+            parts = (batch.slice(at, BATCH_ROWS) for batch in batches for at in range(0, len(batch), BATCH_ROWS))
             for number, values in enumerate((values for part in parts for values in part.to_pylist()), 1):
                 yield Row(number, values)
     except pyarrow.ArrowException as error:
@@ -73,11 +71,7 @@ def open_dataset(source: Source, key: str) -> Any:
 
 def _split_name(source: Source, key: str, splits: list[str]) -> str:
     # Evaluation never falls back on the training split.
-    usual = {
-        "data.train": ["train"],
-        "data.eval": ["validation", "valid", "dev", "eval"],
-        "data.test": ["test"],
-    }
+    usual = {"data.train": ["train"], "data.eval": ["validation", "valid", "dev", "eval"], "data.test": ["test"]}
     for name in [source.split] if source.split else usual[key]:
         if name in splits:
             return name

@@ -54,10 +54,7 @@ class Corpus:
 
     def _row(self, row: int) -> Example:
         store, record = self._store, self._store.rows[row]
-        tokens, table = (
-            slice(record["start"], record["start"] + record["length"]),
-            self._tables[record["table"]],
-        )
+        tokens, table = (slice(record["start"], record["start"] + record["length"]), self._tables[record["table"]])
         origin = f"{Path(table.path).name} {table.unit} {record['number']}"
         try:
             image = open_image(store.image(row)) if record["image_size"] else None
@@ -110,9 +107,7 @@ def load_data(
     _refuse_idle_options(data, kinds, bool(fractions), label_column)
     install_template(tokenizer, recipe, kinds)
     # The embeddings grow to hold the new tokens.
-    vocab_size = max(
-        [vocab_size, *(token + 1 for token in tokenizer.convert_tokens_to_ids(recipe.model.new_tokens))]
-    )
+    vocab_size = max([vocab_size, *(token + 1 for token in tokenizer.convert_tokens_to_ids(recipe.model.new_tokens))])
 
     corpora: dict[str, Corpus] = {}
     notes = _encoding_notes(every_table)
@@ -125,9 +120,7 @@ def load_data(
             rows = hold_out(store.rows["group"], fractions, seed)
         if name == "train":
             sources = np.array([table.source for table in listed])[store.rows["table"][rows[name]]]
-            rows[name] = weigh(
-                rows[name], sources, [source.weight for source in as_sources(data.train)], seed
-            )
+            rows[name] = weigh(rows[name], sources, [source.weight for source in as_sources(data.train)], seed)
         labelled = name == "train" and label_column is not None
         corpora |= {part: Corpus(store, listed, own, labelled=labelled) for part, own in rows.items()}
     for corpus in corpora.values():
@@ -146,25 +139,17 @@ def load_data(
     return Data(train, corpora.get("eval"), corpora.get("test"), fingerprint, notes, "image" in kinds)
 
 
-def _refuse_idle_options(
-    data: DataSection, kinds: set[str], holds_out: bool, label_column: str | None
-) -> None:
+def _refuse_idle_options(data: DataSection, kinds: set[str], holds_out: bool, label_column: str | None) -> None:
     if "image" in kinds and len(kinds) > 1:
         raise UserError("data: some files have image rows and others do not. Train on one kind at a time.")
     if data.packing and "image" in kinds:
         raise UserError("data.packing: rows with an image cannot be packed. Set it to false.")
     if data.packing and label_column:
-        raise UserError(
-            f"data.packing: a pack would mix rows that are split by {label_column}. Set it to false."
-        )
+        raise UserError(f"data.packing: a pack would mix rows that are split by {label_column}. Set it to false.")
     if data.group_by and not holds_out:
-        raise UserError(
-            "data.group_by: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it."
-        )
+        raise UserError("data.group_by: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it.")
     if data.prompt_template and "pair" not in kinds:
-        raise UserError(
-            "data.prompt_template: the data has no prompt and completion rows to apply it to. Remove it."
-        )
+        raise UserError("data.prompt_template: the data has no prompt and completion rows to apply it to. Remove it.")
 
 
 def _encoding_notes(tables: list[Table]) -> list[str]:

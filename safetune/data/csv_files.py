@@ -40,9 +40,7 @@ def read_csv(path: Path, encoding: str, usable: Callable[[list[str]], bool]) -> 
             raise UserError(f"{path} line {header.line}: two columns are named {name}. Rename one.")
     for number, cells in _records(path, itertools.chain(head[header.line :], lines), header):
         if cells is None:
-            yield Row(
-                number, {}, 'text follows a closing quote. Quote the whole cell, and write " in it as ""'
-            )
+            yield Row(number, {}, 'text follows a closing quote. Quote the whole cell, and write " in it as ""')
         elif any(cell.strip() for cell in cells[len(names) :]):
             cure = f"Put cells that hold {header.delimiter!r} in double quotes"
             yield Row(number, {}, f"has {len(cells)} cells, but the header has {len(names)}. {cure}")

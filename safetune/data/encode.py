@@ -43,17 +43,13 @@ class Encoder:
     def kind(self, table: Table) -> str:
         kind = table.layout.kind
         if self.end is None and kind != "tokens":
-            raise UserError(
-                "model.path: the tokenizer has no end token. Set eos_token in its tokenizer_config.json."
-            )
+            raise UserError("model.path: the tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
         return "chat" if kind == "pair" and self.tokenizer.chat_template else kind
 
     @cached_property
     def turns(self) -> TurnFinder:
         if not self.tokenizer.is_fast:
-            raise UserError(
-                "model.path: chat templates need a tokenizer.json. Add one, or set data.template: none."
-            )
+            raise UserError("model.path: chat templates need a tokenizer.json. Add one, or set data.template: none.")
         return TurnFinder(self.tokenizer)
 
     def draft(self, values: dict[str, Any], table: Table, kind: str) -> Draft:
@@ -91,9 +87,7 @@ class Encoder:
             return [(ids, ids) for ids in map(self._with_end, texts)]
         # Apart, because a server tokenizes the prompt alone: no token may span the join.
         answers = map(self._with_end, self._continuations([draft.completion for draft in drafts]))
-        return [
-            (ids + answer, [IGNORE] * len(ids) + answer) for ids, answer in zip(texts, answers, strict=True)
-        ]
+        return [(ids + answer, [IGNORE] * len(ids) + answer) for ids, answer in zip(texts, answers, strict=True)]
 
     def _with_end(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.end] else [*ids, self.end]
@@ -134,9 +128,7 @@ def _read_tokens(values: dict[str, Any], columns: dict[str, str]) -> Tokens:
         items = as_list(field(values, column), column)
         for item in items:
             if type(item) is not int or (item < 0 and item != also):
-                raise BadRow(
-                    f"field {column}: {str(item)[:40]} is not a token id. Write whole numbers from 0"
-                )
+                raise BadRow(f"field {column}: {str(item)[:40]} is not a token id. Write whole numbers from 0")
         return items
 
     ids = whole_numbers(columns["input_ids"])

@@ -28,9 +28,7 @@ def read_image(value: Any, column: str, table: str) -> tuple[bytes, bytes]:
         open_image(reference)
         return reference, hashlib.sha256(_content(reference)).digest()
     except FileNotFoundError:
-        raise BadRow(
-            f"field {column}: there is no file {name}. Write its path from the data file's folder"
-        ) from None
+        raise BadRow(f"field {column}: there is no file {name}. Write its path from the data file's folder") from None
     except Exception as error:  # each of Pillow's decoders has its own errors
         cause = "its format is unknown" if "cannot identify" in str(error) else error
         raise BadRow(f"field {column}: {name} is not a readable image ({cause}). Replace it") from None

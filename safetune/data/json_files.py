@@ -6,16 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from safetune.data.rows import (
-    JSON_DECODER,
-    MAX_ROW_CHARS,
-    TOO_DEEP,
-    TOO_LARGE,
-    BadRow,
-    Row,
-    check_depth,
-    parse_json,
-)
+from safetune.data.rows import JSON_DECODER, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, Row, check_depth, parse_json
 from safetune.data.text_files import open_text, read_lines
 from safetune.errors import UserError
 

@@ -59,9 +59,7 @@ def _side_columns(kind: str, used: dict[str, str], present: dict[str, str]) -> d
     if plain_name(used.get("prompt", "")) == "instruction":
         names |= {"context": "input" if "input" in present else "context", "history": "history"}
     return {
-        role: present[name]
-        for role, name in names.items()
-        if name in present and present[name] not in used.values()
+        role: present[name] for role, name in names.items() if name in present and present[name] not in used.values()
     }
 
 

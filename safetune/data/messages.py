@@ -110,15 +110,11 @@ def _read_calls(calls: Any, name: str) -> list[dict[str, Any]]:
     for call in calls if isinstance(calls, list) else [calls]:
         function = (call.get("function") or call) if isinstance(call, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise BadRow(
-                f'field {name}: is not a tool call. Write it as {{"name": ..., "arguments": {{...}}}}'
-            )
+            raise BadRow(f'field {name}: is not a tool call. Write it as {{"name": ..., "arguments": {{...}}}}')
         # OpenAI logs hold the arguments as a JSON string, which templates would quote a second time.
         arguments = _decoded(function.get("arguments") or {})
         identity = {"id": call["id"]} if call.get("id") else {}
-        read.append(
-            {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-        )
+        read.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return read
 
 

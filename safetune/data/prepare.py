@@ -46,9 +46,7 @@ class Job:
 
 
 def prepare(job: Job, tokenizer: "PreTrainedTokenizerBase", progress: bool) -> Store:
-    return cached_store(
-        _cache_key(job, tokenizer), lambda writer: _Pass(job, tokenizer, writer).run(progress)
-    )
+    return cached_store(_cache_key(job, tokenizer), lambda writer: _Pass(job, tokenizer, writer).run(progress))
 
 
 def _cache_key(job: Job, tokenizer: "PreTrainedTokenizerBase") -> str:
@@ -57,10 +55,7 @@ def _cache_key(job: Job, tokenizer: "PreTrainedTokenizerBase") -> str:
     else:
         rules = [sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs]
     parts = [
-        [
-            (str(Path(table.path).absolute()), table.version, table.encoding, table.layout)
-            for table in job.tables
-        ],
+        [(str(Path(table.path).absolute()), table.version, table.encoding, table.layout) for table in job.tables],
         job.data.model_dump(include={"prompt_template", "text_rows", "max_length", "too_long", "bad_rows"}),
         [job.key, job.vocab_size, job.group_by, job.label_column],
         [type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.special_tokens_map],

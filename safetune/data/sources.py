@@ -58,9 +58,7 @@ def find_tables(named: Sources, key: str, data: DataSection) -> list[Table]:
     tables = []
     for index, source in enumerate(as_sources(named)):
         if source.weight != 1 and key != "data.train":
-            raise UserError(
-                f"{key}: every row is measured once, so {source.path} cannot have a weight. Remove it."
-            )
+            raise UserError(f"{key}: every row is measured once, so {source.path} cannot have a weight. Remove it.")
         if _is_dataset(source):
             found = [_dataset_table(source, index, key, data)]
         else:
@@ -109,9 +107,7 @@ def _find_files(source: Source, key: str) -> list[Path]:
 def _file_table(path: Path, source: Source, index: int, data: DataSection) -> Table | None:
     kind, columns = _format(path), source.columns or data.columns
     if kind is None:
-        raise UserError(
-            f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}."
-        )
+        raise UserError(f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}.")
 
     def usable(names: list[str]) -> bool:
         return match_layout(names, columns, data.prompt_template) is not None
@@ -132,9 +128,7 @@ def _file_table(path: Path, source: Source, index: int, data: DataSection) -> Ta
     if (names := _column_names(str(path), unit, read())) is None:
         return None
     # Plain text has no columns, so the mapping that other sources need does not bind it.
-    layout = find_layout(
-        str(path), names, source.columns if kind == "text" else columns, data.prompt_template
-    )
+    layout = find_layout(str(path), names, source.columns if kind == "text" else columns, data.prompt_template)
     return Table(str(path), index, unit, names, layout, version, encoding, read)
 
 
@@ -144,9 +138,7 @@ def _dataset_table(source: Source, index: int, key: str, data: DataSection) -> T
         return None
     names = dataset.column_names
     layout = find_layout(source.path, names, source.columns or data.columns, data.prompt_template)
-    version = " ".join(
-        [dataset._fingerprint, *(_version(Path(file["filename"])) for file in dataset.cache_files)]
-    )
+    version = " ".join([dataset._fingerprint, *(_version(Path(file["filename"])) for file in dataset.cache_files)])
     return Table(source.path, index, "row", names, layout, version, None, lambda: read_dataset(dataset))
 
 
@@ -174,6 +166,4 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         cause = getattr(error, "strerror", None) or error
-        raise UserError(
-            f"{path}: cannot be read ({cause}). Check that the file is whole and readable."
-        ) from None
+        raise UserError(f"{path}: cannot be read ({cause}). Check that the file is whole and readable.") from None

@@ -70,9 +70,7 @@ class Store:
 
     def seal(self) -> str:
         """Changes if a file of the store is cut short, or an image that it points to is changed."""
-        digest = hashlib.sha256(
-            str([len(self.ids), len(self.labels), len(self.rows), len(self.images)]).encode()
-        )
+        digest = hashlib.sha256(str([len(self.ids), len(self.labels), len(self.rows), len(self.images)]).encode())
         for row in range(len(self.rows) if len(self.images) else 0):
             digest.update(image_version(self.image(row)))
         return digest.hexdigest()

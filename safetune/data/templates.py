@@ -49,9 +49,7 @@ def install_template(tokenizer: "PreTrainedTokenizerBase", recipe: Recipe, kinds
         except BadRow as problem:
             raise UserError(f"data.template: {choice}: on one question and answer, {problem}.") from None
         if not all(message["content"] in text for message in _PROBE):
-            raise UserError(
-                f"data.template: {choice} leaves out the messages. Write each one's content in it."
-            )
+            raise UserError(f"data.template: {choice} leaves out the messages. Write each one's content in it.")
         [ids], start = plain_ids(tokenizer, [text]), start_ids(tokenizer)
         if template not in (own, DEFAULT_TEMPLATE):
             _refuse_unlearned_tokens(tokenizer, recipe, template, own or "")
@@ -65,23 +63,17 @@ def install_template(tokenizer: "PreTrainedTokenizerBase", recipe: Recipe, kinds
 def _read_template(name: str) -> str:
     if not Path(name).is_file():
         hint = did_you_mean(name[:80], ["auto", "none", "chat"])
-        raise UserError(
-            f"data.template: there is no file {name}.{hint} Give auto, none, chat or a Jinja file."
-        )
+        raise UserError(f"data.template: there is no file {name}.{hint} Give auto, none, chat or a Jinja file.")
     if not (template := read_text(Path(name)).replace("\r\n", "\n")).strip():
         raise UserError(f"data.template: {name} is empty. Write a Jinja chat template in it.")
     return template
 
 
-def _refuse_unlearned_tokens(
-    tokenizer: "PreTrainedTokenizerBase", recipe: Recipe, template: str, own: str
-) -> None:
+def _refuse_unlearned_tokens(tokenizer: "PreTrainedTokenizerBase", recipe: Recipe, template: str, own: str) -> None:
     """Base models reserve special tokens that their training never showed them, and LoRA cannot teach."""
     learned = {tokenizer.bos_token, tokenizer.eos_token, *recipe.model.new_tokens}
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    if unlearned := [
-        token for token in special if token in template and token not in own and token not in learned
-    ]:
+    if unlearned := [token for token in special if token in template and token not in own and token not in learned]:
         raise UserError(
             f"data.template: {recipe.data.template} uses special tokens that may be untrained in this model. "
             f"Train their embeddings with model.new_tokens: {[*recipe.model.new_tokens, *unlearned]}."

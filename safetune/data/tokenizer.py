@@ -35,9 +35,7 @@ def load_tokenizer(recipe: Recipe, folder: str) -> "PreTrainedTokenizerBase":
         if not any(Path(folder).glob("tokenizer*")):
             raise UserError(missing) from None
         cause = " ".join(str(error).split())
-        raise UserError(
-            f"model.path: the tokenizer in {folder} does not load ({cause}). Copy it again."
-        ) from None
+        raise UserError(f"model.path: the tokenizer in {folder} does not load ({cause}). Copy it again.") from None
     # From a config.json alone, transformers builds a tokenizer that has next to no vocabulary.
     if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2 and not _has_vocabulary(tokenizer, folder):
         raise UserError(missing)
@@ -47,9 +45,7 @@ def load_tokenizer(recipe: Recipe, folder: str) -> "PreTrainedTokenizerBase":
 
 
 def _has_vocabulary(tokenizer: "PreTrainedTokenizerBase", folder: str) -> bool:
-    return any(
-        (Path(folder) / name).is_file() for name in ["tokenizer.json", *tokenizer.vocab_files_names.values()]
-    )
+    return any((Path(folder) / name).is_file() for name in ["tokenizer.json", *tokenizer.vocab_files_names.values()])
 
 
 def plain_ids(tokenizer: "PreTrainedTokenizerBase", texts: list[str]) -> list[list[int]]:
@@ -73,9 +69,7 @@ def prompt_ids(tokenizer: "PreTrainedTokenizerBase", prompt: str, recipe: Recipe
     if template := recipe.data.prompt_template:
         # One text cannot be dealt to several columns. It takes the first, as an instruction with no input.
         slots = placeholders(template)
-        prompt = fill(
-            template, dict.fromkeys(slots, "") | {"prompt" if "prompt" in slots else slots[0]: prompt}
-        )
+        prompt = fill(template, dict.fromkeys(slots, "") | {"prompt" if "prompt" in slots else slots[0]: prompt})
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
         chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

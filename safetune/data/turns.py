@@ -34,11 +34,7 @@ class TurnFinder:
         answers = sum(message["role"] == "assistant" for message in chat.messages)
         use_markers = self.has_markers and len(chat.supervised) == answers
         text, spans = render(
-            self.tokenizer,
-            self.template,
-            chat.messages,
-            tools=chat.tools,
-            return_assistant_tokens_mask=use_markers,
+            self.tokenizer, self.template, chat.messages, tools=chat.tools, return_assistant_tokens_mask=use_markers
         )
         as_text(text, "messages")  # tools and their calls have not been looked at yet
         self._check_calls_are_shown(chat, text)
@@ -65,9 +61,7 @@ class TurnFinder:
             return start, len(through.rstrip())
         # Some templates rewrite earlier turns, for instance to drop their reasoning, and some have no
         # generation prompt. There a turn is what changes when another answer takes its place.
-        other = self._render(
-            chat, [*messages[:at], {"role": "assistant", "content": _STAND_IN}, *messages[at + 1 :]]
-        )
+        other = self._render(chat, [*messages[:at], {"role": "assistant", "content": _STAND_IN}, *messages[at + 1 :]])
         same_start = _shared_length(text, other)
         same_end = _shared_length(text[same_start:][::-1], other[same_start:][::-1])
         if start is None or ("add_generation_prompt" not in self.template and text[start:same_start].strip()):

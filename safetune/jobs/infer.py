@@ -14,7 +14,7 @@ from safetune.memory.gauges import gauge_for
 from safetune.memory.meter import Meter
 from safetune.model.skeleton import position_limit, reads_images
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
-from safetune.training.checkpoint import Damaged, Position, load_checkpoint, read_state
+from safetune.training.checkpoint import Position, load_checkpoint, read_state
 from safetune.training.setup import Job, open_job, open_tuner, read_data
 from safetune.training.tuner import Tuner
 
@@ -22,31 +22,18 @@ from safetune.training.tuner import Tuner
 def answer(tuner: Tuner, prompt: str, max_new_tokens: int = 64, image: Any = None) -> str:
     """The model's answer to a prompt that is laid out as the training rows were."""
     recipe, tokenizer = tuner.recipe, tuner.tokenizer
-    ids = (
-        prompt_ids(tokenizer, prompt, recipe)
-        if image is None
-        else tokenizer.encode(prompt, add_special_tokens=False)
-    )
-    taken = (
-        len(ids)
-        + (image is not None)
-        + recipe.adapter.virtual_tokens * (recipe.adapter.method in PROMPT_METHODS)
-    )
+    ids = prompt_ids(tokenizer, prompt, recipe) if image is None else tokenizer.encode(prompt, add_special_tokens=False)
+    taken = len(ids) + (image is not None) + recipe.adapter.virtual_tokens * (recipe.adapter.method in PROMPT_METHODS)
     room = min(max_new_tokens, (position_limit(tuner.base.config) or 2**31) - taken)
     if not taken or room < 1:
-        raise UserError(
-            f"The prompt has {len(ids)} tokens: {'too many for this model' if ids else 'give some text'}."
-        )
+        raise UserError(f"The prompt has {len(ids)} tokens: {'too many for this model' if ids else 'give some text'}.")
     new = [token for token in tuner.generate(ids, room, image) if token not in tuner.end_tokens]
     return tokenizer.decode(new).strip()
 
 
 def _restored(job: Job, ranks: Ranks, checkpoint: str | None) -> Tuner:
     if checkpoint and ranks.first:
-        try:
-            read_state(Path(checkpoint))
-        except Damaged as damage:
-            raise UserError(f"{checkpoint} is damaged ({damage}).") from None
+        read_state(Path(checkpoint))
     tuner = open_tuner(job, ranks, Meter(gauge_for(ranks.device), ranks.device))
     if checkpoint:
         load_checkpoint(tuner, Path(checkpoint), Position(), weights_only=True)
@@ -60,12 +47,7 @@ def evaluate(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, checkpoint: str |
     tuner = _restored(job, ranks, checkpoint)
     loss, tokens = tuner.evaluate(data.eval)
     tuner.close()
-    return {
-        "eval_loss": loss,
-        "perplexity": math.exp(min(loss, 700)),
-        "tokens": tokens,
-        "rows": len(data.eval),
-    }
+    return {"eval_loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": tokens, "rows": len(data.eval)}
 
 
 def generate(

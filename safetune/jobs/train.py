@@ -111,9 +111,7 @@ def _carry_out(start: Start, ranks: Ranks, watchdog: Watchdog, run: Run, fresh: 
                 ranks.say(f"Moved the old run to {aside}.")
             resume.drop_checkpoints_after(run, position.step)
             run.begin(recipe, position.step)
-        answers = (
-            {"Before": [answer(tuner, prompt) for prompt in recipe.samples]} if position.step == 0 else {}
-        )
+        answers = {"Before": [answer(tuner, prompt) for prompt in recipe.samples]} if position.step == 0 else {}
 
         guard = LeakGuard(tuner.model, meter, ranks.rank)
         with _logging(recipe, ranks, run, start.total, position.step) as log:
@@ -139,19 +137,13 @@ def _carry_out(start: Start, ranks: Ranks, watchdog: Watchdog, run: Run, fresh: 
     if not complete:
         number = next(filter(None, ranks.gather(watchdog.signal)))
         newest = ranks.from_first([path.name for path in run.checkpoints()] if ranks.first else None)
-        kept = (
-            f"Saved {newest[0]}; the same command resumes from it."
-            if newest
-            else "There was nothing to save yet."
-        )
+        kept = f"Saved {newest[0]}; the same command resumes from it." if newest else "There was nothing to save yet."
         raise SafetuneError.of(f"Stopped by {signal.Signals(number).name}. {kept}", 128 + number)
     watchdog.timeout = math.inf  # an upload makes no collective
     if ranks.first:
         publish(recipe, run.result(recipe))
         run.write("finished.json", {"step": position.step, "total": start.total})
-        print(
-            f"\nDone. A rank peaked at {record['peak_mib']:,.0f} MiB. The result is in {run.result(recipe)}."
-        )
+        print(f"\nDone. A rank peaked at {record['peak_mib']:,.0f} MiB. The result is in {run.result(recipe)}.")
         print(how_to_use(recipe, run.result(recipe), start.data.has_images))
         for index, prompt in enumerate(recipe.samples):
             print(
@@ -194,9 +186,6 @@ def _logging(recipe: Recipe, ranks: Ranks, run: Run, total: int, done: int) -> I
             run.log(line, sync)
             display.show(line)
             for track in tracks:
-                track(
-                    line["step"],
-                    {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)},
-                )
+                track(line["step"], {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)})
 
         yield log

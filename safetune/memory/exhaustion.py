@@ -37,42 +37,25 @@ def usage_now(meter: Meter) -> Usage:
     if meter.device.type == "cpu":
         machine, resident = psutil.virtual_memory(), psutil.Process().memory_info().rss
         return Usage(
-            peak,
-            live,
-            mib(resident),
-            mib(machine.total),
-            mib(max(machine.total - machine.available - resident, 0)),
+            peak, live, mib(resident), mib(machine.total), mib(max(machine.total - machine.available - resident, 0))
         )
     free, total = torch.cuda.mem_get_info(meter.device)
-    reserved, card = (
-        torch.cuda.memory_reserved(meter.device),
-        torch.cuda.get_device_properties(meter.device).uuid,
-    )
-    listed = nvidia_smi(
-        f"--id=GPU-{card}", "--query-compute-apps=pid,name,used_memory", "--format=csv,noheader"
-    )
+    reserved, card = (torch.cuda.memory_reserved(meter.device), torch.cuda.get_device_properties(meter.device).uuid)
+    listed = nvidia_smi(f"--id=GPU-{card}", "--query-compute-apps=pid,name,used_memory", "--format=csv,noheader")
     processes = [line for line in listed.splitlines() if not line.startswith(f"{os.getpid()},")]
     # What is neither free nor torch's includes this process's own context, of up to a GiB.
     return Usage(
-        peak,
-        live,
-        mib(reserved),
-        mib(total),
-        mib(max(total - free - reserved - 2**30, 0)),
-        "; ".join(processes),
+        peak, live, mib(reserved), mib(total), mib(max(total - free - reserved - 2**30, 0)), "; ".join(processes)
     )
 
 
-def explain(
-    recipe: Recipe, rank: int, phase: str, usage: Usage, planned: float | None, leak: str | None
-) -> str:
+def explain(recipe: Recipe, rank: int, phase: str, usage: Usage, planned: float | None, leak: str | None) -> str:
     lines = [
         f"Rank {rank} ran out of memory in phase {phase}.",
-        f"  Allocated {usage.allocated:,.0f} MiB (peak {usage.peak:,.0f}), reserved {usage.reserved:,.0f}, of {usage.capacity:,.0f}.",
+        f"  Allocated {usage.allocated:,.0f} MiB (peak {usage.peak:,.0f}), "
+        f"reserved {usage.reserved:,.0f}, of {usage.capacity:,.0f}.",
         f"  Other processes take about {usage.others:,.0f} MiB{': ' * bool(usage.processes)}{usage.processes}.",
-        f"  The plan was a peak of {planned:,.0f} MiB."
-        if planned
-        else "  There was no plan: memory.preflight is off.",
+        f"  The plan was a peak of {planned:,.0f} MiB." if planned else "  There was no plan: memory.preflight is off.",
     ]
     cures = cures_for(recipe, phase)
     if leak:
@@ -93,9 +76,7 @@ def cures_for(recipe: Recipe, phase: str) -> list[str]:
         "memory.budget=auto": memory.budget is None,
         f"train.micro_batch={recipe.train.micro_batch // 2}": activations and recipe.train.micro_batch > 1,
         "memory.checkpointing=true": activations and not memory.checkpointing,
-        "memory.offload_activations=true": activations
-        and memory.checkpointing
-        and not memory.offload_activations,
+        "memory.offload_activations=true": activations and memory.checkpointing and not memory.offload_activations,
         f"data.max_length={recipe.data.max_length // 2}": activations,
         "zero.stage=3": zero.stage < 3,
         "model.quantize=nf4": recipe.model.quantize == "none" and recipe.adapter.method != "none",

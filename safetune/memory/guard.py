@@ -58,9 +58,7 @@ class LeakGuard:
                     self.gathered.append((name, StorageWeakRef(storage)))
 
         for name, module in self.model.named_modules():
-            if weights := [
-                p for p in module.parameters(recurse=False) if is_sharded(p) and not is_resident(p)
-            ]:
+            if weights := [p for p in module.parameters(recurse=False) if is_sharded(p) and not is_resident(p)]:
                 self.hooks.append(module.register_forward_pre_hook(partial(watch, _short(name), weights)))
         self.auditing = True
         self.census = self._tensors_by_holder() if self._growing() else None
@@ -90,9 +88,7 @@ class LeakGuard:
 
     def _room(self) -> int:
         if self.meter.device.type == "cuda":
-            free = torch.cuda.mem_get_info(self.meter.device)[0] + torch.cuda.memory_reserved(
-                self.meter.device
-            )
+            free = torch.cuda.mem_get_info(self.meter.device)[0] + torch.cuda.memory_reserved(self.meter.device)
             return max(free - self.meter.step_peak, 0)
         return psutil.virtual_memory().available
 
@@ -101,16 +97,8 @@ class LeakGuard:
         holders = {}
         for name, module in self.model.named_modules():
             for attribute, value in vars(module).items():
-                items = (
-                    value.values()
-                    if isinstance(value, dict)
-                    else value
-                    if isinstance(value, list)
-                    else [value]
-                )
-                holders.update(
-                    {id(item): f"{_short(name)}.{attribute}" for item in items if torch.is_tensor(item)}
-                )
+                items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+                holders.update({id(item): f"{_short(name)}.{attribute}" for item in items if torch.is_tensor(item)})
         storages = {}
         for item in gc.get_objects():
             if issubclass(type(item), torch.Tensor) and item.layout == torch.strided:

@@ -62,9 +62,7 @@ def memory_record(summaries: list[dict], device: str) -> dict:
     return {
         "peak_mib": max(rank["peak_mib"] for rank in summaries),
         "host_mib": max(rank["host_mib"] for rank in summaries),
-        "phases": {
-            phase: max(rank["phases"][phase] for rank in summaries) for phase in summaries[0]["phases"]
-        },
+        "phases": {phase: max(rank["phases"][phase] for rank in summaries) for phase in summaries[0]["phases"]},
         "ranks": summaries,
         "device": device,
         "versions": library_versions(),

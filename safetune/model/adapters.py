@@ -69,9 +69,7 @@ def _linear_names(model: PreTrainedModel) -> list[str]:
     head = model.get_output_embeddings()
     kinds = {name: isinstance(m, nn.Linear | Conv1D) and m is not head for name, m in model.named_modules()}
     others = {name.rpartition(".")[2] for name, linear in kinds.items() if not linear}
-    short = {
-        name: name.rpartition(".")[2] for name, linear in kinds.items() if linear and ".pooler." not in name
-    }
+    short = {name: name.rpartition(".")[2] for name, linear in kinds.items() if linear and ".pooler." not in name}
     return sorted(
         {name if end in others or end.isdigit() or ".pooler." in name else end for name, end in short.items()}
     )
@@ -96,9 +94,7 @@ def _checked(config: peft.PeftConfig, model: PreTrainedModel, where: str) -> pef
                 known = sorted({end for name in fit if not (end := name.rpartition(".")[2]).isdigit()})
                 renamed = reads_images(model.config) and VIT_NAMES_NOW.get(target)
                 hint = f" In ViT it is now called {renamed}." if renamed else did_you_mean(target, known)
-                raise UserError(
-                    f"{where}.{label}: no layer is called {target}.{hint} There are: {', '.join(known)}."
-                )
+                raise UserError(f"{where}.{label}: no layer is called {target}.{hint} There are: {', '.join(known)}.")
     return config
 
 
@@ -107,14 +103,10 @@ def saved_config(folder: Path) -> peft.PeftConfig:
         hint = f" Did you mean {folder / 'adapter'}?" * (folder / "adapter").is_dir()
         raise UserError(f"adapter.init_from: {folder} has no adapter_config.json.{hint}")
     config = peft.PeftConfig.from_pretrained(str(folder))
-    if isinstance(
-        config, peft.PromptEncoderConfig
-    ):  # its file holds the prompt, not the encoder that made it
+    if isinstance(config, peft.PromptEncoderConfig):  # its file holds the prompt, not the encoder that made it
         config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=config.num_virtual_tokens)
     if type(config) not in KINDS:
-        raise UserError(
-            f"adapter.init_from: {folder} is a {config.peft_type.value} adapter, which is not supported."
-        )
+        raise UserError(f"adapter.init_from: {folder} is a {config.peft_type.value} adapter, which is not supported.")
     if getattr(config, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva"):
         raise UserError(
             f"adapter.init_from: {folder} belongs on weights that {config.init_lora_weights} rewrote. "
@@ -129,9 +121,7 @@ def saved_config(folder: Path) -> peft.PeftConfig:
 
 def saved_tensors(folder: Path) -> dict[str, Stored]:
     older = folder / "adapter_model.bin"
-    return open_file(
-        older if older.exists() and not (folder / ADAPTER_FILE).exists() else folder / ADAPTER_FILE
-    )
+    return open_file(older if older.exists() and not (folder / ADAPTER_FILE).exists() else folder / ADAPTER_FILE)
 
 
 def add_adapters(model: PreTrainedModel, config: peft.PeftConfig) -> tuple[nn.Module, dict]:
@@ -155,9 +145,7 @@ def adapted_layers(model: nn.Module) -> list[nn.Module]:
 def trainable_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
     """Trainable parameters under the names that they have in the saved file."""
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not isinstance(model, peft.PeftModel) or isinstance(
-        model.active_peft_config, peft.PromptEncoderConfig
-    ):
+    if not isinstance(model, peft.PeftModel) or isinstance(model.active_peft_config, peft.PromptEncoderConfig):
         return trainable
     if model.active_peft_config.is_prompt_learning:
         return {"prompt_embeddings": model.prompt_encoder["default"].embedding.weight}

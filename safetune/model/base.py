@@ -22,13 +22,7 @@ from safetune.model.skeleton import load_config
 from safetune.model.weights import Stored
 from safetune.recipe.schema import ModelSection
 
-JOINING_MODULES = (
-    "crossattention",
-    "ln_cross_attn",
-    "encoder_attn",
-    "encoder_attn_layer_norm",
-    "enc_to_dec_proj",
-)
+JOINING_MODULES = ("crossattention", "ln_cross_attn", "encoder_attn", "encoder_attn_layer_norm", "enc_to_dec_proj")
 
 
 @dataclass(frozen=True)
@@ -48,15 +42,14 @@ class Base:
     def with_new_tokens(self, ids: list[int]) -> "Base":
         if not ids:
             return self
-        grown = Base(
-            self.section, copy.deepcopy(self.config), self.folder, tuple(ids), self.text_config.vocab_size
-        )
+        grown = Base(self.section, copy.deepcopy(self.config), self.folder, tuple(ids), self.text_config.vocab_size)
         grown.text_config.vocab_size = max(self.text_config.vocab_size, max(ids) + 1)
         return grown
 
 
 def encoder_section(model: ModelSection) -> ModelSection:
-    return ModelSection(path=model.encoder or model.path, trust_remote_code=model.trust_remote_code)
+    """Where the image encoder is: in a checkpoint of its own, or in the model's."""
+    return ModelSection(path=model.encoder, trust_remote_code=model.trust_remote_code) if model.encoder else model
 
 
 def open_base(model: ModelSection, from_shape: bool = False) -> Base:
@@ -65,17 +58,12 @@ def open_base(model: ModelSection, from_shape: bool = False) -> Base:
     config = load_config(model, folder)
     if model.encoder:
         if not hasattr(config, "add_cross_attention"):
-            raise UserError(
-                f"model.encoder: {model.path} cannot attend to an encoder. GPT-2 can, for example."
-            )
+            raise UserError(f"model.encoder: {model.path} cannot attend to an encoder. GPT-2 can, for example.")
         encoder = encoder_section(model)
         config = VisionEncoderDecoderConfig.from_encoder_decoder_configs(
             load_config(encoder, model_folder(encoder)), config
         )
-        config.decoder_start_token_id, config.pad_token_id = (
-            config.decoder.bos_token_id,
-            config.decoder.eos_token_id,
-        )
+        config.decoder_start_token_id, config.pad_token_id = (config.decoder.bos_token_id, config.decoder.eos_token_id)
     return Base(model, config, folder)
 
 
@@ -85,9 +73,7 @@ def joining_modules(base: Base, model: PreTrainedModel) -> list[str]:
     return [name for name in JOINING_MODULES if base.section.encoder and name in present]
 
 
-def find_sources(
-    base: Base, model: PreTrainedModel, seed: int, say: Callable[[str], None]
-) -> dict[str, Stored]:
+def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[str], None]) -> dict[str, Stored]:
     """A source for each tensor of the skeleton `model`, by name. Downloads the weights if need be."""
     section, named = base.section, {}
     if section.pretrained and section.encoder:
@@ -110,9 +96,7 @@ def find_sources(
             named[name] = weights.with_mean_rows(named[name], len(parameter))
     if not section.pretrained:
         named |= {
-            name: weights.in_memory(b)
-            for name, b in model.state_dict().items()
-            if name in dict(model.named_buffers())
+            name: weights.in_memory(b) for name, b in model.state_dict().items() if name in dict(model.named_buffers())
         }
     sources = weights.account_for(model, named, section.path)
     if unused := weights.unused_tensors(model, named):

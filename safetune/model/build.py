@@ -105,9 +105,7 @@ def build_model(recipe: Recipe, base: Base, find: Sources, meter: Meter, rehears
     resident.update(plan.adapters if adapters_stay_whole(recipe, adapter_bytes) else ())
     config = deepspeed_config(recipe, blocks, resident, pinned=device.type == "cuda")
     if recipe.zero.offload_params:
-        meter.host_sources.append(
-            lambda: (p.ds_tensor for p in model.parameters() if internals.is_sharded(p))
-        )
+        meter.host_sources.append(lambda: (p.ds_tensor for p in model.parameters() if internals.is_sharded(p)))
 
     internals.start_deepspeed()
     first_values = _load_weights(recipe, plan, resident, config, device)
@@ -142,9 +140,7 @@ def build_model(recipe: Recipe, base: Base, find: Sources, meter: Meter, rehears
     return sharded
 
 
-def _saved_adapter(
-    recipe: Recipe, plan: Blueprint, trainable: Mapping[str, nn.Parameter]
-) -> dict[str, Stored]:
+def _saved_adapter(recipe: Recipe, plan: Blueprint, trainable: Mapping[str, nn.Parameter]) -> dict[str, Stored]:
     """The tensors of `adapter.init_from`, each accounted for."""
     if not recipe.adapter.init_from:
         return {}
@@ -170,10 +166,7 @@ def _load_weights(
     for layer in layers:
         if isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
             table = plan.sources[layer.base_layer.weight]
-            rows = [
-                table.read(i * table.shape[1], (i + 1) * table.shape[1])
-                for i in layer.token_indices[lora.NAME]
-            ]
+            rows = [table.read(i * table.shape[1], (i + 1) * table.shape[1]) for i in layer.token_indices[lora.NAME]]
             first_values[layer.trainable_tokens_delta[lora.NAME]] = torch.stack([row.float() for row in rows])
     split = recipe.adapter.init == "pissa" and not recipe.adapter.init_from
     pissa = {layer.base_layer.weight: layer for layer in layers if split and getattr(layer, "lora_A", None)}
@@ -196,9 +189,7 @@ def _load_weights(
     return first_values
 
 
-def _take_out_pissa(
-    layer: Any, source: Stored, transposed: bool, device: torch.device, factors: dict
-) -> Stored:
+def _take_out_pissa(layer: Any, source: Stored, transposed: bool, device: torch.device, factors: dict) -> Stored:
     """Put PiSSA's A and B into `factors`, and return what remains of the weight."""
     weight, scaling = source.whole().to(device, torch.float32), layer.scaling[lora.NAME]
     if layer.r[lora.NAME] > min(weight.shape):

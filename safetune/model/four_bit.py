@@ -108,9 +108,7 @@ def adopt_quantization(recipe: Recipe, config: PreTrainedConfig) -> Recipe:
         )
     kind = stored.get("bnb_4bit_quant_type", "fp4")
     if recipe.model.quantize not in ("none", kind):
-        raise UserError(
-            f"{recipe.model.path} is stored as {kind}, but model.quantize is {recipe.model.quantize}."
-        )
+        raise UserError(f"{recipe.model.path} is stored as {kind}, but model.quantize is {recipe.model.quantize}.")
     double = bool(stored.get("bnb_4bit_use_double_quant"))
     return recipe.changed({"model.quantize": kind, "model.double_quant": double})
 

@@ -22,6 +22,8 @@ def model_folder(model: ModelSection, weights: bool = False) -> Path:
     The hub's cache locks each file, so ranks that share a disk download it once.
     """
     if Path(model.path).is_dir():
+        if model.revision:
+            raise UserError(f"model.revision is for hub models, and {model.path} is a folder.")
         return Path(model.path)
     if Path(model.path).is_file():
         raise UserError(f"model.path: {model.path} is a file. Give the folder that holds config.json.")
@@ -73,9 +75,7 @@ def _remote_files(model: ModelSection) -> dict[str, int] | None:
 
 
 def _cached_folder(model: ModelSection) -> Path:
-    cached = snapshot_download(
-        model.path, revision=model.revision, local_files_only=True, allow_patterns="config.json"
-    )
+    cached = snapshot_download(model.path, revision=model.revision, local_files_only=True, allow_patterns="config.json")
     return Path(cached)
 
 

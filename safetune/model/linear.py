@@ -16,9 +16,7 @@ from safetune.model.replay import is_skipped
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, layer: Any
-    ) -> Any:
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, layer: Any) -> Any:
         ctx.skippable = layer
         if weight.requires_grad:
             ctx.save_for_backward(x)

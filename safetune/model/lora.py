@@ -22,9 +22,7 @@ def use_lean_forward(layer: nn.Module) -> None:
         layer.forward = partial(_with_token_rows, layer)
     elif getattr(layer, "use_dora", {}).get(NAME):
         if not plain_base:
-            raise UserError(
-                "adapter.method: dora works on linear layers only. Remove embeddings from targets."
-            )
+            raise UserError("adapter.method: dora works on linear layers only. Remove embeddings from targets.")
         layer.forward = partial(_dora, layer)
     elif type(layer) is lora.Linear and plain_base and not layer.lora_variant and not layer.lora_bias[NAME]:
         layer.forward = partial(_lora, layer)
@@ -56,10 +54,7 @@ def dora_norms(layer: Any) -> torch.Tensor:
     """The row norms of weight plus update. PEFT builds the whole update; this builds a few rows at a time."""
     (a, b, scaling), weight = _factors(layer), layer.base_layer.matrix()
     rows = max(PIECE // weight.shape[1], 1)
-    pieces = (
-        torch.addmm(w, part, a, alpha=scaling)
-        for w, part in zip(weight.split(rows), b.split(rows), strict=True)
-    )
+    pieces = (torch.addmm(w, part, a, alpha=scaling) for w, part in zip(weight.split(rows), b.split(rows), strict=True))
     return torch.cat([piece.float().norm(dim=1) for piece in pieces]).clamp_min(1e-12)
 
 

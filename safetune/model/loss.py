@@ -75,9 +75,7 @@ def summed_loss(
         rows = hidden[:, hidden.shape[1] - tokens :].flatten(0, 1)
         trained = [p for p in head.parameters() if p.requires_grad]
         size = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS // model.config.get_text_config(decoder=True).vocab_size)
-        return _ChunkedLoss.apply(
-            losses_of, supervision.positions, size, torch.is_grad_enabled(), rows, *trained
-        )
+        return _ChunkedLoss.apply(losses_of, supervision.positions, size, torch.is_grad_enabled(), rows, *trained)
 
     def take(head: nn.Module, args: tuple, loss: torch.Tensor) -> torch.Tensor:
         losses.append(loss)

@@ -27,9 +27,7 @@ def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
         raise UserError(f"model.path: {model.path} has no config.json.{hint}")
     try:
         if folder is None:
-            config = AutoConfig.for_model(
-                **{key: value for key, value in (model.shape or {}).items() if key != "of"}
-            )
+            config = AutoConfig.for_model(**{key: value for key, value in (model.shape or {}).items() if key != "of"})
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError, TypeError) as error:
@@ -41,11 +39,7 @@ def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
     for key in model.config:
         if not hasattr(config, key):
             raise UserError(f"model.config: {model.path} has no {key}.{did_you_mean(key, config.to_dict())}")
-    return (
-        type(config).from_dict(config.to_dict() | _unaliased(config, model.config))
-        if model.config
-        else config
-    )
+    return type(config).from_dict(config.to_dict() | _unaliased(config, model.config)) if model.config else config
 
 
 def _unaliased(config: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any]:

@@ -19,9 +19,7 @@ MOST_TILES = 8  # with more, attention's activations set the peak and tiles only
 def tile_block(block: nn.Module, tokens: int | None) -> list[nn.Module]:
     """Tile a block's MLPs and RMS norms, and return them. Ranks may differ in their number of tiles."""
     tiled = [module for module in block.children() if _is_position_wise(module)]
-    width = max(
-        (getattr(layer, "out_features", 1) for module in tiled for layer in module.modules()), default=1
-    )
+    width = max((getattr(layer, "out_features", 1) for module in tiled for layer in module.modules()), default=1)
 
     def tile_size(count: int) -> int:
         return tokens or max(MIN_TILE_TOKENS, TILE_ELEMENTS // width, -(-count // MOST_TILES))
@@ -38,14 +36,10 @@ def _is_position_wise(module: nn.Module) -> bool:
     if type(module).__name__.endswith("RMSNorm"):  # written in Python, they keep an fp32 copy of their input
         return True
     mixes = any(isinstance(layer, nn.Conv1d | nn.ModuleList) for layer in module.modules())
-    return (
-        type(module).__name__.endswith("MLP") and not mixes and all(p.dim() <= 2 for p in module.parameters())
-    )
+    return type(module).__name__.endswith("MLP") and not mixes and all(p.dim() <= 2 for p in module.parameters())
 
 
-def _forward(
-    module: nn.Module, forward: Any, tile_size: Any, replay: Replay, x: torch.Tensor
-) -> torch.Tensor:
+def _forward(module: nn.Module, forward: Any, tile_size: Any, replay: Replay, x: torch.Tensor) -> torch.Tensor:
     count, trained = x.shape[:-1].numel(), [p for p in module.parameters() if p.requires_grad]
     size = tile_size(count)
     # ZeRO reduces gradients in the order that they arrive, so a rank with one tile must take the same
@@ -98,11 +92,4 @@ class _Tiled(torch.autograd.Function):
                 place.copy_(grads[0])
                 for total, part in zip(sums, grads[1:], strict=True):
                     total += part
-        return (
-            None,
-            None,
-            None,
-            None,
-            grad_x,
-            *(s.to(p.dtype) for s, p in zip(sums, ctx.trained, strict=True)),
-        )
+        return (None, None, None, None, grad_x, *(s.to(p.dtype) for s, p in zip(sums, ctx.trained, strict=True)))

@@ -16,21 +16,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from safetune.errors import UserError
 
 PIECE = 2**22  # elements read at once
-OLD_BUFFERS = (
-    r"rotary_emb\.inv_freq$",
-    r"position_ids$",
-    r"\.(attn|attention|crossattention)\.(masked_)?bias$",
-)
+OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention|crossattention)\.(masked_)?bias$")
 
 
 @dataclass(frozen=True)
@@ -86,9 +77,7 @@ def open_checkpoint(folder: Path) -> dict[str, Stored]:
         if index.is_file():
             files = sorted(set(json.loads(index.read_text())["weight_map"].values()))
             return {key: stored for file in files for key, stored in open_file(folder / file).items()}
-    raise UserError(
-        f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin, whole or sharded."
-    )
+    raise UserError(f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin, whole or sharded.")
 
 
 def under_model_names(model: PreTrainedModel, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
@@ -132,12 +121,10 @@ def under_model_names(model: PreTrainedModel, tensors: Mapping[str, Stored]) -> 
 def account_for(model: PreTrainedModel, named: Mapping[str, Stored], where: str) -> dict[str, Stored]:
     """A source for each of the model's tensors. A missing or misshapen one is refused by name."""
     sources, faults = {}, []
-    for tensor, names in _tied_names(model):
+    for tensor, names in tied_names(model):
         present = [name for name in names if name in named]
         if not present:
-            if not any(
-                re.search(pattern, names[0]) for pattern in model._keys_to_ignore_on_load_missing or ()
-            ):
+            if not any(re.search(pattern, names[0]) for pattern in model._keys_to_ignore_on_load_missing or ()):
                 faults.append(f"{names[0]} is missing")
             elif isinstance(tensor, torch.nn.Parameter):
                 faults.append(f"{names[0]} is missing, and would be random")
@@ -160,7 +147,7 @@ def unused_tensors(model: PreTrainedModel, named: Mapping[str, Stored]) -> list[
     return sorted(name for name in unused if not any(re.search(pattern, name) for pattern in harmless))
 
 
-def _tied_names(model: PreTrainedModel) -> Iterator[tuple[Any, list[str]]]:
+def tied_names(model: PreTrainedModel) -> Iterator[tuple[Any, list[str]]]:
     by_identity: dict[int, tuple[Any, list[str]]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         by_identity.setdefault(id(tensor), (tensor, []))[1].append(name)
@@ -179,9 +166,7 @@ def with_mean_rows(stored: Stored, rows: int) -> Stored:
     @lru_cache(maxsize=1)
     def mean() -> torch.Tensor:
         step = max(PIECE // width, 1) * width
-        pieces = (
-            stored.read(at, min(at + step, size)).float().view(-1, width) for at in range(0, size, step)
-        )
+        pieces = (stored.read(at, min(at + step, size)).float().view(-1, width) for at in range(0, size, step))
         return torch.stack([piece.sum(0) for piece in pieces]).sum(0) / stored.shape[0]
 
     def read(start: int, stop: int) -> torch.Tensor:

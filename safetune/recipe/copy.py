@@ -17,8 +17,7 @@ def copy_recipe(name: str, target: Path) -> Path:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(
-            f"# Copied from {source.stem}. `safetune show` prints every key.\n{to_yaml(values)}",
-            encoding="utf-8",
+            f"# Copied from {source.stem}. `safetune show` prints every key.\n{to_yaml(values)}", encoding="utf-8"
         )
     except OSError as error:
         raise UserError(f"{target} cannot be written ({error.strerror}).") from None

@@ -99,14 +99,10 @@ def recipe_values(config: dict[str, Any]) -> dict[str, tuple[str, Any]]:
 
 
 def _check(key: str, value: Any, entries: dict[str, Any]) -> None:
-    scheduler = [
-        f"scheduler.params.{name}" for name in SCHEDULERS.get(entries.get("scheduler.type", ""), "").split()
-    ]
+    scheduler = [f"scheduler.params.{name}" for name in SCHEDULERS.get(entries.get("scheduler.type", ""), "").split()]
     if key in GRANTED:
         if (allowed := GRANTED[key]) and value not in allowed:
-            raise UserError(
-                f"zero.config: {key} cannot be {value!r}; it can be {', '.join(map(str, allowed))}."
-            )
+            raise UserError(f"zero.config: {key} cannot be {value!r}; it can be {', '.join(map(str, allowed))}.")
     elif key in (*PASSED_ON, *scheduler):
         if not key.endswith("warmup_type") and (not isinstance(value, int | float) or value < 0):
             raise UserError(f"zero.config: {key} must be a number or true or false, not {value!r}.")

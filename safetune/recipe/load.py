@@ -19,9 +19,7 @@ from safetune.recipe.schema import Recipe
 from safetune.recipe.section import Section
 
 COMMAND_LINE = "command line"
-INPUT_PATHS = (
-    "model.path model.encoder adapter.init_from data.train data.eval data.test data.template zero.config"
-)
+INPUT_PATHS = "model.path model.encoder adapter.init_from data.train data.eval data.test data.template zero.config"
 
 
 @dataclass(frozen=True)
@@ -201,9 +199,7 @@ def _apply_deepspeed_json(values: dict[str, Any], settings: dict[str, Setting], 
     if "train.global_batch" in chosen and config.get("gradient_accumulation_steps", "auto") != "auto":
         config["train_batch_size"] = values["train.global_batch"]  # checked once the ranks are known
     if "scheduler" in config and "train.schedule" in chosen:
-        raise UserError(
-            f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's scheduler."
-        )
+        raise UserError(f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's scheduler.")
 
 
 def _explain(error: ValidationError, settings: dict[str, Setting], path: Path) -> str:

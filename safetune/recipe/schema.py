@@ -49,7 +49,7 @@ class ModelSection(Section):
     config: dict[str, Any] = {}
     """Changes to the model's `config.json`, such as `{attn_pdrop: 0.0}`."""
     shape: dict[str, Any] | None = None
-    """A copy of the model's `config.json` for planning offline. With `of: MODEL` in it, it applies only while that is `path`."""
+    """A copy of `config.json`, for planning offline. With `of: MODEL` in it, it applies only to that `path`."""
 
 
 class AdapterSection(Section):
@@ -79,10 +79,7 @@ class AdapterSection(Section):
     @model_validator(mode="after")
     def keys_fit_the_method(self) -> Self:
         for key, field in type(self).model_fields.items():
-            if (
-                key not in ("method", *METHOD_KEYS[self.method].split())
-                and getattr(self, key) != field.default
-            ):
+            if key not in ("method", *METHOD_KEYS[self.method].split()) and getattr(self, key) != field.default:
                 raise ValueError(f"{key} has no meaning with method: {self.method}")
         if not self.targets:
             raise ValueError("targets is empty")
@@ -272,6 +269,12 @@ class Recipe(Section):
             if clash:
                 raise ValueError(message)
         return self
+
+    def value(self, key: str) -> Any:
+        """A dotted key's value as plain data. None in a section that is absent."""
+        section, _, name = key.rpartition(".")
+        owner = getattr(self, section) if section else self
+        return owner and owner.model_dump(include={name})[name]
 
     def changed(self, changes: dict[str, Any]) -> "Recipe":
         """A copy with new values for dotted keys, such as `{"train.micro_batch": 2}`."""

@@ -20,10 +20,10 @@ from safetune.model.four_bit import layers_to_quantize, round_trip
 from safetune.model.hub import model_folder
 from safetune.model.linear import use_sharded_linears
 from safetune.model.skeleton import build_skeleton, reads_images
-from safetune.model.weights import Stored, open_file
+from safetune.model.weights import Stored, open_file, tied_names
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
-from safetune.training.checkpoint import FILES, Damaged, read_state
-from safetune.training.setup import open_job, read_data
+from safetune.training.checkpoint import FILES, read_state
+from safetune.training.setup import Job, open_job, read_data
 from safetune.workloads.captions import caption_start
 from safetune.zero.state import WEIGHT
 
@@ -33,9 +33,7 @@ def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool) -> str:
     method, quantize = recipe.adapter.method, recipe.model.quantize
     from_checkpoint = source.parent.name == "checkpoints"
     if method == "none" or method in PROMPT_METHODS:
-        why = (
-            "is a whole model already" if method == "none" else "is a learnt prompt, which no weight can hold"
-        )
+        why = "is a whole model already" if method == "none" else "is a learnt prompt, which no weight can hold"
         raise UserError(f"{source} {why}: there is nothing to merge.")
     if from_checkpoint and recipe.adapter.init == "pissa":
         raise UserError(f"{source} belongs on weights that PiSSA rewrote. Merge the finished run.")
@@ -46,81 +44,70 @@ def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool) -> str:
     job = open_job(recipe, torch.device("cpu"))
     base, tokenizer = job.base, job.tokenizer
     if from_checkpoint:
-        try:
-            read_state(source)
-        except Damaged as damage:
-            raise UserError(f"{source} is damaged ({damage}).") from None
+        read_state(source)
         read_data(job, progress=True)  # which leaves the run's template on the tokenizer
     else:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=recipe.model.trust_remote_code)
 
-    model = build_skeleton(recipe.model, base.config, DTYPES[job.recipe.model.dtype])
-    stored = find_sources(base, model, recipe.train.seed, print)
-    tensors, modules = model.state_dict(keep_vars=True), dict(model.named_modules())
-    use_sharded_linears(model)
-    rounded = {f"{name}.weight" for name in layers_to_quantize(model)} if dequantized else set()
-    settings = (
-        recipe.adapter if from_checkpoint else recipe.adapter.model_copy(update={"init_from": str(source)})
-    )
-    joining = joining_modules(base, model)
-    adapted, _ = adapters.add_adapters(
-        model, adapters.adapter_config(settings, model, base.new_tokens, joining)
-    )
-    saved = open_file(source / FILES[WEIGHT]) if from_checkpoint else adapters.saved_tensors(source)
-    learnt = {parameter: saved[name] for name, parameter in adapters.trainable_by_name(adapted).items()}
-    layers = {layer.get_base_layer(): layer for layer in adapters.adapted_layers(adapted)}
-
-    def changes(name: str) -> Any:
-        """What an adapter put in place of this tensor: a saved copy, a layer to merge, or nothing."""
-        owner = modules[name.rpartition(".")[0]]
-        return saved.get(f"base_model.model.{name}") or layers.get(owner)
-
-    def read(name: str) -> torch.Tensor:
-        change, (path, _, attribute) = changes(name), name.rpartition(".")
-        if isinstance(change, Stored):
-            return change.whole()
-        if change is None and name not in rounded:
-            return stored[name].whole()
-        weights = {
-            key: stored[f"{path}.{key}"].whole() for key, _ in modules[path].named_parameters(recurse=False)
-        }
-        if f"{path}.weight" in rounded:
-            flip = (lambda w: w.T) if isinstance(modules[path], Conv1D) else (lambda w: w)
-            weights["weight"] = flip(
-                round_trip(
-                    flip(weights["weight"]).to(tensors[name].dtype), quantize, recipe.model.double_quant
-                )
-            )
-        return (_merged(change, weights, learnt) if change else weights)[attribute]
-
-    config = copy.deepcopy(base.config)
-    names: dict[Any, list[str]] = {}
-    for name, tensor in tensors.items():
-        names.setdefault(tensor, []).append(name)
-    # An adapter on one end of a tied weight parts it from the other.
-    parted = any(
-        changes(n) and not isinstance(changes(n), TrainableTokensLayer)
-        for tied in names.values()
-        for n in tied
-        if tied[1:]
-    )
-    if parted:
+    weights, config = _MergedWeights(job, source, dequantized), copy.deepcopy(base.config)
+    if weights.parts_a_tie:
         config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
-    layout = {
-        name: (t.shape, t.dtype) for t, tied in names.items() for name in (tied if parted else tied[:1])
-    }
+    vars(config).pop("quantization_config", None)
+    config.architectures, config.dtype = [type(weights.model).__name__], DTYPES[job.recipe.model.dtype]
     with new_folder(target) as folder:
-        write_model_files(folder, layout, read)
-        vars(config).pop("quantization_config", None)
-        config.architectures, config.dtype = [type(model).__name__], DTYPES[job.recipe.model.dtype]
+        write_model_files(folder, weights.layout, weights.read)
         config.save_pretrained(folder)
-        _save_the_rest(job.recipe, base.folder, model, tokenizer, folder)
+        _save_the_rest(job.recipe, base.folder, weights.model, tokenizer, folder)
 
     into = f"the weights of {recipe.model.path}"
     if dequantized or getattr(base.config, "quantization_config", None):
         return f"Merged into {into} as rounded to {quantize}, which is what training saw. The result is in {target}."
     other = f" Training saw them in {quantize}; --dequantized merges into those." * (quantize != "none")
     return f"Merged into {into}, unquantized.{other} The result is in {target}."
+
+
+class _MergedWeights:
+    """The merged model's tensors, each made when it is asked for."""
+
+    def __init__(self, job: Job, source: Path, dequantized: bool) -> None:
+        recipe, from_checkpoint = job.recipe, source.parent.name == "checkpoints"
+        self.section = recipe.model
+        self.model = model = build_skeleton(recipe.model, job.base.config, DTYPES[recipe.model.dtype])
+        self.stored = find_sources(job.base, model, recipe.train.seed, print)
+        self.modules, tied = dict(model.named_modules()), list(tied_names(model))
+        use_sharded_linears(model)
+        self.rounded = layers_to_quantize(model) if dequantized else {}
+
+        settings = recipe.adapter if from_checkpoint else recipe.adapter.model_copy(update={"init_from": str(source)})
+        config = adapters.adapter_config(settings, model, job.base.new_tokens, joining_modules(job.base, model))
+        adapted, _ = adapters.add_adapters(model, config)
+        self.saved = open_file(source / FILES[WEIGHT]) if from_checkpoint else adapters.saved_tensors(source)
+        self.learnt = {p: self.saved[name] for name, p in adapters.trainable_by_name(adapted).items()}
+        self.layers = {layer.get_base_layer(): layer for layer in adapters.adapted_layers(adapted)}
+
+        # New tokens change both ends of a tied weight alike. Any other adapter changes one.
+        changes = [self._change(name) for _, names in tied for name in names if names[1:]]
+        self.parts_a_tie = any(change and not isinstance(change, TrainableTokensLayer) for change in changes)
+        kept = None if self.parts_a_tie else 1
+        self.layout = {name: (tensor.shape, tensor.dtype) for tensor, names in tied for name in names[:kept]}
+
+    def _change(self, name: str) -> Any:
+        """What the adapter has for this tensor: a saved copy, a layer to merge, or nothing."""
+        return self.saved.get(f"base_model.model.{name}") or self.layers.get(self.modules[name.rpartition(".")[0]])
+
+    def read(self, name: str) -> torch.Tensor:
+        change, (path, _, attribute) = self._change(name), name.rpartition(".")
+        if isinstance(change, Stored):
+            return change.whole()
+        if change is None and path not in self.rounded:
+            return self.stored[name].whole()
+        module = self.modules[path]
+        weights = {key: self.stored[f"{path}.{key}"].whole() for key, _ in module.named_parameters(recurse=False)}
+        if path in self.rounded:
+            weight, transposed = weights["weight"].to(module.weight.dtype), isinstance(module, Conv1D)
+            matrix = round_trip(weight.T if transposed else weight, self.section.quantize, self.section.double_quant)
+            weights["weight"] = matrix.T if transposed else matrix
+        return (_merged(change, weights, self.learnt) if change else weights)[attribute]
 
 
 @torch.no_grad()
@@ -153,21 +140,14 @@ def _save_the_rest(recipe: Recipe, base: Path | None, model: Any, tokenizer: Any
     assert base is not None
     tokenizer.save_pretrained(folder)
     known = (base / "generation_config.json").exists()
-    generation = (
-        GenerationConfig.from_pretrained(base) if known else GenerationConfig.from_model_config(model.config)
-    )
+    generation = GenerationConfig.from_pretrained(base) if known else GenerationConfig.from_model_config(model.config)
     ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
     generation.eos_token_id = list(
         dict.fromkeys(token for token in (tokenizer.eos_token_id, *ends) if token is not None)
     )
     if reads_images(model.config):
         generation.decoder_start_token_id = caption_start(model.config)
-        shutil.copy(
-            model_folder(encoder_section(recipe.model)) / "preprocessor_config.json"
-            if recipe.model.encoder
-            else base / "preprocessor_config.json",
-            folder,
-        )
+        shutil.copy(model_folder(encoder_section(recipe.model)) / "preprocessor_config.json", folder)
     generation.to_json_file(folder / "generation_config.json")
     for code in base.glob("*.py") if recipe.model.trust_remote_code else ():
         shutil.copy(code, folder)

@@ -16,9 +16,7 @@ def check_can_publish(recipe: Recipe) -> None:
     try:
         validate_repo_id(recipe.push_to_hub)
     except HFValidationError:
-        raise UserError(
-            f"push_to_hub: {recipe.push_to_hub!r} is not a repository such as name/model."
-        ) from None
+        raise UserError(f"push_to_hub: {recipe.push_to_hub!r} is not a repository such as name/model.") from None
     if not get_token():
         raise UserError("push_to_hub needs a token. Run `hf auth login` or set HF_TOKEN.")
 

@@ -24,19 +24,13 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     folders = [run.folder.resolve() for run in runs]
     unique = len({folder.name for folder in folders}) == len(folders)
     shown: list[dict] = [
-        {
-            "name": folder.name if unique else str(folder),
-            "lines": run.metrics(),
-            "memory": run.read("memory.json"),
-        }
+        {"name": folder.name if unique else str(folder), "lines": run.metrics(), "memory": run.read("memory.json")}
         for run, folder in zip(runs, folders, strict=True)
     ]
     charts = {"Loss": _loss, "Gradient norm, before clipping": _norm, "Tokens a second": _speed}
     charts |= {"Memory by step and rank, MiB": _memory, "Plan against measurement, MiB": _phases}
     sections = [
-        f"<section><h2>{title}</h2>{svg}</section>"
-        for title, draw in charts.items()
-        if (svg := _chart(draw, shown))
+        f"<section><h2>{title}</h2>{svg}</section>" for title, draw in charts.items() if (svg := _chart(draw, shown))
     ]
     title = escape(", ".join(run["name"] for run in shown))
     versions = {", ".join(map(" ".join, run["memory"].get("versions", {}).items())) for run in shown}
@@ -55,12 +49,7 @@ def _table(runs: list[dict]) -> str:
         figures = losses[-1:], sorted(evals)[:1]
         peaks = memory.get("peak_mib"), memory.get("plan", {}).get("peak_mib")
         rows.append(
-            [
-                run["name"],
-                memory.get("device", "–"),
-                str(len(memory.get("ranks", ())) or "–"),
-                str(len(run["lines"])),
-            ]
+            [run["name"], memory.get("device", "–"), str(len(memory.get("ranks", ())) or "–"), str(len(run["lines"]))]
             + [f"{found[0]:.4f}" if found else "–" for found in figures]
             + [f"{peak:,.0f}" if peak else "–" for peak in peaks]
         )
@@ -76,21 +65,14 @@ def _chart(draw: Any, runs: list[dict]) -> str:
     from matplotlib.figure import Figure
 
     # Text stays text: no formulas, and no outlines in its place.
-    style = {
-        "text.parse_math": False,
-        "svg.fonttype": "none",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
+    style = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     with matplotlib.rc_context(style):  # type: ignore[arg-type, unused-ignore]
         figure = Figure(figsize=(6, 3.1), layout="constrained")
         axes = figure.subplots()
         axes.set_xlabel("step")
         axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
         for index, run in enumerate(runs):
-            draw(
-                axes, run, f"C{index}", f" {run['name'][-40:]}: " if len(runs) > 1 else "", (index, len(runs))
-            )
+            draw(axes, run, f"C{index}", f" {run['name'][-40:]}: " if len(runs) > 1 else "", (index, len(runs)))
         if not axes.has_data():
             return ""
         axes.set_ylim(0, 1.3 * axes.dataLim.ymax or 1)
@@ -133,17 +115,11 @@ def _memory(axes: Any, run: dict, colour: str, name: str, place: tuple[int, int]
         steps, by_step = _series(run, f"rank_{kind}_mib")
         for rank, values in enumerate(zip(*by_step, strict=False)):
             label = None if rank else f"{name}{kind}, a line a rank"
-            _plot(
-                axes, steps, list(values), color=colour, linestyle=line, alpha=0.5 if rank else 1, label=label
-            )
+            _plot(axes, steps, list(values), color=colour, linestyle=line, alpha=0.5 if rank else 1, label=label)
     _plot(axes, *_series(run, "reserved_mib"), color=colour, linestyle="-.", label=f"{name}reserved")
     if planned := run["memory"].get("plan", {}).get("peak_mib"):
         axes.axhline(
-            planned,
-            color="grey" if place[1] == 1 else colour,
-            linestyle="--",
-            linewidth=1,
-            label=f"{name}plan",
+            planned, color="grey" if place[1] == 1 else colour, linestyle="--", linewidth=1, label=f"{name}plan"
         )
 
 

@@ -29,24 +29,18 @@ def read_baseline(recipe: Path) -> dict[str, Any]:
     path = baseline_file(recipe)
     try:
         stored = (
-            json.loads(path.read_text())
-            if path.exists()
-            else {"format": FORMAT, "rehearsed": None, "measured": {}}
+            json.loads(path.read_text()) if path.exists() else {"format": FORMAT, "rehearsed": None, "measured": {}}
         )
         newer = stored["format"] > FORMAT
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Restore it, or remove it and pass --update.") from None
     if newer:
-        raise UserError(
-            f"{path} has format {stored['format']}, and this safetune reads {FORMAT}. Upgrade it."
-        )
+        raise UserError(f"{path} has format {stored['format']}, and this safetune reads {FORMAT}. Upgrade it.")
     return stored
 
 
 def check_baselines(names: Sequence[str], update: bool, on_gpus: Callable[[Recipe], Figures]) -> bool:
-    paths = [find_recipe(name) for name in names] or [
-        p for p in shipped_recipes() if baseline_file(p).exists()
-    ]
+    paths = [find_recipe(name) for name in names] or [p for p in shipped_recipes() if baseline_file(p).exists()]
     recipes = {path: (load_recipe(path), read_baseline(path)) for path in paths}
     for path, (_, stored) in recipes.items():
         if not (update or stored["rehearsed"] or stored["measured"]):
@@ -60,9 +54,7 @@ def check_baselines(names: Sequence[str], update: bool, on_gpus: Callable[[Recip
         record = on_gpus(recipe) if real else in_child("rehearse", recipe, target)
         now = {key: record[key] for key in ("peak_mib", "host_mib", "phases", "device", "versions")}
         if target.gpu:
-            now["headroom_mib"] = round(
-                target.capacity_mib - now["peak_mib"] - target.allowance_mib(now["peak_mib"])
-            )
+            now["headroom_mib"] = round(target.capacity_mib - now["peak_mib"] - target.allowance_mib(now["peak_mib"]))
         place, key = (stored["measured"], now["device"]) if real else (stored, "rehearsed")
         if not _compare(path.stem, place.get(key), now):
             failed.append(path.stem)
@@ -84,8 +76,7 @@ def check_baselines(names: Sequence[str], update: bool, on_gpus: Callable[[Recip
 def _compare(name: str, then: Figures | None, now: Figures) -> bool:
     print(f"{name} ({now['device']})\n  {'MiB':<10}{'stored':>10}{'now':>10}{'change':>10}")
     before, after = (
-        {**side["phases"], "peak": side["peak_mib"], "host": side["host_mib"]} if side else {}
-        for side in (then, now)
+        {**side["phases"], "peak": side["peak_mib"], "host": side["host_mib"]} if side else {} for side in (then, now)
     )
     holds = True
     for phase, size in after.items():
@@ -93,16 +84,12 @@ def _compare(name: str, then: Figures | None, now: Figures) -> bool:
             print(f"  {phase:<10}{'–':>10}{size:>10,.0f}")
             continue
         over = size - before[phase] > max(TOLERANCE * before[phase], LEAST_MIB)
-        print(
-            f"  {phase:<10}{before[phase]:>10,.0f}{size:>10,.0f}{size - before[phase]:>+10,.0f}{'  OVER' * over}"
-        )
+        print(f"  {phase:<10}{before[phase]:>10,.0f}{size:>10,.0f}{size - before[phase]:>+10,.0f}{'  OVER' * over}")
         holds &= not over
     for library, version in now["versions"].items():
         if then and then["versions"].get(library) != version:
             print(f"  {library} was {then['versions'].get(library)}, and is {version}")
     if not then:
         print("  Nothing is stored for this device yet.")
-    print(
-        f"  Headroom on the card: {now['headroom_mib']:,} MiB\n" if "headroom_mib" in now else "", flush=True
-    )
+    print(f"  Headroom on the card: {now['headroom_mib']:,} MiB\n" if "headroom_mib" in now else "", flush=True)
     return holds

@@ -44,9 +44,7 @@ def open_blank(job: Job, ranks: Ranks, meter: Meter) -> Tuner:
         dtype = like.dtype
         return Stored(tuple(like.shape), lambda start, stop: torch.zeros(stop - start, dtype=dtype))
 
-    return open_tuner(
-        job, ranks, meter, lambda model: {name: zeros(t) for name, t in model.state_dict().items()}
-    )
+    return open_tuner(job, ranks, meter, lambda model: {name: zeros(t) for name, t in model.state_dict().items()})
 
 
 @dataclass(frozen=True)

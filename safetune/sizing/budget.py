@@ -17,9 +17,7 @@ def room_mib(recipe: Recipe, target: Target) -> float:
     if budget in (None, "auto"):
         return target.tensor_room_mib(target.capacity_mib)
     given = size_in_bytes(str(budget)) / 2**20
-    return min(
-        target.tensor_room_mib(given) if target.gpu else given, target.tensor_room_mib(target.capacity_mib)
-    )
+    return min(target.tensor_room_mib(given) if target.gpu else given, target.tensor_room_mib(target.capacity_mib))
 
 
 def fit(recipe: Recipe, target: Target, scale: Scale) -> dict[str, Any]:

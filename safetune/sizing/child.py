@@ -19,18 +19,12 @@ from safetune.sizing.cards import Target
 def in_child(verb: str, recipe: Recipe, target: Target, **options: Any) -> dict[str, Any]:
     request = {"verb": verb, "recipe": recipe.model_dump(), "target": asdict(target), "options": options}
     # Huge pages would turn each small write into 2 MiB of RAM.
-    return run_children(
-        "safetune.sizing.child", request, 1, {"THP_MEM_ALLOC_ENABLE": "0", "OMP_NUM_THREADS": "1"}
-    )
+    return run_children("safetune.sizing.child", request, 1, {"THP_MEM_ALLOC_ENABLE": "0", "OMP_NUM_THREADS": "1"})
 
 
 def within_budget(recipe: Recipe, target: Target) -> Recipe:
     """The recipe with the settings that its budget, if it has one, chooses."""
-    return (
-        recipe.changed(in_child("plan", recipe, target, limits=False)["chosen"])
-        if recipe.memory.budget
-        else recipe
-    )
+    return recipe.changed(in_child("plan", recipe, target, limits=False)["chosen"]) if recipe.memory.budget else recipe
 
 
 def _main(request: dict[str, Any]) -> None:
@@ -49,18 +43,12 @@ def _main(request: dict[str, Any]) -> None:
     os.environ["WORLD_SIZE"] = str(target.ranks)
     try:
         leave_outcome(
-            {
-                "result": (plan if request["verb"] == "plan" else rehearse)(
-                    recipe, target, **request["options"]
-                )
-            }
+            {"result": (plan if request["verb"] == "plan" else rehearse)(recipe, target, **request["options"])}
         )
     except SafetuneError as error:
         leave_outcome({"error": str(error), "code": error.exit_code})
     except Exception:
-        leave_outcome(
-            {"error": f"The {request['verb']} failed.\n{traceback.format_exc().rstrip()}", "code": 1}
-        )
+        leave_outcome({"error": f"The {request['verb']} failed.\n{traceback.format_exc().rstrip()}", "code": 1})
     os._exit(0)  # tearing the libraries down takes seconds
 
 

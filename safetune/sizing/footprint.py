@@ -49,11 +49,7 @@ class Footprint:
         """MiB at the peak."""
         of, phase = self.figures, self.phase
         parts = {"weight shard": of["weights"], "adapters and optimizer": of["state"]}
-        parts |= {
-            "gathered weights": of[f"{phase} gathered"],
-            "activations": 0.0,
-            "loss": of[f"{phase} loss"],
-        }
+        parts |= {"gathered weights": of[f"{phase} gathered"], "activations": 0.0, "loss": of[f"{phase} loss"]}
         parts["buffers"] = max(of["resting"] - of["weights"] - of["state"], 0)
         rest = "activations" if phase in PASSES else "buffers"
         parts[rest] += max(of[phase] - sum(parts.values()), 0)
@@ -80,9 +76,7 @@ class Scale:
         }
         before, after = self._measure(shallow, small), self._measure(shallow.changed(batch), small)
         ratio = rows * length / (largest_hand(recipe, self.stage.ranks.size) * recipe.data.max_length)
-        held = (
-            full["resting"] - before["resting"]
-        )  # the other blocks' weights; the rest of theirs is activations
+        held = full["resting"] - before["resting"]  # the other blocks' weights; the rest of theirs is activations
         peaks = [after[phase] + held + ratio * (full[phase] - before[phase] - held) for phase in PASSES]
         return max(*peaks, *(full[phase] for phase in PHASES if phase not in PASSES)) / 2**20
 
@@ -106,9 +100,7 @@ class Scale:
             figures = base = self._measure(shallow, small)
             for index, depth in enumerate(depths):
                 deeper = [*small[:index], small[index] + period, *small[index + 1 :]]
-                figures = _moved(
-                    figures, base, self._measure(shallow, deeper), (depth - small[index]) / period
-                )
+                figures = _moved(figures, base, self._measure(shallow, deeper), (depth - small[index]) / period)
             if adapters_stay_whole(recipe, figures["adapters"]):
                 break
         if plain:
@@ -120,11 +112,7 @@ class Scale:
         config = copy.deepcopy(self.job.base.config)
         for stack, depth in zip(_stacks(config)[0], depths or (), strict=False):
             for key, value in list(vars(stack).items()):
-                if (
-                    isinstance(value, list)
-                    and len(value) == stack.num_hidden_layers
-                    and key != "architectures"
-                ):
+                if isinstance(value, list) and len(value) == stack.num_hidden_layers and key != "architectures":
                     setattr(stack, key, value[:depth])
             stack.num_hidden_layers = depth
         return replace(self.job.base, config=config)
@@ -141,9 +129,7 @@ class Scale:
         meter = Meter(ledger, CPU)
         recipe, hand = job.recipe, largest_hand(job.recipe, ranks)
         turns = len(deal([1] * recipe.train.global_batch, ranks, recipe.train.micro_batch))
-        tuner = open_blank(
-            replace(job, recipe=recipe.changed({"train.micro_batch": hand})), self.stage.ranks, meter
-        )
+        tuner = open_blank(replace(job, recipe=recipe.changed({"train.micro_batch": hand})), self.stage.ranks, meter)
         marks: list[Counter[str]] = []
         tuner.engine.module.register_forward_pre_hook(lambda *_: marks.append(traffic.copy()))
         tuner.head.register_forward_pre_hook(lambda *_: setattr(ledger, "label", "loss"))
@@ -152,8 +138,7 @@ class Scale:
         tuner.step([tuner.longest(recipe.data.max_length)] * (hand * ranks))
         micro_batch = marks[2] - marks[1]
         figures: Figures = {
-            key: traffic[key] - marks[2][key] + (turns - 1) * micro_batch[key]
-            for key in ("bytes", "collectives")
+            key: traffic[key] - marks[2][key] + (turns - 1) * micro_batch[key] for key in ("bytes", "collectives")
         }
         figures |= _holdings(tuner) | {"resting": meter.live, "host": meter.host}
         meter.enter("save")
@@ -162,9 +147,7 @@ class Scale:
         meter.enter("rest")
         for phase in PHASES:
             figures[phase] = meter.peaks[phase]
-            figures |= {
-                f"{phase} {label}": ledger.peaks[phase][1].get(label, 0) for label in ("gathered", "loss")
-            }
+            figures |= {f"{phase} {label}": ledger.peaks[phase][1].get(label, 0) for label in ("gathered", "loss")}
         tuner.close()
         return figures
 
@@ -178,9 +161,7 @@ def _holdings(tuner: Any) -> Figures:
             parameter.ds_tensor.nbytes if is_sharded(parameter) and not zero.offload_params else 0
         )
 
-    stepped = {
-        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in host_tensors(tuner.engine)
-    }
+    stepped = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in host_tensors(tuner.engine)}
     own = sum(p.nbytes for p in stepped_tensors(tuner.engine) if any(p is q for q in parameters))
     adapters = [p for p in parameters if p.requires_grad and tuner.recipe.adapter.method != "none"]
     state = sum(map(held, adapters)) + (0 if zero.offload_optimizer else sum(stepped.values()) - own)

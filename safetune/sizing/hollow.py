@@ -45,9 +45,7 @@ def mapped_zeros(size: int) -> torch.Tensor:
     if size < 2**16:
         return torch.zeros(size, dtype=torch.uint8)
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
-    return torch.frombuffer(
-        mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype=torch.uint8
-    )
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype=torch.uint8)
 
 
 class Ledger:
@@ -128,9 +126,7 @@ class Hollow(TorchDispatchMode):
             layout = self.layouts[key] = _layout_if_hollow(op, args, kwargs)
         if layout is None:
             return op(*args, **kwargs)
-        return (
-            self._like(layout) if isinstance(layout, torch.Tensor) else type(layout)(map(self._like, layout))
-        )
+        return self._like(layout) if isinstance(layout, torch.Tensor) else type(layout)(map(self._like, layout))
 
     def _like(self, meta: Any) -> Any:
         if not isinstance(meta, torch.Tensor):
@@ -185,8 +181,7 @@ def _layout_if_hollow(op: Any, args: tuple, kwargs: dict) -> Any:
     takes_device = any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments)
     try:
         layout = op(
-            *tree_map(on_meta, args),
-            **tree_map(on_meta, kwargs) | ({"device": "meta"} if takes_device else {}),
+            *tree_map(on_meta, args), **tree_map(on_meta, kwargs) | ({"device": "meta"} if takes_device else {})
         )
     except (RuntimeError, NotImplementedError):  # its shape depends on values
         return None

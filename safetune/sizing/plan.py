@@ -44,11 +44,7 @@ def plan(recipe: Recipe, target: Target, limits: bool) -> dict[str, Any]:
             "micro_batch": largest_hand(recipe, target.ranks),
             "length": recipe.data.max_length,
             "dtype": recipe.model.dtype,
-            "chosen": {
-                key: value
-                for key, value in chosen.items()
-                if job.recipe.changed({key: value} | _needs(key)) != job.recipe
-            },
+            "chosen": {key: value for key, value in chosen.items() if job.recipe.value(key) != value},
             "offloaded_mib": round(host, 1),
             "host_mib_per_rank": round(per_rank),
             "host_mib_per_node": round(on_node * per_rank),
@@ -63,26 +59,16 @@ def plan(recipe: Recipe, target: Target, limits: bool) -> dict[str, Any]:
     return result
 
 
-def _needs(key: str) -> dict[str, bool]:
-    return {"memory.checkpointing": True} if key.startswith("memory.") else {}
-
-
 def _rounded(sizes: dict[str, float]) -> dict[str, float]:
     return {name: round(size, 1) for name, size in sizes.items()}
 
 
 def _federated_mib(recipe: Recipe, figures: dict[str, float], target: Target) -> float:
     rounds = recipe.federated
-    return (
-        ((rounds.per_round or rounds.clients) + 1) * 4 * figures["trainable"] / target.ranks / 2**20
-        if rounds
-        else 0
-    )
+    return ((rounds.per_round or rounds.clients) + 1) * 4 * figures["trainable"] / target.ranks / 2**20 if rounds else 0
 
 
-def _advice(
-    recipe: Recipe, target: Target, scale: Scale, footprint: Footprint, result: dict, room: float
-) -> list[str]:
+def _advice(recipe: Recipe, target: Target, scale: Scale, footprint: Footprint, result: dict, room: float) -> list[str]:
     def peak_with(changes: dict[str, Any]) -> float:
         return scale.footprint(recipe.changed(changes)).peak_mib
 
@@ -95,12 +81,7 @@ def _advice(
             )
     if result["fits"]:
         whole = footprint.peak_mib + figures["whole"] / 2**20 * (1 - 1 / target.ranks)
-        if (
-            recipe.zero.stage == 3
-            and target.ranks > 1
-            and not recipe.zero.offload_params
-            and whole < 1.1 * room
-        ):
+        if recipe.zero.stage == 3 and target.ranks > 1 and not recipe.zero.offload_params and whole < 1.1 * room:
             lower = scale.footprint(recipe.changed({"zero.stage": 2}))
             if lower.peak_mib <= MARGIN * room:
                 advice.append(
@@ -110,9 +91,7 @@ def _advice(
         return advice
     if recipe.model.quantize == "none" and recipe.adapter.method != "none":
         peak = peak_with({"model.quantize": "nf4"})
-        advice.append(
-            f"model.quantize=nf4 {'fits' if peak <= room else 'is not enough alone'}: {peak:,.0f} MiB."
-        )
+        advice.append(f"model.quantize=nf4 {'fits' if peak <= room else 'is not enough alone'}: {peak:,.0f} MiB.")
     if target.gpu and result["min_gpus"]:
         advice.append(f"{result['min_gpus']} GPUs would fit it.")
     if result["max_micro_batch"]:

@@ -27,9 +27,7 @@ def this_job(ranks: Ranks) -> Target:
     if ranks.device.type == "cuda":
         room = torch.cuda.mem_get_info(ranks.device)[0] / 2**20 + CONTEXT_MIB
         return Target(device_name(ranks.device), ranks.size, min(ranks.gather(room)))
-    return Target(
-        None, ranks.size, min(ranks.gather(free_host_mib() / ranks_on_node(ranks) + PROCESS_MIB["cpu"] / 2))
-    )
+    return Target(None, ranks.size, min(ranks.gather(free_host_mib() / ranks_on_node(ranks) + PROCESS_MIB["cpu"] / 2)))
 
 
 def plan_or_refuse(recipe: Recipe, ranks: Ranks) -> dict[str, Any]:
@@ -39,19 +37,17 @@ def plan_or_refuse(recipe: Recipe, ranks: Ranks) -> dict[str, Any]:
     target = this_job(ranks)
     plan = ranks.from_first(in_child("plan", recipe, target, limits=False) if ranks.first else None)
     if not plan["fits"] and recipe.memory.preflight:
-        limit = (
-            f"memory.budget ({recipe.memory.budget}), even at its leanest"
-            if recipe.memory.budget
-            else str(target)
-        )
+        limit = f"memory.budget ({recipe.memory.budget}), even at its leanest" if recipe.memory.budget else str(target)
         lines = [
-            f"This job does not fit {limit}: a rank peaks at {plan['peak_mib']:,.0f} MiB, {-plan['headroom_mib']:,} too many."
+            f"This job does not fit {limit}: "
+            f"a rank peaks at {plan['peak_mib']:,.0f} MiB, {-plan['headroom_mib']:,} too many."
         ]
         raise UserError("\n".join([*lines, *(f"  {line}" for line in plan["advice"]), OVERRULE]))
     needed = ranks_on_node(ranks) * (plan["host_mib_per_rank"] - PROCESS_MIB["gpu"] / 2)
     if target.gpu and recipe.memory.preflight and needed > free_host_mib():
         raise UserError(
-            f"This job needs {needed:,.0f} MiB more RAM on each node, and {free_host_mib():,.0f} are free. Offload less. {OVERRULE}"
+            f"This job needs {needed:,.0f} MiB more RAM on each node, "
+            f"and {free_host_mib():,.0f} are free. Offload less. {OVERRULE}"
         )
     return plan
 
@@ -69,5 +65,6 @@ def check_disk(recipe: Recipe, plan: dict[str, Any], download_bytes: int) -> Non
     for folder, size in needs.values():
         if size > (free := shutil.disk_usage(folder).free):
             raise UserError(
-                f"This job needs {size / 2**20:,.0f} MiB of disk at {folder}, and {free / 2**20:,.0f} are free. {OVERRULE}"
+                f"This job needs {size / 2**20:,.0f} MiB of disk at {folder}, "
+                f"and {free / 2**20:,.0f} are free. {OVERRULE}"
             )

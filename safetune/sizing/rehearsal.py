@@ -44,9 +44,7 @@ def stage_for(target: Target, mode: Hollow) -> Iterator[Stage]:
         size = max((tensor.nbytes for tensor in tensors), default=0)
         traffic.update(collectives=1, bytes=passes * size * (target.ranks - 1) // target.ranks)
 
-    def all_gather(
-        output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool
-    ) -> Any:
+    def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:
         count("allgather", [output_tensor])
         output_tensor.detach().zero_()
         if mode.ledger:
@@ -56,9 +54,7 @@ def stage_for(target: Target, mode: Hollow) -> Iterator[Stage]:
     replace_all_gather(all_gather)
     mode.collective = count
     with ExitStack() as stack:
-        if (
-            target.gpu
-        ):  # leave out what only a CPU allocates: quadratic attention with dropout, and wide masks
+        if target.gpu:  # leave out what only a CPU allocates: quadratic attention with dropout, and wide masks
             attention = F.scaled_dot_product_attention
             stack.enter_context(patch.object(F, "scaled_dot_product_attention", _without_dropout(attention)))
             stack.enter_context(patch.object(F, "dropout", _dropout_as_on_cuda))
@@ -68,13 +64,7 @@ def stage_for(target: Target, mode: Hollow) -> Iterator[Stage]:
 
 def _without_dropout(attention: Any) -> Any:
     def fused(
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        dropout_p: float = 0.0,
-        *rest: Any,
-        **options: Any,
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *rest: Any, **options: Any
     ) -> Any:
         return attention(query, key, value, attn_mask, 0.0, *rest, **options)
 
@@ -92,7 +82,4 @@ def rehearse(recipe: Recipe, target: Target) -> dict[str, Any]:
     job, meter = shape_only_job(recipe, target), Meter(CpuGauge(), CPU)
     with stage_for(target, Hollow(untouched_zeros)) as stage:
         lines = blank_run(job, stage.ranks, meter)
-    return memory_record([meter.summary()], f"cpu, as rank 0 of {target}") | {
-        "rehearsal": True,
-        "metrics": lines,
-    }
+    return memory_record([meter.summary()], f"cpu, as rank 0 of {target}") | {"rehearsal": True, "metrics": lines}

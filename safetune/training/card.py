@@ -34,8 +34,7 @@ def loading_code(recipe: Recipe, folder: str, images: bool) -> str:
         f"from transformers import {', '.join(imports)}",
         f"tokenizer = AutoTokenizer.from_pretrained({folder!r})",
         f"base = {base}",
-        *["base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))"]
-        * bool(model.new_tokens),
+        *["base.resize_token_embeddings(max(len(tokenizer), base.config.vocab_size))"] * bool(model.new_tokens),
         f"model = PeftModel.from_pretrained(base, {folder!r})",
     ]
     return "\n".join(lines)
@@ -53,9 +52,7 @@ def how_to_use(recipe: Recipe, folder: Path, images: bool) -> str:
         serve = f"Serve it:\n    vllm serve {quote(str(folder))}"
     elif plain and rank and not adapter.init_from and recipe.model.quantize == "none":
         lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {quote(f'tuned={folder}')}"
-        serve = (
-            f"Serve it:\n    vllm serve {quote(recipe.model.path)} --tokenizer {quote(str(folder))} {lora}"
-        )
+        serve = f"Serve it:\n    vllm serve {quote(recipe.model.path)} --tokenizer {quote(str(folder))} {lora}"
     else:
         serve = f"To serve it, merge it first:\n    safetune merge {quote(str(folder.parent))} merged"
     return f"Load it:\n{code}\n{serve}".rstrip()

@@ -22,8 +22,9 @@ FORMAT = 1
 FILES = {WEIGHT: "weights.safetensors"} | {moment: f"{moment}.safetensors" for moment in MOMENTS}
 
 
-class Damaged(Exception):
-    pass
+class Damaged(UserError):
+    def __init__(self, folder: Path, cause: str) -> None:
+        super().__init__(f"{folder} is damaged ({cause}).")
 
 
 @dataclass
@@ -56,15 +57,11 @@ def save_checkpoint(tuner: Tuner, run: Run | None, position: Position, identity:
     target = run.folder / "checkpoints" / f"step-{position.step}" if run and tuner.ranks.first else None
     with new_folder(target) if target else nullcontext() as folder:
         for kind, file in FILES.items():
-            write_safetensors(
-                folder and folder / file, layout, lambda name, kind=kind: state.read(name, kind)
-            )
+            write_safetensors(folder and folder / file, layout, lambda name, kind=kind: state.read(name, kind))
         if folder:
             sums = {file: _digest(folder / file) for file in FILES.values()}
             content = {"format": FORMAT, "position": asdict(position), **identity, "sha256": sums}
-            (folder / "state.json").write_text(
-                json.dumps(content | {"checksum": _checksum(content)}, indent=1)
-            )
+            (folder / "state.json").write_text(json.dumps(content | {"checksum": _checksum(content)}, indent=1))
     if run and target:  # only now that the new one is whole
         for old in run.checkpoints()[tuner.recipe.train.keep_checkpoints :]:
             remove_folder(old)
@@ -76,16 +73,14 @@ def read_state(folder: Path) -> dict[str, Any]:
     try:
         content = json.loads((folder / "state.json").read_text())
         if content["format"] > FORMAT:
-            raise UserError(
-                f"{folder} has format {content['format']}, and this safetune reads {FORMAT}. Upgrade it."
-            )
+            raise UserError(f"{folder} has format {content['format']}, and this safetune reads {FORMAT}. Upgrade it.")
         if content.pop("checksum") != _checksum(content):
-            raise Damaged("state.json does not match its checksum")
+            raise Damaged(folder, "state.json does not match its checksum")
         for file, digest in content["sha256"].items():
             if _digest(folder / file) != digest:
-                raise Damaged(f"{file} does not match its checksum")
+                raise Damaged(folder, f"{file} does not match its checksum")
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Damaged(f"{type(error).__name__}: {error}") from None
+        raise Damaged(folder, f"{type(error).__name__}: {error}") from None
     return content
 
 

@@ -74,9 +74,7 @@ def _write_model(tuner: "Tuner", folder: Path | None) -> None:
     parameters, every = dict(model.named_parameters()), dict(model.named_parameters(remove_duplicate=False))
     # A tied weight is stored once.
     tensors = {
-        name: t
-        for name, t in model.state_dict(keep_vars=True).items()
-        if name in parameters or name not in every
+        name: t for name, t in model.state_dict(keep_vars=True).items() if name in parameters or name not in every
     }
 
     def read(name: str) -> torch.Tensor:

@@ -15,9 +15,7 @@ from safetune.training.schedule import learning_rates
 from safetune.training.tuner import Tuner
 
 
-def split_rows(
-    settings: FederatedSection, count: int, groups: np.ndarray | None, seed: int
-) -> list[np.ndarray]:
+def split_rows(settings: FederatedSection, count: int, groups: np.ndarray | None, seed: int) -> list[np.ndarray]:
     """Each client's rows. `groups` numbers the values of the column that the split goes by."""
     random, clients = np.random.RandomState([seed, 1]), settings.clients
     if groups is None:
@@ -27,9 +25,7 @@ def split_rows(
     else:
         owners = np.empty(count, np.int64)
         for rows in _rows_by(groups, groups.max() + 1):
-            owners[rows] = random.choice(
-                clients, len(rows), p=random.dirichlet([settings.concentration] * clients)
-            )
+            owners[rows] = random.choice(clients, len(rows), p=random.dirichlet([settings.concentration] * clients))
     shares = _rows_by(owners, clients)
     filled = sum(len(rows) > 0 for rows in shares)
     # A skewed split may leave a few clients empty; they are never drawn.
@@ -48,11 +44,7 @@ class Rounds(Epochs):
     def __init__(self, tuner: Tuner, rows: Any) -> None:
         super().__init__(tuner, rows)
         assert tuner.recipe.federated
-        self.settings, self.seed, self.state = (
-            tuner.recipe.federated,
-            tuner.recipe.train.seed,
-            tuner.sharded.state,
-        )
+        self.settings, self.seed, self.state = (tuner.recipe.federated, tuner.recipe.train.seed, tuner.sharded.state)
         self.shares = split_rows(self.settings, len(rows), rows.groups, self.seed)
         self.per_round = self.settings.per_round or self.settings.clients
         self.period = self.per_round * self.settings.local_steps
@@ -60,17 +52,13 @@ class Rounds(Epochs):
         # Each layer's tensors wait in the host memory of one rank: the round's start, then each client's.
         layers = list(dict.fromkeys(map(_layer, self.state.shapes)))
         self.owner = {name: layers.index(_layer(name)) % tuner.ranks.size for name in self.state.shapes}
-        mine = {
-            name: shape for name, shape in self.state.shapes.items() if self.owner[name] == tuner.ranks.rank
-        }
+        mine = {name: shape for name, shape in self.state.shapes.items() if self.owner[name] == tuner.ranks.rank}
         self.kept = {name: torch.zeros(self.per_round + 1, *shape) for name, shape in mine.items()}
         tuner.meter.host_sources.append(self.kept.values)
 
     def clients_of(self, round_: int) -> list[int]:
         filled = [client for client, rows in enumerate(self.shares) if len(rows)]
-        return sorted(
-            np.random.RandomState([self.seed, 2, round_]).choice(filled, self.per_round, False).tolist()
-        )
+        return sorted(np.random.RandomState([self.seed, 2, round_]).choice(filled, self.per_round, False).tolist())
 
     def _place(self, step: int) -> tuple[int, int, int]:
         """The round, the turn in it and the local step, each from 0."""

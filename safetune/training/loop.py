@@ -69,11 +69,7 @@ def train(tuner: Tuner, data: Any, position: Position, around: Surroundings) -> 
             ranks.say(f"Warning: {leak}")
 
         settled, last = course.is_settled(step), step == course.total
-        if (
-            data.eval
-            and settled
-            and (last or _crossed(evaluated_step, step, settings.eval_every or course.period))
-        ):
+        if data.eval and settled and (last or _crossed(evaluated_step, step, settings.eval_every or course.period)):
             line["eval_loss"], evaluated_step = _evaluate(tuner, data.eval, position, around.run), step
         if data.test and (last or out_of_patience()):
             line["test_loss"] = tuner.evaluate(data.test)[0]

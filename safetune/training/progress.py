@@ -33,17 +33,11 @@ class StepDisplay:
             f"peak {line['peak_mib']:,.0f} MiB",
             f"{left} left",
         ]
-        rare = [
-            f"{key} {line[key]:.4f}"
-            for key in ("eval_loss", "test_loss", "aggregation_error")
-            if line.get(key)
-        ]
+        rare = [f"{key} {line[key]:.4f}" for key in ("eval_loss", "test_loss", "aggregation_error") if line.get(key)]
         if self.bar:
             self.bar.update(self.task, completed=line["step"], description="  ".join(parts))
         if rare or not self.bar:
-            print(
-                f"step {line['step']}/{self.total}", *([] if self.bar else parts), *rare, sep="  ", flush=True
-            )
+            print(f"step {line['step']}/{self.total}", *([] if self.bar else parts), *rare, sep="  ", flush=True)
 
     def close(self) -> None:
         if self.bar:

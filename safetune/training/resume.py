@@ -38,21 +38,14 @@ BY_CONTENT = "data.train", "data.eval"
 
 def identity(recipe: Recipe, data_fingerprint: str) -> dict[str, Any]:
     """What a checkpoint records of its run."""
-    values = recipe.model_dump()
-    flat = {key: _lookup(values, key) for key in KEYS if not key.startswith(tuple(FREE_KEYS))}
+    flat = {key: recipe.value(key) for key in KEYS if not key.startswith(tuple(FREE_KEYS))}
     for key in BY_CONTENT:
         flat[key] = flat[key] if isinstance(flat[key], float | None) else "given"
     for key in "model.path", "model.encoder":
         if flat[key] and Path(flat[key]).is_dir():
             flat[key] = f"a folder with fingerprint {_fingerprint(Path(flat[key]))}"
-    flat["zero.config.scheduler"] = (values["zero"]["config"] or {}).get("scheduler")
+    flat["zero.config.scheduler"] = (recipe.value("zero.config") or {}).get("scheduler")
     return {"settings": flat, "data": data_fingerprint}
-
-
-def _lookup(values: Any, key: str) -> Any:
-    for name in key.split("."):
-        values = values and values[name]
-    return values
 
 
 def _fingerprint(folder: Path) -> str:
@@ -74,7 +67,7 @@ def newest_checkpoint(run: Run, say: Callable[[str], None]) -> tuple[Path, dict[
         try:
             return folder, read_state(folder)
         except Damaged as damage:
-            say(f"Warning: {folder} is damaged ({damage}), so it is passed over.")
+            say(f"Warning: {damage} It is passed over.")
     if run.checkpoints() or run.has_results():
         raise UserError(f"{run.folder} holds a run, but no whole checkpoint to resume from. {FRESH}")
     return None
@@ -82,22 +75,14 @@ def newest_checkpoint(run: Run, say: Callable[[str], None]) -> tuple[Path, dict[
 
 def check_same_run(run: Run, saved: dict[str, Any], now: dict[str, Any], total: int) -> None:
     # A key that the checkpoint lacks is newer than it, and had its default then.
-    then = {
-        key: saved["settings"].get(key, KEYS[key].default if key in KEYS else None) for key in now["settings"]
-    }
-    changes = [
-        f"  {key}: {then[key]} -> {value}" for key, value in now["settings"].items() if then[key] != value
-    ]
+    then = {key: saved["settings"].get(key, KEYS[key].default if key in KEYS else None) for key in now["settings"]}
+    changes = [f"  {key}: {then[key]} -> {value}" for key, value in now["settings"].items() if then[key] != value]
     if not changes and saved["data"] != now["data"]:
         changes = ["  the data's content, or how it is tokenized"]
     if changes:
-        raise UserError(
-            "\n".join([f"{run.folder} holds a run that differs from this one in:", *changes, FRESH])
-        )
+        raise UserError("\n".join([f"{run.folder} holds a run that differs from this one in:", *changes, FRESH]))
     if saved["position"]["step"] > total:
-        raise UserError(
-            f"{run.folder} has taken {saved['position']['step']} steps, more than {total}. {FRESH}"
-        )
+        raise UserError(f"{run.folder} has taken {saved['position']['step']} steps, more than {total}. {FRESH}")
 
 
 def drop_checkpoints_after(run: Run, step: int) -> None:

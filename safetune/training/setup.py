@@ -1,6 +1,7 @@
 """From a recipe to a `Tuner`, in the order that finds mistakes before anything expensive."""
 
 import inspect
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,8 @@ from safetune.model.build import Sources, build_model
 from safetune.model.four_bit import adopt_quantization
 from safetune.model.hub import model_folder, revision_of
 from safetune.model.skeleton import position_limit, reads_images
+from safetune.model.vocabulary import refuse_untrained_tokens
+from safetune.model.weights import Stored
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 from safetune.training.schedule import learning_rates
 from safetune.training.tuner import Tuner
@@ -44,14 +47,10 @@ def open_job(recipe: Recipe, device: torch.device) -> Job:
     assert base.folder is not None
     revision = revision_of(recipe.model, base.folder)
     recipe = adopt_quantization(recipe, base.config)
-    recipe = recipe.changed(
-        {"model.dtype": resolve_dtype(recipe.model.dtype, device), "model.revision": revision}
-    )
+    recipe = recipe.changed({"model.dtype": resolve_dtype(recipe.model.dtype, device), "model.revision": revision})
     tokenizer = load_tokenizer(recipe, str(base.folder))
     base = Base(recipe.model, base.config, base.folder)
-    return Job(
-        recipe, base.with_new_tokens(tokenizer.convert_tokens_to_ids(recipe.model.new_tokens)), tokenizer
-    )
+    return Job(recipe, base.with_new_tokens(tokenizer.convert_tokens_to_ids(recipe.model.new_tokens)), tokenizer)
 
 
 def read_data(job: Job, progress: bool) -> Data:
@@ -67,38 +66,45 @@ def read_data(job: Job, progress: bool) -> Data:
             if data.has_images
             else f"{recipe.model.path} captions images, so the data needs the roles image and completion."
         )
+    if data.has_images and recipe.samples:
+        raise UserError("samples are text prompts, and this model captions images. Use `safetune generate --image`.")
     return data
 
 
-def open_tuner(job: Job, ranks: Ranks, meter: Meter, sources: Sources | None = None) -> Tuner:
-    """Load the model. A rehearsal brings `sources` of its own."""
+def open_tuner(job: Job, ranks: Ranks, meter: Meter, blank: Sources | None = None) -> Tuner:
+    """Load the model. A rehearsal brings `blank` sources in place of the weights."""
     recipe, base = job.recipe, job.base
-
-    def find(skeleton: PreTrainedModel) -> Any:
-        accepted = inspect.signature(skeleton.forward).parameters
-        if recipe.data.packing and "position_ids" not in accepted:
-            raise UserError(f"data.packing: {type(skeleton).__name__} cannot keep packed rows apart.")
-        if base.folder and (base.folder / "generation_config.json").exists():
-            skeleton.generation_config = GenerationConfig.from_pretrained(base.folder)
-        found = (sources or partial(find_sources, base, seed=recipe.train.seed, say=ranks.say))(skeleton)
-        ranks.gather(None)  # a slow download must not look like a hung collective
-        return found
-
     workload: Workload = CausalText()
     if reads_images(base.config):
-        folder = (
-            None
-            if sources
-            else model_folder(encoder_section(recipe.model))
-            if recipe.model.encoder
-            else base.folder
-        )
+        folder = None if blank else model_folder(encoder_section(recipe.model))
         workload = ImageToText(base.config, folder, DTYPES[recipe.model.dtype])
-    tuner = Tuner(recipe, base, build_model(recipe, base, find, meter, bool(sources)), workload, ranks, meter)
+    sharded = build_model(recipe, base, blank or partial(_find_weights, job, ranks), meter, bool(blank))
+    tuner = Tuner(recipe, base, sharded, workload, ranks, meter)
     tuner.tokenizer = job.tokenizer
-    if recipe.data.packing and not sources:
+    if recipe.data.packing and not blank:
         tuner.check_packing()
     return tuner
+
+
+def _find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str, Stored]:
+    recipe, base = job.recipe, job.base
+    if recipe.data.packing and "position_ids" not in inspect.signature(skeleton.forward).parameters:
+        raise UserError(f"data.packing: {type(skeleton).__name__} cannot keep packed rows apart.")
+    if base.folder and (base.folder / "generation_config.json").exists():
+        skeleton.generation_config = GenerationConfig.from_pretrained(base.folder)
+    if os.environ["LOCAL_RANK"] == "0" and recipe.model.pretrained:  # one download a node, with its progress
+        for section in recipe.model, encoder_section(recipe.model):
+            model_folder(section, weights=True)
+    ranks.gather(None)
+    sources = find_sources(base, skeleton, recipe.train.seed, ranks.say)
+    adapter = recipe.adapter
+    if adapter.method == "none" or adapter.init_from or reads_images(base.config):
+        return sources
+    embedding = skeleton.get_input_embeddings()
+    name = next(name for name, module in skeleton.named_modules() if module is embedding)
+    if name.rpartition(".")[2] not in [*adapter.targets, *adapter.modules_to_save]:
+        refuse_untrained_tokens(job.tokenizer, sources[f"{name}.weight"], base.new_tokens)
+    return sources
 
 
 @dataclass(frozen=True)
@@ -109,9 +115,7 @@ class Prepared:
     data: Data
 
     def __post_init__(self) -> None:
-        self.tuner.schedule = learning_rates(
-            self.tuner.recipe, total_steps(self.tuner.recipe, len(self.data.train))
-        )
+        self.tuner.schedule = learning_rates(self.tuner.recipe, total_steps(self.tuner.recipe, len(self.data.train)))
 
     def __getattr__(self, name: str) -> Any:
         """`model`, `tokenizer`, `step`, `evaluate`, `generate`, `save`, `ranks` and `close` are the tuner's."""

@@ -21,9 +21,7 @@ def check_installed(recipe: Recipe) -> None:
 
 def open_tracker(name: str, recipe: Recipe, step: int) -> AbstractContextManager[Track]:
     """`step` is the one that the run resumes after."""
-    return {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}[name](
-        recipe, Path(recipe.output), step
-    )
+    return {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}[name](recipe, Path(recipe.output), step)
 
 
 @contextmanager
@@ -52,13 +50,7 @@ def _wandb(recipe: Recipe, folder: Path, done: int) -> Iterator[Track]:
 
     key = _run_id(folder, done, "wandb", lambda: hashlib.sha256(os.urandom(16)).hexdigest()[:12])
     project = os.environ.get("WANDB_PROJECT", "safetune")
-    options = {
-        "id": key,
-        "resume": "allow",
-        "name": folder.name,
-        "dir": folder,
-        "config": recipe.model_dump(),
-    }
+    options = {"id": key, "resume": "allow", "name": folder.name, "dir": folder, "config": recipe.model_dump()}
     with wandb.init(project=project, **options) as run:  # type: ignore[arg-type, unused-ignore]
         yield lambda step, values: run.log(values, step=step)
 

@@ -49,13 +49,7 @@ class Interrupted(Exception):
 
 class Tuner:
     def __init__(
-        self,
-        recipe: Recipe,
-        base: Base,
-        sharded: ShardedModel,
-        workload: Workload,
-        ranks: Ranks,
-        meter: Meter,
+        self, recipe: Recipe, base: Base, sharded: ShardedModel, workload: Workload, ranks: Ranks, meter: Meter
     ) -> None:
         self.recipe, self.base, self.sharded, self.workload = recipe, base, sharded, workload
         self.model, self.engine, self.ranks, self.meter = sharded.model, sharded.engine, ranks, meter
@@ -67,9 +61,7 @@ class Tuner:
             inputs = self._inputs([workload.blank(3)])[0]
             self.transform, plain_loss = self.engine(partial(probe_head, self.model, self.head, inputs))
         if self.transform is None:
-            ranks.say(
-                "This model changes its logits after its head, so they are computed whole, not in chunks."
-            )
+            ranks.say("This model changes its logits after its head, so they are computed whole, not in chunks.")
         if not plain_loss:
             ranks.say("This model's own loss is not the next token's cross-entropy alone; safetune's is.")
 
@@ -116,14 +108,10 @@ class Tuner:
         """Meet the worst micro-batch now. It has weight zero, so the next step's gradient is unchanged."""
         example = self.longest(length)
         for _ in range(2):  # ZeRO prefetches, and so peaks, only from its second pass on
-            self._learn(
-                [example] * largest_hand(self.recipe, self.ranks.size), cross_entropy, 0.0, last=False
-            )
+            self._learn([example] * largest_hand(self.recipe, self.ranks.size), cross_entropy, 0.0, last=False)
         self.meter.enter("rest")
 
-    def evaluate(
-        self, rows: Sequence[Row] | Corpus, token_loss: TokenLoss = cross_entropy
-    ) -> tuple[float, int]:
+    def evaluate(self, rows: Sequence[Row] | Corpus, token_loss: TokenLoss = cross_entropy) -> tuple[float, int]:
         """The mean loss over the supervised tokens of all rows, each taken once, and their number."""
         total, tokens = torch.zeros((), dtype=torch.float64, device=self.ranks.device), 0
         size = self.recipe.train.global_batch  # so that no hand is larger than in training
@@ -144,9 +132,7 @@ class Tuner:
         ends = {"eos_token_id": self.end_tokens, "pad_token_id": self.end_tokens[0]}
         with self.aside("generate"):
             together = self.ranks.size > 1
-            output = self.engine(
-                partial(self.model.generate, **inputs, **options, **ends, synced_gpus=together)
-            )
+            output = self.engine(partial(self.model.generate, **inputs, **options, **ends, synced_gpus=together))
         return output[0, given:].tolist()
 
     @property
@@ -171,9 +157,7 @@ class Tuner:
         exact = self.recipe.model.dtype == "fp32"
         if abs(first - other) > 1e-6 * first or abs(first - single) > (1e-4 if exact else 5e-2) * single:
             kind = type(self.sharded.inner).__name__
-            raise UserError(
-                f"data.packing: in {kind}, packed rows are not kept apart. Set data.packing=false."
-            )
+            raise UserError(f"data.packing: in {kind}, packed rows are not kept apart. Set data.packing=false.")
 
     @contextmanager
     def aside(self, phase: str) -> Iterator[None]:
@@ -217,9 +201,7 @@ class Tuner:
 
     def _loss(self, hand: list[Example], token_loss: TokenLoss) -> torch.Tensor:
         inputs, supervision = self._inputs(hand)
-        return self.engine(
-            partial(summed_loss, self.model, self.head, self.transform, inputs, supervision, token_loss)
-        )
+        return self.engine(partial(summed_loss, self.model, self.head, self.transform, inputs, supervision, token_loss))
 
     def _inputs(self, hand: list[Example]) -> tuple[dict[str, Any], Supervision]:
         """Supervised places are found here on the host, so that no micro-batch waits for the device."""
@@ -228,9 +210,7 @@ class Tuner:
         labels = padded([example.labels for example in hand], IGNORE)
         labels[:, :ahead] = IGNORE
         places = (labels.view(-1) != IGNORE).nonzero()[:, 0]
-        extras = {
-            name: move(padded([e.extras[name] for e in hand], 0).view(-1)[places]) for name in hand[0].extras
-        }
+        extras = {name: move(padded([e.extras[name] for e in hand], 0).view(-1)[places]) for name in hand[0].extras}
         supervision = Supervision(move(places - ahead), move(labels.view(-1)[places]), extras)
         return {"use_cache": False} | {key: move(value) for key, value in inputs.items()}, supervision
 

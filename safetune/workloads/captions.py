@@ -30,9 +30,7 @@ class ImageToText:
         try:
             self.processor = AutoImageProcessor.from_pretrained(folder) if folder else None
         except OSError:
-            raise UserError(
-                f"{folder} has no preprocessor_config.json to say how images are prepared."
-            ) from None
+            raise UserError(f"{folder} has no preprocessor_config.json to say how images are prepared.") from None
 
     def _pixels(self, images: list[Any]) -> torch.Tensor:
         if self.processor is None:
@@ -49,10 +47,7 @@ class ImageToText:
         return Example(ids, ids, image=Image.new("RGB", self.shape))
 
     def prompt(self, ids: list[int], image: Any) -> dict[str, torch.Tensor]:
-        return {
-            "pixel_values": self._pixels([image]),
-            "decoder_input_ids": torch.tensor([[self.start, *ids]]),
-        }
+        return {"pixel_values": self._pixels([image]), "decoder_input_ids": torch.tensor([[self.start, *ids]])}
 
     def save(self, folder: Path) -> None:
         if self.processor is not None:

@@ -54,9 +54,7 @@ def update(engine: Any, lr: float) -> float | None:
     """Clip and step. Returns the gradient's norm before clipping, or None if it was not finite."""
     for group in engine.basic_optimizer.param_groups:
         group["lr"] = lr * group["lr_ratio"]
-    if (
-        engine.optimizer is engine.basic_optimizer
-    ):  # stage 0 in fp32, where DeepSpeed neither measures nor checks
+    if engine.optimizer is engine.basic_optimizer:  # stage 0 in fp32, where DeepSpeed neither measures nor checks
         norm = float(nn.utils.get_total_norm([p.grad for p in engine.parameters() if p.grad is not None]))
         if not math.isfinite(norm):
             engine.zero_grad()

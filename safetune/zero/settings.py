@@ -63,7 +63,5 @@ def deepspeed_config(
 
 
 def _laid_over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    nested = {
-        key: _laid_over(base.get(key, {}), value) for key, value in changes.items() if type(value) is dict
-    }
+    nested = {key: _laid_over(base.get(key, {}), value) for key, value in changes.items() if type(value) is dict}
     return base | changes | nested

@@ -12,10 +12,7 @@ from safetune.zero.internals import make_resident
 
 
 def give_storage(
-    parameters: Sequence[nn.Parameter],
-    resident: Collection[nn.Parameter],
-    config: dict[str, Any],
-    device: torch.device,
+    parameters: Sequence[nn.Parameter], resident: Collection[nn.Parameter], config: dict[str, Any], device: torch.device
 ) -> Iterator[nn.Parameter]:
     """Yield each parameter once it has storage: this rank's flat shard at stage 3, else all of it.
 

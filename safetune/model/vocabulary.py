@@ -1,0 +1,35 @@
+"""Finds the special tokens of a chat template that a base model has rows for but never learnt."""
+
+from typing import Any
+
+import torch
+
+from safetune.errors import UserError
+from safetune.model.weights import Stored
+
+EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+def refuse_untrained_tokens(tokenizer: Any, embedding: Stored, trained: tuple[int, ...]) -> None:
+    """Pretraining leaves a row that it never saw near zero, or the same as the other rows that it never saw."""
+    if not tokenizer.chat_template:
+        return
+    count, width = embedding.shape
+    special = {token for token in tokenizer.added_tokens_decoder if token < count}
+    used = special & set(tokenizer.apply_chat_template(EXCHANGE, return_dict=False))
+
+    def rows(tokens: Any) -> torch.Tensor:
+        return torch.stack([embedding.read(token * width, (token + 1) * width).float() for token in tokens])
+
+    usual = rows(range(count // 4, count // 4 + 16)).norm(dim=1).median()
+    spare, untrained = sorted(special - used)[-8:], []
+    for token in sorted(used - set(trained)):
+        row, others = rows([token])[0], [other for other in (*spare, count - 1) if other != token]
+        twin = others and (rows(others) - row).norm(dim=1).min() < 0.01 * row.norm()
+        if twin or row.norm() < 1e-3 * usual:
+            untrained.append(tokenizer.convert_ids_to_tokens(token))
+    if untrained:
+        raise UserError(
+            f"The chat template uses {', '.join(untrained)}, which this model never learnt. Train their rows with "
+            f"model.new_tokens={untrained}, or use the model's instruction-tuned version."
+        )
