@@ -19,6 +19,7 @@ import transformers as hf
 
 MODEL, HELD_OUT_ROWS = "openai-community/gpt2", 120
 BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
+torch.set_num_threads(1)  # as each rank has
 tokenizer = hf.AutoTokenizer.from_pretrained(MODEL)
 
 

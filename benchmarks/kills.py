@@ -7,6 +7,7 @@ It must end with the bytes of an unbroken run's adapter, and with each step once
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -25,6 +26,7 @@ def steps_in(run: Path) -> list[int]:
 
 
 def main(kills: int, ranks: int, folder: Path) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the model is tiny
     total, draw, run = 6 * kills, random.Random(0), folder / "killed"
     settings = f"train.steps={total} train.save_every=1 train.warmup_steps=5 data.shuffle=true adapter.dropout=0.1"
     command = [

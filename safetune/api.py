@@ -147,7 +147,8 @@ def show(recipe: Name, overrides: Sequence[str] = ()) -> str:
 
 
 def _launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: Any) -> Any:
-    count, cpu = choose_ranks(recipe.hardware.gpu if verb == "train" else None, recipe.hardware.num_gpus, num_gpus, cpu)
+    written_for = (recipe.hardware.gpu, recipe.hardware.num_gpus) if verb == "train" else (None, None)
+    count, cpu = choose_ranks(*written_for, num_gpus, cpu)
     request = {"verb": verb, "recipe": recipe.model_dump(), "cpu": cpu, "options": options}
     return run_as_rank(request) if under_a_launcher() else run_children("safetune.jobs", request, count, {})
 

@@ -107,6 +107,11 @@ def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
     assert 15 < plan["max_micro_batch"] <= plan["headroom_mib"] / (512 + 128) + 1
 
 
+def test_a_plan_finds_adapters_on_late_blocks(job):
+    plan = safetune.plan(job[1], ["adapter.targets=[layers.5.mlp.up_proj]", "adapter.r=64", "data.max_length=8"])
+    assert plan["checkpoint_mib"] == round(12 * 64 * (256 + 704) / 2**20, 1)
+
+
 def test_a_job_too_big_for_the_machine_is_refused_before_any_download(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert (

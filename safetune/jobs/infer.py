@@ -19,7 +19,7 @@ from safetune.training.setup import Job, open_job, open_tuner, read_data
 from safetune.training.tuner import Tuner
 
 
-def answer(tuner: Tuner, prompt: str, max_new_tokens: int = 64, image: Any = None) -> str:
+def answer(tuner: Tuner, prompt: str, max_new_tokens: int = 40, image: Any = None) -> str:
     """The model's answer to a prompt that is laid out as the training rows were."""
     recipe, tokenizer = tuner.recipe, tuner.tokenizer
     ids = prompt_ids(tokenizer, prompt, recipe) if image is None else tokenizer.encode(prompt, add_special_tokens=False)

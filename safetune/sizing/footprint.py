@@ -5,6 +5,7 @@ Nothing here knows a model family, so it covers whatever trains, and cannot drif
 
 import copy
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -85,8 +86,11 @@ class Scale:
         stacks, period = _stacks(self.job.base.config)
         depths = [stack.num_hidden_layers for stack in stacks]
         plain = min(recipe.memory.plain_blocks, sum(depths))
-        # A weight that stays for reuse may stay for any number of blocks.
-        if max(depths, default=0) <= 3 * period or recipe.zero.reuse_distance or (plain and len(stacks) > 1):
+        # Nothing scales where a weight stays for reuse over many blocks, or adapters may sit on chosen blocks.
+        adapter = recipe.adapter
+        chosen = adapter.init_from or re.search(r"\b\d+\b", f"{adapter.targets} {adapter.modules_to_save}")
+        uneven = chosen or recipe.zero.reuse_distance or (plain and len(stacks) > 1)
+        if max(depths, default=0) <= 3 * period or uneven:
             return recipe, None, self._measure(recipe, None)
         small = [min(depth, max(2, period)) for depth in depths]
         # Whether the adapters stay whole goes by their size in the whole model.

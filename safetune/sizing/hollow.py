@@ -157,7 +157,7 @@ def _write(op: Any, args: tuple, kwargs: dict) -> Any:
 
 def _is_large(tensor: torch.Tensor, elements: int) -> bool:
     """The logits of a few tokens stay real, so that the loss finds out what the model does with them."""
-    few_tokens = tensor.dim() == 3 and tensor.shape[0] * tensor.shape[1] <= 4
+    few_tokens = tensor.dim() > 1 and tensor.numel() <= 3 * tensor.shape[-1]
     return elements > LARGE and not few_tokens and (tensor.is_floating_point() or tensor.dtype == torch.uint8)
 
 
