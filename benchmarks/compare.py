@@ -39,6 +39,7 @@ COLOURS = {
 def measure(job: str, side: str, gpus: int) -> dict:
     ranks, offload = gpus or 8, f"memory.offload_activations={'offloading' in side}"
     recipe = load_recipe(JOBS[job], ["model.dtype=bf16", f"train.global_batch={ranks}", "data.eval=null", offload])
+    recipe = recipe.changed({"train.steps": 3})
     target = named_card("a100-80", ranks)
     request = {"recipe": recipe.model_dump(), "cpu": not gpus}
     try:
@@ -51,7 +52,7 @@ def measure(job: str, side: str, gpus: int) -> dict:
             record = in_child("rehearse", recipe, target)
     except SafetuneError as error:
         return {"failed": str(error).splitlines()[-1]}
-    return {key: record[key] for key in ("peak_mib", "phases", "collectives", "bytes") if key in record}
+    return {key: record[key] for key in ("peak_mib", "phases")} | record.get("traffic", {})
 
 
 def draw(results: dict, path: Path) -> None:

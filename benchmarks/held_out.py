@@ -16,27 +16,36 @@ from pathlib import Path
 import peft
 import torch
 import transformers as hf
+from torch.nn.utils.rnn import pad_sequence
 
 MODEL, HELD_OUT_ROWS = "openai-community/gpt2", 120
 BIN, ROOT = Path(sys.executable).parent, Path(__file__).parent.parent
-torch.set_num_threads(1)  # as each rank has
 tokenizer = hf.AutoTokenizer.from_pretrained(MODEL)
 
 
+def as_tokens(row: dict) -> dict:
+    prompt, answer = tokenizer.encode(row["mr"]), [*tokenizer.encode(row["ref"]), tokenizer.eos_token_id]
+    return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+
 def loss_on(model: torch.nn.Module, rows: list[dict]) -> torch.Tensor:
-    pairs = [(tokenizer.encode(row["mr"]), [*tokenizer.encode(row["ref"]), tokenizer.eos_token_id]) for row in rows]
-    width = max(len(prompt + answer) for prompt, answer in pairs)
-    ids = [(prompt + answer + [0] * width)[:width] for prompt, answer in pairs]
-    labels = [([-100] * len(prompt) + answer + [-100] * width)[:width] for prompt, answer in pairs]
-    return model(input_ids=torch.tensor(ids), labels=torch.tensor(labels)).loss
+    def column(key: str, padding: int) -> torch.Tensor:
+        return pad_sequence([torch.tensor(as_tokens(row)[key]) for row in rows], True, padding)
+
+    return model(input_ids=column("input_ids", 0), labels=column("labels", -100)).loss
+
+
+def split(source: Path, draw: random.Random) -> tuple[list[dict], list[dict]]:
+    """The rows to train on, and a sample of those whose `mr` is held out."""
+    with source.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    unseen = set(draw.sample(sorted({row["mr"] for row in rows}), 55))
+    held_out = draw.sample([row for row in rows if row["mr"] in unseen], HELD_OUT_ROWS)
+    return [row for row in rows if row["mr"] not in unseen], held_out
 
 
 def main(source: Path, folder: Path) -> None:
-    with source.open(encoding="utf-8", newline="") as file:
-        rows, draw = list(csv.DictReader(file)), random.Random(0)
-    unseen = set(draw.sample(sorted({row["mr"] for row in rows}), 55))
-    seen = [row for row in rows if row["mr"] not in unseen]
-    held_out = draw.sample([row for row in rows if row["mr"] in unseen], HELD_OUT_ROWS)
+    seen, held_out = split(source, draw := random.Random(0))
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "train.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([["mr", "ref"], *([row["mr"], row["ref"]] for row in seen)])

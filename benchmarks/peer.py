@@ -1,4 +1,6 @@
-"""The peer: TRL's SFTTrainer with PEFT on DeepSpeed ZeRO-3, on one rank of a job. compare.py starts it.
+"""The peer: TRL's SFTTrainer with PEFT on DeepSpeed ZeRO-3, on one rank of a job.
+
+compare.py starts it with a `target`, on blank weights. speed.py starts it without, on the recipe's model and rows.
 
 As documented, it has DeepSpeed's default live and reuse limits and non-reentrant checkpointing. Tuned, both
 limits are 0 and checkpointing is reentrant.
@@ -9,7 +11,9 @@ import math
 import os
 import sys
 import tempfile
+import time
 from contextlib import nullcontext
+from itertools import pairwise
 from pathlib import Path
 
 from safetune.cluster.environment import configure, quieten
@@ -19,6 +23,7 @@ configure(cpu=request["cpu"])
 quieten()
 
 import datasets  # noqa: E402
+import deepspeed  # noqa: E402
 import peft  # noqa: E402
 import torch  # noqa: E402
 import transformers as hf  # noqa: E402
@@ -36,8 +41,6 @@ from safetune.sizing.cards import Target  # noqa: E402
 from safetune.sizing.hollow import Hollow, untouched_zeros  # noqa: E402
 from safetune.sizing.rehearsal import stage_for  # noqa: E402
 
-STEPS = 3
-
 
 def write_blank_checkpoint(recipe: Recipe, folder: Path) -> None:
     """Zeros in sparse files of a block each, which take no disk."""
@@ -54,7 +57,7 @@ def write_blank_checkpoint(recipe: Recipe, folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def train(recipe: Recipe, tuned: bool, folder: Path, meter: Meter, traffic: dict) -> dict:
+def train(recipe: Recipe, tuned: bool, model_path: str, rows: datasets.Dataset, meter: Meter, traffic: dict) -> dict:
     limit, dtype = 0 if tuned else 10**9, DTYPES[recipe.model.dtype]
     zero = {"stage": 3, "stage3_max_live_parameters": limit, "stage3_max_reuse_distance": limit}
     zero |= dict.fromkeys(
@@ -63,12 +66,16 @@ def train(recipe: Recipe, tuned: bool, folder: Path, meter: Meter, traffic: dict
     batches = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     arguments = trl.SFTConfig(
-        output_dir=str(folder / "out"),
+        output_dir=recipe.output,
         deepspeed={"zero_optimization": zero, "bf16": {"enabled": "auto"}} | dict.fromkeys(batches, "auto"),
         bf16=dtype == torch.bfloat16,
         use_cpu=request["cpu"],
         per_device_train_batch_size=recipe.train.micro_batch,
-        max_steps=STEPS,
+        max_steps=recipe.train.steps or -1,
+        num_train_epochs=recipe.train.epochs,
+        learning_rate=recipe.train.lr,
+        lr_scheduler_type=recipe.train.schedule,
+        packing=recipe.data.packing,
         max_length=recipe.data.max_length,
         gradient_checkpointing=True,
         gradient_checkpointing_kwargs={"use_reentrant": tuned},
@@ -86,31 +93,39 @@ def train(recipe: Recipe, tuned: bool, folder: Path, meter: Meter, traffic: dict
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_quant_storage=dtype,
         )
-    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
-    sent = []
+    model = hf.AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype, **options)
+    sent, starts = [], []
 
     class Phases(hf.TrainerCallback):
         def on_step_begin(self, *_, **__):
             meter.enter("steps")
             sent.append(dict(traffic))
+            starts.append(time.monotonic())
+
+        def on_train_end(self, *_, **__):
+            starts.append(time.monotonic())
 
     words = Tokenizer(models.WordLevel({"end": 0}, "end"))
-    trl.SFTTrainer(
+    trainer = trl.SFTTrainer(
         model,
         arguments,
-        train_dataset=datasets.Dataset.from_dict({"input_ids": [[5] * recipe.data.max_length] * 64}),
+        train_dataset=rows,
         processing_class=hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end"),
         peft_config=peft.LoraConfig(
             r=recipe.adapter.r, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
         ),
         callbacks=[Phases()],
-    ).train()
-    return meter.summary() | {key: sent[-1][key] - sent[-2][key] for key in sent[-1]}
+    )
+    trainer.train()
+    result = meter.summary() | {"seconds": [end - start for start, end in pairwise(starts)]}
+    if request.get("save"):
+        with deepspeed.zero.GatheredParameters([p for p in trainer.model.parameters() if p.requires_grad]):
+            trainer.model.save_pretrained(f"{recipe.output}/adapter", is_main_process=os.environ["RANK"] == "0")
+    return result | {"traffic": {key: sent[-1][key] - sent[-2][key] for key in sent[-1]}}
 
 
-def main() -> None:
-    recipe, target, device = (Recipe.model_validate(request["recipe"]), Target(**request["target"]), current_device())
-    set_up(device)
+def on_blanks(recipe: Recipe, target: Target, meter: Meter) -> dict:
+    rows = datasets.Dataset.from_dict({"input_ids": [[5] * recipe.data.max_length] * 64})
     with tempfile.TemporaryDirectory() as scratch:
         write_blank_checkpoint(recipe, Path(scratch))
         if request["cpu"]:
@@ -120,9 +135,28 @@ def main() -> None:
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # read, and never used
         else:
             join(1800)
-        meter = Meter(gauge_for(device), device)
         with stage_for(target, Hollow(untouched_zeros)) if request["cpu"] else nullcontext() as stage:
-            result = train(recipe, request["tuned"], Path(scratch), meter, stage.traffic if stage else {})
+            recipe = recipe.changed({"output": f"{scratch}/out"})
+            return train(recipe, request["tuned"], scratch, rows, meter, stage.traffic if stage else {})
+
+
+def on_real_rows(recipe: Recipe, meter: Meter) -> dict:
+    os.environ.update(LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"], MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    join(1800)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # so both sides talk over gloo
+    rows = [json.loads(line) for line in Path(recipe.data.train).read_text().splitlines()]
+    result = train(recipe, request["tuned"], recipe.model.path, datasets.Dataset.from_list(rows), meter, {})
+    torch.distributed.barrier()
+    return result
+
+
+def main() -> None:
+    recipe, device = Recipe.model_validate(request["recipe"]), current_device()
+    set_up(device)
+    meter = Meter(gauge_for(device), device)
+    result = (
+        on_blanks(recipe, Target(**request["target"]), meter) if "target" in request else on_real_rows(recipe, meter)
+    )
     if os.environ["RANK"] == "0":
         leave_outcome({"result": result})
     os._exit(0)

@@ -173,6 +173,14 @@ def cp(recipe: RecipeName, file: Path) -> None:
 
 
 @app.command()
+def schema() -> None:
+    """Print the JSON Schema with which editors complete recipes."""
+    from safetune.recipe.editor import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+
+
+@app.command()
 def doctor() -> None:
     """Check this machine and its libraries, and train one step on two ranks."""
     from safetune.doctor import examine

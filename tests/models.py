@@ -27,6 +27,7 @@ CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**LLAMA),
     "gpt2": lambda: hf.GPT2Config(**GPT2),
     "qwen2": lambda: hf.Qwen2Config(**LLAMA, tie_word_embeddings=True),
+    "qwen3": lambda: hf.Qwen3Config(**LLAMA, head_dim=16),
     "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=10, final_logit_softcapping=1.5, sliding_window=9),
     "mistral": lambda: hf.MistralConfig(**LLAMA, sliding_window=7),
     "mixtral": lambda: hf.MixtralConfig(**LLAMA | {"intermediate_size": 68}, num_local_experts=3),

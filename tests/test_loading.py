@@ -104,6 +104,7 @@ def ran(tmp_path_factory, tiny, rows_file):
         "init_from": (llama, {"adapter": {"init_from": str(folder / "start")}}),
         "foreign adapter": (tiny("deep"), {"adapter": {"init_from": str(folder / "start")}}),
         "target": (llama, {"adapter": {"targets": ["q_proj", "k_prj"]}}),
+        "tf32": (tiny("llama"), {"train": {"tf32": True}}),
         "packing": (tiny("bloom"), {"data": {"packing": True}}),
         "pissa": (tiny("gpt2"), {"adapter": {"init": "pissa"}}),
         "pissa on nf4": (llama, {"adapter": {"init": "pissa"}, "model": {"quantize": "nf4"}}),
@@ -202,6 +203,7 @@ def test_seeded_weights_follow_the_models_own_initialisation(ran):
         ("remote", "model.trust_remote_code=true"),
         ("foreign adapter", "lora_embedding_B is [40, 3] in the file|base_layer.weight is [263, 40] in the file"),
         ("target", "no layer is called k_prj. Did you mean k_proj? There are: down_proj, embed_tokens"),
+        ("tf32", "train.tf32 needs model.dtype=fp32 on an Ampere or later GPU, and this is fp32 on cpu"),
         ("packing", "BloomForCausalLM cannot keep packed rows apart"),
     ],
 )

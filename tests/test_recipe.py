@@ -5,11 +5,12 @@ import sys
 
 import jobs
 import pytest
+from jsonschema import Draft202012Validator
 
 from safetune import UserError, show
 from safetune.recipe.copy import copy_recipe
 from safetune.recipe.deepspeed_json import with_batch_for
-from safetune.recipe.files import shipped_recipes, to_yaml
+from safetune.recipe.files import read_recipe_file, shipped_recipes, to_yaml
 from safetune.recipe.load import load_recipe
 
 LEAST = "model: {path: some/model}\ndata: {train: rows.jsonl}\n"
@@ -121,6 +122,21 @@ def test_shipped_recipes_are_found_shown_and_copied(folder, path):
     assert load_recipe(copy_recipe(path.stem, folder / "mine.yaml")) == recipe.changed({"output": "runs/mine"})
     with pytest.raises(UserError, match="exists already"):
         copy_recipe(path.stem, folder / "mine.yaml")
+
+
+def test_editors_get_a_schema_that_takes_our_recipes_and_marks_mistakes():
+    schema = json.loads(jobs.safetune("schema").stdout)
+    Draft202012Validator.check_schema(schema)
+    valid = Draft202012Validator(schema).is_valid
+    assert [path.name for path in shipped_recipes() if not valid(read_recipe_file(path))] == []
+    assert valid({"extends": "quickstart", "adapter": {"alpha": "${adapter.r}"}, "federated": {"rounds": 2}})
+    mistakes = {"train": {"learning_rate": 1}}, {"train": {"lr": "fast"}}, {"zero": {"stage": 4}}, {"lr": 1}
+    assert not any(map(valid, mistakes))
+
+
+def test_help_imports_no_heavy_library():
+    probe = "import sys, safetune.cli; print(sorted({'torch', 'pydantic', 'numpy', 'omegaconf'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "[]\n"
 
 
 def test_ls_names_each_recipe_and_its_hardware():

@@ -32,6 +32,23 @@ def resolve_dtype(name: str, device: torch.device) -> str:
     return ("bf16" if has_bf16 else "fp16") if name == "auto" else name
 
 
+def use_tf32(dtype: str, device: torch.device) -> None:
+    if dtype != "fp32" or not _is_ampere_or_later(device):
+        here = f"{dtype} on {device_name(device)}"
+        raise UserError(f"train.tf32 needs model.dtype=fp32 on an Ampere or later GPU, and this is {here}.")
+    torch.set_float32_matmul_precision("high")
+
+
+def has_flash_kernel(query: torch.Tensor) -> bool:
+    """Wider heads have no backward kernel on some cards."""
+    width = query.shape[-1]
+    return _is_ampere_or_later(query.device) and query.element_size() == 2 and width % 8 == 0 and width <= 128
+
+
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def set_up(device: torch.device) -> None:
     """Select the device, and keep its allocator from fragmenting under ZeRO's gathers."""
     if device.type == "cuda":

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from safetune.cluster.device import use_tf32
 from safetune.cluster.ranks import join
 from safetune.memory.gauges import gauge_for
 from safetune.memory.meter import Meter
@@ -14,6 +15,8 @@ from safetune.training.setup import Prepared, open_job, open_tuner, read_data
 def prepare_here(recipe: Recipe) -> Prepared:
     ranks = join(recipe.train.timeout)
     job = open_job(with_batch_for(recipe, ranks.size), ranks.device)
+    if recipe.train.tf32:
+        use_tf32(job.recipe.model.dtype, ranks.device)
     data = read_data(job, progress=ranks.first)
     if recipe.memory.budget:  # at data.max_length, since the user's loop may bring rows of its own
         job = replace(job, recipe=job.recipe.changed(plan_or_refuse(job.recipe, ranks)["chosen"]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from safetune.cluster.device import device_name, resolve_dtype
+from safetune.cluster.device import device_name, resolve_dtype, use_tf32
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import total_steps
@@ -70,6 +70,8 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Start | None:
         recipe = recipe.changed({"model.revision": before["model.revision"]})  # even if the hub has moved on
     recipe = with_batch_for(recipe, ranks.size, before.get("train.global_batch"))
     recipe = recipe.changed({"model.dtype": resolve_dtype(recipe.model.dtype, ranks.device)})
+    if recipe.train.tf32:
+        use_tf32(recipe.model.dtype, ranks.device)
 
     # A recipe that carries its model's shape is planned before any download, and others at their data's length.
     plan = plan_or_refuse(recipe, ranks) if recipe.model.shape else None

@@ -17,12 +17,13 @@ from safetune.cluster.device import DTYPES, host_slots, seeded, synchronize
 from safetune.errors import UserError
 from safetune.memory.meter import Meter
 from safetune.model import activations, adapters, four_bit, lora
+from safetune.model.attention import use_row_attention
 from safetune.model.base import Base, joining_modules
 from safetune.model.linear import use_sharded_linears
 from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.tiling import tile_block
 from safetune.model.weights import Stored, in_memory
-from safetune.recipe.schema import Recipe
+from safetune.recipe.schema import PROMPT_METHODS, Recipe
 from safetune.zero import internals
 from safetune.zero.engine import start_engine
 from safetune.zero.settings import adapters_stay_whole, deepspeed_config
@@ -71,6 +72,9 @@ def draw_blueprint(recipe: Recipe, base: Base, find: Sources | None) -> Blueprin
     tensors = inner.state_dict(keep_vars=True)
     sources = {tensors[name]: stored for name, stored in find(inner).items()} if find else {}
     use_sharded_linears(inner)
+    # PEFT lengthens the mask for a learnt prompt, so that needs a real one.
+    if recipe.model.attn_implementation == "auto" and recipe.adapter.method not in PROMPT_METHODS:
+        use_row_attention(inner.config)
     layers = four_bit.layers_to_quantize(inner) if recipe.model.quantize != "none" else {}
     model: nn.Module = inner
     originals: dict[nn.Parameter, nn.Parameter] = {}

@@ -13,6 +13,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safetune.errors import UserError, did_you_mean
@@ -71,6 +72,9 @@ def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.d
             cause = f"{config.model_type} is not a causal language model."
         raise UserError(f"{model.path} cannot be built: {cause}") from None
     skeleton.tie_weights()
+    for name, module in list(skeleton.named_modules()):
+        if type(module) is NewGELUActivation:  # the same function in one kernel, where GPT-2 spells out eight
+            skeleton.set_submodule(name, nn.GELU(approximate="tanh"))
     in_fp32 = skeleton._get_dtype_plan(dtype)
     replaced: dict[nn.Parameter, nn.Parameter] = {}
     for name, parameter in list(skeleton.named_parameters(remove_duplicate=False)):

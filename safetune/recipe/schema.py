@@ -39,7 +39,9 @@ class ModelSection(Section):
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """`auto` is bf16 on GPUs that have it, fp16 on other GPUs and fp32 on a CPU."""
     attn_implementation: str = "auto"
-    """The attention kernel, by its name in transformers: `sdpa`, `eager`, `flash_attention_2`, ..."""
+    """The attention kernel, by its name in transformers: `sdpa`, `eager`, `flash_attention_2`, ...
+
+    `auto` is the family's default, without a mask where that is known to be safe."""
     quantize: Literal["none", "nf4", "fp4"] = "none"
     """Hold the frozen linear layers in 4 bits (QLoRA)."""
     double_quant: bool = True
@@ -111,6 +113,8 @@ class TrainSection(Section):
     """AdamW's epsilon."""
     clip: float | None = Field(1.0, ge=0)
     """The largest gradient norm. 0 or null turns clipping off."""
+    tf32: bool = False
+    """With `model.dtype: fp32` on an Ampere or later GPU, multiply matrices faster with a 10-bit mantissa."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seeds the adapters, the order of rows and dropout."""
     save_every: int | None = Field(None, ge=1)

@@ -1,5 +1,6 @@
 """A job from its model's shape alone: zeros for weights, and the longest rows. Memory depends on no value."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -66,7 +67,9 @@ class BlankRows:
         return self.example
 
 
-def blank_run(job: Job, ranks: Ranks, meter: Meter) -> list[dict[str, Any]]:
+def blank_run(
+    job: Job, ranks: Ranks, meter: Meter, after_step: Callable[[], None] = lambda: None
+) -> list[dict[str, Any]]:
     """Load, train, evaluate and save, writing nothing. Returns the memory fields of each step."""
     hand = largest_hand(job.recipe, ranks.size)
     batch = hand * ranks.size  # more micro-batches than one add time and no memory
@@ -86,6 +89,7 @@ def blank_run(job: Job, ranks: Ranks, meter: Meter) -> list[dict[str, Any]]:
 
     def log(line: dict[str, Any], sync: bool) -> None:
         lines.append({key: value for key, value in line.items() if key == "step" or key.endswith("_mib")})
+        after_step()
 
     rows = BlankRows(tuner.longest(job.recipe.data.max_length), 1000 * batch)
     data = SimpleNamespace(train=rows, eval=job.recipe.data.eval and replace(rows, count=batch), test=None)

@@ -78,8 +78,10 @@ def _dropout_as_on_cuda(
 
 
 def rehearse(recipe: Recipe, target: Target) -> dict[str, Any]:
-    """memory.json's content, with the lines of `metrics`."""
+    """memory.json's content, with the lines of `metrics`, and the `traffic` of a step of one micro-batch."""
     job, meter = shape_only_job(recipe, target), Meter(CpuGauge(), CPU)
     with stage_for(target, Hollow(untouched_zeros)) as stage:
-        lines = blank_run(job, stage.ranks, meter)
-    return memory_record([meter.summary()], f"cpu, as rank 0 of {target}") | {"rehearsal": True, "metrics": lines}
+        totals: list[Counter[str]] = []
+        lines = blank_run(job, stage.ranks, meter, lambda: totals.append(stage.traffic.copy()))
+    record = memory_record([meter.summary()], f"cpu, as rank 0 of {target}")
+    return record | {"rehearsal": True, "metrics": lines, "traffic": dict(totals[1] - totals[0])}

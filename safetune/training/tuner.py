@@ -20,6 +20,7 @@ from safetune.data.corpus import Corpus
 from safetune.data.example import IGNORE, Example
 from safetune.errors import UserError
 from safetune.memory.meter import Meter
+from safetune.model.attention import in_place_of_a_mask
 from safetune.model.base import Base
 from safetune.model.build import ShardedModel
 from safetune.model.loss import Supervision, TokenLoss, cross_entropy, probe_head, summed_loss
@@ -101,7 +102,8 @@ class Tuner:
 
     def longest(self, length: int) -> Example:
         """The example of this length that takes the most memory."""
-        positions = np.arange(length) % max(length // 2, 1) if self.recipe.data.packing else None
+        # Two rows, so that a model that masks packs does, and one of them as long as can be.
+        positions = np.arange(length) % max(length - 1, 1) if self.recipe.data.packing else None
         return replace(self.workload.blank(length), position_ids=positions)
 
     def try_longest(self, length: int) -> None:
@@ -154,7 +156,7 @@ class Tuner:
         packs = [Example(np.append([token] * 3, second), labels, positions) for token in (7, 8)]
         alone = Example(second, second)
         first, other, single = (self.evaluate([example])[0] for example in (*packs, alone))
-        exact = self.recipe.model.dtype == "fp32"
+        exact = self.recipe.model.dtype == "fp32" and not self.recipe.train.tf32
         if abs(first - other) > 1e-6 * first or abs(first - single) > (1e-4 if exact else 5e-2) * single:
             kind = type(self.sharded.inner).__name__
             raise UserError(f"data.packing: in {kind}, packed rows are not kept apart. Set data.packing=false.")
@@ -212,7 +214,8 @@ class Tuner:
         places = (labels.view(-1) != IGNORE).nonzero()[:, 0]
         extras = {name: move(padded([e.extras[name] for e in hand], 0).view(-1)[places]) for name in hand[0].extras}
         supervision = Supervision(move(places - ahead), move(labels.view(-1)[places]), extras)
-        return {"use_cache": False} | {key: move(value) for key, value in inputs.items()}, supervision
+        rows = in_place_of_a_mask(self.sharded.inner.config, inputs, self.ranks.device)
+        return {"use_cache": False} | {key: move(value) for key, value in inputs.items()} | rows, supervision
 
 
 def _as_example(row: Row) -> Example:

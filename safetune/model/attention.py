@@ -1,0 +1,78 @@
+"""Attention that is told where each row ends, so that it needs no mask.
+
+Without this, transformers asks the device whether a batch is packed, which makes the host wait, and gives a
+packed batch a square mask, which rules out the flash kernel and costs the square of the pack's length.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from safetune.cluster.device import has_flash_kernel, to_device
+
+NAME = "safetune_sdpa"
+# These hand their mask to the kernel unread. Other families keep transformers' own attention.
+FAMILIES = "gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a packed batch, with its sequences laid end to end."""
+
+    lengths: list[int]
+    offsets: torch.Tensor
+
+
+def use_row_attention(config: PreTrainedConfig) -> None:
+    if config.model_type in FAMILIES and config._attn_implementation == "sdpa":
+        AttentionInterface.register(NAME, _attend)
+        AttentionMaskInterface.register(NAME, sdpa_mask)  # for generation, and for callers with a mask of their own
+        config._attn_implementation = NAME
+
+
+def in_place_of_a_mask(
+    config: PreTrainedConfig, batch: dict[str, torch.Tensor], device: torch.device
+) -> dict[str, Any]:
+    """More inputs for a batch that is still on the host. There are none if it needs transformers' mask."""
+    if config._attn_implementation != NAME:
+        return {}
+    longest, rows = batch["input_ids"].shape[1], None
+    if "position_ids" in batch:
+        starts = (batch["position_ids"].view(-1) == 0).nonzero()[:, 0]
+        offsets = torch.cat([starts, torch.tensor([batch["input_ids"].numel()])]).int()
+        rows = Rows(offsets.diff().tolist(), to_device(offsets, device))
+        longest = max(rows.lengths)
+    if longest > (getattr(config, "sliding_window", None) or longest):
+        return {}
+    # transformers passes a mask of four dimensions on as it is.
+    return {"attention_mask": torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device), "packed_rows": rows}
+
+
+def _attend(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    packed_rows: Rows | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [batch, heads, tokens, width] and returns [batch, tokens, heads, width], as transformers' kernels do."""
+    if packed_rows is None:
+        mask = attention_mask if attention_mask is not None and attention_mask.numel() else None
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    flat = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
+    if has_flash_kernel(query) and not options.get("dropout"):
+        offsets, longest = packed_rows.offsets, max(packed_rows.lengths)
+        causal = {"window_size": (-1, 0), "scale": options.get("scaling"), "enable_gqa": True}
+        output = varlen_attn(*flat, offsets, offsets, longest, longest, **causal)
+    else:
+        rows = zip(*(states.transpose(0, 1)[None].split(packed_rows.lengths, dim=2) for states in flat), strict=True)
+        output = torch.cat([sdpa_attention_forward(module, *row, None, **options)[0][0] for row in rows])
+    return output.unflatten(0, (len(query), -1)), None
