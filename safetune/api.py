@@ -16,7 +16,7 @@ from safetune.jobs.rank import run_as_rank
 from safetune.recipe.files import find_recipe, to_yaml
 from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Recipe
-from safetune.run import Run, open_run
+from safetune.run import Run, is_checkpoint, open_run
 from safetune.sizing.cards import Target, cpu_ranks, named_card
 from safetune.sizing.child import in_child, within_budget
 
@@ -101,6 +101,8 @@ def evaluate(
     recipe, checkpoint, _ = _trained(run, overrides)
     if recipe.data.eval is None:
         raise UserError(f"{run} has no rows to evaluate. Add data.eval=FILE.")
+    if not isinstance(recipe.data.eval, float):  # nothing is held out of the training rows, then
+        recipe = recipe.changed({"data.group_by": None, "data.test": None})
     return _launch("eval", recipe, num_gpus, cpu, checkpoint=checkpoint)
 
 
@@ -136,7 +138,7 @@ def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
     names = [runs] if isinstance(runs, str | Path) else runs
     opened = [Run(Path(name)) if Path(name, "memory.json").exists() else open_run(name)[0] for name in names]
     path = Path(output or (opened[0].folder if len(opened) == 1 else Path()) / "report.html")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = path / "report.html" if path.is_dir() else path
     write_report(opened, path)
     return path
 
@@ -189,20 +191,9 @@ def _trained(path: Name, overrides: Sequence[str]) -> tuple[Recipe, str | None, 
     """A recipe that loads a run's weights, with the checkpoint to load on top or the result that it loads."""
     recipe, folder = _weights_of(path, overrides)
     recipe = recipe.changed({"data.packing": False})
-    if folder.parent.name == "checkpoints":
+    if is_checkpoint(folder):
         return recipe, str(folder), None
     if recipe.adapter.method == "none":
-        return (
-            recipe.changed(
-                {
-                    "model": {
-                        "path": str(folder),
-                        "dtype": recipe.model.dtype,
-                        "trust_remote_code": recipe.model.trust_remote_code,
-                    }
-                }
-            ),
-            None,
-            str(folder),
-        )
+        model = recipe.model.model_dump(include={"dtype", "trust_remote_code"}) | {"path": str(folder)}
+        return recipe.changed({"model": model}), None, str(folder)
     return recipe.changed({"adapter.init_from": str(folder)}), None, str(folder)

@@ -103,7 +103,7 @@ def preview(
     as_json: Json = False,
 ) -> None:
     """Show rows as the model sees them."""
-    safetune.preview(recipe, overrides or (), rows or (None if as_json else 3), as_json)
+    safetune.preview(recipe, overrides or (), rows, as_json)
 
 
 @app.command("eval")

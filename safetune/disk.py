@@ -11,17 +11,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetune.errors import SafetuneError
+from safetune.errors import SafetuneError, UserError
 
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "float64": "F64", "bool": "BOOL"}
 _DTYPES |= {"uint8": "U8", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64"}
 
 
 @contextmanager
-def explaining_a_full_disk(path: Path) -> Iterator[None]:
+def explaining_a_failed_write(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST):
+            raise UserError(f"{path} cannot be written ({error.strerror}). Choose another place.") from None
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise SafetuneError(
@@ -36,7 +38,7 @@ def new_folder(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     try:
-        with explaining_a_full_disk(target):
+        with explaining_a_failed_write(target):
             draft.mkdir(parents=True)
             yield draft
             for path in *draft.rglob("*"), draft:
@@ -67,7 +69,8 @@ def remove_folder(folder: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.partial")
-    with explaining_a_full_disk(path):
+    with explaining_a_failed_write(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(text, encoding="utf-8")
         _sync(draft)
         draft.replace(path)

@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from safetune.disk import explaining_a_full_disk, write_text
+from safetune.disk import explaining_a_failed_write, write_text
 from safetune.errors import UserError
 from safetune.recipe.files import to_yaml
 from safetune.recipe.schema import Recipe
@@ -42,6 +42,13 @@ class Run:
         finally:
             lock.release()
 
+    def refuse_inputs_inside(self, recipe: Recipe) -> None:
+        """A run replaces its entries, and --fresh moves them."""
+        for key in "model.path", "model.encoder", "adapter.init_from":
+            path = Path(recipe.value(key) or "/").resolve()
+            if path.exists() and any(path.is_relative_to((self.folder / name).resolve()) for name in ENTRIES):
+                raise UserError(f"{key}: {recipe.value(key)} is where this run writes. Set another output.")
+
     def move_aside(self) -> Path | None:
         """Move the run's own entries to a folder beside it. Whatever else the user keeps here stays."""
         present = [self.folder / name for name in ENTRIES if (self.folder / name).exists()]
@@ -56,7 +63,7 @@ class Run:
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
-        found = [path for path in self.folder.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name)]
+        found = filter(is_checkpoint, self.folder.glob("checkpoints/*"))
         return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
     def result(self, recipe: Recipe) -> Path:
@@ -79,7 +86,7 @@ class Run:
 
     def log(self, line: dict[str, Any], sync: bool = False) -> None:
         path = self.folder / "metrics.jsonl"
-        with explaining_a_full_disk(path), path.open("a") as file:
+        with explaining_a_failed_write(path), path.open("a") as file:
             file.write(json.dumps(line) + "\n")
             if sync:
                 file.flush()
@@ -98,12 +105,16 @@ class Run:
         write_text(self.folder / name, json.dumps(values, indent=2) + "\n")
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return folder.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", folder.name) is not None
+
+
 def open_run(path: str | Path) -> tuple[Run, Path | None]:
     """The run for a RUN argument, and the folder inside it, if one was meant: a checkpoint, or `best`."""
     given = Path(path).expanduser().absolute()
     if (given / "recipe.yaml").is_file():
         return Run(given), None
-    above = given.parent.parent if given.parent.name == "checkpoints" else given.parent
+    above = given.parent.parent if is_checkpoint(given) else given.parent
     if given.is_dir() and (above / "recipe.yaml").is_file() and (given.name in RESULTS or above != given.parent):
         return Run(above), given
     raise UserError(f"{path} is not a run's folder (one with a recipe.yaml), nor one of its checkpoints.")

@@ -86,6 +86,8 @@ def ran(tmp_path_factory, tiny, rows_file):
         plain.base_model(llama), init_lora_weights=False, r=3, lora_alpha=5, target_modules=["embed_tokens", "v_proj"]
     )
     start.save_pretrained(folder / "start")
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    plain.adapted(plain.base_model(llama), prompt).save_pretrained(folder / "inside/adapter")
     cut = edited(llama, folder / "cut")
     (cut / "model.safetensors").write_bytes((cut / "model.safetensors").read_bytes()[:-9])
     models = {
@@ -103,6 +105,9 @@ def ran(tmp_path_factory, tiny, rows_file):
     others = {
         "init_from": (llama, {"adapter": {"init_from": str(folder / "start")}}),
         "foreign adapter": (tiny("deep"), {"adapter": {"init_from": str(folder / "start")}}),
+        "untrained rows": (llama, {"adapter": {"init_from": str(folder / "start")}, "model": {"new_tokens": ["<x>"]}}),
+        "packed prompt": (llama, {"adapter": {"init_from": str(folder / "inside/adapter")}, "data": {"packing": True}}),
+        "inside": (llama, {"adapter": {"init_from": str(folder / "inside/adapter")}}),
         "target": (llama, {"adapter": {"targets": ["q_proj", "k_prj"]}}),
         "tf32": (tiny("llama"), {"train": {"tf32": True}}),
         "packing": (tiny("bloom"), {"data": {"packing": True}}),
@@ -203,6 +208,9 @@ def test_seeded_weights_follow_the_models_own_initialisation(ran):
         ("remote", "model.trust_remote_code=true"),
         ("foreign adapter", "lora_embedding_B is [40, 3] in the file|base_layer.weight is [263, 40] in the file"),
         ("target", "no layer is called k_prj. Did you mean k_proj? There are: down_proj, embed_tokens"),
+        ("untrained rows", "has no rows for them, so they would not be trained"),
+        ("packed prompt", "is a prompt adapter, and adapter.method: prompt gives a sequence one prompt"),
+        ("inside", "is where this run writes"),
         ("tf32", "train.tf32 needs model.dtype=fp32 on an Ampere or later GPU, and this is fp32 on cpu"),
         ("packing", "BloomForCausalLM cannot keep packed rows apart"),
     ],

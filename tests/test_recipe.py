@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import jobs
 import pytest
@@ -160,3 +161,29 @@ def test_a_deepspeed_json_beats_inherited_values_and_leaves_auto_alone(folder):
     assert (recipe.train.lr, recipe.train.eps) == (2e-3, 1e-6)
     with pytest.raises(UserError, match=r"global batch is 8, but .* is 30"):
         with_batch_for(load_recipe("r", ["train.global_batch=8"]), 5)
+    with pytest.raises(UserError, match=r"global batch is 16"):  # although that is the default
+        with_batch_for(load_recipe("r", ["train.global_batch=16"]), 5)
+    assert with_batch_for(load_recipe("r", ["train.global_batch=30"]), 2, resumed=30).train.global_batch == 30
+    with pytest.raises(UserError, match=r"zero\.config is a file"):
+        load_recipe("r", ["zero.config.gradient_clipping=0.5"])
+
+
+@pytest.mark.parametrize("warmup", ["auto", 100])
+def test_a_run_with_a_deepspeed_json_loads_again_after_a_budget_changed_it(folder, warmup):
+    from safetune.training.schedule import learning_rates
+
+    config = {"train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": False}}
+    config |= {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": warmup}}}
+    (folder / "base.yaml").write_text(
+        f"extends: least\ntrain: {{schedule: linear, warmup_ratio: {0.1 * (warmup == 100)}}}"
+    )
+    (folder / "r.yaml").write_text(json.dumps({"extends": "base", "zero": {"config": config}}))
+    recipe = with_batch_for(load_recipe("r"), 2).changed({"train.micro_batch": 1})
+    (folder / "saved.yaml").write_text(to_yaml(recipe.model_dump()))
+    assert load_recipe("saved") == recipe and recipe.model.dtype == "fp32"
+    assert learning_rates(recipe, 200)(150) == recipe.train.lr
+
+
+def test_the_later_length_wins_and_a_tilde_is_home(folder):
+    recipe = load_recipe("quickstart", ["train.epochs=3", "output=~/runs/x"])
+    assert (recipe.train.steps, recipe.train.epochs, recipe.output) == (None, 3, str(Path.home() / "runs/x"))

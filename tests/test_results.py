@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import jobs
 import peft
@@ -33,15 +34,31 @@ IDS = torch.tensor([[5, 9, 260, 7, 200, 11]])
 def packed_and_alone(recipe):
     import numpy as np
 
-    from safetune.data.example import Example
-
     job, rows = safetune.prepare(recipe, ["data.packing=true"]), token_rows(3)
     ids, labels = (np.concatenate([row[key] for row in rows]) for key in ("input_ids", "labels"))
     positions = np.concatenate([np.arange(len(row["labels"])) for row in rows])
     only_last = np.where(np.arange(len(ids)) >= len(ids) - len(rows[2]["labels"]), labels, -100)
-    losses = [job.evaluate([Example(ids, only_last, positions)])[0], job.step([Example(ids, labels, positions)]).loss]
+    pack = {"input_ids": ids, "position_ids": positions}
+    losses = [job.evaluate([pack | {"labels": only_last}])[0], job.step([pack | {"labels": labels}]).loss]
     job.close()
     return losses
+
+
+def saved_beside_other_files(recipe, folder):
+    """Saving over an earlier result, over a folder with a config.json of the user's, and over the base."""
+    job, outcomes = safetune.prepare(recipe), []
+    job.save(f"{folder}/earlier")
+    for name in "earlier/notes.txt", "mine/config.json":
+        Path(folder, name).parent.mkdir(exist_ok=True)
+        Path(folder, name).write_text("mine")
+    job.ranks.gather(None)
+    for target in f"{folder}/earlier", f"{folder}/mine", job.recipe.model.path:
+        try:
+            outcomes.append(job.save(target))
+        except safetune.UserError as error:
+            outcomes.append(str(error))
+    job.close()
+    return outcomes
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +88,7 @@ def ran(tmp_path_factory, tiny, rows_file):
         "chat": (jobs.train, recipe("chat", "llama", words, train={"steps": 12}), "data.template=chat"),
         "answer": (jobs.generate, str(folder / "chat"), "say 3"),
         "full": (jobs.train, recipe("full", "gpt2", adapter={"method": "none"})),
+        "beside": (saved_beside_other_files, str(folder / "full.yaml"), str(folder)),
         "full eval": (jobs.evaluate, str(folder / "full"), f"data.eval={seven}"),
         "prompt": (jobs.train, recipe("prompt", "llama", words, adapter={"method": "p_tuning"})),
         "prompt answer": (jobs.generate, str(folder / "prompt"), "say 3"),
@@ -172,6 +190,19 @@ def test_a_merged_model_has_the_logits_of_base_plus_adapter(ran, tiny, tmp_path,
     assert hf.AutoTokenizer.from_pretrained(tmp_path / "merged").eos_token_id in merged.generation_config.eos_token_id
     if name == "tied new tokens":
         assert "lm_head.weight" not in load_file(tmp_path / "merged/model.safetensors")
+
+
+def test_saving_loses_no_file_of_the_users(ran):
+    assert ran[1]["beside"][0] is None and all("holds other files" in outcome for outcome in ran[1]["beside"][1:])
+    assert [(ran[0] / name).read_text() for name in ("earlier/notes.txt", "mine/config.json")] == ["mine", "mine"]
+
+
+def test_a_run_may_be_called_checkpoints(ran, tmp_path):
+    run = shutil.copytree(ran[0] / "llama", tmp_path / "checkpoints")
+    assert (safetune.merge(run, tmp_path / "merged") / "model.safetensors").exists()
+    assert safetune.report(run, tmp_path) == tmp_path / "report.html"
+    with pytest.raises(safetune.UserError, match="cannot be written"):
+        safetune.merge(run, tmp_path / "report.html/merged")
 
 
 def test_merging_never_overwrites_and_leaves_no_half(ran, tiny, tmp_path):

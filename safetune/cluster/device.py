@@ -1,4 +1,4 @@
-"""All that differs between a CUDA rank and a CPU rank."""
+"""What training does differently on CUDA and on a CPU. The allocators' counters are in memory/."""
 
 import ctypes
 import os

@@ -9,7 +9,7 @@ import numpy as np
 
 from safetune.data.example import IGNORE, Example
 from safetune.data.images import open_image
-from safetune.data.prepare import Job, prepare
+from safetune.data.prepare import Request, prepare
 from safetune.data.selection import hold_out, number_in_order, pack, weigh
 from safetune.data.sources import Table, as_sources, find_tables
 from safetune.data.store import Store
@@ -83,6 +83,7 @@ class Data:
     notes: list[str]
     """What was truncated, left out or wasted, for the user to read."""
     has_images: bool
+    templated: bool
 
 
 def load_data(
@@ -113,7 +114,7 @@ def load_data(
     notes = _encoding_notes(every_table)
     for name, listed in tables.items():
         keys = (data.group_by, label_column) if name == "train" else ()
-        store = prepare(Job(f"data.{name}", listed, data, vocab_size, *keys), tokenizer, progress)
+        store = prepare(Request(f"data.{name}", listed, data, vocab_size, *keys), tokenizer, progress)
         notes += store.notes
         rows = {name: np.arange(len(store.rows))}
         if name == "train" and fractions:
@@ -136,7 +137,8 @@ def load_data(
         )
     hashes = b"".join(corpora[name].content_hash() for name in ("train", "eval") if name in corpora)
     fingerprint = hashlib.sha256(hashes).hexdigest()
-    return Data(train, corpora.get("eval"), corpora.get("test"), fingerprint, notes, "image" in kinds)
+    templated = bool(tokenizer.chat_template and kinds & {"chat", "pair"})
+    return Data(train, corpora.get("eval"), corpora.get("test"), fingerprint, notes, "image" in kinds, templated)
 
 
 def _refuse_idle_options(data: DataSection, kinds: set[str], holds_out: bool, label_column: str | None) -> None:

@@ -33,7 +33,7 @@ EVENTS = {
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
     """All that decides what a store holds, besides the tokenizer."""
 
     key: str
@@ -45,19 +45,19 @@ class Job:
     label_column: str | None = None
 
 
-def prepare(job: Job, tokenizer: "PreTrainedTokenizerBase", progress: bool) -> Store:
-    return cached_store(_cache_key(job, tokenizer), lambda writer: _Pass(job, tokenizer, writer).run(progress))
+def prepare(request: Request, tokenizer: "PreTrainedTokenizerBase", progress: bool) -> Store:
+    return cached_store(_cache_key(request, tokenizer), lambda writer: _Pass(request, tokenizer, writer).run(progress))
 
 
-def _cache_key(job: Job, tokenizer: "PreTrainedTokenizerBase") -> str:
+def _cache_key(request: Request, tokenizer: "PreTrainedTokenizerBase") -> str:
     if tokenizer.is_fast:
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     else:
         rules = [sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs]
     parts = [
-        [(str(Path(table.path).absolute()), table.version, table.encoding, table.layout) for table in job.tables],
-        job.data.model_dump(include={"prompt_template", "text_rows", "max_length", "too_long", "bad_rows"}),
-        [job.key, job.vocab_size, job.group_by, job.label_column],
+        [(str(Path(table.path).absolute()), table.version, table.encoding, table.layout) for table in request.tables],
+        request.data.model_dump(include={"prompt_template", "text_rows", "max_length", "too_long", "bad_rows"}),
+        [request.key, request.vocab_size, request.group_by, request.label_column],
         [type(tokenizer).__name__, rules, tokenizer.chat_template, tokenizer.special_tokens_map],
         [tokenizer("a")["input_ids"], tokenizer.split_special_tokens],
         # Another release of this package may read the same files differently.
@@ -67,10 +67,10 @@ def _cache_key(job: Job, tokenizer: "PreTrainedTokenizerBase") -> str:
 
 
 class _Pass:
-    """One pass over a job's tables."""
+    """One pass over a request's tables."""
 
-    def __init__(self, job: Job, tokenizer: "PreTrainedTokenizerBase", writer: StoreWriter) -> None:
-        self.job, self.writer, self.encoder = job, writer, Encoder(tokenizer, job.data.prompt_template)
+    def __init__(self, request: Request, tokenizer: "PreTrainedTokenizerBase", writer: StoreWriter) -> None:
+        self.request, self.writer, self.encoder = request, writer, Encoder(tokenizer, request.data.prompt_template)
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
         self.rows = self.supervised = self.lost = self.longest = 0
@@ -79,9 +79,9 @@ class _Pass:
         from tqdm import tqdm
 
         interval = 0.2 if sys.stderr.isatty() else 30
-        title = f"Tokenizing {self.job.key}"
+        title = f"Tokenizing {self.request.key}"
         with tqdm(desc=title, unit=" rows", disable=not progress, delay=1, mininterval=interval) as bar:
-            for index, table in enumerate(self.job.tables):
+            for index, table in enumerate(self.request.tables):
                 self._check_key_columns(table)
                 kind = self.encoder.kind(table)
                 for batch in self._batches(table, kind):
@@ -93,7 +93,7 @@ class _Pass:
         return self._notes()
 
     def _check_key_columns(self, table: Table) -> None:
-        for column in filter(None, (self.job.group_by, self.job.label_column)):
+        for column in filter(None, (self.request.group_by, self.request.label_column)):
             if plain_name(column) not in map(plain_name, table.names):
                 raise UserError(
                     f"{table.path}: has no column {column} to group its rows by. Name one of: "
@@ -129,16 +129,16 @@ class _Pass:
             return hash64(as_text(str(value) if isinstance(value, bool) else value, column).strip().encode())
 
         self.rows += 1
-        group_by, label_column = self.job.group_by, self.job.label_column
+        group_by, label_column = self.request.group_by, self.request.label_column
         return hashed(group_by) if group_by else self.rows, hashed(label_column) if label_column else 0
 
     def _fit(self, tokens: Tokens, table: Table, number: int) -> list[Tokens]:
         """What is kept of a row: itself, its beginning, its pieces or nothing."""
-        (ids, labels), limit, kind = tokens, self.job.data.max_length, table.layout.kind
-        if (highest := max(max(ids), max(labels))) >= self.job.vocab_size:
+        (ids, labels), limit, kind = tokens, self.request.data.max_length, table.layout.kind
+        if (highest := max(max(ids), max(labels))) >= self.request.vocab_size:
             role = "input_ids" if highest in ids else "labels"
             name = f"field {table.layout.columns[role]}: " if kind == "tokens" else ""
-            cause = f"has token id {highest}, but the model's ids end at {self.job.vocab_size - 1}"
+            cause = f"has token id {highest}, but the model's ids end at {self.request.vocab_size - 1}"
             self._bad_row(table, number, f"{name}{cause}. Use the model's own tokenizer")
             return []
         if kind == "text" and len(ids) > limit:
@@ -151,7 +151,7 @@ class _Pass:
         self.supervised += supervised
         if len(ids) > limit:
             self.longest = max(self.longest, len(ids))
-            if self.job.data.too_long == "drop":
+            if self.request.data.too_long == "drop":
                 self._count("dropped", table, number)
                 return []
             self._count("truncated", table, number)
@@ -162,7 +162,7 @@ class _Pass:
         return [(ids, labels)] if kept else []
 
     def _bad_row(self, table: Table, number: int, problem: str) -> None:
-        if self.job.data.bad_rows == "refuse":
+        if self.request.data.bad_rows == "refuse":
             raise UserError(f"{table.path} {table.unit} {number}: {problem}, or set data.bad_rows: skip.")
         self._count("skipped", table, number, f": {problem}")
 
@@ -171,7 +171,7 @@ class _Pass:
         self.first.setdefault(event, f"{Path(table.path).name} {table.unit} {number}{detail}")
 
     def _notes(self) -> list[str]:
-        key, data = self.job.key, self.job.data
+        key, data = self.request.key, self.request.data
         counts = [
             f"{text.format(max_length=data.max_length)}: {self.counts[event]:,} (first: {self.first[event]})"
             for event, text in EVENTS.items()

@@ -60,6 +60,12 @@ def start_ids(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(bare)] == bare), [])
 
 
+def end_tokens(tokenizer: "PreTrainedTokenizerBase", of_model: int | list[int] | None) -> list[int]:
+    """The one that training supervises, then those of the model's generation config."""
+    ids = [tokenizer.eos_token_id, *(of_model if isinstance(of_model, list) else [of_model])]
+    return list(dict.fromkeys(token for token in ids if token is not None))
+
+
 def with_start(ids: list[int], start: list[int]) -> list[int]:
     return ids if ids[: len(start)] == start else start + ids
 

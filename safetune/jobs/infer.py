@@ -13,7 +13,7 @@ from safetune.errors import UserError
 from safetune.memory.gauges import gauge_for
 from safetune.memory.meter import Meter
 from safetune.model.skeleton import position_limit, reads_images
-from safetune.recipe.schema import PROMPT_METHODS, Recipe
+from safetune.recipe.schema import Recipe
 from safetune.training.checkpoint import Position, load_checkpoint, read_state
 from safetune.training.setup import Job, open_job, open_tuner, read_data
 from safetune.training.tuner import Tuner
@@ -23,7 +23,7 @@ def answer(tuner: Tuner, prompt: str, max_new_tokens: int = 40, image: Any = Non
     """The model's answer to a prompt that is laid out as the training rows were."""
     recipe, tokenizer = tuner.recipe, tuner.tokenizer
     ids = prompt_ids(tokenizer, prompt, recipe) if image is None else tokenizer.encode(prompt, add_special_tokens=False)
-    taken = len(ids) + (image is not None) + recipe.adapter.virtual_tokens * (recipe.adapter.method in PROMPT_METHODS)
+    taken = len(ids) + (image is not None) + recipe.adapter.positions_taken
     room = min(max_new_tokens, (position_limit(tuner.base.config) or 2**31) - taken)
     if not taken or room < 1:
         raise UserError(f"The prompt has {len(ids)} tokens: {'too many for this model' if ids else 'give some text'}.")

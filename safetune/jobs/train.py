@@ -59,6 +59,7 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Start | None:
     """Cheapest first. None if the run is finished already."""
     found = None
     if ranks.first:
+        run.refuse_inputs_inside(recipe)
         trackers.check_installed(recipe)
         check_can_publish(recipe)
         found = None if fresh else resume.newest_checkpoint(run, ranks.say)
@@ -93,7 +94,7 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Start | None:
         plan = plan_or_refuse(recipe.changed({"data.max_length": max(loop.longest_row(data), 2)}), ranks)
     if recipe.memory.preflight and ranks.first and job.base.folder:
         check_disk(recipe, plan, bytes_to_download(recipe.model, job.base.folder) * recipe.model.pretrained)
-    job = replace(job, recipe=recipe.changed(plan.get("chosen", {})))
+    job = replace(job, recipe=recipe.changed(plan.get("chosen", {})), templated=data.templated)
     position = Position(**saved["position"]) if saved else Position()
     return Start(job, data, total, plan, identity, checkpoint and Path(checkpoint), position)
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from safetune.memory.meter import Meter, mib
-from safetune.zero.internals import is_resident, is_sharded
+from safetune.zero.internals import is_resident, is_sharded, shard_of
 
 WARM_UP_STEPS = 2
 RISES = 3  # one-off growth, such as a kernel's workspace at the first evaluation, is no leak
@@ -54,7 +54,7 @@ class LeakGuard:
         def watch(name: str, weights: list[nn.Parameter], module: nn.Module, args: tuple) -> None:
             for storage in (weight.untyped_storage() for weight in weights):
                 # On one rank, the gathered weight is the shard itself.
-                if storage.nbytes() and not any(storage is w.ds_tensor.untyped_storage() for w in weights):
+                if storage.nbytes() and not any(storage is shard_of(w).untyped_storage() for w in weights):
                     self.gathered.append((name, StorageWeakRef(storage)))
 
         for name, module in self.model.named_modules():

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import peft
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper, get_peft_model_state_dict
+from pydantic import ValidationError
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -14,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from safetune.errors import UserError, did_you_mean
 from safetune.model.skeleton import reads_images
 from safetune.model.weights import Stored, open_file
-from safetune.recipe.schema import PROMPT_METHODS, AdapterSection
+from safetune.recipe.schema import PROMPT_METHODS, AdapterSection, Recipe
 
 ADAPTER_FILE = "adapter_model.safetensors"
 KINDS = peft.LoraConfig, peft.IA3Config, peft.PromptTuningConfig, peft.PrefixTuningConfig
@@ -34,7 +36,14 @@ def adapter_config(
 ) -> peft.PeftConfig:
     """`new_tokens` and `new_modules` have no pretrained weights, so they are trained and saved too."""
     if adapter.init_from:
-        return _checked(saved_config(Path(adapter.init_from)), model, "adapter.init_from")
+        saved = saved_config(Path(adapter.init_from))
+        rows = getattr(saved, "trainable_token_indices", None) or []
+        if not set(new_tokens) <= set(chain(*rows.values()) if isinstance(rows, dict) else rows):
+            raise UserError(
+                f"model.new_tokens: {adapter.init_from} has no rows for them, so they would not be trained. "
+                "Merge that adapter, and train a new one on the result."
+            )
+        return _checked(saved, model, "adapter.init_from")
     task = None if reads_images(model.config) else "CAUSAL_LM"
     if adapter.method in PROMPT_METHODS:
         if task is None:
@@ -117,6 +126,26 @@ def saved_config(folder: Path) -> peft.PeftConfig:
             raise UserError(f"adapter.init_from: {folder} uses {key}, which is not supported.")
     config.inference_mode = False
     return config
+
+
+def adopt_adapter(recipe: Recipe) -> Recipe:
+    """The adapter in `adapter.init_from` sets the recipe's keys, so that what depends on them sees the truth."""
+    if not recipe.adapter.init_from:
+        return recipe
+    config = saved_config(Path(recipe.adapter.init_from))
+    if isinstance(config, peft.LoraConfig):
+        own = {"method": "dora" if config.use_dora else "lora", "r": config.r, "alpha": config.lora_alpha}
+        own |= {"dropout": config.lora_dropout, "rslora": config.use_rslora, "lr_ratio": recipe.adapter.lr_ratio}
+    elif config.is_prompt_learning:
+        method = "prefix" if isinstance(config, peft.PrefixTuningConfig) else "prompt"
+        own = {"method": method, "virtual_tokens": config.num_virtual_tokens}
+    else:
+        own = {"method": "ia3"}
+    try:
+        return recipe.changed({"adapter": own | {"init_from": recipe.adapter.init_from}})
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UserError(f"adapter.init_from is a {own['method']} adapter, and {cause}.") from None
 
 
 def saved_tensors(folder: Path) -> dict[str, Stored]:

@@ -109,7 +109,7 @@ def build_model(recipe: Recipe, base: Base, find: Sources, meter: Meter, rehears
     resident.update(plan.adapters if adapters_stay_whole(recipe, adapter_bytes) else ())
     config = deepspeed_config(recipe, blocks, resident, pinned=device.type == "cuda")
     if recipe.zero.offload_params:
-        meter.host_sources.append(lambda: (p.ds_tensor for p in model.parameters() if internals.is_sharded(p)))
+        meter.host_sources.append(lambda: map(internals.shard_of, filter(internals.is_sharded, model.parameters())))
 
     internals.start_deepspeed()
     first_values = _load_weights(recipe, plan, resident, config, device)

@@ -11,7 +11,7 @@ from typing import Any
 
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.files import read_text
-from safetune.recipe.schema import Recipe
+from safetune.recipe.schema import Recipe, TrainSection
 
 RENAMED = {
     "train_batch_size": "train.global_batch",
@@ -86,15 +86,15 @@ def recipe_values(config: dict[str, Any]) -> dict[str, tuple[str, Any]]:
         raise UserError("zero.config: fp16.enabled and bf16.enabled are both true.")
     if precisions:
         values["model.dtype"] = f"{precisions[0]}.enabled", precisions[0]
-    elif entries.get("fp16.enabled") is entries.get("bf16.enabled") is False:
-        values["model.dtype"] = "fp16.enabled and bf16.enabled", "fp32"
+    elif entries.get("bf16.enabled") is False and ("fp16.enabled" in entries or "fp16" not in config):
+        values["model.dtype"] = "bf16.enabled", "fp32"
     for theirs, ours in ("offload_param", "offload_params"), ("offload_optimizer", "offload_optimizer"):
         if (key := f"zero_optimization.{theirs}.device") in entries:
             values[f"zero.{ours}"] = key, entries[key] == "cpu"
     if (key := "scheduler.params.warmup_max_lr") in entries:
         values["train.lr"] = key, entries[key]
     if (key := "scheduler.params.warmup_num_steps") in entries:
-        values["train.warmup_steps"] = key, entries[key]
+        values["train.warmup_steps"], values["train.warmup_ratio"] = (key, entries[key]), (key, 0)
     return values
 
 
@@ -114,23 +114,38 @@ def _check(key: str, value: Any, entries: dict[str, Any]) -> None:
 def with_batch_for(recipe: Recipe, ranks: int, resumed: int | None = None) -> Recipe:
     """A JSON's accumulation steps fix the global batch only once the number of ranks is known.
 
-    A run keeps the batch that it began with, `resumed`, on any number of ranks.
+    A run keeps the batch that it began with, `resumed`, on any number of ranks. From here on the recipe's keys
+    rule, so the JSON's copies of them become "auto": a budget may change them, and the saved recipe must load.
     """
-    entries = dict(_entries(recipe.zero.config))
-    if (steps := entries.get("gradient_accumulation_steps")) is None:
+    if not isinstance(config := recipe.zero.config, dict):
         return recipe
+    batch = _batch(recipe.train, dict(_entries(config)), ranks, resumed)
+    return recipe.changed(batch | {"zero.config": _left_to_the_recipe(config)})
+
+
+def _batch(train: TrainSection, entries: dict[str, Any], ranks: int, resumed: int | None) -> dict[str, int]:
+    if (steps := entries.get("gradient_accumulation_steps")) is None:
+        return {}
     if not isinstance(steps, int) or steps < 1:
         raise UserError(f"zero.config: gradient_accumulation_steps must be at least 1, not {steps!r}.")
-    train = recipe.train
     if "train_batch_size" not in entries:
-        return recipe.changed({"train.global_batch": resumed or train.micro_batch * steps * ranks})
+        return {"train.global_batch": resumed or train.micro_batch * steps * ranks}
     micro = entries.get("train_micro_batch_size_per_gpu", max(train.global_batch // (steps * ranks), 1))
-    if micro * steps * ranks != train.global_batch:
+    if train.global_batch not in (micro * steps * ranks, resumed):
         raise UserError(
             f"zero.config: the global batch is {train.global_batch}, but micro-batch {micro} × "
             f"gradient_accumulation_steps {steps} × {ranks} ranks is {micro * steps * ranks}."
         )
-    return recipe.changed({"train.micro_batch": micro})
+    return {"train.micro_batch": micro}
+
+
+def _left_to_the_recipe(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    def left(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _left_to_the_recipe(value, f"{key}.")
+        return "auto" if key in (*RENAMED, "gradient_accumulation_steps") or key.endswith(".device") else value
+
+    return {name: left(prefix + name, value) for name, value in config.items()}
 
 
 def passed_on(recipe: Recipe) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From a recipe file, its `extends` chain and `key=value` overrides to a checked `Recipe`."""
 
 import glob
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,8 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     for key in INPUT_PATHS.split():
         if key in values:
             values[key] = _locate(values[key], settings[key].file)
+    if isinstance(values.get("output"), str):
+        values["output"] = os.path.expanduser(values["output"])
     if values.get("zero.config"):
         _apply_deepspeed_json(values, settings, path)
     try:
@@ -99,6 +102,8 @@ def _apply(settings: dict[str, Setting], values: dict[str, Any], file: Path | No
         and flat.get("model.path", settings["model.path"].value) != settings["model.path"].value
     ):
         settings.pop("model.revision", None)  # it was the other model's
+    if "train.epochs" in flat:
+        settings.pop("train.steps", None)  # or the earlier length would win
     for key, value in flat.items():
         owner, _, entry = key.rpartition(".")
         if key in SECTIONS:
@@ -108,6 +113,8 @@ def _apply(settings: dict[str, Setting], values: dict[str, Any], file: Path | No
             settings[key] = Setting(value, file)
         else:  # one entry of a mapping, such as data.columns.prompt
             before = settings[owner].value if owner in settings else None
+            if isinstance(before, str):
+                raise UserError(f"{file or COMMAND_LINE}: {key} cannot be set, since {owner} is a file. Edit {before}.")
             settings[owner] = Setting({**(before if isinstance(before, dict) else {}), entry: value}, file)
 
 
@@ -195,11 +202,14 @@ def _apply_deepspeed_json(values: dict[str, Any], settings: dict[str, Setting], 
                 'Remove one, or write "auto" in the JSON.'
             )
         values[key], settings[key] = value, Setting(value, Path(f"zero.config ({name})"))
-    chosen = {key for key in own if values.get(key) != KEYS[key].default}
+    # A resolved recipe spells out every default, so in a file a default is no choice.
+    chosen = {key for key in own if settings[key].file is None or values.get(key) != KEYS[key].default}
     if "train.global_batch" in chosen and config.get("gradient_accumulation_steps", "auto") != "auto":
         config["train_batch_size"] = values["train.global_batch"]  # checked once the ranks are known
     if "scheduler" in config and "train.schedule" in chosen:
         raise UserError(f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's scheduler.")
+    if "scheduler" in config:
+        values.pop("train.schedule", None)
 
 
 def _explain(error: ValidationError, settings: dict[str, Setting], path: Path) -> str:

@@ -78,6 +78,11 @@ class AdapterSection(Section):
     virtual_tokens: int = Field(20, ge=1)
     """The length of the learnt prompt or prefix."""
 
+    @property
+    def positions_taken(self) -> int:
+        """By a learnt prompt, out of those that the model has."""
+        return self.virtual_tokens if self.method in PROMPT_METHODS else 0
+
     @model_validator(mode="after")
     def keys_fit_the_method(self) -> Self:
         for key, field in type(self).model_fields.items():
@@ -92,7 +97,7 @@ class TrainSection(Section):
     steps: int | None = Field(None, ge=1)
     """Optimizer steps. Without it, `epochs` sets the length."""
     epochs: float = Field(1, gt=0)
-    """Passes over the data."""
+    """Passes over the data. Setting it clears `steps` that were inherited."""
     global_batch: int = Field(16, ge=1)
     """Sequences (rows, or packs) per optimizer step, whatever the hardware."""
     micro_batch: int = Field(1, ge=1)

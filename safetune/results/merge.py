@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from safetune.cluster.device import DTYPES
+from safetune.data.tokenizer import end_tokens
 from safetune.disk import new_folder, write_model_files
 from safetune.errors import UserError
 from safetune.model import adapters
@@ -22,6 +23,7 @@ from safetune.model.linear import use_sharded_linears
 from safetune.model.skeleton import build_skeleton, reads_images
 from safetune.model.weights import Stored, open_file, tied_names
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
+from safetune.run import is_checkpoint
 from safetune.training.checkpoint import FILES, read_state
 from safetune.training.setup import Job, open_job, read_data
 from safetune.workloads.captions import caption_start
@@ -30,8 +32,7 @@ from safetune.zero.state import WEIGHT
 
 def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool) -> str:
     """`source` is an adapter or a checkpoint. Returns a sentence on what was merged into what."""
-    method, quantize = recipe.adapter.method, recipe.model.quantize
-    from_checkpoint = source.parent.name == "checkpoints"
+    method, quantize, from_checkpoint = recipe.adapter.method, recipe.model.quantize, is_checkpoint(source)
     if method == "none" or method in PROMPT_METHODS:
         why = "is a whole model already" if method == "none" else "is a learnt prompt, which no weight can hold"
         raise UserError(f"{source} {why}: there is nothing to merge.")
@@ -41,6 +42,8 @@ def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool) -> str:
         raise UserError("--dequantized needs a run on a 4-bit base that PiSSA did not rewrite.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not empty. Merging never overwrites: give a new folder.")
+    if not from_checkpoint:
+        recipe = recipe.changed({"adapter.init_from": str(source)})
     job = open_job(recipe, torch.device("cpu"))
     base, tokenizer = job.base, job.tokenizer
     if from_checkpoint:
@@ -70,7 +73,7 @@ class _MergedWeights:
     """The merged model's tensors, each made when it is asked for."""
 
     def __init__(self, job: Job, source: Path, dequantized: bool) -> None:
-        recipe, from_checkpoint = job.recipe, source.parent.name == "checkpoints"
+        recipe, from_checkpoint = job.recipe, is_checkpoint(source)
         self.section = recipe.model
         self.model = model = build_skeleton(recipe.model, job.base.config, DTYPES[recipe.model.dtype])
         self.stored = find_sources(job.base, model, recipe.train.seed, print)
@@ -78,8 +81,7 @@ class _MergedWeights:
         use_sharded_linears(model)
         self.rounded = layers_to_quantize(model) if dequantized else {}
 
-        settings = recipe.adapter if from_checkpoint else recipe.adapter.model_copy(update={"init_from": str(source)})
-        config = adapters.adapter_config(settings, model, job.base.new_tokens, joining_modules(job.base, model))
+        config = adapters.adapter_config(recipe.adapter, model, job.base.new_tokens, joining_modules(job.base, model))
         adapted, _ = adapters.add_adapters(model, config)
         self.saved = open_file(source / FILES[WEIGHT]) if from_checkpoint else adapters.saved_tensors(source)
         self.learnt = {p: self.saved[name] for name, p in adapters.trainable_by_name(adapted).items()}
@@ -141,10 +143,7 @@ def _save_the_rest(recipe: Recipe, base: Path | None, model: Any, tokenizer: Any
     tokenizer.save_pretrained(folder)
     known = (base / "generation_config.json").exists()
     generation = GenerationConfig.from_pretrained(base) if known else GenerationConfig.from_model_config(model.config)
-    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    generation.eos_token_id = list(
-        dict.fromkeys(token for token in (tokenizer.eos_token_id, *ends) if token is not None)
-    )
+    generation.eos_token_id = end_tokens(tokenizer, generation.eos_token_id)
     if reads_images(model.config):
         generation.decoder_start_token_id = caption_start(model.config)
         shutil.copy(model_folder(encoder_section(recipe.model)) / "preprocessor_config.json", folder)

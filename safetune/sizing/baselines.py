@@ -60,7 +60,6 @@ def check_baselines(names: Sequence[str], update: bool, on_gpus: Callable[[Recip
             failed.append(path.stem)
         if update:
             place[key] = now
-            baseline_file(path).parent.mkdir(exist_ok=True)
             write_text(baseline_file(path), json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
     if update:
         print("Stored.")

@@ -13,12 +13,13 @@ from safetune.data.batches import largest_hand
 from safetune.data.example import Example
 from safetune.memory.guard import LeakGuard
 from safetune.memory.meter import Meter
+from safetune.model.adapters import adopt_adapter
 from safetune.model.base import open_base
 from safetune.model.four_bit import adopt_quantization
 from safetune.model.skeleton import position_limit
 from safetune.model.weights import Stored
 from safetune.recipe.deepspeed_json import with_batch_for
-from safetune.recipe.schema import PROMPT_METHODS, Recipe
+from safetune.recipe.schema import Recipe
 from safetune.sizing.cards import Target
 from safetune.training.checkpoint import Position
 from safetune.training.loop import Surroundings, train
@@ -31,9 +32,8 @@ STEPS = 3
 def shape_only_job(recipe: Recipe, target: Target) -> Job:
     """The job with no tokenizer, data or weights, and with rows as long as the model allows."""
     base = open_base(recipe.model, from_shape=True)
-    recipe = with_batch_for(adopt_quantization(recipe, base.config), target.ranks)
-    virtual = recipe.adapter.virtual_tokens * (recipe.adapter.method in PROMPT_METHODS)
-    length = min(recipe.data.max_length, (position_limit(base.config) or 2**31) - virtual)
+    recipe = with_batch_for(adopt_adapter(adopt_quantization(recipe, base.config)), target.ranks)
+    length = min(recipe.data.max_length, (position_limit(base.config) or 2**31) - recipe.adapter.positions_taken)
     dtype = recipe.model.dtype if recipe.model.dtype != "auto" else "bf16" if target.gpu else "fp32"
     rows = base.text_config.vocab_size
     base = base.with_new_tokens(list(range(rows, rows + len(recipe.model.new_tokens))))

@@ -20,7 +20,7 @@ from safetune.sizing.blank import open_blank
 from safetune.sizing.hollow import Ledger
 from safetune.sizing.rehearsal import Stage
 from safetune.training.setup import Job
-from safetune.zero.internals import full_shape, host_tensors, is_sharded, stepped_tensors
+from safetune.zero.internals import full_shape, host_tensors, is_sharded, shard_of, stepped_tensors
 from safetune.zero.settings import adapters_stay_whole
 
 Figures = dict[str, float]
@@ -162,7 +162,7 @@ def _holdings(tuner: Any) -> Figures:
 
     def held(parameter: Any) -> int:
         return parameter.nbytes + (
-            parameter.ds_tensor.nbytes if is_sharded(parameter) and not zero.offload_params else 0
+            shard_of(parameter).nbytes if is_sharded(parameter) and not zero.offload_params else 0
         )
 
     stepped = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in host_tensors(tuner.engine)}

@@ -79,8 +79,10 @@ def read_state(folder: Path) -> dict[str, Any]:
         for file, digest in content["sha256"].items():
             if _digest(folder / file) != digest:
                 raise Damaged(folder, f"{file} does not match its checksum")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Damaged(folder, f"{type(error).__name__}: {error}") from None
+    except OSError as error:  # it may pass, and a checkpoint that is called damaged gets removed
+        raise UserError(f"{folder} cannot be read ({error.strerror}). Try again once it can.") from None
     return content
 
 

@@ -1,6 +1,7 @@
 """Writes what was learnt in the plain formats of PEFT and transformers, one tensor at a time."""
 
 import copy
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,16 +24,31 @@ if TYPE_CHECKING:
 def export(tuner: "Tuner", target: Path | None) -> None:
     """All ranks take part, and the first writes. With no target, as in a rehearsal, none does."""
     adapted = isinstance(tuner.model, peft.PeftModel)
-    marker = "adapter_config.json" if adapted else "config.json"
-    if target and tuner.ranks.first and any(target.glob("*")) and not (target / marker).exists():
+    if target and tuner.ranks.from_first(_is_something_else(target, adapted, tuner.base.folder)):
         raise UserError(f"{target} holds other files, which saving would replace. Give a new folder.")
     with new_folder(target) if target and tuner.ranks.first else nullcontext() as folder:
         (_write_adapter if adapted else _write_model)(tuner, folder)
-        if folder:
+        if folder and target:
             tuner.tokenizer.save_pretrained(folder)
             tuner.workload.save(folder)
             (folder / "README.md").write_text(model_card(tuner.recipe, tuner.steps), encoding="utf-8")
+            _keep_other_files(target, folder)
     tuner.ranks.gather(None)  # so that the folder exists when any rank returns
+
+
+def _is_something_else(target: Path, adapted: bool, base: Path | None) -> bool:
+    """Only an earlier result of the same kind may be replaced."""
+    if not any(target.glob("*")):
+        return False
+    earlier = any(target.glob(ADAPTER_FILE if adapted else "model*.safetensors"))
+    return not earlier or (base is not None and target.samefile(base))
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    """What the user put beside an earlier result stays. Its weights and its template would be stale."""
+    for path in old.glob("*"):
+        if not ((new / path.name).exists() or path.match("model*.safetensors*") or path.name == "chat_template.jinja"):
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
 
 
 def saved_config(tuner: "Tuner") -> Any:

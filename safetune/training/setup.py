@@ -18,6 +18,7 @@ from safetune.data.example import Example
 from safetune.data.tokenizer import load_tokenizer
 from safetune.errors import UserError
 from safetune.memory.meter import Meter
+from safetune.model.adapters import adopt_adapter
 from safetune.model.base import Base, encoder_section, find_sources, open_base
 from safetune.model.build import Sources, build_model
 from safetune.model.four_bit import adopt_quantization
@@ -25,7 +26,7 @@ from safetune.model.hub import model_folder, revision_of
 from safetune.model.skeleton import position_limit, reads_images
 from safetune.model.vocabulary import refuse_untrained_tokens
 from safetune.model.weights import Stored
-from safetune.recipe.schema import PROMPT_METHODS, Recipe
+from safetune.recipe.schema import Recipe
 from safetune.training.schedule import learning_rates
 from safetune.training.tuner import Tuner
 from safetune.workloads.captions import ImageToText
@@ -39,6 +40,8 @@ class Job:
     recipe: Recipe
     base: Base
     tokenizer: Any
+    templated: bool = False
+    """Whether the rows to train on go through the chat template."""
 
 
 def open_job(recipe: Recipe, device: torch.device) -> Job:
@@ -46,7 +49,7 @@ def open_job(recipe: Recipe, device: torch.device) -> Job:
     base = open_base(recipe.model)
     assert base.folder is not None
     revision = revision_of(recipe.model, base.folder)
-    recipe = adopt_quantization(recipe, base.config)
+    recipe = adopt_adapter(adopt_quantization(recipe, base.config))
     recipe = recipe.changed({"model.dtype": resolve_dtype(recipe.model.dtype, device), "model.revision": revision})
     tokenizer = load_tokenizer(recipe, str(base.folder))
     base = Base(recipe.model, base.config, base.folder)
@@ -55,8 +58,7 @@ def open_job(recipe: Recipe, device: torch.device) -> Job:
 
 def read_data(job: Job, progress: bool) -> Data:
     recipe, limit = job.recipe, position_limit(job.base.config)
-    if limit and recipe.adapter.method in PROMPT_METHODS:
-        limit -= recipe.adapter.virtual_tokens
+    limit = limit and limit - recipe.adapter.positions_taken
     column = recipe.federated.column if recipe.federated else None
     vocabulary = job.base.text_config.vocab_size
     data = load_data(recipe, job.tokenizer, vocabulary, limit, progress, label_column=column)
@@ -98,7 +100,7 @@ def _find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str
     ranks.gather(None)
     sources = find_sources(base, skeleton, recipe.train.seed, ranks.say)
     adapter = recipe.adapter
-    if adapter.method == "none" or adapter.init_from or reads_images(base.config):
+    if adapter.method == "none" or adapter.init_from or not job.templated:
         return sources
     embedding = skeleton.get_input_embeddings()
     name = next(name for name, module in skeleton.named_modules() if module is embedding)
@@ -124,5 +126,7 @@ class Prepared:
     def batches(self) -> Iterator[list[Example]]:
         """The global batches that `safetune train` would take."""
         recipe, rows = self.tuner.recipe, self.data.train
+        if recipe.federated:
+            raise UserError("Federated rounds are more than an order of batches. Run them with `safetune.train`.")
         for step in range(1, total_steps(recipe, len(rows)) + 1):
             yield [rows[index] for index in global_batch(recipe, len(rows), step)]

@@ -2,7 +2,7 @@
 
 import gc
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,8 @@ from safetune.cluster.device import to_device
 from safetune.cluster.ranks import Ranks
 from safetune.data.batches import deal, largest_hand
 from safetune.data.corpus import Corpus
-from safetune.data.example import IGNORE, Example
+from safetune.data.example import IGNORE, Example, Row, as_example
+from safetune.data.tokenizer import end_tokens
 from safetune.errors import UserError
 from safetune.memory.meter import Meter
 from safetune.model.attention import in_place_of_a_mask
@@ -29,8 +30,6 @@ from safetune.training.export import export
 from safetune.workloads.text import Workload, padded, supervised_tokens
 from safetune.zero import internals
 from safetune.zero.engine import backward, update
-
-Row = Example | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,10 @@ class Tuner:
     ) -> StepResult:
         """One optimizer step on a global batch, which is dealt to the ranks here.
 
-        A row is an `Example`, or a mapping with `input_ids` and optional unshifted `labels`. Its other
-        entries hold a value per token, and reach `token_loss` by name.
+        A row is an `Example`, or a mapping with `input_ids` and optional unshifted `labels` and, for a pack,
+        `position_ids`. Its other entries hold a value per token, and reach `token_loss` by name.
         """
-        examples = [_as_example(row) for row in rows]
+        examples = [as_example(row, self.recipe.data.packing) for row in rows]
         tokens = sum(map(supervised_tokens, examples))
         # Seeded by the step, so that a resumed run draws the same dropout with no state to save.
         torch.manual_seed(zlib.crc32(f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}".encode()))
@@ -119,7 +118,9 @@ class Tuner:
         size = self.recipe.train.global_batch  # so that no hand is larger than in training
         with self.aside("eval"):
             for start in range(0, len(rows), size):
-                examples = [_as_example(rows[i]) for i in range(start, min(start + size, len(rows)))]
+                examples = [
+                    as_example(rows[i], self.recipe.data.packing) for i in range(start, min(start + size, len(rows)))
+                ]
                 tokens += sum(map(supervised_tokens, examples))
                 part = torch.stack([self._loss(hand, token_loss) for hand in self._my_hands(examples)]).sum()
                 dist.all_reduce(part)  # each time, since the watchdog takes collectives for progress
@@ -139,9 +140,7 @@ class Tuner:
 
     @property
     def end_tokens(self) -> list[int]:
-        own = self.sharded.inner.generation_config.eos_token_id
-        ids = [self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        return list(dict.fromkeys(token for token in ids if token is not None))
+        return end_tokens(self.tokenizer, self.sharded.inner.generation_config.eos_token_id)
 
     def save(self, folder: str | Path | None) -> None:
         """Write a plain PEFT adapter, or after full fine-tuning a plain model, with the tokenizer."""
@@ -216,15 +215,3 @@ class Tuner:
         supervision = Supervision(move(places - ahead), move(labels.view(-1)[places]), extras)
         rows = in_place_of_a_mask(self.sharded.inner.config, inputs, self.ranks.device)
         return {"use_cache": False} | {key: move(value) for key, value in inputs.items()} | rows, supervision
-
-
-def _as_example(row: Row) -> Example:
-    if isinstance(row, Example):
-        return row
-    columns = {name: np.asarray(values) for name, values in row.items()}
-    ids = columns.pop("input_ids").astype(np.int64)
-    if not len(ids) or any(values.shape != ids.shape for values in columns.values()):
-        raise UserError("A row needs input_ids, and one value per token in each of its other entries.")
-    if not columns.pop("attention_mask", ids + 1).all():
-        raise UserError("Give rows without padding: the step pads them itself.")
-    return Example(ids, columns.pop("labels", ids).astype(np.int64), extras=columns)

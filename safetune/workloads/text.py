@@ -35,7 +35,8 @@ class CausalText:
     def collate(self, examples: Sequence[Example]) -> tuple[dict[str, torch.Tensor], int]:
         # No mask: padding comes after every real token, so causality hides it, and attention stays fused.
         inputs = {"input_ids": padded([example.input_ids for example in examples], 0)}
-        if packs := [example.position_ids for example in examples if example.position_ids is not None]:
+        if any(example.position_ids is not None for example in examples):
+            packs = [np.arange(len(e.input_ids)) if e.position_ids is None else e.position_ids for e in examples]
             width = inputs["input_ids"].shape[1]  # the padding is one more row of the pack
             inputs["position_ids"] = padded([np.append(ids, np.arange(width - len(ids))) for ids in packs], 0)
         return inputs, 1

@@ -52,6 +52,11 @@ def is_sharded(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_tensor")
 
 
+def shard_of(parameter: nn.Parameter) -> torch.Tensor:
+    """This rank's slice of a sharded parameter, with its padding."""
+    return parameter.ds_tensor
+
+
 def full_shape(parameter: nn.Parameter) -> torch.Size:
     return parameter.ds_shape if is_sharded(parameter) else parameter.shape
 
