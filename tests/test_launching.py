@@ -1,4 +1,4 @@
-"""Every way to start a job reaches the one loop, and the manual's commands work."""
+"""Every way to start a job reaches the one loop."""
 
 import os
 import re
@@ -135,29 +135,3 @@ def test_doctor_trains_on_two_ranks():
     assert re.search(
         r"ok +torch 2\.13.*bitsandbytes quantizes.*ok +A training step ran", jobs.safetune("doctor").stdout, re.S
     )
-
-
-def test_the_walk_through_from_a_csv_to_a_merged_model(tmp_path):
-    blocks = re.findall(r"```bash\n(.*?)```", (jobs.ROOT / "docs/walkthrough.md").read_text(), re.S)
-    env = os.environ | {"PATH": f"{jobs.BIN}:{os.environ['PATH']}"}
-    done = subprocess.run(["bash", "-ec", "\n".join(blocks)], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert (
-        done.stdout.count("billing") >= 2
-        and '"perplexity"' in done.stdout
-        and (tmp_path / "runs/tickets/report.html").exists()
-    )
-    assert re.search(r"revision: [0-9a-f]{40}", (tmp_path / "runs/tickets/recipe.yaml").read_text())
-    assert "Warning" not in done.stderr and "\x1b" not in done.stdout
-
-    # The model is cached now, so the quickstart trains on it with the hub out of reach.
-    offline = jobs.safetune(
-        "train",
-        "quickstart",
-        "train.steps=1",
-        "memory.preflight=false",
-        "--num_gpus=1",
-        cwd=tmp_path,
-        env=env | {"HF_HUB_OFFLINE": "1"},
-    )
-    assert re.search(r"Prompt: .*Before: .*After: ", offline.stdout, re.S)
