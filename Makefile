@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/safetune train quickstart --fresh
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

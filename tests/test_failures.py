@@ -98,8 +98,8 @@ def test_running_out_on_one_rank_ends_all_with_one_message(tmp_path, tiny, rows_
 
 
 def test_a_hung_rank_is_named(tmp_path, tiny, rows_file):
-    message = failure(tmp_path, tiny, rows_file, "hang", "backward", timeout=5)
-    assert message == "Rank 1 hung in phase backward: no progress for 5 s (train.timeout)."
+    message = failure(tmp_path, tiny, rows_file, "hang", "backward", timeout=10)
+    assert message == "Rank 1 hung in phase backward: no progress for 10 s (train.timeout)."
 
 
 def test_a_crash_shows_its_own_traceback_and_not_the_others(tmp_path, tiny, rows_file, capfd):

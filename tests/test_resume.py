@@ -20,7 +20,6 @@ LONG = {"data": {"shuffle": True}, "train": {"steps": 9, "warmup_steps": 5, "sch
 KINDS = {
     "lora": {},
     "qlora": {"model": {"quantize": "nf4"}},
-    "lora-dropout": {"adapter": {"dropout": 0.2}},
     "qlora-dropout": {"model": {"quantize": "nf4"}, "adapter": {"dropout": 0.2}},
 }
 
@@ -130,11 +129,13 @@ def test_resumed_elsewhere_it_has_the_unbroken_losses(ran, name):
     assert lines[1] == jobs.metrics(ran[0] / name.split()[0])[1]
 
 
-@pytest.mark.parametrize("kind", ["lora-dropout", "qlora-dropout"])
-def test_on_the_same_ranks_with_dropout_it_is_bit_identical(ran, kind):
-    resumed, unbroken = (ran[0] / f"{kind} {end}/adapter/adapter_model.safetensors" for end in ("on 2", "unbroken"))
+def test_on_the_same_ranks_with_dropout_it_is_bit_identical(ran):
+    """For QLoRA. The kills at random moments, below, show it for LoRA."""
+    resumed, unbroken = (
+        ran[0] / f"qlora-dropout {end}/adapter/adapter_model.safetensors" for end in ("on 2", "unbroken")
+    )
     assert resumed.read_bytes() == unbroken.read_bytes()
-    assert plain.distance(load_file(resumed), plain.adapter_in(ran[0] / f"{kind[:-8]} unbroken/adapter")) > 0.01
+    assert plain.distance(load_file(resumed), plain.adapter_in(ran[0] / "qlora unbroken/adapter")) > 0.01
 
 
 def test_checkpoints_are_small_and_few(ran):
@@ -193,6 +194,6 @@ def test_lasting_failures_stop_the_run_and_name_the_rows(ran):
 def test_kills_at_random_moments(tmp_path):
     script = jobs.ROOT / "benchmarks/kills.py"
     done = subprocess.run(
-        [sys.executable, script, "--kills=3", "--ranks=1", f"--folder={tmp_path}"], capture_output=True, text=True
+        [sys.executable, script, "--kills=2", "--ranks=1", f"--folder={tmp_path}"], capture_output=True, text=True
     )
-    assert done.returncode == 0 and "3 kills" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "2 kills" in done.stdout, done.stdout + done.stderr

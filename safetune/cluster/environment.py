@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,10 +32,15 @@ def quieten() -> None:
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Imports make a million objects that never die. Sparing the collector them saves a second, then and later."""
-    gc.disable()
+    """Saves each process three seconds."""
+    gc.disable()  # imports make a million objects that never die
+    hidden = "mlflow" not in sys.modules  # DeepSpeed's autotuner, which we never run, imports it if it can
+    if hidden:
+        sys.modules["mlflow"] = None  # type: ignore[assignment]
     try:
         yield
     finally:
+        if hidden:
+            del sys.modules["mlflow"]
         gc.freeze()
         gc.enable()

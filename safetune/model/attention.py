@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -69,6 +68,8 @@ def _attend(
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     flat = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
     if has_flash_kernel(query) and not options.get("dropout"):
+        from torch.nn.attention.varlen import varlen_attn  # slow to import
+
         offsets, longest = packed_rows.offsets, max(packed_rows.lengths)
         causal = {"window_size": (-1, 0), "scale": options.get("scaling"), "enable_gqa": True}
         output = varlen_attn(*flat, offsets, offsets, longest, longest, **causal)
