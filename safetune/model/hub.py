@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from safetune.errors import UserError
 from safetune.recipe.schema import ModelSection
@@ -35,8 +36,11 @@ def model_folder(model: ModelSection, weights: bool = False) -> Path:
         if files is None:
             return _cached_folder(model)
         wanted = [name for name in files if "/" not in name and any(fnmatch(name, p) for p in patterns)]
-        wanted += _weight_files(files) if weights else []
-        return Path(snapshot_download(model.path, revision=model.revision, allow_patterns=wanted))
+        with disable_progress_bars():  # it would draw one for cached files too
+            folder = Path(snapshot_download(model.path, revision=model.revision, allow_patterns=wanted))
+        if missing := [name for name in _weight_files(files) if weights and not (folder / name).exists()]:
+            snapshot_download(model.path, revision=folder.name, allow_patterns=missing)
+        return folder
 
 
 def revision_of(model: ModelSection, folder: Path) -> str | None:
