@@ -135,6 +135,7 @@ def on_blanks(recipe: Recipe, target: Target, meter: Meter) -> dict:
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # read, and never used
         else:
             join(1800)
+            deepspeed.init_distributed()
         with stage_for(target, Hollow(untouched_zeros)) if request["cpu"] else nullcontext() as stage:
             recipe = recipe.changed({"output": f"{scratch}/out"})
             return train(recipe, request["tuned"], scratch, rows, meter, stage.traffic if stage else {})
@@ -144,6 +145,7 @@ def on_real_rows(recipe: Recipe, meter: Meter) -> dict:
     os.environ.update(LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"], MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     join(1800)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # so both sides talk over gloo
+    deepspeed.init_distributed(torch.distributed.get_backend())
     rows = [json.loads(line) for line in Path(recipe.data.train).read_text().splitlines()]
     result = train(recipe, request["tuned"], recipe.model.path, datasets.Dataset.from_list(rows), meter, {})
     torch.distributed.barrier()
