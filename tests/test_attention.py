@@ -4,6 +4,7 @@ import numpy as np
 import plain
 import pytest
 import torch
+import torch.nn.functional as F
 from models import token_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -45,7 +46,19 @@ def test_packed_rows_equal_rows_alone(tiny, family, longest, device, dtype, tole
     assert bool(more) == ((family, longest) != ("mistral", 20))
     logits = model(**{key: value.to(device) for key, value in batch.items()}, **more, use_cache=False).logits
     found = logits_and_gradient(model, torch.cat([pack[:length] for pack, length in zip(logits, lengths, strict=True)]))
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).float().norm() < tolerance * theirs.float().norm()
+
+
+@pytest.mark.parametrize(("dtype", "grouped"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_grouped_heads_reach_only_a_kernel_that_fuses_them(tiny, monkeypatch, dtype, grouped):
+    model, kernel, seen = plain.base_model(tiny("llama")).to(dtype), F.scaled_dot_product_attention, set()
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, k, v, **o: seen.add(q.shape != k.shape) or kernel(q, k, v, **o)
+    )
+    use_row_attention(model.config)
+    model(input_ids=torch.tensor([[5, 6, 7]]))
+    assert seen == {grouped}
 
 
 def test_a_caller_with_a_mask_of_their_own_gets_it(tiny):

@@ -13,6 +13,7 @@ import torch
 from models import token_rows
 
 import safetune
+from safetune.cluster.environment import configure
 
 
 def assert_plain_losses(run, tiny, steps=4):
@@ -33,6 +34,14 @@ def test_two_deepspeed_launches_share_a_machine_and_need_no_compiler(tmp_path, t
     ]:
         assert job.process.wait(300) == 0, job.log.read_text()
         assert_plain_losses(job.run, tiny)
+
+
+@pytest.mark.parametrize(("given", "threads"), [({}, "3"), ({"OMP_NUM_THREADS": "5"}, "5")])
+def test_ranks_under_deepspeeds_launcher_share_the_cores(monkeypatch, given, threads):
+    monkeypatch.setattr(os, "environ", {"LOCAL_SIZE": "4"} | given)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(12))
+    configure()
+    assert os.environ["OMP_NUM_THREADS"] == threads
 
 
 def test_two_nodes_with_separate_disks_train_and_resume(tmp_path, tiny, rows_file):

@@ -78,6 +78,7 @@ CASES = {
     },
     "offloaded activations": Case(2, recipe={"memory": {"offload_activations": True}}),
     "offloaded weights": Case(3, recipe={"zero": {"offload_params": True}}),
+    "offloaded weights on 1": Case(1, recipe={"zero": {"offload_params": True}}),
     "offloaded optimizer": Case(2, recipe={"zero": {"offload_optimizer": True}}),
     "nf4": Case(3, recipe=NF4),
     "nf4 with all offloads": Case(

@@ -20,6 +20,15 @@ def measured(recipe, *overrides):
     return jobs._here(measure, recipe, overrides)
 
 
+def cublas_workspaces():
+    """MiB that products in forward and backward leave allocated. A plan has them in its allowance."""
+    import torch
+
+    x = torch.ones(64, 64, device=jobs.ranks_here().device, requires_grad=True)
+    torch.addmm(x[0], x, x).sum().backward()
+    return torch.cuda.memory_allocated() / 2**20
+
+
 def peak(run):
     return json.loads((run / "memory.json").read_text())["peak_mib"]
 
@@ -59,6 +68,12 @@ def test_the_plan_is_within_5_percent_of_a_real_run(job, ran):
     assert plan["peak_mib"] == pytest.approx(peak(job[0] / "free"), rel=0.05)
     assert sum(plan["parts"].values()) == pytest.approx(plan["peak_mib"], abs=0.5)
     assert ran["blank"]["peak_mib"] == pytest.approx(peak(job[0] / "free"), rel=0.02)
+
+
+def test_one_gpu_holds_copies_of_the_offloaded_weights_in_use():
+    plan = safetune.plan("llama7b_lora_zero3", ["hardware.num_gpus=1", "zero.offload_params=true"])
+    mlp = 3 * 4096 * 11008 * 2 / 2**20
+    assert mlp <= plan["parts"]["gathered weights"] < 4 * mlp
 
 
 def test_a_rehearsal_is_within_3_percent_and_leaves_a_real_run_alone(job, ran):
@@ -149,5 +164,7 @@ def test_the_plan_is_within_5_percent_of_the_cuda_allocator(tmp_path):
 
     ranks = min(torch.cuda.device_count(), 8)
     changes = [f"hardware.num_gpus={ranks}", "model.config.num_hidden_layers=8"]
-    real = jobs.on_ranks(ranks, tmp_path, {"real": (measured, "llama7b_qlora", *changes)}, gpu=True)["real"][0]
-    assert safetune.plan("llama7b_qlora", changes)["peak_mib"] == pytest.approx(real["peak_mib"], rel=0.05)
+    calls = {"workspaces": (cublas_workspaces,), "real": (measured, "llama7b_qlora", *changes)}
+    ran = jobs.on_ranks(ranks, tmp_path, calls, gpu=True)
+    tensors = ran["real"][0]["peak_mib"] - ran["workspaces"][0]
+    assert safetune.plan("llama7b_qlora", changes)["peak_mib"] == pytest.approx(tensors, rel=0.05)

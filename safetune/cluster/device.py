@@ -45,6 +45,11 @@ def has_flash_kernel(query: torch.Tensor) -> bool:
     return _is_ampere_or_later(query.device) and query.element_size() == 2 and width % 8 == 0 and width <= 128
 
 
+def fuses_grouped_heads(query: torch.Tensor) -> bool:
+    """On CUDA only the flash kernel does. A CPU answers as an Ampere card would, so that plans hold for one."""
+    return query.element_size() == 2 and (not query.is_cuda or _is_ampere_or_later(query.device))
+
+
 def _is_ampere_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
@@ -55,8 +60,11 @@ def set_up(device: torch.device) -> None:
         if device.index >= torch.cuda.device_count():
             raise UserError(f"More ranks were started than the {torch.cuda.device_count()} visible GPUs.")
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length of row
     elif "MALLOC_MMAP_THRESHOLD_" not in os.environ and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(-3, 2**18)  # M_MMAP_THRESHOLD; by default 4 GB of tensors grew to 23 GB resident
+        # Left to itself, glibc grew 4 GB of tensors to 23 GB resident. Below a huge page, mapping is slow.
+        libc.mallopt(-3, 2**21)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, 2**27)  # M_TRIM_THRESHOLD
 
 
 def synchronize(device: torch.device) -> None:

@@ -14,9 +14,17 @@ def configure(cpu: bool = False) -> None:
     if cpu:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
-        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        # Without the second, each offloaded shard pins the next power of two of its size.
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True,pinned_max_round_threshold_mb:1"
+    if "LOCAL_SIZE" in os.environ:  # DeepSpeed's launcher lets every rank take every core
+        os.environ.setdefault("OMP_NUM_THREADS", threads_for_each(int(os.environ["LOCAL_SIZE"])))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults for large CPU tensors
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the CPU meter logs each reading
+
+
+def threads_for_each(ranks: int) -> str:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return str(max(cores // ranks, 1))
 
 
 def quieten() -> None:

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetune.cluster.environment import threads_for_each
 from safetune.errors import SafetuneError
 
 OUTCOME = "SAFETUNE_OUTCOME"
@@ -44,8 +45,7 @@ def run_children(module: str, request: dict[str, Any], count: int, env: dict[str
     with tempfile.TemporaryDirectory(prefix="safetune-") as scratch:
         folder = Path(scratch)
         (folder / "request").write_text(json.dumps(request))
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        shared = {"OMP_NUM_THREADS": str(max(cores // count, 1))}
+        shared = {"OMP_NUM_THREADS": threads_for_each(count)}
         shared |= {key: value for key, value in os.environ.items() if key not in _RANK_VARIABLES} | env
         shared |= {OUTCOME: str(folder / "outcome"), STORE: str(folder / "store"), "WORLD_SIZE": str(count)}
         shared["SAFETUNE_LAUNCHER"] = str(os.getpid())

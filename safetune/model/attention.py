@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from safetune.cluster.device import has_flash_kernel, to_device
+from safetune.cluster.device import fuses_grouped_heads, has_flash_kernel, to_device
 
 NAME = "safetune_sdpa"
 # These hand their mask to the kernel unread. Other families keep transformers' own attention.
@@ -63,8 +63,11 @@ def _attend(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, tokens, width] and returns [batch, tokens, heads, width], as transformers' kernels do."""
+    mask = attention_mask if attention_mask is not None and attention_mask.numel() else None
+    if mask is None and not fuses_grouped_heads(query):  # else the kernel would be the quadratic one
+        groups = query.shape[1] // key.shape[1]
+        key, value = repeat_kv(key, groups), repeat_kv(value, groups)
     if packed_rows is None:
-        mask = attention_mask if attention_mask is not None and attention_mask.numel() else None
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     flat = [states.transpose(1, 2).flatten(0, 1) for states in (query, key, value)]
     if has_flash_kernel(query) and not options.get("dropout"):

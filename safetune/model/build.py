@@ -107,7 +107,7 @@ def build_model(recipe: Recipe, base: Base, find: Sources, meter: Meter, rehears
     adapter_bytes = sum(p.nbytes for p in plan.adapters)
     resident = {p for p in model.parameters() if p.dim() < 2 and p not in plan.quantized}
     resident.update(plan.adapters if adapters_stay_whole(recipe, adapter_bytes) else ())
-    config = deepspeed_config(recipe, blocks, resident, pinned=device.type == "cuda")
+    config = deepspeed_config(recipe, blocks, resident, pinned=device.type == "cuda", ranks=dist.get_world_size())
     if recipe.zero.offload_params:
         meter.host_sources.append(lambda: map(internals.shard_of, filter(internals.is_sharded, model.parameters())))
 
@@ -120,6 +120,8 @@ def build_model(recipe: Recipe, base: Base, find: Sources, meter: Meter, rehears
     if recipe.zero.stage == 3:
         for module in {*layers, *tiled, plan.inner.get_output_embeddings()}:
             internals.gather_as_one(module)
+    if recipe.zero.offload_params and device.type == "cpu" and dist.get_world_size() == 1:
+        internals.copy_when_gathered(model.parameters())
     state = TrainableState(engine, trainable)
     state.reset_optimizer()
     if recipe.zero.offload_optimizer:

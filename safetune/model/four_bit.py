@@ -156,7 +156,7 @@ def round_trip(matrix: torch.Tensor, kind: str, double: bool) -> torch.Tensor:
     """An [out, in] weight as a 4-bit layer computes with it."""
     layer = ShardedLinear(1, 1, device="meta")
     layer.packing = Packing((matrix.shape[0], matrix.shape[1]), kind, double, matrix.dtype)
-    layer.weight = nn.Parameter(torch.empty(layer.packing.size, dtype=torch.uint8), requires_grad=False)
+    layer.weight = nn.Parameter(matrix.new_empty(layer.packing.size, dtype=torch.uint8), requires_grad=False)
     quantize_into(layer, in_memory(matrix.contiguous()), matrix.device)
     return layer.packing.dequantize(layer.weight.data)
 

@@ -30,7 +30,7 @@ def plan(recipe: Recipe, target: Target, limits: bool) -> dict[str, Any]:
         host = figures["host"] / 2**20 + _federated_mib(recipe, figures, target)
         needed = peak + (0 if target.gpu else host)
         on_node = min(target.ranks, GPUS_PER_NODE) if target.gpu else target.ranks
-        # Pinned blocks round up to a power of two, which adds half on average.
+        # Under a user's own PYTORCH_ALLOC_CONF, pinned blocks round up to a power of two: half more on average.
         per_rank = PROCESS_MIB["gpu"] + 1.5 * host if target.gpu else PROCESS_MIB["cpu"] + needed
         result = {
             "peak_mib": round(peak, 1),

@@ -1,8 +1,9 @@
 """Every use of DeepSpeed's private parts. tests/test_internals.py fails when an upgrade moves one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -46,6 +47,21 @@ def _gather_by_broadcasts(output_tensor: Any, input_tensor: Any, group: Any, asy
     if not async_op:
         works.wait()
     return works
+
+
+def copy_when_gathered(parameters: Iterable[nn.Parameter]) -> None:
+    """A lone CPU rank would use an offloaded shard in place, where a GPU needs a copy that plans must count."""
+
+    def gather(original: Any, wanted: Sequence[nn.Parameter], *args: Any, **options: Any) -> Any:
+        handle = original(wanted, *args, **options)
+        for parameter in wanted:
+            whole = torch.empty_like(parameter.data)
+            deepspeed.comm.comm.cdb.all_gather_function(whole.view(-1), parameter.data, None, False)
+            parameter.data = whole
+        return handle
+
+    for parameter in parameters:
+        parameter.all_gather_coalesced = partial(gather, parameter.all_gather_coalesced)
 
 
 def is_sharded(parameter: nn.Parameter) -> bool:

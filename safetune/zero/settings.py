@@ -20,7 +20,7 @@ def adapters_stay_whole(recipe: Recipe, adapter_bytes: float) -> bool:
 
 
 def deepspeed_config(
-    recipe: Recipe, blocks: Sequence[nn.Module], resident: Collection[nn.Parameter], pinned: bool
+    recipe: Recipe, blocks: Sequence[nn.Module], resident: Collection[nn.Parameter], pinned: bool, ranks: int
 ) -> dict[str, Any]:
     """Call while the parameters still have their full shapes."""
     parts = [list(part.parameters()) for block in blocks for part in list(block.children()) or [block]]
@@ -42,6 +42,9 @@ def deepspeed_config(
         "stage3_param_persistence_threshold": 0,
         "stage3_allgather_sequential": True,  # a coalesced gather holds twice its bytes
     }
+    # DeepSpeed's own gather stream does not wait for compute, so on a fast link gathered weights pile up.
+    # NCCL overlaps its gathers without it. Copies from the host do not, and one rank would stall at each layer.
+    zero["overlap_comm"] = recipe.zero.stage == 3 and (recipe.zero.offload_params or ranks == 1)
     if recipe.zero.offload_params:
         zero["offload_param"] = {"device": "cpu", "pin_memory": pinned}
     if recipe.zero.offload_optimizer:
@@ -57,6 +60,7 @@ def deepspeed_config(
         # Below stage 2, gradients accumulate in each parameter's own `grad`.
         "data_types": {"grad_accum_dtype": "fp32"} if recipe.zero.stage >= 2 else {},
         "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the device before each micro-batch
         "zero_force_ds_cpu_optimizer": False,  # torch's AdamW needs no compiler
     }
     return _laid_over(derived, passed_on(recipe))
