@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -183,6 +184,8 @@ def _weights_of(path: Name, overrides: Sequence[str]) -> tuple[Recipe, Path]:
     finished = [run.result(recipe)] if run.read("finished.json") else []
     for folder in [inside] if inside else [*finished, *run.checkpoints(), run.result(recipe)]:
         if folder.is_dir():
+            if not (inside or finished) and os.environ.get("RANK", "0") == "0":
+                print(f"{run.folder} is not finished, so this uses {folder}.", file=sys.stderr)
             return recipe, folder
     raise UserError(f"{run.folder} has saved nothing yet.")
 

@@ -11,7 +11,8 @@ from typing import Annotated
 import typer
 
 import safetune
-from safetune.errors import SafetuneError
+from safetune.errors import SafetuneError, UserError
+from safetune.recipe.foreign import INSTEAD
 
 DEFAULT_RECIPE = "llama7b_lora_zero3"
 
@@ -24,7 +25,7 @@ app = typer.Typer(
 )
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A file, or a name from `safetune ls`.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, its best/, or one of its checkpoints.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", help="Such as train.lr=1e-4.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as train.lr=1e-4.")]
 Count = Annotated[int | None, typer.Option("--num_gpus", "--num-gpus", min=1, help="Ranks: GPUs, or CPU processes.")]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU although a GPU is named or present.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -85,9 +86,7 @@ def rehearse(recipe: RecipeName, overrides: Overrides = None, num_gpus: Count = 
 
 @app.command()
 def baseline(
-    names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME ...]", help="By default, every shipped recipe.")
-    ] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="By default, every shipped recipe.")] = None,
     update: Annotated[bool, typer.Option("--update", help="Store the new figures.")] = False,
 ) -> None:
     """Measure recipes against their stored memory figures."""
@@ -143,7 +142,7 @@ def merge(
 
 @app.command()
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN [RUN ...]")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN")],
     output: Annotated[str | None, typer.Option(help="The file to write.")] = None,
 ) -> None:
     """Chart a run, or compare several, in one offline HTML file."""
@@ -182,11 +181,17 @@ def schema() -> None:
 
 @app.command()
 def doctor() -> None:
-    """Check this machine and its libraries, and train one step on two ranks."""
+    """Check this machine, and train one step on it."""
     from safetune.doctor import examine
 
     if not examine():
         raise typer.Exit(1)
+
+
+def _refuse_other_tools_flags(words: list[str]) -> None:
+    for flag in [word.partition("=")[0] for word in words if word.startswith("--") and words[0] == "train"]:
+        if advice := INSTEAD.get(flag[2:].replace("-", "_")):
+            raise UserError(f"{flag} is another tool's flag; {advice}. Settings are given as key=value.")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -198,6 +203,7 @@ def main(arguments: list[str] | None = None) -> None:
     configure()
     quieten()
     try:
+        _refuse_other_tools_flags(arguments or sys.argv[1:])
         app(arguments, prog_name="safetune")
     except SafetuneError as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +12,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from safetune.api import train
 from safetune.cluster.machine import has_nvidia_card, nvidia_smi, visible_gpus
-from safetune.errors import SafetuneError
 
 LEAST_SHARED_MEMORY = 2**30
 
@@ -138,12 +138,12 @@ def training_step() -> Iterator[Finding]:
         (folder / "check.yaml").write_text(
             json.dumps(recipe | {"memory": {"preflight": False}, "train": {"timeout": 60}})
         )
-        try:
-            train(folder / "check.yaml", num_gpus=ranks, cpu=not cards)
-        except SafetuneError as error:
+        command = [sys.executable, "-P", "-m", "safetune", "train", str(folder / "check.yaml"), f"--num_gpus={ranks}"]
+        done = subprocess.run(command + ["--cpu"] * (not cards), capture_output=True, text=True)
+        if done.returncode:
             yield Finding(
                 "FAIL",
-                f"A training step on {ranks} ranks failed: {error}",
+                f"A training step on {ranks} ranks failed:\n{(done.stdout + done.stderr).strip()}",
                 "Run again with NCCL_DEBUG=INFO; try NCCL_P2P_DISABLE=1.",
             )
         else:

@@ -13,6 +13,7 @@ from safetune.recipe.copy import copy_recipe
 from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.files import read_recipe_file, shipped_recipes, to_yaml
 from safetune.recipe.load import load_recipe
+from safetune.training.card import how_to_use, model_card
 
 LEAST = "model: {path: some/model}\ndata: {train: rows.jsonl}\n"
 
@@ -39,6 +40,8 @@ def test_later_files_and_overrides_win(folder):
     [
         ("train: {warmup_step: 3}", ["bad.yaml", "train.warmup_step", "Did you mean train.warmup_steps?"]),
         ("trian: {lr: 1}", ["Did you mean train?"]),
+        ("eval_strategy: steps", ["write train.eval_every"]),
+        ("logging_steps: 5", ["remove it, since every step is logged"]),
         ("lr: 1", ["Did you mean train.lr?"]),
         ("train: {gradient_accumulation_steps: 4}", ["write train.global_batch"]),
         ("lora_r: 8", ["write adapter.r"]),
@@ -84,6 +87,20 @@ def test_a_mistake_exits_2_before_torch_is_imported():
     done = subprocess.run([sys.executable, "-c", code, "train", "least", "train.lrr=1"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "False\n")
     assert done.stderr == "safetune: command line: unknown key train.lrr. Did you mean train.lr?\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"), [("least --learning_rate 1e-4", "write train.lr"), ("least.yml", "Did you mean least.yaml?")]
+)
+def test_a_command_from_habit_gets_advice(words, advice):
+    done = subprocess.run([sys.executable, "-m", "safetune", "train", *words.split()], capture_output=True, text=True)
+    assert done.returncode == 2 and advice in done.stderr
+
+
+def test_the_closing_words_repeat_the_prompt_template():
+    recipe = load_recipe("least", ['data.prompt_template="Review: {prompt}\\nMood:"'])
+    assert how_to_use(recipe, Path("run/adapter"), False).endswith('"Review: {prompt}\\nMood:"')
+    assert "Review: {prompt}" in model_card(recipe, 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

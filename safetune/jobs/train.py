@@ -147,6 +147,8 @@ def _carry_out(start: Start, ranks: Ranks, watchdog: Watchdog, run: Run, fresh: 
         publish(recipe, run.result(recipe))
         run.write("finished.json", {"step": position.step, "total": start.total})
         print(f"\nDone. A rank peaked at {record['peak_mib']:,.0f} MiB. The result is in {run.result(recipe)}.")
+        if position.stale_evaluations and position.best_loss is not None:
+            print(f"An earlier evaluation was better, at a loss of {position.best_loss:.4f}: {run.folder / 'best'}.")
         print(how_to_use(recipe, run.result(recipe), start.data.has_images))
         for index, prompt in enumerate(recipe.samples):
             print(
@@ -160,7 +162,7 @@ def _announce(recipe: Recipe, ranks: Ranks, plan: dict[str, Any], count: int, to
     kind = "GPU" if ranks.device.type == "cuda" else "CPU rank"
     ranks.say(
         f"Training {recipe.model.path} in {recipe.model.dtype} on {ranks.size} {kind}{'s' * (ranks.size > 1)}: "
-        f"{count:,} sequences, {total:,} steps."
+        f"{count:,} sequences, {total:,} step{'s' * (total > 1)}."
         + (f" Planned peak: {plan['peak_mib']:,.0f} MiB a rank." if plan else "")
     )
     if recipe.memory.budget:

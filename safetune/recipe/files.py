@@ -32,7 +32,8 @@ def find_recipe(name: str, extender: Path | None = None) -> Path:
     if found:
         return (others or found)[0]
     where = f"{extender}: extends: " if extender else ""
-    hint = did_you_mean(given.stem, [path.stem for path in shipped_recipes()])
+    beside = [str(given.with_name(path.name)) for path in (folders[0] / given).parent.glob("*.y*ml") if given.name]
+    hint = did_you_mean(str(given), beside) or did_you_mean(given.stem, [path.stem for path in shipped_recipes()])
     raise UserError(f"{where}there is no recipe {name}.{hint} `safetune ls` lists the shipped ones.")
 
 

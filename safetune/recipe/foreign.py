@@ -9,16 +9,12 @@ _ADVICE = {
     "num_train_epochs num_epochs": "train.epochs",
     "max_steps": "train.steps",
     "max_grad_norm": "train.clip",
-    "save_steps": "train.save_every",
+    "save_steps save_strategy saves_per_epoch": "train.save_every",
     "save_total_limit": "train.keep_checkpoints",
-    "eval_steps": "train.eval_every",
+    "eval_steps eval_strategy evaluation_strategy evals_per_epoch": "train.eval_every",
     "early_stopping_patience": "train.patience",
     "adam_beta1 adam_beta2": "train.betas",
     "adam_epsilon": "train.eps",
-    "optim optimizer": "nothing: the optimizer is AdamW",
-    "logging_steps": "nothing: every step is logged",
-    "resume_from_checkpoint": "nothing: the same command resumes",
-    "train_on_inputs completion_only_loss assistant_only_loss": "nothing: prompts are never supervised",
     "model_name_or_path base_model model_name": "model.path",
     "bf16 fp16 torch_dtype": "model.dtype",
     "load_in_4bit bnb_4bit_quant_type": "model.quantize: nf4",
@@ -45,4 +41,12 @@ _ADVICE = {
     "activation_offloading": "memory.offload_activations",
     "deepspeed": "zero.config",
 }
-INSTEAD = {key: advice for keys, advice in _ADVICE.items() for key in keys.split()}
+_NEEDLESS = {
+    "optim optimizer": "the optimizer is AdamW",
+    "logging_steps logging_strategy": "every step is logged",
+    "resume_from_checkpoint": "the same command resumes",
+    "load_best_model_at_end": "the run keeps its best evaluation in best/",
+    "train_on_inputs completion_only_loss assistant_only_loss": "prompts are never supervised",
+}
+INSTEAD = {key: f"write {ours}" for keys, ours in _ADVICE.items() for key in keys.split()}
+INSTEAD |= {key: f"remove it, since {why}" for keys, why in _NEEDLESS.items() for key in keys.split()}

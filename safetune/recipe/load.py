@@ -139,7 +139,7 @@ def _flatten(values: dict[str, Any], prefix: str, where: str) -> Iterator[tuple[
 def _advice(key: str) -> str:
     name = key.rpartition(".")[2]
     if name in INSTEAD:
-        return f" That is another tool's key; write {INSTEAD[name]}."
+        return f" That is another tool's key; {INSTEAD[name]}."
     siblings = [other for other in KEYS if other.rpartition(".")[0] == key.rpartition(".")[0]]
     elsewhere = [other for other in KEYS if other.rpartition(".")[2] == name]
     if elsewhere:

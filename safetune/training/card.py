@@ -1,5 +1,6 @@
 """How to use a result, in words: for the model card and for the end of a run."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -55,7 +56,12 @@ def how_to_use(recipe: Recipe, folder: Path, images: bool) -> str:
         serve = f"Serve it:\n    vllm serve {quote(recipe.model.path)} --tokenizer {quote(str(folder))} {lora}"
     else:
         serve = f"To serve it, merge it first:\n    safetune merge {quote(str(folder.parent))} merged"
-    return f"Load it:\n{code}\n{serve}".rstrip()
+    return "\n".join(filter(None, [f"Load it:\n{code}", serve, _prompt_reminder(recipe)]))
+
+
+def _prompt_reminder(recipe: Recipe) -> str:
+    template = recipe.data.prompt_template
+    return f"Write each prompt as training did: {json.dumps(template, ensure_ascii=False)}" if template else ""
 
 
 def model_card(recipe: Recipe, steps: int) -> str:
@@ -64,6 +70,7 @@ def model_card(recipe: Recipe, steps: int) -> str:
     front |= {} if local else {"base_model": recipe.model.path}
     # The card may be published, so it names no folders and no data.
     settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
+    settings |= {"data": {"prompt_template": recipe.data.prompt_template}} if recipe.data.prompt_template else {}
     name = Path(recipe.model.path).name if local else recipe.model.path
     what = f"A {recipe.adapter.method} adapter for" if adapted else "A fine-tuned"
     return (

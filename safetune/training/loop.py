@@ -104,6 +104,7 @@ def _meet_the_worst_batch(tuner: Tuner, data: Any, first_batch: list[Example]) -
     """A job that cannot hold its longest rows fails now, not hours in. Nothing is learnt from this."""
     longest = longest_row(data)
     if min(len(example.input_ids) for example in first_batch) < longest:
+        tuner.ranks.say(f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak.")
         tuner.try_longest(longest)
 
 
