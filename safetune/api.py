@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetune.cluster.environment import configure
-from safetune.cluster.launch import run_children, under_a_launcher
+from safetune.cluster.launch import is_first_rank, run_children, under_a_launcher
 from safetune.cluster.machine import choose_ranks, visible_gpus
 from safetune.errors import SafetuneError, UserError
 from safetune.jobs.rank import run_as_rank
@@ -184,7 +183,7 @@ def _weights_of(path: Name, overrides: Sequence[str]) -> tuple[Recipe, Path]:
     finished = [run.result(recipe)] if run.read("finished.json") else []
     for folder in [inside] if inside else [*finished, *run.checkpoints(), run.result(recipe)]:
         if folder.is_dir():
-            if not (inside or finished) and os.environ.get("RANK", "0") == "0":
+            if not (inside or finished) and is_first_rank():
                 print(f"{run.folder} is not finished, so this uses {folder}.", file=sys.stderr)
             return recipe, folder
     raise UserError(f"{run.folder} has saved nothing yet.")

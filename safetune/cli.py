@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import safetune
+from safetune.cluster.launch import is_first_rank
 from safetune.errors import SafetuneError, UserError
 from safetune.recipe.foreign import INSTEAD
 
@@ -109,7 +110,7 @@ def preview(
 def evaluate(run: RunName, overrides: Overrides = None, num_gpus: Count = None, cpu: Cpu = False) -> None:
     """Print a run's loss and perplexity on held-out rows, as JSON."""
     result = safetune.evaluate(run, overrides or (), num_gpus, cpu)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(json.dumps(result))
 
 
@@ -124,7 +125,7 @@ def generate(
 ) -> None:
     """Answer a prompt with a run's model."""
     text = safetune.generate(run, prompt, image, max_new_tokens, num_gpus, cpu)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(text)
 
 
@@ -218,6 +219,6 @@ def train_from_launcher() -> None:
     values = {index + 1 for index, word in enumerate(arguments) if word in ("--num_gpus", "--num-gpus", "--hostfile")}
     if not any("=" not in word and word[:1] != "-" and index not in values for index, word in enumerate(arguments)):
         arguments.insert(0, DEFAULT_RECIPE)
-        if os.environ.get("RANK", "0") == "0":
+        if is_first_rank():
             print(f"No recipe was given, so this runs {DEFAULT_RECIPE}.", file=sys.stderr)
     main(["train", *arguments])

@@ -24,6 +24,11 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 _RANK_VARIABLES = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE", "CROSS_SIZE"
 
 
+def is_first_rank() -> bool:
+    """Also true outside a launcher. It needs no process group."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def under_a_launcher() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 
-from safetune.cluster.launch import under_a_launcher
+from safetune.cluster.launch import is_first_rank, under_a_launcher
 from safetune.errors import UserError
 
 # In a child, so that the launcher holds no CUDA context of its own.
@@ -58,6 +58,6 @@ def choose_ranks(named_gpu: str | None, named_count: int | None, asked: int | No
             "`safetune plan` and `safetune rehearse` size it without a GPU, `safetune train quickstart` "
             "trains a small model, and --cpu tries this one on the CPU."
         )
-    if not cpu and os.environ.get("RANK", "0") == "0":
+    if not cpu and is_first_rank():
         print("No GPU is visible, so this runs on the CPU.", file=sys.stderr)
     return asked or (1 if named_gpu else named_count) or 1, True
