@@ -46,7 +46,8 @@ def test_packed_rows_equal_rows_alone(tiny, family, longest, device, dtype, tole
     assert bool(more) == ((family, longest) != ("mistral", 20))
     logits = model(**{key: value.to(device) for key, value in batch.items()}, **more, use_cache=False).logits
     found = logits_and_gradient(model, torch.cat([pack[:length] for pack, length in zip(logits, lengths, strict=True)]))
-    for ours, theirs in zip(found, expected, strict=True):
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+    for ours, theirs in zip(found, expected, strict=True):  # gradients are too small for that to bind
         assert (ours - theirs).float().norm() < tolerance * theirs.float().norm()
 
 
