@@ -91,8 +91,8 @@ def epoch(options: argparse.Namespace, folder: Path) -> None:
         with torch.no_grad():
             loss = loss_on(model.eval(), held_out)
         print(
-            f"{side}: {sum(seconds):,.0f} s for {len(seen):,} rows in {len(seconds)} steps, {peak:,.0f} MiB, "
-            f"held-out loss {loss:.3f}",
+            f"{side}: {sum(seconds):,.0f} s for {len(seen):,} rows in {len(seconds)} steps "
+            f"(median {statistics.median(seconds):.1f} s), {peak:,.0f} MiB, held-out loss {loss:.3f}",
             flush=True,
         )
 
