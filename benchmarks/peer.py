@@ -36,6 +36,7 @@ from safetune.cluster.launch import leave_outcome  # noqa: E402
 from safetune.cluster.ranks import join  # noqa: E402
 from safetune.disk import safetensors_header  # noqa: E402
 from safetune.memory.meter import Meter  # noqa: E402
+from safetune.model.adapters.targets import expert_targets  # noqa: E402
 from safetune.recipe.schema import Recipe  # noqa: E402
 from safetune.sizing.dry_run import DryRun, untouched_zeros  # noqa: E402
 from safetune.sizing.rehearsal import fake_cluster  # noqa: E402
@@ -104,15 +105,16 @@ def train(recipe: Recipe, tuned: bool, model_path: str, rows: datasets.Dataset, 
         def on_train_end(self, *_, **__):
             starts.append(time.monotonic())
 
+    targets = {"target_modules": "all-linear"}
+    if recipe.adapter.expert_r:
+        targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} | expert_targets(recipe.adapter, model)
     words = Tokenizer(models.WordLevel({"end": 0}, "end"))
     trainer = trl.SFTTrainer(
         model,
         arguments,
         train_dataset=rows,
         processing_class=hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end"),
-        peft_config=peft.LoraConfig(
-            r=recipe.adapter.r, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
-        ),
+        peft_config=peft.LoraConfig(r=recipe.adapter.r, lora_alpha=32, task_type="CAUSAL_LM", **targets),
         callbacks=[Phases()],
     )
     trainer.train()

@@ -1,7 +1,7 @@
 """Times safetune and the peer by turns, on two real ranks in fp32, with the same threads, allocator and meter.
 
     pip install -e ".[benchmark]"
-    python benchmarks/speed.py steps MODEL [--tokens 256] [--quantize nf4] [--steps 3] [--repeats 5]
+    python benchmarks/speed.py steps MODEL [--tokens 256] [--quantize nf4] [--expert_r R] [--steps 3] [--repeats 5]
     python benchmarks/speed.py epoch E2E.csv [--rows N] [--sides NAME ...]
 
 `steps` gives each rank one full row, and leaves out each launch's first step. `epoch` trains GPT-2 for one epoch
@@ -58,6 +58,7 @@ def steps(options: argparse.Namespace, folder: Path) -> None:
     rows = [{"input_ids": [draw.randrange(3, 250) for _ in range(options.tokens)]} for _ in range(count)]
     job = write_job(folder, options.model, rows, steps=options.steps, global_batch=RANKS)
     same = [f"data.max_length={options.tokens}", f"model.quantize={options.quantize}", f"output={folder / 'run'}"]
+    same += [f"adapter.expert_r={options.expert_r}"]
     launches: dict[str, list] = {"tuned peer": [], "safetune": [], "safetune in the peer's memory": []}
     for _ in range(options.repeats):
         peer, ours, budgeted = launches.values()
@@ -104,6 +105,7 @@ if __name__ == "__main__":
     command.add_argument("model")
     command.add_argument("--tokens", type=int, default=256)
     command.add_argument("--quantize", default="none")
+    command.add_argument("--expert_r", default="null")
     command.add_argument("--steps", type=int, default=3)
     command.add_argument("--repeats", type=int, default=5)
     (command := commands.add_parser("epoch")).set_defaults(measure=epoch)

@@ -168,7 +168,7 @@ def _proven_once(prove):
     verdicts = {}
 
     def remembered(recipe, base):
-        adapter = recipe.adapter.model_dump(include={"method", "targets", "exclude", "modules_to_save"})
+        adapter = recipe.adapter.model_dump(include={"method", "targets", "exclude", "modules_to_save", "expert_r"})
         key = str([recipe.model.path, recipe.model.attn_implementation, recipe.memory.checkpointing, adapter])
         key += str([recipe.train.micro_batch == "auto", may_tile_rows(recipe)])
         if key not in verdicts:

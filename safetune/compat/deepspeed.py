@@ -80,6 +80,17 @@ def is_sharded(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_tensor")
 
 
+def enlarge(parameter: nn.Parameter, shape: torch.Size) -> None:
+    """Give a sharded parameter a larger shape, and a shard with no values. DeepSpeed shards only what is whole."""
+    old, ranks = parameter.ds_tensor, shard_group(parameter).size()
+    size = -(-shape.numel() // ranks)
+    new = torch.empty(size, dtype=old.dtype, device=old.device, pin_memory=old.is_pinned())
+    vars(new).update(vars(old), ds_numel=size)
+    parameter.ds_tensor, parameter.ds_shape = new, shape
+    parameter.ds_numel, parameter.ds_numel_aligned = shape.numel(), size * ranks
+    new[len(local_part(parameter)[1]) :].zero_()
+
+
 def shard_of(parameter: nn.Parameter) -> torch.Tensor:
     """This rank's slice of a sharded parameter, with its padding."""
     return parameter.ds_tensor

@@ -23,3 +23,8 @@ def peft_loses(model: PreTrainedModel, layers: list[str]) -> set[str]:
     keys = {f"base_model.model.{layer}.lora_A.weight": layer for layer in layers}
     loaded = convert(model, peft.LoraConfig(), {key: torch.empty(1, 1, device="meta") for key in keys})
     return {layer for key, layer in keys.items() if key not in loaded}
+
+
+def as_peft_loads(model: peft.PeftModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """An adapter's tensors after the conversions that transformers applies to the base's."""
+    return convert(model, model.active_peft_config, tensors)

@@ -1,11 +1,14 @@
 """The private and renamed parts of transformers."""
 
+import copy
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightTransform, revert_weight_conversion
+from transformers.integrations.moe import _grouped_mm
 
 
 def enable_checkpointing(model: PreTrainedModel) -> None:
@@ -19,6 +22,42 @@ def attention_of(config: PreTrainedConfig) -> str:
 
 def set_attention(config: PreTrainedConfig, name: str) -> None:
     config._attn_implementation = name
+
+
+def set_experts(module: nn.Module, name: str) -> None:
+    """On a config of its own: `generate` swaps the model's choice, and later skeletons are built from the model's."""
+    module.config = copy.copy(module.config)
+    module.config._experts_implementation_internal = name
+
+
+def apply_gate(experts: nn.Module, projected: torch.Tensor) -> torch.Tensor:
+    return experts._apply_gate(projected)
+
+
+def post_expert_norm(experts: nn.Module) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
+    """It takes the outputs, and each one's expert."""
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+
+
+def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """[rows, in] by [groups, in, out]. torch's kernel needs an Ampere card, and sizes of a multiple of 16 bytes."""
+    if any(size * matrices.itemsize % 16 for size in (*matrices.shape[1:], matrices.storage_offset())):
+        return torch.ops.transformers.grouped_mm_fallback(rows, matrices, offsets)
+    return _grouped_mm(rows, matrices, offsets)
+
+
+def routers(model: PreTrainedModel) -> dict[str, int]:
+    """By path, the modules that transformers takes `router_logits` from, and their place among the outputs."""
+    owners = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    listed = [(owner._can_record_outputs or {}).get("router_logits", []) for owner in owners]
+    return {
+        name: getattr(recorder, "index", 1)
+        for recorders in listed
+        for recorder in (recorders if isinstance(recorders, list) else [recorders])
+        for name, module in model.named_modules()
+        if isinstance(module, getattr(recorder, "target_class", recorder) or ())
+        and (getattr(recorder, "layer_name", None) or "").strip(".") in name
+    }
 
 
 def kept_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:

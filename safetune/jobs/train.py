@@ -35,6 +35,8 @@ from safetune.training.job import Job, read_data, resolve
 from safetune.training.prepared import Prepared
 from safetune.training.saved import with_targets_of
 
+QUANTIZE_EXPERTS = "model.quantize_experts"
+
 
 @dataclass(frozen=True)
 class Checked:
@@ -63,6 +65,8 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
     before = saved.get("settings", {})
     if recipe.model.revision is None and before.get("model.path") == recipe.model.path:
         recipe = recipe.changed({"model.revision": before["model.revision"]})  # even if the hub has moved on
+    if before and QUANTIZE_EXPERTS not in before:  # it began on dense experts
+        recipe = recipe.changed({QUANTIZE_EXPERTS: False})
     resolved = partial(resolve, recipe, target_of(ranks), resumed_batch=before.get("train.global_batch"))
     # A recipe that carries its model's shape is planned before any download, and others at their data's length.
     plan = plan_or_refuse(resolved(shape_only=True).recipe, ranks) if recipe.model.shape else None
@@ -78,6 +82,8 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
         split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
     total, identity = total_steps(job.recipe, len(data.train)), ranks.first_only(lambda: resume.identity_of(job, data))
     if checkpoint:
+        if QUANTIZE_EXPERTS not in before:  # so that the same command resumes it again
+            del identity["settings"][QUANTIZE_EXPERTS]
         resume.check_same_run(run, saved, identity, total, same_data)
         job = with_targets_of(job, Path(checkpoint), ranks)
     if finished and (finished["total"] == total or finished["step"] < finished["total"]):  # or stopped early

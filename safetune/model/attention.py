@@ -19,7 +19,7 @@ from safetune.model.flash import proven_kernel
 
 NAME = "safetune_sdpa"
 # These hand their mask to the kernel unread. Other families keep transformers' own attention.
-FAMILIES = "gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3"
+FAMILIES = "gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"
 
 
 @dataclass(frozen=True)

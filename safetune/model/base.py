@@ -22,6 +22,7 @@ from safetune.model.hub import model_folder
 from safetune.model.skeleton import build_skeleton, load_config
 from safetune.model.weights.conversion import Conversion
 from safetune.model.weights.four_bit import join_prepacked
+from safetune.model.weights.scaled import join_scaled
 from safetune.model.weights.stored import Stored, account_for, in_memory, open_checkpoint, with_mean_rows
 from safetune.recipe.schema import ModelSection
 
@@ -108,7 +109,8 @@ def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[s
 
 def open_weights(section: ModelSection, model: PreTrainedModel) -> Conversion:
     conv1d = any(isinstance(module, Conv1D) for module in model.modules())
-    return Conversion(model, join_prepacked(open_checkpoint(model_folder(section, weights=True)), conv1d))
+    tensors = open_checkpoint(model_folder(section, weights=True))
+    return Conversion(model, join_scaled(join_prepacked(tensors, conv1d), model.config))
 
 
 def _seeded_weights(model: PreTrainedModel, seed: int) -> Callable[[str, int, int], torch.Tensor]:

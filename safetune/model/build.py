@@ -1,7 +1,7 @@
 """From a base model and a recipe to a sharded model under a DeepSpeed engine, in a list of passes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -22,15 +22,20 @@ from safetune.model.adapters.config import adapter_config, add_adapters
 from safetune.model.adapters.tensors import Placed, place_saved, saved_tensors, trainable_by_name
 from safetune.model.attention import takes_row_attention, use_row_attention
 from safetune.model.base import Base
+from safetune.model.experts.forward import all_stacks, routed_experts, use_grouped_experts
+from safetune.model.experts.load import ExpertLoad, check_balancing
+from safetune.model.experts.notes import notes_on_experts
+from safetune.model.experts.stacks import expert_modules
 from safetune.model.head import TokenLoss, cross_entropy
 from safetune.model.kernels import liger_is_installed, use_liger_kernels
 from safetune.model.norms import use_fused_norms
-from safetune.model.savers import ATTENTION, FUSING, save_activations
+from safetune.model.quantize import modules_to_quantize, pack_weights
+from safetune.model.savers import ATTENTION, EXPERTS, FUSING, SKIPPING, save_activations
 from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.towers import is_within, towers
 from safetune.model.units import gather_in_units, gathers_by_block, resident_parameters
-from safetune.model.weights import four_bit
 from safetune.model.weights.dense import fill_shard, use_sharded_linears, weight_formats
+from safetune.model.weights.packed import fill_packed
 from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
 from safetune.zero.blocks import BlockGathers
@@ -50,6 +55,7 @@ class Assembled:
     inner: PreTrainedModel  # transformers', which PEFT has changed in place
     sources: dict[torch.Tensor, Stored]
     adapters: list[nn.Parameter]  # what PEFT added, without the modules that it copied to train whole
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -63,6 +69,8 @@ class ShardedModel:
     carried: dict[str, torch.Tensor]  # frozen tensors that came with `adapter.init_from`, by their names in its file
     blocks: BlockGathers
     cross_entropy: TokenLoss
+    expert_load: ExpertLoad | None
+    notes: list[str]
 
     def gather_resident(self) -> None:
         gather_together(self.resident)
@@ -77,13 +85,16 @@ def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
     use_sharded_linears(inner)
     if has_row_attention(recipe, base):
         use_row_attention(inner.config)
-    dense = four_bit.layers_to_quantize(inner) if recipe.model.quantize != "none" else {}
+    in_four_bits, stacked = set(modules_to_quantize(inner, recipe.model).values()), expert_modules(inner)
     if config:
         _add_adapters(recipe, parts, config)
     _freeze_unreached(parts)
     if recipe.adapter.init == "pissa":
         pissa.check_targets(parts.model)
-    four_bit.quantize(set(dense.values()) & set(inner.modules()), recipe.model, parts.sources)
+    if EXPERTS not in base.dropped_savers:
+        use_grouped_experts(inner, recipe.memory.tile_tokens, SKIPPING not in base.dropped_savers)
+    pack_weights(inner, in_four_bits, recipe.model, parts.sources)
+    parts.notes = notes_on_experts(recipe, inner, stacked.values())
     methods.use_lean_forwards(inner)
     if FUSING not in base.dropped_savers:
         use_fused_norms(inner)
@@ -94,6 +105,8 @@ def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
 def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeights, meter: Meter) -> ShardedModel:
     parts = assemble(recipe, base, find)
     model, inner, trainable = parts.model, parts.inner, trainable_by_name(parts.model)
+    if balancing := recipe.train.router_aux_loss_coef:
+        check_balancing(inner)
     saved = _saved_adapter(recipe, base, model)
     carried = {name: tensor for name, (tensor, _) in saved.items() if name not in trainable}
     parts.sources.update(saved[name] for name in carried)
@@ -105,6 +118,7 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     _load_weights(recipe, parts, resident, config, meter)
     row_tile, slots = batching.row_tile, partial(_metered_slots, meter)
     at_once = max((batching.rows or 1) * recipe.data.max_length, row_tile or batching.tokens)
+    load = ExpertLoad(inner, balancing, meter.device) if routed_experts(inner) else None
     tiled = save_activations(inner, recipe.memory, base.dropped_savers, slots, at_once, row_tile)
     state, gathers = _start_zero(recipe, parts, trainable, config, meter), BlockGathers()
     if state.engine.zero_optimization_stage() == 3:
@@ -112,7 +126,9 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     _set_first_values(parts, state, saved)
     whole = [parameter for parameter in model.parameters() if parameter in resident and is_sharded(parameter)]
     gather_together(whole)
-    return ShardedModel(model, inner, state.engine, state, whole, adapter_bytes, carried, gathers, token_loss)
+    return ShardedModel(
+        model, inner, state.engine, state, whole, adapter_bytes, carried, gathers, token_loss, load, parts.notes
+    )
 
 
 def has_row_attention(recipe: Recipe, base: Base) -> bool:
@@ -156,7 +172,8 @@ def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter],
     model, device, blocks = parts.model, meter.device, find_blocks(parts.inner)
     if recipe.zero.offload_params:
         meter.host_sources.append(lambda: map(shard_of, filter(is_sharded, model.parameters())))
-    formats = {layer.weight: layer for layer in weight_formats(model)}
+    fills = {layer.weight: layer.fill for layer in weight_formats(model)}
+    fills |= {s.weight: partial(fill_packed, s.weight, s.packing) for s in all_stacks(model) if s.packing}
     split = recipe.adapter.init == "pissa" and not recipe.adapter.init_from
     split_by = {layer.base_layer.weight: layer for layer in model.modules() if split and isinstance(layer, LoraLayer)}
     edges = {next(blocks[0].parameters()), list(blocks[-1].parameters())[-1]}
@@ -164,7 +181,7 @@ def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter],
     for parameter in give_storage(list(model.parameters()), resident, config, device, group):
         if source := parts.sources.get(parameter):
             source = pissa.take_out(split_by[parameter], source, device) if parameter in split_by else source
-            formats[parameter].fill(source, device) if parameter in formats else fill_shard(parameter, source)
+            fills[parameter](source, device) if parameter in fills else fill_shard(parameter, source)
         if parameter in edges:  # the embedding, the blocks and the head each have a peak of their own
             meter.enter("load")
     for buffer in model.buffers():

@@ -11,9 +11,10 @@ from torch.autograd.function import FunctionCtx
 from transformers import PreTrainedConfig
 
 from safetune.cluster.device import seeded
+from safetune.model.large_vocabulary import in_pieces, whole
+from safetune.model.piecewise_loss import Transform, chunks, piecewise_losses
 
 TokenLoss = Callable[..., torch.Tensor]  # (fp32 logits [n, vocabulary], targets [n], **extras [n]) -> losses [n]
-Transform = Callable[[torch.Tensor], torch.Tensor]
 
 CHUNK_LOGITS = 2**22
 MIN_CHUNK_TOKENS = 128  # each chunk reads the whole head twice
@@ -52,6 +53,7 @@ def loss_at_head(
     inputs: Mapping[str, torch.Tensor],
     supervision: Supervision,
     token_loss: TokenLoss,
+    is_cross_entropy: bool = False,
     summed: bool = True,
 ) -> torch.Tensor:
     """Run the model's own forward, but take the loss where it calls its head: a sum, or else [n].
@@ -88,7 +90,13 @@ def loss_at_head(
         # Prompt tuning puts its own tokens first.
         flat = hidden[:, hidden.shape[1] - tokens :].flatten(0, 1)
         size = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS // model.config.get_text_config(decoder=True).vocab_size)
-        loss = function.apply(_Chunked(losses_of, supervision.positions, size, torch.is_grad_enabled()), flat, *trained)
+        positions, learning = supervision.positions, torch.is_grad_enabled()
+        if is_cross_entropy and in_pieces(head):
+            loss = piecewise_losses(head, transform, flat, positions, supervision.targets)
+            loss = loss.sum() if summed else loss
+        else:
+            with whole(head, flat.device):
+                loss = function.apply(_Chunked(losses_of, positions, size, learning), flat, *trained)
         if not past_hooks:
             return loss
         results.append(loss)
@@ -101,10 +109,6 @@ def loss_at_head(
     with _intercept(head, chunked, hold, take):
         model(**inputs)
     return results[0]
-
-
-def chunks(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))
 
 
 @dataclass(frozen=True)

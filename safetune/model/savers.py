@@ -12,13 +12,14 @@ from safetune.recipe.schema import MemorySection
 
 LOSS, ATTENTION, PADDING = "the chunked loss", "attention without a mask", "padding without a mask"
 CHECKPOINTS, TILES, SKIPPING = "checkpointing", "tiling", "skipping unneeded products"
-FUSING, ROW_TILES = "fused norms and adapters", "many rows a gather"
+FUSING, ROW_TILES, EXPERTS = "fused norms and adapters", "many rows a gather", "grouped experts"
 # What follows when each is dropped. A later one may build on an earlier one.
 SAVERS = {
     LOSS: "logits are computed whole",
     ATTENTION: "it uses transformers' own",
     PADDING: "a micro-batch holds one row",
     FUSING: "each is computed as transformers and PEFT spell it out",
+    EXPERTS: "it uses transformers' own, which are never packed",
     CHECKPOINTS: "every activation is kept, and none is tiled or offloaded",
     TILES: "MLPs take all their tokens at once",
     SKIPPING: "backward recomputes every layer",

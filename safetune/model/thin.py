@@ -37,6 +37,7 @@ _HEAD_WIDTHS = r"(head_?dim|d_head|dim_head|head_size|kv_channels)$"
 _HEAD_COUNTS = r"(^|_)(heads|n_head|heads_per_layer)$"
 _SHARED_HEADS = r"key_value_heads|kv_(n_)?heads|num_query_groups|num_key_heads|(^|_)[no]_groups$"
 _PLACES = r"layer|block|first|freq|interval|period|every|sparse_step"
+_INTERVALS = r"freq|interval|period|every|_step"
 _NOISE = r"dropout|pdrop|jitter|layerdrop|drop_path"
 
 
@@ -58,6 +59,7 @@ def _cut_repeats(values: Json) -> None:
         return
     depth, kinds = values[key], values.get("layer_types") or [None] * values[key]
     others = {name: v for name, v in values.items() if name not in (key, "layer_types", "max_window_layers")}
+    others = {name: v for name, v in others.items() if not (re.search(_INTERVALS, name) and v == 1)}
     by_place = any(re.search(_PLACES, name) and v and type(v) in (int, str, list, dict) for name, v in others.items())
     if by_place or any(type(v) is list and len(v) == depth for v in others.values()):
         return

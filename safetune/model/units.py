@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -11,6 +12,9 @@ from safetune.cluster.device import copy_stream
 from safetune.cluster.topology import topology
 from safetune.compat.deepspeed import gather_as_one, is_resident, remove_from_zero
 from safetune.model.adapters.config import adapted_layers
+from safetune.model.adapters.token_rows import trained_rows
+from safetune.model.experts.forward import all_stacks
+from safetune.model.large_vocabulary import use_pieces
 from safetune.model.skeleton import find_blocks
 from safetune.model.weights.dense import weight_formats
 from safetune.recipe.deepspeed_json import passed_on
@@ -25,7 +29,10 @@ def resident_parameters(recipe: Recipe, model: nn.Module, adapters: list[nn.Para
     if nothing_travels(recipe, topology().size):
         return set(model.parameters())
     travelling = {parameter for layer in weight_formats(model) for parameter in layer.travelling()}
+    travelling |= {stack.weight for stack in all_stacks(model)}
     vectors = {parameter for parameter in model.parameters() if parameter.dim() < 2} - travelling
+    # New tokens' rows too, or DeepSpeed would gather the whole embedding with them.
+    vectors |= {trained_rows(layer) for layer in model.modules() if isinstance(layer, TrainableTokensLayer)}
     return vectors | set(adapters if adapters_stay_whole(recipe, sum(p.nbytes for p in adapters)) else ())
 
 
@@ -50,10 +57,12 @@ def gather_in_units(
         stream = copy_stream(device) if recipe.zero.offload_params else None
         gathers.take_over(taken, recipe.zero.prefetch, row_tiles, device, stream)
     moving -= {p for block in taken for p in block.parameters()}
+    moving -= use_pieces(model, blocks, device)
     hooked = dict.fromkeys(module for module in root.model.modules() if not moving.isdisjoint(module.parameters()))
     for module in set(root.model.modules()) - hooked.keys():
         remove_from_zero(module)
-    for unit in {*adapted_layers(model), *tiled, model.get_output_embeddings()} & hooked.keys():
+    experts = [stack.module for stack in all_stacks(model)]
+    for unit in {*adapted_layers(model), *tiled, *experts, model.get_output_embeddings()} & hooked.keys():
         gather_as_one(unit)
     root.show_only(list(hooked), moving)
     return gathers

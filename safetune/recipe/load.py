@@ -59,7 +59,8 @@ def load_stored_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     values = read_recipe_file(path)
     if "extends" in values:
         raise UserError(f"{path}: a run's recipe has every key resolved, and extends no other.")
-    return _resolve(path, [(path, map_text(values, _literal))], overrides)
+    older = {"model.quantize_experts": False}  # a run that lacks the key was trained on dense experts
+    return _resolve(path, [(path, older), (path, map_text(values, _literal))], overrides)
 
 
 def _literal(text: str) -> str:

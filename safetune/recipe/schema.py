@@ -16,7 +16,7 @@ UNITS = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
 SAMPLE_TOKENS = 40  # the longest answer to one of `samples`
 PROMPT_METHODS = "prompt", "prefix", "p_tuning"
 METHOD_KEYS = {
-    "lora": "r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio init",
+    "lora": "r expert_r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio init",
     "dora": "r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio",
     "ia3": "targets exclude modules_to_save init_from",
     "none": "",
@@ -63,6 +63,8 @@ class ModelSection(Section):
     """For norms, rotary embeddings, gated activations and the loss. `auto` is Liger's on a GPU, if it is installed."""
     quantize: Literal["none", "nf4", "fp4"] = "none"
     """Hold the frozen linear layers in 4 bits (QLoRA)."""
+    quantize_experts: bool = True
+    """With `quantize`, hold routed experts in 4 bits too. It is off for a stored run that lacks this key."""
     double_quant: bool = True
     """Quantize the 4-bit scales too."""
     new_tokens: list[str] = []
@@ -78,6 +80,8 @@ class AdapterSection(Section):
     """What is trained. `none` is full fine-tuning."""
     r: int = Field(16, ge=1)
     """LoRA's rank."""
+    expert_r: int | None = Field(None, ge=1)
+    """LoRA of this rank on each routed expert, with the same scaling as the other layers."""
     alpha: float = Field(32, gt=0)
     """LoRA's update is scaled by `alpha / r`."""
     dropout: float = Field(0.0, ge=0, lt=1)
@@ -117,8 +121,10 @@ class AdapterSection(Section):
         for key, field in type(self).model_fields.items():
             if key not in ("method", *METHOD_KEYS[self.method].split()) and getattr(self, key) != field.default:
                 raise ValueError(f"{key} has no meaning with method: {self.method}")
-        if not self.targets:
+        if not (self.targets or self.expert_r):
             raise ValueError("targets is empty")
+        if self.expert_r and (self.dropout or self.init != "default"):
+            raise ValueError("expert_r needs dropout: 0 and init: default, since PEFT has no other on experts")
         return self
 
 
@@ -149,6 +155,8 @@ class TrainSection(Section):
     """AdamW's epsilon."""
     clip: float | None = Field(1.0, ge=0)
     """The largest gradient norm. 0 or null turns clipping off."""
+    router_aux_loss_coef: float = Field(0.0, ge=0)
+    """The weight of the routers' [balancing loss](experts.md#load-and-balance), taken over the global batch."""
     tf32: bool = False
     """With `model.dtype: fp32` on an Ampere or later GPU, multiply matrices faster with a 10-bit mantissa."""
     seed: int = Field(0, ge=0, lt=2**32)

@@ -1,7 +1,6 @@
 """Merges an adapter into its base, one tensor at a time, as a plain transformers checkpoint."""
 
-from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -10,16 +9,21 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
+from safetune.cluster.device import CPU
 from safetune.cluster.ranks import ALONE
 from safetune.disk import is_empty, new_folder
 from safetune.errors import UserError
-from safetune.model.adapters import pissa, token_rows
+from safetune.model.adapters import experts, pissa, token_rows
 from safetune.model.adapters.config import adapted_layers, adapter_config, add_adapters
 from safetune.model.adapters.tensors import place_saved, saved_tensors
 from safetune.model.base import find_sources
+from safetune.model.experts.stacks import expert_modules, stack_names
+from safetune.model.quantize import modules_to_quantize
 from safetune.model.weights.dense import use_sharded_linears
-from safetune.model.weights.four_bit import layers_to_quantize, round_trip
-from safetune.model.weights.saving import TunedWeights
+from safetune.model.weights.four_bit import Packing, round_trip, rounded
+from safetune.model.weights.packed import packing_for
+from safetune.model.weights.saving import NewValue, TunedWeights
+from safetune.model.weights.scaled import FORMATS, stored_quantization
 from safetune.model.weights.stored import Stored, open_file, tied_names
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 from safetune.run import is_checkpoint
@@ -50,11 +54,14 @@ def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool) -> str:
         side_files.write_serving_files(base, job.modality, job.tokenizer, folder)
 
     into = f"the weights of {recipe.model.path}"
-    if dequantized or getattr(base.config, "quantization_config", None):
-        return f"Merged into {into} as rounded to {quantize}, which is what training saw. The result is in {target}."
+    released = FORMATS.get(stored_quantization(base.config).get("quant_method", ""))
+    widened = f" What the base has in {released} is written in {job.recipe.model.dtype}." if released else ""
+    if dequantized or (stored_quantization(base.config) and not released):
+        seen = f"as rounded to {quantize}, which is what training saw"
+        return f"Merged into {into} {seen}.{widened} The result is in {target}."
     cure = "" if recipe.adapter.init == "pissa" else "; --dequantized merges into those"
     other = f" Training saw them in {quantize}{cure}." if quantize != "none" else ""
-    return f"Merged into {into}, unquantized.{other} The result is in {target}."
+    return f"Merged into {into}, unquantized.{widened}{other} The result is in {target}."
 
 
 class _MergedTensors:
@@ -66,8 +73,9 @@ class _MergedTensors:
         model = base.skeleton()
         self.stored = find_sources(base, model, recipe.train.seed, lambda note: None)
         self.modules, ties = dict(model.named_modules()), [names for _, names in tied_names(model)]
+        stacks = [f"{path}.{name}" for path, module in expert_modules(model).items() for name in stack_names(module)]
         use_sharded_linears(model)
-        quantized = layers_to_quantize(model) if dequantized else {}
+        quantized = modules_to_quantize(model, recipe.model) if dequantized else {}
 
         adapted, _ = add_adapters(model, adapter_config(recipe.adapter, base, model))
         self.saved = _saved_values(recipe, source, adapted)
@@ -82,18 +90,39 @@ class _MergedTensors:
         rows = base.text_config.vocab_size if base.new_tokens else None
         grown = [name for name, stored in self.stored.items() if stored.shape[:1] == (rows,)]
         names = [name for name in self.stored if self._changes(name) or name in grown or not base.is_one_checkpoint]
-        self.changed: dict[str, Callable[[], torch.Tensor]] = {name: partial(self._read, name) for name in names}
+        self._in_four_bits = lru_cache(maxsize=1)(lambda name, packing: rounded(self.stored[name], packing, CPU))
+        self.changed: dict[str, NewValue] = {
+            name: self._stack(name) if name in stacks else partial(self._read, name) for name in names
+        }
         self.parts_a_tie = any(self._changes(name) != self._changes(tie[0]) for tie in ties for name in tie[1:])
 
     def _changes(self, name: str) -> list[object]:
         """What makes this tensor differ. The ends of a tie stay tied if these are the same objects."""
         path, _, attribute = name.rpartition(".")
         module = self.modules[path]
-        found = [self.saved.get(getattr(module, attribute)), attribute == "weight" and path in self.rounded]
+        found = [self.saved.get(getattr(module, attribute)), self._rounding(name)]
         for layer in self._layers_on(module, attribute):
             is_rows = isinstance(layer, TrainableTokensLayer)
             found.append(self.saved[token_rows.trained_rows(layer)] if is_rows else layer)
         return list(filter(None, found))
+
+    def _rounding(self, name: str) -> Packing | None:
+        """With --dequantized, the 4 bits that training held this tensor in."""
+        path, _, attribute = name.rpartition(".")
+        tensor = getattr(self.modules[path], attribute)
+        if path not in self.rounded or not (attribute == "weight" or tensor.dim() == 3):
+            return None
+        packing = packing_for(tuple(tensor.shape), tensor.dtype, self.stored[name], self.section)
+        return packing if isinstance(packing, Packing) else None
+
+    def _stack(self, name: str) -> Stored:
+        path, _, attribute = name.rpartition(".")
+        stack = self.saved.get(getattr(self.modules[path], attribute), self.stored[name])
+        if packing := self._rounding(name):
+            stack = Stored(stack.shape, lambda start, stop: self._in_four_bits(name, packing).read(start, stop))
+        for layer in self._layers_on(self.modules[path], attribute):
+            stack = experts.merged(layer, stack, self.saved)
+        return stack
 
     def _layers_on(self, module: nn.Module, attribute: str) -> list[nn.Module]:
         def changes_it(layer: BaseTunerLayer) -> bool:
@@ -107,7 +136,7 @@ class _MergedTensors:
         module = self.modules[path]
         name = f"{path}.{attribute}".removeprefix(".")
         tensor = self.saved.get(getattr(module, attribute), self.stored[name]).whole()
-        if attribute != "weight" or path not in self.rounded:
+        if not self._rounding(name):
             return tensor
         weight, transposed = tensor.to(module.weight.dtype), module.transposed
         matrix = round_trip(weight.T if transposed else weight, self.section.quantize, self.section.double_quant)

@@ -12,6 +12,7 @@ import torch
 from safetune.compat.torch import DispatchMode, Operator, pytree
 
 MOST_REAL = 2**15  # elements. Smaller tensors hold real values, which the code around the model needs.
+MOST_REAL_INDICES = 2**24  # more are a square mask, or the bytes of a packed weight
 PRODUCTS = "mm addmm bmm baddbmm convolution convolution_backward _linalg_svd linalg_qr _grouped_mm".split()  # noqa: SIM905
 PRODUCTS += [f"_scaled_dot_product_flash_attention_for_cpu{part}" for part in ("", "_backward")]
 _LIBC = ctypes.CDLL(None)
@@ -146,7 +147,8 @@ def _write(op: Operator, args: tuple, kwargs: dict) -> object:
 def _is_large(tensor: torch.Tensor, elements: int) -> bool:
     """The logits of a few tokens stay real, so that the loss finds out what the model does with them."""
     few_tokens = tensor.dim() > 1 and tensor.numel() <= 3 * tensor.shape[-1]
-    return elements > MOST_REAL and not few_tokens and (tensor.is_floating_point() or tensor.dtype == torch.uint8)
+    most = MOST_REAL if tensor.is_floating_point() or tensor.dtype == torch.uint8 else MOST_REAL_INDICES
+    return elements > most and not few_tokens
 
 
 def _signature(value: object) -> Hashable:

@@ -31,7 +31,8 @@ from safetune.zero.settings import adapters_stay_whole
 Figures = dict[str, float]  # bytes and counts by name. Each grows in a straight line with the number of blocks
 PASSES = "forward", "backward"
 PHASES = "load", *PASSES, "optimizer", "save", "generate"
-COUNTED_FROM_AN_END = "first_k_dense_replace", "num_kv_shared_layers"  # blocks of another kind, in no pattern
+IN_NO_PATTERN = "first_k_dense_replace", "num_kv_shared_layers", "mlp_only_layers"  # blocks of another kind
+EXPERTS_EVERY = "decoder_sparse_step", "moe_layer_interval", "expert_layer_period"  # so many blocks
 
 
 @dataclass(frozen=True)
@@ -101,21 +102,21 @@ class Estimator:
 
     def _scaled(self, recipe: Recipe) -> tuple[Recipe, list[int] | None, Figures]:
         """The recipe and the depths that were rehearsed, and the figures for the whole model."""
-        stacks, period = _stacks(self.job.base.config)
+        stacks, periods = _stacks(self.job.base.config)
         depths = [stack.num_hidden_layers for stack in stacks]
         plain = min(recipe.memory.plain_blocks, sum(depths))
         # Nothing scales where a weight stays for reuse over many blocks, or adapters may sit on chosen blocks.
         chosen = recipe.adapter.init_from or recipe.adapter.names_blocks
         uneven = chosen or recipe.zero.reuse_distance or (plain and len(stacks) > 1)
-        if max(depths, default=0) <= 3 * period or uneven:
+        if all(depth <= 3 * period for depth, period in zip(depths, periods, strict=True)) or uneven:
             return recipe, None, self._measure(recipe, None)
-        small = [min(depth, max(2, period)) for depth in depths]
+        small = [min(depth, max(2, period)) for depth, period in zip(depths, periods, strict=True)]
         # Whether the adapters stay whole goes by their size in the whole model.
         for resident in True, False:
             whole = resident and recipe.zero.resident_adapters is not False
             shallow = recipe.changed({"zero.resident_adapters": whole, "memory.plain_blocks": 0})
             figures = base = self._measure(shallow, small)
-            for index, depth in enumerate(depths):
+            for index, (depth, period) in enumerate(zip(depths, periods, strict=True)):
                 deeper = [*small[:index], small[index] + period, *small[index + 1 :]]
                 figures = _moved(figures, base, self._measure(shallow, deeper), (depth - small[index]) / period)
             if adapters_stay_whole(recipe, figures["adapters"]):
@@ -180,6 +181,8 @@ def _of_a_step(job: Job, ranks: int, length: int, worst: Counter, last: Counter,
     sent = "bytes", "across nodes", "collectives", "shards"  # below stage 2, only the last micro-batch reduces
     figures: Figures = {key: (len(steps) - 1) * worst[key] + last[key] + update[key] for key in sent}
     figures |= {"flops": share * worst["flops"], "operations": len(steps) * worst["operations"] + update["operations"]}
+    if recipe.train.router_aux_loss_coef and steps[1:]:  # one more forward pass, to count the routes
+        figures = {key: value * (1.5 if key in sent else 4 / 3) for key, value in figures.items()}
     inputs = 2 * tokens * checkpointed_values(job.base.text_config) * DTYPES[recipe.model.dtype].itemsize
     figures["copied"] = figures["shards"] if recipe.zero.offload_params else 0
     figures["copied"] += inputs if recipe.memory.offload_activations else 0
@@ -216,16 +219,20 @@ def _moved(figures: Figures, start: Figures, end: Figures, times: float) -> Figu
     return {key: value + times * (end[key] - start[key]) for key, value in figures.items()}
 
 
-def _stacks(config: PreTrainedConfig) -> tuple[list[PreTrainedConfig], int]:
+def _stacks(config: PreTrainedConfig) -> tuple[list[PreTrainedConfig], list[int]]:
     """The configs that each have a number of blocks, and after how many blocks their kinds repeat."""
     parts: list[PreTrainedConfig] = [getattr(config, name, None) for name in config.sub_configs] or [config]
     stacks = [part for part in parts if isinstance(getattr(part, "num_hidden_layers", None), int)] or [config]
     stacks = [stack for stack in stacks if isinstance(getattr(stack, "num_hidden_layers", None), int)]
-    period = 1
-    for stack in stacks:
-        depth = stack.num_hidden_layers
-        if any(getattr(stack, key, 0) for key in COUNTED_FROM_AN_END):
-            return [], 1
-        for kinds in [v for v in vars(stack).values() if isinstance(v, list) and len(v) == depth]:
-            period = math.lcm(period, next(n for n in range(1, depth + 1) if kinds[n:] == kinds[: depth - n]))
-    return stacks, period
+    if any(getattr(stack, key, 0) for stack in stacks for key in IN_NO_PATTERN):
+        return [], []
+    return stacks, list(map(_period, stacks))
+
+
+def _period(stack: PreTrainedConfig) -> int:
+    depth, values = stack.num_hidden_layers, vars(stack)
+    lists = [kinds for kinds in values.values() if isinstance(kinds, list) and len(kinds) == depth]
+    listed = (next(n for n in range(1, depth + 1) if kinds[n:] == kinds[: depth - n]) for kinds in lists)
+    return math.lcm(
+        *listed, *(values[key] for key in EXPERTS_EVERY if type(values.get(key)) is int and values[key] > 0)
+    )

@@ -18,13 +18,15 @@ from safetune.cluster.ranks import Ranks
 from safetune.compat.deepspeed import replace_all_gather, start_deepspeed
 from safetune.compat.torch import join_fake_group
 from safetune.memory.meter import Meter, memory_record
-from safetune.model import head
+from safetune.model import head, piecewise_loss
 from safetune.model.activations import tiling
+from safetune.model.experts import forward as experts
+from safetune.model.experts import routes
 from safetune.model.weights import four_bit
 from safetune.recipe.schema import Json, Recipe
 from safetune.sizing.blank import blank_run, shape_only_job
 from safetune.sizing.dry_run import MOST_REAL, DryRun, untouched_zeros
-from safetune.zero import units
+from safetune.zero import pieces, units
 
 COUNTED = "bytes", "collectives", "operations"
 
@@ -65,32 +67,44 @@ def fake_cluster(target: Target, mode: DryRun) -> Iterator[FakeCluster]:
         gather([output_tensor], [input_tensor], group)
         return SimpleNamespace(wait=lambda: None)
 
+    def fetch(flat: torch.Tensor, start: int, shard: torch.Tensor, group: dist.ProcessGroup) -> list:
+        gather([flat], [shard[: len(flat) // group.size()]], group)
+        traffic["collectives"] += (start + len(flat) - 1) // len(shard) - start // len(shard)  # one for each owner
+        return []
+
     replace_all_gather(all_gather)
     mode.collective = count
     with ExitStack() as stack:
         stack.enter_context(patch.object(units, "gather", gather))
+        stack.enter_context(patch.object(pieces, "fetch", fetch))
         if target.gpu:  # leave out what only a CPU allocates: quadratic attention with dropout, and wide masks
             attention = F.scaled_dot_product_attention
             stack.enter_context(patch.object(F, "scaled_dot_product_attention", _without_dropout(attention)))
             stack.enter_context(patch.object(F, "dropout", _gpu_dropout))
             stack.enter_context(patch.object(F, "rms_norm", _gpu_norm))
+        stack.enter_context(patch.object(routes, "expert_ends", routes.worst_ends))
+        # Any routes take these flops and this output. torch's own function has no meta kernel for fp32.
+        stack.enter_context(patch.object(experts, "grouped_mm", _GroupedProduct.apply))
         if not target.ampere:  # no kernel there takes grouped heads
             stack.enter_context(patch("safetune.model.attention.fuses_grouped_heads", lambda query: False))
         if mode.gauge:  # a plan
-            for module, name in (tiling, "each_of"), (head, "chunks"), (four_bit, "piece_starts"):
+            loops = (tiling, "each_of"), (head, "chunks"), (piecewise_loss, "chunks"), (four_bit, "piece_starts")
+            for module, name in loops:
                 stack.enter_context(patch.object(module, name, _first_few(getattr(module, name), mode)))
+            # These differ in how many experts they meet, so a few are all run.
+            stack.enter_context(patch.object(routes, "tile_spans", _first_few(routes.tile_spans, mode, 8)))
         stack.enter_context(mode)
         yield FakeCluster(Ranks(0, target.ranks, CPU), traffic)
 
 
-def _first_few(loop: Callable, mode: DryRun) -> Callable:
+def _first_few(loop: Callable, mode: DryRun, run: int = 3) -> Callable:
     """Each round of these loops holds what the one before did, so the first few show the peak of any number."""
 
     def rounds(*arguments: object) -> Iterator:
         every, repeats = list(loop(*arguments)), mode.repeats
-        yield from every[:2]
-        mode.repeats *= max(len(every) - 2, 1)
-        yield from every[2:3]
+        yield from every[: run - 1]
+        mode.repeats *= max(len(every) - run + 1, 1)
+        yield from every[run - 1 : run]
         mode.repeats = repeats
 
     return rounds
@@ -117,6 +131,18 @@ class _GpuNorm(torch.autograd.Function):
     def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         weight = ctx.saved_tensors[1]
         return grad * weight, torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+
+
+class _GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionCtx, rows: torch.Tensor, matrices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(rows, matrices)
+        return rows @ matrices[0]
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        matrices = ctx.saved_tensors[1]
+        return grad @ matrices[0].T, torch.zeros_like(matrices), None
 
 
 def _gpu_norm(x: torch.Tensor, shape: object, weight: torch.Tensor | None = None, eps: object = None) -> torch.Tensor:

@@ -5,10 +5,13 @@ import math
 import numpy as np
 import torch
 import torch.distributed as dist
+from peft.tuners.lora import ParamWrapper
 
 from safetune.data.corpus import Corpus
 from safetune.data.sample import Example
 from safetune.errors import UserError
+from safetune.model.adapters.experts import by_expert
+from safetune.model.adapters.lora import factors
 from safetune.recipe.schema import FederatedSection
 from safetune.training.epochs import Epochs
 from safetune.training.schedule import learning_rates
@@ -53,6 +56,8 @@ class Rounds(Epochs):
         mine = {name: shape for name, shape in self.state.shapes.items() if self.owner[name] == tuner.ranks.rank}
         self.kept = {name: torch.zeros(self.per_round + 1, *shape) for name, shape in mine.items()}
         tuner.meter.host_sources.append(self.kept.values)
+        wrappers = (layer for layer in tuner.model.modules() if isinstance(layer, ParamWrapper))
+        self.experts = {factors(layer)[0]: layer.num_experts for layer in wrappers}
 
     def clients_of(self, round_: int) -> list[int]:
         filled = [client for client, rows in enumerate(self.shares) if len(rows)]
@@ -116,13 +121,16 @@ class Rounds(Epochs):
         error = size = 0.0
         for name in [name for name in self.kept if name.endswith(("lora_A.weight", "lora_embedding_A"))]:
             other = "_B".join(name.rsplit("_A", 1))
-            a, b = self.kept[name], self.kept[other]
-            # The mean of the clients' products B·A, as one product of stacked factors.
-            left, right = torch.cat(list(b[1:] * weights[:, None, None]), dim=1), a[1:].flatten(0, 1)
-            if self.settings.aggregate == "svd":
-                b[0], a[0] = best_of_rank(left, right, a.shape[1])
-            error += _squared_distance(left, right, b[0], a[0])
-            size += _squared_distance(left, right, start[other], start[name])
+            count = self.experts.get(self.state.parameters[name], 1)
+            every_a, every_b = by_expert(self.kept[name], self.kept[other], count)
+            before = by_expert(start[name], start[other], count)
+            for a, b, first_a, first_b in zip(every_a.unbind(1), every_b.unbind(1), *before, strict=True):
+                # The mean of the clients' products B·A, as one product of stacked factors.
+                left, right = torch.cat(list(b[1:] * weights[:, None, None]), dim=1), a[1:].flatten(0, 1)
+                if self.settings.aggregate == "svd":
+                    b[0], a[0] = best_of_rank(left, right, a.shape[1])
+                error += _squared_distance(left, right, b[0], a[0])
+                size += _squared_distance(left, right, first_b, first_a)
         return [error, size]
 
 

@@ -21,9 +21,10 @@ from safetune.modalities.text import Modality
 from safetune.model.adapters.config import adopt_adapter
 from safetune.model.base import Base, encoder_section, find_sources, open_base
 from safetune.model.hub import model_folder, revision_of
+from safetune.model.quantize import adopt_quantization
 from safetune.model.skeleton import position_limit
 from safetune.model.vocabulary import refuse_untrained_tokens
-from safetune.model.weights.four_bit import adopt_quantization
+from safetune.model.weights.scaled import as_released
 from safetune.model.weights.stored import Stored, zeros
 from safetune.objectives.objective import Objective
 from safetune.objectives.sft import Sft
@@ -127,7 +128,8 @@ def find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str,
     """The checkpoint's, or for a shape alone zeros: memory depends on no value."""
     recipe, base, adapter = job.recipe, job.base, job.recipe.adapter
     if base.shape_only:
-        return {name: zeros(tuple(like.shape), like.dtype) for name, like in skeleton.state_dict().items()}
+        dense = {name: zeros(tuple(like.shape), like.dtype) for name, like in skeleton.state_dict().items()}
+        return {name: as_released(skeleton, name, like) for name, like in dense.items()}
     if recipe.data.packing and "position_ids" not in inspect.signature(skeleton.forward).parameters:
         raise UserError(f"data.packing: {type(skeleton).__name__} cannot keep packed rows apart.")
     if base.folder and (base.folder / "generation_config.json").exists():

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from safetune.cluster.ranks import Ranks
+from safetune.cluster.topology import tell
 from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
 from safetune.data.sample import Example
@@ -25,6 +26,8 @@ class Prepared(Tuner):
         super().__init__(replace(job, templated=data.templated), ranks, meter)
         self.data, self.guard = data, LeakGuard(self.model, self.meter, ranks.rank)
         self.schedule = learning_rates(self.recipe, total_steps(self.recipe, len(data.train)))
+        for note in () if job.base.shape_only else self.sharded.notes:
+            tell(note)
 
     def batches(self) -> Iterator[list[Example]]:
         """The global batches that `safetune train` would take."""

@@ -70,10 +70,11 @@ def _write_config(base: Base, model: PreTrainedModel, folder: Path, untied: bool
     else:
         then = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.section.trust_remote_code).to_dict()
         values = _with_changes(read_json(base.folder / "config.json"), then, now)
-    values.pop("quantization_config", None)
     values["architectures"] = [type(model).__name__]
     inner = [values[key] for key in base.config.sub_configs if isinstance(values.get(key), dict)]
     text = [values[key] for key in ("text_config", "decoder") if isinstance(values.get(key), dict)]
+    for part in values, *inner:
+        part.pop("quantization_config", None)
     for part in [values, *text] if untied else ():
         part["tie_word_embeddings"] = False
     for part in [values, *inner] if dtype else ():

@@ -76,6 +76,7 @@ def _small_recipe(recipe: Recipe) -> Recipe:
     adapter = recipe.adapter.model_dump(include={"method", "targets", "exclude", "modules_to_save"})
     adapter |= {"virtual_tokens": 1} if recipe.adapter.positions_taken else {}
     adapter |= {"r": 2, "alpha": 1} if recipe.adapter.method in ("lora", "dora") else {}
+    adapter |= {"expert_r": 1} if recipe.adapter.expert_r else {}
     model = recipe.model.model_dump(include={"path", "encoder", "pretrained", "trust_remote_code"}) | {"dtype": "fp32"}
     if recipe.model.attn_implementation != "auto":  # other kernels than these need a GPU
         model["attn_implementation"] = "sdpa" if recipe.model.attn_implementation == "sdpa" else "eager"

@@ -3,7 +3,7 @@
 import gc
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,7 +14,7 @@ from PIL import Image
 from safetune.cluster.device import DTYPES
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
-from safetune.compat.deepspeed import forget_trace, free_storage, release_trained
+from safetune.compat.deepspeed import forget_trace, free_storage, loss_scaler, release_trained
 from safetune.data.corpus import Corpus
 from safetune.data.sample import Sample, SampleLike, as_sample
 from safetune.data.stops import stop_tokens
@@ -57,6 +57,7 @@ class Tuner:
         self.model, self.engine = self.sharded.model, self.sharded.engine
         dtype, joined = DTYPES[job.recipe.model.dtype], self.batching.joined
         self.policy = Policy(self.model, job.modality, ranks.device, dtype, joined, self.sharded.cross_entropy)
+        self.policy.expert_load = self.sharded.expert_load
         self.schedule: Callable[[int], float] = lambda updates: job.recipe.train.lr
         self.steps = self.updates = 0
         if LOSS not in job.base.dropped_savers:
@@ -78,10 +79,11 @@ class Tuner:
         """One optimizer step on a global batch, which is split among the ranks here. docs/recipes.md has the forms."""
         samples, objective = self.as_samples(rows), self._objective(token_loss, objective)
         weight, sums = sum(map(objective.weight, samples)) or 1, dict[str, torch.Tensor]()
-        # Seeded by the step, so that a resumed run draws the same dropout with no state to save.
-        torch.manual_seed(zlib.crc32(f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}".encode()))
         self.meter.begin_step()
-        micro_batches = self._my_micro_batches(samples)
+        micro_batches, load = self._my_micro_batches(samples), self.sharded.expert_load
+        if load and load.begin_step(len(micro_batches)):
+            self._count_routes(objective, micro_batches)
+        self._seed_dropout()
         for number, (indices, micro_batch) in enumerate(micro_batches, 1):
             if number > 1 and stopping():
                 raise Interrupted
@@ -98,6 +100,9 @@ class Tuner:
         self.updates += grad_norm is not None
         dist.all_reduce(totals := torch.stack([value.float() for value in sums.values()]))
         means = {name: total / weight for name, total in zip(sums, totals.tolist(), strict=True)}
+        if load:
+            means |= load.metrics()
+            means["loss"] += load.coefficient * means.get("aux_loss", 0)
         self.meter.enter("rest")
         tokens = sum(sample.supervised_tokens for sample in samples), sum(sample.total_tokens for sample in samples)
         return StepResult(means.pop("loss"), grad_norm, lr, *tokens, means)
@@ -195,21 +200,40 @@ class Tuner:
         mine = (step[self.ranks.rank] for step in self.batching.split(sizes, self.ranks.size))
         return [(indices, [samples[index] for index in indices] or [samples[0].filler()]) for indices in mine]
 
+    def _seed_dropout(self) -> None:
+        """By the step, so that a resumed run draws the same with no state to save."""
+        torch.manual_seed(zlib.crc32(f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}".encode()))
+
+    @torch.no_grad()
+    def _count_routes(self, objective: Objective, micro_batches: list[tuple[list[int], list[Sample]]]) -> None:
+        """The balancing loss's gradient in the first micro-batch depends on the routes of the last."""
+        self.meter.enter("forward")
+        self._seed_dropout()
+        self._start_afresh()
+        for number, (indices, micro_batch) in enumerate(micro_batches, 1):
+            self._forward(objective, micro_batch, bool(indices), number == len(micro_batches))
+        self._start_afresh()
+
     def _accumulate(
         self, objective: Objective, samples: list[Sample], scale: float, last: bool
     ) -> dict[str, torch.Tensor]:
         self.meter.enter("forward")
         self.engine.set_gradient_accumulation_boundary(last)
-        sums = self._forward(objective, samples)
+        sums = self._forward(objective, samples, bool(scale), last)
         self.meter.enter("backward")
+        if load := self.sharded.expert_load:
+            load.scale = bool(scale) * self.ranks.size * loss_scaler(self.engine).get("cur_scale", 1.0)
         # The second term makes the gradient of an infinite loss NaN, which makes all ranks skip the step.
         backward(self.engine, sums["loss"] * (scale + 0 * sums["loss"].detach()))
         self.sharded.blocks.release()
         return sums
 
-    def _forward(self, objective: Objective, samples: list[Sample]) -> dict[str, torch.Tensor]:
-        self.policy.passes = 0
-        sums = self.engine(partial(objective.loss, self.policy, samples))
+    def _forward(
+        self, objective: Objective, samples: list[Sample], counted: bool = False, last: bool = False
+    ) -> dict[str, torch.Tensor]:
+        self.policy.passes, load = 0, self.sharded.expert_load
+        with load.micro_batch(counted, last) if load else nullcontext():
+            sums = self.engine(partial(objective.loss, self.policy, samples))
         if self.policy.passes != 1:  # ZeRO would reduce a gradient twice, or ranks would wait for each other
             raise UserError("An objective runs the model once for a micro-batch. Give it all the sequences together.")
         return sums

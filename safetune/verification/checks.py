@@ -31,6 +31,7 @@ def run(
     checks: dict[str, Callable[[], Result]] = {
         "start": partial(_start, ranks),
         "plan": partial(memory.check_plan, recipe, ranks, used_before),
+        "fp8 and mxfp4": partial(parity.check_scaled_formats, ranks),
         "flat memory": partial(runs.check_flat_memory, recipe, ranks, watchdog),
         "resume": partial(runs.check_resume, recipe, ranks, watchdog),
         "rates": partial(rates.check_rates, recipe, ranks),

@@ -8,11 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from safetune.cluster.ranks import Ranks, target_of
+from safetune.model.weights.scaled import ScaledPacking
 from safetune.recipe.schema import Recipe
 from safetune.training.job import resolve
 from safetune.training.proof import Verdict
 from safetune.training.tuner import Tuner
-from safetune.verification.fixtures import LOW_LOSS_SCALE, TokenRow, first_adapter, small_rows
+from safetune.verification.fixtures import LOW_LOSS_SCALE, TokenRow, first_adapter, on_the_mixture, small_rows
 from safetune.verification.results import VARIANTS, Result, judged
 
 # The largest relative errors in the loss, and in the gradient and its norm.
@@ -32,6 +33,7 @@ def check_parity(name: str, small: Recipe, ranks: Ranks) -> Result:
     variant, _, dtype = name.rpartition(" ")
     if dtype == "16-bit":
         dtype = "bf16" if target_of(ranks).ampere else "fp16"
+    small = on_the_mixture(small) if variant.startswith("experts") else small
     start = {"model.dtype": dtype, "adapter.init_from": str(first_adapter(small)), "zero.config": LOW_LOSS_SCALE}
     recipe, rows, size = small.changed(start | VARIANTS[variant]), small_rows(), small.train.global_batch
     batches = [rows[at : at + size] for at in range(0, len(rows), size)]
@@ -50,6 +52,25 @@ def check_parity(name: str, small: Recipe, ranks: Ranks) -> Result:
     summary = f"{dtype}, off plain PEFT by: {shown}" + (f" (limit {limits[wrong[0]]:g})" if wrong else "")
     finite = {key: error if error == error else None for key, error in errors.items()}
     return judged(name, not wrong, summary, dtype=dtype, errors=finite, limits=limits)
+
+
+def check_scaled_formats(ranks: Ranks) -> Result:
+    """This device dequantizes every byte as a CPU does in fp32."""
+    dtype = torch.bfloat16 if target_of(ranks).ampere else torch.float16
+    every = torch.arange(256, dtype=torch.uint8)
+    cases = {
+        ScaledPacking("fp8", (2, 127), (1, 1)): [torch.tensor([0.25]).view(torch.uint8), every[every % 128 < 127]],
+        ScaledPacking("mxfp4", (1, 2, 8, 16), (1, 2, 8)): [every[120:136], every],
+    }
+    wrong = [
+        packing.kind
+        for packing, parts in cases.items()
+        if not torch.equal(
+            replace(packing, dtype=dtype).dequantize(torch.cat(parts).to(ranks.device)).float().cpu(),
+            packing.dequantize(torch.cat(parts)),
+        )
+    ]
+    return judged("fp8 and mxfp4", not wrong, f"{wrong[0]} gives other values" if wrong else "every value is exact")
 
 
 def _flat(tensors: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -75,14 +96,14 @@ def _sharded(recipe: Recipe, ranks: Ranks, batches: list[list[TokenRow]]) -> Lea
 
 def _plain(recipe: Recipe, device: torch.device, batches: list[list[TokenRow]]) -> Learnt:
     """Each row alone, through transformers' own forward pass and loss."""
-    base = AutoModelForCausalLM.from_pretrained(recipe.model.path, dtype=torch.float32, attn_implementation="eager")
-    base.to(device)
+    spelt_out = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    base = AutoModelForCausalLM.from_pretrained(recipe.model.path, dtype=torch.float32, **spelt_out).to(device)
     if recipe.model.quantize != "none":
         import bitsandbytes.functional as bnb
 
-        for layer in [module for module in base.model.modules() if isinstance(module, torch.nn.Linear)]:
-            packed = bnb.quantize_4bit(layer.weight.data.view(1, -1), quant_type="nf4", compress_statistics=True)
-            layer.weight.data = bnb.dequantize_4bit(*packed).reshape(layer.weight.shape)
+        for weight in [weight for name, weight in base.named_parameters() if "_proj" in name]:
+            packed = bnb.quantize_4bit(weight.data.view(1, -1), quant_type="nf4", compress_statistics=True)
+            weight.data = bnb.dequantize_4bit(*packed).reshape(weight.shape)
     model = peft.PeftModel.from_pretrained(base, str(recipe.adapter.init_from), is_trainable=True)
     trained = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.AdamW(trained.values(), lr=recipe.train.lr, eps=recipe.train.eps, weight_decay=0.0)

@@ -16,11 +16,14 @@ VARIANTS: dict[str, Changes] = {
     "many rows a gather": _BY_TOKENS | {"memory.offload_activations": True},
     "offload weights": {"zero.offload_params": True},
     "offload optimizer": {"zero.offload_optimizer": True},
+    # On a mixture, whose embedding and head travel in pieces.
+    "experts": {},
+    "experts in nf4": {"model.quantize": "nf4"},
 }
 
 PARITY = [*(f"{variant} {precision}" for precision in ("fp32", "16-bit") for variant in VARIANTS), "lora fp16"]
 # The plan comes first, while the process holds nothing that an earlier check left in a library's cache.
-CHECKS = ["start", "plan", *PARITY, "flat memory", "resume", "rates", "speed"]
+CHECKS = ["start", "plan", *PARITY, "fp8 and mxfp4", "flat memory", "resume", "rates", "speed"]
 
 
 @dataclass(frozen=True)

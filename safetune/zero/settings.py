@@ -50,6 +50,7 @@ def deepspeed_config(
         "allgather_bucket_size": SUB_GROUP,
         "sub_group_size": SUB_GROUP,
         "memory_efficient_linear": False,  # it patches F.linear, and saves the input of frozen layers
+        "leaf_module": {"classes": []},  # its default, some mixtures' MLPs, get hooks that fail inside a tile
         "stage3_max_live_parameters": window if prefetches else 0,
         "stage3_prefetch_bucket_size": ahead if prefetches else 0,
         "stage3_max_reuse_distance": recipe.zero.reuse_distance,

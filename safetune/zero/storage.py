@@ -1,4 +1,4 @@
-"""Gives a skeleton's parameters their storage, one at a time, so that no rank ever holds the model."""
+"""Gives a skeleton's parameters their storage, one at a time, so that no rank ever holds a whole one."""
 
 import copy
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from safetune.cluster.topology import topology
-from safetune.compat.deepspeed import make_resident, start_deepspeed
+from safetune.compat.deepspeed import enlarge, make_resident, start_deepspeed
 from safetune.errors import UserError
 from safetune.recipe.schema import Json
 
@@ -31,11 +31,12 @@ def give_storage(
     # A parameter is gathered in the manner of the zero.Init that sharded it: small ones travel together.
     first_of_kind: dict[tuple, nn.Parameter] = {}
     for parameter in parameters:
-        if is_placeholder(parameter):
-            parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+        shape, empty, sharded = parameter.shape, is_placeholder(parameter), config["zero_optimization"]["stage"] == 3
+        if empty:
+            parameter.data = torch.empty(1 if sharded else shape, dtype=parameter.dtype, device=device)
         else:
             parameter.data = parameter.data.to(device)
-        if config["zero_optimization"]["stage"] == 3:
+        if sharded:
             stays, group = parameter in resident, None if parameter.requires_grad else frozen_group
             if (stays, group) in first_of_kind:
                 first_of_kind[stays, group].convert_to_zero_parameters([parameter])
@@ -43,6 +44,8 @@ def give_storage(
                 holder, own = nn.ParameterList([parameter]), together if stays else config
                 deepspeed.zero.Init(module=holder, data_parallel_group=group, config_dict_or_path=own)
                 first_of_kind[stays, group] = parameter
+            if empty:
+                enlarge(parameter, shape)
             if stays:
                 make_resident(parameter)
         yield parameter

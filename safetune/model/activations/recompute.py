@@ -21,7 +21,7 @@ _PASS_THROUGH = (  # noqa: SIM905
 ).split()
 
 
-def is_skipped(layer: nn.Module) -> bool:
+def is_skipped(layer: object) -> bool:
     return vars(layer).get("skipped", False)
 
 

@@ -12,6 +12,7 @@ from torch.autograd.function import FunctionCtx
 
 from safetune.cluster.device import seeded
 from safetune.model.activations.recompute import Recompute, is_skipped
+from safetune.model.experts.stacks import has_interface
 from safetune.model.weights.dense import WeightFormat, unpacked_once, weight_formats
 from safetune.recipe.schema import MemorySection
 
@@ -48,7 +49,7 @@ def _is_position_wise(module: nn.Module) -> bool:
         return False
     if type(module).__name__.endswith("RMSNorm"):  # written in Python, they keep an fp32 copy of their input
         return True
-    mixes = any(isinstance(layer, nn.Conv1d | nn.ModuleList) for layer in module.modules())
+    mixes = any(isinstance(layer, nn.Conv1d | nn.ModuleList) or has_interface(layer) for layer in module.modules())
     return type(module).__name__.endswith("MLP") and not mixes and all(p.dim() <= 2 for p in module.parameters())
 
 
@@ -119,11 +120,16 @@ class _Tiled(torch.autograd.Function):
                     output = tiling.recompute(partial(forward, tile))
                 of_x, *parts = torch.autograd.grad(output, [tile, *tiling.trained], grad[index], materialize_grads=True)
                 grad_x = _placed(of_x, index, grad_x, x, len(tiles))
-                for total, part in zip(sums, parts, strict=False):
-                    total += part
-                sums = sums or [part.to(torch.float32, copy=True) if tiles[1:] else part for part in parts]
+                sums = add_gradients(sums, parts, len(tiles) > 1)
                 del of_x, parts
         return None, None, grad_x, *(total.to(p.dtype) for total, p in zip(sums, tiling.trained, strict=True))
+
+
+def add_gradients(sums: list[torch.Tensor], parts: list[torch.Tensor], several: bool) -> list[torch.Tensor]:
+    """In fp32, if there are several tiles. `sums` is empty at the first."""
+    for total, part in zip(sums, parts, strict=False):
+        total += part
+    return sums or [part.to(torch.float32, copy=True) if several else part for part in parts]
 
 
 def _placed(part: torch.Tensor, index: Index, whole: torch.Tensor | None, x: torch.Tensor, parts: int) -> torch.Tensor:

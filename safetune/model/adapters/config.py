@@ -15,8 +15,16 @@ from transformers.pytorch_utils import Conv1D
 from safetune.errors import UserError
 from safetune.modalities import modality_of
 from safetune.model.adapters import token_rows
-from safetune.model.adapters.targets import ADAPTABLE, check_names, choose_targets
+from safetune.model.adapters.targets import (
+    ADAPTABLE,
+    EXPERT_LAYERS,
+    check_names,
+    choose_targets,
+    expert_targets,
+    matches,
+)
 from safetune.model.base import Base, joining_modules
+from safetune.model.experts.stacks import expert_modules
 from safetune.recipe.schema import PROMPT_METHODS, AdapterSection, Recipe
 
 PEFT_CONFIGS = peft.LoraConfig, peft.IA3Config, peft.PromptTuningConfig, peft.PrefixTuningConfig
@@ -37,6 +45,9 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
         modules = dict(model.named_modules())
         for key, kinds in ("target_modules", ADAPTABLE), ("modules_to_save", nn.Module):
             if not isinstance(names := getattr(saved, key, None) or (), str):
+                # PEFT takes these for parameters. `place_saved` refuses a tensor that then has no place.
+                fused = (*EXPERT_LAYERS, "gate") if key == "target_modules" and expert_modules(model) else ()
+                names = [name for name in names if not matches(name, fused)]
                 check_names(names, modules, kinds, f"adapter.init_from: its {key}", model)
         _refuse_tied_adapters(saved, model, adapter.init_from)
         return saved
@@ -61,6 +72,7 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
         return peft.IA3Config(**shared, feedforward_modules=last)
     alpha = int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha
     lora = {"r": adapter.r, "lora_alpha": alpha, "lora_dropout": adapter.dropout, "use_rslora": adapter.rslora}
+    lora |= expert_targets(adapter, model)
     rows = token_rows.indices(model, new_tokens) if new_tokens else None
     return peft.LoraConfig(**shared, **lora, use_dora=adapter.method == "dora", trainable_token_indices=rows)
 

@@ -10,11 +10,13 @@ from transformers.pytorch_utils import Conv1D
 from safetune.compat.peft import peft_loses, peft_refuses
 from safetune.errors import UserError, did_you_mean
 from safetune.modalities import modality_of
+from safetune.model.experts.stacks import expert_modules, stack_names
 from safetune.model.towers import is_within, towers
 from safetune.model.weights.dense import is_plain_linear
-from safetune.recipe.schema import AdapterSection
+from safetune.recipe.schema import AdapterSection, Json
 
 ADAPTABLE = nn.Linear, Conv1D, nn.Embedding
+EXPERT_LAYERS = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"  # as checkpoints name them
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -39,11 +41,11 @@ def choose_targets(
         targets = list(adapter.targets)
     hit = [name for name in modules if matches(name, targets)]
     chosen = [name for name in hit if not is_within(name, [*excluded, *unreached])]
-    if not chosen:
+    if not chosen and not adapter.expert_r:
         cause = "adapter.targets are all in a vision or audio tower" if targets else "PEFT can load LoRA on no layer"
         cause = "adapter.exclude leaves no layer" if excluded else cause
         raise UserError(f"{cause}, so there is nothing that rows of text could train.")
-    if _experts_stay_frozen(adapter, modules, excluded):
+    if adapter.expert_r or _experts_stay_frozen(adapter, model, excluded):
         targets = _apart_from_experts(targets, chosen)
     patterns = [re.escape(tower) for tower in unreached if any(is_within(name, [tower]) for name in hit)]
     patterns += [rf"(.*\.)?{re.escape(name)}" for name in adapter.exclude]
@@ -79,21 +81,36 @@ def _short_names(wanted: list[str], modules: dict[str, nn.Module], excluded: lis
     return sorted({name if end in taken or end.isdigit() else end for name, end in ends.items()})
 
 
-def _stacks(modules: dict[str, nn.Module]) -> list[str]:
-    """The modules that hold routed experts, as one tensor for all of them."""
-    experts = {name: module for name, module in modules.items() if name.endswith("experts")}
-    return [name for name, module in experts.items() if any(p.dim() == 3 for p in module.parameters(recurse=False))]
+def expert_targets(adapter: AdapterSection, model: PreTrainedModel) -> Json:
+    """More of PEFT's LoRA config, for `expert_r`. Alpha follows the rank, so that the scaling is the other layers'."""
+    if not adapter.expert_r:
+        return {}
+    left_out = [*towers(model), *(name for name, _ in model.named_modules() if matches(name, adapter.exclude))]
+    every = [f"{path}.{name}" for path, module in expert_modules(model).items() for name in stack_names(module)]
+    wanted = [name for name in every if not is_within(name, left_out)]
+    if not wanted:
+        cause = "adapter.exclude leaves none" if every else f"{model.config.model_type} has none. Set it to null"
+        raise UserError(f"adapter.expert_r is for routed experts that are stacked in one tensor, and {cause}.")
+    short = sorted({".".join(name.split(".")[-2:]) for name in wanted})
+    only_those = [name for name, _ in model.named_parameters() if matches(name, short)] == wanted
+    ratio = adapter.expert_r / adapter.r
+    alpha = adapter.alpha * (ratio**0.5 if adapter.rslora else ratio)
+    return {
+        "target_parameters": short if only_those else wanted,
+        "rank_pattern": dict.fromkeys(map(re.escape, short), adapter.expert_r),
+        "alpha_pattern": dict.fromkeys(map(re.escape, short), int(alpha) if alpha.is_integer() else alpha),
+    }
 
 
-def _experts_stay_frozen(adapter: AdapterSection, modules: dict[str, nn.Module], excluded: list[str]) -> bool:
+def _experts_stay_frozen(adapter: AdapterSection, model: PreTrainedModel, excluded: list[str]) -> bool:
     """PEFT's adapters on a stack of experts are plain LoRA only, and take no notice of `exclude_modules`."""
     plain = adapter.method == "lora" and not adapter.dropout and adapter.init == "default"
-    return any(not plain or is_within(stack, excluded) for stack in _stacks(modules))
+    return any(not plain or is_within(stack, excluded) for stack in expert_modules(model))
 
 
 def _apart_from_experts(targets: list[str], chosen: list[str]) -> list[str]:
     """PEFT takes `down_proj` to mean the routed experts' as well, but not `mlp.down_proj`."""
-    shared = [name for name in targets if name in ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")]
+    shared = [name for name in targets if name in EXPERT_LAYERS]
     longer = {".".join(name.split(".")[-2:]) for name in chosen if matches(name, shared)}
     return sorted({*targets, *longer} - set(shared))
 
@@ -107,4 +124,6 @@ def check_names(
         if not any(matches(name, [wanted]) for name in fit):
             known = sorted({end for name in fit if not (end := name.rpartition(".")[2]).isdigit()})
             hint = modality_of(model.config).renamed_layers.get(wanted) or did_you_mean(wanted, known)
+            if wanted.rpartition(".")[2] in (*EXPERT_LAYERS, "gate_up_proj", "experts") and expert_modules(model):
+                hint = " Routed experts get their adapters from adapter.expert_r."
             raise UserError(f"{key}: no layer is called {wanted}.{hint} There are: {', '.join(known)}.")

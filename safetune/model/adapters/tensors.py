@@ -9,9 +9,10 @@ import torch
 from peft.utils import get_peft_model_state_dict
 from torch import nn
 
-from safetune.errors import UserError
+from safetune.compat.peft import as_peft_loads
+from safetune.errors import UserError, first_line
 from safetune.model.towers import on_whole_model
-from safetune.model.weights.stored import Stored, open_file
+from safetune.model.weights.stored import Stored, in_memory, open_file
 
 ADAPTER_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # before a layer's path, in the name of a saved tensor
@@ -48,12 +49,23 @@ def place_saved(saved: Mapping[str, Stored], model: nn.Module, where: str) -> Pl
     frozen |= {name.replace(".modules_to_save.default.", "."): t for name, t in frozen.items()}
     inner = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     saved = on_whole_model(saved, [*trainable, *frozen], inner)
+    if any(re.search(r"experts\.\d+\..*lora_", name) for name in saved.keys() - trainable.keys()):
+        saved = _with_stacked_experts(saved, model, where)
     places = {name: tensor for name, tensor in frozen.items() if name in saved} | trainable
     for name in sorted(places.keys() | saved.keys()):
         there, here = (list(side[name].shape) if name in side else "absent" for side in (saved, places))
         if there != here:
             raise UserError(f"{where}: {name} is {there} in the file, but {here} in this model.")
     return {name: (tensor, saved[name]) for name, tensor in places.items()}
+
+
+def _with_stacked_experts(saved: Mapping[str, Stored], model: nn.Module, where: str) -> dict[str, Stored]:
+    """Before transformers 5, each expert was a module with adapters of its own."""
+    try:
+        converted = as_peft_loads(model, {name: stored.whole() for name, stored in saved.items()})
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"{where}: PEFT cannot stack its adapters on single experts ({first_line(error)}).") from None
+    return {name: in_memory(tensor.contiguous()) for name, tensor in converted.items()}
 
 
 def adapted_paths(names: Iterable[str]) -> frozenset[str]:

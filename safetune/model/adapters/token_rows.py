@@ -22,16 +22,31 @@ def indices(model: PreTrainedModel, ids: Sequence[int]) -> list[int] | dict[str,
 def forward(layer: TrainableTokensLayer, x: torch.Tensor) -> torch.Tensor:
     """Use the trained rows. PEFT copies the whole embedding, and makes a gradient as large."""
     rows, output = layer.trainable_tokens_delta[DEFAULT], layer.base_layer(x)
-    if "token_ids" not in layer.__dict__:
-        layer.token_ids = torch.tensor(layer.token_indices[DEFAULT], device=x.device)
     if x.is_floating_point():  # the head
-        bias = layer.base_layer.bias
-        logits = F.linear(x, rows, None if bias is None else bias[layer.token_ids])
-        return output.index_copy(-1, layer.token_ids, logits)
-    found, index = (x[..., None] == layer.token_ids).max(dim=-1)
+        return output.index_copy(-1, new_ids(layer, x.device), new_logits(layer, x))
+    found, index = (x[..., None] == new_ids(layer, x.device)).max(dim=-1)
     scale: torch.Tensor = getattr(layer.base_layer, "embed_scale", 1.0)
     scale = scale.to(rows.dtype) if torch.is_tensor(scale) else scale
     return torch.where(found[..., None], F.embedding(index, rows) * scale, output)
+
+
+def new_ids(layer: TrainableTokensLayer, device: torch.device) -> torch.Tensor:
+    if "token_ids" not in vars(layer):
+        layer.token_ids = torch.tensor(layer.token_indices[DEFAULT], device=device)
+    return layer.token_ids
+
+
+def new_logits(head: TrainableTokensLayer, x: torch.Tensor) -> torch.Tensor:
+    bias = head.base_layer.bias
+    return F.linear(x, trained_rows(head), None if bias is None else bias[new_ids(head, x.device)])
+
+
+def written_into(piece: torch.Tensor, first: int, layer: TrainableTokensLayer) -> torch.Tensor:
+    """A piece of the table that begins at token `first`, with the trained rows that fall in it."""
+    own = [at for at, token in enumerate(layer.token_indices[DEFAULT]) if first <= token < first + len(piece)]
+    if not own:
+        return piece
+    return piece.index_copy(0, new_ids(layer, piece.device)[own] - first, trained_rows(layer).detach()[own])
 
 
 def trained_rows(layer: TrainableTokensLayer) -> nn.Parameter:

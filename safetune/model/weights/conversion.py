@@ -7,11 +7,20 @@ from functools import lru_cache, partial
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from safetune.compat.transformers import unconverted
 from safetune.errors import UserError
-from safetune.model.weights.stored import Stored
+from safetune.model.weights.scaled import Scaled, scaled
+from safetune.model.weights.stored import Stored, by_rows, joined
 
 Tensors = dict[str, torch.Tensor]
 
@@ -43,8 +52,11 @@ class Conversion:
             return name, pattern
         return key if key in self.expected else name, None
 
+    def _converter(self, group: str) -> WeightConverter:
+        return next(c for c in self.converters if self.groups[group][0][1] in c.source_patterns)
+
     def _convert(self, group: str, read: Callable[[Stored], torch.Tensor]) -> Tensors:
-        converter = copy.deepcopy(next(c for c in self.converters if self.groups[group][0][1] in c.source_patterns))
+        converter = copy.deepcopy(self._converter(group))
         for key, pattern in self.groups[group]:
             converter.add_tensor(group, key, pattern, partial(read, self.tensors[key]))
         try:
@@ -66,13 +78,40 @@ class Conversion:
 
         for group in self.groups:
             for name, tensor in self.shapes(group).items():
-                named[name] = Stored(tuple(tensor.shape), partial(read, group, name))
+                shape = tuple(tensor.shape)
+                named[name] = self._stack(group, name, shape) or Stored(shape, partial(read, group, name))
         return named
+
+    def expert_keys(self, group: str) -> list[str]:
+        """Where a stack is stored as a tensor for each expert: those keys, in the order in which they lie in it."""
+        converter = self._converter(group)
+        if _steps(converter) not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+            return []
+        by_pattern = [[key for key, own in self.groups[group] if own == each] for each in converter.source_patterns]
+        return [key for expert in zip(*filter(None, by_pattern), strict=True) for key in expert]
+
+    def _stack(self, group: str, name: str, shape: tuple[int, ...]) -> Stored | None:
+        """A stack of experts, which is never read whole: one layer's can take gigabytes on each rank."""
+        parts, steps = [self.tensors[key] for key, _ in self.groups[group]], _steps(self._converter(group))
+        in_fp8 = [part for part in parts if isinstance(part, Scaled)]
+        if keys := self.expert_keys(group):
+            parts = [self.tensors[key] for key in keys]
+            if len(in_fp8) < len(parts) or len({part.packing for part in in_fp8}) > 1:
+                return joined(parts, shape)
+            in_fp8, grid = [part for part in parts if isinstance(part, Scaled)], in_fp8[0].scales.shape
+            scales = joined([part.scales for part in in_fp8], (shape[0], len(parts) // shape[0] * grid[0], grid[1]))
+            return scaled("fp8", joined([part.values for part in in_fp8], shape), scales)
+        if len(shape) != 3 or not all(dim for _, dim in steps) or any(part.shape[0] != shape[0] for part in parts):
+            return None
+        if steps == [(Transpose, 1)] and self._converter(group).operations[0].check_dims and parts[0].shape == shape:
+            return parts[0]
+        if steps == [(Transpose, 1)] and in_fp8:
+            return scaled("fp8", _transposed(in_fp8[0].values), _transposed(in_fp8[0].scales))
+        return by_rows(shape, lambda experts: self._convert(group, lambda part: part.rows(experts))[name])
 
     def reverted(self, group: str, values: Tensors) -> Tensors | None:
         """A group's stored tensors from the model's. None where transformers cannot undo its own conversion."""
-        patterns = {pattern for _, pattern in self.groups[group]}
-        converter = next(c for c in self.converters if patterns & set(c.source_patterns))
+        converter = self._converter(group)
         try:
             results = unconverted(self.model, values, [converter])
         except (NotImplementedError, ValueError):
@@ -95,3 +134,13 @@ class Conversion:
         keys = {id(mark): key for key, mark in unconverted(self.model, marks, renames).items()}
         found = {name: keys.get(id(mark), name) for name, mark in marks.items()}
         return {name: key if self._name_of(key) == (name, None) else name for name, key in found.items()}
+
+
+def _steps(converter: WeightConverter) -> list[tuple[type, int | None]]:
+    """Each operation's kind, and the first dimension that it touches, if it says."""
+    dims = ([vars(step)[key] for key in ("dim", "dim0", "dim1") if key in vars(step)] for step in converter.operations)
+    return [(type(step), min(own, default=None)) for step, own in zip(converter.operations, dims, strict=True)]
+
+
+def _transposed(stack: Stored) -> Stored:
+    return by_rows((stack.shape[0], stack.shape[2], stack.shape[1]), lambda experts: stack.rows(experts).mT)

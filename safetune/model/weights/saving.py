@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -12,7 +13,10 @@ from safetune.disk import LazyTensor, TensorFiles, write_json, write_tensors
 from safetune.model.base import Base, open_weights
 from safetune.model.weights.conversion import Conversion
 from safetune.model.weights.four_bit import Prepacked
+from safetune.model.weights.scaled import Scaled
 from safetune.model.weights.stored import Stored, files_by_tensor, tied_names
+
+NewValue = Callable[[], torch.Tensor] | Stored  # a stack of experts is too large to be made at once
 
 
 class TunedWeights:
@@ -22,7 +26,7 @@ class TunedWeights:
     unless training's was wider: rounding would lose much of a small update.
     """
 
-    def __init__(self, base: Base, changed: Mapping[str, Callable[[], torch.Tensor]], untied: bool) -> None:
+    def __init__(self, base: Base, changed: Mapping[str, NewValue], untied: bool) -> None:
         self.model = model = base.skeleton()
         self.changed, self.untied, self.trained = changed, untied, DTYPES[base.section.dtype]
         self.conversion = open_weights(base.section, model) if base.is_one_checkpoint else Conversion(model, {})
@@ -34,7 +38,9 @@ class TunedWeights:
         self._reverted = lru_cache(maxsize=1)(self._revert)
         for key, name in self.conversion.renamed.items():
             if name in changed:
-                self.entries[key] = LazyTensor(self.conversion.expected[name].shape, self._wider(key), changed[name])
+                new, dtype = changed[name], self._wider(key)
+                read = partial(new.whole_as, dtype) if isinstance(new, Stored) else new
+                self.entries[key] = LazyTensor(self.conversion.expected[name].shape, dtype, read)
         for group in self.conversion.groups:
             self._replace_group(group)
         self._add_what_the_base_lacks(untied)
@@ -44,7 +50,7 @@ class TunedWeights:
         parts: dict[str | int, dict[str, LazyTensor]] = {}
         total, place = 0, next(iter(self.places.values()), None)
         for key, tensor in self.entries.items():
-            place = self.places.get(key, place)
+            place = self.places.get(key) or self.places.get(f"{key}_blocks", place)  # MXFP4's name for it
             parts.setdefault(place or total // (5 * 10**9), {})[key] = tensor
             total += math.prod(tensor.shape) * tensor.dtype.itemsize
         numbered = [f"model-{number + 1:05}-of-{len(parts):05}.safetensors" for number in range(len(parts))]
@@ -59,8 +65,9 @@ class TunedWeights:
             write_json(folder / "model.safetensors.index.json", index)
 
     def _copied(self, stored: Stored) -> LazyTensor:
-        dtype = self.trained if isinstance(stored, Prepacked) else stored.read(0, min(math.prod(stored.shape), 1)).dtype
-        return LazyTensor(stored.shape, dtype, stored.whole)
+        if isinstance(stored, Scaled):
+            return LazyTensor(stored.shape, self.trained, partial(stored.whole_as, self.trained))
+        return LazyTensor(stored.shape, self.trained if isinstance(stored, Prepacked) else stored.dtype, stored.whole)
 
     def _wider(self, key: str) -> torch.dtype:
         dtype = self.entries[key].dtype
@@ -69,7 +76,8 @@ class TunedWeights:
         return dtype
 
     def _value(self, name: str) -> torch.Tensor:
-        return self.changed[name]().cpu() if name in self.changed else self.stored[name].whole()
+        new = self.changed[name] if name in self.changed else self.stored[name]
+        return new.whole_as(torch.float32) if isinstance(new, Stored) else new().cpu()
 
     def _revert(self, group: str) -> dict[str, torch.Tensor]:
         values = {name: self._value(name).float() for name in self.conversion.shapes(group)}
@@ -81,6 +89,11 @@ class TunedWeights:
     def _replace_group(self, group: str) -> None:
         shapes, keys = self.conversion.shapes(group), [key for key, _ in self.conversion.groups[group]]
         if not self.changed.keys() & shapes:
+            return
+        if isinstance(new := self.changed.get(group), Stored) and (in_order := self.conversion.expert_keys(group)):
+            edges = accumulate((math.prod(self.entries[key].shape) for key in in_order), initial=0)
+            for key, span in zip(in_order, pairwise(edges), strict=True):
+                self.entries[key] = LazyTensor(self.entries[key].shape, self._wider(key), partial(new.read, *span))
             return
         if self.conversion.reverted(group, shapes):
             for key in keys:

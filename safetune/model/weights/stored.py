@@ -4,9 +4,11 @@ import math
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -31,10 +33,25 @@ class Stored:
     def whole(self) -> torch.Tensor:
         return self.read(0, math.prod(self.shape)).view(self.shape)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.read(0, min(math.prod(self.shape), 1)).dtype
+
+    def rows(self, span: slice) -> torch.Tensor:
+        """Along the first dimension."""
+        row = math.prod(self.shape[1:])
+        return self.read(span.start * row, span.stop * row).view(-1, *self.shape[1:])
+
     def copy_to(self, target: torch.Tensor, start: int = 0) -> None:
-        for at in range(0, target.numel(), PIECE):
-            piece = target[at : at + PIECE]
+        size = max(PIECE, math.prod(self.shape[1:]))  # less than an expert may take as long as a whole one
+        for at in range(0, target.numel(), size):
+            piece = target[at : at + size]
             piece.copy_(self.read(start + at, start + at + piece.numel()))
+
+    def whole_as(self, dtype: torch.dtype) -> torch.Tensor:
+        """With no whole copy in another type."""
+        self.copy_to(whole := torch.empty(math.prod(self.shape), dtype=dtype))
+        return whole.view(self.shape)
 
 
 def in_memory(tensor: torch.Tensor) -> Stored:
@@ -43,6 +60,28 @@ def in_memory(tensor: torch.Tensor) -> Stored:
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Stored:
     return Stored(shape, lambda start, stop: torch.zeros(stop - start, dtype=dtype))
+
+
+def joined(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
+    """Laid end to end."""
+    edges = [0, *accumulate(math.prod(part.shape) for part in parts)]
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        met = range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
+        pieces = [parts[at].read(max(start - edges[at], 0), min(stop, edges[at + 1]) - edges[at]) for at in met]
+        return torch.cat(pieces) if pieces[1:] else pieces[0]
+
+    return Stored(shape, read)
+
+
+def by_rows(shape: tuple[int, ...], make: Callable[[slice], torch.Tensor], step: int = 1) -> Stored:
+    """A tensor that is computed along its first dimension, in multiples of `step` rows."""
+    unit = step * math.prod(shape[1:])
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        return make(slice(start // unit * step, -(-stop // unit) * step)).reshape(-1)[start % unit :][: stop - start]
+
+    return Stored(shape, read)
 
 
 def open_file(path: Path) -> dict[str, Stored]:

@@ -1,0 +1,1 @@
+"""Routed experts: their stacked weights, their forward pass, and their load."""
