@@ -1,10 +1,12 @@
 """A transformers model with every shape and no weights."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -13,7 +15,9 @@ from safetune.compat.transformers import kept_in_fp32
 from safetune.errors import UserError, did_you_mean
 from safetune.modalities import modality_of
 from safetune.recipe.schema import ModelSection
-from safetune.zero.storage import placeholder
+from safetune.zero.storage import is_placeholder, placeholder
+
+LARGE = 2**18  # elements
 
 
 def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
@@ -45,13 +49,22 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     return size if size > 0 and not getattr(text, "rope_parameters", None) else None
 
 
+class _EmptyWithoutStorage(TorchFunctionMode):
+    """accelerate drops a parameter's storage only after the module has allocated it, be it the whole embedding."""
+
+    def __torch_function__(self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:
+        if call is torch.empty and (like := call(*args, **(kwargs or {}) | {"device": "meta"})).numel() > LARGE:
+            return placeholder(like.shape, like.dtype)
+        return call(*args, **kwargs or {})
+
+
 def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Parameters are placeholders. Buffers, such as rotary tables, are real and keep their own dtype."""
     options: dict[str, object] = {"dtype": dtype, "trust_remote_code": model.trust_remote_code}
     if model.attn_implementation != "auto":
         options["attn_implementation"] = model.attn_implementation
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _EmptyWithoutStorage():
             skeleton = modality_of(config).auto_class().from_config(config, **options)
     except (ValueError, ImportError) as error:
         cause = str(error).strip().splitlines()[0]
@@ -61,6 +74,8 @@ def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.d
     if skeleton.get_output_embeddings() is None:
         raise UserError(f"{model.path} cannot be trained: {type(skeleton).__name__} does not name its head.")
     skeleton.tie_weights()
+    for buffer in filter(is_placeholder, skeleton.buffers()):
+        buffer.data = buffer.data.contiguous()
     for name, module in list(skeleton.named_modules()):
         if type(module) is NewGELUActivation:  # the same function in one kernel, where GPT-2 spells out eight
             skeleton.set_submodule(name, nn.GELU(approximate="tanh"))

@@ -43,7 +43,8 @@ class Conversion:
             else:
                 self.groups.setdefault(name, []).append((key, pattern))
         if self.groups:  # a converter may ask the model for a shape, long after its weights were sharded or wrapped
-            self.model = copy.deepcopy(model)
+            shapes = {id(p): torch.nn.Parameter(p.to("meta"), requires_grad=False) for p in model.parameters()}
+            self.model = copy.deepcopy(model, shapes)  # a placeholder's own copy would have storage
 
     def _name_of(self, key: str) -> tuple[str, str | None]:
         prefix = self.model.base_model_prefix
