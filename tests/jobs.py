@@ -170,7 +170,7 @@ def _proven_once(prove):
     def remembered(recipe, base):
         adapter = recipe.adapter.model_dump(include={"method", "targets", "exclude", "modules_to_save", "expert_r"})
         key = str([recipe.model.path, recipe.model.attn_implementation, recipe.memory.checkpointing, adapter])
-        key += str([recipe.train.micro_batch == "auto", may_tile_rows(recipe)])
+        key += str([recipe.train.micro_batch == "auto", may_tile_rows(recipe), recipe.adapter.positions_taken])
         if key not in verdicts:
             verdicts[key] = prove(recipe, base)
         return verdicts[key]

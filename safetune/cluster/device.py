@@ -45,14 +45,17 @@ def use_tf32(dtype: str, device: torch.device) -> None:
 
 
 def has_flash_kernel(query: torch.Tensor) -> bool:
-    """Wider heads have no backward kernel on some cards."""
-    width = query.shape[-1]
-    return is_ampere_or_later(query.device) and query.element_size() == 2 and width % 8 == 0 and width <= 128
+    return is_ampere_or_later(query.device) and suits_flash_kernel(query)
+
+
+def suits_flash_kernel(query: torch.Tensor) -> bool:
+    return query.element_size() == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
 
 
 def fuses_grouped_heads(query: torch.Tensor) -> bool:
     """On CUDA only the flash kernel does. A CPU answers as an Ampere card would, so that plans hold for one."""
-    return query.element_size() == 2 and (not query.is_cuda or is_ampere_or_later(query.device))
+    narrow = query.shape[-1] <= 192  # for wider heads some cards have no backward kernel
+    return narrow and query.element_size() == 2 and (not query.is_cuda or is_ampere_or_later(query.device))
 
 
 def is_ampere_or_later(device: torch.device) -> bool:

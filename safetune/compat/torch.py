@@ -2,8 +2,7 @@
 
 import atexit
 import ctypes
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache
@@ -19,7 +18,6 @@ from torch.autograd import _disable_profiler, _enable_profiler, _prepare_profile
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Kernel = Callable[..., Tensor]
 pytree = _pytree
 
 
@@ -35,25 +33,25 @@ def as_one_collective(group: dist.ProcessGroup) -> AbstractContextManager[dist.W
     return dist._coalescing_manager(group, async_ops=True)
 
 
-def causal_varlen_attention() -> Kernel:
-    """torch's flash kernel for rows laid end to end, as (query, key, value, offsets, longest, scale).
-
-    The tensors are [tokens, heads, width]. Raises ImportError before torch 2.11.
+def flash_forward(
+    states: Sequence[Tensor], rows: tuple, causal: bool, window: int | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The output and its log-sum-exp, from (query, key, value) of rows laid end to end. `varlen_attn` has no backward
+    that takes a log-sum-exp of ours. `rows` are the offsets of queries and keys, and the most of each in a row.
     """
-    from torch.nn.attention.varlen import varlen_attn
+    return torch.ops.aten._flash_attention_forward(*states, *rows, 0.0, causal, False, **_reach(window, scale))[:2]
 
-    options = inspect.signature(varlen_attn).parameters
-    if "window_size" not in options:
-        raise ImportError("its varlen_attn takes no scale or window")
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, scale: float | None) -> Tensor:
-        grouped = {"enable_gqa": True} if "enable_gqa" in options else {}
-        if not grouped and (groups := query.shape[1] // key.shape[1]) > 1:
-            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-        rows, causal = (offsets, offsets, longest, longest), (-1, 0)
-        return varlen_attn(query, key, value, *rows, scale=scale, window_size=causal, **grouped)
+def flash_backward(
+    states: Sequence[Tensor], rows: tuple, causal: bool, window: int | None, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From (the output's gradient, query, key, value, output, log-sum-exp)."""
+    no_dropout = states[0].new_empty(2, dtype=torch.uint64), states[0].new_empty(0, dtype=torch.uint64)
+    return torch.ops.aten._flash_attention_backward(*states, *rows, 0.0, causal, *no_dropout, **_reach(window, scale))
 
-    return attend
+
+def _reach(window: int | None, scale: float) -> dict[str, float]:
+    return {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
 
 
 def collectives_entered(group: dist.ProcessGroup | None = None) -> int:

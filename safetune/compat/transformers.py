@@ -1,12 +1,14 @@
 """The private and renamed parts of transformers."""
 
 import copy
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 from transformers.core_model_loading import WeightTransform, revert_weight_conversion
 from transformers.integrations.moe import _grouped_mm
 
@@ -22,6 +24,33 @@ def attention_of(config: PreTrainedConfig) -> str:
 
 def set_attention(config: PreTrainedConfig, name: str) -> None:
     config._attn_implementation = name
+
+
+def has_attention_interface(model: PreTrainedModel) -> bool:
+    owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    text = type(model.config.get_text_config(decoder=True))
+    return all(owner._can_set_attn_implementation() for owner in owners if type(owner.config) is text)
+
+
+def mask_kind(function: Callable) -> Literal["causal", "sliding", "chunked"] | None:
+    """Of the function that transformers hands to a mask interface. None if the family has added to it."""
+    if function is masking_utils.causal_mask_function:
+        return "causal"
+    is_both = function.__qualname__.startswith("and_masks.")
+    parts = inspect.getclosurevars(function).nonlocals["mask_functions"] if is_both else []
+    if len(parts) != 2 or parts[1] is not masking_utils.causal_mask_function:
+        return None
+    maker = parts[0].__qualname__.partition(".")[0]
+    return "sliding" if maker == "sliding_window_overlay" else "chunked" if maker == "chunked_overlay" else None
+
+
+@contextmanager
+def packs_not_looked_for() -> Iterator[None]:
+    own, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, lambda ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = own
 
 
 def set_experts(module: nn.Module, name: str) -> None:

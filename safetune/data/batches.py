@@ -46,21 +46,24 @@ class Batching:
     tokens: int = 0  # with padding. One row is always allowed
     joined: bool = False  # rows lie end to end, and are not padded
     row_tile: int | None = None  # a block takes the rows of a larger micro-batch this many tokens at a time
+    token_tile: int | None = None  # a block takes this many tokens at a time, be they a part of a row
+    shared_by: int = 1  # so many neighbouring ranks get the same micro-batch, and each takes its part of the tokens
 
     def split(self, lengths: Sequence[int], ranks: int) -> Split:
         """Ranks move in lock step, so those of one accumulation step get like work."""
-        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        order, ranks = sorted(range(len(lengths)), key=lambda index: -lengths[index]), ranks // self.shared_by
         if self.rows:
             steps = max(-(-len(lengths) // (ranks * self.rows)), 1)
             parts = [part.tolist() for part in np.array_split(np.array(order, int), steps * ranks)]
         else:
             parts = (_end_to_end if self.joined else _of_like_length)(order, lengths, ranks, self.tokens)
         parts += [[] for _ in range(-len(parts) % ranks)]
-        return [parts[start : start + ranks] for start in range(0, len(parts), ranks)]
+        steps_of_groups = (parts[start : start + ranks] for start in range(0, len(parts), ranks))
+        return [[part for part in step for _ in range(self.shared_by)] for step in steps_of_groups]
 
     def worst(self, global_batch: int, ranks: int, longest: int) -> list[list[int]]:
         """The lengths of the rows in each micro-batch that may take the most memory. The first has the most tokens."""
-        rows = -(-global_batch // ranks)
+        rows = -(-global_batch * self.shared_by // ranks)
         if self.rows:  # a short last batch may take fewer accumulation steps, and so fuller ones
             return [[longest] * min(self.rows, rows)]
         tokens = max(min(self.tokens, rows * longest), longest)

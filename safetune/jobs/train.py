@@ -89,7 +89,7 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
     if finished and (finished["total"] == total or finished["step"] < finished["total"]):  # or stopped early
         tell(f"{run.folder} is finished, after {finished['step']} steps. {resume.FRESH}")
         return None
-    for note in data.notes:
+    for note in filter(None, [*data.notes, job.warning_for(data.longest)]):
         tell(note)
 
     job = job.proven(ranks)
@@ -180,8 +180,9 @@ def _announce(recipe: Recipe, ranks: Ranks, plan: Plan | None, count: int, total
         tell(f"Estimated for {rows}: {each:,.2f} s a step, {run} in all, bound by the {plan['bound_by']}.")
     if plan and "spare" in plan:
         tell(f"There is room to spare: {plan['spare']}")
-    if (batch := recipe.train.global_batch) < ranks.size:
-        tell(f"train.global_batch is {batch}, too small to fill {ranks.size} ranks: the others idle.")
+    if (batch := recipe.train.global_batch) * recipe.zero.sequence_parallel < ranks.size:
+        cure = "zero.sequence_parallel lets several share a long row."
+        tell(f"train.global_batch is {batch}, too small to fill {ranks.size} ranks: the others idle. {cure}")
     if recipe.federated:
         tell("The federated clients are simulated: they train one after another on this cluster.")
 

@@ -1,5 +1,6 @@
 """From a base model and a recipe to a sharded model under a DeepSpeed engine, in a list of passes."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +21,7 @@ from safetune.memory.meter import Meter
 from safetune.model.adapters import lora, methods, pissa
 from safetune.model.adapters.config import adapter_config, add_adapters
 from safetune.model.adapters.tensors import Placed, place_saved, saved_tensors, trainable_by_name
-from safetune.model.attention import takes_row_attention, use_row_attention
+from safetune.model.attention.interface import use_lean_attention
 from safetune.model.base import Base
 from safetune.model.experts.forward import all_stacks, routed_experts, use_grouped_experts
 from safetune.model.experts.load import ExpertLoad, check_balancing
@@ -37,7 +38,7 @@ from safetune.model.units import gather_in_units, gathers_by_block, resident_par
 from safetune.model.weights.dense import fill_shard, use_sharded_linears, weight_formats
 from safetune.model.weights.packed import fill_packed
 from safetune.model.weights.stored import Stored
-from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
+from safetune.recipe.schema import Json, Recipe
 from safetune.zero.blocks import BlockGathers
 from safetune.zero.engine import start_engine
 from safetune.zero.settings import deepspeed_config
@@ -78,13 +79,13 @@ class ShardedModel:
 
 def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
     """Refuses an adapter that cannot work before `find` is asked for any weight."""
-    inner = build_skeleton(recipe.model, base.config, DTYPES[recipe.model.dtype])
+    inner = build_skeleton(recipe.model, copy.deepcopy(base.config), DTYPES[recipe.model.dtype])
     config = adapter_config(recipe.adapter, base, inner) if recipe.adapter.method != "none" else None
     tensors = inner.state_dict(keep_vars=True)
     parts = Assembled(inner, inner, {tensors[name]: stored for name, stored in find(inner).items()}, [])
     use_sharded_linears(inner)
-    if has_row_attention(recipe, base):
-        use_row_attention(inner.config)
+    if ATTENTION not in base.dropped_savers:
+        use_lean_attention(inner)
     in_four_bits, stacked = set(modules_to_quantize(inner, recipe.model).values()), expert_modules(inner)
     if config:
         _add_adapters(recipe, parts, config)
@@ -116,25 +117,19 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     by_hooks = not gathers_by_block(recipe, model, blocks := find_blocks(inner))
     config = deepspeed_config(recipe, blocks, resident, is_gpu(meter.device), dist.get_world_size(), by_hooks)
     _load_weights(recipe, parts, resident, config, meter)
-    row_tile, slots = batching.row_tile, partial(_metered_slots, meter)
-    at_once = max((batching.rows or 1) * recipe.data.max_length, row_tile or batching.tokens)
+    tiles, slots = (batching.row_tile, batching.token_tile), partial(_metered_slots, meter)
+    at_once = max((batching.rows or 1) * recipe.data.max_length, batching.row_tile or batching.tokens)
     load = ExpertLoad(inner, balancing, meter.device) if routed_experts(inner) else None
-    tiled = save_activations(inner, recipe.memory, base.dropped_savers, slots, at_once, row_tile)
+    tiled = save_activations(inner, recipe.memory, base.dropped_savers, slots, at_once, *tiles)
     state, gathers = _start_zero(recipe, parts, trainable, config, meter), BlockGathers()
     if state.engine.zero_optimization_stage() == 3:
-        gathers = gather_in_units(recipe, state.engine.module, inner, tiled, bool(row_tile), meter.device)
+        gathers = gather_in_units(recipe, state.engine.module, inner, tiled, any(tiles), meter.device)
     _set_first_values(parts, state, saved)
     whole = [parameter for parameter in model.parameters() if parameter in resident and is_sharded(parameter)]
     gather_together(whole)
     return ShardedModel(
         model, inner, state.engine, state, whole, adapter_bytes, carried, gathers, token_loss, load, parts.notes
     )
-
-
-def has_row_attention(recipe: Recipe, base: Base) -> bool:
-    # PEFT lengthens the mask for a learnt prompt, so that needs a real one.
-    maskless = recipe.adapter.method not in PROMPT_METHODS and ATTENTION not in base.dropped_savers
-    return recipe.model.attn_implementation == "auto" and maskless and takes_row_attention(base.config)
 
 
 def _choose_kernels(recipe: Recipe, model: PreTrainedModel, device: torch.device) -> TokenLoss:

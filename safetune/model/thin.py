@@ -20,7 +20,7 @@ WIDTH = HEADS * HEAD_WIDTH
 _FREE = {
     r"vocab(_size|_size_base|_size_per_layer_input)?$": VOCABULARY,
     r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len)$": POSITIONS,
-    r"^(sliding_window(_size)?|window_size|attention_(chunk|window)_size)$": WINDOW,
+    r"^(sliding_window(_size)?|window_size|attention_(chunk|window)_size|floor_scale)$": WINDOW,
     r"^(mamba_)?chunk_size$": 8,
     r"intermediate_size|ffn_(hidden_size|dim)|^(d_inner|n_inner|dff|dim_ff|feed_forward_size)$": 48,
     r"(_rank|_lowrank|d_state|state_size|_per_layer_input|router_hidden_size)$": 16,

@@ -192,6 +192,8 @@ class ZeroSection(Section):
     """Keep the optimizer's state in host memory, and step there (stages 1 to 3)."""
     shard_within: Literal["world", "node"] = "world"
     """`node` shards the frozen weights within each node, so that they never cross nodes (stage 3)."""
+    sequence_parallel: int = Field(1, ge=1)
+    """This many ranks [share each row](long-rows.md#one-row-on-several-ranks). It may change on resuming."""
     prefetch: float = Field(1.0, gt=0)
     """Beside a block, 1 gathers the next one's attention, and each 1 more an MLP's worth. Below 1, only the block."""
     reuse_distance: int = Field(0, ge=0)
@@ -219,6 +221,8 @@ class MemorySection(Section):
     """This many of the last blocks are not checkpointed, which is faster and takes more memory."""
     tile_tokens: int | None = Field(None, ge=0)
     """Checkpointed MLPs take this many tokens at a time. 0 turns tiling off. By default from the MLP's width."""
+    attention_tile_tokens: int = Field(4096, ge=0)
+    """With longer rows, a whole block takes this many tokens at a time. 0 turns that off, as `tile_tokens: 0` does."""
     dequantize_once: bool = True
     """A tiled MLP in 4 bits is dequantized once for all its tiles. `false` holds one matrix at a time."""
     offload_activations: bool = False
@@ -314,6 +318,10 @@ class Recipe(Section):
             raise ValueError("full fine-tuning has no frozen weights to keep in a node: set zero.shard_within=world")
         if method == "prefix" and self.memory.checkpointing:
             raise ValueError("a prefix is a cache, which blocks cannot recompute: set memory.checkpointing=false")
+        if self.zero.sequence_parallel > 1 and (self.memory.plain_blocks or not self.memory.checkpointing):
+            raise ValueError("zero.sequence_parallel needs memory.checkpointing: true and memory.plain_blocks: 0")
+        if self.zero.sequence_parallel > 1 and (method in PROMPT_METHODS or model.attn_implementation != "auto"):
+            raise ValueError("zero.sequence_parallel works with no learnt prompt, and model.attn_implementation: auto")
         if method in PROMPT_METHODS and self.data.packing:
             raise ValueError(f"adapter.method: {method} gives a sequence one prompt, so data.packing cannot work")
         if method not in ("lora", "dora", "none") and model.new_tokens:

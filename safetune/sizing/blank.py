@@ -91,7 +91,7 @@ def blank_run(
 ) -> tuple[list[Json], RankMemory]:
     """Load, train, evaluate and save, writing nothing. Returns each step's memory fields, and the meter's summary."""
     # More micro-batches than one add time and no memory.
-    batch = len(job.worst_lengths(ranks.size, job.recipe.data.max_length)[0]) * ranks.size
+    batch = len(job.worst_lengths(ranks.size, job.recipe.data.max_length)[0]) * ranks.size // job.batching.shared_by
     short: Changes = {"train.global_batch": batch, "train.steps": STEPS}
     short |= dict.fromkeys(["train.save_every", "train.eval_every", "train.patience"])
     if rounds := job.recipe.federated:

@@ -8,7 +8,6 @@ from itertools import accumulate, chain
 from operator import or_
 
 from safetune.cluster.cards import PROCESS_MIB, Target
-from safetune.cluster.device import DTYPES
 from safetune.cluster.topology import tell
 from safetune.data.batches import Batching
 from safetune.model.activations.tiling import MIN_TILE_TOKENS
@@ -16,10 +15,12 @@ from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Changes, Recipe, as_overrides, size_in_bytes
 from safetune.sizing.footprint import Estimator
 from safetune.sizing.timing import Timing, timing
+from safetune.training.batching import why_not_split
 
 MARGIN = 0.97  # for the plan's own error
 PINNED = 1.5  # before torch 2.14.1, pinned blocks round up to a power of two: half more on average
 LEAST_GAIN = 0.02
+LEAST_SPLIT_ROW, SMALL_TOKEN_TILE = 4096, 1024
 QUIET_SECONDS = 3  # a longer search shows each try
 
 
@@ -77,7 +78,7 @@ def choose(search: Search) -> Changes:
     if search.fits({}):
         return fastest(search)
     changes: Changes = {}
-    for saving in chain(_smaller_micro_batches(search), _savings(search.recipe, search.target)):
+    for saving in chain(_smaller_micro_batches(search), _savings(search)):
         tried = changes | saving
         if search.tokens(tried) < search.tokens(changes) or search.peak(tried) < search.peak(changes) - 1:
             changes |= saving
@@ -121,19 +122,30 @@ def _smaller_micro_batches(search: Search) -> Iterator[Changes]:
 
 
 def _host_budget_for(search: Search, tokens: int) -> Changes:
-    size = tokens * search.estimator.job.checkpointed_values * DTYPES[search.recipe.model.dtype].itemsize
+    size = math.ceil(tokens * search.estimator.host_bytes_a_token(search.recipe))
     return {"memory.host_budget": f"{size / 2**20:f}".rstrip("0").rstrip(".") + "MiB"}
 
 
-def _savings(recipe: Recipe, target: Target) -> Iterator[Changes]:
+def splits(search: Search) -> Iterator[Changes]:
+    """Among more and more ranks, where rows are long and the model allows it."""
+    recipe, ranks = search.recipe, search.target.ranks
+    if search.estimator.length >= LEAST_SPLIT_ROW and not why_not_split(recipe, search.estimator.job.base):
+        for size in [size for size in range(recipe.zero.sequence_parallel + 1, ranks + 1) if ranks % size == 0]:
+            yield {"zero.sequence_parallel": size, "memory.checkpointing": True, "memory.plain_blocks": 0}
+
+
+def _savings(search: Search) -> Iterator[Changes]:
     """From those that cost the least time to those that cost the most."""
-    zero = recipe.zero
+    recipe, target, zero = search.recipe, search.target, search.recipe.zero
     yield {"zero.prefetch": min(zero.prefetch, 1.0), "zero.reuse_distance": 0}
     if recipe.adapter.method != "prefix":
         yield {"memory.checkpointing": True, "memory.plain_blocks": 0, "memory.tile_tokens": None}
         if target.gpu:  # on a CPU, the host is the device
             yield {"memory.checkpointing": True, "memory.offload_activations": True, "memory.host_budget": "0MiB"}
+        yield from splits(search)
         yield {"memory.checkpointing": True, "memory.tile_tokens": 128, "memory.dequantize_once": False}
+        if search.estimator.length > 2 * SMALL_TOKEN_TILE:
+            yield {"memory.checkpointing": True, "memory.attention_tile_tokens": SMALL_TOKEN_TILE}
     yield {"zero.prefetch": min(zero.prefetch, 0.5)}
     yield {"zero.resident_adapters": False}
     if target.gpu and zero.stage > 0:
@@ -183,7 +195,8 @@ def _spend(search: Search, start: Changes) -> Changes:
     while search.timing(changes).bound_by != "arithmetic" and take_more_tokens():
         pass
     if recipe.memory.checkpointing:
-        low, high = recipe.memory.plain_blocks, 0 if search.batching(changes).row_tile else _depth(search)
+        is_split = recipe.zero.sequence_parallel > 1
+        low, high = recipe.memory.plain_blocks, 0 if search.batching(changes).row_tile or is_split else _depth(search)
         if search.fits(changes | {"memory.plain_blocks": max(low, high)}):  # the usual case, in one try
             low = max(low, high)
         while low < high:

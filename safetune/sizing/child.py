@@ -53,6 +53,7 @@ class Plan(Limits, Spare):
     bound_by: str
     hours_per_run: float | None
     rates: dict[str, float]
+    quadratic: bool
     advice: list[str]
 
 

@@ -83,6 +83,10 @@ class Estimator:
         """Of the rows of the largest micro-batch."""
         return replace(self.job, recipe=recipe).worst_lengths(self.cluster.ranks.size, self.length)[0]
 
+    def host_bytes_a_token(self, recipe: Recipe) -> float:
+        """Of a rank, where activations are offloaded."""
+        return self.job.checkpointed_values * DTYPES[recipe.model.dtype].itemsize / recipe.zero.sequence_parallel
+
     def blocks_rehearsed(self, recipe: Recipe) -> int:
         """For each setting that is tried: all of them, where the figures do not scale."""
         return sum(self._scaled(recipe)[1] or [getattr(self.job.base.text_config, "num_hidden_layers", 0)])
@@ -90,7 +94,8 @@ class Estimator:
     def resized(self, recipe: Recipe, rows: int, length: int) -> float:
         """The peak in MiB with another micro-batch, at the cost of one shallow rehearsal."""
         shallow, small, full = self._scaled(recipe)
-        batch: Changes = {"train.micro_batch": rows, "train.global_batch": rows * self.cluster.ranks.size}
+        groups = self.cluster.ranks.size // recipe.zero.sequence_parallel
+        batch: Changes = {"train.micro_batch": rows, "train.global_batch": rows * groups}
         batch |= {"train.micro_batch_tokens": None, "data.max_length": length}
         before = self._measure(shallow, small)
         after = self._measure(shallow.changed(batch), small, length)
@@ -152,7 +157,7 @@ class Estimator:
         head.register_forward_hook(lambda *_: setattr(gauge, "label", "other"))
         tuner.try_longest(length)
         with patch.object(tuner.engine, "step", partial(_marking, tuner.engine.step, marks, traffic)):
-            tuner.step([job.worst_case(2)] * ranks)
+            tuner.step([job.worst_case(2)] * (ranks // job.batching.shared_by))
         figures = _of_a_step(job, ranks, length, marks[2] - marks[1], marks[-1] - marks[-2], traffic - marks[-1])
         figures |= _holdings(tuner) | {"resting": meter.live, "host": meter.host}
         meter.enter("save")
@@ -185,7 +190,7 @@ def _of_a_step(job: Job, ranks: int, length: int, worst: Counter, last: Counter,
         figures = {key: value * (1.5 if key in sent else 4 / 3) for key, value in figures.items()}
     inputs = 2 * tokens * checkpointed_values(job.base.text_config) * DTYPES[recipe.model.dtype].itemsize
     figures["copied"] = figures["shards"] if recipe.zero.offload_params else 0
-    figures["copied"] += inputs if recipe.memory.offload_activations else 0
+    figures["copied"] += inputs / recipe.zero.sequence_parallel if recipe.memory.offload_activations else 0
     return figures
 
 

@@ -1,19 +1,22 @@
 """What a job will need, before launch and from the model's shape alone. Only a child process may run this."""
 
 from dataclasses import asdict
+from itertools import accumulate
+from operator import or_
 
 from safetune.cluster.cards import PROCESS_MIB, Target
 from safetune.data.batches import total_steps
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Changes, Recipe, as_overrides
 from safetune.sizing.blank import longest_prompt, shape_only_job
-from safetune.sizing.budget import MARGIN, PINNED, Search, choose, fastest, new_in, room_mib
+from safetune.sizing.budget import LEAST_SPLIT_ROW, MARGIN, PINNED, Search, choose, fastest, new_in, room_mib, splits
 from safetune.sizing.child import Plan
 from safetune.sizing.dry_run import DryRun, StorageGauge, mapped_zeros
 from safetune.sizing.footprint import Estimator, Footprint
 from safetune.sizing.limits import find_limits
 from safetune.sizing.rehearsal import fake_cluster
 
+SQUARE = "Here attention keeps a mask or scores of the square of a row's length, so long rows cost much more."
 WORTH_TELLING = 1.1  # times as fast
 QUICK_BLOCKS = 12  # with more in each rehearsal, a search would hold up the run for minutes
 
@@ -64,6 +67,7 @@ def plan(recipe: Recipe, target: Target, limits: bool, prompt_tokens: int, longe
             "bound_by": time.bound_by,
             "rates": asdict(time.rates),
             "hours_per_run": round(steps * time.seconds / 3600, 3) if (steps := _steps(recipe)) else None,
+            "quadratic": bool(job.verdict and job.verdict.square),
             "advice": [],
         }
         if spare and not (recipe.memory.budget or chosen) and result["fits"] and (line := _what_a_budget_gains(search)):
@@ -71,6 +75,7 @@ def plan(recipe: Recipe, target: Target, limits: bool, prompt_tokens: int, longe
         if limits or not result["fits"]:
             result.update(find_limits(recipe, target, estimator, room))  # type: ignore[typeddict-item]
             notes = job.verdict.notes if job.verdict else []
+            notes = [*notes, *filter(None, [job.warning_for(length), SQUARE if result["quadratic"] else None])]
             result["advice"] = [*notes, *_advice(recipe, target, estimator, footprint, result, room)]
     return result
 
@@ -129,6 +134,12 @@ def _advice(
         advice.append(f"{result['min_gpus']} GPUs would fit it.")
     if result["max_micro_batch"] and not recipe.train.micro_batch_tokens:
         advice.append(f"train.micro_batch={result['max_micro_batch']} fits.")
+    search = Search(recipe, target, estimator)
+    offload: Changes = {"memory.offload_activations": True} if target.gpu and recipe.memory.checkpointing else {}
+    for changes in accumulate(splits(search), or_, initial=offload) if result["length"] >= LEAST_SPLIT_ROW else ():
+        if new_in(changes, recipe) and search.fits(changes, 1):
+            advice.append(f"{as_overrides(new_in(changes, recipe))} fits: {search.peak(changes):,.0f} MiB.")
+            break
     length = result["max_length"]
     advice.append(f"data.max_length={length} fits." if length > 15 else "Shorter rows alone are not enough.")
     if target.gpu and not recipe.memory.budget:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -13,13 +14,15 @@ import torch.nn.functional as F
 from torch.autograd.function import FunctionCtx
 
 from safetune.cluster.cards import Target
-from safetune.cluster.device import CPU
+from safetune.cluster.device import CPU, suits_flash_kernel
 from safetune.cluster.ranks import Ranks
 from safetune.compat.deepspeed import replace_all_gather, start_deepspeed
 from safetune.compat.torch import join_fake_group
 from safetune.memory.meter import Meter, memory_record
 from safetune.model import head, piecewise_loss
-from safetune.model.activations import tiling
+from safetune.model.activations import long_rows, tiling
+from safetune.model.attention import blocks, flash, interface, split
+from safetune.model.attention.visible import Spans
 from safetune.model.experts import forward as experts
 from safetune.model.experts import routes
 from safetune.model.weights import four_bit
@@ -72,11 +75,16 @@ def fake_cluster(target: Target, mode: DryRun) -> Iterator[FakeCluster]:
         traffic["collectives"] += (start + len(flat) - 1) // len(shard) - start // len(shard)  # one for each owner
         return []
 
+    def start(part: torch.Tensor, owner: int, group: dist.ProcessGroup, summed: bool) -> object:
+        send(part.nbytes, group.size())
+        return SimpleNamespace(wait=lambda: None)
+
     replace_all_gather(all_gather)
     mode.collective = count
     with ExitStack() as stack:
         stack.enter_context(patch.object(units, "gather", gather))
         stack.enter_context(patch.object(pieces, "fetch", fetch))
+        stack.enter_context(patch.object(split, "start", start))
         if target.gpu:  # leave out what only a CPU allocates: quadratic attention with dropout, and wide masks
             attention = F.scaled_dot_product_attention
             stack.enter_context(patch.object(F, "scaled_dot_product_attention", _without_dropout(attention)))
@@ -86,13 +94,20 @@ def fake_cluster(target: Target, mode: DryRun) -> Iterator[FakeCluster]:
         # Any routes take these flops and this output. torch's own function has no meta kernel for fp32.
         stack.enter_context(patch.object(experts, "grouped_mm", _GroupedProduct.apply))
         if not target.ampere:  # no kernel there takes grouped heads
-            stack.enter_context(patch("safetune.model.attention.fuses_grouped_heads", lambda query: False))
+            stack.enter_context(patch.object(interface, "fuses_grouped_heads", lambda query: False))
+        elif target.gpu:
+            stack.enter_context(
+                patch.multiple(interface, has_flash_kernel=suits_flash_kernel, flash_works=lambda *_: True)
+            )
+            stack.enter_context(patch.object(flash, "forward", partial(_flash_forward, mode)))
+            stack.enter_context(patch.object(flash, "backward", partial(_flash_backward, mode)))
         if mode.gauge:  # a plan
             loops = (tiling, "each_of"), (head, "chunks"), (piecewise_loss, "chunks"), (four_bit, "piece_starts")
-            for module, name in loops:
+            for module, name in *loops, (blocks, "block_pairs"):
                 stack.enter_context(patch.object(module, name, _first_few(getattr(module, name), mode)))
             # These differ in how many experts they meet, so a few are all run.
             stack.enter_context(patch.object(routes, "tile_spans", _first_few(routes.tile_spans, mode, 8)))
+            stack.enter_context(patch.object(long_rows, "each_tile", partial(_first_and_last, mode)))
         stack.enter_context(mode)
         yield FakeCluster(Ranks(0, target.ranks, CPU), traffic)
 
@@ -108,6 +123,37 @@ def _first_few(loop: Callable, mode: DryRun, run: int = 3) -> Callable:
         mode.repeats = repeats
 
     return rounds
+
+
+def _first_and_last(mode: DryRun, tiles: list[long_rows.TokenTile]) -> Iterator[long_rows.TokenTile]:
+    """Attention's work grows evenly along a row, so these two stand for half of the tiles each."""
+    size = max((len(tile.tokens) for tile in tiles), default=0)
+    full, repeats = [tile for tile in tiles if len(tile.tokens) >= size - 1], mode.repeats
+    if len(full) > 3:
+        count, tiles = round(sum(len(tile.tokens) for tile in tiles) / size), [full[0], full[-1]]
+    for index, tile in enumerate(tiles):
+        mode.repeats = repeats * ((count + index) // 2 if len(full) > 3 else 1)
+        yield tile
+    mode.repeats = repeats
+
+
+def _count_attention(mode: DryRun, spans: Spans, query: torch.Tensor, products: int) -> None:
+    rows = zip(spans.queries, spans.keys, strict=True)
+    pairs = sum(count * min(keys - count * spans.causal / 2, spans.window or keys) for count, keys in rows)
+    mode.counts["flops"] += round(mode.repeats * 2 * products * pairs * query[0].numel())
+
+
+def _flash_forward(mode: DryRun, spans: Spans, scale: float, query: torch.Tensor, *others: torch.Tensor) -> tuple:
+    _count_attention(mode, spans, query, 2)
+    return query.new_zeros(query.shape), torch.zeros(query.shape[1], len(query))
+
+
+def _flash_backward(mode: DryRun, spans: Spans, scale: float, *states: torch.Tensor) -> tuple:
+    """With the kernel's scratch: the queries' gradient in fp32, and the keys' and values' for each query head."""
+    query, key = states[1:3]
+    _count_attention(mode, spans, query, 5)
+    scratch = query.new_empty(2 * len(query) + 2 * len(key) * (key.shape[1] < query.shape[1]), *query.shape[1:])
+    return tuple(scratch.new_zeros(each.shape) for each in states[1:4])
 
 
 def _without_dropout(attention: Callable) -> Callable:

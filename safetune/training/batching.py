@@ -1,13 +1,15 @@
 """How a job fills its micro-batches. docs/speed.md has the rules."""
 
+import sys
+from dataclasses import replace
+
 from transformers import PreTrainedConfig
 
 from safetune.cluster.device import DTYPES
 from safetune.data.batches import Batching
 from safetune.modalities.text import Modality
 from safetune.model.base import Base
-from safetune.model.build import has_row_attention
-from safetune.model.savers import CHECKPOINTS, PADDING, ROW_TILES
+from safetune.model.savers import CHECKPOINTS, JOINING, PADDING, ROW_TILES, SPLITTING, TOKEN_TILES
 from safetune.recipe.schema import Recipe, size_in_bytes
 
 
@@ -16,19 +18,38 @@ def checkpointed_values(config: PreTrainedConfig) -> int:
     return getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
 
 
-def joins_rows(recipe: Recipe, base: Base) -> bool:
-    """Past a sliding window, transformers would give the rows a mask of the square of all their tokens."""
-    length = recipe.data.max_length
-    within_window = length <= (getattr(base.config, "sliding_window", None) or length)
-    return recipe.train.micro_batch == "auto" and has_row_attention(recipe, base) and within_window
-
-
 def may_tile_rows(recipe: Recipe) -> bool:
     """A budget may choose to offload."""
     return recipe.train.micro_batch == "auto" and bool(recipe.memory.offload_activations or recipe.memory.budget)
 
 
+def token_tile(recipe: Recipe, base: Base) -> int | None:
+    """None where rows are short enough to go through a block whole."""
+    memory = recipe.memory
+    size = 0 if memory.tile_tokens == 0 else memory.attention_tile_tokens
+    if recipe.zero.sequence_parallel > 1:
+        return size or sys.maxsize
+    possible = memory.checkpointing and TOKEN_TILES not in base.dropped_savers
+    return size if possible and 0 < size < recipe.data.max_length else None
+
+
+def why_not_split(recipe: Recipe, base: Base) -> str | None:
+    if SPLITTING in base.dropped_savers:
+        return f"{base.config.model_type} does not give the same result when ranks share a row"
+    if _rotates_by_the_longest_row(recipe, base.text_config):
+        return "at this length the model's rope depends on a row's last position, which only one rank would see"
+    return None
+
+
 def batching_for(recipe: Recipe, base: Base, modality: Modality, positions: int, values_a_token: int) -> Batching:
+    shared_by = recipe.zero.sequence_parallel
+    found = _filled(recipe, base, modality, positions, values_a_token / shared_by)
+    return replace(
+        found, joined=found.joined or shared_by > 1, token_tile=token_tile(recipe, base), shared_by=shared_by
+    )
+
+
+def _filled(recipe: Recipe, base: Base, modality: Modality, positions: int, values_a_token: float) -> Batching:
     train, memory, dropped = recipe.train, recipe.memory, base.dropped_savers
     if PADDING in dropped:
         return Batching(1)
@@ -36,10 +57,10 @@ def batching_for(recipe: Recipe, base: Base, modality: Modality, positions: int,
         return Batching(train.micro_batch)
     if not modality.sized_by_tokens or _rotates_by_the_longest_row(recipe, base.text_config):
         return Batching(1)
-    at_once, joined = train.micro_batch_tokens or min(recipe.data.max_length, positions), joins_rows(recipe, base)
+    at_once, joined = train.micro_batch_tokens or min(recipe.data.max_length, positions), JOINING not in dropped
     if not memory.offload_activations or CHECKPOINTS in dropped:
         return Batching(None, at_once, joined)
-    on_host = size_in_bytes(memory.host_budget) // (values_a_token * DTYPES[recipe.model.dtype].itemsize)
+    on_host = int(size_in_bytes(memory.host_budget) / (values_a_token * DTYPES[recipe.model.dtype].itemsize))
     if on_host <= at_once or memory.plain_blocks or ROW_TILES in dropped:
         return Batching(None, min(on_host, at_once), joined)
     return Batching(None, on_host, joined, row_tile=at_once)

@@ -30,7 +30,7 @@ from safetune.objectives.objective import Objective
 from safetune.objectives.sft import Sft
 from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.schema import Changes, Json, Recipe, size_in_bytes
-from safetune.training.batching import batching_for, checkpointed_values
+from safetune.training.batching import batching_for, checkpointed_values, why_not_split
 from safetune.training.proof import Verdict, prove
 from safetune.training.side_files import generation_values
 
@@ -79,7 +79,25 @@ class Job:
         gc.collect()  # the thin copies, before the meter starts
         for note in () if self.base.shape_only else verdict.notes:
             tell(note)
-        return replace(self, base=replace(self.base, dropped_savers=frozenset(verdict.dropped)), verdict=verdict)
+        base = replace(self.base, dropped_savers=frozenset(verdict.dropped))
+        if self.recipe.zero.sequence_parallel > 1 and (cause := why_not_split(self.recipe, base)):
+            raise UserError(f"zero.sequence_parallel cannot work: {cause}. Set it to 1.")
+        return replace(self, base=base, verdict=verdict)
+
+    def warning_for(self, longest: int) -> str | None:
+        """If rows of this length go beyond the positions that the model's rope is set for."""
+        config = self.base.text_config
+        rope, trained = getattr(config, "rope_parameters", None), getattr(config, "max_position_embeddings", None)
+        if not (rope and trained):
+            return None
+        stretched = rope.get("rope_type") in ("linear", "dynamic")
+        original = rope.get("original_max_position_embeddings", trained if stretched else 0)
+        if longest <= max(trained, original * (rope.get("factor") or 1)):
+            return None
+        return (
+            f"Warning: sequences have up to {longest:,} tokens, and this model was trained on {trained:,} positions. "
+            "To go beyond them, stretch its rope with model.config.rope_parameters, for example by YaRN."
+        )
 
 
 def resolve(recipe: Recipe, target: Target, shape_only: bool = False, resumed_batch: int | None = None) -> Job:
@@ -87,6 +105,9 @@ def resolve(recipe: Recipe, target: Target, shape_only: bool = False, resumed_ba
 
     With `shape_only`, for a plan or a rehearsal, no file but a config is read.
     """
+    if target.ranks % recipe.zero.sequence_parallel:
+        sizes = f"{recipe.zero.sequence_parallel}, which does not divide the number of ranks, {target.ranks}"
+        raise UserError(f"zero.sequence_parallel is {sizes}.")
     recipe = with_batch_for(recipe, target.ranks, resumed_batch)
     recipe = recipe.changed({"model.dtype": target.dtype_for(recipe.model.dtype)})
     recipe = _within_free_ram(recipe, target)

@@ -4,32 +4,49 @@ On a copy the verdict is the same in a plan and on every rank, costs a GPU nothi
 that 16 bits and dropout would not meet.
 """
 
-import copy
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from safetune.cluster.device import CPU, seeded
 from safetune.errors import UserError, first_line
 from safetune.model.adapters.config import adapter_config, add_adapters
+from safetune.model.attention.interface import takes_lean_attention
+from safetune.model.attention.split import SequenceGroup
 from safetune.model.base import Base
 from safetune.model.build import assemble
-from safetune.model.savers import ATTENTION, CHECKPOINTS, LOSS, PADDING, ROW_TILES, SAVERS, save_activations
+from safetune.model.savers import (
+    ATTENTION,
+    CHECKPOINTS,
+    JOINING,
+    LOSS,
+    PADDING,
+    ROW_TILES,
+    SAVERS,
+    SPLITTING,
+    TOKEN_TILES,
+    save_activations,
+)
 from safetune.model.skeleton import build_skeleton
+from safetune.model.thin import WINDOW
 from safetune.objectives.policy import Policy
 from safetune.recipe.schema import Recipe
-from safetune.training.batching import joins_rows, may_tile_rows
+from safetune.training.batching import may_tile_rows
 from safetune.training.thin_copy import LENGTHS, TILE, ThinCopy, fill_with_noise, find_thin_copy
 
 TOLERANCES = {"its loss": 1e-4, "a gradient": 1e-3}
 NUDGE = 3e-7
+LEAN = ATTENTION, JOINING, TOKEN_TILES, SPLITTING
 OWN_LOSS = "This model's own loss is not the next token's cross-entropy alone; safetune's is."
 SEES_AHEAD = (
     "lets each token see the later ones, so it would learn to copy the next token and not to predict it. "
@@ -42,6 +59,7 @@ class Verdict:
     dropped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     checked: bool = True
+    square: bool = False  # whether some tensor still grows with the square of a row's length
 
 
 @dataclass(frozen=True)
@@ -57,13 +75,16 @@ def prove(recipe: Recipe, base: Base) -> Verdict:
         if isinstance(found, str):
             build_skeleton(recipe.model, base.config, torch.float32)  # which refuses what no size would mend
             note = f"No thin copy of this model runs ({found}), so its memory savers could not be checked."
-            return Verdict(notes=[note], checked=False)
+            return Verdict(list(LEAN), [note], checked=False)
         thin, bare = found
         # Some draw noise in training that their config does not name.
         training = next((mode for mode in (True, False) if not _sees_ahead(thin, bare.train(mode))), None)
         if training is None:
             raise UserError(f"{recipe.model.path} ({base.config.model_type}) {SEES_AHEAD}")
         notes = [OWN_LOSS] if _has_another_loss(thin, bare.eval()) else []
+        # PEFT lengthens the mask for a learnt prompt, so that needs a real one.
+        lean = recipe.model.attn_implementation == "auto" and not recipe.adapter.positions_taken
+        lean = lean and thin.modality.sized_by_tokens and takes_lean_attention(bare)
         del found, bare
         expected = cache(lambda seed: _plain(thin, training, seed))
         # With random weights some families amplify rounding. How much shows when the weights move by as little.
@@ -72,7 +93,7 @@ def prove(recipe: Recipe, base: Base) -> Verdict:
         def fault_on(seed: int, without: Collection[str]) -> str | None:
             plain = expected(seed)
             try:
-                errors = _errors(_ours(thin, training, seed, joins_rows(recipe, base), without), plain)
+                errors = _errors(_ours(thin, training, seed, without), plain)
             except Exception as error:
                 return f"it fails ({textwrap.shorten(first_line(error), 90)})"
             for what, size in errors.items():
@@ -84,27 +105,73 @@ def prove(recipe: Recipe, base: Base) -> Verdict:
             # Rounding can tip a router's choice between two experts, so a fault must show on other tokens too.
             return fault_on(0, without) and fault_on(1, without)
 
-        dropped = _savers_at_fault(recipe, lambda without: fault({*without, ROW_TILES}), notes)
-        # Row tiles take the place of the checkpoints, so they have a trial of their own.
-        if may_tile_rows(recipe) and not dropped & {CHECKPOINTS, PADDING} and (cause := fault(dropped)):
-            dropped.add(ROW_TILES)
-            note = f"This model does without {ROW_TILES}, with which {cause}: offloading sends no less."
-            notes += [note] if recipe.memory.offload_activations else []
-        return Verdict(sorted(dropped), notes)
+        dropped = _savers_at_fault(recipe, set() if lean else set(LEAN), fault, notes)
+        named = recipe.model.attn_implementation not in ("auto", "sdpa", "eager")  # the thin copy lacks that kernel
+        square = not named and SPLITTING in dropped  # a row that can be split is never in one place
+        return Verdict(sorted(dropped), notes, square=square and _makes_a_square(thin, dropped))
 
 
-def _savers_at_fault(recipe: Recipe, fault: Callable[[Collection[str]], str | None], notes: list[str]) -> set[str]:
-    if not fault(()):
+def _savers_at_fault(
+    recipe: Recipe, dropped: set[str], fault: Callable[[Collection[str]], str | None], notes: list[str]
+) -> set[str]:
+    """Those that take the place of the checkpoints have trials of their own."""
+    unjoined = {JOINING} if recipe.train.micro_batch != "auto" else set()
+
+    def plain_fault(without: Collection[str]) -> str | None:
+        return fault({*without, *unjoined, ROW_TILES, TOKEN_TILES, SPLITTING})
+
+    if plain_fault(dropped):
+        dropped |= _one_by_one(recipe, dropped, lambda without: plain_fault({*without, JOINING}), notes)
+        if dropped & {ATTENTION, PADDING} or unjoined or plain_fault(dropped):  # which only costs some padding
+            dropped.add(JOINING)
+    if dropped & {ATTENTION, CHECKPOINTS} or not (recipe.memory.checkpointing or recipe.memory.budget):
+        dropped |= {TOKEN_TILES, SPLITTING}
+    elif JOINING in dropped or fault(dropped | {ROW_TILES}):
+        dropped.add(SPLITTING)
+        if cause := fault(dropped | unjoined | {ROW_TILES}):
+            dropped.add(TOKEN_TILES)
+            note = f"This model does without {TOKEN_TILES}, with which {cause}: each goes through a block whole."
+            notes += [note] if recipe.data.max_length > recipe.memory.attention_tile_tokens > 0 else []
+    tiles_rows = may_tile_rows(recipe) and not dropped & {CHECKPOINTS, PADDING}
+    if tiles_rows and (cause := fault(dropped | {TOKEN_TILES, SPLITTING})):
+        dropped.add(ROW_TILES)
+        note = f"This model does without {ROW_TILES}, with which {cause}: offloading sends no less."
+        notes += [note] if recipe.memory.offload_activations else []
+    return dropped
+
+
+def _one_by_one(
+    recipe: Recipe, unused: set[str], fault: Callable[[Collection[str]], str | None], notes: list[str]
+) -> set[str]:
+    if not fault(unused):
         return set()
     dropped = set(SAVERS)
     if cause := fault(dropped):
         raise UserError(f"{recipe.model.path} cannot be trained right: even with no memory saver, {cause}.")
-    for saver, outcome in SAVERS.items():
-        if cause := fault(dropped - {saver}):
-            notes.append(f"This model does without {saver}, with which {cause}: {outcome}.")
-        else:
+    for saver in [saver for saver in SAVERS if saver not in unused]:
+        if not (cause := fault(dropped - {saver})):
             dropped.remove(saver)
+        elif saver != ATTENTION:  # a plan says whether that leaves a square
+            notes.append(f"This model does without {saver}, with which {cause}: {SAVERS[saver]}.")
     return dropped
+
+
+def _makes_a_square(thin: ThinCopy, without: Collection[str]) -> bool:
+    """On a row whose length, a prime, is none of the copy's widths."""
+    found, length = [], 37 + thin.recipe.adapter.positions_taken
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+            result = call(*args, **kwargs or {})
+            in_our_kernel = not torch.is_grad_enabled()  # where a block of scores is this whole row
+            found.append(not in_our_kernel and torch.is_tensor(result) and result.shape.count(length) > 1)
+            return result
+
+    built = assemble(thin.recipe, replace(thin.base, dropped_savers=frozenset(without)), lambda skeleton: {})
+    fill_with_noise(built.model, built.inner)
+    with suppress(Exception), Watch():
+        Policy(built.model, thin.modality, CPU, torch.float32).summed_loss([thin.modality.blank(37)])
+    return any(found)
 
 
 @torch.no_grad()
@@ -148,18 +215,19 @@ def _plain(thin: ThinCopy, training: bool, seed: int, nudge: float = 0.0) -> Los
     return LossAndGradients(loss.item(), _gradients(model))
 
 
-def _ours(thin: ThinCopy, training: bool, seed: int, joined: bool, without: Collection[str]) -> LossAndGradients:
-    base = replace(thin.base, config=copy.deepcopy(thin.base.config), dropped_savers=frozenset(without))
+def _ours(thin: ThinCopy, training: bool, seed: int, without: Collection[str]) -> LossAndGradients:
+    base = replace(thin.base, dropped_savers=frozenset(without))
     built = assemble(thin.recipe, base, lambda skeleton: {})
     model, batches = built.model, thin.micro_batches(seed)
     fill_with_noise(model.train(training), built.inner)
     row_tile = None if ROW_TILES in without else 1
-    memory = thin.recipe.memory
+    memory, token_tile = thin.recipe.memory, None if TOKEN_TILES in without else WINDOW - 2
     if PADDING in without:
         batches = [[row] for rows in batches for row in rows]
         memory = memory.model_copy(update={"tile_tokens": TILE // 2})  # or no row alone would be tiled
-    save_activations(built.inner, memory, without, lambda count: [], sum(LENGTHS[0]), row_tile)
-    policy = Policy(model, thin.modality, CPU, torch.float32, joined and ATTENTION not in without)
+    save_activations(built.inner, memory, without, lambda count: [], sum(LENGTHS[0]), row_tile, token_tile)
+    policy = Policy(model, thin.modality, CPU, torch.float32, JOINING not in without)
+    policy.split = None if SPLITTING in without else SequenceGroup(2)
     if LOSS not in without:
         with torch.no_grad():
             policy.probe()

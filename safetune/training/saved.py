@@ -1,6 +1,7 @@
 """Opens what a run has saved, and refuses a base or held-out rows that are no longer the run's."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,8 @@ class SavedRun:
         self.folder, self.ranks = folder, ranks
         self.identity, own = ranks.first_only(self._records)
         self.own = Recipe.model_validate(own)
+        if recipe.zero.sequence_parallel == self.own.zero.sequence_parallel:  # the run may have had other ranks
+            recipe = recipe.changed({"zero.sequence_parallel": math.gcd(recipe.zero.sequence_parallel, ranks.size)})
         self.job = resolve(recipe, target_of(ranks))
         if is_checkpoint(folder):
             self.job = with_targets_of(self.job, folder, ranks)

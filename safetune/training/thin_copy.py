@@ -82,7 +82,7 @@ def _small_recipe(recipe: Recipe) -> Recipe:
         model["attn_implementation"] = "sdpa" if recipe.model.attn_implementation == "sdpa" else "eager"
     chosen_later = recipe.memory.budget and recipe.adapter.method != "prefix"
     memory = {"tile_tokens": TILE} if recipe.memory.checkpointing or chosen_later else {"checkpointing": False}
-    return recipe.changed({"model": model, "adapter": adapter, "memory": memory})
+    return recipe.changed({"model": model, "adapter": adapter, "memory": memory, "zero.sequence_parallel": 1})
 
 
 def fill_with_noise(model: nn.Module, inner: PreTrainedModel, nudge: float = 0.0) -> None:

@@ -20,6 +20,7 @@ from safetune.data.sample import Sample, SampleLike, as_sample
 from safetune.data.stops import stop_tokens
 from safetune.errors import UserError
 from safetune.memory.meter import Meter, meter_for
+from safetune.model.attention.split import sequence_group
 from safetune.model.build import FindWeights, build_model
 from safetune.model.head import TokenLoss, cross_entropy
 from safetune.model.savers import LOSS, PADDING
@@ -58,6 +59,8 @@ class Tuner:
         dtype, joined = DTYPES[job.recipe.model.dtype], self.batching.joined
         self.policy = Policy(self.model, job.modality, ranks.device, dtype, joined, self.sharded.cross_entropy)
         self.policy.expert_load = self.sharded.expert_load
+        self.policy.split = sequence_group(self.batching.shared_by, dist.group.WORLD)
+        self.reports = ranks.rank % self.batching.shared_by == 0  # the ranks of a group all have its sums
         self.schedule: Callable[[int], float] = lambda updates: job.recipe.train.lr
         self.steps = self.updates = 0
         if LOSS not in job.base.dropped_savers:
@@ -90,7 +93,7 @@ class Tuner:
             counts = 1 if indices else 0
             scale = counts * self.ranks.size / weight  # DeepSpeed averages gradients over ranks
             found = self._accumulate(objective, micro_batch, scale, last=number == len(micro_batches))
-            sums = {name: sums.get(name, 0) + counts * value.detach() for name, value in found.items()}
+            sums = {name: sums.get(name, 0) + counts * self.reports * value.detach() for name, value in found.items()}
         self.meter.enter("optimizer")
         lr = self.schedule(self.updates) if lr is None else lr
         release_trained(self.sharded.resident)
@@ -128,7 +131,7 @@ class Tuner:
                 part = torch.zeros((), device=self.ranks.device)
                 for indices, micro_batch in self._my_micro_batches(samples):
                     loss = self._forward(objective, micro_batch)["loss"]
-                    part += loss if indices else 0
+                    part += loss if indices and self.reports else 0
                 dist.all_reduce(part)  # each time, since the watchdog takes collectives for progress
                 total += part
         return float(total) / (weight or 1), weight
@@ -141,7 +144,12 @@ class Tuner:
                 sequences = [each for sample in micro_batch for each in sample.sequences]
                 sums = iter(self.engine(partial(self.policy.log_probs, sequences)).sum(1).tolist())
                 found += [(index, [next(sums) for _ in samples[index].sequences]) for index in indices]
-        return [scores for _, scores in sorted(pair for of_rank in self.ranks.gather(found) for pair in of_rank)]
+        return [
+            scores
+            for _, scores in sorted(
+                pair for of_rank in self.ranks.gather(found)[:: self.batching.shared_by] for pair in of_rank
+            )
+        ]
 
     def generate(self, ids: list[int], max_new_tokens: int = 64, image: Image.Image | None = None) -> list[int]:
         """Continue a prompt greedily. The ranks step together until all have ended."""

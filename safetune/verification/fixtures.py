@@ -8,8 +8,8 @@ import peft
 import torch
 from tokenizers import Tokenizer, models
 from transformers import (
-    LlamaConfig,
-    LlamaForCausalLM,
+    MinistralConfig,
+    MinistralForCausalLM,
     PreTrainedModel,
     PreTrainedTokenizerFast,
     Qwen3MoeConfig,
@@ -52,7 +52,9 @@ def on_the_mixture(small: Recipe) -> Recipe:
 def write_small_job(recipe: Recipe) -> None:
     """The models and the rows that the checks use."""
     torch.manual_seed(0)
-    _write(LlamaForCausalLM(LlamaConfig(**SMALL, initializer_range=0.08)), recipe)
+    _write(
+        MinistralForCausalLM(MinistralConfig(**SMALL, head_dim=32, sliding_window=64, initializer_range=0.08)), recipe
+    )
     _write(_mixture(), on_the_mixture(recipe))
     Path(str(recipe.data.train)).write_text("".join(json.dumps(row) + "\n" for row in small_rows()))
 

@@ -34,6 +34,10 @@ def check_parity(name: str, small: Recipe, ranks: Ranks) -> Result:
     if dtype == "16-bit":
         dtype = "bf16" if target_of(ranks).ampere else "fp16"
     small = on_the_mixture(small) if variant.startswith("experts") else small
+    if variant == "split rows":
+        if ranks.size == 1:
+            return Result(name, "skip", "it needs several ranks")
+        small = small.changed({"zero.sequence_parallel": ranks.size})
     start = {"model.dtype": dtype, "adapter.init_from": str(first_adapter(small)), "zero.config": LOW_LOSS_SCALE}
     recipe, rows, size = small.changed(start | VARIANTS[variant]), small_rows(), small.train.global_batch
     batches = [rows[at : at + size] for at in range(0, len(rows), size)]
@@ -96,7 +100,7 @@ def _sharded(recipe: Recipe, ranks: Ranks, batches: list[list[TokenRow]]) -> Lea
 
 def _plain(recipe: Recipe, device: torch.device, batches: list[list[TokenRow]]) -> Learnt:
     """Each row alone, through transformers' own forward pass and loss."""
-    spelt_out = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    spelt_out = {"attn_implementation": "eager", "experts_implementation": "eager"} | recipe.model.config
     base = AutoModelForCausalLM.from_pretrained(recipe.model.path, dtype=torch.float32, **spelt_out).to(device)
     if recipe.model.quantize != "none":
         import bitsandbytes.functional as bnb

@@ -6,6 +6,7 @@ from typing import Literal
 from safetune.recipe.schema import Changes, Json
 
 _BY_TOKENS: Changes = {"train.micro_batch": "auto", "train.micro_batch_tokens": 64}
+_WINDOWS: Changes = {"model.config": {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}}
 # What is compared with plain PEFT, as changes to the small job's recipe.
 VARIANTS: dict[str, Changes] = {
     "lora": {},
@@ -16,6 +17,9 @@ VARIANTS: dict[str, Changes] = {
     "many rows a gather": _BY_TOKENS | {"memory.offload_activations": True},
     "offload weights": {"zero.offload_params": True},
     "offload optimizer": {"zero.offload_optimizer": True},
+    "windows": _WINDOWS,
+    "long rows": _WINDOWS | _BY_TOKENS | {"memory.attention_tile_tokens": 16},
+    "split rows": _WINDOWS | _BY_TOKENS | {"memory.attention_tile_tokens": 16},  # over all ranks
     # On a mixture, whose embedding and head travel in pieces.
     "experts": {},
     "experts in nf4": {"model.quantize": "nf4"},

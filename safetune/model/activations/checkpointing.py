@@ -1,6 +1,7 @@
 """Checkpoints blocks: each keeps only its input, on the device or in host memory."""
 
 import copy
+import sys
 from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,6 +15,7 @@ from safetune.cluster.device import HostSlot
 from safetune.compat.deepspeed import keep_for_backward
 from safetune.compat.torch import pytree
 from safetune.errors import UserError
+from safetune.model.activations.long_rows import in_token_tiles
 from safetune.model.activations.recompute import Recompute
 from safetune.model.activations.row_tiles import in_row_tiles
 from safetune.model.activations.tiling import Tiling
@@ -41,11 +43,16 @@ def _learns(block: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in block.parameters())
 
 
-def checkpoint_blocks(blocks: Sequence[nn.Module], slots: Sequence[HostSlot], skip: bool, row_tile: int | None) -> None:
+def checkpoint_blocks(
+    blocks: Sequence[nn.Module], slots: Sequence[HostSlot], skip: bool, row_tile: int | None, token_tile: int | None
+) -> None:
     """With `slots`, one for each block, the inputs wait there."""
     for index, block in enumerate(blocks):
         keep = partial(_in_host_memory, slots, index) if slots else lambda hidden: nullcontext()
-        if row_tile:
+        if token_tile:
+            sizes = token_tile, row_tile or sys.maxsize
+            block.forward = partial(in_token_tiles, Tiling(block, Recompute(skip)), block.forward, keep, *sizes)
+        elif row_tile:
             block.forward = partial(in_row_tiles, Tiling(block, Recompute(skip)), block.forward, keep, row_tile)
         else:
             block.forward = partial(_forward, block, block.forward, Recompute(skip), keep)

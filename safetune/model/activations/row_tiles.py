@@ -4,65 +4,81 @@ This takes the place of the block's checkpoint: it too keeps only the input.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 from safetune.compat.torch import pytree
 from safetune.model.activations.tiling import Index, Tiling
-from safetune.model.attention import PackedRows
+from safetune.model.attention.visible import Visible
+
+
+class BlockCall:
+    """A block's other inputs, cut to each tile. It lives as long as the graph, and so keeps no hidden states."""
+
+    def __init__(self, forward: Callable, shape: torch.Size, args: tuple, kwargs: dict) -> None:
+        self.forward, self.shape = forward, shape
+        self.leaves, self.layout = pytree.tree_flatten((args, kwargs))
+        self.others: int | None = None  # how many outputs follow the hidden states, in a block that returns a tuple
+        if any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in self.leaves):
+            raise RuntimeError("a block has a second input that learns")
+
+    def on(self, index: Index, tile: torch.Tensor, own: Callable[[Visible], Visible]) -> torch.Tensor:
+        leaves = [own(leaf) if isinstance(leaf, Visible) else _part(leaf, index, self.shape) for leaf in self.leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self.layout)
+        output = self.forward(tile, *args, **kwargs)
+        self.others = None if torch.is_tensor(output) else len(output) - 1
+        return output if torch.is_tensor(output) else output[0]
+
+    def as_returned(self, output: torch.Tensor) -> object:
+        return output if self.others is None else (output, *[None] * self.others)
 
 
 def in_row_tiles(
     tiling: Tiling, forward: Callable, keep: Callable, tokens: int, x: torch.Tensor, *args: Any, **kwargs: Any
 ) -> object:
-    leaves, layout = pytree.tree_flatten((args, kwargs))
+    leaves = pytree.tree_leaves((args, kwargs))
     if any(hasattr(leaf, "get_seq_length") for leaf in leaves):  # generation, with its cache
         return forward(x, *args, **kwargs)
-    if any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in leaves):
-        raise RuntimeError("a block has a second input that learns")
-    rows = next((leaf for leaf in leaves if isinstance(leaf, PackedRows)), None)
-    shape = x.shape  # `run` lives as long as the graph, and must not keep x on the device
-    others: list[int | None] = []  # how many outputs follow the hidden states, in a block that returns a tuple
+    call, length = BlockCall(forward, x.shape, args, kwargs), x.shape[1]
+    rows = min((leaf.edges for leaf in leaves if isinstance(leaf, Visible)), key=len, default=[0, length])
 
     def run(index: Index, tile: torch.Tensor) -> torch.Tensor:
-        own_args, own_kwargs = pytree.tree_unflatten([_part(leaf, index, shape) for leaf in leaves], layout)
-        output = forward(tile, *own_args, **own_kwargs)
-        others.append(None if torch.is_tensor(output) else len(output) - 1)
-        return output if torch.is_tensor(output) else output[0]
+        own = range(index[0].start * length + index[1].start, (index[0].stop - 1) * length + index[1].stop)
+        return call.on(index, tile, partial(replace, queries=own))
 
     with keep(x):
-        output = tiling.run([(index, partial(run, index)) for index in _indices(x, rows, tokens)], x)
-    return output if others[0] is None else (output, *[None] * others[0])
+        output = tiling.run([(index, partial(run, index)) for index in _indices(x.shape, list(rows), tokens)], x)
+    return call.as_returned(output)
 
 
-def _indices(x: torch.Tensor, rows: PackedRows | None, tokens: int) -> Iterator[Index]:
+def _indices(shape: torch.Size, edges: list[int], tokens: int) -> Iterator[Index]:
     """Whole rows, as many as have at most `tokens`, and at least one."""
-    if len(x) > 1 or rows is None:
-        count = max(tokens // x.shape[1], 1)
-        yield from ((slice(start, min(start + count, len(x))), slice(None)) for start in range(0, len(x), count))
+    count, length = shape[:2]
+    if count > 1:
+        step = max(tokens // length, 1)
+        yield from ((slice(start, min(start + step, count)), slice(0, length)) for start in range(0, count, step))
         return
-    start = stop = 0
-    for length in rows.lengths:
-        if stop > start and stop + length - start > tokens:
-            yield slice(None), slice(start, stop)
-            start = stop
-        stop += length
-    yield slice(None), slice(start, stop)
+    start = 0
+    for first, stop in pairwise(edges):
+        if first > start and stop - start > tokens:
+            yield slice(0, 1), slice(start, first)
+            start = first
+    yield slice(0, 1), slice(start, length)
 
 
-def _part(value: object, index: Index, shape: torch.Size) -> object:
+def _part(value: Any, index: Index, shape: torch.Size) -> object:
     """One of a block's other inputs, for a tile. The start-up proof shows whether a family's are as assumed here."""
     (sequences, tokens), (count, length) = index, shape[:2]
-    by_sequence = tokens == slice(None)
-    if isinstance(value, PackedRows):
-        span = (sequences.start * length, sequences.stop * length) if by_sequence else (tokens.start, tokens.stop)
-        return value.between(*span)
     if not isinstance(value, torch.Tensor):
         return value
-    if by_sequence:
-        return value[sequences] if value.dim() > 1 and len(value) == count else value
-    if value.shape == (length,):
-        return value[tokens]
-    return value[index] if value.shape[:2] == (count, length) else value
+    by_sequence = value.dim() > 1 and len(value) in (1, count)
+    value = value[sequences] if by_sequence and len(value) > 1 else value
+    if tokens.stop - tokens.start == length:
+        return value
+    if by_sequence and value.shape[1] == length:
+        return value[:, tokens]
+    return value[tokens] if value.shape[:1] == (length,) else value

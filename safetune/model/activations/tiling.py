@@ -43,6 +43,16 @@ def tile_block(block: nn.Module, memory: MemorySection, longest: int, skip: bool
     return tiled
 
 
+def tile_last_norms(model: nn.Module, blocks: Sequence[nn.Module], size: int) -> list[nn.Module]:
+    """Those beside the blocks, which no checkpoint covers. A fused one keeps only its input anyway."""
+    owners = [module for module in model.modules() if any(blocks[-1] in set(c.children()) for c in module.children())]
+    norms = [child for owner in owners for child in owner.children() if _is_position_wise(child)]
+    norms = [norm for norm in norms if not list(norm.children()) and "forward" not in vars(norm)]
+    for norm in norms:
+        norm.forward = partial(_forward, Tiling(norm, Recompute(False)), norm.forward, size, size, None)
+    return norms
+
+
 def _is_position_wise(module: nn.Module) -> bool:
     """Plain MLPs and RMS norms only: no experts, convolutions or second inputs."""
     if len(inspect.signature(module.forward).parameters) != 1:
@@ -106,7 +116,7 @@ class _Tiled(torch.autograd.Function):
             for index, forward in each_of(tiles):
                 result = forward(x[index])
                 tiling.output = result.shape[-1], result.dtype
-                output = _placed(result, index, output, x, len(tiles))
+                output = placed(result, index, output, x, len(tiles))
         return output
 
     @staticmethod
@@ -119,7 +129,7 @@ class _Tiled(torch.autograd.Function):
                 with torch.enable_grad():
                     output = tiling.recompute(partial(forward, tile))
                 of_x, *parts = torch.autograd.grad(output, [tile, *tiling.trained], grad[index], materialize_grads=True)
-                grad_x = _placed(of_x, index, grad_x, x, len(tiles))
+                grad_x = placed(of_x, index, grad_x, x, len(tiles))
                 sums = add_gradients(sums, parts, len(tiles) > 1)
                 del of_x, parts
         return None, None, grad_x, *(total.to(p.dtype) for total, p in zip(sums, tiling.trained, strict=True))
@@ -132,7 +142,7 @@ def add_gradients(sums: list[torch.Tensor], parts: list[torch.Tensor], several: 
     return sums or [part.to(torch.float32, copy=True) if several else part for part in parts]
 
 
-def _placed(part: torch.Tensor, index: Index, whole: torch.Tensor | None, x: torch.Tensor, parts: int) -> torch.Tensor:
+def placed(part: torch.Tensor, index: Index, whole: torch.Tensor | None, x: torch.Tensor, parts: int) -> torch.Tensor:
     if parts == 1:
         return part.detach()  # were it a view, autograd would let nothing be added to it in place
     whole = part.new_empty(*x.shape[:-1], part.shape[-1]) if whole is None else whole

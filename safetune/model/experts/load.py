@@ -5,7 +5,7 @@ The first factor has no gradient. Once it is known for the global batch, each to
 added where backward passes the router.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +17,6 @@ from torch import nn
 from torch.autograd.function import FunctionCtx
 from transformers import PreTrainedModel
 
-from safetune.cluster.device import to_device
 from safetune.compat.transformers import routers
 from safetune.errors import UserError
 from safetune.model.experts.forward import routed_experts
@@ -46,9 +45,6 @@ class ExpertLoad:
             block.forward = partial(self._in_block, block.forward)
         for router, index in _routers(model) if coefficient else ():
             router.register_forward_hook(partial(self._keep_logits, index))
-
-    def expect(self, lengths: Sequence[int]) -> None:
-        self.real = to_device(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None], self.sums.device)
 
     def begin_step(self, micro_batches: int) -> bool:
         """Returns whether the routes must be counted in a pass of their own, before any backward."""
