@@ -36,12 +36,14 @@ def mask_kind(function: Callable) -> Literal["causal", "sliding", "chunked"] | N
     """Of the function that transformers hands to a mask interface. None if the family has added to it."""
     if function is masking_utils.causal_mask_function:
         return "causal"
-    is_both = function.__qualname__.startswith("and_masks.")
-    parts = inspect.getclosurevars(function).nonlocals["mask_functions"] if is_both else []
-    if len(parts) != 2 or parts[1] is not masking_utils.causal_mask_function:
-        return None
-    maker = parts[0].__qualname__.partition(".")[0]
-    return "sliding" if maker == "sliding_window_overlay" else "chunked" if maker == "chunked_overlay" else None
+    parts = inspect.getclosurevars(function).nonlocals.get("mask_functions", []) if inspect.isfunction(function) else []
+    makers = [getattr(each, "__qualname__", "").partition(".")[0] for each in (function, *parts)]
+    if makers[::2] == ["or_masks", "blockwise_overlay"] and len(parts) == 2:  # the tokens of an image see each other
+        blocks = inspect.getclosurevars(parts[1]).nonlocals["block_sequence_ids"]
+        return None if (blocks >= 0).any() else mask_kind(parts[0])
+    if makers == ["and_masks", "sliding_window_overlay", "causal_mask_function"]:
+        return "sliding"
+    return "chunked" if makers == ["and_masks", "chunked_overlay", "causal_mask_function"] else None
 
 
 @contextmanager

@@ -3,8 +3,6 @@
 Nothing here knows a model family, so it covers whatever trains, and cannot drift from the code.
 """
 
-import copy
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,15 +10,14 @@ from functools import partial
 from unittest.mock import patch
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from safetune.cluster.device import CPU, DTYPES
 from safetune.compat.deepspeed import full_shape, host_tensors, is_sharded, shard_of, stepped_tensors
 from safetune.memory.meter import Meter
-from safetune.model.base import Base
 from safetune.model.skeleton import find_blocks
 from safetune.recipe.schema import Changes, Recipe
 from safetune.sizing.blank import generate_blank
+from safetune.sizing.depth import Kept, scaling_of, with_only
 from safetune.sizing.dry_run import StorageGauge
 from safetune.sizing.rehearsal import FakeCluster
 from safetune.training.batching import checkpointed_values
@@ -31,8 +28,6 @@ from safetune.zero.settings import adapters_stay_whole
 Figures = dict[str, float]  # bytes and counts by name. Each grows in a straight line with the number of blocks
 PASSES = "forward", "backward"
 PHASES = "load", *PASSES, "optimizer", "save", "generate"
-IN_NO_PATTERN = "first_k_dense_replace", "num_kv_shared_layers", "mlp_only_layers"  # blocks of another kind
-EXPERTS_EVERY = "decoder_sparse_step", "moe_layer_interval", "expert_layer_period"  # so many blocks
 
 
 @dataclass(frozen=True)
@@ -89,7 +84,9 @@ class Estimator:
 
     def blocks_rehearsed(self, recipe: Recipe) -> int:
         """For each setting that is tried: all of them, where the figures do not scale."""
-        return sum(self._scaled(recipe)[1] or [getattr(self.job.base.text_config, "num_hidden_layers", 0)])
+        return sum(map(len, self._scaled(recipe)[1] or ())) or getattr(
+            self.job.base.text_config, "num_hidden_layers", 0
+        )
 
     def resized(self, recipe: Recipe, rows: int, length: int) -> float:
         """The peak in MiB with another micro-batch, at the cost of one shallow rehearsal."""
@@ -105,45 +102,34 @@ class Estimator:
         others = [size for phase, size in Footprint(full).phases.items() if phase not in PASSES]
         return max(max(peaks) / 2**20, *others)
 
-    def _scaled(self, recipe: Recipe) -> tuple[Recipe, list[int] | None, Figures]:
-        """The recipe and the depths that were rehearsed, and the figures for the whole model."""
-        stacks, periods = _stacks(self.job.base.config)
-        depths = [stack.num_hidden_layers for stack in stacks]
-        plain = min(recipe.memory.plain_blocks, sum(depths))
+    def _scaled(self, recipe: Recipe) -> tuple[Recipe, Kept | None, Figures]:
+        """The recipe and the blocks that were rehearsed, and the figures for the whole model."""
+        scaling, depth = scaling_of(self.job.base.config), getattr(self.job.base.text_config, "num_hidden_layers", 1)
+        plain = min(recipe.memory.plain_blocks, depth)
         # Nothing scales where a weight stays for reuse over many blocks, or adapters may sit on chosen blocks.
-        chosen = recipe.adapter.init_from or recipe.adapter.names_blocks
-        uneven = chosen or recipe.zero.reuse_distance or (plain and len(stacks) > 1)
-        if all(depth <= 3 * period for depth, period in zip(depths, periods, strict=True)) or uneven:
+        uneven = recipe.adapter.init_from or recipe.adapter.names_blocks or recipe.zero.reuse_distance
+        if not scaling or uneven or (plain and len(scaling.small) > 1):
             return recipe, None, self._measure(recipe, None)
-        small = [min(depth, max(2, period)) for depth, period in zip(depths, periods, strict=True)]
         # Whether the adapters stay whole goes by their size in the whole model.
         for resident in True, False:
             whole = resident and recipe.zero.resident_adapters is not False
             shallow = recipe.changed({"zero.resident_adapters": whole, "memory.plain_blocks": 0})
-            figures = base = self._measure(shallow, small)
-            for index, (depth, period) in enumerate(zip(depths, periods, strict=True)):
-                deeper = [*small[:index], small[index] + period, *small[index + 1 :]]
-                figures = _moved(figures, base, self._measure(shallow, deeper), (depth - small[index]) / period)
+            figures = base = self._measure(shallow, scaling.small)
+            for deeper, times in scaling.deeper:
+                figures = _moved(figures, base, self._measure(shallow, deeper), times)
             if adapters_stay_whole(recipe, figures["adapters"]):
                 break
         if plain:
+            deeper = scaling.deeper[0][0]
             one, two = (self._measure(shallow.changed({"memory.plain_blocks": n}), deeper) for n in (1, 2))
             figures = _moved(_moved(figures, self._measure(shallow, deeper), one, 1), one, two, plain - 1)
-        return shallow, small, figures
+        return shallow, scaling.small, figures
 
-    def _cut(self, depths: list[int] | None) -> Base:
-        config = copy.deepcopy(self.job.base.config)
-        for stack, depth in zip(_stacks(config)[0], depths or (), strict=False):
-            for key, value in list(vars(stack).items()):
-                if isinstance(value, list) and len(value) == stack.num_hidden_layers and key != "architectures":
-                    setattr(stack, key, value[:depth])
-            stack.num_hidden_layers = depth
-        return replace(self.job.base, config=config)
-
-    def _measure(self, recipe: Recipe, depths: list[int] | None, length: int | None = None) -> Figures:
-        key, length = f"{depths} {length} {recipe.model_dump_json()}", length or self.length
+    def _measure(self, recipe: Recipe, blocks: Kept | None, length: int | None = None) -> Figures:
+        key, length = f"{blocks} {length} {recipe.model_dump_json()}", length or self.length
         if key not in self.measured:
-            self.measured[key] = self._rehearse(replace(self.job, recipe=recipe, base=self._cut(depths)), length)
+            base = replace(self.job.base, config=with_only(self.job.base.config, blocks or []))
+            self.measured[key] = self._rehearse(replace(self.job, recipe=recipe, base=base), length)
         return self.measured[key]
 
     def _rehearse(self, job: Job, length: int) -> Figures:
@@ -222,22 +208,3 @@ def _holdings(tuner: Tuner) -> Figures:
 
 def _moved(figures: Figures, start: Figures, end: Figures, times: float) -> Figures:
     return {key: value + times * (end[key] - start[key]) for key, value in figures.items()}
-
-
-def _stacks(config: PreTrainedConfig) -> tuple[list[PreTrainedConfig], list[int]]:
-    """The configs that each have a number of blocks, and after how many blocks their kinds repeat."""
-    parts: list[PreTrainedConfig] = [getattr(config, name, None) for name in config.sub_configs] or [config]
-    stacks = [part for part in parts if isinstance(getattr(part, "num_hidden_layers", None), int)] or [config]
-    stacks = [stack for stack in stacks if isinstance(getattr(stack, "num_hidden_layers", None), int)]
-    if any(getattr(stack, key, 0) for stack in stacks for key in IN_NO_PATTERN):
-        return [], []
-    return stacks, list(map(_period, stacks))
-
-
-def _period(stack: PreTrainedConfig) -> int:
-    depth, values = stack.num_hidden_layers, vars(stack)
-    lists = [kinds for kinds in values.values() if isinstance(kinds, list) and len(kinds) == depth]
-    listed = (next(n for n in range(1, depth + 1) if kinds[n:] == kinds[: depth - n]) for kinds in lists)
-    return math.lcm(
-        *listed, *(values[key] for key in EXPERTS_EVERY if type(values.get(key)) is int and values[key] > 0)
-    )

@@ -40,7 +40,9 @@ def how_to_use(recipe: Recipe, folder: Path, kind: str = "AutoModelForCausalLM",
     adapter, quote = recipe.adapter, shlex.quote
     code = "\n".join(f"    {line}" for line in loading_code(recipe, str(folder), kind).splitlines())
     special = {"embed_tokens", "wte", "wpe", "lm_head"} & set(adapter.targets)
-    plain = adapter.method == "lora" and not (adapter.modules_to_save or recipe.model.new_tokens or special)
+    plain = adapter.method == "lora" and not (
+        adapter.modules_to_save or adapter.expert_r or recipe.model.new_tokens or special
+    )
     rank = next((r for r in SERVABLE_RANKS if r >= adapter.r * (2 if adapter.init == "pissa" else 1)), None)
     if adapter.method in PROMPT_METHODS or not servable:
         serve = ""

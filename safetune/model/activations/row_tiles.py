@@ -79,6 +79,5 @@ def _part(value: Any, index: Index, shape: torch.Size) -> object:
     value = value[sequences] if by_sequence and len(value) > 1 else value
     if tokens.stop - tokens.start == length:
         return value
-    if by_sequence and value.shape[1] == length:
-        return value[:, tokens]
-    return value[tokens] if value.shape[:1] == (length,) else value
+    along = next((dim for dim in range(by_sequence, value.dim()) if value.shape[dim] == length), None)
+    return value if along is None else value.narrow(along, tokens.start, tokens.stop - tokens.start)
