@@ -31,6 +31,8 @@ CONFIGS = {
     "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=10, final_logit_softcapping=1.5, sliding_window=9),
     "mistral": lambda: hf.MistralConfig(**LLAMA, sliding_window=7),
     "mixtral": lambda: hf.MixtralConfig(**LLAMA | {"intermediate_size": 68}, num_local_experts=3),
+    "qwen3_moe": lambda: hf.Qwen3MoeConfig(**LLAMA, moe_intermediate_size=12, num_experts=3, num_experts_per_tok=2),
+    "gpt_oss": lambda: hf.GptOssConfig(**LLAMA | {"intermediate_size": 12}, head_dim=10, num_local_experts=5),
     "granite": lambda: hf.GraniteConfig(**LLAMA, logits_scaling=3.0, residual_multiplier=0.5),
     "neox": lambda: hf.GPTNeoXConfig(**LLAMA, rope_parameters={"partial_rotary_factor": 0.4, "rope_type": "default"}),
     "bloom": lambda: hf.BloomConfig(**TOKENS, hidden_size=40, n_layer=2, n_head=4),

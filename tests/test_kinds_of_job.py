@@ -3,6 +3,7 @@
 import json
 
 import jobs
+import mixtures
 import numpy as np
 import plain
 import pytest
@@ -33,6 +34,8 @@ def shrunken(name, folder, tiny, rows):
     changes += ["data.max_length=100", "memory.preflight=false", f"output={folder / name}"]
     if not recipe.zero.config:
         changes += ["train.micro_batch=2", "train.global_batch=4"]
+    if recipe.zero.sequence_parallel > 1:
+        changes.append("zero.sequence_parallel=2")
     if recipe.federated:
         changes += ["federated.clients=5", "federated.rounds=1", "federated.local_steps=1"]
     else:
@@ -43,7 +46,7 @@ def shrunken(name, folder, tiny, rows):
 
 def family_of(name):
     kind = load_recipe(name).model.shape["model_type"]
-    return "captioner" if kind == "vision-encoder-decoder" else kind
+    return {"vision-encoder-decoder": "captioner", "gemma3": "gemma2"}.get(kind, kind)
 
 
 @pytest.fixture(scope="module")
@@ -240,7 +243,9 @@ def test_each_shipped_recipe_trains_a_shrunken_model(ran, tiny, name):
     else:
         # Seeded weights are known only from the result, and warm-up has hardly moved them.
         folder = tiny(family) if settings.pretrained else ran[0] / name / "model"
-        model = plain.base_model(folder, None if settings.quantize == "none" else settings.quantize)
+        quantize = None if settings.quantize == "none" else settings.quantize
+        is_mixture = family in mixtures.CONFIGS
+        model = mixtures.reference(folder, {"quantize": quantize}) if is_mixture else plain.base_model(folder, quantize)
         expected = plain.mean_loss(model, token_rows(1))
     tolerance = 1e-5 if settings.dtype == "fp32" else 5e-3
     assert jobs.metrics(ran[0] / name)[0]["loss"] == pytest.approx(expected, rel=tolerance)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers as hf
 from models import LLAMA, byte_tokenizer, token_rows, write_rows
 
-from safetune.model.large_vocabulary import Piece
+from safetune.model.large_vocabulary import TablePiece
 from safetune.model.piecewise_loss import _Losses
 
 TOKENS = 20_011
@@ -108,7 +108,7 @@ def test_a_sure_token_keeps_its_small_gradient_in_bf16():
     torch.manual_seed(0)
     table = torch.randn(300, 64).bfloat16()
     hidden, targets = (0.25 * table[[5, 170, 299]]).requires_grad_(), torch.tensor([5, 170, 299])
-    pieces = [Piece(first, table[first : first + 128], None, first == 256) for first in (0, 128, 256)]
+    pieces = [TablePiece(first, table[first : first + 128], None, first == 256) for first in (0, 128, 256)]
     _Losses.apply(pieces, lambda logits: logits, hidden, torch.arange(3), targets, True)[0].sum().backward()
     exact = hidden.detach().double().requires_grad_()
     F.cross_entropy(exact @ table.double().T, targets, reduction="sum").backward()
@@ -118,5 +118,5 @@ def test_a_sure_token_keeps_its_small_gradient_in_bf16():
 @pytest.mark.parametrize("token", [-1, 4])
 def test_a_token_outside_the_table_is_an_error_and_not_its_neighbour(token):
     with pytest.raises(IndexError):
-        for piece in Piece(0, torch.ones(2, 3), None, False), Piece(2, torch.ones(2, 3), None, True):
+        for piece in TablePiece(0, torch.ones(2, 3), None, False), TablePiece(2, torch.ones(2, 3), None, True):
             F.embedding(piece.places(torch.tensor([token])), piece.rows)

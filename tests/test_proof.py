@@ -11,9 +11,11 @@ from transformers.models.llama import modeling_llama
 
 import safetune
 from safetune import UserError
-from safetune.model import attention, head, savers
+from safetune.model import head, savers
 from safetune.model.activations import checkpointing, recompute
+from safetune.model.attention import interface
 from safetune.model.base import open_base
+from safetune.model.experts import forward as experts
 from safetune.model.weights import dense
 from safetune.recipe.load import default_recipe, load_recipe
 from safetune.training import thin_copy
@@ -37,12 +39,12 @@ def blind_to_shared_state(patch):
 
 
 def test_state_that_passes_the_checkpoint_unseen_is_caught(gemma4, monkeypatch):
-    assert verdict(gemma4 / "base") == Verdict()
-    # Its blocks have a second input that learns.
-    assert verdict(gemma4 / "base", "memory.budget=auto") == Verdict([savers.ROW_TILES])
+    whole_blocks = [savers.SPLITTING, savers.TOKEN_TILES]  # they have a second input that learns
+    assert verdict(gemma4 / "base") == Verdict(whole_blocks)
+    assert verdict(gemma4 / "base", "memory.budget=auto") == Verdict([savers.ROW_TILES, *whole_blocks])
     blind_to_shared_state(monkeypatch)
     found = verdict(gemma4 / "base")
-    assert found.dropped == [savers.CHECKPOINTS] and "a gradient is" in found.notes[0]
+    assert found.dropped == [savers.CHECKPOINTS, *whole_blocks] and "a gradient is" in found.notes[0]
 
 
 def train_with_the_fault(recipe):
@@ -74,14 +76,15 @@ def counting_the_padding(patch):
 
 
 def wrong_scale(patch):
-    attend = attention._attend
-    patch.setattr(attention, "_attend", lambda module, query, *rest, **more: attend(module, 1.1 * query, *rest, **more))
+    attend = interface._causal
+    patch.setattr(interface, "_causal", lambda visible, query, *rest: attend(visible, 1.1 * query, *rest))
 
 
 FAULTS = {
     savers.TILES: mixing_tokens,
     savers.PADDING: counting_the_padding,
     savers.ATTENTION: wrong_scale,
+    savers.EXPERTS: lambda patch: patch.setattr(experts, "apply_gate", lambda module, x: x.chunk(2, -1)[0]),
     savers.SKIPPING: lambda patch: patch.setattr(recompute, "_reads", lambda *_: False),
     savers.LOSS: lambda patch: patch.setattr(head, "chunks", lambda count, size: [slice(1, count)]),
 }
@@ -90,13 +93,14 @@ FAULTS = {
 @pytest.mark.parametrize("saver", FAULTS)
 def test_each_saver_is_dropped_for_its_own_fault(tiny, monkeypatch, saver):
     FAULTS[saver](monkeypatch)
-    found = verdict(tiny("llama"), "train.micro_batch=2")
-    assert found.dropped == [saver] and saver in found.notes[0]
+    found = verdict(tiny("mixtral" if saver == savers.EXPERTS else "llama"), "train.micro_batch=2")
+    assert [name for name in found.dropped if name in savers.SAVERS] == [saver]
+    assert saver == savers.ATTENTION or saver in found.notes[0]
 
 
 def test_a_layer_that_mixes_tokens_is_given_neither_joined_rows_nor_tiles(tiny, monkeypatch):
     mixing_tokens(monkeypatch)
-    assert verdict(tiny("llama")).dropped == [savers.PADDING, savers.TILES]
+    assert verdict(tiny("llama")).dropped == [savers.JOINING, savers.SPLITTING, savers.TOKEN_TILES, savers.TILES]
 
 
 def test_a_fault_that_no_saver_explains_is_refused(tiny, monkeypatch):

@@ -54,7 +54,7 @@ def in_pieces(head: nn.Module) -> nn.Module | None:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TablePiece:
     first: int  # token
     rows: torch.Tensor
     bias: torch.Tensor | None
@@ -65,11 +65,11 @@ class Piece:
         return (ids - self.first).clamp_(0 if self.first else -1, len(self.rows) - (not self.is_last))
 
 
-def pieces_of(module: nn.Module, device: torch.device) -> Iterator[Piece]:
+def pieces_of(module: nn.Module, device: torch.device) -> Iterator[TablePiece]:
     bias, tokens = getattr(module, "bias", None), full_shape(module.weight)[0]
 
-    def described(first: int, rows: torch.Tensor) -> Piece:
-        return Piece(first, rows, None if bias is None else bias[first:][: len(rows)], first + len(rows) == tokens)
+    def described(first: int, rows: torch.Tensor) -> TablePiece:
+        return TablePiece(first, rows, None if bias is None else bias[first:][: len(rows)], first + len(rows) == tokens)
 
     return starmap(described, pieces(module.weight, module.piece_count, device))
 

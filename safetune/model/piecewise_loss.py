@@ -14,7 +14,7 @@ from torch import nn
 from torch.autograd.function import FunctionCtx
 
 from safetune.model.adapters import token_rows
-from safetune.model.large_vocabulary import Piece, in_pieces, pieces_of
+from safetune.model.large_vocabulary import TablePiece, in_pieces, pieces_of
 
 Transform = Callable[[torch.Tensor], torch.Tensor]  # what a model does to its logits after its head
 CHUNK_LOGITS = 2**23
@@ -48,7 +48,7 @@ class _Losses(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: FunctionCtx,
-        table: Iterable[Piece],
+        table: Iterable[TablePiece],
         transform: Transform,
         hidden: torch.Tensor,
         positions: torch.Tensor,

@@ -122,7 +122,7 @@ def _savers_at_fault(
 
     if plain_fault(dropped):
         dropped |= _one_by_one(recipe, dropped, lambda without: plain_fault({*without, JOINING}), notes)
-        if dropped & {ATTENTION, PADDING} or unjoined or plain_fault(dropped):  # which only costs some padding
+        if dropped & {ATTENTION, PADDING} or (not unjoined and plain_fault(dropped)):  # which only costs some padding
             dropped.add(JOINING)
     if dropped & {ATTENTION, CHECKPOINTS} or not (recipe.memory.checkpointing or recipe.memory.budget):
         dropped |= {TOKEN_TILES, SPLITTING}

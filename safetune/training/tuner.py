@@ -20,6 +20,7 @@ from safetune.data.sample import Sample, SampleLike, as_sample
 from safetune.data.stops import stop_tokens
 from safetune.errors import UserError
 from safetune.memory.meter import Meter, meter_for
+from safetune.model.attention.interface import own_attention
 from safetune.model.attention.split import sequence_group
 from safetune.model.build import FindWeights, build_model
 from safetune.model.head import TokenLoss, cross_entropy
@@ -156,7 +157,7 @@ class Tuner:
         inputs = {key: self.policy.on_device(value) for key, value in self.job.modality.prompt(ids, image).items()}
         options = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1, "use_cache": True}
         ends = {"eos_token_id": self.end_tokens, "pad_token_id": self.end_tokens[0], "synced_gpus": self.ranks.size > 1}
-        with self.inference("generate"):
+        with self.inference("generate"), own_attention(self.model):
             output = self.engine(partial(self.model.generate, **inputs, **options, **ends))
         return output[0, len(ids) + self.job.modality.prompt_tokens_added :].tolist()
 

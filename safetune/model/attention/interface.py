@@ -49,6 +49,21 @@ def has_lean_attention(model: nn.Module) -> bool:
 
 
 @contextmanager
+def own_attention(model: nn.Module) -> Iterator[None]:
+    """For generation, where some families go by their attention's name, and the proof has shown nothing."""
+    if not has_lean_attention(model):
+        yield
+        return
+    config = model.config.get_text_config(decoder=True)
+    name = internals.attention_of(config)
+    internals.set_attention(config, name.removeprefix(PREFIX))
+    try:
+        yield
+    finally:
+        internals.set_attention(config, name)
+
+
+@contextmanager
 def without_masks(rows: Visible | None) -> Iterator[None]:
     """Around a forward pass on these rows."""
     if rows is None:

@@ -43,6 +43,12 @@ class Visible:
     window: int | None = None
     earlier: EarlierKeys | None = None  # for a tile that has only a part of a row
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "Visible":
+        """Some families take a part of their mask that in training is all of it."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise TypeError("it takes a part of its mask")
+        return self
+
     def in_chunks(self, size: int) -> "Visible":
         """Attention that stays within chunks of a row takes each for a row."""
         starts = [start for first, stop in pairwise(self.edges) for start in range(first, stop, size)]
