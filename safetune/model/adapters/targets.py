@@ -90,7 +90,9 @@ def expert_targets(adapter: AdapterSection, model: PreTrainedModel) -> Json:
     wanted = [name for name in every if not is_within(name, left_out)]
     if not wanted:
         cause = "adapter.exclude leaves none" if every else f"{model.config.model_type} has none. Set it to null"
-        raise UserError(f"adapter.expert_r is for routed experts that are stacked in one tensor, and {cause}.")
+        raise UserError(f"adapter.expert_r is for routed experts in transformers' usual layout, and {cause}.")
+    if peft_loses(model, [name.rpartition(".")[0] for name in wanted]):
+        raise UserError(f"adapter.expert_r: PEFT cannot load adapters on {model.config.model_type}'s experts back.")
     short = sorted({".".join(name.split(".")[-2:]) for name in wanted})
     only_those = [name for name, _ in model.named_parameters() if matches(name, short)] == wanted
     ratio = adapter.expert_r / adapter.r

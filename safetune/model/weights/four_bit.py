@@ -155,9 +155,8 @@ def _describe(pieces: Mapping[str, Stored]) -> tuple[Packing, Json]:
     state = json.loads(text.whole().numpy().tobytes())
     if (state["blocksize"], state.get("nested_blocksize", SCALE_BLOCK)) != (BLOCK, SCALE_BLOCK):
         raise UserError(f"The checkpoint's 4-bit blocks have {state['blocksize']} values, not {BLOCK}.")
-    rows, columns = state["shape"]
     dtype = getattr(torch, state["dtype"])
-    return Packing((rows, columns), state["quant_type"], "nested_offset" in state, dtype), state
+    return Packing(tuple(state["shape"]), state["quant_type"], "nested_offset" in state, dtype), state
 
 
 def join_prepacked(tensors: Mapping[str, Stored], conv1d: bool) -> dict[str, Stored]:
