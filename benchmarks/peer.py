@@ -122,7 +122,7 @@ def train(recipe: Recipe, tuned: bool, model_path: str, rows: datasets.Dataset, 
     if request.get("save"):
         with deepspeed.zero.GatheredParameters([p for p in trainer.model.parameters() if p.requires_grad]):
             trainer.model.save_pretrained(f"{recipe.output}/adapter", is_main_process=os.environ["RANK"] == "0")
-    return result | {"traffic": {key: sent[-1][key] - sent[-2][key] for key in sent[-1]}}
+    return result | {"traffic": {key: sent[-1][key] - sent[-2].get(key, 0) for key in sent[-1]}}
 
 
 def on_blanks(recipe: Recipe, target: Target, meter: Meter) -> dict:
