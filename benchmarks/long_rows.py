@@ -19,12 +19,7 @@ from safetune.sizing.child import plan_in_child
 
 HERE = Path(__file__).parent
 LENGTHS = 2048, 8192, 32768, 131072
-# Past 32,768 tokens the peer's tensors no longer fit a small machine's address space.
-SIDES = {
-    "TRL, tuned": ("#7d8694", LENGTHS[:3]),
-    "safetune": ("#2374d8", LENGTHS),
-    "safetune, offloading": ("#8fbdf5", LENGTHS),
-}
+SIDES = {"TRL, tuned": "#7d8694", "safetune": "#2374d8", "safetune, offloading": "#8fbdf5"}
 
 
 def peak_mib(side: str, length: int) -> float:
@@ -40,10 +35,10 @@ def peak_mib(side: str, length: int) -> float:
 def draw(results: dict[str, list[float]], path: Path) -> None:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for side, (colour, lengths) in SIDES.items():
+    for side, colour in SIDES.items():
         peaks = [peak / 1024 for peak in results[side]]
-        axes.plot(lengths, peaks, "o-", color=colour, label=side)
-        axes.annotate(f"{peaks[-1]:.1f}", (lengths[-1], peaks[-1]), (6, -3), textcoords="offset points", fontsize=8)
+        axes.plot(LENGTHS, peaks, "o-", color=colour, label=side)
+        axes.annotate(f"{peaks[-1]:.1f}", (LENGTHS[-1], peaks[-1]), (6, -3), textcoords="offset points", fontsize=8)
     axes.set_xticks(LENGTHS[1:], [f"{length:,}" for length in LENGTHS[1:]])
     axes.set(xlabel="tokens in the row", ylabel="peak GiB of tensors", ylim=0)
     axes.set_title("Llama 3.1 8B, nf4, r=32, one card. Rehearsed or planned on a CPU, not on a GPU.", fontsize=10)
@@ -53,6 +48,6 @@ def draw(results: dict[str, list[float]], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    found = {side: [peak_mib(side, length) for length in lengths] for side, (_, lengths) in SIDES.items()}
+    found = {side: [peak_mib(side, length) for length in LENGTHS] for side in SIDES}
     (HERE / "results/long_rows.json").write_text(json.dumps({"tokens": LENGTHS, **found}) + "\n")
     draw(found, HERE.parent / "docs/long-rows.png")

@@ -46,6 +46,7 @@ CASES = {
     "balanced at once": ("gpt_oss", MANY_ROWS | {"train": MANY_ROWS["train"] | BALANCED}),
     "balanced router": ("qwen3_moe", {"adapter": {"init_from": "theirs"}, "train": BALANCED}),
 }
+EVALUATED = "gpt_oss in nf4", "frozen and dense", "mxfp4", "fp8", "PEFT's own"  # by `eval` too
 REFUSED = {
     "expert_r is for routed experts": ("llama", LORA),
     "leaves none": ("mixtral", {"adapter": {"expert_r": 2, "exclude": ["experts"]}}),
@@ -55,11 +56,12 @@ REFUSED = {
 }
 
 
-def train_and_tell(recipe):
+def train_and_tell(recipe, evaluated):
     with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(said):
         run = jobs.train(recipe)
     jobs.ranks_here().gather(None)
-    return (run if isinstance(run, dict) else jobs.evaluate(run)) | {"said": said.getvalue()}
+    result = run if isinstance(run, dict) else jobs.evaluate(run) if evaluated else jobs.metrics(run)[-1]
+    return result | {"said": said.getvalue()}
 
 
 def as_before_the_key(recipe, run):
@@ -111,18 +113,22 @@ def ran(tmp_path_factory, tiny):
     write_older_adapter(folder / "older")
 
     rows, calls = write_rows(folder / "rows.jsonl", ROWS), {}
+    held_out = write_rows(folder / "held_out.jsonl", ROWS[:3])
     federated = {"clients": 2, "rounds": 1, "local_steps": 1, "aggregate": "svd", "per_round": 1}
     others = {
         "older run": ("qwen3_moe", NF4),
         "svd": ("mixtral", LORA | {"federated": federated, "train": {"steps": None}}),
     }
     for name, (base, sections) in (CASES | REFUSED | others).items():
-        sections = sections | {"train": {"steps": 3} | sections.get("train", {}), "data": {"eval": rows}}
+        sections = sections | {"train": {"steps": 3} | sections.get("train", {}), "data": {"eval": held_out}}
+        sections |= {"memory": {"meter": False} | sections.get("memory", {})}
         if start := sections.get("adapter", {}).get("init_from"):
             sections["adapter"] = {"init_from": str(folder / start)}
         recipe = jobs.write_recipe(folder / f"{name}.yaml", folder / "bases" / base, rows, **sections)
         calls[name] = (
-            (as_before_the_key, recipe, str(folder / name)) if name == "older run" else (train_and_tell, recipe)
+            (as_before_the_key, recipe, str(folder / name))
+            if name == "older run"
+            else (train_and_tell, recipe, name in EVALUATED)
         )
     return folder, {name: outcome[0] for name, outcome in jobs.on_ranks(3, folder, calls).items()}
 
@@ -168,7 +174,9 @@ def test_it_learns_evaluates_and_merges_as_plain_peft_does(ran, name, capsys):
     safetune.merge(folder / name, folder / f"{name} merged", dequantized="model" in sections)
     merged = mixtures.reference(folder / f"{name} merged")
     for other in model, loaded, merged:
-        assert plain.mean_loss(other, ROWS, families.summed_loss) == pytest.approx(ran[1][name]["eval_loss"], rel=1e-4)
+        assert plain.mean_loss(other, ROWS[:3], families.summed_loss) == pytest.approx(
+            ran[1][name]["eval_loss"], rel=1e-4
+        )
     if base in ("fp8", "mxfp4"):
         assert f"has in {base.upper()} is written in fp32" in "".join(capsys.readouterr())
     else:

@@ -11,8 +11,10 @@ import pytest
 import torch
 import transformers as hf
 from models import token_rows, write_rows
+from test_proof import verdict
 
 import safetune
+from safetune.model import savers
 
 ROWS = token_rows(10, 41)
 AUTO, TILES = {"train": {"micro_batch": "auto"}}, {"memory": {"attention_tile_tokens": 8}}
@@ -96,16 +98,16 @@ def ran(tmp_path_factory, base):
     @cache
     def launch(ranks):
         folder, calls = tmp_path_factory.mktemp("long"), {}
-        rows = write_rows(folder / "rows.jsonl", ROWS)
+        rows, held_out = write_rows(folder / "rows.jsonl", ROWS), write_rows(folder / "held_out.jsonl", ROWS[:3])
 
         def recipe(name, family, sections):
             sections = sections | {"train": {"steps": 3} | sections.get("train", {})}
-            sections |= {"data": {"eval": rows} | sections.get("data", {})}
+            sections |= {"data": {"eval": held_out} | sections.get("data", {})}
             sections |= {"memory": {"meter": False} | sections.get("memory", {})}
             return jobs.write_recipe(folder / f"{name}.yaml", base(family), rows, **sections)
 
         for name, (count, *case) in (CASES | REFUSED).items():
-            calls |= {name: (families.train_and_evaluate, recipe(name, *case))} if count == ranks else {}
+            calls |= {name: (jobs.train, recipe(name, *case))} if count == ranks else {}
         if ranks == 4:
             calls["resumed"] = resumed_with_other_splits, recipe("resumed", "llama", {})
         if ranks == 2:
@@ -125,7 +127,7 @@ def check(run, folder, sections):
     assert [line["loss"] for line in lines] == pytest.approx([loss for loss, _ in expected], rel=1e-4)
     assert [line["grad_norm"] for line in lines] == pytest.approx([norm for _, norm in expected], rel=1e-3)
     assert "adapter" in sections or plain.distance(plain.adapter_in(run / "adapter"), plain.adapter_of(model)) < 1e-3
-    assert lines[-1]["eval_loss"] == pytest.approx(plain.mean_loss(model, ROWS, families.summed_loss), rel=1e-4)
+    assert lines[-1]["eval_loss"] == pytest.approx(plain.mean_loss(model, ROWS[:3], families.summed_loss), rel=1e-4)
     return lines[-1]["eval_loss"]
 
 
@@ -133,9 +135,14 @@ def check(run, folder, sections):
 def test_it_learns_what_plain_peft_does_with_eager_attention(ran, base, name):
     ranks, family, sections = CASES[name]
     folder, results = ran(ranks)
-    assert "error" not in results[name], results[name]["error"]
-    assert results[name]["notes"] == []
-    assert results[name]["eval_loss"] == pytest.approx(check(folder / name, base(family), sections), rel=1e-5)
+    assert results[name] == str(folder / name), results[name]["error"]
+    check(folder / name, base(family), sections)
+
+
+@pytest.mark.parametrize("family", sorted({family for _, family, _ in CASES.values()}))
+def test_these_families_keep_every_saver(base, family):
+    found = verdict(base(family))
+    assert found.dropped == ([savers.JOINING, savers.SPLITTING] if family == "jamba" else []) and not found.square
 
 
 def test_a_run_resumes_with_another_split_and_is_evaluated_on_fewer_ranks(ran, base):

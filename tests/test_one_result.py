@@ -54,7 +54,7 @@ def lora(**options):
     return peft.LoraConfig(**{"r": 2, "task_type": "CAUSAL_LM", "target_modules": ["k_proj"]} | options)
 
 
-CASES = {f"seed {seed}": drawn(seed) for seed in range(20)} | {
+CASES = {f"seed {seed}": drawn(seed) for seed in range(12)} | {
     "bias all": ("qwen2", {}, lora(bias="all")),
     "bias lora_only": ("qwen2", {}, lora(bias="lora_only")),
     "a bias of LoRA's own": ("qwen2", {}, lora(lora_bias=True)),

@@ -184,7 +184,7 @@ def test_frozen_weights_stay_within_their_node(recipes):
     world, within = (found[3] for found in jobs.on_ranks(4, folder, calls).values())
     assert within["losses"] == pytest.approx(world["losses"], rel=1e-5)
     # The adapters are gathered after each of two steps, and before and after an evaluation.
-    assert within["across"] == pytest.approx(4, rel=0.02) and world["across"] > 6 and within["within"] > 0
+    assert within["across"] == pytest.approx(4, rel=0.02) and world["across"] > 20 and within["within"] > 0
 
 
 def test_only_norms_that_compute_the_fused_function_are_replaced():

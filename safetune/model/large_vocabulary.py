@@ -22,11 +22,12 @@ from safetune.zero.pieces import pieces
 from safetune.zero.units import Unit
 
 MOST_PIECES = 32
+LEAST_BLOCK = 2**17  # bytes. Smaller pieces would save nothing worth a message each
 
 
 def use_pieces(model: PreTrainedModel, blocks: Sequence[nn.Module], device: torch.device) -> set[nn.Parameter]:
     """Call on sharded weights. Returns those that their modules fetch themselves from now on."""
-    block = max(sum(map(_bytes, each.parameters())) for each in blocks)
+    block = max(LEAST_BLOCK, *(sum(map(_bytes, each.parameters())) for each in blocks))
     adapted = [layer for layer in adapted_layers(model) if not isinstance(layer, TrainableTokensLayer)]
     inside = {module for outer in (*blocks, *adapted) for module in outer.modules()}
     heads = [module for module in model.get_output_embeddings().modules() if type(module) is ShardedLinear]
