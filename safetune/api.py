@@ -100,7 +100,7 @@ def preview(recipe: Name, overrides: Overrides = (), rows: int | None = None, as
 def evaluate(
     run: Name, overrides: Overrides = (), num_gpus: Count = None, cpu: bool = False, trust_remote_code: bool = False
 ) -> dict[str, float]:
-    """The token-weighted loss and perplexity on `data.eval`."""
+    """The loss on `data.eval`, with the perplexity or the objective's own metrics."""
     recipe, checkpoint = _trained(run, overrides, trust_remote_code or "model.trust_remote_code=true" in overrides)
     if recipe.data.eval is None:
         raise UserError(f"{run} has no rows to evaluate. Add data.eval=FILE.")
@@ -115,10 +115,14 @@ def generate(
     num_gpus: Count = None,
     cpu: bool = False,
     trust_remote_code: bool = False,
+    completion: str | None = None,
 ) -> str:
-    """The trained model's greedy answer, with the run's own template."""
+    """The trained model's greedy answer, with the run's own template.
+
+    A classifier gives its label, and a reward model its score, for the prompt and any `completion`.
+    """
     recipe, checkpoint = _trained(run, (), trust_remote_code)
-    options = {"prompt": prompt or None, "image": image, "most": max_new_tokens}
+    options = {"prompt": prompt or None, "image": image, "most": max_new_tokens, "completion": completion}
     return _launch("generate", recipe, num_gpus, cpu, checkpoint=checkpoint, **options)
 
 

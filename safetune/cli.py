@@ -101,7 +101,7 @@ def preview(recipe: RecipeName, overrides: Overrides = None, rows: Rows = None, 
 def evaluate(
     run: RunName, overrides: Overrides = None, num_gpus: Count = None, cpu: Cpu = False, trust: Trust = False
 ) -> None:
-    """Print a run's loss and perplexity on held-out rows, as JSON."""
+    """Print a run's loss and metrics on held-out rows, as JSON."""
     result = safetune.evaluate(run, overrides or (), num_gpus, cpu, trust)
     if is_first_rank():
         print(json.dumps(result))
@@ -116,9 +116,12 @@ def generate(
     num_gpus: Count = None,
     cpu: Cpu = False,
     trust: Trust = False,
+    completion: Annotated[
+        str | None, typer.Option(help="An answer to the prompt, for a reward model to score.")
+    ] = None,
 ) -> None:
-    """Answer a prompt with a run's model."""
-    text = safetune.generate(run, prompt, image, max_new_tokens, num_gpus, cpu, trust)
+    """Answer a prompt with a run's model. A classifier gives its label, and a reward model its score."""
+    text = safetune.generate(run, prompt, image, max_new_tokens, num_gpus, cpu, trust, completion)
     if is_first_rank():
         print(text)
 

@@ -153,12 +153,12 @@ def evaluate(run, *overrides):
     return _here(evaluate, recipe, (), checkpoint=checkpoint)
 
 
-def generate(run, prompt, image=None):
+def generate(run, prompt, image=None, completion=None):
     from safetune.api import _trained
     from safetune.jobs.infer import generate
 
     recipe, checkpoint = _trained(run, (), False)
-    return _here(generate, recipe, (), checkpoint=checkpoint, prompt=prompt, image=image, most=8)
+    return _here(generate, recipe, (), checkpoint=checkpoint, prompt=prompt, image=image, most=8, completion=completion)
 
 
 def _proven_once(prove):
@@ -171,6 +171,7 @@ def _proven_once(prove):
         adapter = recipe.adapter.model_dump(include={"method", "targets", "exclude", "modules_to_save", "expert_r"})
         key = str([recipe.model.path, recipe.model.attn_implementation, recipe.memory.checkpointing, adapter])
         key += str([recipe.train.micro_batch == "auto", may_tile_rows(recipe), recipe.adapter.positions_taken])
+        key += str(base.config.problem_type)
         if key not in verdicts:
             verdicts[key] = prove(recipe, base)
         return verdicts[key]

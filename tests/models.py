@@ -26,6 +26,7 @@ VIT |= {"image_size": 16, "patch_size": 8}
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**LLAMA),
     "gpt2": lambda: hf.GPT2Config(**GPT2),
+    "gpt2 with dropout": lambda: hf.GPT2Config(**GPT2 | dict.fromkeys(["resid_pdrop", "attn_pdrop"], 0.2)),
     "qwen2": lambda: hf.Qwen2Config(**LLAMA, tie_word_embeddings=True),
     "qwen3": lambda: hf.Qwen3Config(**LLAMA, head_dim=16),
     "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=10, final_logit_softcapping=1.5, sliding_window=9),
@@ -43,6 +44,8 @@ CONFIGS = {
     ),
     "deep": lambda: hf.LlamaConfig(**LLAMA | {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6}),
 }
+BERT = LLAMA | {"pad_token_id": 0, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ENCODERS = {"bert": lambda: hf.BertConfig(**BERT), "roberta": lambda: hf.RobertaConfig(**BERT)}
 
 
 def byte_tokenizer():
@@ -56,6 +59,8 @@ def write_model(family, folder, **options):
     torch.manual_seed(0)
     if family == "vit":
         model = hf.ViTModel(hf.ViTConfig(**VIT))
+    elif family in ENCODERS:
+        model = hf.AutoModelForMaskedLM.from_config(ENCODERS[family]())  # which has no pooler
     elif family == "captioner":
         config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2))
         config.decoder_start_token_id, config.pad_token_id = 1, 2
@@ -66,7 +71,9 @@ def write_model(family, folder, **options):
         if parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, **options)
-    byte_tokenizer().save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    tokenizer.pad_token = "<unk>" if family in ENCODERS else None
+    tokenizer.save_pretrained(folder)
     if family in ("vit", "captioner"):
         processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
         Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))

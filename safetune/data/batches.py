@@ -3,12 +3,13 @@
 import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from safetune.data.corpus import Corpus
 from safetune.recipe.schema import Recipe
 
 
@@ -35,6 +36,11 @@ def global_batch(recipe: Recipe, count: int, step: int) -> list[int]:
     return [int(index) for index in order[place * recipe.train.global_batch :][: recipe.train.global_batch]]
 
 
+def in_batches(rows: Sequence | Corpus, size: int) -> Iterator[list]:
+    """In order, as an evaluation takes them."""
+    return ([rows[index] for index in range(len(rows))[start : start + size]] for start in range(0, len(rows), size))
+
+
 Split = list[list[list[int]]]  # [accumulation step][rank] lists indices into a global batch, and may be empty
 
 
@@ -48,6 +54,19 @@ class Batching:
     row_tile: int | None = None  # a block takes the rows of a larger micro-batch this many tokens at a time
     token_tile: int | None = None  # a block takes this many tokens at a time, be they a part of a row
     shared_by: int = 1  # so many neighbouring ranks get the same micro-batch, and each takes its part of the tokens
+    sequences: int = 1  # in each of the job's rows: two in a pair
+    apart: bool = False  # a row that overfills a micro-batch goes one sequence at a time. With `rows`, every row does
+
+    def goes_apart(self, size: int) -> bool:
+        return self.apart and (bool(self.rows) or size > self.tokens)
+
+    def at_once(self, longest: int) -> int:
+        """The most tokens that a block computes together."""
+        return max((self.rows or 1) * longest * (1 if self.apart else self.sequences), self.row_tile or self.tokens)
+
+    def for_generation(self) -> "Batching":
+        """Rows are padded there and never shared, and their caches stay on the device."""
+        return Batching(self.rows, self.row_tile or self.tokens)
 
     def split(self, lengths: Sequence[int], ranks: int) -> Split:
         """Ranks move in lock step, so those of one accumulation step get like work."""
@@ -62,15 +81,21 @@ class Batching:
         return [[part for part in step for _ in range(self.shared_by)] for step in steps_of_groups]
 
     def worst(self, global_batch: int, ranks: int, longest: int) -> list[list[int]]:
-        """The lengths of the rows in each micro-batch that may take the most memory. The first has the most tokens."""
+        """The lengths of the rows in each micro-batch that may take the most memory. The first has the most tokens.
+
+        A pair's is the length of each of its sides.
+        """
         rows = -(-global_batch * self.shared_by // ranks)
         if self.rows:  # a short last batch may take fewer accumulation steps, and so fuller ones
             return [[longest] * min(self.rows, rows)]
-        tokens = max(min(self.tokens, rows * longest), longest)
+        room = self.tokens // self.sequences
+        if room < longest < self.tokens and self.apart:  # a shorter pair, which goes whole, has more tokens at once
+            return [[longest], [room]]
+        tokens = max(min(room, rows * longest), longest)
         count, rest = divmod(tokens, longest)
         if self.joined or not rest:
             return [[longest] * count + ([rest] if rest else [])]
-        return [[tokens // (count + 1)] * (count + 1), [longest] * count] if self.tokens > longest else [[longest]]
+        return [[tokens // (count + 1)] * (count + 1), [longest] * count] if room > longest else [[longest]]
 
 
 def _end_to_end(order: list[int], lengths: Sequence[int], ranks: int, tokens: int) -> list[list[int]]:

@@ -7,11 +7,11 @@ from itertools import pairwise
 from safetune.data.images import MEDIA, unshown_media
 from safetune.data.layouts import KINDS, Layout, placeholders
 from safetune.data.rows import BadRow, as_list, is_null, plain_name
-from safetune.data.sources import Table
 from safetune.recipe.data import DataSection
 from safetune.recipe.schema import Json
 
 VERDICTS = {"label", "kto tag"}
+UNPAIRED = "objective.kind: kto learns from such rows."
 PACKED = {"position ids", "seq lengths"}
 
 
@@ -34,12 +34,16 @@ class _Roles:
 class ColumnCheck:
     """Of one table. `unused` gathers the names for a note."""
 
-    def __init__(self, table: Table, data: DataSection, keys: Iterable[str], unused: dict, lenient: bool) -> None:
+    def __init__(
+        self, layout: Layout, names: list[str], data: DataSection, keys: Iterable[str], unused: dict, lenient: bool
+    ) -> None:
         """`keys` are the columns that group the rows."""
         self.ignored = set(map(plain_name, data.ignore))
-        self.layout, self.unused, self.lenient = table.layout, unused, lenient
-        self.media = unshown_media(table.layout.kind, set(map(plain_name, table.names)))
-        slots = placeholders(data.prompt_template or "") if table.layout.kind == "prompted" else []
+        self.layout, self.unused, self.lenient = layout, unused, lenient
+        self.media = unshown_media(layout.kind, set(map(plain_name, names)))
+        slots = (
+            placeholders(data.prompt_template or "") if layout.kind == "prompted" or "chosen" in layout.columns else []
+        )
         self.others = set(map(plain_name, [*keys, *slots]))
         self.roles_by_names: dict[tuple[str, ...], _Roles] = {}
         self.verdicts: dict[str, set[str]] = {}
@@ -59,12 +63,14 @@ class ColumnCheck:
 
     def _roles(self, names: tuple[str, ...]) -> _Roles:
         found = self.layout.with_side_columns(names).columns
-        needed = KINDS[self.layout.kind]
+        needed = [*KINDS[self.layout.kind], "chosen", "rejected", "label"]
         kept = {role: name for role, name in found.items() if role in needed or plain_name(name) not in self.ignored}
         layout = Layout(self.layout.kind, kept)
         taken = self.others | set(map(plain_name, layout.columns.values()))
         unused = [name for name in names if plain_name(name) not in taken | self.ignored]
         meaningful = self.media | {"tokens": PACKED, "prompted": VERDICTS, "chat": VERDICTS}.get(layout.kind, set())
+        if "chosen" in layout.columns:  # a score beside a pair says nothing of one answer
+            meaningful -= VERDICTS
         risky = [name for name in unused if plain_name(name) in meaningful and not self.lenient]
         return _Roles(layout, [name for name in names if plain_name(name) in taken], unused, risky)
 
@@ -79,7 +85,7 @@ class ColumnCheck:
             return
         verdict = str(value).strip().lower()
         if verdict == "false":
-            raise BadRow(f"field {name}: is false, so this is an answer not to learn. {on_purpose(name)}")
+            raise BadRow(f"field {name}: is false, so this is an answer not to learn. {UNPAIRED} {on_purpose(name)}")
         if len(seen := self.verdicts.setdefault(name, set())) < 3:
             seen.add(verdict.removesuffix(".0"))
 

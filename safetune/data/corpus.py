@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from safetune.data import images
 from safetune.data.encode import Encoder
 from safetune.data.images import open_image
+from safetune.data.labels import class_numbers, in_order
 from safetune.data.rows import Rules
-from safetune.data.sample import IGNORE, Example
+from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.selection import hold_out, number_in_order, pack, weigh
 from safetune.data.sources import Table, as_sources, find_tables
 from safetune.data.store import Store
@@ -24,29 +27,50 @@ from safetune.recipe.schema import Recipe
 
 
 class Corpus:
-    """Sequences in file order: rows of a store, or with `bounds` packs of them."""
+    """In file order: rows of a store, or with `bounds` packs of them. A pair's length is that of its longer side."""
 
     def __init__(
-        self, store: Store, tables: list[Table], rows: np.ndarray, bounds: np.ndarray | None, by_client: bool = False
+        self,
+        store: Store,
+        tables: list[Table],
+        rows: np.ndarray,
+        bounds: np.ndarray | None,
+        by_client: bool = False,
+        classes: Sequence[int] = (),
     ) -> None:
+        """`classes` has the number of each of the store's labels."""
         self._store, self._tables, self._rows, self._bounds = store, tables, rows, bounds
-        self.row_lengths = np.asarray(store.rows["length"][rows])
+        self._classes, second = classes, np.maximum(store.rows["second"][rows], 0)
+        self.row_lengths = np.maximum(store.rows["length"][rows] - second, second)
         self.lengths = self.row_lengths if bounds is None else np.add.reduceat(self.row_lengths, bounds[:-1])
         self.groups = number_in_order(store.rows["client"][rows]) if by_client else None
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> Example | Sample:
         index = range(len(self))[index]
         if self._bounds is None:
-            return self._row(self._rows[index])
+            return self._sample(self._rows[index])
         rows = [self._row(row) for row in self._rows[self._bounds[index] : self._bounds[index + 1]]]
         positions = np.concatenate([np.arange(len(row.input_ids), dtype=np.int64) for row in rows])
         labels = np.concatenate([row.labels for row in rows])
         labels[positions == 0] = IGNORE  # or the row before would be asked to predict it
         origin = rows[0].origin + (f" and {len(rows) - 1} more" if len(rows) > 1 else "")
         return Example(np.concatenate([row.input_ids for row in rows]), labels, positions, origin=origin)
+
+    def _sample(self, row: int) -> Example | Sample:
+        record, whole = self._store.rows[row], self._row(row)
+        if record["label"] >= 0:
+            return Sample([whole], {"label": self._classes[record["label"]]})
+        if record["second"] < 0:
+            return whole
+        sides = zip(*(np.split(values, [record["second"]]) for values in (whole.input_ids, whole.labels)), strict=True)
+        return Sample([Example(ids, labels, origin=whole.origin) for ids, labels in sides])
+
+    def label_counts(self) -> np.ndarray:
+        """By class."""
+        return np.bincount(np.array(self._classes)[self._store.rows["label"][self._rows]])
 
     def _row(self, row: int) -> Example:
         record, fields = self._store.rows[row], self._store.fields(row)
@@ -85,6 +109,7 @@ class Data:
     # A hash of what the rows say, of the tokenizer and of a template that is not ours: all but our own rules.
     raw: str = ""
     rules: Rules = Rules.CURRENT
+    labels: Sequence[str] = ()  # by their numbers
 
     @property
     def has_images(self) -> bool:
@@ -117,14 +142,16 @@ def load_data(
     With `keep_template`, the tokenizer has a trained run's already. With `only_eval`, `train` is the files of `eval`.
     `stops` are the stop tokens of the model's generation config.
     """
-    data, seed = recipe.data, recipe.train.seed
+    data, seed, kind = recipe.data, recipe.train.seed, recipe.objective.kind
+    labels = ["false", "true"] if kind == "kto" else recipe.objective.labels
     named = {"eval": data.eval} if only_eval else {"train": data.train, "eval": data.eval, "test": data.test}
     fractions = {name: value for name, value in named.items() if isinstance(value, float)}
     sources = {name: value for name, value in named.items() if value is not None and not isinstance(value, float)}
-    tables = {key: find_tables(own, f"data.{key}", data, (), rules) for key, own in sources.items() if key != "train"}
+    find = partial(find_tables, data=data, rules=rules, objective=kind)
+    tables = {key: find(own, f"data.{key}") for key, own in sources.items() if key != "train"}
     if "train" in sources:
         apart = [table.path for listed in tables.values() for table in listed]
-        tables = {"train": find_tables(data.train, "data.train", data, apart, rules)} | tables
+        tables = {"train": find(data.train, "data.train", apart=apart)} | tables
     every_table = [table for listed in tables.values() for table in listed]
     kinds = {table.layout.kind for table in every_table}
     encoder.check(recipe, kinds)
@@ -134,6 +161,9 @@ def load_data(
         install_template(tokenizer, recipe, kinds)
     # The embeddings grow to hold the new tokens.
     vocab_size = max([vocab_size, *(token + 1 for token in tokenizer.convert_tokens_to_ids(recipe.model.new_tokens))])
+
+    if recipe.objective.has_head and not keep_template and not kinds & {"chat", "prompted"}:
+        tokenizer.chat_template = None  # so that a text is later scored as these rows were
 
     corpora: dict[str, Corpus] = {}
     notes = [note for table in every_table for note in table.notes]
@@ -153,10 +183,13 @@ def load_data(
             of_source = np.array([table.source for table in listed])[store.rows["table"][rows[name]]]
             rows[name] = weigh(rows[name], of_source, weights, seed)
         by_client = name == "train" and client_column is not None
-        corpora |= {part: Corpus(store, listed, own, None, by_client) for part, own in rows.items()}
+        labels = labels or in_order(store.labels)
+        classes = class_numbers(store.labels, labels, f"data.{name}")
+        corpora |= {part: Corpus(store, listed, own, None, by_client, classes) for part, own in rows.items()}
     for corpus in corpora.values():
         _refuse_too_many_positions(corpus, max_positions)
     train = corpora["eval" if only_eval else "train"]
+    notes += [_note_on_labels(train, labels)] if labels and not only_eval else []
     if data.packing:
         capacity = min(data.max_length, max_positions or data.max_length)
         corpora["train"] = train = train.packed(capacity)
@@ -166,7 +199,16 @@ def load_data(
     hashes = b"".join(corpora[name].content_hash() for name in ("train", "eval") if name in corpora)
     fingerprint, of_raw = (hashlib.sha256(content).hexdigest() for content in (hashes, repr(raw).encode()))
     templated = bool(tokenizer.chat_template and kinds & {"chat", "prompted"})
-    return Data(train, corpora.get("eval"), corpora.get("test"), fingerprint, notes, kinds, templated, of_raw, rules)
+    held_out = corpora.get("eval"), corpora.get("test")
+    return Data(train, *held_out, fingerprint, notes, kinds, templated, of_raw, rules, labels)
+
+
+def _note_on_labels(train: Corpus, labels: Sequence[str]) -> str:
+    if len(labels) < 2:
+        raise UserError(f"data.train: every row has the label {labels[0][:40]}, and a classifier needs two or more.")
+    counts = list(zip_longest(labels, train.label_counts(), fillvalue=0))
+    more = f" and {len(counts) - 20:,} more" if counts[20:] else ""
+    return f"data.train: rows by label: {', '.join(f'{name!s:.40} {count:,}' for name, count in counts[:20])}{more}."
 
 
 def _refuse_idle_options(data: DataSection, kinds: set[str], holds_out: bool, client_column: str | None) -> None:

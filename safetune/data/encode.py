@@ -15,7 +15,7 @@ from safetune.data.columns import is_blank
 from safetune.data.format1 import Format1Turns
 from safetune.data.images import MEDIA
 from safetune.data.layouts import LOSS_MASKS, Layout, optional_text, read_prompt
-from safetune.data.messages import LOSS_FLAGS, REASONING_KEYS, read_chat
+from safetune.data.messages import LOSS_FLAGS, REASONING_KEYS, Chat, read_chat
 from safetune.data.rows import BadRow, Rules, as_list, as_text, field, filled_text, plain_name
 from safetune.data.sample import IGNORE
 from safetune.data.sources import Table
@@ -43,6 +43,12 @@ class Draft:
     tokens: Tokens | None = None
     media: bytes = b""  # what the store keeps to find it again
     media_hash: bytes = b""
+    rejected: "Draft | None" = None  # of a pair, whose chosen side this is
+    label: str | None = None
+
+    @property
+    def sides(self) -> list["Draft"]:
+        return [self, self.rejected] if self.rejected else [self]
 
 
 class Encoder:
@@ -89,11 +95,19 @@ class Encoder:
 
     def drafts(self, values: Json, layout: Layout, path: str, kind: str) -> tuple[list[Draft], Set[str]]:
         """A row's samples, and what there is to note of them."""
-        if self.keeps_text:
-            values = map_text(values, partial(self.special.sub, lambda token: f"{token[0][0]}{BREAK}{token[0][1:]}"))
+        return self.rows(self.as_typed(values), layout, path, kind)
+
+    def as_typed(self, values: Json) -> Json:
+        """With `data.special_tokens: text`, a row whose special tokens the tokenizer will not know."""
+        broken = partial(self.special.sub, lambda token: f"{token[0][0]}{BREAK}{token[0][1:]}")
+        return map_text(values, broken) if self.keeps_text else values
+
+    def rows(self, values: Json, layout: Layout, path: str, kind: str) -> tuple[list[Draft], Set[str]]:
         if kind != "chat":
             return [self.draft(values, layout, path, kind)], frozenset()
-        chat = read_chat(values, layout, self.prompt_template, self.ignore, self.rules)
+        return self.chat_drafts(read_chat(values, layout, self.prompt_template, self.ignore, self.rules))
+
+    def chat_drafts(self, chat: Chat) -> tuple[list[Draft], Set[str]]:
         if isinstance(self.turns, Format1Turns):
             text, spans = self.turns.find(chat)
             return [Draft(text, spans=spans)], frozenset()
@@ -132,6 +146,9 @@ class Encoder:
         # Apart, because a server tokenizes the prompt alone: no token may span the join.
         answers = map(self.with_end, self._continuations([draft.completion for draft in drafts]))
         return [(ids + answer, [IGNORE] * len(ids) + answer) for ids, answer in zip(texts, answers, strict=True)]
+
+    def truncated(self, tokens: Tokens, limit: int) -> Tokens:
+        return tokens[0][:limit], tokens[1][:limit]
 
     def with_end(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.end] else [*ids, self.end]

@@ -71,10 +71,7 @@ def _side_columns(kind: str, used: dict[str, str], present: dict[str, str]) -> d
     return {role: free[name] for role, name in names.items() if name in free}
 
 
-def find_layout(
-    path: str, names: list[str], mapped: Columns, prompt_template: str | None, ignored: list[str]
-) -> Layout:
-    names = [name for name in names if plain_name(name) not in map(plain_name, ignored)]
+def find_layout(path: str, names: list[str], mapped: Columns, prompt_template: str | None) -> Layout:
     layout = match_layout(names, mapped, prompt_template)
     listed = ", ".join(name[:40] for name in names[:20]) or "none"
     needed = {f"data.columns.{role}": column for role, column in mapped.items()}
@@ -107,6 +104,16 @@ def fill_template(prompt_template: str, texts: dict[str, str]) -> str:
         return texts[match[1]] if match[1] else match[0][0]
 
     return PLACEHOLDER.sub(replacement, prompt_template)
+
+
+def fill_first_slot(prompt_template: str | None, prompt: str) -> str:
+    """One text cannot fill several columns. It takes the first, as an instruction with no input."""
+    if not prompt_template:
+        return prompt
+    slots = placeholders(prompt_template)
+    return fill_template(
+        prompt_template, dict.fromkeys(slots, "") | {"prompt" if "prompt" in slots else slots[0]: prompt}
+    )
 
 
 def optional_text(values: Json, column: str | None) -> str:

@@ -13,7 +13,7 @@ from safetune.data.rows import BadRow, Rules, as_list, as_text, field, filled_te
 from safetune.recipe.schema import Json
 
 MAX_MESSAGES = 1000
-ROLES = {
+ROLES: dict[str, str] = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"),
@@ -39,29 +39,38 @@ class Chat:
 
 def read_chat(values: Json, layout: Layout, prompt_template: str | None, ignore: Collection[str], rules: Rules) -> Chat:
     """The conversation of a chat row, or of a prompt and its completion. `ignore` are keys of messages to drop."""
-    columns, read_messages = layout.columns, partial(_read_messages, ignore=ignore)
+    columns, read = layout.columns, partial(read_messages, ignore=ignore)
     if layout.kind == "chat":
-        messages, first_answer = read_messages(field(values, columns["messages"]), columns["messages"]), 0
+        messages, first_answer = read(field(values, columns["messages"]), columns["messages"]), 0
     else:
-        messages = _history(values, columns.get("history"))
+        messages = read_history(values, columns.get("history"))
         if isinstance(prompt := field(values, columns.get("prompt", "")), list):
-            messages += read_messages(prompt, columns["prompt"])
+            messages += read(prompt, columns["prompt"])
         else:
             messages.append({"role": "user", "content": read_prompt(values, layout, prompt_template)})
         first_answer = len(messages) if isinstance(prompt, list) else 0
         if isinstance(completion := field(values, columns["completion"]), list):
-            messages += read_messages(completion, columns["completion"])
+            messages += read(completion, columns["completion"])
         else:
             messages.append({"role": "assistant", "content": filled_text(completion, columns["completion"])})
+    chat = read_context(values, layout, messages, first_answer, rules)
+    if not any(message["role"] == "assistant" for message in messages):
+        name = columns.get("messages") or columns["completion"]
+        raise BadRow(f"field {name}: has no assistant message to learn from. Add one")
+    return chat
+
+
+def read_context(
+    values: Json, layout: Layout, messages: list[Message], first_answer: int, rules: Rules = Rules.CURRENT
+) -> Chat:
+    """The messages with the row's system prompt and tools. Answers are supervised from the place `first_answer`."""
+    columns = layout.columns
     if (system := optional_text(values, columns.get("system"))) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
         first_answer += 1
     if len(messages) > MAX_MESSAGES:
         raise BadRow(f"has over {MAX_MESSAGES:,} messages, the limit for one row. Split the conversation")
     answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-    if not answers:
-        name = columns.get("messages") or columns["completion"]
-        raise BadRow(f"field {name}: has no assistant message to learn from. Add one")
     if rules is Rules.FORMAT_1:
         carrying = [at for at in answers if messages[at].pop("weight", 1) != 0]
     else:
@@ -75,7 +84,7 @@ def _optional_list(values: Json, column: str | None) -> list:
     return [] if is_null(value) or value == "" else as_list(value, str(column))
 
 
-def _history(values: Json, column: str | None) -> list[Message]:
+def read_history(values: Json, column: str | None) -> list[Message]:
     """Alpaca's earlier turns: a list of [instruction, answer]."""
     messages = []
     for turn in _optional_list(values, column):
@@ -96,7 +105,7 @@ def _carries_loss(message: Message, name: str, strict: bool = True) -> bool:
     return carries
 
 
-def _read_messages(value: object, name: str, ignore: Collection[str]) -> list[Message]:
+def read_messages(value: object, name: str, ignore: Collection[str]) -> list[Message]:
     if not (items := as_list(value, name)):
         raise BadRow(f"field {name}: has no messages. Add some")
     messages: list[Message] = []

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import sys
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from rich.console import Console
@@ -12,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from safetune.data.corpus import Corpus, Data
 from safetune.data.images import describe
-from safetune.data.sample import IGNORE, Example
+from safetune.data.sample import IGNORE, Example, Sample
 
 DEFAULT_ROWS = 3
 
@@ -24,18 +25,18 @@ def preview(
     count = min(len(data.train), (len(data.train) if as_json else DEFAULT_ROWS) if rows is None else rows)
     if as_json:
         for index in range(count):
-            print(_json_line(data.train[index]))
+            print(_json_line(data.train[index], data.labels))
         for note in data.notes:
             print(note, file=sys.stderr)
         return
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print("Supervised tokens are between ⟦ and ⟧.\n")
     for index in range(count):
-        example = data.train[index]
-        supervised = np.count_nonzero(example.labels[label_shift:] != IGNORE)
-        title = f"{example.origin}: {len(example.input_ids)} tokens, {supervised} supervised{describe(example.image)}"
-        console.print(title, style="bold")
-        console.print(_marked(example, tokenizer), end="\n\n")
+        for side, example in _sides(data.train[index], data.labels):
+            supervised = np.count_nonzero(example.labels[label_shift:] != IGNORE)
+            size = f"{len(example.input_ids)} tokens, {supervised} supervised{describe(example.image)}"
+            console.print(f"{example.origin}{side}: {size}", style="bold")
+            console.print(_marked(example, tokenizer), end="\n\n")
     for name, corpus in ("train", data.train), ("eval", data.eval), ("test", data.test):
         if corpus is not None:
             console.print(f"{name}: {_statistics(corpus)}")
@@ -43,9 +44,23 @@ def preview(
         console.print(note)
 
 
-def _json_line(example: Example) -> str:
-    arrays = {"input_ids": example.input_ids, "labels": example.labels, "position_ids": example.position_ids}
-    return json.dumps({name: values.tolist() for name, values in arrays.items() if values is not None})
+def _sides(row: Example | Sample, labels: Sequence[str]) -> Iterable[tuple[str, Example]]:
+    if isinstance(row, Example):
+        return [("", row)]
+    names = [f", label {labels[int(row.targets['label'])]!r}"] if row.targets else [", chosen", ", rejected"]
+    return zip(names, row.sequences, strict=True)
+
+
+def _json_line(row: Example | Sample, labels: Sequence[str]) -> str:
+    def arrays(example: Example) -> dict[str, list[int]]:
+        named = {"input_ids": example.input_ids, "labels": example.labels, "position_ids": example.position_ids}
+        return {name: values.tolist() for name, values in named.items() if values is not None}
+
+    if isinstance(row, Example):
+        return json.dumps(arrays(row))
+    if row.targets:
+        return json.dumps(arrays(row.sequences[0]) | {"label": labels[int(row.targets["label"])]})
+    return json.dumps(dict(zip(("chosen", "rejected"), map(arrays, row.sequences), strict=True)))
 
 
 def _marked(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
@@ -69,4 +84,6 @@ def _statistics(corpus: Corpus) -> str:
     lengths = corpus.lengths
     median, high = np.percentile(lengths, [50, 95])
     spread = f"min {lengths.min():,}, median {median:,.0f}, mean {lengths.mean():,.1f}, p95 {high:,.0f}"
-    return f"{len(corpus):,} sequences, {lengths.sum():,} tokens. Length: {spread}, max {lengths.max():,}"
+    is_pair = isinstance(first := corpus[0], Sample) and len(first.sequences) > 1
+    size = "pairs, each by its longer side" if is_pair else f"sequences, {lengths.sum():,} tokens"
+    return f"{len(corpus):,} {size}. Length: {spread}, max {lengths.max():,}"

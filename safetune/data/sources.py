@@ -14,13 +14,14 @@ from safetune.data.columnar import is_saved_dataset, open_dataset, read_columnar
 from safetune.data.csv_files import read_csv
 from safetune.data.json_files import read_json_rows
 from safetune.data.layouts import Layout, find_layout, match_layout
-from safetune.data.rows import Row, Rules
+from safetune.data.preference_layouts import find_preference_layout, match_roles, refuse_under_sft
+from safetune.data.rows import Row, Rules, plain_name
 from safetune.data.text_files import COMPRESSED, open_bytes, read_plain_text
 from safetune.data.workbooks import choose_sheet, read_sheet
 from safetune.disk import file_digest
 from safetune.encodings import encoding_of, is_unicode
 from safetune.errors import UserError, did_you_mean
-from safetune.recipe.data import DataSection, Source, Sources
+from safetune.recipe.data import Columns, DataSection, Source, Sources
 from safetune.run import written_by_runs
 
 FORMATS = {
@@ -56,7 +57,12 @@ def as_sources(named: Sources) -> list[Source]:
 
 
 def find_tables(
-    named: Sources, key: str, data: DataSection, apart: Collection[str] = (), rules: Rules = Rules.CURRENT
+    named: Sources,
+    key: str,
+    data: DataSection,
+    apart: Collection[str] = (),
+    rules: Rules = Rules.CURRENT,
+    objective: str = "sft",
 ) -> list[Table]:
     """`key` is the recipe's key, such as `data.train`. A folder or glob leaves out the files that are kept `apart`."""
     tables: list[Table] = []
@@ -68,8 +74,8 @@ def find_tables(
         for option, kind in ("sheet", "workbook"), ("quotes", "csv"):
             if getattr(source, option) is not None and kind not in map(_format, files):
                 raise UserError(f"{key}: {option} has no meaning for {source.path}. Remove it.")
-        found = [_file_table(path, source, index, data, rules) for path in files]
-        found = found or [_dataset_table(source, index, key, data)]
+        found = [_file_table(path, source, index, data, rules, objective) for path in files]
+        found = found or [_dataset_table(source, index, key, data, objective)]
         if not any(found):
             raise UserError(f"{key}: {source.path} has no rows. Name data that has some.")
         first, *rest = filter(None, found)
@@ -129,13 +135,16 @@ def _below(folder: Path, follow_links: bool) -> Iterator[Path]:
         yield from (Path(parent, name) for name in files if not (again or name.startswith(".")))
 
 
-def _file_table(path: Path, source: Source, index: int, data: DataSection, rules: Rules) -> Table | None:
+def _file_table(
+    path: Path, source: Source, index: int, data: DataSection, rules: Rules, objective: str
+) -> Table | None:
     kind, columns = _format(path), source.columns or data.columns
     if kind is None:
         raise UserError(f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}.")
 
     def usable(names: list[str]) -> bool:
-        return match_layout(names, columns, data.prompt_template) is not None
+        as_pairs = match_roles("dpo" if objective == "sft" else objective, names, columns, data.prompt_template)
+        return bool(as_pairs or (objective == "sft" and match_layout(names, columns, data.prompt_template)))
 
     def read() -> Iterator[Row]:
         with _reading(path):
@@ -168,18 +177,29 @@ def _file_table(path: Path, source: Source, index: int, data: DataSection, rules
         return None
     # Plain text has no columns, so the mapping that other sources need does not bind it.
     mapped = source.columns if kind == "text" else columns
-    layout = find_layout(str(path), names, mapped, data.prompt_template, data.ignore)
+    layout = _layout(str(path), names, mapped, data, objective, read)
     return Table(str(path), index, unit, names, layout, version, encoding, read, tuple(notes))
 
 
-def _dataset_table(source: Source, index: int, key: str, data: DataSection) -> Table | None:
+def _dataset_table(source: Source, index: int, key: str, data: DataSection, objective: str) -> Table | None:
     dataset = open_dataset(source, key)
     if not len(dataset):
         return None
     names = dataset.column_names
-    layout = find_layout(source.path, names, source.columns or data.columns, data.prompt_template, data.ignore)
+    layout = _layout(source.path, names, source.columns or data.columns, data, objective, lambda: read_dataset(dataset))
     version = " ".join([dataset_fingerprint(dataset), *(_version(Path(f["filename"])) for f in dataset.cache_files)])
     return Table(source.path, index, "row", names, layout, version, None, lambda: read_dataset(dataset))
+
+
+def _layout(
+    path: str, names: list[str], mapped: Columns, data: DataSection, objective: str, read: Callable[[], Iterator[Row]]
+) -> Layout:
+    names = [name for name in names if plain_name(name) not in map(plain_name, data.ignore)]
+    rows = (row.values for row in itertools.islice(read(), LAYOUT_ROWS) if not row.problem)
+    if objective != "sft":
+        return find_preference_layout(path, objective, names, mapped, data.prompt_template, rows)
+    refuse_under_sft(path, names, mapped, match_layout(names, mapped, data.prompt_template), rows)
+    return find_layout(path, names, mapped, data.prompt_template)
 
 
 def _column_names(path: str, unit: str, rows: Iterator[Row]) -> list[str] | None:

@@ -17,7 +17,9 @@ from safetune.disk import cache_folder
 from safetune.errors import UserError
 
 # `table` and `number` tell where a row came from. `content`, `group` and `client` are 64-bit hashes.
-COLUMNS = "start", "length", "media_start", "media_size", "content", "table", "number", "group", "client"
+# `second` is where a pair's rejected side begins, and `label` a place in the store's `labels`. Each is -1 for none.
+COLUMNS = ["start", "length", "media_start", "media_size", "content", "second", "label"]
+COLUMNS += ["table", "number", "group", "client"]
 RECORD = np.dtype([(name, np.int64) for name in COLUMNS])
 
 
@@ -30,16 +32,27 @@ class StoreWriter:
         self.folder, self.raw = folder, xxhash.xxh3_128()
         self.files = {name: (folder / name).open("wb") for name in ("rows.bin", "media.bin")}
         self.tokens = self.media_bytes = 0
+        self.labels: dict[str, int] = {}
 
     def add_raw(self, values: str, media_hash: bytes) -> None:
         """What a row said before it was tokenized."""
         self.raw.update(values.encode() + media_hash)
 
-    def add(self, fields: Mapping[str, list[int]], media: bytes, media_hash: bytes, keys: tuple[int, ...]) -> None:
+    def add(
+        self,
+        fields: Mapping[str, list[int]],
+        media: bytes,
+        media_hash: bytes,
+        keys: tuple[int, ...],
+        second: int = -1,
+        label: str | None = None,
+    ) -> None:
         """Each field has a value per token, and a file of its own. `keys` are the last four of `COLUMNS`."""
         parts = {f"{name}.field": array("i", values).tobytes() for name, values in fields.items()}
-        length, content = len(fields["input_ids"]), hash64(b"".join(parts.values()) + media_hash)
-        record = array("q", (self.tokens, length, self.media_bytes, len(media), content, *keys))
+        more = (str(second) if second >= 0 else label or "").casefold().encode()
+        length, content = len(fields["input_ids"]), hash64(b"".join(parts.values()) + media_hash + more)
+        number = -1 if label is None else self.labels.setdefault(label, len(self.labels))
+        record = array("q", (self.tokens, length, self.media_bytes, len(media), content, second, number, *keys))
         for name, raw in (parts | {"rows.bin": record.tobytes(), "media.bin": media}).items():
             if name not in self.files:
                 self.files[name] = (self.folder / name).open("wb")
@@ -53,11 +66,11 @@ class StoreWriter:
 
 
 class Store:
-    def __init__(self, folder: Path, notes: list[str], raw: str) -> None:
+    def __init__(self, folder: Path, notes: list[str], raw: str, labels: list[str]) -> None:
         def mapped(path: Path, dtype: type | np.dtype) -> np.ndarray:
             return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
 
-        self.folder, self.notes, self.raw = folder, notes, raw
+        self.folder, self.notes, self.raw, self.labels = folder, notes, raw, labels
         self.rows, self._media = mapped(folder / "rows.bin", RECORD), mapped(folder / "media.bin", np.uint8)
         self._fields = {path.stem: mapped(path, np.int32) for path in folder.glob("*.field")}
 
@@ -95,13 +108,14 @@ def cached_store(key: str, write: Callable[[StoreWriter], list[str]]) -> Store:
             try:
                 with closing(StoreWriter(partial)) as writer:
                     notes = write(writer)
-                raw = writer.raw.hexdigest()
-                manifest = {"notes": notes, "raw": raw, "seal": Store(partial, notes, raw).seal()}
+                raw, labels = writer.raw.hexdigest(), list(writer.labels)
+                manifest = {"notes": notes, "raw": raw, "labels": labels}
+                manifest["seal"] = Store(partial, notes, raw, labels).seal()
                 (partial / "manifest.json").write_text(json.dumps(manifest))
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            return Store(folder, notes, raw)
+            return Store(folder, notes, raw, labels)
     except OSError as error:
         cure = "Set SAFETUNE_CACHE to a writable folder with room."
         raise UserError(f"The data cache {root} cannot be written ({error.strerror or error}). {cure}") from None
@@ -110,7 +124,7 @@ def cached_store(key: str, write: Callable[[StoreWriter], list[str]]) -> Store:
 def _open_whole(folder: Path) -> Store | None:
     try:
         manifest = json.loads((folder / "manifest.json").read_text())
-        store = Store(folder, manifest["notes"], manifest["raw"])
+        store = Store(folder, manifest["notes"], manifest["raw"], manifest["labels"])
         return store if store.seal() == manifest["seal"] else None
     except (OSError, ValueError, KeyError, TypeError, IndexError):
         return None

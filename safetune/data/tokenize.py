@@ -14,8 +14,9 @@ from pathlib import Path
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.columns import ColumnCheck, on_purpose
+from safetune.data.columns import UNPAIRED, ColumnCheck, on_purpose
 from safetune.data.encode import Draft, Encoder, Tokens
+from safetune.data.labels import MOST_LABELS
 from safetune.data.rows import BadRow, Row, Rules, as_text, field, plain_name
 from safetune.data.sample import IGNORE
 from safetune.data.sources import Table
@@ -34,6 +35,8 @@ EVENTS = {
     "no tools": "rows whose list of tools the chat template leaves out",
     "no text beside calls": "rows in which the chat template leaves out the text beside a tool call",
     "lost": "rows of which the chat template leaves out reasoning, a call or a message",
+    "identical": "pairs whose two answers are identical, and so teach nothing",
+    "cut alike": "pairs whose answers differ only after {max_length} tokens, and so teach nothing",
     "split": "long texts split into pieces of {max_length} tokens",
     "truncated": "rows truncated to {max_length} tokens",
     "dropped": "rows dropped for being over {max_length} tokens",
@@ -75,6 +78,7 @@ def _cache_key(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase) -> 
         [(str(Path(table.path).absolute()), table.version, table.encoding, table.layout) for table in request.tables],
         request.data.model_dump(include=settings),
         [request.key, request.vocab_size, request.group_by, request.client_column, request.stops, request.rules],
+        request.encoder.__name__,
         [tokenizer_digest(tokenizer), tokenizer.chat_template],
         # Another release of this package may read the same files differently.
         list(map(code_of, [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(request.encoder))])),
@@ -111,13 +115,21 @@ class _Pass:
                 self._check_key_columns(table)
                 kind = self.encoder.kind(table)
                 for batch in self._batches(table, kind):
-                    encoded = self.encoder.encode([draft for _, draft, _ in batch], kind)
-                    for (number, draft, keys), tokens in zip(batch, encoded, strict=True):
-                        for ids, labels in self._fit(tokens, table, number):
-                            fields = {"input_ids": ids, "labels": labels}
-                            self.writer.add(fields, draft.media, draft.media_hash, (index, number, *keys))
+                    encoded = iter(self.encoder.encode([side for _, draft, _ in batch for side in draft.sides], kind))
+                    for number, draft, keys in batch:
+                        for kept in self._fit([next(encoded) for _ in draft.sides], table, number):
+                            self._write(kept, draft, (index, number, *keys))
                     bar.update(len(batch))
         return self._notes()
+
+    def _write(self, sides: list[Tokens], draft: Draft, keys: tuple[int, ...]) -> None:
+        (ids, labels), second = sides[0], -1
+        if draft.rejected:
+            ids, labels, second = ids + sides[1][0], labels + sides[1][1], len(ids)
+        self.writer.add({"input_ids": ids, "labels": labels}, draft.media, draft.media_hash, keys, second, draft.label)
+        if len(self.writer.labels) > MOST_LABELS:
+            cure = "Name the column of labels in data.columns.label."
+            raise UserError(f"{self.request.key}: has over {MOST_LABELS:,} different labels, the limit. {cure}")
 
     def _check_key_columns(self, table: Table) -> None:
         for column in filter(None, (self.request.group_by, self.request.client_column)):
@@ -128,7 +140,8 @@ class _Pass:
     def _batches(self, table: Table, kind: str) -> Iterator[list[tuple[int, Draft, tuple[int, int]]]]:
         request, batch, size = self.request, [], 0
         grouping = filter(None, (request.data.group_by, request.client_column))
-        columns = ColumnCheck(table, request.data, grouping, self.unused, lenient=request.rules is not Rules.CURRENT)
+        lenient = request.rules is not Rules.CURRENT
+        columns = ColumnCheck(table.layout, table.names, request.data, grouping, self.unused, lenient)
         for row in table.read():
             try:
                 if row.problem:
@@ -148,12 +161,12 @@ class _Pass:
                 self._count("special", table, row.number)
             for event in events:
                 self._count(event, table, row.number)
-            if kind == "text" and not drafts[0].text.strip():
+            if kind == "text" and not (drafts[0].text + drafts[0].completion).strip():
                 self._count("blank", table, row.number)
                 continue
             for draft in drafts:
                 batch.append((row.number, draft, keys))
-                size += len(draft.text) + len(draft.completion) + len(draft.media)
+                size += sum(len(side.text) + len(side.completion) for side in draft.sides) + len(draft.media)
                 size += len(draft.tokens[0]) if draft.tokens else 0
             if len(batch) >= BATCH_ROWS or size > BATCH_CHARS:
                 yield batch
@@ -161,7 +174,7 @@ class _Pass:
         if name := columns.doubtful():
             raise UserError(
                 f"{table.path}: its column {name} holds 0 and 1 beside the answers, and 0 may mark one not to learn. "
-                f"Remove such rows. {on_purpose(name)}."
+                f"{UNPAIRED} Else remove them. {on_purpose(name)}."
             )
         yield batch
 
@@ -176,33 +189,36 @@ class _Pass:
         group_by, client_column = self.request.group_by, self.request.client_column
         return hashed(group_by) if group_by else self.rows, hashed(client_column) if client_column else 0
 
-    def _fit(self, tokens: Tokens, table: Table, number: int) -> list[Tokens]:
-        """What is kept of a row: itself, its beginning, its pieces or nothing."""
-        (ids, labels), limit, kind = tokens, self.request.data.max_length, table.layout.kind
-        if (highest := max(max(ids), max(labels))) >= self.request.vocab_size:
+    def _fit(self, sides: list[Tokens], table: Table, number: int) -> list[list[Tokens]]:
+        """What is kept of a row: itself, its beginning, its pieces or nothing. The sides of a pair fare alike."""
+        ids, limit, kind = sides[0][0], self.request.data.max_length, table.layout.kind
+        if (highest := max(max(values, default=0) for side in sides for values in side)) >= self.request.vocab_size:
             role = "input_ids" if highest in ids else "labels"
             name = f"field {table.layout.columns[role]}: " if kind == "tokens" else ""
             cause = f"has token id {highest}, but the model's ids end at {self.request.vocab_size - 1}"
             self._bad_row(table, number, f"{name}{cause}. Use the model's own tokenizer")
             return []
-        if kind == "text" and len(ids) > limit:
+        if kind == "text" and len(ids) > limit and not {"chosen", "label"} & set(table.layout.columns):
             self._count("split", table, number)
             self.supervised += len(ids) - 1
-            return _split(ids, self.encoder.start[:1], limit)
-        first = self.encoder.label_shift
-        kept = supervised = _supervised(labels[first:])
-        self.supervised += supervised
-        if len(ids) > limit:
-            self.longest = max(self.longest, len(ids))
+            return [[piece] for piece in _split(ids, self.encoder.start[:1], limit)]
+        first, alike = self.encoder.label_shift, "identical" if sides[1:] == sides[:1] else "cut alike"
+        kept = supervised = [_supervised(labels[first:]) for _, labels in sides]
+        self.supervised += sum(supervised)
+        if (length := max(len(ids) for ids, _ in sides)) > limit:
+            self.longest = max(self.longest, length)
             if self.request.data.too_long == "drop":
                 self._count("dropped", table, number)
                 return []
             self._count("truncated", table, number)
-            ids, labels, kept = ids[:limit], labels[:limit], _supervised(labels[first:limit])
-            self.lost += supervised - kept
-        if not kept:
+            sides = [self.encoder.truncated(side, limit) for side in sides]
+            kept = [_supervised(labels[first:]) for _, labels in sides]
+            self.lost += sum(supervised) - sum(kept)
+        if not all(kept):
             self._count("unsupervised", table, number)
-        return [(ids, labels)] if kept else []
+        elif sides[1:] == sides[:1]:
+            self._count(alike, table, number)
+        return [sides] if all(kept) else []
 
     def _bad_row(self, table: Table, number: int, problem: str) -> None:
         if self.request.data.bad_rows == "refuse":

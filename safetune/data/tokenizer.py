@@ -5,7 +5,7 @@ from pathlib import Path
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
 from safetune.data.forms import form_of
-from safetune.data.layouts import fill_template, placeholders
+from safetune.data.layouts import fill_first_slot
 from safetune.data.messages import Message
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe
@@ -20,6 +20,8 @@ def load_tokenizer(recipe: Recipe, folder: str) -> PreTrainedTokenizerBase:
         if new_tokens.count(token) > 1:
             raise UserError(f"model.new_tokens: {token} is listed twice. Keep one.")
     tokenizer = open_tokenizer(folder, recipe.model.trust_remote_code, "model.path: ")
+    if recipe.objective.has_head and tokenizer.pad_token is None:  # transformers needs one to score a batch
+        tokenizer.pad_token = tokenizer.eos_token
     known = tokenizer.get_vocab() if new_tokens else {}
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new_tokens if token not in known])
     return tokenizer
@@ -68,11 +70,7 @@ def as_read(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> list
 
 def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str, recipe: Recipe) -> list[int]:
     """The ids to generate from: those that a training row with this prompt began with."""
-    if template := recipe.data.prompt_template:
-        # One text cannot fill several columns. It takes the first, as an instruction with no input.
-        slots = placeholders(template)
-        slot = "prompt" if "prompt" in slots else slots[0]
-        prompt = fill_template(template, dict.fromkeys(slots, "") | {slot: prompt})
+    prompt = fill_first_slot(recipe.data.prompt_template, prompt)
     if tokenizer.chat_template:
         messages = as_read(tokenizer, [{"role": "user", "content": prompt}])
         chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

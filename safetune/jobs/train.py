@@ -34,6 +34,7 @@ from safetune.training.federated import split_rows
 from safetune.training.job import Job, read_data, resolve
 from safetune.training.prepared import Prepared
 from safetune.training.saved import with_targets_of
+from safetune.training.stored_reference import score_and_store
 
 QUANTIZE_EXPERTS = "model.quantize_experts"
 
@@ -78,6 +79,7 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
     data, same_data = resume.read_data_of(saved, read) if saved else (read(), True)
     if len(set(ranks.gather(data.fingerprint))) > 1:
         raise UserError("The nodes have different data under the same name. Copy the same files to each.")
+    job = job.with_labels(data.labels)
     if recipe.federated:
         split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
     total, identity = total_steps(job.recipe, len(data.train)), ranks.first_only(lambda: resume.identity_of(job, data))
@@ -120,10 +122,13 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
     try:
         tuner = Prepared(checked.job, checked.data, ranks, meter)
         if checked.checkpoint:
+            score_and_store(tuner, run, state.step)  # while the model is still as it started
             load_checkpoint(tuner, checked.checkpoint, state)
             tell(f"Resuming from {checked.checkpoint}.")
         if ranks.first:  # only now, so that a job that cannot start leaves the folder as it was
             _begin_run(run, checked, fresh)
+        if not checked.checkpoint:
+            score_and_store(tuner, run, 0)
         answers = {"Before": [answer(tuner, prompt) for prompt in recipe.samples]} if state.step == 0 else {}
         with RunOutput(tuner, run, checked.identity, watchdog) as output:
             watchdog.can_save = True
@@ -168,7 +173,7 @@ def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
 def _announce(recipe: Recipe, ranks: Ranks, plan: Plan | None, count: int, total: int) -> None:
     where = counted(ranks.size, "GPU" if is_gpu(ranks.device) else "CPU rank")
     peak = f" Planned peak: {plan['peak_mib']:,.0f} MiB a rank." if plan else ""
-    size = f"{count:,} sequences, {counted(total, 'step')}"
+    size = f"{count:,} {'pairs' if recipe.objective.sequences > 1 else 'sequences'}, {counted(total, 'step')}"
     tell(f"Training {recipe.model.path} in {recipe.model.dtype} on {where}: {size}.{peak}")
     if plan and recipe.memory.budget:
         tell(f"For memory.budget={recipe.memory.budget}, chose {as_overrides(plan['chosen'])}.")
@@ -183,6 +188,8 @@ def _announce(recipe: Recipe, ranks: Ranks, plan: Plan | None, count: int, total
     if (batch := recipe.train.global_batch) * recipe.zero.sequence_parallel < ranks.size:
         cure = "zero.sequence_parallel lets several share a long row."
         tell(f"train.global_batch is {batch}, too small to fill {ranks.size} ranks: the others idle. {cure}")
+    if recipe.adapter.dropout and recipe.objective.without_dropout:
+        tell("The adapter's dropout is off, as the model's is. objective.disable_dropout=false keeps both.")
     if recipe.federated:
         tell("The federated clients are simulated: they train one after another on this cluster.")
 
@@ -193,7 +200,11 @@ def _print_result(checked: Checked, run: Run, peak_mib: float, answers: dict[str
     print(f"\nDone.{peak} The result is in {run.result(recipe)}.")
     if state.stale_evaluations and state.best_loss is not None:
         print(f"An earlier evaluation was better, at a loss of {state.best_loss:.4f}: {run.folder / 'best'}.")
-    print(how_to_use(recipe, run.result(recipe), modality.auto_class().__name__, modality.servable))
+    print(
+        how_to_use(
+            recipe, run.result(recipe), modality.auto_class().__name__, modality.servable, modality.loading_options()
+        )
+    )
     for index, prompt in enumerate(recipe.samples):
         print(f"\nPrompt: {prompt.strip()!r}")
         print("\n".join(f"{when + ':':<8}{texts[index]!r}" for when, texts in answers.items()))

@@ -11,10 +11,12 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.models.auto import modeling_auto as auto
 
 from safetune.data.encode import Encoder
+from safetune.data.preferences import PairEncoder, UnpairedEncoder
 from safetune.data.sample import Example
 from safetune.data.tokenizer import prompt_ids
 from safetune.errors import UserError
-from safetune.recipe.schema import Recipe
+from safetune.recipe.objective import ObjectiveSection
+from safetune.recipe.schema import Json, Recipe
 
 Inputs = dict[str, torch.Tensor]
 Given = str | None  # an option of `generate`
@@ -33,6 +35,8 @@ class Modality:
     renamed_layers: Mapping[str, str] = {}  # a hint for each name that older recipes use as a target
     sized_by_tokens = True  # whether a row's tokens say how much memory it takes
     servable = True  # by vLLM
+    generates = True  # else it gives scores for a whole row
+    causal = True
     prompt_tokens_added = 0  # by `prompt`, before the ids that it is given
 
     def __init__(self, config: PreTrainedConfig, folder: Path | None = None) -> None:
@@ -48,6 +52,9 @@ class Modality:
         text = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
         is_whole = whole and whole != text and (text is None or whole in named)
         return auto.AutoModelForImageTextToText if is_whole else auto.AutoModelForCausalLM
+
+    def encoder_for(self, objective: ObjectiveSection) -> type[Encoder]:
+        return {"sft": self.row_encoder, "kto": UnpairedEncoder}.get(objective.kind, PairEncoder)
 
     def towers(self) -> list[str]:
         """The keys, in the config, of the parts that these rows never reach."""
@@ -81,6 +88,10 @@ class Modality:
     def prompt(self, ids: list[int], image: Image.Image | None) -> Inputs:
         """The inputs to generate from."""
         return {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
+
+    def loading_options(self) -> Json:
+        """What `from_pretrained` must be told of the base, to load an adapter on it."""
+        return {}
 
     def generation_values(self) -> dict[str, int]:
         """For a result's generation_config.json."""

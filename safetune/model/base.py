@@ -18,12 +18,14 @@ from safetune.cluster.topology import tell
 from safetune.compat.transformers import initialise
 from safetune.errors import UserError
 from safetune.modalities.captions import join_configs
+from safetune.modalities.scores import CLASSES, REWARD
 from safetune.model.hub import model_folder
 from safetune.model.skeleton import build_skeleton, load_config
 from safetune.model.weights.conversion import Conversion
 from safetune.model.weights.four_bit import join_prepacked
 from safetune.model.weights.scaled import join_scaled
 from safetune.model.weights.stored import Stored, account_for, in_memory, open_checkpoint, with_mean_rows
+from safetune.recipe.objective import ObjectiveSection
 from safetune.recipe.schema import ModelSection
 
 JOINING_MODULES = ("crossattention", "ln_cross_attn", "encoder_attn", "encoder_attn_layer_norm", "enc_to_dec_proj")
@@ -53,6 +55,18 @@ class Base:
 
     def skeleton(self) -> PreTrainedModel:
         return build_skeleton(self.section, copy.deepcopy(self.config), DTYPES[self.section.dtype])
+
+    def with_head(self, objective: ObjectiveSection, padding: int | None) -> "Base":
+        """The config's `problem_type` then says whether the model gives scores. `padding` is the tokenizer's."""
+        config = copy.deepcopy(self.config)
+        config.problem_type = {"reward": REWARD, "classify": CLASSES}.get(objective.kind)
+        if objective.has_head:
+            # A plan reads no data, and the number of labels makes next to no difference to it.
+            labels = ["reward"] if objective.kind == "reward" else objective.labels or ["0", "1"]
+            config.id2label, config.label2id = dict(enumerate(labels)), {name: at for at, name in enumerate(labels)}
+            text = config.get_text_config(decoder=True)
+            text.pad_token_id = (getattr(text, "pad_token_id", None) or 0) if padding is None else padding
+        return replace(self, config=config)
 
     def with_new_tokens(self, ids: list[int]) -> "Base":
         if not ids:
@@ -86,6 +100,18 @@ def joining_modules(base: Base, model: PreTrainedModel) -> list[str]:
     return [name for name in JOINING_MODULES if base.section.encoder and name in present]
 
 
+def new_parts(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """By path, the modules of a model with a head for scores that a language model's checkpoint may lack."""
+    if not model.config.problem_type:
+        return {}
+    outside = {name: child for name, child in model.named_children() if child is not model.base_model}
+    return outside | {name: module for name, module in model.named_modules() if name.endswith(".pooler")}
+
+
+class Seeded(Stored):
+    """A tensor that no checkpoint has."""
+
+
 def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[str], None] = tell) -> dict[str, Stored]:
     """A source for each tensor of the skeleton `model`, by name. Downloads the weights if need be."""
     section, named = base.section, {}
@@ -95,11 +121,14 @@ def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[s
             named.update({f"{prefix}.{name}": stored for name, stored in found.items()})
     elif section.pretrained:
         named = open_weights(section, model).under_model_names()
-    new = {*joining_modules(base, model), "pooler"}  # a pooler's output is never used
-    fresh = _seeded_weights(model, seed)
+    new = {*joining_modules(base, model), *new_parts(model), "pooler"}  # a language model's pooler is never used
+    fresh, head = _seeded_weights(model, seed), new_parts(model)
     for name, parameter in model.named_parameters():
+        if name.partition(".")[0] in head and name in named and named[name].shape != tuple(parameter.shape):
+            say(f"The checkpoint's {name} is for another number of labels, so a new one is trained.")
+            del named[name]
         if name not in named and (not section.pretrained or new & set(name.split("."))):
-            named[name] = Stored(tuple(parameter.shape), partial(fresh, name))
+            named[name] = Seeded(tuple(parameter.shape), partial(fresh, name))
         elif name in named and named[name].shape[:1] == (base.stored_vocabulary,):
             named[name] = with_mean_rows(named[name], len(parameter))
     if not section.pretrained:

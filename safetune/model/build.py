@@ -19,10 +19,11 @@ from safetune.compat.deepspeed import copy_when_gathered, gather_together, host_
 from safetune.data.batches import Batching
 from safetune.memory.meter import Meter
 from safetune.model.adapters import lora, methods, pissa
-from safetune.model.adapters.config import adapter_config, add_adapters
+from safetune.model.adapters.config import adapter_config, add_adapters, parts_added_to, save_seeded_parts
 from safetune.model.adapters.tensors import Placed, place_saved, saved_tensors, trainable_by_name
 from safetune.model.attention.interface import use_lean_attention
 from safetune.model.base import Base
+from safetune.model.dropout import turn_dropout_off
 from safetune.model.experts.forward import all_stacks, routed_experts, use_grouped_experts
 from safetune.model.experts.load import ExpertLoad, check_balancing
 from safetune.model.experts.notes import notes_on_experts
@@ -82,14 +83,18 @@ def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
     inner = build_skeleton(recipe.model, copy.deepcopy(base.config), DTYPES[recipe.model.dtype])
     config = adapter_config(recipe.adapter, base, inner) if recipe.adapter.method != "none" else None
     tensors = inner.state_dict(keep_vars=True)
-    parts = Assembled(inner, inner, {tensors[name]: stored for name, stored in find(inner).items()}, [])
+    sources = find(inner)
+    parts = Assembled(inner, inner, {tensors[name]: stored for name, stored in sources.items()}, [])
     use_sharded_linears(inner)
     if ATTENTION not in base.dropped_savers:
         use_lean_attention(inner)
     in_four_bits, stacked = set(modules_to_quantize(inner, recipe.model).values()), expert_modules(inner)
     if config:
+        save_seeded_parts(config, inner, sources)
         _add_adapters(recipe, parts, config)
     _freeze_unreached(parts)
+    if recipe.objective.without_dropout:
+        turn_dropout_off(parts.model)
     if recipe.adapter.init == "pissa":
         pissa.check_targets(parts.model)
     if EXPERTS not in base.dropped_savers:
@@ -108,7 +113,7 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     model, inner, trainable = parts.model, parts.inner, trainable_by_name(parts.model)
     if balancing := recipe.train.router_aux_loss_coef:
         check_balancing(inner)
-    saved = _saved_adapter(recipe, base, model)
+    saved = _saved_adapter(recipe, base, parts)
     carried = {name: tensor for name, (tensor, _) in saved.items() if name not in trainable}
     parts.sources.update(saved[name] for name in carried)
     adapter_bytes = sum(parameter.nbytes for parameter in parts.adapters)
@@ -118,7 +123,7 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     config = deepspeed_config(recipe, blocks, resident, is_gpu(meter.device), dist.get_world_size(), by_hooks)
     _load_weights(recipe, parts, resident, config, meter)
     tiles, slots = (batching.row_tile, batching.token_tile), partial(_metered_slots, meter)
-    at_once = max((batching.rows or 1) * recipe.data.max_length, batching.row_tile or batching.tokens)
+    at_once = batching.at_once(recipe.data.max_length)
     load = ExpertLoad(inner, balancing, meter.device) if routed_experts(inner) else None
     tiled = save_activations(inner, recipe.memory, base.dropped_savers, slots, at_once, *tiles)
     state, gathers = _start_zero(recipe, parts, trainable, config, meter), BlockGathers()
@@ -151,15 +156,17 @@ def _add_adapters(recipe: Recipe, parts: Assembled, config: peft.PeftConfig) -> 
 
 
 def _freeze_unreached(parts: Assembled) -> None:
-    """No loss depends on a pooler or a tower."""
+    """No loss depends on a tower, or on a pooler with no head after it."""
     unreached = towers(parts.inner) if parts.model is parts.inner else []
     for name, parameter in parts.model.named_parameters():
-        parameter.requires_grad &= ".pooler." not in name and not is_within(name, unreached)
+        is_idle = ".pooler." in name and not parts.inner.config.problem_type
+        parameter.requires_grad &= not (is_idle or is_within(name, unreached))
 
 
-def _saved_adapter(recipe: Recipe, base: Base, model: nn.Module) -> Placed:
-    folder = recipe.adapter.init_from
-    return place_saved(saved_tensors(Path(folder)), model, folder) if folder and not base.shape_only else {}
+def _saved_adapter(recipe: Recipe, base: Base, parts: Assembled) -> Placed:
+    if not (folder := recipe.adapter.init_from) or base.shape_only:
+        return {}
+    return place_saved(saved_tensors(Path(folder)), parts.model, folder, parts_added_to(Path(folder), parts.inner))
 
 
 def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter], config: Json, meter: Meter) -> None:

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from safetune.compat.deepspeed import full_shape, is_resident
 from safetune.model.adapters.config import adapted_layers
+from safetune.model.skeleton import head_of
 from safetune.model.weights.dense import ShardedLinear
 from safetune.zero.pieces import pieces
 from safetune.zero.units import Unit
@@ -30,7 +31,7 @@ def use_pieces(model: PreTrainedModel, blocks: Sequence[nn.Module], device: torc
     block = max(LEAST_BLOCK, *(sum(map(_bytes, each.parameters())) for each in blocks))
     adapted = [layer for layer in adapted_layers(model) if not isinstance(layer, TrainableTokensLayer)]
     inside = {module for outer in (*blocks, *adapted) for module in outer.modules()}
-    heads = [module for module in model.get_output_embeddings().modules() if type(module) is ShardedLinear]
+    heads = [module for module in head_of(model).modules() if type(module) is ShardedLinear]
     readers: dict[nn.Parameter, list[nn.Module]] = {}
     for module in model.modules():
         for weight in module.parameters(recurse=False):

@@ -9,8 +9,10 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from safetune.compat.transformers import never_quantized
 from safetune.errors import UserError
+from safetune.model.base import new_parts
 from safetune.model.experts.forward import all_stacks
 from safetune.model.experts.stacks import has_interface
+from safetune.model.skeleton import head_of
 from safetune.model.weights.dense import WeightFormat, weight_formats
 from safetune.model.weights.packed import pack, pack_linear, packing_for
 from safetune.model.weights.scaled import stored_quantization
@@ -42,12 +44,12 @@ def adopt_quantization(recipe: Recipe, config: PreTrainedConfig) -> Recipe:
 def modules_to_quantize(model: PreTrainedModel, section: ModelSection) -> dict[str, nn.Module]:
     """Linear layers as transformers chooses them, without the head and those that must stay in fp32, and experts."""
     skipped = [*(stored_quantization(model.config).get("llm_int8_skip_modules") or ()), *never_quantized(model)]
-    head = model.get_output_embeddings()
+    head = {module for part in (head_of(model), *new_parts(model).values()) for module in part.modules()}
     return {
         name: module
         for name, module in (model.named_modules() if section.quantize != "none" else ())
         if (isinstance(module, WeightFormat) or (section.quantize_experts and has_interface(module)))
-        and module is not head
+        and module not in head
         and should_convert_module(name, skipped)
     }
 
@@ -58,7 +60,7 @@ def pack_weights(
     section: ModelSection,
     sources: dict[torch.Tensor, Stored],
 ) -> None:
-    head = set(model.get_output_embeddings().modules())
+    head = set(head_of(model).modules())
     for layer in [layer for layer in weight_formats(model) if not layer.weight.requires_grad and layer not in head]:
         dense, four_bits = layer.matrix(), section if layer in in_four_bits else None
         if packing := packing_for(tuple(dense.shape), dense.dtype, sources.get(layer.weight), four_bits):

@@ -46,6 +46,8 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     """The size of a learned position table. Rotary models have no hard limit."""
     text = config.get_text_config(decoder=True)
     size = getattr(text, "max_position_embeddings", None) or 0
+    if config.problem_type and size % 64 == 2:  # RoBERTa and its kin count positions from 2
+        size -= 2
     return size if size > 0 and not getattr(text, "rope_parameters", None) else None
 
 
@@ -70,8 +72,9 @@ def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.d
         cause = str(error).strip().splitlines()[0]
         if cause.startswith("Unrecognized configuration"):
             cause = f"{config.model_type} is not a causal language model."
+            cause = f"transformers has no {config.model_type} with a head for scores." if config.problem_type else cause
         raise UserError(f"{model.path} cannot be built: {cause}") from None
-    if skeleton.get_output_embeddings() is None:
+    if head_of(skeleton) is None:
         raise UserError(f"{model.path} cannot be trained: {type(skeleton).__name__} does not name its head.")
     skeleton.tie_weights()
     for buffer in filter(is_placeholder, skeleton.buffers()):
@@ -88,6 +91,13 @@ def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.d
         owner, _, attribute = name.rpartition(".")
         setattr(skeleton.get_submodule(owner), attribute, replaced[parameter])
     return skeleton
+
+
+def head_of(model: nn.Module) -> nn.Module:
+    """The layer that gives the logits: of the vocabulary, or a classifier's."""
+    if modality_of(model.config).generates:
+        return model.get_output_embeddings()
+    return getattr(model, "score", None) or getattr(model, "classifier", None)
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

@@ -6,6 +6,7 @@ from typing import TypeVar
 from transformers import PreTrainedModel
 
 from safetune.modalities import modality_of
+from safetune.model.skeleton import head_of
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ def text_model(model: PreTrainedModel) -> str:
 def towers(model: PreTrainedModel) -> list[str]:
     """Their paths, outermost only."""
     kinds = tuple(type(getattr(model.config, key)) for key in modality_of(model.config).towers())
-    text, head = text_model(model), model.get_output_embeddings()
+    text, head = text_model(model), head_of(model)
     found: list[str] = []
     for name, module in model.named_modules() if kinds else ():
         if text:

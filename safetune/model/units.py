@@ -15,7 +15,7 @@ from safetune.model.adapters.config import adapted_layers
 from safetune.model.adapters.token_rows import trained_rows
 from safetune.model.experts.forward import all_stacks
 from safetune.model.large_vocabulary import use_pieces
-from safetune.model.skeleton import find_blocks
+from safetune.model.skeleton import find_blocks, head_of
 from safetune.model.weights.dense import weight_formats
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Recipe
@@ -62,7 +62,7 @@ def gather_in_units(
     for module in set(root.model.modules()) - hooked.keys():
         remove_from_zero(module)
     experts = [stack.module for stack in all_stacks(model)]
-    for unit in {*adapted_layers(model), *tiled, *experts, model.get_output_embeddings()} & hooked.keys():
+    for unit in {*adapted_layers(model), *tiled, *experts, head_of(model)} & hooked.keys():
         gather_as_one(unit)
     root.show_only(list(hooked), moving)
     return gathers

@@ -8,7 +8,9 @@ from pydantic import Field, field_validator
 
 from safetune.recipe.section import Section
 
-Role = Literal["text", "prompt", "completion", "messages", "image", "input_ids", "labels"]
+Role = Literal[
+    "text", "prompt", "completion", "messages", "image", "input_ids", "labels", "chosen", "rejected", "label"
+]
 Columns = dict[Role, str]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 # `{column}`, or a doubled brace, which stands for a single one.

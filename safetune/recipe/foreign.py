@@ -40,6 +40,13 @@ _ADVICE = {
     "max_seq_length sequence_len cutoff_len": "data.max_length",
     "sample_packing": "data.packing",
     "chat_template chat_template_path": "data.template",
+    "rl stage": "objective.kind",
+    "rl_beta dpo_beta pref_beta orpo_alpha": "objective.beta",
+    "dpo_label_smoothing label_smoothing_factor": "objective.label_smoothing",
+    "rpo_alpha cpo_alpha pref_ftx loss_weights": "objective.sft_weight",
+    "kto_desirable_weight kto_chosen_weight": "objective.desirable_weight",
+    "kto_undesirable_weight kto_rejected_weight": "objective.undesirable_weight",
+    "num_labels id2label": "objective.labels, or nothing: they are found in the data",
     "output_dir": "output",
     "report_to": "trackers",
     "hub_model_id": "push_to_hub",
@@ -52,6 +59,7 @@ _NEEDLESS = {
     "logging_steps logging_strategy": "every step is logged",
     "resume_from_checkpoint": "the same command resumes",
     "load_best_model_at_end": "the run keeps its best evaluation in best/",
+    "ref_model precompute_ref_log_probs": "the reference is the model at the start, which is scored once",
     "train_on_inputs completion_only_loss assistant_only_loss": "prompts are never supervised",
 }
 INSTEAD = {key: f"write {ours}" for keys, ours in _ADVICE.items() for key in keys.split()}

@@ -17,6 +17,7 @@ from safetune.errors import UserError, did_you_mean
 from safetune.recipe.deepspeed_json import read_deepspeed_json, recipe_values
 from safetune.recipe.files import find_recipe, map_text, parse_yaml, read_recipe_file
 from safetune.recipe.foreign import INSTEAD
+from safetune.recipe.objective import default_rate
 from safetune.recipe.schema import Json, Recipe
 from safetune.recipe.section import Section
 
@@ -178,6 +179,7 @@ def _nest(flat: Json) -> Json:
 def _interpolate(settings: dict[str, Setting]) -> Json:
     defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
     values = {key: setting.value for key, setting in settings.items()}
+    defaults["train.lr"] = default_rate(values.get("objective.kind"), values.get("adapter.method"))
     try:
         config = OmegaConf.create(_nest(defaults | values))
         for key, value in values.items():

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from safetune.recipe.data import DataSection
+from safetune.recipe.objective import ObjectiveSection, default_rate
 from safetune.recipe.section import Section
 
 Json = dict[str, Any]  # an object whose keys we do not fix: a library's settings, or a line of metrics
@@ -134,13 +135,13 @@ class TrainSection(Section):
     epochs: float = Field(1, gt=0)
     """Passes over the data. Setting it clears `steps` that were inherited."""
     global_batch: int = Field(16, ge=1)
-    """Sequences (rows, or packs) per optimizer step, whatever the hardware."""
+    """Rows, pairs or packs per optimizer step, whatever the hardware."""
     micro_batch: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
-    """At most this many sequences on a rank at once, padded. `auto` [fills micro-batches by tokens](speed.md)."""
+    """At most this many of them on a rank at once, padded. `auto` [fills micro-batches by tokens](speed.md)."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """With `auto`, the tokens that are computed at once, though never less than a row. By default `data.max_length`."""
     lr: float = Field(2e-4, ge=0)
-    """The peak learning rate."""
+    """The peak learning rate. Other objectives than `sft` have [defaults of their own](objectives.md)."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls after warm-up, as in the schedules of transformers."""
     warmup_steps: int = Field(0, ge=0)
@@ -229,6 +230,8 @@ class MemorySection(Section):
     """Move the checkpointed inputs to host memory. A block then runs all of a rank's rows while it is gathered."""
     host_budget: str = "8GiB"
     """A rank's host memory for those inputs, with `train.micro_batch: auto`. It always allows one row."""
+    pairs_apart: bool | None = None
+    """A pair too large for a micro-batch goes [a side at a time](objectives.md#memory). By default with offload."""
     budget: str | None = None
     """Such as `10GiB`, or `auto`: the whole process on a GPU, tensor bytes on a CPU."""
     preflight: bool = True
@@ -300,11 +303,36 @@ class Recipe(Section):
     hardware: HardwareSection = HardwareSection()
     model: ModelSection
     adapter: AdapterSection = AdapterSection()
+    objective: ObjectiveSection = ObjectiveSection()
     data: DataSection
     train: TrainSection = TrainSection()
     zero: ZeroSection = ZeroSection()
     memory: MemorySection = MemorySection()
     federated: FederatedSection | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def rate_follows_the_objective(cls, values: Any) -> Any:
+        sections = [values.get(key, {}) for key in ("objective", "adapter", "train") if isinstance(values, dict)]
+        if not (sections and all(isinstance(section, dict) for section in sections)):
+            return values
+        objective, adapter, train = sections
+        return values | {"train": {"lr": default_rate(objective.get("kind"), adapter.get("method"))} | train}
+
+    @model_validator(mode="after")
+    def objective_can_work(self) -> Self:
+        kind, method = self.objective.kind, self.adapter.method
+        if kind != "sft" and self.data.packing:
+            raise ValueError(f"objective.kind: {kind} takes no packs, and fills micro-batches without data.packing")
+        if kind != "sft" and self.model.encoder:
+            raise ValueError(f"objective.kind: {kind} works on text alone, so model.encoder cannot work")
+        if self.objective.has_head and method in PROMPT_METHODS:
+            raise ValueError(f"objective.kind: {kind} trains a head, which adapter.method: {method} cannot save")
+        if kind == "kto" and (self.federated or self.train.global_batch < 2):
+            raise ValueError("kto compares the rows of a global batch: it needs two or more, and no federated rounds")
+        if self.memory.pairs_apart and self.objective.sequences == 1 and kind != "sft":
+            raise ValueError(f"memory.pairs_apart has no meaning with objective.kind: {kind}, which has no pairs")
+        return self
 
     @model_validator(mode="after")
     def sections_agree(self) -> Self:

@@ -14,7 +14,13 @@ from safetune.cluster.ranks import ALONE
 from safetune.disk import is_empty, new_folder
 from safetune.errors import UserError
 from safetune.model.adapters import experts, pissa, token_rows
-from safetune.model.adapters.config import adapted_layers, adapter_config, add_adapters
+from safetune.model.adapters.config import (
+    adapted_layers,
+    adapter_config,
+    add_adapters,
+    parts_added_to,
+    save_seeded_parts,
+)
 from safetune.model.adapters.tensors import place_saved, saved_tensors
 from safetune.model.base import find_sources
 from safetune.model.experts.stacks import expert_modules, stack_names
@@ -77,7 +83,8 @@ class _MergedTensors:
         use_sharded_linears(model)
         quantized = modules_to_quantize(model, recipe.model) if dequantized else {}
 
-        adapted, _ = add_adapters(model, adapter_config(recipe.adapter, base, model))
+        save_seeded_parts(config := adapter_config(recipe.adapter, base, model), model, self.stored)
+        adapted, _ = add_adapters(model, config)
         self.saved = _saved_values(recipe, source, adapted)
         self.layers: dict[nn.Module, list[nn.Module]] = {}
         for layer in adapted_layers(adapted):  # a stack of experts has one for each of its tensors
@@ -156,9 +163,13 @@ class _MergedTensors:
 
 def _saved_values(recipe: Recipe, source: Path, adapted: nn.Module) -> dict[torch.Tensor, Stored]:
     """By the model's tensors. A checkpoint holds what is trained, and the adapter that its run began with the rest."""
-    files = [(start, saved_tensors(Path(start))) for start in [recipe.adapter.init_from] if start]
-    files += [(str(source), open_file(source / CHECKPOINT_FILES[WEIGHT]))] if is_checkpoint(source) else []
-    return dict(pair for where, saved in files for pair in place_saved(saved, adapted, where).values())
+    placed = {}
+    if start := recipe.adapter.init_from:
+        added = parts_added_to(Path(start), adapted.get_base_model())
+        placed = place_saved(saved_tensors(Path(start)), adapted, start, added)
+    if is_checkpoint(source):
+        placed |= place_saved(open_file(source / CHECKPOINT_FILES[WEIGHT]), adapted, str(source))
+    return dict(placed.values())
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_POINTS = 2000
+METRICS = {"loss": "Loss", "reward_accuracy": "Reward accuracy", "reward_margin": "Reward margin"}
+METRICS |= {"accuracy": "Accuracy", "macro_f1": "Macro F1"}
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; margin: 2rem auto; max-width: 1100px; padding: 0 1rem }
 h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1rem; margin: 0 0 .3rem }
@@ -30,7 +33,8 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
         {"name": folder.name if unique else str(folder), "lines": run.metrics(), "memory": run.read("memory.json")}
         for run, folder in zip(runs, folders, strict=True)
     ]
-    charts = {"Loss": _loss, "Gradient norm, before clipping": _norm, "Tokens a second": _speed}
+    charts: dict[str, Callable] = {title: partial(_with_eval, key) for key, title in METRICS.items()}
+    charts |= {"Gradient norm, before clipping": _norm, "Tokens a second": _speed}
     charts |= {"Memory by step and rank, MiB": _memory, "Plan against measurement, MiB": _phases}
     drawn = {title: _chart(draw, shown) for title, draw in charts.items()}
     sections = [f"<section><h2>{title}</h2>{svg}</section>" for title, svg in drawn.items() if svg]
@@ -44,10 +48,12 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
 
 def _table(runs: list[dict]) -> str:
     rows = [["Run", "Device", "Ranks", "Steps", "Last loss", "Best eval loss", "Peak MiB", "Planned MiB"]]
+    others = [key for key in list(METRICS)[1:] if any(_having(run, f"eval_{key}") for run in runs)]
+    rows[0][6:6] = [f"Last eval {key.replace('_', ' ').replace('f1', 'F1')}" for key in others]
     for run in runs:
         memory = run["memory"]
         losses, evals = ([line[key] for line in _having(run, key)] for key in ("loss", "eval_loss"))
-        figures = losses[-1:], sorted(evals)[:1]
+        figures = [losses[-1:], sorted(evals)[:1], *(_series(run, f"eval_{key}")[1][-1:] for key in others)]
         peaks = memory.get("peak_mib"), memory.get("plan", {}).get("peak_mib")
         row = [run["name"], memory.get("device", "–"), str(len(memory.get("ranks", ())) or "–"), str(len(run["lines"]))]
         row += [f"{found[0]:.4f}" if found else "–" for found in figures]
@@ -72,7 +78,7 @@ def _chart(draw: Callable, runs: list[dict]) -> str:
             draw(axes, run, f"C{index}", f" {run['name'][-40:]}: " if len(runs) > 1 else "", (index, len(runs)))
         if not axes.has_data():
             return ""
-        axes.set_ylim(0, 1.3 * axes.dataLim.ymax or 1)
+        axes.set_ylim(min(1.1 * axes.dataLim.ymin, 0), 1.3 * max(axes.dataLim.ymax, 0) or 1)
         axes.grid(axis="y", alpha=0.25)
         axes.legend(frameon=False, fontsize=8, ncols=min(3, 4 // len(runs) + 1), loc="upper right")
         text = io.StringIO()
@@ -96,9 +102,9 @@ def _plot(axes: "Axes", steps: list[int], values: list, **style: Any) -> None:
         axes.plot(steps, values, "." if len(steps) < 15 else "", **{"linestyle": "-", "linewidth": 1.3, **style})
 
 
-def _loss(axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:
-    _plot(axes, *_series(run, "loss"), color=colour, label=f"{name}train")
-    _plot(axes, *_series(run, "eval_loss"), color=colour, label=f"{name}eval", marker="o", linestyle="--")
+def _with_eval(key: str, axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:
+    _plot(axes, *_series(run, key), color=colour, label=f"{name}train")
+    _plot(axes, *_series(run, f"eval_{key}"), color=colour, label=f"{name}eval", marker="o", linestyle="--")
 
 
 def _norm(axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:

@@ -47,7 +47,9 @@ def longest_prompt(job: Job) -> int:
 
 def generate_blank(tuner: Tuner, prompt_tokens: int) -> None:
     """Peaks as answering such a prompt does: one pass that fills the cache for prompt and answer."""
-    if prompt_tokens:
+    if prompt_tokens and not tuner.job.modality.generates:
+        tuner.predict([tuner.job.modality.blank(min(prompt_tokens, tuner.job.positions))])
+    elif prompt_tokens:
         length = min(prompt_tokens + SAMPLE_TOKENS, tuner.job.positions - 1)
         tuner.generate([1] * length, 1, tuner.job.modality.blank(1).image)
 
@@ -56,9 +58,9 @@ class BlankRows(Corpus):
     """Nothing but the worst case."""
 
     def __init__(self, sample: Sample, count: int) -> None:
-        self.sample, self.lengths, self.groups = sample, np.full(count, sample.total_tokens), None
+        self.sample, self.lengths, self.groups = sample, np.full(count, len(sample.sequences[0].input_ids)), None
 
-    def __getitem__(self, index: int) -> Sample:  # type: ignore[override]
+    def __getitem__(self, index: int) -> Sample:
         return self.sample
 
 
@@ -92,6 +94,7 @@ def blank_run(
     """Load, train, evaluate and save, writing nothing. Returns each step's memory fields, and the meter's summary."""
     # More micro-batches than one add time and no memory.
     batch = len(job.worst_lengths(ranks.size, job.recipe.data.max_length)[0]) * ranks.size // job.batching.shared_by
+    batch = max(batch, 2 if job.recipe.objective.kind == "kto" else 1)
     short: Changes = {"train.global_batch": batch, "train.steps": STEPS}
     short |= dict.fromkeys(["train.save_every", "train.eval_every", "train.patience"])
     if rounds := job.recipe.federated:

@@ -61,7 +61,7 @@ class Search:
 
     def tokens(self, changes: Changes) -> int:
         """Of the largest micro-batch."""
-        return sum(self.estimator.worst_lengths(self.recipe.changed(changes)))
+        return sum(self.estimator.worst_lengths(self.recipe.changed(changes))) * self.recipe.objective.sequences
 
     def batching(self, changes: Changes) -> Batching:
         return replace(self.estimator.job, recipe=self.recipe.changed(changes)).batching
@@ -107,9 +107,9 @@ def _leaner_defaults(search: Search) -> Changes:
 
 
 def _smaller_micro_batches(search: Search) -> Iterator[Changes]:
-    """Halved until one row is left."""
+    """Halved until one row is left, and then one side of a pair."""
     changes: Changes = {}
-    while (tokens := search.tokens(changes)) > (length := search.estimator.length):
+    while (tokens := search.tokens(changes)) > (length := search.estimator.length * search.recipe.objective.sequences):
         batching, half = search.batching(changes), max(tokens // length // 2, 1) * length
         if batching.rows:
             changes = {"train.micro_batch": (tokens // length + 1) // 2}
@@ -119,6 +119,9 @@ def _smaller_micro_batches(search: Search) -> Iterator[Changes]:
             changes = changes | {"train.micro_batch_tokens": half}
             changes |= _host_budget_for(search, half) if search.recipe.memory.offload_activations else {}
         yield changes
+    if search.recipe.objective.sequences > 1 and search.recipe.memory.pairs_apart is None:
+        changes = changes | {"memory.pairs_apart": True, "train.micro_batch_tokens": None}
+        yield changes | (_host_budget_for(search, 0) if search.recipe.memory.offload_activations else {})
 
 
 def _host_budget_for(search: Search, tokens: int) -> Changes:

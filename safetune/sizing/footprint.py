@@ -14,7 +14,7 @@ from torch import nn
 from safetune.cluster.device import CPU, DTYPES
 from safetune.compat.deepspeed import full_shape, host_tensors, is_sharded, shard_of, stepped_tensors
 from safetune.memory.meter import Meter
-from safetune.model.skeleton import find_blocks
+from safetune.model.skeleton import find_blocks, head_of
 from safetune.recipe.schema import Changes, Recipe
 from safetune.sizing.blank import generate_blank
 from safetune.sizing.depth import Kept, scaling_of, with_only
@@ -92,7 +92,11 @@ class Estimator:
         """The peak in MiB with another micro-batch, at the cost of one shallow rehearsal."""
         shallow, small, full = self._scaled(recipe)
         groups = self.cluster.ranks.size // recipe.zero.sequence_parallel
-        batch: Changes = {"train.micro_batch": rows, "train.global_batch": rows * groups}
+        batch: Changes = {
+            "train.micro_batch": rows,
+            "train.global_batch": max(rows * groups, min(recipe.train.global_batch, 2)),
+        }
+        batch["memory.pairs_apart"] = self.sequences_at_once(recipe) < recipe.objective.sequences or None
         batch |= {"train.micro_batch_tokens": None, "data.max_length": length}
         before = self._measure(shallow, small)
         after = self._measure(shallow.changed(batch), small, length)
@@ -101,6 +105,11 @@ class Estimator:
         peaks = [after[phase] + held + ratio * (full[phase] - before[phase] - held) for phase in PASSES]
         others = [size for phase, size in Footprint(full).phases.items() if phase not in PASSES]
         return max(max(peaks) / 2**20, *others)
+
+    def sequences_at_once(self, recipe: Recipe) -> int:
+        """Of one of the longest rows."""
+        batching = replace(self.job, recipe=recipe).batching
+        return 1 if batching.goes_apart(self.length * batching.sequences) else batching.sequences
 
     def _scaled(self, recipe: Recipe) -> tuple[Recipe, Kept | None, Figures]:
         """The recipe and the blocks that were rehearsed, and the figures for the whole model."""
@@ -136,12 +145,13 @@ class Estimator:
         gauge, traffic, ranks = self.gauge, self.cluster.traffic, self.cluster.ranks.size
         gauge.restart()
         tuner = Tuner(job, self.cluster.ranks, meter := Meter(CPU, gauge))
-        head = tuner.model.get_output_embeddings()
+        head = head_of(tuner.model)
         marks: list[Counter[str]] = []
-        tuner.engine.module.register_forward_pre_hook(lambda *_: marks.append(traffic.copy()))
+        vars(tuner)["accumulate"] = partial(_marking, tuner.accumulate, marks, traffic)
         head.register_forward_pre_hook(lambda *_: setattr(gauge, "label", "loss"))
         head.register_forward_hook(lambda *_: setattr(gauge, "label", "other"))
         tuner.try_longest(length)
+        marks.append(traffic.copy())
         with patch.object(tuner.engine, "step", partial(_marking, tuner.engine.step, marks, traffic)):
             tuner.step([job.worst_case(2)] * (ranks // job.batching.shared_by))
         figures = _of_a_step(job, ranks, length, marks[2] - marks[1], marks[-1] - marks[-2], traffic - marks[-1])
@@ -159,22 +169,29 @@ class Estimator:
         return figures
 
 
-def _marking(call: Callable[[], None], marks: list[Counter[str]], traffic: Counter[str]) -> None:
+def _marking(
+    call: Callable, marks: list[Counter[str]], traffic: Counter[str], *args: object, **options: object
+) -> object:
     marks.append(traffic.copy())
-    call()
+    return call(*args, **options)
 
 
 def _of_a_step(job: Job, ranks: int, length: int, worst: Counter, last: Counter, update: Counter) -> Figures:
     """For a global batch of the longest rows, from the worst micro-batch, a short last one, and the update."""
-    recipe, steps = job.recipe, job.batching.split([length] * job.recipe.train.global_batch, ranks)
+    recipe, sequences = job.recipe, job.batching.sequences
+    steps = job.batching.split([length * sequences] * recipe.train.global_batch, ranks)
     tokens = length * sum(max(map(len, step)) for step in steps)
     share = tokens / sum(job.worst_lengths(ranks, length)[0])
     sent = "bytes", "across nodes", "collectives", "shards"  # below stage 2, only the last micro-batch reduces
+    apart = sequences > 1 and job.batching.goes_apart(length * sequences)
+    last = worst if apart else last  # a short pair goes whole
     figures: Figures = {key: (len(steps) - 1) * worst[key] + last[key] + update[key] for key in sent}
     figures |= {"flops": share * worst["flops"], "operations": len(steps) * worst["operations"] + update["operations"]}
-    if recipe.train.router_aux_loss_coef and steps[1:]:  # one more forward pass, to count the routes
-        figures = {key: value * (1.5 if key in sent else 4 / 3) for key, value in figures.items()}
-    inputs = 2 * tokens * checkpointed_values(job.base.text_config) * DTYPES[recipe.model.dtype].itemsize
+    # Forward passes of their own: to count the routes, to score the reference, and both policies for KTO's divergence.
+    more = bool(recipe.train.router_aux_loss_coef and (steps[1:] or apart)) + 2 * (recipe.objective.kind == "kto")
+    more += recipe.objective.has_reference
+    figures = {key: value * (1 + more / ((2 if key in sent else 3) + apart / 2)) for key, value in figures.items()}
+    inputs = 2 * tokens * sequences * checkpointed_values(job.base.text_config) * DTYPES[recipe.model.dtype].itemsize
     figures["copied"] = figures["shards"] if recipe.zero.offload_params else 0
     figures["copied"] += inputs / recipe.zero.sequence_parallel if recipe.memory.offload_activations else 0
     return figures
@@ -201,7 +218,7 @@ def _holdings(tuner: Tuner) -> Figures:
         "state": state,
         "adapters": tuner.sharded.adapter_bytes,
         "whole": whole(tuner.model),
-        "window": max(map(whole, (tuner.model.get_output_embeddings(), *find_blocks(tuner.model)))),
+        "window": max(map(whole, (head_of(tuner.model), *find_blocks(tuner.model)))),
         "trainable": sum(full_shape(p).numel() for p in parameters if p.requires_grad),
     }
 

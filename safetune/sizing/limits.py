@@ -25,7 +25,7 @@ def find_limits(recipe: Recipe, target: Target, estimator: Estimator, room: floa
     most_rows = _largest(lambda n: peak(n, length), rows, MOST_ROWS, footprint, room)
     longest, on_host = max(longest, length), 0.0  # MiB a token of the row
     if recipe.memory.offload_activations:
-        on_host = rows * estimator.host_bytes_a_token(recipe) / 2**20
+        on_host = rows * estimator.sequences_at_once(recipe) * estimator.host_bytes_a_token(recipe) / 2**20
     if on_host and target.gpu and target.host_mib:
         free = (target.host_mib - PROCESS_MIB["gpu"] / 2) / PINNED - footprint.figures["host"] / 2**20
         longest = max(min(longest, length + int(free / on_host)), 0)

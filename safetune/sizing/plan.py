@@ -50,7 +50,7 @@ def plan(recipe: Recipe, target: Target, limits: bool, prompt_tokens: int, longe
             "headroom_mib": round(room - needed),
             "target": asdict(target),
             "micro_batch": max(sum(worst) // length, 1),
-            "micro_batch_tokens": sum(worst),
+            "micro_batch_tokens": sum(worst) * estimator.sequences_at_once(recipe),
             "length": length,
             "dtype": recipe.model.dtype,
             "chosen": new_in(chosen, job.recipe),
@@ -135,6 +135,9 @@ def _advice(
     if result["max_micro_batch"] and not recipe.train.micro_batch_tokens:
         advice.append(f"train.micro_batch={result['max_micro_batch']} fits.")
     search = Search(recipe, target, estimator)
+    apart: Changes = {"memory.pairs_apart": True, "train.micro_batch_tokens": None}
+    if estimator.sequences_at_once(recipe) > 1 and search.fits(apart, 1):
+        advice.append(f"{as_overrides(new_in(apart, recipe))} fits: {search.peak(apart):,.0f} MiB.")
     offload: Changes = {"memory.offload_activations": True} if target.gpu and recipe.memory.checkpointing else {}
     for changes in accumulate(splits(search), or_, initial=offload) if result["length"] >= LEAST_SPLIT_ROW else ():
         if new_in(changes, recipe) and search.fits(changes, 1):

@@ -44,20 +44,27 @@ def why_not_split(recipe: Recipe, base: Base) -> str | None:
 def batching_for(recipe: Recipe, base: Base, modality: Modality, positions: int, values_a_token: int) -> Batching:
     shared_by = recipe.zero.sequence_parallel
     found = _filled(recipe, base, modality, positions, values_a_token / shared_by)
+    found = replace(found, sequences=recipe.objective.sequences, apart=found.apart or _pairs_apart(recipe))
     return replace(
         found, joined=found.joined or shared_by > 1, token_tile=token_tile(recipe, base), shared_by=shared_by
     )
 
 
+def _pairs_apart(recipe: Recipe) -> bool:
+    by_default = recipe.memory.offload_activations and recipe.train.micro_batch == "auto"
+    return by_default if recipe.memory.pairs_apart is None else recipe.memory.pairs_apart
+
+
 def _filled(recipe: Recipe, base: Base, modality: Modality, positions: int, values_a_token: float) -> Batching:
     train, memory, dropped = recipe.train, recipe.memory, base.dropped_savers
     if PADDING in dropped:
-        return Batching(1)
+        return Batching(1, apart=True)
     if train.micro_batch != "auto":
         return Batching(train.micro_batch)
     if not modality.sized_by_tokens or _rotates_by_the_longest_row(recipe, base.text_config):
-        return Batching(1)
-    at_once, joined = train.micro_batch_tokens or min(recipe.data.max_length, positions), JOINING not in dropped
+        return Batching(1, apart=True)
+    row = min(recipe.data.max_length, positions) * (1 if _pairs_apart(recipe) else recipe.objective.sequences)
+    at_once, joined = train.micro_batch_tokens or row, JOINING not in dropped
     if not memory.offload_activations or CHECKPOINTS in dropped:
         return Batching(None, at_once, joined)
     on_host = int(size_in_bytes(memory.host_budget) / (values_a_token * DTYPES[recipe.model.dtype].itemsize))

@@ -7,19 +7,20 @@ from pathlib import Path
 import yaml
 
 from safetune.recipe.files import to_yaml
-from safetune.recipe.schema import PROMPT_METHODS, Recipe
+from safetune.recipe.objective import KIND_KEYS
+from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
 
 SERVABLE_RANKS = 8, 16, 32, 64, 128, 256  # values of vLLM's --max-lora-rank
 
 
-def loading_code(recipe: Recipe, folder: str, kind: str = "AutoModelForCausalLM") -> str:
+def loading_code(recipe: Recipe, folder: str, kind: str = "AutoModelForCausalLM", more: Json | None = None) -> str:
     model = recipe.model
     imports, options = [kind, "AutoTokenizer"], [repr(model.path)]
     if recipe.adapter.method == "none":
         return f"from transformers import {kind}\nmodel = {kind}.from_pretrained({folder!r})"
     options += [f"revision={model.revision!r}"] if model.revision else []
     options += ["trust_remote_code=True"] if model.trust_remote_code else []
-    options += [f"{key}={value!r}" for key, value in model.config.items()]
+    options += [f"{key}={value!r}" for key, value in (model.config | (more or {})).items()]
     if model.quantize != "none":
         imports.append("BitsAndBytesConfig")
         bits = f"bnb_4bit_quant_type={model.quantize!r}, bnb_4bit_use_double_quant={model.double_quant}"
@@ -36,9 +37,11 @@ def loading_code(recipe: Recipe, folder: str, kind: str = "AutoModelForCausalLM"
     return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {folder!r})"])
 
 
-def how_to_use(recipe: Recipe, folder: Path, kind: str = "AutoModelForCausalLM", servable: bool = True) -> str:
+def how_to_use(
+    recipe: Recipe, folder: Path, kind: str = "AutoModelForCausalLM", servable: bool = True, more: Json | None = None
+) -> str:
     adapter, quote = recipe.adapter, shlex.quote
-    code = "\n".join(f"    {line}" for line in loading_code(recipe, str(folder), kind).splitlines())
+    code = "\n".join(f"    {line}" for line in loading_code(recipe, str(folder), kind, more).splitlines())
     special = {"embed_tokens", "wte", "wpe", "lm_head"} & set(adapter.targets)
     plain = adapter.method == "lora" and not (
         adapter.modules_to_save or adapter.expert_r or recipe.model.new_tokens or special
@@ -67,6 +70,8 @@ def model_card(recipe: Recipe, steps: int) -> str:
     front |= {} if local else {"base_model": recipe.model.path}
     # The card may be published, so it names no folders and no data.
     settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
+    if recipe.objective.kind != "sft":
+        settings["objective"] = recipe.objective.model_dump(include={"kind", *KIND_KEYS[recipe.objective.kind].split()})
     settings |= {"data": {"prompt_template": recipe.data.prompt_template}} if recipe.data.prompt_template else {}
     name = Path(recipe.model.path).name if local else recipe.model.path
     what = f"A {recipe.adapter.method} adapter for" if adapted else "A fine-tuned"

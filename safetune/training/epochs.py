@@ -2,7 +2,7 @@
 
 from safetune.data.batches import global_batch, steps_per_epoch, total_steps
 from safetune.data.corpus import Corpus
-from safetune.data.sample import Example
+from safetune.data.sample import Example, Sample
 from safetune.training.tuner import Tuner
 
 
@@ -14,7 +14,7 @@ class Epochs:
         self.total = total_steps(tuner.recipe, len(rows))
         self.period = steps_per_epoch(tuner.recipe, len(rows))
 
-    def begin(self, step: int) -> tuple[list[Example], float]:
+    def begin(self, step: int) -> tuple[list[Example | Sample], float]:
         """A step's global batch and learning rate."""
         indices = global_batch(self.tuner.recipe, len(self.rows), step)
         return [self.rows[index] for index in indices], self.tuner.schedule(self.tuner.updates)

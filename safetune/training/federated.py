@@ -8,7 +8,7 @@ import torch.distributed as dist
 from peft.tuners.lora import ParamWrapper
 
 from safetune.data.corpus import Corpus
-from safetune.data.sample import Example
+from safetune.data.sample import Example, Sample
 from safetune.errors import UserError
 from safetune.model.adapters.experts import by_expert
 from safetune.model.adapters.lora import factors
@@ -68,7 +68,7 @@ class Rounds(Epochs):
         round_, rest = divmod(step - 1, self.period)
         return round_, *divmod(rest, self.settings.local_steps)
 
-    def begin(self, step: int) -> tuple[list[Example], float]:
+    def begin(self, step: int) -> tuple[list[Example | Sample], float]:
         round_, slot, local = self._place(step)
         if local == 0:
             self._keep(0) if slot == 0 else self._restore()

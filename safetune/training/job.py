@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -27,6 +28,8 @@ from safetune.model.vocabulary import refuse_untrained_tokens
 from safetune.model.weights.scaled import as_released
 from safetune.model.weights.stored import Stored, zeros
 from safetune.objectives.objective import Objective
+from safetune.objectives.preference import Kto, Pairwise
+from safetune.objectives.scoring import Classify, Reward
 from safetune.objectives.sft import Sft
 from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.schema import Changes, Json, Recipe, size_in_bytes
@@ -51,6 +54,14 @@ class Job:
     def changed(self, changes: Changes) -> "Job":
         return replace(self, recipe=self.recipe.changed(changes))
 
+    def with_labels(self, labels: Sequence[str]) -> "Job":
+        """A classifier's, once its data is read."""
+        if self.recipe.objective.kind != "classify":
+            return self
+        recipe = self.recipe.changed({"objective.labels": list(labels)})
+        base = self.base.with_head(recipe.objective, self.base.text_config.pad_token_id)
+        return replace(self, recipe=recipe, base=base, modality=modality_of(base.config))
+
     @property
     def positions(self) -> int:
         """The most tokens that a sequence can have."""
@@ -59,7 +70,8 @@ class Job:
     @property
     def batching(self) -> Batching:
         if self.verdict and not self.verdict.checked and self.recipe.train.micro_batch == "auto":
-            return Batching(1)  # nothing shows that its rows leave each other alone
+            # Nothing shows that its sequences leave each other alone.
+            return Batching(1, sequences=self.recipe.objective.sequences, apart=True)
         return batching_for(self.recipe, self.base, self.modality, self.positions, self.checkpointed_values)
 
     def worst_lengths(self, ranks: int, longest: int) -> list[list[int]]:
@@ -121,9 +133,21 @@ def resolve(recipe: Recipe, target: Target, shape_only: bool = False, resumed_ba
         new_tokens = tokenizer.convert_tokens_to_ids(recipe.model.new_tokens)
         generation_values(base)  # saving needs them, so a damaged file is refused now
     base = replace(base, section=recipe.model).with_new_tokens(new_tokens)
-    return Job(
-        recipe, base, modality_of(base.config, processor), Sft(), tokenizer, checkpointed_values(base.text_config)
-    )
+    base = base.with_head(recipe.objective, tokenizer.pad_token_id if tokenizer else None)
+    modality = modality_of(base.config, processor)
+    if recipe.objective.kind != "sft" and not modality.sized_by_tokens:
+        raise UserError(f"objective.kind: {recipe.objective.kind} works on models that read text alone.")
+    objective = _objective(recipe, position_limit(base.config))
+    return Job(recipe, base, modality, objective, tokenizer, checkpointed_values(base.text_config))
+
+
+def _objective(recipe: Recipe, positions: int | None) -> Objective:
+    settings = recipe.objective
+    if settings.kind == "kto":
+        return Kto(settings, min(recipe.data.max_length, (positions or 2**31) - recipe.adapter.positions_taken))
+    if settings.has_head:
+        return Reward(settings) if settings.kind == "reward" else Classify(settings)
+    return Sft() if settings.kind == "sft" else Pairwise(settings)
 
 
 def _within_free_ram(recipe: Recipe, target: Target) -> Recipe:
@@ -141,7 +165,7 @@ def read_data(
     recipe, stops = job.recipe, generation_values(job.base).get("eos_token_id") or []
     column = recipe.federated.column if recipe.federated and not only_eval else None
     stops, size = stops if isinstance(stops, list) else [stops], job.base.text_config.vocab_size
-    options: Json = {"stops": stops, "rules": rules, "encoder": job.modality.row_encoder}
+    options: Json = {"stops": stops, "rules": rules, "encoder": job.modality.encoder_for(recipe.objective)}
     return load_data(recipe, job.tokenizer, size, job.positions, progress, column, keep_template, only_eval, **options)
 
 
@@ -153,7 +177,7 @@ def find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str,
         return {name: as_released(skeleton, name, like) for name, like in dense.items()}
     if recipe.data.packing and "position_ids" not in inspect.signature(skeleton.forward).parameters:
         raise UserError(f"data.packing: {type(skeleton).__name__} cannot keep packed rows apart.")
-    if base.folder and (base.folder / "generation_config.json").exists():
+    if job.modality.generates and base.folder and (base.folder / "generation_config.json").exists():
         skeleton.generation_config = GenerationConfig.from_pretrained(base.folder)
     if topology().local_rank == 0 and recipe.model.pretrained:  # one download a node, with its progress
         for section in recipe.model, encoder_section(recipe.model):

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import loss_scaler
 from safetune.data.corpus import Corpus
-from safetune.data.sample import Example
+from safetune.data.sample import Example, Sample
 from safetune.errors import SafetuneError
 from safetune.recipe.schema import Json, Recipe
 from safetune.training.checkpoint import TrainState
@@ -69,9 +69,9 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
         every_rank = [Status(*status) for status in ranks.gather(mine)]
 
         if data.eval and (is_finished() or is_due(evaluated, recipe.train.eval_every or order.period)):
-            line["eval_loss"], evaluated = _evaluate(tuner, data.eval, state, output), state.step
+            line, evaluated = line | _evaluate(tuner, data.eval, state, output), state.step
         if data.test and is_finished():
-            line["test_loss"] = tuner.evaluate(data.test)[0]
+            line |= _finite(tuner.measure(data.test)[0], "test_")
         output.log(line | _worst_rank([status.memory for status in every_rank]))
 
         every = recipe.train.save_every or (order.period if recipe.federated else None)
@@ -93,11 +93,12 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
     return is_finished()
 
 
-def _try_the_longest_rows(tuner: Prepared, first_batch: list[Example]) -> None:
+def _try_the_longest_rows(tuner: Prepared, first_batch: list[Example | Sample]) -> None:
     """A job that cannot hold them fails now, not hours in. Nothing is learnt from this."""
     lengths = [min(len(each.input_ids) for each in sample.sequences) for sample in tuner.as_samples(first_batch)]
     longest, (worst, *others) = tuner.data.longest, tuner.job.worst_lengths(tuner.ranks.size, tuner.data.longest)
-    parts = [[lengths[index] for index in part] for part in tuner.batching.split(lengths, tuner.ranks.size)[0]]
+    sizes = [length * tuner.batching.sequences for length in lengths]
+    parts = [[lengths[index] for index in part] for part in tuner.batching.split(sizes, tuner.ranks.size)[0]]
     if others or worst not in parts:
         tell(f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak.")
         tuner.try_longest(longest)
@@ -105,8 +106,13 @@ def _try_the_longest_rows(tuner: Prepared, first_batch: list[Example]) -> None:
 
 def _line(step: int, result: StepResult, seconds: float) -> Json:
     line = {"step": step, **asdict(result), "seconds": round(seconds, 4)}
-    line |= line.pop("metrics") | {"loss": result.loss if math.isfinite(result.loss) else None}
+    line |= _finite(line.pop("metrics") | {"loss": result.loss})
     return line | ({"skipped": True} if result.grad_norm is None else {})
+
+
+def _finite(values: dict[str, float], prefix: str = "") -> Json:
+    """JSON has no other numbers."""
+    return {prefix + name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 def _worst_rank(figures: list[dict[str, float]]) -> Json:
@@ -114,7 +120,7 @@ def _worst_rank(figures: list[dict[str, float]]) -> Json:
     return worst | {f"rank_{key}": [rank[key] for rank in figures] for key in ("peak_mib", "resting_mib") if worst}
 
 
-def _count_failures(tuner: Tuner, state: TrainState, result: StepResult, batch: list[Example]) -> None:
+def _count_failures(tuner: Tuner, state: TrainState, result: StepResult, batch: list[Example | Sample]) -> None:
     scaler = loss_scaler(tuner.engine)
     searching = (scaler.get("dynamic") or scaler.get("dynamic_loss_scale")) and scaler["cur_scale"] > 64
     if result.grad_norm is not None:
@@ -130,13 +136,13 @@ def _count_failures(tuner: Tuner, state: TrainState, result: StepResult, batch: 
         )
 
 
-def _evaluate(tuner: Tuner, rows: Corpus, state: TrainState, output: Output) -> float | None:
-    loss = tuner.evaluate(rows)[0]
+def _evaluate(tuner: Tuner, rows: Corpus, state: TrainState, output: Output) -> Json:
+    means = tuner.measure(rows)[0]
     state.stale_evaluations += 1
-    if loss < (math.inf if state.best_loss is None else state.best_loss):
+    if (loss := means["loss"]) < (math.inf if state.best_loss is None else state.best_loss):
         state.best_loss, state.stale_evaluations = loss, 0
         output.save_best()
-    return loss if math.isfinite(loss) else None
+    return _finite(means, "eval_")
 
 
 def _fatal_leak(recipe: Recipe, every_rank: list[Status]) -> str | None:

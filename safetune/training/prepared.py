@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
-from safetune.data.batches import total_steps
+from safetune.data.batches import in_batches, steps_per_epoch, total_steps
 from safetune.data.corpus import Data
-from safetune.data.sample import Example
+from safetune.data.sample import Example, Sample
 from safetune.errors import UserError
 from safetune.memory.guard import LeakGuard
 from safetune.memory.meter import Meter
@@ -16,7 +17,7 @@ from safetune.training.epochs import Epochs
 from safetune.training.export import export
 from safetune.training.job import Job
 from safetune.training.schedule import learning_rates
-from safetune.training.tuner import Tuner
+from safetune.training.tuner import Rows, Tuner
 
 
 class Prepared(Tuner):
@@ -25,16 +26,32 @@ class Prepared(Tuner):
     def __init__(self, job: Job, data: Data, ranks: Ranks, meter: Meter | None = None) -> None:
         super().__init__(replace(job, templated=data.templated), ranks, meter)
         self.data, self.guard = data, LeakGuard(self.model, self.meter, ranks.rank)
-        self.schedule = learning_rates(self.recipe, total_steps(self.recipe, len(data.train)))
+        self._total = total_steps(self.recipe, len(data.train))
+        self.schedule = learning_rates(self.recipe, self._total)
         for note in () if job.base.shape_only else self.sharded.notes:
             tell(note)
 
-    def batches(self) -> Iterator[list[Example]]:
+    def batches(self) -> Iterator[list[Example | Sample]]:
         """The global batches that `safetune train` would take."""
         if self.recipe.federated:
             raise UserError("Federated rounds are more than an order of batches. Run them with `safetune.train`.")
         epochs = Epochs(self, self.data.train)
         return (epochs.begin(step)[0] for step in range(1, epochs.total + 1))
+
+    def batches_to_come(self, step: int = 0) -> Iterator[Rows]:
+        """Those that training takes after this step, and those of its evaluations. For `score_reference`."""
+        size, train = self.recipe.train.global_batch, self.data.train
+        if self.recipe.federated:  # whose clients draw from all the rows
+            yield from in_batches(train, size)
+        else:
+            yield from (Epochs(self, train).begin(later)[0] for later in range(step + 1, self._total + 1))
+        for rows in filter(None, (self.data.eval, self.data.test)):
+            yield from in_batches(rows, size)
+
+    def count_to_come(self, step: int = 0) -> int:
+        count = partial(steps_per_epoch, self.recipe)
+        held_out = sum(count(len(rows)) for rows in filter(None, (self.data.eval, self.data.test)))
+        return held_out + (count(len(self.data.train)) if self.recipe.federated else self._total - step)
 
     def save(self, folder: str | Path, ours: bool = False) -> None:
         """Write a plain PEFT adapter, or after full fine-tuning a plain model, with the tokenizer.

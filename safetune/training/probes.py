@@ -13,7 +13,7 @@ from safetune.training.proof import SEES_AHEAD
 
 def check_loaded_model(job: Job, loss_of: Callable[[Example], float]) -> None:
     recipe = job.recipe
-    if job.verdict and not job.verdict.checked:
+    if job.verdict and not job.verdict.checked and job.modality.generates:
         labels = np.array([IGNORE, 4, 5, IGNORE, IGNORE, IGNORE])
         rows = (np.array([3, 4, 5, token, token, token]) for token in (6, 7))
         one, other = (loss_of(replace(job.modality.blank(6), input_ids=ids, labels=labels)) for ids in rows)

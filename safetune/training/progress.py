@@ -8,6 +8,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from safetune.recipe.schema import Json
 
+SHOWN = "loss", "reward_accuracy", "reward_margin", "accuracy", "macro_f1"
+RARE = [*(f"{part}_{name}" for part in ("eval", "test") for name in SHOWN), "aggregation_error"]
+
 
 class StepDisplay:
     def __init__(self, total: int, done: int) -> None:
@@ -26,8 +29,9 @@ class StepDisplay:
         speed = sum(past["total_tokens"] for past in self.recent) / seconds
         loss = "skipped: not finite" if line.get("skipped") else f"loss {line['loss']:.4f}"
         peak = [f"peak {line['peak_mib']:,.0f} MiB"] if "peak_mib" in line else []
-        parts = [loss, f"{speed:,.0f} tok/s", *peak, f"{left} left"]
-        rare = [f"{key} {line[key]:.4f}" for key in ("eval_loss", "test_loss", "aggregation_error") if line.get(key)]
+        right = [f"accuracy {line[key]:.0%}" for key in ("reward_accuracy", "accuracy") if line.get(key) is not None]
+        parts = [loss, *right, f"{speed:,.0f} tok/s", *peak, f"{left} left"]
+        rare = [f"{key} {line[key]:.4f}" for key in RARE if line.get(key) is not None]
         if self.bar:
             self.bar.update(self.task, completed=line["step"], description="  ".join(parts))
         if rare or not self.bar:

@@ -50,7 +50,7 @@ LEAN = ATTENTION, JOINING, TOKEN_TILES, SPLITTING
 OWN_LOSS = "This model's own loss is not the next token's cross-entropy alone; safetune's is."
 SEES_AHEAD = (
     "lets each token see the later ones, so it would learn to copy the next token and not to predict it. "
-    "Use a causal language model."
+    "Use a causal language model, or objective.kind: classify or reward."
 )
 
 
@@ -78,13 +78,16 @@ def prove(recipe: Recipe, base: Base) -> Verdict:
             return Verdict(list(LEAN), [note], checked=False)
         thin, bare = found
         # Some draw noise in training that their config does not name.
-        training = next((mode for mode in (True, False) if not _sees_ahead(thin, bare.train(mode))), None)
+        generates = thin.modality.generates
+        training = next(
+            (mode for mode in (True, False) if not (generates and _sees_ahead(thin, bare.train(mode)))), None
+        )
         if training is None:
             raise UserError(f"{recipe.model.path} ({base.config.model_type}) {SEES_AHEAD}")
-        notes = [OWN_LOSS] if _has_another_loss(thin, bare.eval()) else []
+        notes = [OWN_LOSS] if generates and _has_another_loss(thin, bare.eval()) else []
         # PEFT lengthens the mask for a learnt prompt, so that needs a real one.
         lean = recipe.model.attn_implementation == "auto" and not recipe.adapter.positions_taken
-        lean = lean and thin.modality.sized_by_tokens and takes_lean_attention(bare)
+        lean = lean and thin.modality.sized_by_tokens and thin.modality.causal and takes_lean_attention(bare)
         del found, bare
         expected = cache(lambda seed: _plain(thin, training, seed))
         # With random weights some families amplify rounding. How much shows when the weights move by as little.
@@ -170,7 +173,7 @@ def _makes_a_square(thin: ThinCopy, without: Collection[str]) -> bool:
     built = assemble(thin.recipe, replace(thin.base, dropped_savers=frozenset(without)), lambda skeleton: {})
     fill_with_noise(built.model, built.inner)
     with suppress(Exception), Watch():
-        Policy(built.model, thin.modality, CPU, torch.float32).summed_loss([thin.modality.blank(37)])
+        thin.our_loss(Policy(built.model, thin.modality, CPU, torch.float32), [thin.modality.blank(37)])
     return any(found)
 
 
@@ -205,9 +208,7 @@ def _plain(thin: ThinCopy, training: bool, seed: int, nudge: float = 0.0) -> Los
         model, _ = add_adapters(inner, adapter_config(thin.recipe.adapter, thin.base, inner))
     fill_with_noise(model.train(training), inner, nudge)
     try:
-        rows = [row for rows in thin.micro_batches(seed) for row in rows]
-        logits = torch.cat([thin.logits(model, row) for row in rows])
-        loss = F.cross_entropy(logits, torch.cat([torch.from_numpy(row.labels[1:]) for row in rows]), reduction="sum")
+        loss = torch.stack([thin.plain_loss(model, row) for rows in thin.micro_batches(seed) for row in rows]).sum()
         loss.backward()
     except Exception as error:
         cure = " Change adapter.targets or adapter.method." if model is not inner else ""
@@ -228,14 +229,14 @@ def _ours(thin: ThinCopy, training: bool, seed: int, without: Collection[str]) -
     save_activations(built.inner, memory, without, lambda count: [], sum(LENGTHS[0]), row_tile, token_tile)
     policy = Policy(model, thin.modality, CPU, torch.float32, JOINING not in without)
     policy.split = None if SPLITTING in without else SequenceGroup(2)
-    if LOSS not in without:
+    if LOSS not in without and thin.modality.generates:
         with torch.no_grad():
             policy.probe()
     total, arrived = 0.0, Counter[nn.Parameter]()
     for parameter in [p for p in model.parameters() if p.requires_grad]:
         parameter.register_post_accumulate_grad_hook(lambda p: arrived.update([p]))
     for rows in 2 * batches:  # a recompute skips products only from its second time on
-        loss = policy.summed_loss(rows) / 2
+        loss = thin.our_loss(policy, rows) / 2
         arrived.clear()
         loss.backward()
         if max(arrived.values()) > 1:  # each checkpoint of a block that runs twice has a backward pass of its own

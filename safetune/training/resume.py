@@ -7,7 +7,7 @@ from pathlib import Path
 from safetune.cluster.topology import tell
 from safetune.data.corpus import Data
 from safetune.data.rows import Rules
-from safetune.disk import remove_folder
+from safetune.disk import file_digest, remove_folder
 from safetune.errors import UserError
 from safetune.model.fingerprint import ends_fingerprint, weight_digests
 from safetune.recipe.load import KEYS
@@ -35,7 +35,7 @@ def identity_of(job: Job, data: Data) -> Identity:
     flat = {key: recipe.value(key) for key in KEYS if not key.startswith(tuple(FREE_KEYS))}
     for key in BY_CONTENT:
         flat[key] = flat[key] if isinstance(flat[key], float | None) else "given"
-    base = base_identity(recipe)
+    base = start_identity(recipe)
     flat |= base["settings"] | {"zero.config.scheduler": (recipe.value("zero.config") or {}).get("scheduler")}
     of_data = Identity(data=data.fingerprint, raw=data.raw, rules=data.rules.value, rows=data.counts)
     return base | of_data | Identity(settings=flat, template=job.tokenizer.chat_template)
@@ -48,6 +48,15 @@ def base_identity(recipe: Recipe) -> Identity:
     settings = paths | {key: f"a folder with fingerprint {ends_fingerprint(path)}" for key, path in folders.items()}
     weights = {key: weight_digests(path) for key, path in folders.items() if recipe.model.pretrained}
     return {"settings": settings, "weights": weights}
+
+
+def start_identity(recipe: Recipe) -> Identity:
+    """Where the objective has a reference, the adapter that the run starts from is part of that."""
+    identity, folder = base_identity(recipe), recipe.adapter.init_from
+    if folder and recipe.objective.has_reference:
+        files = sorted(Path(folder).glob("adapter_model.*"))
+        identity["weights"]["adapter.init_from"] = {file.name: file_digest(file) for file in files}
+    return identity
 
 
 def other_weights(saved: Identity, now: Identity) -> list[str]:

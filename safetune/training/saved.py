@@ -20,7 +20,7 @@ from safetune.recipe.schema import Json, Recipe
 from safetune.run import Run, is_checkpoint, open_run
 from safetune.training.checkpoint import CHECKPOINT_FILES, Identity, read_state
 from safetune.training.job import Job, read_data, resolve
-from safetune.training.resume import base_identity, other_rows, other_weights, read_data_of
+from safetune.training.resume import base_identity, other_rows, other_weights, read_data_of, start_identity
 from safetune.zero.state import WEIGHT
 
 
@@ -79,6 +79,17 @@ class SavedRun:
             tokenizer.chat_template = self.identity["template"]
         else:
             read_data(replace(job, recipe=self._with_own_data()), self.ranks.first, Rules.SAME_ROWS)  # installs it
+        return job
+
+    def at_start(self) -> Job:
+        """The job with the weights that the run began with, which are its reference."""
+        own, is_whole_model = self.own, self.own.adapter.method == "none" and not is_checkpoint(self.folder)
+        changes = {"adapter": own.adapter.model_dump()} | ({"model": own.model.model_dump()} if is_whole_model else {})
+        job = resolve(self.job.recipe.changed(changes), target_of(self.ranks))
+        if other := self.ranks.first_only(lambda: other_weights(self.identity, start_identity(job.recipe))):
+            raise UserError(
+                "\n".join([f"The reference of {self.folder} has changed. Put it back. It differs in:", *other])
+            )
         return job
 
     def _with_own_data(self) -> Recipe:

@@ -34,6 +34,8 @@ def write_model(base: Base, weights: TunedWeights, folder: Path) -> None:
 
 def write_serving_files(base: Base, modality: Modality, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     _write_tokenizer(base, tokenizer, folder)
+    if not modality.generates:
+        return (folder / "generation_config.json").unlink(missing_ok=True)
     values = generation_values(base) | modality.generation_values()
     values["eos_token_id"] = stop_tokens(tokenizer, values.get("eos_token_id"))
     values.pop("_from_model_config", None)  # with it, transformers takes config.json's tokens instead

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -17,6 +18,7 @@ from safetune.modalities.text import Modality
 from safetune.model.base import Base
 from safetune.model.thin import VOCABULARY, WIDTH, WINDOW, thin_config
 from safetune.model.towers import is_within, towers
+from safetune.objectives.policy import Policy
 from safetune.recipe.schema import Recipe
 
 MOST_PARAMETERS = 2**25
@@ -46,6 +48,15 @@ class ThinCopy:
         logits = model(**inputs, use_cache=False).logits[0, -len(row.input_ids) :]
         return logits[:-1] if shift else logits[1:]
 
+    def plain_loss(self, model: nn.Module, row: Example) -> torch.Tensor:
+        """A sum, by the model's own forward pass on this row alone."""
+        if not self.modality.generates:
+            return F.softplus(model(**self.modality.collate([row])).logits).sum()
+        return F.cross_entropy(self.logits(model, row), torch.from_numpy(row.labels[1:]), reduction="sum")
+
+    def our_loss(self, policy: Policy, rows: list[Example]) -> torch.Tensor:
+        return policy.summed_loss(rows) if self.modality.generates else F.softplus(policy.scores(rows)).sum()
+
 
 def find_thin_copy(recipe: Recipe, base: Base) -> tuple[ThinCopy, PreTrainedModel] | str:
     """The thinnest copy that runs, and its model with no adapter. Else why none runs."""
@@ -60,7 +71,7 @@ def find_thin_copy(recipe: Recipe, base: Base) -> tuple[ThinCopy, PreTrainedMode
             fill_with_noise(model := thin.base.skeleton(), model)
             inputs = inspect.signature(model.forward).parameters
             with torch.no_grad():
-                if thin.logits(model.train(), thin.micro_batches(0)[0][0]).isfinite().all():
+                if thin.plain_loss(model.train(), thin.micro_batches(0)[0][0]).isfinite():
                     return thin, model
             causes.append("its logits are not finite")
         except Exception as error:  # a family's code may raise anything at sizes that it was not written for

@@ -1,6 +1,7 @@
 """Puts PEFT's adapters on a skeleton. PEFT stays the authority on their config, targets and file format."""
 
 import re
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -23,19 +24,27 @@ from safetune.model.adapters.targets import (
     expert_targets,
     matches,
 )
-from safetune.model.base import Base, joining_modules
+from safetune.model.base import Base, Seeded, joining_modules, new_parts
 from safetune.model.experts.stacks import expert_modules
+from safetune.model.skeleton import head_of
+from safetune.model.towers import is_within
+from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import PROMPT_METHODS, AdapterSection, Recipe
 
 PEFT_CONFIGS = peft.LoraConfig, peft.IA3Config, peft.PromptTuningConfig, peft.PrefixTuningConfig
+HEADS = "classifier", "score", "pre_classifier"  # PEFT lists them all, and trains those that a model has
 UNSUPPORTED_KEYS = "layer_replication", "alora_invocation_tokens", "prefix_projection", "megatron_config"
 
 
 def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) -> peft.PeftConfig:
     """New tokens, and modules that have no pretrained weights, are trained and saved too."""
-    new_tokens = base.new_tokens
+    new_tokens, task = base.new_tokens, modality_of(model.config).peft_task
     if adapter.init_from:
         saved = saved_config(Path(adapter.init_from))
+        if saved.task_type == "SEQ_CLS" and task != "SEQ_CLS":
+            cure = "Set objective.kind to reward or classify."
+            raise UserError(f"adapter.init_from: {adapter.init_from} has a head that gives scores. {cure}")
+        saved.task_type = task if task == "SEQ_CLS" else saved.task_type  # a language model's adapter gets a head
         rows = getattr(saved, "trainable_token_indices", None) or []
         if not set(new_tokens) <= set(chain(*rows.values()) if isinstance(rows, dict) else rows):
             raise UserError(
@@ -47,11 +56,10 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
             if not isinstance(names := getattr(saved, key, None) or (), str):
                 # PEFT takes these for parameters. `place_saved` refuses a tensor that then has no place.
                 fused = (*EXPERT_LAYERS, "gate") if key == "target_modules" and expert_modules(model) else ()
-                names = [name for name in names if not matches(name, fused)]
+                names = [name for name in names if not matches(name, [*fused, *HEADS])]
                 check_names(names, modules, kinds, f"adapter.init_from: its {key}", model)
         _refuse_tied_adapters(saved, model, adapter.init_from)
         return saved
-    task = modality_of(model.config).peft_task
     if adapter.method in PROMPT_METHODS:
         if task is None:
             raise UserError(f"adapter.method: {adapter.method} works on text models only.")
@@ -77,10 +85,23 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
     return peft.LoraConfig(**shared, **lora, use_dora=adapter.method == "dora", trainable_token_indices=rows)
 
 
+def save_seeded_parts(config: peft.PeftConfig, model: PreTrainedModel, sources: Mapping[str, Stored]) -> None:
+    """A pooler that the checkpoint lacks is trained and saved as the head is, or loading would draw another."""
+    seeded = [name for name, source in sources.items() if isinstance(source, Seeded)]
+    paths = [path for path in new_parts(model) if any(is_within(name, [path]) for name in seeded)]
+    if more := [path for path in paths if not matches(path, [*HEADS, *(config.modules_to_save or ())])]:
+        config.modules_to_save = [*(config.modules_to_save or ()), *more]
+
+
+def parts_added_to(folder: Path, model: PreTrainedModel) -> list[str]:
+    """The paths of the modules that are new to the adapter in this folder, if it is a language model's."""
+    return list(new_parts(model)) if saved_config(folder).task_type != "SEQ_CLS" else []
+
+
 def _refuse_tied_adapters(saved: peft.PeftConfig, model: PreTrainedModel, folder: str) -> None:
     """PEFT ties them by transposed views of one another, which cannot be sharded."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if getattr(saved, "ensure_weight_tying", False) and ends[0].weight is ends[1].weight:
+    ends = model.get_input_embeddings(), head_of(model)
+    if getattr(saved, "ensure_weight_tying", False) and ends[0].weight is getattr(ends[1], "weight", None):
         names = [name for name, module in model.named_modules() if module in ends]
         if any(check_target_module_exists(saved, name) for name in names):
             raise UserError(f"adapter.init_from: {folder} has tied adapters on embedding and head: not supported.")

@@ -11,6 +11,7 @@ from safetune.compat.peft import peft_loses, peft_refuses
 from safetune.errors import UserError, did_you_mean
 from safetune.modalities import modality_of
 from safetune.model.experts.stacks import expert_modules, stack_names
+from safetune.model.skeleton import head_of
 from safetune.model.towers import is_within, towers
 from safetune.model.weights.dense import is_plain_linear
 from safetune.recipe.schema import AdapterSection, Json
@@ -56,15 +57,15 @@ def _linear_layers(
     adapter: AdapterSection, model: PreTrainedModel, modules: dict[str, nn.Module], begun_with: Collection[str]
 ) -> list[str]:
     """PEFT's "all-linear", without what it gets wrong: routers and others that only inherit from a linear layer."""
-    head = model.get_output_embeddings()
+    head = set(head_of(model).modules())
     lost = peft_loses(model, [name for name, module in modules.items() if _is_linear(module)])
     return [
         name
         for name, module in modules.items()
         if isinstance(module, nn.Linear | Conv1D)
         and (name in begun_with or (_is_linear(module) and (name not in lost or adapter.method == "ia3")))
-        and module is not head
-        and ".pooler." not in name
+        and module not in head
+        and (".pooler." not in name or model.config.problem_type)  # only a head reads it
         and (adapter.method == "ia3" or not peft_refuses(model, name.rpartition(".")[2]))
     ]
 
@@ -75,7 +76,8 @@ def _is_linear(module: nn.Module) -> bool:
 
 def _short_names(wanted: list[str], modules: dict[str, nn.Module], excluded: list[str]) -> list[str]:
     """A layer's last name where that matches no other kind of module, else its path."""
-    rest = [name for name in modules.keys() - set(wanted) if ".pooler." not in name and not is_within(name, excluded)]
+    rest = [name for name in modules.keys() - set(wanted) if not is_within(name, excluded)]
+    rest = [name for name in rest if ".pooler." not in name and not name.startswith("classifier.")]
     taken = {name.rpartition(".")[2] for name in rest}
     ends = {name: name.rpartition(".")[2] for name in wanted}
     return sorted({name if end in taken or end.isdigit() else end for name, end in ends.items()})

@@ -11,7 +11,7 @@ from torch import nn
 
 from safetune.compat.peft import as_peft_loads
 from safetune.errors import UserError, first_line
-from safetune.model.towers import on_whole_model
+from safetune.model.towers import is_within, on_whole_model
 from safetune.model.weights.stored import Stored, in_memory, open_file
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -39,10 +39,11 @@ def trainable_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in saved.items() if p.requires_grad}
 
 
-def place_saved(saved: Mapping[str, Stored], model: nn.Module, where: str) -> Placed:
+def place_saved(saved: Mapping[str, Stored], model: nn.Module, where: str, optional: Iterable[str] = ()) -> Placed:
     """For each tensor of an adapter's file or a checkpoint, its place in the model. Each must have one.
 
     Besides what is trained, PEFT saves the frozen embeddings beside an adapter on them, and a copied module's buffers.
+    The file may lack the modules whose paths are `optional`.
     """
     trainable = trainable_by_name(model)
     frozen = {name: t for name, t in model.state_dict(keep_vars=True).items() if not t.requires_grad}
@@ -52,6 +53,8 @@ def place_saved(saved: Mapping[str, Stored], model: nn.Module, where: str) -> Pl
     if any(re.search(r"experts\.\d+\..*lora_", name) for name in saved.keys() - trainable.keys()):
         saved = _with_stacked_experts(saved, model, where)
     places = {name: tensor for name, tensor in frozen.items() if name in saved} | trainable
+    new = [PREFIX + path for path in optional]
+    places = {name: tensor for name, tensor in places.items() if name in saved or not is_within(name, new)}
     for name in sorted(places.keys() | saved.keys()):
         there, here = (list(side[name].shape) if name in side else "absent" for side in (saved, places))
         if there != here:

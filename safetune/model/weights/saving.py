@@ -33,6 +33,9 @@ class TunedWeights:
         self.places = files_by_tensor(base.folder) if base.is_one_checkpoint and base.folder else {}
         self.stored = self.conversion.under_model_names()
         self.entries = {key: self._copied(stored) for key, stored in self.conversion.tensors.items()}
+        if model.config.problem_type:  # the language model's head has no place, and would be taken for a fault
+            idle = [key for key, name in self.conversion.renamed.items() if name not in self.conversion.expected]
+            self.entries = {key: entry for key, entry in self.entries.items() if key not in idle}
         # For the config, if the base's no longer holds.
         self.new_dtype = None if base.is_one_checkpoint else self.trained
         self._reverted = lru_cache(maxsize=1)(self._revert)

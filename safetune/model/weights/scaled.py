@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from safetune.errors import UserError
+from safetune.model.skeleton import head_of
 from safetune.model.weights.stored import Stored, by_rows, joined, zeros
 from safetune.recipe.schema import Json
 
@@ -163,7 +164,7 @@ def as_released(model: nn.Module, name: str, like: Stored) -> Stored:
     module = model.get_submodule(path)
     skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers")
     is_stack = len(shape) == 3 and path.endswith("experts")
-    is_linear = len(shape) == 2 and type(module) is nn.Linear and module is not model.get_output_embeddings()
+    is_linear = len(shape) == 2 and type(module) is nn.Linear and module is not head_of(model)
     if settings.get("quant_method") == "mxfp4" and is_stack and should_convert_module(path, skipped):
         blocks = shape[0], shape[2], shape[1] // MX_BLOCK
         return scaled("mxfp4", zeros((*blocks, MX_BLOCK // 2), torch.uint8), zeros(blocks, torch.uint8))
