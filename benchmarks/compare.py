@@ -36,10 +36,10 @@ COLOURS = {
 }
 
 
-def measure(job: str, side: str, gpus: int) -> dict:
+def measure(job: str, side: str, gpus: int, objective: str = "sft") -> dict:
     ranks, offload = gpus or 8, f"memory.offload_activations={'offloading' in side}"
     recipe = load_recipe(JOBS[job], ["model.dtype=bf16", f"train.global_batch={ranks}", "data.eval=null", offload])
-    recipe = recipe.changed({"train.steps": 3})
+    recipe = recipe.changed({"train.steps": 3, "objective.kind": objective})
     target = named_card("a100-80", ranks)
     request = {"recipe": recipe.model_dump(), "cpu": not gpus}
     try:

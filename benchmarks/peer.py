@@ -1,4 +1,4 @@
-"""The peer: TRL's SFTTrainer with PEFT on DeepSpeed ZeRO-3, on one rank of a job.
+"""The peer: TRL's SFTTrainer or DPOTrainer with PEFT on DeepSpeed ZeRO-3, on one rank of a job.
 
 compare.py starts it with a `target`, on blank weights. speed.py starts it without, on the recipe's model and rows.
 
@@ -28,7 +28,7 @@ import peft  # noqa: E402
 import torch  # noqa: E402
 import transformers as hf  # noqa: E402
 import trl  # noqa: E402
-from tokenizers import Tokenizer, models  # noqa: E402
+from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
 from safetune.cluster.cards import Target  # noqa: E402
 from safetune.cluster.device import DTYPES, current_device, set_up  # noqa: E402
@@ -65,7 +65,8 @@ def train(recipe: Recipe, tuned: bool, model_path: str, rows: datasets.Dataset, 
     )
     batches = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-    arguments = trl.SFTConfig(
+    is_dpo = recipe.objective.kind == "dpo"
+    arguments = (trl.DPOConfig if is_dpo else trl.SFTConfig)(
         output_dir=recipe.output,
         deepspeed={"zero_optimization": zero, "bf16": {"enabled": "auto"}} | dict.fromkeys(batches, "auto"),
         bf16=dtype == torch.bfloat16,
@@ -75,7 +76,6 @@ def train(recipe: Recipe, tuned: bool, model_path: str, rows: datasets.Dataset, 
         num_train_epochs=recipe.train.epochs,
         learning_rate=recipe.train.lr,
         lr_scheduler_type=recipe.train.schedule,
-        packing=recipe.data.packing,
         max_length=recipe.data.max_length,
         gradient_checkpointing=True,
         gradient_checkpointing_kwargs={"use_reentrant": tuned},
@@ -83,6 +83,7 @@ def train(recipe: Recipe, tuned: bool, model_path: str, rows: datasets.Dataset, 
         report_to=[],
         disable_tqdm=True,
         dataloader_pin_memory=False,
+        **({} if is_dpo else {"packing": recipe.data.packing}),
     )
     options = {}
     if recipe.model.quantize != "none":
@@ -108,10 +109,11 @@ def train(recipe: Recipe, tuned: bool, model_path: str, rows: datasets.Dataset, 
     targets = {"target_modules": "all-linear"}
     if recipe.adapter.expert_r:
         targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} | expert_targets(recipe.adapter, model)
-    words = Tokenizer(models.WordLevel({"end": 0}, "end"))
-    trainer = trl.SFTTrainer(
+    words = Tokenizer(models.WordLevel({"end": 0, "a": 5}, "end"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    trainer = (trl.DPOTrainer if is_dpo else trl.SFTTrainer)(
         model,
-        arguments,
+        args=arguments,
         train_dataset=rows,
         processing_class=hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end"),
         peft_config=peft.LoraConfig(r=recipe.adapter.r, lora_alpha=32, task_type="CAUSAL_LM", **targets),
@@ -127,6 +129,9 @@ def train(recipe: Recipe, tuned: bool, model_path: str, rows: datasets.Dataset, 
 
 def on_blanks(recipe: Recipe, target: Target, meter: Meter) -> dict:
     rows = datasets.Dataset.from_dict({"input_ids": [[5] * recipe.data.max_length] * 64})
+    if recipe.objective.kind == "dpo":
+        answer = " a" * recipe.data.max_length
+        rows = datasets.Dataset.from_list([{"prompt": "a", "chosen": answer, "rejected": answer}] * 64)
     with tempfile.TemporaryDirectory() as scratch:
         write_blank_checkpoint(recipe, Path(scratch))
         if request["cpu"]:

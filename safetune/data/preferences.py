@@ -62,7 +62,7 @@ class PairEncoder(Encoder):
             raise BadRow(f"field {columns[roles[0]]}: no prompt comes before it that its answers share. Add one")
         chats = [read_context(values, layout, [dict(each) for each in messages], first) for messages in whole]
         for chat, role in zip(chats, roles or ["messages"], strict=True):
-            if self.needs_an_answer and not chat.supervised:
+            if self.needs_an_answer and len(chat.messages) - 1 not in chat.supervised:
                 raise BadRow(f"field {columns[role]}: does not end with an assistant's answer. Add one")
         return chats
 

@@ -45,7 +45,10 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            if key.value in ("labels", "objective.labels") and isinstance(value, yaml.SequenceNode):
+                for label in value.value:  # names, such as yes, no and 1
+                    label.tag = _TAG + "str" if isinstance(label, yaml.ScalarNode) else label.tag
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))

@@ -115,6 +115,8 @@ def _parse_override(override: str) -> Json:
     key = key.strip()
     if key in KEYS and KEYS[key].annotation in (str, str | None) and text[:1] not in ("'", '"'):
         return {key: None if text == "null" else text}  # output=007 names a folder
+    if key == "objective.labels":  # the reader knows by this key that yes and no are names
+        return parse_yaml(f"{key}: {text}", COMMAND_LINE)
     return {key: parse_yaml(text, f"{COMMAND_LINE}: {key}")}
 
 

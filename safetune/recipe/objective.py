@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from safetune.recipe.section import Section
 
@@ -63,14 +63,6 @@ class ObjectiveSection(Section):
     @property
     def without_dropout(self) -> bool:
         return self.disable_dropout and "disable_dropout" in KIND_KEYS[self.kind]
-
-    @field_validator("labels", mode="before")
-    @classmethod
-    def are_names(cls, labels: object) -> object:
-        """YAML reads 1 and true as a number and a flag."""
-        if not isinstance(labels, list):
-            return labels
-        return [str(label).lower() if isinstance(label, int) else label for label in labels]
 
     @model_validator(mode="after")
     def keys_fit_the_kind(self) -> Self:
