@@ -77,6 +77,8 @@ def theirs(
     kind, path, train = recipe["objective"]["kind"], recipe["model"]["path"], recipe["train"]
     (trainer_class, config_class), tokenizer, meter = TRAINERS[kind], hf.AutoTokenizer.from_pretrained(path), Meter(CPU)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if kind in ("simpo", "orpo"):  # these two would add a start token that the tokenizer does not
+        tokenizer.bos_token = None
     labels, more = sorted({row["label"] for row in rows}) if kind == "classify" else ["reward"], {}
     if kind in ("reward", "classify"):
         base = hf.AutoModelForSequenceClassification.from_pretrained(path, num_labels=len(labels), dtype=torch.float32)

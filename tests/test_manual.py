@@ -48,6 +48,8 @@ def test_the_walk_through_and_then_the_quickstart_from_a_wheel_offline(tmp_path)
     assert done.stdout.count("billing") >= 2 and '"perplexity"' in done.stdout
     assert (tmp_path / "runs/tickets/report.html").exists()
     assert re.search(r"revision: [0-9a-f]{40}", (tmp_path / "runs/tickets/recipe.yaml").read_text())
+    first, *_, last = jobs.metrics(tmp_path / "runs/preferences")
+    assert first["loss"] == pytest.approx(0.6931, abs=1e-4) and last["reward_accuracy"] == 1
     assert "Warning" not in done.stderr and "\x1b" not in done.stdout
 
     site, empty = tmp_path / "site", tmp_path / "empty"

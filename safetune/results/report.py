@@ -99,7 +99,8 @@ def _series(run: dict, key: str, *with_keys: str) -> tuple[list[int], list]:
 
 def _plot(axes: "Axes", steps: list[int], values: list, **style: Any) -> None:
     if steps:
-        axes.plot(steps, values, "." if len(steps) < 15 else "", **{"linestyle": "-", "linewidth": 1.3, **style})
+        usual = {"linestyle": "-", "linewidth": 1.3, "marker": "." if len(steps) < 15 else ""}
+        axes.plot(steps, values, **usual | style)
 
 
 def _with_eval(key: str, axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:
