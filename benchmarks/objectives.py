@@ -7,14 +7,15 @@
     python benchmarks/objectives.py classify FOLDER E2E.csv  DistilBERT learns `familyFriendly` from a text
 
 Each side is one process of one thread, in fp32. Both take the same rows in the same order, from the same adapter.
+The time is the processor's for the whole job with its evaluation, and only safetune's includes importing the libraries.
 """
 
 import csv
 import json
+import os
 import random
 import re
 import sys
-import time
 from pathlib import Path
 
 import datasets
@@ -54,7 +55,7 @@ SETTINGS = [
     ({"kind": "kto", "undesirable_weight": 1.5}, {"undesirable_weight": 1.5}),
     ({"kind": "reward", "center_rewards_coefficient": 0.01}, {"center_rewards_coefficient": 0.01}),
 ]
-HELD_OUT, BATCH = 400, 8
+HELD_OUT, BATCH = 300, 8
 
 
 class InOrder:
@@ -84,6 +85,8 @@ def theirs(
         base = hf.AutoModelForSequenceClassification.from_pretrained(path, num_labels=len(labels), dtype=torch.float32)
     else:
         base = hf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    for parameter in base.parameters():  # the meter does not see weights that are mapped from their file
+        parameter.data = parameter.data.clone()
     if kind == "classify":
         rows, held_out = (
             [{**tokenizer(r["text"]), "label": labels.index(r["label"])} for r in part] for part in (rows, held_out)
@@ -110,13 +113,11 @@ def theirs(
     trainer.remove_callback(hf.PrinterCallback)
     meter.enter("steps")
     trainer.add_callback(type("Read", (hf.TrainerCallback,), {"on_step_end": lambda *_, **__: meter.enter("steps")})())
-    began = time.monotonic()
     trainer.train()
-    seconds, lines = time.monotonic() - began, [line for line in trainer.state.log_history if "grad_norm" in line]
-    # Weights that are mapped from their file do not pass through the allocator.
+    lines = [line for line in trainer.state.log_history if "grad_norm" in line]
     peak = meter.summary()["peak_mib"]
     meter.gauge.close()
-    return [*lines[:-1], lines[-1] | trainer.evaluate() | {"all seconds": seconds}], peak
+    return [*lines[:-1], lines[-1] | trainer.evaluate()], peak
 
 
 def start_of(folder: Path, recipe: dict) -> Path:
@@ -167,7 +168,7 @@ def from_e2e(kind: str, source: Path) -> tuple[list[dict], list[dict]]:
 def learn(kind: str, folder: Path, source: Path) -> None:
     (rows, held_out), (steps, lr) = (
         from_e2e(kind, source),
-        {"dpo": (40, 2e-4), "reward": (150, 1e-3)}.get(kind, (150, 5e-4)),
+        {"dpo": (20, 2e-4), "reward": (100, 1e-3)}.get(kind, (150, 5e-4)),
     )
     recipe = {
         "model": {"path": "distilbert/distilbert-base-uncased" if kind == "classify" else "distilbert/distilgpt2"},
@@ -178,15 +179,19 @@ def learn(kind: str, folder: Path, source: Path) -> None:
         | {"shuffle": False, "max_length": 256},
         "train": {"steps": steps, "global_batch": BATCH, "lr": lr, "schedule": "linear"},
     }
-    lines, peak = ours(folder, kind, recipe)
-    key = "eval_accuracy" if kind == "classify" else "eval_reward_accuracy"
-    print(
-        f"RESULT safetune: {lines[-1][key]:.1%}, {sum(line['seconds'] for line in lines):.0f} s, {peak:.0f} MiB",
-        flush=True,
-    )
-    lines, peak = theirs(recipe, start_of(folder, recipe), rows, held_out, {})
-    accuracy = lines[-1].get("eval_accuracy", lines[-1].get("eval_rewards/accuracies"))
-    print(f"RESULT peer: {accuracy:.1%}, {lines[-1]['all seconds']:.0f} s, {peak:.0f} MiB")
+    start = start_of(folder, recipe)
+    sides = {
+        "safetune": lambda: ours(folder, kind, recipe, 1, ("memory.preflight=false",)),
+        "peer": lambda: theirs(recipe, start, rows, held_out, {}),
+    }
+    for side, train in sides.items():
+        began, (lines, peak) = sum(os.times()[:4]), train()
+        accuracy = next(
+            value
+            for key, value in lines[-1].items()
+            if re.fullmatch("eval_.*accurac(y|ies)", key) and "token" not in key
+        )
+        print(f"RESULT {side}: {accuracy:.1%}, {sum(os.times()[:4]) - began:.0f} s, {peak:.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":

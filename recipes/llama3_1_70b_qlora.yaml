@@ -9,4 +9,4 @@ model:
     model_type: llama, hidden_size: 8192, intermediate_size: 28672, num_hidden_layers: 80,
     num_attention_heads: 64, num_key_value_heads: 8, vocab_size: 128256, max_position_embeddings: 131072}
   quantize: nf4
-memory: {offload_activations: true, host_budget: 6GiB}
+memory: {offload_activations: true, host_budget: 7.5GiB}

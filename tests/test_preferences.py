@@ -5,6 +5,7 @@ import json
 import shutil
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import formulas
 import jobs
@@ -17,6 +18,8 @@ from models import write_rows
 from safetensors.torch import load_file
 
 import safetune
+from safetune.recipe.load import load_recipe
+from safetune.training.tuner import Tuner
 
 DPO, REWARD, CLASSIFY = ({"kind": kind} for kind in ("dpo", "reward", "classify"))
 OBJECTIVES = {
@@ -68,6 +71,7 @@ CASES = {
     "bert": (3, "bert", CLASSIFY, {"train": AUTO}),
     "reward on roberta": (1, "roberta", REWARD, {}),
 }
+RESUMED = {"dpo": "from an adapter", "kto": "kto on 3 by tokens", "damaged": "from an adapter"}
 
 
 def start_of(recipe):
@@ -77,19 +81,33 @@ def start_of(recipe):
     tuner.close()
 
 
-def lose_the_end(run):
+def counting_scores(verb, argument):
+    """The result, and how many rows were scored on the way."""
+    with patch.object(Tuner, "score", autospec=True, side_effect=Tuner.score) as score:
+        return getattr(jobs, verb)(argument), sum(len(call.args[1]) for call in score.call_args_list)
+
+
+def with_another_start(recipe, folder):
+    plain.adapted(plain.base_model(load_recipe(recipe).model.path), lora_alpha=2).save_pretrained(folder)
+    return jobs.train(recipe, "train.steps=4")
+
+
+def lose_the_end(run, damage):
     """As a kill after the first step's checkpoint would."""
     if jobs.ranks_here().first:
         for folder in ["adapter", *(f"checkpoints/step-{step}" for step in (2, 3))]:
             shutil.rmtree(Path(run, folder))
         Path(run, "finished.json").unlink()
+        file = Path(run, "reference.json")
+        file.write_text(file.read_text().replace("-", "-1", damage))
 
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, tiny):
     folder, calls = tmp_path_factory.mktemp("preferences"), {1: {}, 3: {}}
     start = plain.adapted(plain.base_model(tiny("llama")), init_lora_weights=False, lora_alpha=2)
-    start.save_pretrained(folder / "start")
+    for name in "start", "kept":  # the first is changed at the end
+        start.save_pretrained(folder / name)
 
     def recipe(name, family, objective, sections):
         rows = write_rows(folder / f"{name}.jsonl", formulas.rows_for(objective["kind"]))
@@ -102,11 +120,11 @@ def ran(tmp_path_factory, tiny):
         calls[ranks][name] = jobs.train, path
         if job[1]["kind"] in ("reward", "classify"):
             calls[1][f"{name} start"] = start_of, recipe(f"{name} at", *job[:2], job[2] | {"zero": {}})
-    for kind, other in ("dpo", "from an adapter"), ("kto", "kto on 3 by tokens"):
+    for kind, other in RESUMED.items():
         path = recipe(f"resumed {kind}", *CASES[other][1:])
         calls[3][f"first {kind}"] = jobs.train, path, "train.save_every=1", "train.keep_checkpoints=3"
-        calls[3][f"killed {kind}"] = lose_the_end, str(folder / f"resumed {kind}")
-        calls[1][f"resumed {kind}"] = jobs.train, path
+        calls[3][f"killed {kind}"] = lose_the_end, str(folder / f"resumed {kind}"), 99 * (kind == "damaged")
+        calls[1][f"resumed {kind}"] = counting_scores, "train", path
     others = write_rows(folder / "others.jsonl", [pair | {"prompt": "?" + pair["prompt"]} for pair in formulas.PAIRS])
     for name in "from an adapter", "full", "pissa":
         calls[1][f"eval {name}"] = jobs.evaluate, str(folder / name), f"data.eval={others}"
@@ -114,6 +132,10 @@ def ran(tmp_path_factory, tiny):
         calls[1][f"eval {name}"] = jobs.evaluate, str(folder / name)
     calls[1]["score"] = jobs.generate, str(folder / "reward on 3 by tokens"), "3 + 1 =", None, " 4"
     calls[1]["label"] = jobs.generate, str(folder / "bert"), formulas.LABELLED[0]["text"]
+    calls[1]["eval stored"] = counting_scores, "evaluate", str(folder / "full")
+    calls[1]["other start"] = with_another_start, str(folder / "resumed dpo.yaml"), str(folder / "start")
+    long = "train.steps=40", "data.shuffle=true", "train.global_batch=3", "train.eval_every=20"
+    calls[3]["flat"] = jobs.train, recipe("flat", *CASES["offloaded"][1:]), *long
     outcomes = jobs.on_ranks(3, folder, calls[3]) | jobs.on_ranks(1, folder, calls[1])
     return folder, {name: of_ranks[0] for name, of_ranks in outcomes.items()}
 
@@ -139,7 +161,7 @@ def first_model(folder, tiny, name):
         return peft.PeftModel.from_pretrained(base, folder / f"{name} at.start", is_trainable=True)
     base = plain.base_model(tiny(family), quantize)
     if "init_from" in adapter:
-        return peft.PeftModel.from_pretrained(base, folder / "start", is_trainable=True)
+        return peft.PeftModel.from_pretrained(base, folder / "kept", is_trainable=True)
     if family == "mixtral":
         return plain.adapted(base, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
     return base if "method" in adapter else plain.adapted(base, init_lora_weights=adapter.get("init", True))
@@ -195,17 +217,27 @@ def test_the_cases_reach_what_they_are_for(ran, trained):
     assert max(line["kl"] for line in trained("kto on 1 by 1")[2]) > 0.01
     assert any("pooler" in name for name in plain.adapter_in(ran[0] / "bert/adapter"))
     started, given = (
-        plain.adapter_in(ran[0] / name) for name in ("reward from an adapter, in 4 bits at.start", "start")
+        plain.adapter_in(ran[0] / name) for name in ("reward from an adapter, in 4 bits at.start", "kept")
     )
     assert started.pop("base_model.model.score.weight").std() > 0 and plain.distance(started, given) == 0
 
 
-@pytest.mark.parametrize(("kind", "unbroken"), [("dpo", "from an adapter"), ("kto", "kto on 3 by tokens")])
+@pytest.mark.parametrize(("kind", "unbroken"), RESUMED.items())
 def test_a_run_resumed_on_other_ranks_has_the_unbroken_runs_losses(ran, trained, kind, unbroken):
-    assert ran[1][f"resumed {kind}"] == str(ran[0] / f"resumed {kind}")
+    # KTO scores the policy on its 6 rows left and 11 held out. With no stored scores, DPO needs all 11 pairs again.
+    assert ran[1][f"resumed {kind}"] == [str(ran[0] / f"resumed {kind}"), {"dpo": 0, "kto": 17, "damaged": 11}[kind]]
     expected = trained(unbroken)[2]
     assert picked(lines := jobs.metrics(ran[0] / f"resumed {kind}"), expected) == near(expected)
     assert [len(line["rank_peak_mib"]) for line in lines] == [3, 1, 1]
+
+
+def test_the_stored_reference_serves_eval_and_a_changed_one_is_refused(ran):
+    assert ran[1]["eval stored"][1] == 0 and "adapter.init_from: the content of" in ran[1]["other start"]["error"]
+
+
+def test_memory_is_flat(ran):
+    resting = [line["resting_mib"] for line in jobs.metrics(ran[0] / "flat")]
+    assert len(resting) == 40 and max(resting[20:]) <= max(resting[:20]) + 0.01
 
 
 @pytest.mark.parametrize("name", ["from an adapter", "full", "pissa", "kto on 3 by tokens", "bert", "reward in full"])

@@ -1,6 +1,7 @@
 """The `label` of a row: a verdict on an answer, or the name of a class."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from safetune.data.rows import BadRow, filled_text
@@ -15,7 +16,8 @@ def read_label(value: object, column: str) -> str:
     """Spreadsheets write TRUE for true, and data frames 1.0 for 1."""
     if isinstance(value, list):
         raise BadRow(f"field {column}: is a list, and a row has one label. Keep one")
-    name = filled_text(str(value) if isinstance(value, bool) else value, column).strip()
+    name = filled_text(str(value) if isinstance(value, bool) else value, column)
+    name = " ".join(unicodedata.normalize("NFC", name).split())
     if number := re.fullmatch(r"(-?\d+)[.,](\d+)", name):
         if int(number[2]):
             raise BadRow(f"field {column}: {name[:40]} is a fraction, and labels are classes. Round it, or name them")

@@ -10,7 +10,7 @@ from safetune.data.labels import read_verdict
 from safetune.data.layouts import Layout, optional_text, read_prompt
 from safetune.data.messages import Chat, Message, read_context, read_history, read_messages
 from safetune.data.preference_layouts import holds_messages
-from safetune.data.rows import BadRow, field, filled_text, parse_json
+from safetune.data.rows import BadRow, field, filled_text, parse_json, plain_name
 from safetune.data.sample import IGNORE
 from safetune.data.tokenizer import plain_ids, with_start
 from safetune.recipe.schema import Json
@@ -33,6 +33,10 @@ class PairEncoder(Encoder):
         texts = [_text(values, layout.columns[role]) for role in roles]
         if kind == "text":
             shared = texts[0][: _shared(texts)].removesuffix(" ")
+            others = set(map(plain_name, values)) - set(map(plain_name, layout.columns.values())) - self.ignore
+            if others and self.needs_an_answer and not shared.strip():
+                cure = f"Name it in data.columns.prompt, or add {min(others)[:40]} to data.ignore"
+                raise BadRow(f"its answers begin with no shared prompt, so that may be in another column. {cure}")
             return [Draft(shared, text[len(shared) :]) for text in texts], frozenset()
         for role in "history", "tools":
             if role in layout.columns and not is_blank(field(values, layout.columns[role])):

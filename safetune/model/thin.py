@@ -22,7 +22,7 @@ _FREE = {
     r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len)$": POSITIONS,
     r"^(sliding_window(_size)?|window_size|attention_(chunk|window)_size|floor_scale)$": WINDOW,
     r"^(mamba_)?chunk_size$": 8,
-    r"intermediate_size|ffn_(hidden_size|dim)|^(d_inner|n_inner|dff|dim_ff|feed_forward_size)$": 48,
+    r"intermediate_size|ffn_(hidden_size|dim)|^(hidden_dim|d_inner|n_inner|dff|dim_ff|feed_forward_size)$": 48,
     r"(_rank|_lowrank|d_state|state_size|_per_layer_input|router_hidden_size)$": 16,
     r"^(num_(local_)?experts|n_routed_experts|moe_num_experts|zero_expert_num|split_ngram_parts)$": 4,
     r"^(num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_experts|n_group|num_expert_group)$": 2,
@@ -30,8 +30,8 @@ _FREE = {
     r"^topk_group$": 1,
 }
 _WIDTHS = (
-    r"^(hidden_size|n_embd|n_embed|d_model|emb_dim|embed_dim|embedding_(dim|size)|word_embed_proj_dim|lru_width"
-    r"|(in|out)put_embedding_size|ple_embed_dim|(out|text)_hidden_size|d_output|projection_dim)$"
+    r"^(hidden_size|dim|n_embd|n_embed|d_model|emb_dim|embed_dim|embedding_(dim|size)|word_embed_proj_dim"
+    r"|lru_width|(in|out)put_embedding_size|ple_embed_dim|(out|text|pooler)_hidden_size|d_output|projection_dim)$"
 )
 _HEAD_WIDTHS = r"(head_?dim|d_head|dim_head|head_size|kv_channels)$"
 _HEAD_COUNTS = r"(^|_)(heads|n_head|heads_per_layer)$"
