@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/safetune train quickstart --fresh
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 # `safetune verify`, and the tests that need a card besides.
 test-gpu: install

@@ -6,8 +6,13 @@ import pytest
 import torch
 from models import token_rows, write_model, write_rows
 
+# Started first, so that no worker is left with one of them while the other idles.
+SLOW = ["verify", "failures", "launching", "manual", "sizing", "parity", "preferences", "experts", "families", "proof"]
+
 
 def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(SLOW)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(SLOW)))
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -99,7 +99,7 @@ def _series(run: dict, key: str, *with_keys: str) -> tuple[list[int], list]:
 
 def _plot(axes: "Axes", steps: list[int], values: list, **style: Any) -> None:
     if steps:
-        usual = {"linestyle": "-", "linewidth": 1.3, "marker": "." if len(steps) < 15 else ""}
+        usual: dict = {"linestyle": "-", "linewidth": 1.3, "marker": "." if len(steps) < 15 else ""}
         axes.plot(steps, values, **usual | style)
 
 

@@ -147,7 +147,7 @@ class Estimator:
         tuner = Tuner(job, self.cluster.ranks, meter := Meter(CPU, gauge))
         head = head_of(tuner.model)
         marks: list[Counter[str]] = []
-        vars(tuner)["accumulate"] = partial(_marking, tuner.accumulate, marks, traffic)
+        vars(tuner.passes)["accumulate"] = partial(_marking, tuner.passes.accumulate, marks, traffic)
         head.register_forward_pre_hook(lambda *_: setattr(gauge, "label", "loss"))
         head.register_forward_hook(lambda *_: setattr(gauge, "label", "other"))
         tuner.try_longest(length)

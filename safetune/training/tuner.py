@@ -4,11 +4,10 @@ import gc
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, chain
-from typing import TypeVar
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -18,7 +17,7 @@ from tqdm import tqdm
 from safetune.cluster.device import DTYPES
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
-from safetune.compat.deepspeed import forget_trace, free_storage, loss_scaler, release_trained
+from safetune.compat.deepspeed import free_storage, release_trained
 from safetune.data.batches import in_batches
 from safetune.data.corpus import Corpus
 from safetune.data.sample import Example, Sample, SampleLike, as_sample
@@ -31,16 +30,16 @@ from safetune.model.build import FindWeights, build_model
 from safetune.model.head import TokenLoss, cross_entropy
 from safetune.model.savers import LOSS, PADDING
 from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums
-from safetune.objectives.policy import Policy, Sides
+from safetune.objectives.policy import Policy
 from safetune.objectives.sft import Sft
 from safetune.training import sampling
 from safetune.training.job import Job, find_weights
+from safetune.training.passes import MicroBatch, Passes
 from safetune.training.probes import check_loaded_model
 from safetune.training.reference import Reference
-from safetune.zero.engine import backward, update
+from safetune.zero.engine import update
 
 Rows = Sequence[SampleLike]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,16 +50,6 @@ class StepResult:
     tokens: int  # supervised
     total_tokens: int
     metrics: dict[str, float] = field(default_factory=dict)  # the objective's, as means like the loss
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    indices: list[int]  # into the global batch. With none it holds a filler: every rank runs the model each time
-    samples: list[Sample]
-    sides: int = 1  # how many passes its samples' sequences are spread over
-
-    def new_sides(self) -> Sides | None:
-        return Sides(self.sides, int(torch.randint(2**62, (), device="cpu"))) if self.sides > 1 else None
 
 
 class Interrupted(Exception):
@@ -79,6 +68,8 @@ class Tuner:
         self.policy = Policy(self.model, job.modality, ranks.device, dtype, joined, self.sharded.cross_entropy)
         self.policy.expert_load = self.sharded.expert_load
         self.policy.split = sequence_group(self.batching.shared_by, dist.group.WORLD)
+        can_pad = PADDING not in job.base.dropped_savers
+        self.passes = Passes(self.sharded, self.policy, self.batching, ranks, self.meter, can_pad)
         self.reports = ranks.rank % self.batching.shared_by == 0  # the ranks of a group all have its sums
         self.schedule: Callable[[int], float] = lambda updates: job.recipe.train.lr
         self.steps = self.updates = self.draws = 0
@@ -104,15 +95,16 @@ class Tuner:
         samples = self._with_targets(objective, rows)
         weight = sum(map(objective.weight, samples)) or 1
         self.meter.begin_step()
-        micro_batches, load = self._my_micro_batches(samples), self.sharded.expert_load
+        micro_batches, load = self.passes.micro_batches(samples), self.sharded.expert_load
         if load and load.begin_step(sum(each.sides for each in micro_batches)):
-            self._count_routes(objective, micro_batches)
+            self._seed_dropout()
+            self.passes.count_routes(objective, micro_batches)
         self._seed_dropout()
         for number, micro_batch in enumerate(micro_batches, 1):
             if number > 1 and stopping():
                 raise Interrupted
             scale = bool(micro_batch.indices) * self.ranks.size / weight  # DeepSpeed averages gradients over ranks
-            found = self.accumulate(objective, micro_batch, scale, last=number == len(micro_batches))
+            found = self.passes.accumulate(objective, micro_batch, scale, last=number == len(micro_batches))
             sums = self._added(sums, found, micro_batch)
         self.meter.enter("optimizer")
         lr = self.schedule(self.updates) if lr is None else lr
@@ -134,7 +126,9 @@ class Tuner:
         # A short pass comes first: the peak is higher once gradients accumulate and ZeRO prefetches.
         for lengths in [2], *self.job.worst_lengths(self.ranks.size, length):
             samples = list(map(self.job.worst_case, lengths))
-            self.accumulate(self.job.objective, MicroBatch([], samples, self._sides(samples)), 0.0, last=False)
+            self.passes.accumulate(
+                self.job.objective, MicroBatch([], samples, self.passes.sides(samples)), 0.0, last=False
+            )
         self.meter.enter("rest")
 
     def evaluate(
@@ -154,9 +148,9 @@ class Tuner:
             for batch in in_batches(rows, self.recipe.train.global_batch):  # so no micro-batch outgrows training's
                 samples, sums = self._with_targets(objective, batch), Sums()
                 weight += sum(map(objective.weight, samples))
-                for each in self._my_micro_batches(samples):
+                for each in self.passes.micro_batches(samples):
                     sums = self._added(
-                        sums, self._all_sides(partial(objective.loss, self.policy, each.samples), each), each
+                        sums, self.passes.infer(partial(objective.loss, self.policy, each.samples), each), each
                     )
                 # Each time, since the watchdog takes collectives for progress.
                 totals = {name: totals.get(name, 0) + value for name, value in _over_ranks(sums).items()}
@@ -204,17 +198,17 @@ class Tuner:
 
     @contextmanager
     def inference(self, phase: str) -> Iterator[None]:
-        """Run the model without learning. ZeRO's order of prefetches is another then."""
+        """Run the model without learning."""
         if not self.engine.training and not torch.is_grad_enabled():  # within another
             yield
             return
         self.meter.enter(phase)
         self.engine.eval()
-        self._start_afresh()
+        self.passes.start_afresh()
         with torch.no_grad():
             yield
         self.engine.train()
-        self._start_afresh()
+        self.passes.start_afresh()
         self.meter.enter("rest")
 
     def close(self) -> None:
@@ -229,11 +223,6 @@ class Tuner:
     def as_samples(self, rows: Rows) -> list[Sample]:
         return [as_sample(row, self.recipe.data.packing, self.job.modality.row_encoder.label_shift) for row in rows]
 
-    def _start_afresh(self) -> None:
-        self.sharded.blocks.release()
-        forget_trace(self.engine)
-        self.sharded.gather_resident()
-
     def _objective(self, token_loss: TokenLoss | None, objective: Objective | None) -> Objective:
         if token_loss and objective:
             raise UserError("Give token_loss or objective, not both.")
@@ -242,24 +231,6 @@ class Tuner:
     def _with_targets(self, objective: Objective, rows: Rows) -> list[Sample]:
         samples, scorers = self.as_samples(rows), Scorers(self.score, self.reference)
         return objective.with_targets(samples, scorers) if isinstance(objective, RowObjective) else samples
-
-    def _my_micro_batches(self, samples: list[Sample]) -> list[MicroBatch]:
-        sizes, found = list(map(self._size, samples)), []
-        for step in self.batching.split(sizes, self.ranks.size):
-            sides = self._sides([samples[index] for index in chain(*step)])
-            mine, first = step[self.ranks.rank], next(chain(*step), 0)
-            found.append(MicroBatch(mine, [samples[index] for index in mine] or [samples[first].filler()], sides))
-        return found
-
-    def _size(self, sample: Sample) -> int:
-        return sample.total_tokens if self.batching.joined else sample.padded_tokens
-
-    def _sides(self, samples: list[Sample]) -> int:
-        """For the samples of all ranks in one accumulation step, since they run the model equally often."""
-        counts = {len(sample.sequences) for sample in samples}
-        if len(counts) > 1 and PADDING in self.job.base.dropped_savers:
-            raise UserError("Padding changes this model's result, so all samples need the same number of sequences.")
-        return counts.pop() if len(counts) == 1 and self.batching.goes_apart(max(map(self._size, samples))) else 1
 
     def _added(self, sums: Sums, found: Sums, micro_batch: MicroBatch) -> Sums:
         counts = self.reports and bool(micro_batch.indices)
@@ -273,8 +244,10 @@ class Tuner:
             return []
         edges = [0, *accumulate(len(sample.sequences) for sample in samples)]
         with self.inference("eval"):
-            for each in self._my_micro_batches(samples):
-                found = self._all_sides(partial(compute, [one for row in each.samples for one in row.sequences]), each)
+            for each in self.passes.micro_batches(samples):
+                found = self.passes.infer(
+                    partial(compute, [one for row in each.samples for one in row.sequences]), each
+                )
                 table = found.new_zeros(edges[-1], found.shape[1]) if table is None else table
                 if places := [at for index in each.indices for at in range(edges[index], edges[index + 1])]:
                     table[self.policy.on_device(torch.tensor(places))] = found * self.reports
@@ -285,58 +258,6 @@ class Tuner:
     def _seed_dropout(self) -> None:
         """By the step, so that a resumed run draws the same with no state to save."""
         torch.manual_seed(zlib.crc32(f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}".encode()))
-
-    @torch.no_grad()
-    def _count_routes(self, objective: Objective, micro_batches: list[MicroBatch]) -> None:
-        """The balancing loss's gradient in the first micro-batch depends on the routes of the last."""
-        self.meter.enter("forward")
-        self._seed_dropout()
-        self._start_afresh()
-        for number, each in enumerate(micro_batches, 1):
-            call = partial(objective.loss, self.policy, each.samples)
-            self._all_sides(call, each, bool(each.indices), number == len(micro_batches))
-        self._start_afresh()
-
-    def accumulate(self, objective: Objective, micro_batch: MicroBatch, scale: float, last: bool) -> Sums:
-        """Adds the gradient of `scale` times the micro-batch's loss."""
-        call, sides = partial(objective.loss, self.policy, micro_batch.samples), micro_batch.new_sides()
-        if sides:  # the first side's gradient depends on the results of the others
-            self.meter.enter("forward")
-            self._start_afresh()
-            with torch.no_grad():
-                for side in range(1, sides.count):
-                    self._forward(call, sides, side)
-            self._start_afresh()
-        for side in range(micro_batch.sides):
-            is_last = last and side + 1 == micro_batch.sides
-            self.meter.enter("forward")
-            self.engine.set_gradient_accumulation_boundary(is_last)
-            sums = self._forward(call, sides, side, bool(scale), is_last)
-            self.meter.enter("backward")
-            if load := self.sharded.expert_load:
-                load.scale = bool(scale) * self.ranks.size * loss_scaler(self.engine).get("cur_scale", 1.0)
-            # The second term makes the gradient of an infinite loss NaN, which makes all ranks skip the step.
-            backward(self.engine, sums["loss"] * (scale + 0 * sums["loss"].detach()))
-            self.sharded.blocks.release()
-        return sums
-
-    def _all_sides(
-        self, call: Callable[[], T], micro_batch: MicroBatch, counted: bool = False, last: bool = False
-    ) -> T:
-        """With no gradient. The last pass has the results of those before it."""
-        sides, count = micro_batch.new_sides(), micro_batch.sides
-        return [self._forward(call, sides, side, counted, last and side + 1 == count) for side in range(count)][-1]
-
-    def _forward(
-        self, call: Callable[[], T], sides: Sides | None, side: int, counted: bool = False, last: bool = False
-    ) -> T:
-        self.policy.passes, self.policy.sides = 0, sides and replace(sides, current=side)
-        with load.micro_batch(counted, last) if (load := self.sharded.expert_load) else nullcontext():
-            result = self.engine(call)
-        self.policy.sides = None
-        if self.policy.passes != 1:  # ZeRO would reduce a gradient twice, or ranks would wait for each other
-            raise UserError("An objective runs the model once for a micro-batch. Give it all the sequences together.")
-        return result
 
 
 def _over_ranks(sums: Sums) -> Sums:

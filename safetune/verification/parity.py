@@ -1,18 +1,19 @@
 """A few steps on the sharded model, beside plain PEFT in fp32 on the same device."""
 
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, pairwise
 
 import peft
 import torch
 from transformers import AutoModelForCausalLM
 
 from safetune.cluster.ranks import Ranks, target_of
+from safetune.data.sample import Sample
 from safetune.model.weights.scaled import ScaledPacking
 from safetune.recipe.schema import Recipe
 from safetune.training.job import resolve
 from safetune.training.proof import Verdict
-from safetune.training.tuner import Tuner
+from safetune.training.tuner import Rows, Tuner
 from safetune.verification.fixtures import LOW_LOSS_SCALE, TokenRow, first_adapter, on_the_mixture, small_rows
 from safetune.verification.results import VARIANTS, Result, judged
 
@@ -89,13 +90,27 @@ def _pack(rows: list[TokenRow]) -> TokenRow:
 def _sharded(recipe: Recipe, ranks: Ranks, batches: list[list[TokenRow]]) -> Learnt:
     job = replace(resolve(recipe, target_of(ranks)), verdict=Verdict())  # with every memory saver, proven or not
     tuner = Tuner(job, ranks)
-    steps = [tuner.step([_pack(rows[:3]), _pack(rows[3:])] if recipe.data.packing else rows) for rows in batches]
+    given: list[Rows] = [[_pack(rows[:3]), _pack(rows[3:])] if recipe.data.packing else rows for rows in batches]
+    if recipe.objective.kind == "dpo":  # each row is preferred to the one before it
+        alone = [[sample.sequences[0] for sample in tuner.as_samples(rows)] for rows in batches]
+        given = [[Sample([row, before]) for before, row in pairwise(rows)] for rows in alone]
+        tuner.score_reference(given)
+    steps = [tuner.step(rows) for rows in given]
     state = tuner.sharded.state
     losses = torch.tensor([step.loss for step in steps])
     norms = torch.tensor([torch.nan if step.grad_norm is None else step.grad_norm for step in steps])
     gradient, weights = (_flat({name: state.read(name, k) for name in state.shapes}) for k in ("exp_avg", "weight"))
     tuner.close()
     return Learnt(losses, norms, gradient, weights)
+
+
+def _supervised(row: TokenRow) -> int:
+    return sum(label != -100 for label in row["labels"][1:])
+
+
+def _summed_losses(model: peft.PeftModel, rows: list[TokenRow]) -> torch.Tensor:
+    means = (model(**{key: torch.tensor([row[key]], device=model.device) for key in row}).loss for row in rows)
+    return torch.stack([mean * _supervised(row) for mean, row in zip(means, rows, strict=True)])
 
 
 def _plain(recipe: Recipe, device: torch.device, batches: list[list[TokenRow]]) -> Learnt:
@@ -112,10 +127,15 @@ def _plain(recipe: Recipe, device: torch.device, batches: list[list[TokenRow]]) 
     trained = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.AdamW(trained.values(), lr=recipe.train.lr, eps=recipe.train.eps, weight_decay=0.0)
     losses, norms = [], []
-    for rows in batches:
-        counts = [sum(label != -100 for label in row["labels"][1:]) for row in rows]
-        means = [model(**{key: torch.tensor([row[key]], device=device) for key in row}).loss for row in rows]
-        loss = torch.stack([mean * count for mean, count in zip(means, counts, strict=True)]).sum() / sum(counts)
+    with torch.no_grad():
+        references = [_summed_losses(model, rows) if recipe.objective.kind == "dpo" else None for rows in batches]
+    for rows, reference in zip(batches, references, strict=True):
+        sums = _summed_losses(model, rows)
+        if reference is None:
+            loss = sums.sum() / sum(map(_supervised, rows))
+        else:
+            rewards = recipe.objective.beta * (reference - sums)
+            loss = torch.log1p(torch.exp(-rewards.diff())).mean()
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), recipe.train.clip).item())

@@ -21,6 +21,7 @@ VARIANTS: dict[str, Changes] = {
     "long rows": _WINDOWS | _BY_TOKENS | {"memory.attention_tile_tokens": 16},
     "split rows": _WINDOWS | _BY_TOKENS | {"memory.attention_tile_tokens": 16},  # over all ranks
     # On a mixture, whose embedding and head travel in pieces.
+    "pairs": {"objective": {"kind": "dpo"}, "memory.offload_activations": True, "memory.pairs_apart": True},
     "experts": {},
     "experts in nf4": {"model.quantize": "nf4"},
 }
