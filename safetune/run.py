@@ -20,7 +20,15 @@ from safetune.recipe.schema import Json, Recipe
 
 RESULTS = "adapter", "model", "best"
 REHEARSAL = "metrics.jsonl", "memory.json", "report.html"
-ENTRIES = (*RESULTS, *REHEARSAL, "checkpoints", "recipe.yaml", "identity.json", "finished.json", "reference.json")
+ENTRIES = (
+    *RESULTS,
+    *REHEARSAL,
+    "checkpoints",
+    "recipe.yaml",
+    "identity.json",
+    "finished.json",
+    "reference_scores.json",
+)
 ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 DATA_KEYS = "data.train", "data.eval", "data.test"
 TRACKED = "tensorboard", "wandb", "mlruns", "mlflow.db"

@@ -98,7 +98,7 @@ def lose_the_end(run, damage):
         for folder in ["adapter", *(f"checkpoints/step-{step}" for step in (2, 3))]:
             shutil.rmtree(Path(run, folder))
         Path(run, "finished.json").unlink()
-        file = Path(run, "reference.json")
+        file = Path(run, "reference_scores.json")
         file.write_text(file.read_text().replace("-", "-1", damage))
 
 

@@ -1,4 +1,4 @@
-"""A run's reference.json, so that neither a resumed run nor an evaluation scores the same rows again."""
+"""A run's reference_scores.json, so that neither a resumed run nor an evaluation scores the same rows again."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from safetune.training.prepared import Prepared
 from safetune.training.resume import start_identity
 from safetune.training.tuner import Rows
 
-FILE = "reference.json"
+FILE = "reference_scores.json"
 SAVE_SECONDS = 5 * 60
 ROWS_A_MESSAGE = 20_000
 
