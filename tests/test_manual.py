@@ -34,7 +34,6 @@ def test_commands_for_gpus_name_real_verbs_flags_recipes_and_keys():
     verbs = typer.main.get_command(app).commands
     lines = [line for text in PAGES.values() for line in re.findall(r"(?m)(?:^|`)safetune ([a-z]+\b[^`#\n]*)", text)]
     commands = [shlex.split(line.replace("[", "").replace("]", "")) for line in lines if "'" not in line]
-    commands = [words for words in commands if words[0] != "does"]  # a sentence that starts with the name
     assert len(commands) > 30
     for verb, *words in commands:
         flags = {flag for parameter in verbs[verb].params for flag in parameter.opts}
