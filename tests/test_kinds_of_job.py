@@ -30,6 +30,9 @@ def shrunken(name, folder, tiny, rows):
     """On rows that are all the same, so that the first loss is known whichever are drawn."""
     recipe, family = load_recipe(name), family_of(name)
     data = folder / "same captions.jsonl" if family == "captioner" else rows
+    if recipe.objective.kind != "sft":  # DPO starts with no margin, and so does a reward model on equal answers
+        pair = {"prompt": "Why?", "chosen": "So", "rejected": "So" if recipe.objective.kind == "reward" else "No"}
+        data = write_rows(folder / f"{name}.jsonl", [pair] * 14)
     changes = [f"model.path={tiny(family)}", "model.config={}", f"data.train={data}", "data.columns={}"]
     changes += ["data.max_length=100", "memory.preflight=false", f"output={folder / name}"]
     if not recipe.zero.config:
@@ -237,7 +240,9 @@ def test_sixteen_bits_follow_fp32(ran, tiny, name):
 def test_each_shipped_recipe_trains_a_shrunken_model(ran, tiny, name):
     assert ran[1][name] == str(ran[0] / name)
     settings, family = load_recipe(ran[0] / name / "recipe.yaml").model, family_of(name)
-    if family == "captioner":
+    if load_recipe(name).objective.kind != "sft":
+        expected = np.log(2)
+    elif family == "captioner":
         model = hf.VisionEncoderDecoderModel.from_pretrained(tiny(family))
         expected = plain.mean_loss(model, caption_rows()[2:3], caption_loss)
     else:

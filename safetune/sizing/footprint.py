@@ -147,7 +147,7 @@ class Estimator:
         tuner = Tuner(job, self.cluster.ranks, meter := Meter(CPU, gauge))
         head = head_of(tuner.model)
         marks: list[Counter[str]] = []
-        vars(tuner.passes)["accumulate"] = partial(_marking, tuner.passes.accumulate, marks, traffic)
+        vars(tuner.passes)["accumulate"] = partial(_marking_first_pass, tuner, tuner.passes.accumulate, marks, traffic)
         head.register_forward_pre_hook(lambda *_: setattr(gauge, "label", "loss"))
         head.register_forward_hook(lambda *_: setattr(gauge, "label", "other"))
         tuner.try_longest(length)
@@ -169,11 +169,25 @@ class Estimator:
         return figures
 
 
-def _marking(
-    call: Callable, marks: list[Counter[str]], traffic: Counter[str], *args: object, **options: object
-) -> object:
+def _marking(call: Callable[[], None], marks: list[Counter[str]], traffic: Counter[str]) -> None:
     marks.append(traffic.copy())
-    return call(*args, **options)
+    call()
+
+
+def _marking_first_pass(
+    tuner: Tuner,
+    accumulate: Callable,
+    marks: list[Counter[str]],
+    traffic: Counter[str],
+    *args: object,
+    **options: object,
+) -> object:
+    """After ZeRO's own hook, whose collectives check its order of prefetches only once in a run."""
+    passes: list[Counter[str]] = []
+    with tuner.engine.module.register_forward_pre_hook(lambda *_: passes.append(traffic.copy())):
+        result = accumulate(*args, **options)
+    marks.append(passes[0])
+    return result
 
 
 def _of_a_step(job: Job, ranks: int, length: int, worst: Counter, last: Counter, update: Counter) -> Figures:
