@@ -68,14 +68,14 @@ def as_before_the_key(recipe, run):
     """A run as releases without `quantize_experts` stored it, is evaluated and then resumed twice."""
     from pathlib import Path
 
-    from safetune.training.checkpoint import _checksum
+    from safetune.training.checkpoint import checksum_of
 
     jobs.train(recipe, "model.quantize_experts=false", "train.steps=1")
     if jobs.ranks_here().first:
         for path in Path(run, "identity.json"), Path(run, "checkpoints/step-1/state.json"):
             content = json.loads(path.read_text())
             del content["settings"]["model.quantize_experts"]
-            content |= {"checksum": _checksum(content)} if content.pop("checksum", None) else {}
+            content |= {"checksum": checksum_of(content)} if content.pop("checksum", None) else {}
             path.write_text(json.dumps(content))
         stored = yaml.safe_load(Path(run, "recipe.yaml").read_text())
         del stored["model"]["quantize_experts"]

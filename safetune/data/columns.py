@@ -63,7 +63,7 @@ class ColumnCheck:
 
     def _roles(self, names: tuple[str, ...]) -> _Roles:
         found = self.layout.with_side_columns(names).columns
-        needed = [*KINDS[self.layout.kind], "chosen", "rejected", "label"]
+        needed = KINDS[self.layout.kind]
         kept = {role: name for role, name in found.items() if role in needed or plain_name(name) not in self.ignored}
         layout = Layout(self.layout.kind, kept)
         taken = self.others | set(map(plain_name, layout.columns.values()))

@@ -99,8 +99,9 @@ class Encoder:
 
     def as_typed(self, values: Json) -> Json:
         """With `data.special_tokens: text`, a row whose special tokens the tokenizer will not know."""
-        broken = partial(self.special.sub, lambda token: f"{token[0][0]}{BREAK}{token[0][1:]}")
-        return map_text(values, broken) if self.keeps_text else values
+        if not self.keeps_text:
+            return values
+        return map_text(values, partial(self.special.sub, lambda token: f"{token[0][0]}{BREAK}{token[0][1:]}"))
 
     def rows(self, values: Json, layout: Layout, path: str, kind: str) -> tuple[list[Draft], Set[str]]:
         if kind != "chat":

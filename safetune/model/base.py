@@ -121,8 +121,8 @@ def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[s
             named.update({f"{prefix}.{name}": stored for name, stored in found.items()})
     elif section.pretrained:
         named = open_weights(section, model).under_model_names()
-    new = {*joining_modules(base, model), *new_parts(model), "pooler"}  # a language model's pooler is never used
     fresh, head = _seeded_weights(model, seed), new_parts(model)
+    new = {*joining_modules(base, model), *head, "pooler"}  # a language model's pooler is never used
     for name, parameter in model.named_parameters():
         if name.partition(".")[0] in head and name in named and named[name].shape != tuple(parameter.shape):
             say(f"The checkpoint's {name} is for another number of labels, so a new one is trained.")

@@ -95,7 +95,7 @@ def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.d
 
 def head_of(model: nn.Module) -> nn.Module:
     """The layer that gives the logits: of the vocabulary, or a classifier's."""
-    if modality_of(model.config).generates:
+    if not model.config.problem_type:
         return model.get_output_embeddings()
     return getattr(model, "score", None) or getattr(model, "classifier", None)
 

@@ -75,8 +75,9 @@ class Pairwise(RowObjective):
 
     def _learnt(self, chosen: Example) -> Example:
         """ORPO's SFT term takes in the prompt."""
-        whole = np.append(IGNORE, chosen.input_ids[1:])
-        return replace(chosen, labels=whole) if self.settings.kind == "orpo" else chosen
+        if self.settings.kind != "orpo":
+            return chosen
+        return replace(chosen, labels=np.append(IGNORE, chosen.input_ids[1:]))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TypedDict
@@ -72,7 +71,7 @@ def save_checkpoint(tuner: Tuner, run: Run, state: TrainState, identity: Identit
         write_tensors(folder, checkpoint_files(tuner))
         sums = {file: file_digest(folder / file) for file in CHECKPOINT_FILES.values()}
         content = {"format": FORMAT, "position": asdict(state), **identity, "sha256": sums}
-        (folder / "state.json").write_text(json.dumps(content | {"checksum": _checksum(content)}, indent=1))
+        (folder / "state.json").write_text(json.dumps(content | {"checksum": checksum_of(content)}, indent=1))
     for old in run.checkpoints()[tuner.recipe.train.keep_checkpoints :]:  # only now that the new one is whole
         remove_folder(old)
 
@@ -83,7 +82,7 @@ def read_state(folder: Path) -> Identity:
         content = json.loads((folder / "state.json").read_text())
         if content["format"] > FORMAT:
             raise UserError(f"{folder} has format {content['format']}, and this safetune reads {FORMAT}. Upgrade it.")
-        if content.pop("checksum") != _checksum(content):
+        if content.pop("checksum") != checksum_of(content):
             raise Damaged(folder, "state.json does not match its checksum")
         for file, digest in content["sha256"].items():
             if file_digest(folder / file) != digest:
@@ -118,5 +117,5 @@ def load_checkpoint(tuner: Tuner, folder: Path, progress: TrainState, weights_on
     tuner.steps, tuner.updates = progress.step, progress.updates
 
 
-def _checksum(content: Mapping[str, object]) -> str:
+def checksum_of(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

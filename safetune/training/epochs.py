@@ -1,5 +1,7 @@
 """The order of a run's steps. Any step follows from its number, so a resumed run needs nothing else."""
 
+from collections.abc import Iterator
+
 from safetune.data.batches import global_batch, steps_per_epoch, total_steps
 from safetune.data.corpus import Corpus
 from safetune.data.sample import Example, Sample
@@ -18,6 +20,9 @@ class Epochs:
         """A step's global batch and learning rate."""
         indices = global_batch(self.tuner.recipe, len(self.rows), step)
         return [self.rows[index] for index in indices], self.tuner.schedule(self.tuner.updates)
+
+    def batches_after(self, step: int) -> Iterator[list[Example | Sample]]:
+        return (self.begin(later)[0] for later in range(step + 1, self.total + 1))
 
     def end(self, step: int) -> dict[str, float]:
         """More fields for the step's line of metrics."""

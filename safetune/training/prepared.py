@@ -26,8 +26,7 @@ class Prepared(Tuner):
     def __init__(self, job: Job, data: Data, ranks: Ranks, meter: Meter | None = None) -> None:
         super().__init__(replace(job, templated=data.templated), ranks, meter)
         self.data, self.guard = data, LeakGuard(self.model, self.meter, ranks.rank)
-        self._total = total_steps(self.recipe, len(data.train))
-        self.schedule = learning_rates(self.recipe, self._total)
+        self.schedule = learning_rates(self.recipe, total_steps(self.recipe, len(data.train)))
         for note in () if job.base.shape_only else self.sharded.notes:
             tell(note)
 
@@ -35,8 +34,7 @@ class Prepared(Tuner):
         """The global batches that `safetune train` would take."""
         if self.recipe.federated:
             raise UserError("Federated rounds are more than an order of batches. Run them with `safetune.train`.")
-        epochs = Epochs(self, self.data.train)
-        return (epochs.begin(step)[0] for step in range(1, epochs.total + 1))
+        return Epochs(self, self.data.train).batches_after(0)
 
     def batches_to_come(self, step: int = 0) -> Iterator[Rows]:
         """Those that training takes after this step, and those of its evaluations. For `score_reference`."""
@@ -44,14 +42,15 @@ class Prepared(Tuner):
         if self.recipe.federated:  # whose clients draw from all the rows
             yield from in_batches(train, size)
         else:
-            yield from (Epochs(self, train).begin(later)[0] for later in range(step + 1, self._total + 1))
+            yield from Epochs(self, train).batches_after(step)
         for rows in filter(None, (self.data.eval, self.data.test)):
             yield from in_batches(rows, size)
 
     def count_to_come(self, step: int = 0) -> int:
         count = partial(steps_per_epoch, self.recipe)
         held_out = sum(count(len(rows)) for rows in filter(None, (self.data.eval, self.data.test)))
-        return held_out + (count(len(self.data.train)) if self.recipe.federated else self._total - step)
+        rows = len(self.data.train)
+        return held_out + (count(rows) if self.recipe.federated else total_steps(self.recipe, rows) - step)
 
     def save(self, folder: str | Path, ours: bool = False) -> None:
         """Write a plain PEFT adapter, or after full fine-tuning a plain model, with the tokenizer.

@@ -1,6 +1,5 @@
 """A run's reference_scores.json, so that neither a resumed run nor an evaluation scores the same rows again."""
 
-import hashlib
 import json
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from safetune.cluster.ranks import Ranks
 from safetune.disk import write_text
 from safetune.recipe.schema import Recipe
 from safetune.run import Run
+from safetune.training.checkpoint import checksum_of
 from safetune.training.prepared import Prepared
 from safetune.training.resume import start_identity
 from safetune.training.tuner import Rows
@@ -30,7 +30,7 @@ def score_and_store(tuner: Prepared, run: Run, step: int) -> None:
         nonlocal stored
         if ranks.first and len(known) > stored:
             scores, stored = list(known.items()), len(known)
-            write_text(run.folder / FILE, json.dumps({"checksum": _digest([start, scores]), "scores": scores}))
+            write_text(run.folder / FILE, json.dumps({"checksum": checksum_of([start, scores]), "scores": scores}))
 
     def batches() -> Iterator[Rows]:
         saved_at = time.monotonic()
@@ -49,7 +49,7 @@ def stored_scores(run: Run, recipe: Recipe, ranks: Ranks) -> dict[int, float]:
 
     def read() -> int:
         content = run.read(FILE)
-        if content and content.get("checksum") == _digest([_start(recipe), content.get("scores")]):
+        if content and content.get("checksum") == checksum_of([_start(recipe), content.get("scores")]):
             scores.extend(content["scores"])
         return len(scores)
 
@@ -61,7 +61,3 @@ def stored_scores(run: Run, recipe: Recipe, ranks: Ranks) -> dict[int, float]:
 def _start(recipe: Recipe) -> list:
     model = recipe.model.model_dump(exclude={"path", "shape", "kernels", "trust_remote_code"})
     return [start_identity(recipe), model, recipe.adapter.model_dump(exclude={"init_from"}), recipe.train.seed]
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

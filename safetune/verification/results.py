@@ -20,8 +20,8 @@ VARIANTS: dict[str, Changes] = {
     "windows": _WINDOWS,
     "long rows": _WINDOWS | _BY_TOKENS | {"memory.attention_tile_tokens": 16},
     "split rows": _WINDOWS | _BY_TOKENS | {"memory.attention_tile_tokens": 16},  # over all ranks
-    # On a mixture, whose embedding and head travel in pieces.
     "pairs": {"objective": {"kind": "dpo"}, "memory.offload_activations": True, "memory.pairs_apart": True},
+    # On a mixture, whose embedding and head travel in pieces.
     "experts": {},
     "experts in nf4": {"model.quantize": "nf4"},
 }

@@ -9,13 +9,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from safetune.model.adapters.lora import DEFAULT
-from safetune.model.skeleton import head_of
 from safetune.model.weights.stored import Stored
 
 
 def indices(model: PreTrainedModel, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
-    ends = model.get_input_embeddings(), head_of(model)
-    if model.get_output_embeddings() is None or ends[0].weight is ends[1].weight:
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if ends[1] is None or ends[0].weight is ends[1].weight:
         return list(ids)  # PEFT follows the tie
     return {name: list(ids) for name, module in model.named_modules() if module in ends}
 
