@@ -1,11 +1,13 @@
-"""Every causal family that transformers lists, shrunken by rule, at the default recipe and beside plain PEFT.
+"""Every family that transformers lists, shrunken by rule, at the default recipe and beside plain PEFT.
 
-    python benchmarks/families.py [FAMILY ...]     # without names, all of them, and docs/families.md is rewritten
+    python benchmarks/families.py [tokens|images|prompts [FAMILY ...]]
 
-Each is planned, trained for two steps on two ZeRO-3 ranks, evaluated and merged. tests/families.py says what must hold.
+Without names it tries all. docs/families.md is rewritten. Each family is planned, trained for two steps on two ZeRO-3
+ranks, evaluated and merged. tests/families.py says what must hold. Most processors of images need the extra `vision`.
 """
 
 import json
+import shutil
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -21,12 +23,15 @@ import jobs  # noqa: E402
 import transformers  # noqa: E402
 from transformers.models.auto import modeling_auto  # noqa: E402
 
-RESULTS = ROOT / "benchmarks/results/families.json"
+RESULTS = ROOT / "benchmarks/results"
+FILES = {"tokens": "families.json", "images": "families_on_images.json", "prompts": "families_text_to_text.json"}
+TITLES = {"tokens": "On rows of text", "images": "On chats with images", "prompts": "Encoder-decoder text models"}
 HEADING = """# Model families
 
-This page is written by `benchmarks/families.py`, with transformers {version}. Each causal family that transformers
-lists, and each image-and-text family on rows of text, is shrunken by rule and given random weights. It is planned,
-trained at the default recipe on two CPU ranks in fp32, evaluated and merged.
+This page is written by `benchmarks/families.py`, with transformers {version}. Each causal, image-text-to-text
+and text-to-text family that transformers lists is shrunken by rule and given random weights. It is planned, trained at
+the default recipe on two CPU ranks in fp32, evaluated and merged. Chats have 0, 1 or 2 images of mixed sizes, go through
+the family's own processor, and are tried with the tower frozen and with adapters on it.
 
 A family **works** if each step's loss and gradient norm are plain PEFT's, if training, `eval`, plain PEFT and the
 merged model give one held-out loss, and if the merged tensors have the base's names and shapes.
@@ -35,49 +40,76 @@ Tied blocks, as in Zamba, have an adapter each, and so are merged apart.
 """
 
 
-def outcome(family: str) -> list[str]:
+def outcome(reads: str, family: str) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        if problem := forks.call(families.write_family, family, str(folder / "base")):
+        write = partial(families.write_family, depth=2 if reads == "images" else 4, reads=reads)
+        if problem := forks.call(write, family, str(folder / "base")):
             return ["not shrunken", problem]
-        recipe = families.write_job(folder)
-        try:
-            ran = jobs.on_ranks(2, folder, {"job": (families.train_and_evaluate, recipe)})["job"][0]
-        except Exception as error:
-            return ["crashes", str(error)]
-        return forks.call(partial(families.judge, excuse_unstable=True), str(folder), ran)
+        for adapter in [{}, {"train_tower": True}] if reads == "images" else [{}]:
+            for result in "run", "merged":
+                shutil.rmtree(folder / result, ignore_errors=True)
+            recipe = families.write_job(folder, adapter=adapter, data={"max_length": 2048} if reads == "images" else {})
+            try:
+                ran = jobs.on_ranks(2, folder, {"job": (families.train_and_evaluate, recipe)})["job"][0]
+            except Exception as error:
+                return ["crashes", str(error)]
+            status, remark = forks.call(partial(families.judge, excuse_unstable=True, reads=reads), str(folder), ran)
+            if status == "refused" and adapter:
+                return ["works", f"Only with a frozen tower. {remark}"]
+            if status != "works":
+                break
+        return [status, remark]
 
 
-def page(results: dict[str, list[str]]) -> str:
-    text = HEADING.format(version=transformers.__version__)
-    titles = {"works": "Work", "refused": "Refused before loading", "wrong": "Wrong", "crashes": "Crash"}
+def section(results: dict[str, list[str]]) -> str:
+    text, titles = "", {"works": "Work", "refused": "Refused before loading", "wrong": "Wrong", "crashes": "Crash"}
     for status, title in (titles | {"not shrunken": "Not tried: no small copy runs in plain transformers"}).items():
         by_remark: dict[str, list[str]] = {}
         for family, (found, remark) in sorted(results.items()):
             if found == status:
-                by_remark.setdefault("" if status == "not shrunken" else remark, []).append(family)
+                by_remark.setdefault("" if status == "not shrunken" else remark.replace(f" ({family})", ""), []).append(
+                    family
+                )
         if count := sum(map(len, by_remark.values())):
-            text += f"## {title} ({count})\n\n| Families | Remark |\n| --- | --- |\n"
+            text += f"### {title} ({count})\n\n| Families | Remark |\n| --- | --- |\n"
             text += (
                 "".join(f"| {', '.join(names)} | {remark} |\n" for remark, names in sorted(by_remark.items())) + "\n"
             )
-    return text.rstrip() + "\n"
+    return text
 
 
-def main() -> None:
+def listed(reads: str) -> list[str]:
+    seeing = families.MULTIMODAL.keys() - {"vision-encoder-decoder"}
+    if reads == "prompts":  # the others there hear audio
+        return [
+            name
+            for name in sorted(families.TEXT_TO_TEXT)
+            if getattr(transformers.CONFIG_MAPPING[name], "is_encoder_decoder", False)
+        ]
+    return sorted(seeing if reads == "images" else seeing | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys())
+
+
+def stored(reads: str) -> dict[str, list[str]]:
+    path = RESULTS / FILES[reads]
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def main(kinds: list[str], names: list[str]) -> None:
     forks.stand_in_for_processes()
-    listed = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    results = json.loads(RESULTS.read_text()) if sys.argv[1:] and RESULTS.exists() else {}
-    names = sys.argv[1:] or sorted(listed.keys() - {"vision-encoder-decoder"})
-    with ThreadPoolExecutor(2) as pool:
-        for family, (status, remark) in zip(names, pool.map(outcome, names), strict=True):
-            print(f"{family:30} {status:13} {remark}", flush=True)
-            results[family] = [status, remark.strip().splitlines()[-1][:240] if remark else ""]
-            lines = (f" {json.dumps(name)}: {json.dumps(found)}" for name, found in sorted(results.items()))
-            RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    (ROOT / "docs/families.md").write_text(page(results))
-    sys.exit(any(status in ("wrong", "crashes") for status, _ in results.values()))
+    for reads in kinds:
+        results, tried = stored(reads) if names else {}, names or listed(reads)
+        with ThreadPoolExecutor(2) as pool:
+            for family, (status, remark) in zip(tried, pool.map(partial(outcome, reads), tried), strict=True):
+                print(f"{family:30} {status:13} {remark}", flush=True)
+                results[family] = [status, remark.strip().splitlines()[-1][:240] if remark else ""]
+                lines = (f" {json.dumps(name)}: {json.dumps(found)}" for name, found in sorted(results.items()))
+                (RESULTS / FILES[reads]).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    page = HEADING.format(version=transformers.__version__)
+    page += "".join(f"## {title}\n\n{section(stored(reads))}" for reads, title in TITLES.items())
+    (ROOT / "docs/families.md").write_text(page.rstrip() + "\n")
+    sys.exit(any(status in ("wrong", "crashes") for reads in kinds for status, _ in stored(reads).values()))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:2] or list(TITLES), sys.argv[2:])

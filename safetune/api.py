@@ -94,7 +94,8 @@ def preview(recipe: Name, overrides: Overrides = (), rows: int | None = None, as
     from safetune.training.job import read_data, resolve
 
     job = resolve(loaded.changed({"zero.config": None}), cpu_ranks(1))  # its batch may be meant for other ranks
-    show_rows(read_data(job, progress=True), job.tokenizer, rows, as_json, job.modality.row_encoder.label_shift)
+    job.with_data(data := read_data(job, progress=True))  # for its refusals
+    show_rows(data, job.tokenizer, rows, as_json, job.modality.row_encoder.label_shift)
 
 
 def evaluate(
@@ -110,7 +111,7 @@ def evaluate(
 def generate(
     run: Name,
     prompt: str = "",
-    image: Name | None = None,
+    image: Name | Sequence[Name] | None = None,
     max_new_tokens: int = 128,
     num_gpus: Count = None,
     cpu: bool = False,

@@ -111,7 +111,7 @@ def evaluate(
 def generate(
     run: RunName,
     prompt: Annotated[str, typer.Option(help="What the user says.")] = "",
-    image: Annotated[str | None, typer.Option(help="A file to caption.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="An image's file. Repeat it for several.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
     num_gpus: Count = None,
     cpu: Cpu = False,

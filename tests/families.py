@@ -5,27 +5,44 @@ import io
 import json
 import traceback
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import jobs
 import peft
 import plain
+import seeing
 import torch
 import transformers as hf
 from models import byte_tokenizer, token_rows, write_rows
 from safetensors.torch import load_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as MULTIMODAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as TEXT_TO_TEXT
 
 import safetune
 from safetune.model.thin import thin_config
 
 ROWS, HELD_OUT = token_rows(10, 20), token_rows(3, 20, seed=1)
+PROMPTS = [{"prompt": f"Say {at}" + " again" * (at % 4), "completion": str(at) * (1 + at % 5)} for at in range(13)]
 UNSTABLE = "The second step's gradient is not judged: plain PEFT's own moves further when its weights move by 1e-7."
 MROPE = "glm4v", "glm_ocr", "qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "paddleocr"
 USUAL = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "vocabulary_map": {"<image>": 5}}
 
 
+@dataclass(frozen=True)
+class Task:
+    """What a family is tried on: the rows to train on and to hold out, and plain transformers' loss on one."""
+
+    rows: list
+    held_out: list
+    loss: Callable
+
+
 def auto_class(config):
+    if config.is_encoder_decoder and config.model_type in TEXT_TO_TEXT:
+        return hf.AutoModelForSeq2SeqLM
     return hf.AutoModelForImageTextToText if config.model_type in MULTIMODAL else hf.AutoModelForCausalLM
 
 
@@ -68,14 +85,21 @@ def _shallow(values, least):
     return values | {name: v[:depth] for name, v in lists.items()} | {key: depth} | shared
 
 
-def write_family(family, folder, changes=None, depth=4):
-    """Returns why no small model of this family runs in plain transformers, or None."""
+def write_family(family, folder, changes=None, depth=4, reads="tokens"):
+    """Returns why no small model of this family runs in plain transformers, or None. It `reads` one of `task_in`'s."""
     causes = []
+    Path(folder).mkdir(parents=True, exist_ok=True)
     for shallow, narrow in (True, True), (False, True), (True, False):
         try:
             config = hf.AutoConfig.for_model(family, **changes or {})
             config = thin_config(type(config).from_dict(_completed(config.to_dict())), narrow)
             config = type(config).from_dict(_shallow(config.to_dict(), depth)) if shallow else config
+            if reads == "images":
+                seeing.write_processor(seeing.with_small_images(config), folder)
+            elif reads == "prompts":
+                _with_usual_tokens(config)
+            elif config.model_type not in MULTIMODAL:  # the decoder alone
+                config.is_encoder_decoder = False
             with torch.device("meta"):
                 if (count := auto_class(config).from_config(config).num_parameters()) > 6e7:
                     raise MemoryError(f"{count:,} parameters")
@@ -85,8 +109,10 @@ def write_family(family, folder, changes=None, depth=4):
                 size = 0.05 if parameter.dim() > 1 else min(0.1, 0.1 * float(parameter.abs().mean()) or 0.1)
                 parameter.data += size * torch.randn_like(parameter)
             model.save_pretrained(folder)
-            byte_tokenizer().save_pretrained(folder)
-            assert summed_loss(load(folder), ROWS[0])[0].isfinite(), "the loss is not finite"
+            if reads != "images":
+                byte_tokenizer(closes=reads == "prompts").save_pretrained(folder)
+            task = task_in(Path(folder).parent, reads)
+            assert all(task.loss(load(folder), row)[0].isfinite() for row in task.rows[:3]), "the loss is not finite"
             return None
         except Exception as error:
             causes.append(f"{type(error).__name__}: {' '.join(str(error).split())[:150]}")
@@ -108,14 +134,40 @@ def summed_loss(model, row):
     return torch.nn.functional.cross_entropy(logits, labels, reduction="sum"), int((labels != -100).sum())
 
 
+def answer_loss(model, row):
+    """Of an encoder-decoder model, which shifts its labels itself."""
+    tokenizer = byte_tokenizer(closes=True)
+    inputs = tokenizer(row["prompt"], text_target=row["completion"], return_tensors="pt")
+    logits = model(**inputs, use_cache=False).logits[0]
+    return torch.nn.functional.cross_entropy(logits, inputs["labels"][0], reduction="sum"), len(logits)
+
+
+def _with_usual_tokens(config):
+    for part in config, *filter(None, map(vars(config).get, config.sub_configs)):
+        part.pad_token_id, part.bos_token_id, part.eos_token_id = 0, 1, 2
+    config.decoder_start_token_id = None if config.model_type in ("mbart", "plbart") else 1
+
+
+def task_in(folder, reads="tokens"):
+    """It writes the rows there."""
+    files = folder / "rows.jsonl", folder / "held_out.jsonl"
+    if reads == "images":  # in each batch of five, one of two ranks gets no image
+        rows = seeing.write_chats(files[0], [2, 0, 1, 0, 1, 0, 0, 2, 0, 0]), seeing.write_chats(files[1], [1, 2, 0], 10)
+        return Task(*rows, seeing.summed_loss)
+    task = Task(PROMPTS[:10], PROMPTS[10:], answer_loss) if reads == "prompts" else Task(ROWS, HELD_OUT, summed_loss)
+    for file, rows in zip(files, (task.rows, task.held_out), strict=True):
+        write_rows(file, rows)
+    return task
+
+
 def held_out_loss(model):
     return plain.mean_loss(model, HELD_OUT, summed_loss)
 
 
 def write_job(folder, **sections):
-    rows, held_out = write_rows(folder / "rows.jsonl", ROWS), write_rows(folder / "held_out.jsonl", HELD_OUT)
+    rows, held_out = str(folder / "rows.jsonl"), str(folder / "held_out.jsonl")
     common = {"train": {"steps": 2, "micro_batch": "auto"}, "memory": {"preflight": True}}
-    sections = common | sections | {"data": {"eval": held_out}}
+    sections = common | sections | {"data": {"eval": held_out} | sections.get("data", {})}
     return jobs.write_recipe(folder / "run.yaml", folder / "base", rows, **sections)
 
 
@@ -128,14 +180,14 @@ def train_and_evaluate(recipe):
     return result | {"notes": [line for line in lines if line.startswith(("This model", "No thin"))]}
 
 
-def judge(folder, ran, excuse_unstable=False):
+def judge(folder, ran, excuse_unstable=False, reads="tokens"):
     """A status and a remark."""
     folder = Path(folder)
     if "error" in ran:
         refused = ran["code"] == 2 and not (folder / "run/metrics.jsonl").exists()
         return ["refused" if refused else "crashes", ran["error"].replace(str(folder / "base"), "It")]
     try:
-        remarks = compare(folder, ran["eval_loss"], excuse_unstable)
+        remarks = compare(folder, task_in(folder, reads), ran["eval_loss"], excuse_unstable)
     except AssertionError as error:
         return ["wrong", str(error)]
     except Exception:
@@ -147,32 +199,35 @@ def _close(what, found, expected, tolerance):
     assert abs(found / expected - 1) < tolerance, f"{what} is {found}, not {expected}"
 
 
-def _reference(folder, nudge=0.0):
+def _reference(folder, task, nudge=0.0):
     config = peft.PeftConfig.from_pretrained(folder / "run/adapter")
     config.inference_mode = False
     base, draw = load(folder / "base"), torch.Generator().manual_seed(0)
     for parameter in base.parameters():
         parameter.data *= 1 + nudge * torch.randn(parameter.shape, generator=draw)
     model = plain.adapted(base, config)
-    return model, plain.train(model, plain.in_batches(ROWS, 5, 2), loss=summed_loss)
+    return model, plain.train(model, plain.in_batches(task.rows, 5, 2), loss=task.loss)
 
 
-def _second_norm_is_unstable(folder, found, expected):
-    _, (_, (_, nudged)) = _reference(folder, 1e-7)
+def _second_norm_is_unstable(folder, task, found, expected):
+    _, (_, (_, nudged)) = _reference(folder, task, 1e-7)
     return abs(nudged - expected) > abs(found - expected)
 
 
-def compare(folder, evaluated, excuse_unstable):
+def compare(folder, task, evaluated, excuse_unstable):
     """Returns remarks on what could not be compared. Only the sweep excuses anything."""
     lines, adapter, remarks = jobs.metrics(folder / "run"), folder / "run/adapter", []
-    model, steps = _reference(folder)
+    model, steps = _reference(folder, task)
+    held_out_loss = partial(plain.mean_loss, rows=task.held_out, loss=task.loss)
     for line, (loss, norm) in zip(lines, steps, strict=True):
         _close("a loss", line["loss"], loss, 1e-4)
         try:
             _close("a gradient's norm", line["grad_norm"], norm, 2e-3)
         except AssertionError:
             if not (
-                excuse_unstable and line["step"] == 2 and _second_norm_is_unstable(folder, line["grad_norm"], norm)
+                excuse_unstable
+                and line["step"] == 2
+                and _second_norm_is_unstable(folder, task, line["grad_norm"], norm)
             ):
                 raise
             remarks.append(UNSTABLE)

@@ -167,13 +167,13 @@ def _proven_once(prove):
 
     verdicts = {}
 
-    def remembered(recipe, base):
+    def remembered(recipe, base, modality):
         adapter = recipe.adapter.model_dump(include={"method", "targets", "exclude", "modules_to_save", "expert_r"})
         key = str([recipe.model.path, recipe.model.attn_implementation, recipe.memory.checkpointing, adapter])
         key += str([recipe.train.micro_batch == "auto", may_tile_rows(recipe), recipe.adapter.positions_taken])
-        key += str(base.config.problem_type)
+        key += str([base.config.problem_type, modality.most_media, recipe.keys_for_images()])
         if key not in verdicts:
-            verdicts[key] = prove(recipe, base)
+            verdicts[key] = prove(recipe, base, modality)
         return verdicts[key]
 
     return remembered

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 VOCABULARY = 263
 TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
@@ -48,10 +48,13 @@ BERT = LLAMA | {"pad_token_id": 0, "hidden_dropout_prob": 0.0, "attention_probs_
 ENCODERS = {"bert": lambda: hf.BertConfig(**BERT), "roberta": lambda: hf.RobertaConfig(**BERT)}
 
 
-def byte_tokenizer():
+def byte_tokenizer(closes=False):
+    """If it `closes`, it adds its end token to each text, as T5's does."""
     symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if closes:
+        core.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
 
 

@@ -33,7 +33,7 @@ def upward_imports(path, text):
 
 
 def branches_on_images(path, text):
-    if path.startswith("modalities/") or path == "data/images.py":
+    if path.startswith(("modalities/", "data/image")):
         return
     for node in ast.walk(ast.parse(text)):
         conditions = [node] if isinstance(node, ast.BoolOp | ast.Compare) else getattr(node, "ifs", [])

@@ -3,14 +3,25 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Literal
+from unittest.mock import patch
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, masking_utils
 from transformers.core_model_loading import WeightTransform, revert_weight_conversion
 from transformers.integrations.moe import _grouped_mm
+
+
+class _NoPart(dict):
+    """A mapping, since a processor writes its parts as JSON."""
+
+    model_input_names: list[str] = []
+
+
+NO_VIDEO = _NoPart()
 
 
 def enable_checkpointing(model: PreTrainedModel) -> None:
@@ -113,3 +124,17 @@ def unconverted(model: PreTrainedModel, values: dict[str, torch.Tensor], applied
     """The model's tensors as a checkpoint stored them, before `from_pretrained` applied these conversions."""
     model._weight_conversions = applied
     return revert_weight_conversion(model, values)
+
+
+def parts_unchecked() -> AbstractContextManager:
+    """While a processor is made, `NO_VIDEO` passes for any of its parts."""
+    return patch.object(ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
+
+
+def processor_without_video(folder: Path, tokenizer: PreTrainedTokenizerBase, trust: bool) -> ProcessorMixin:
+    """The part for videos needs torchvision even where the one for images does not."""
+    from transformers import AutoProcessor
+
+    with parts_unchecked():
+        parts = {"tokenizer": tokenizer, "video_processor": NO_VIDEO, "feature_extractor": NO_VIDEO}
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=trust, local_files_only=True, **parts)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -12,8 +12,11 @@ from transformers import PreTrainedTokenizerBase
 
 from safetune.data import images
 from safetune.data.encode import Encoder
-from safetune.data.images import open_image
+from safetune.data.image_count import most_images
+from safetune.data.image_processor import Processor
+from safetune.data.images import StoredImage
 from safetune.data.labels import class_numbers, in_order
+from safetune.data.media import unpack_media
 from safetune.data.rows import Rules
 from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.selection import hold_out, number_in_order, pack, weigh
@@ -37,9 +40,12 @@ class Corpus:
         bounds: np.ndarray | None,
         by_client: bool = False,
         classes: Sequence[int] = (),
+        has_source: bool = False,
+        max_pixels: int | None = None,
     ) -> None:
         """`classes` has the number of each of the store's labels."""
         self._store, self._tables, self._rows, self._bounds = store, tables, rows, bounds
+        self._has_source, self._max_pixels = has_source, max_pixels
         self._classes, second = classes, np.maximum(store.rows["second"][rows], 0)
         self.row_lengths = np.maximum(store.rows["length"][rows] - second, second)
         self.lengths = self.row_lengths if bounds is None else np.add.reduceat(self.row_lengths, bounds[:-1])
@@ -60,13 +66,23 @@ class Corpus:
         return Example(np.concatenate([row.input_ids for row in rows]), labels, positions, origin=origin)
 
     def _sample(self, row: int) -> Example | Sample:
-        record, whole = self._store.rows[row], self._row(row)
+        record, whole, stored = self._store.rows[row], self._row(row), self._store.media(row)
+        media = [side.opened(self._max_pixels, whole.origin) for side in unpack_media(stored)]
+        if stored:
+            whole = (
+                replace(whole, media=media[0])
+                if media
+                else replace(whole, image=StoredImage(stored, None, whole.origin))
+            )
         if record["label"] >= 0:
             return Sample([whole], {"label": self._classes[record["label"]]})
         if record["second"] < 0:
             return whole
-        sides = zip(*(np.split(values, [record["second"]]) for values in (whole.input_ids, whole.labels)), strict=True)
-        return Sample([Example(ids, labels, origin=whole.origin) for ids, labels in sides])
+        ids, labels = (np.split(values, [record["second"]]) for values in (whole.input_ids, whole.labels))
+        if self._has_source:
+            return Example(ids[0], labels[0], origin=whole.origin, source=ids[1])
+        sides = zip(ids, labels, media or [None, None], strict=True)
+        return Sample([Example(one, other, origin=whole.origin, media=own) for one, other, own in sides])
 
     def label_counts(self) -> np.ndarray:
         """By class."""
@@ -76,11 +92,7 @@ class Corpus:
         record, fields = self._store.rows[row], self._store.fields(row)
         table = self._tables[record["table"]]
         origin = f"{Path(table.path).name} {table.unit} {record['number']}"
-        try:
-            image = open_image(self._store.media(row))
-        except OSError as error:
-            raise UserError(f"{origin}: its image can no longer be read ({error}). Put it back.") from None
-        return Example(fields.pop("input_ids"), fields.pop("labels"), None, image, fields, origin)
+        return Example(fields.pop("input_ids"), fields.pop("labels"), extras=fields, origin=origin)
 
     def packed(self, capacity: int) -> "Corpus":
         order, bounds = pack(self.row_lengths, capacity)
@@ -110,10 +122,11 @@ class Data:
     raw: str = ""
     rules: Rules = Rules.CURRENT
     labels: Sequence[str] = ()  # by their numbers
+    most_media: int = 0  # images in one of a vision-language model's rows
 
     @property
     def has_images(self) -> bool:
-        return images.are_among(self.kinds)
+        return any([images.are_among(self.kinds), self.most_media])
 
     @property
     def longest(self) -> int:
@@ -136,18 +149,20 @@ def load_data(
     stops: Sequence[int] = (),
     rules: Rules = Rules.CURRENT,
     encoder: type[Encoder] = Encoder,
+    processor: Processor | None = None,
 ) -> Data:
     """Leaves the chat template that was used, or none, on `tokenizer`. Ranks may all call it at once.
 
     With `keep_template`, the tokenizer has a trained run's already. With `only_eval`, `train` is the files of `eval`.
-    `stops` are the stop tokens of the model's generation config.
+    `stops` are the stop tokens of the model's generation config. A `processor` is given for a model that sees images.
     """
     data, seed, kind = recipe.data, recipe.train.seed, recipe.objective.kind
     labels = ["false", "true"] if kind == "kto" else recipe.objective.labels
     named = {"eval": data.eval} if only_eval else {"train": data.train, "eval": data.eval, "test": data.test}
     fractions = {name: value for name, value in named.items() if isinstance(value, float)}
     sources = {name: value for name, value in named.items() if value is not None and not isinstance(value, float)}
-    find = partial(find_tables, data=data, rules=rules, objective=kind)
+    processor = processor if rules is Rules.CURRENT else None
+    find = partial(find_tables, data=data, rules=rules, objective=kind, sees_images=bool(processor))
     tables = {key: find(own, f"data.{key}") for key, own in sources.items() if key != "train"}
     if "train" in sources:
         apart = [table.path for listed in tables.values() for table in listed]
@@ -157,8 +172,12 @@ def load_data(
     encoder.check(recipe, kinds)
     if not only_eval:
         _refuse_idle_options(data, kinds, bool(fractions), client_column)
-    if not keep_template or ("chat" in kinds and not tokenizer.chat_template):
-        install_template(tokenizer, recipe, kinds)
+    most_media = most_images(every_table, data.ignore) if processor else 0
+    if processor := processor if most_media else None:
+        processor.begin(tokenizer, keep_template)
+    needs_template = {"chat"} if processor else kinds & {"chat"}
+    if not keep_template or (needs_template and not tokenizer.chat_template):
+        install_template(tokenizer, recipe, kinds | needs_template)
     # The embeddings grow to hold the new tokens.
     vocab_size = max([vocab_size, *(token + 1 for token in tokenizer.convert_tokens_to_ids(recipe.model.new_tokens))])
 
@@ -172,7 +191,9 @@ def load_data(
     raw = [tokenizer_digest(tokenizer), template.removesuffix(DEFAULT_TEMPLATE), *weights]
     for name, listed in tables.items():
         keys = (data.group_by, client_column) if name == "train" else (None, None)
-        request = TokenizeRequest(f"data.{name}", listed, data, vocab_size, encoder, *keys, tuple(stops), rules)
+        request = TokenizeRequest(
+            f"data.{name}", listed, data, vocab_size, encoder, *keys, tuple(stops), rules, processor
+        )
         store = tokenize_tables(request, tokenizer, progress)
         raw += [] if name == "test" else [store.raw]
         notes += store.notes
@@ -185,7 +206,10 @@ def load_data(
         by_client = name == "train" and client_column is not None
         labels = labels or in_order(store.labels)
         classes = class_numbers(store.labels, labels, f"data.{name}")
-        corpora |= {part: Corpus(store, listed, own, None, by_client, classes) for part, own in rows.items()}
+        corpora |= {
+            part: Corpus(store, listed, own, None, by_client, classes, encoder.has_source, data.max_pixels)
+            for part, own in rows.items()
+        }
     for corpus in corpora.values():
         _refuse_too_many_positions(corpus, max_positions)
     train = corpora["eval" if only_eval else "train"]
@@ -200,7 +224,7 @@ def load_data(
     fingerprint, of_raw = (hashlib.sha256(content).hexdigest() for content in (hashes, repr(raw).encode()))
     templated = bool(tokenizer.chat_template and kinds & {"chat", "prompted"})
     held_out = corpora.get("eval"), corpora.get("test")
-    return Data(train, *held_out, fingerprint, notes, kinds, templated, of_raw, rules, labels)
+    return Data(train, *held_out, fingerprint, notes, kinds, templated, of_raw, rules, labels, most_media)
 
 
 def _note_on_labels(train: Corpus, labels: Sequence[str]) -> str:

@@ -13,11 +13,12 @@ from transformers import PreTrainedTokenizerBase
 
 from safetune.data.columns import is_blank
 from safetune.data.format1 import Format1Turns
+from safetune.data.image_tokens import ImagePlacer, Shown
 from safetune.data.images import MEDIA
 from safetune.data.layouts import LOSS_MASKS, Layout, optional_text, read_prompt
 from safetune.data.messages import LOSS_FLAGS, REASONING_KEYS, Chat, read_chat
 from safetune.data.rows import BadRow, Rules, as_list, as_text, field, filled_text, plain_name
-from safetune.data.sample import IGNORE
+from safetune.data.sample import IGNORE, Tokens
 from safetune.data.sources import Table
 from safetune.data.stops import any_of
 from safetune.data.templates import DEFAULT_TEMPLATE
@@ -28,7 +29,6 @@ from safetune.recipe.data import DataSection
 from safetune.recipe.files import map_text
 from safetune.recipe.schema import Json, Recipe
 
-Tokens = tuple[list[int], list[int]]  # ids and their labels
 ACCOUNTED_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
 BREAK = "\uf8f3"  # a private-use character
 
@@ -45,22 +45,27 @@ class Draft:
     media_hash: bytes = b""
     rejected: "Draft | None" = None  # of a pair, whose chosen side this is
     label: str | None = None
+    source: "Draft | None" = None  # what an encoder reads, for this answer
+    shown: Shown | None = None  # a chat's images
 
     @property
     def sides(self) -> list["Draft"]:
-        return [self, self.rejected] if self.rejected else [self]
+        other = self.rejected or self.source
+        return [self, other] if other else [self]
 
 
 class Encoder:
     """Of rows of text. A modality that reads other rows has a subclass."""
 
     label_shift = 1  # the output at position i predicts the label at i + label_shift
+    has_source = False  # whether a row's second side is an encoder's input
 
     @staticmethod
     def check(recipe: Recipe, kinds: set[str]) -> None:
         """Refuses the kinds of row that this modality does not read, and options that cannot work with the rest."""
         if media := kinds & MEDIA:
-            raise UserError(f"The data has {min(media)}s, but {recipe.model.path} reads only text. Add model.encoder.")
+            cure = "Use a vision-language model, or add model.encoder."
+            raise UserError(f"The data has {min(media)}s, but {recipe.model.path} reads only text. {cure}")
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, data: DataSection, stops: list[int], rules: Rules) -> None:
         """`stops` are the stop tokens of the model's generation config."""
@@ -71,6 +76,7 @@ class Encoder:
             self.ignore = set(map(plain_name, [*LOSS_FLAGS[1:], *(["reasoning_content"] if is_default else [])]))
         self.ignore |= set() if rules is Rules.CURRENT else {*MEDIA, "train detail"}
         self.unused_keys: dict[str, None] = {}
+        self.placer: ImagePlacer | None = None  # for a job with images
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self.special, self.keeps_text = any_of(token for token in special if token[1:]), data.special_tokens == "text"
         if self.keeps_text:
@@ -95,6 +101,7 @@ class Encoder:
 
     def drafts(self, values: Json, layout: Layout, path: str, kind: str) -> tuple[list[Draft], Set[str]]:
         """A row's samples, and what there is to note of them."""
+        values = self.placer.begin_row(values, layout, path) if self.placer else values
         return self.rows(self.as_typed(values), layout, path, kind)
 
     def as_typed(self, values: Json) -> Json:
@@ -117,8 +124,11 @@ class Encoder:
                 idle = key in LOSS_FLAGS or not re.search(rf"\b{re.escape(key)}\b", self.turns.template)
                 if idle and message[key] and (key, message["role"]) != ("name", "tool"):
                     self.unused_keys[f"{key} in {message['role']} messages"] = None
-        samples, events = self.turns.find(chat)
-        return [Draft(sample.text, spans=sample.spans) for sample in samples], events
+        if self.placer:
+            samples, events = self.placer.find_turns(chat, self.turns)
+            return [Draft(sample.text, spans=sample.spans, shown=shown) for sample, shown in samples], events
+        texts, events = self.turns.find(chat)
+        return [Draft(each.text, spans=each.spans) for each in texts], events
 
     def draft(self, values: Json, layout: Layout, path: str, kind: str) -> Draft:
         columns = layout.columns

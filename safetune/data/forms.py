@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from safetune.data.messages import REASONING_KEYS, Message
+from safetune.data.messages import REASONING_KEYS, Message, as_parts, has_places
 from safetune.data.rows import BadRow
 
 INLINE = "inline"
@@ -56,7 +56,8 @@ class Form:
         return rest | {read[0]: message[keys[0]]}
 
     def shaped(self, messages: list[Message]) -> list[Message]:
-        if not (self.parts or self.null_content or self.json_arguments or self.numbered_calls):
+        plain = not (self.parts or self.null_content or self.json_arguments or self.numbered_calls)
+        if plain and not any(map(has_places, messages)):
             return messages
         shaped = [self._shaped(message) for message in messages]
         return _numbered(shaped) if self.numbered_calls else shaped
@@ -68,8 +69,8 @@ class Form:
             calls = [c | {"function": c["function"] | {"arguments": t}} for c, t in zip(calls, texts, strict=True)]
         if calls and self.null_content and not content:
             content = None
-        elif self.parts:
-            content = [{"type": "text", "text": content}]
+        elif self.parts or has_places(message):
+            content = as_parts(content)
         return message | {"content": content} | ({"tool_calls": calls} if calls else {})
 
 

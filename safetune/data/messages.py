@@ -13,6 +13,7 @@ from safetune.data.rows import BadRow, Rules, as_list, as_text, field, filled_te
 from safetune.recipe.schema import Json
 
 MAX_MESSAGES = 1000
+IMAGE_PLACE = "\uf8f4"  # a private-use character, which stands in a message's text where it has an image
 ROLES: dict[str, str] = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -35,6 +36,18 @@ class Chat:
     messages: list[Message]
     tools: list | None
     supervised: list[int]  # the places of the assistant's messages, but for those that a loss flag leaves out
+
+
+def has_places(message: Message) -> bool:
+    return IMAGE_PLACE in message["content"]
+
+
+def as_parts(content: str) -> list[Json]:
+    first, *rest = content.split(IMAGE_PLACE)
+    parts = [{"type": "text", "text": first}]
+    for text in rest:
+        parts += [{"type": "image"}, {"type": "text", "text": text}]
+    return [part for part in parts if part.get("text") != ""] or parts
 
 
 def read_chat(values: Json, layout: Layout, prompt_template: str | None, ignore: Collection[str], rules: Rules) -> Chat:

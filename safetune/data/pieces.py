@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from safetune.data.messages import REASONING_KEYS, Message
+from safetune.data.messages import IMAGE_PLACE, REASONING_KEYS, Message
 
 Kind = Literal["content", "reasoning", "call"]
 # Private-use characters around a piece's number. A template that writes JSON may escape them.
@@ -49,7 +49,7 @@ def mark(messages: list[Message]) -> tuple[list[Message], list[Piece]]:
             thought = marked(reasoning.removeprefix(head), at, "reasoning")
             copy["content"] = head + thought + end + marked(answer, at, "content")
         else:
-            copy["content"] = marked(content, at, "content")
+            copy["content"] = IMAGE_PLACE.join([marked(text, at, "content") for text in content.split(IMAGE_PLACE)])
         if len(message) > 2:
             thoughts = {message[key]: None for key in REASONING_KEYS if key in message}
             wrapped = {text: marked(text, at, "reasoning") for text in thoughts}

@@ -16,6 +16,7 @@ from safetune.data.images import describe
 from safetune.data.sample import IGNORE, Example, Sample
 
 DEFAULT_ROWS = 3
+REPEATED = re.compile(r"(<[^<>\s]+>|\[\w+\])\1{3,}")  # as the tokens of an image are
 
 
 def preview(
@@ -34,8 +35,11 @@ def preview(
     for index in range(count):
         for side, example in _sides(data.train[index], data.labels):
             supervised = np.count_nonzero(example.labels[label_shift:] != IGNORE)
-            size = f"{len(example.input_ids)} tokens, {supervised} supervised{describe(example.image)}"
+            shown = getattr(example.media, "images", ())
+            size = f"{len(example.input_ids)} tokens, {supervised} supervised{describe(example.image, *shown)}"
             console.print(f"{example.origin}{side}: {size}", style="bold")
+            if example.source is not None:
+                console.print(_marked(Example(example.source, np.full_like(example.source, IGNORE)), tokenizer))
             console.print(_marked(example, tokenizer), end="\n\n")
     for name, corpus in ("train", data.train), ("eval", data.eval), ("test", data.test):
         if corpus is not None:
@@ -54,6 +58,8 @@ def _sides(row: Example | Sample, labels: Sequence[str]) -> Iterable[tuple[str, 
 def _json_line(row: Example | Sample, labels: Sequence[str]) -> str:
     def arrays(example: Example) -> dict[str, list[int]]:
         named = {"input_ids": example.input_ids, "labels": example.labels, "position_ids": example.position_ids}
+        if example.source is not None:  # as transformers names them
+            named |= {"input_ids": example.source}
         return {name: values.tolist() for name, values in named.items() if values is not None}
 
     if isinstance(row, Example):
@@ -75,9 +81,13 @@ def _marked(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
         text = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
         # Control characters are shown, not sent to the terminal.
         text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-        marked.append(f"⟦{text}⟧" if supervised else text, "green" if supervised else "dim")
+        marked.append(f"⟦{text}⟧" if supervised else REPEATED.sub(_counted, text), "green" if supervised else "dim")
         start = end
     return marked
+
+
+def _counted(run: re.Match[str]) -> str:
+    return f"{run[1]}×{len(run[0]) // len(run[1])}"
 
 
 def _statistics(corpus: Corpus) -> str:

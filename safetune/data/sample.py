@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from PIL import Image
 
+from safetune.data.media import Media
 from safetune.errors import UserError
 
 IGNORE = -100
+Tokens = tuple[list[int], list[int]]  # ids and their labels
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,12 @@ class Example:
     image: Image.Image | None = None
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # more fields, which reach the loss by name
     origin: str = ""  # for messages: `train.csv line 12`
+    media: Media | None = None  # a vision-language model's images, whose tokens are among `input_ids`
+    source: np.ndarray | None = None  # the ids that an encoder-decoder model's encoder reads
+
+    @property
+    def source_length(self) -> int:
+        return 0 if self.source is None else len(self.source)
 
 
 @dataclass(frozen=True)
@@ -32,11 +40,15 @@ class Sample:
 
     @property
     def total_tokens(self) -> int:
-        return sum(len(sequence.input_ids) for sequence in self.sequences)
+        return sum(len(sequence.input_ids) + sequence.source_length for sequence in self.sequences)
 
     @property
     def padded_tokens(self) -> int:
-        return len(self.sequences) * max(len(sequence.input_ids) for sequence in self.sequences)
+        return len(self.sequences) * max(max(len(each.input_ids), each.source_length) for each in self.sequences)
+
+    @property
+    def has_media(self) -> bool:
+        return any(sequence.media for sequence in self.sequences)
 
     @property
     def origin(self) -> str:
@@ -46,12 +58,13 @@ class Sample:
     def supervised_tokens(self) -> int:
         return sum(int((sequence.labels != IGNORE).sum()) for sequence in self.sequences)
 
-    def filler(self) -> "Sample":
-        """One of the same make with two tokens a sequence and no label, for a rank that has nothing to do."""
+    def filler(self, blank: Example | None = None) -> "Sample":
+        """One of the same make with short sequences and no label, for a rank that has nothing to do."""
+        least = blank or Example(np.ones(2, np.int64), np.full(2, IGNORE))
 
         def short(sequence: Example) -> Example:
-            extras = {name: np.zeros(2, values.dtype) for name, values in sequence.extras.items()}
-            return Example(np.ones(2, np.int64), np.full(2, IGNORE), None, sequence.image, extras)
+            extras = {name: np.zeros(len(least.labels), values.dtype) for name, values in sequence.extras.items()}
+            return replace(least, extras=extras)
 
         return Sample(list(map(short, self.sequences)), self.targets)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from safetune.compat.versions import dataset_fingerprint
 from safetune.data.columnar import is_saved_dataset, open_dataset, read_columnar, read_dataset
 from safetune.data.csv_files import read_csv
+from safetune.data.image_rows import has_image_column, layout_with_images
 from safetune.data.json_files import read_json_rows
 from safetune.data.layouts import Layout, find_layout, match_layout
 from safetune.data.preference_layouts import find_preference_layout, match_roles, refuse_under_sft
@@ -63,6 +64,7 @@ def find_tables(
     apart: Collection[str] = (),
     rules: Rules = Rules.CURRENT,
     objective: str = "sft",
+    sees_images: bool = False,
 ) -> list[Table]:
     """`key` is the recipe's key, such as `data.train`. A folder or glob leaves out the files that are kept `apart`."""
     tables: list[Table] = []
@@ -74,8 +76,8 @@ def find_tables(
         for option, kind in ("sheet", "workbook"), ("quotes", "csv"):
             if getattr(source, option) is not None and kind not in map(_format, files):
                 raise UserError(f"{key}: {option} has no meaning for {source.path}. Remove it.")
-        found = [_file_table(path, source, index, data, rules, objective) for path in files]
-        found = found or [_dataset_table(source, index, key, data, objective)]
+        found = [_file_table(path, source, index, data, rules, objective, sees_images) for path in files]
+        found = found or [_dataset_table(source, index, key, data, objective, sees_images)]
         if not any(found):
             raise UserError(f"{key}: {source.path} has no rows. Name data that has some.")
         first, *rest = filter(None, found)
@@ -136,7 +138,7 @@ def _below(folder: Path, follow_links: bool) -> Iterator[Path]:
 
 
 def _file_table(
-    path: Path, source: Source, index: int, data: DataSection, rules: Rules, objective: str
+    path: Path, source: Source, index: int, data: DataSection, rules: Rules, objective: str, sees_images: bool
 ) -> Table | None:
     kind, columns = _format(path), source.columns or data.columns
     if kind is None:
@@ -144,7 +146,8 @@ def _file_table(
 
     def usable(names: list[str]) -> bool:
         as_pairs = match_roles("dpo" if objective == "sft" else objective, names, columns, data.prompt_template)
-        return bool(as_pairs or (objective == "sft" and match_layout(names, columns, data.prompt_template)))
+        as_text = objective == "sft" and match_layout(names, columns, data.prompt_template)
+        return any([as_pairs, as_text, has_image_column(names, columns, sees_images)])
 
     def read() -> Iterator[Row]:
         with _reading(path):
@@ -177,29 +180,43 @@ def _file_table(
         return None
     # Plain text has no columns, so the mapping that other sources need does not bind it.
     mapped = source.columns if kind == "text" else columns
-    layout = _layout(str(path), names, mapped, data, objective, read)
+    layout = _layout(str(path), names, mapped, data, objective, sees_images, read)
     return Table(str(path), index, unit, names, layout, version, encoding, read, tuple(notes))
 
 
-def _dataset_table(source: Source, index: int, key: str, data: DataSection, objective: str) -> Table | None:
+def _dataset_table(
+    source: Source, index: int, key: str, data: DataSection, objective: str, sees_images: bool
+) -> Table | None:
     dataset = open_dataset(source, key)
     if not len(dataset):
         return None
     names = dataset.column_names
-    layout = _layout(source.path, names, source.columns or data.columns, data, objective, lambda: read_dataset(dataset))
+    layout = _layout(
+        source.path, names, source.columns or data.columns, data, objective, sees_images, lambda: read_dataset(dataset)
+    )
     version = " ".join([dataset_fingerprint(dataset), *(_version(Path(f["filename"])) for f in dataset.cache_files)])
     return Table(source.path, index, "row", names, layout, version, None, lambda: read_dataset(dataset))
 
 
 def _layout(
-    path: str, names: list[str], mapped: Columns, data: DataSection, objective: str, read: Callable[[], Iterator[Row]]
+    path: str,
+    names: list[str],
+    mapped: Columns,
+    data: DataSection,
+    objective: str,
+    sees_images: bool,
+    read: Callable[[], Iterator[Row]],
 ) -> Layout:
     names = [name for name in names if plain_name(name) not in map(plain_name, data.ignore)]
-    rows = (row.values for row in itertools.islice(read(), LAYOUT_ROWS) if not row.problem)
-    if objective != "sft":
-        return find_preference_layout(path, objective, names, mapped, data.prompt_template, rows)
-    refuse_under_sft(path, names, mapped, match_layout(names, mapped, data.prompt_template), rows)
-    return find_layout(path, names, mapped, data.prompt_template)
+
+    def of_text(names: list[str], mapped: Columns) -> Layout:
+        rows = (row.values for row in itertools.islice(read(), LAYOUT_ROWS) if not row.problem)
+        if objective != "sft":
+            return find_preference_layout(path, objective, names, mapped, data.prompt_template, rows)
+        refuse_under_sft(path, names, mapped, match_layout(names, mapped, data.prompt_template), rows)
+        return find_layout(path, names, mapped, data.prompt_template)
+
+    return layout_with_images(path, names, mapped, sees_images, of_text)
 
 
 def _column_names(path: str, unit: str, rows: Iterator[Row]) -> list[str] | None:

@@ -13,11 +13,13 @@ import xxhash
 from filelock import FileLock
 
 from safetune.data.images import image_version
+from safetune.data.media import references_in
 from safetune.disk import cache_folder
 from safetune.errors import UserError
 
 # `table` and `number` tell where a row came from. `content`, `group` and `client` are 64-bit hashes.
-# `second` is where a pair's rejected side begins, and `label` a place in the store's `labels`. Each is -1 for none.
+# `second` is where a pair's rejected side or an answer's source begins, and `label` a place in the store's `labels`.
+# Each is -1 for none.
 COLUMNS = ["start", "length", "media_start", "media_size", "content", "second", "label"]
 COLUMNS += ["table", "number", "group", "client"]
 RECORD = np.dtype([(name, np.int64) for name in COLUMNS])
@@ -89,7 +91,7 @@ class Store:
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value, unused-ignore]
         for row in range(len(self.rows) if len(self._media) else 0):
-            digest.update(image_version(self.media(row)))
+            digest.update(b"".join(map(image_version, references_in(self.media(row)))))
         return digest.hexdigest()
 
 

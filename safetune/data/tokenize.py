@@ -7,8 +7,9 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 
 from tqdm import tqdm
@@ -16,7 +17,11 @@ from transformers import PreTrainedTokenizerBase
 
 from safetune.data.columns import UNPAIRED, ColumnCheck, on_purpose
 from safetune.data.encode import Draft, Encoder, Tokens
+from safetune.data.image_processor import Processor
+from safetune.data.image_rows import TYPED
+from safetune.data.image_tokens import Expanded, ImagePlacer, expand_rows
 from safetune.data.labels import MOST_LABELS
+from safetune.data.media import pack_media
 from safetune.data.rows import BadRow, Row, Rules, as_text, field, plain_name
 from safetune.data.sample import IGNORE
 from safetune.data.sources import Table
@@ -24,7 +29,7 @@ from safetune.data.store import Store, StoreWriter, cached_store, hash64
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import DataSection
 
-BATCH_ROWS, BATCH_CHARS = 1000, 2**19
+BATCH_ROWS, MEDIA_BATCH_ROWS, BATCH_CHARS = 1000, 64, 2**19
 MOST_LOST = 0.05
 EVENTS = {
     "skipped": "bad rows skipped",
@@ -37,6 +42,7 @@ EVENTS = {
     "lost": "rows of which the chat template leaves out reasoning, a call or a message",
     "identical": "pairs whose two answers are identical, and so teach nothing",
     "cut alike": "pairs whose answers differ only after {max_length} tokens, and so teach nothing",
+    "unknown": "rows with characters that the tokenizer lacks, which become its unknown token",
     "split": "long texts split into pieces of {max_length} tokens",
     "truncated": "rows truncated to {max_length} tokens",
     "dropped": "rows dropped for being over {max_length} tokens",
@@ -57,6 +63,7 @@ class TokenizeRequest:
     client_column: str | None = None
     stops: tuple[int, ...] = ()  # the stop tokens of the model's generation config
     rules: Rules = Rules.CURRENT
+    processor: Processor | None = None  # where the job's rows have images
 
 
 def tokenize_tables(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase, progress: bool) -> Store:
@@ -74,11 +81,12 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 def _cache_key(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase) -> str:
     settings = {"prompt_template", "text_rows", "max_length", "too_long", "bad_rows", "ignore", "special_tokens"}
+    settings |= {"max_pixels", "max_images", "fetch_urls"}
     parts = [
         [(str(Path(table.path).absolute()), table.version, table.encoding, table.layout) for table in request.tables],
         request.data.model_dump(include=settings),
         [request.key, request.vocab_size, request.group_by, request.client_column, request.stops, request.rules],
-        request.encoder.__name__,
+        [request.encoder.__name__, request.processor and request.processor.settings],
         [tokenizer_digest(tokenizer), tokenizer.chat_template],
         # Another release of this package may read the same files differently.
         list(map(code_of, [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(request.encoder))])),
@@ -102,6 +110,7 @@ class _Pass:
     def __init__(self, request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase, writer: StoreWriter) -> None:
         self.request, self.writer = request, writer
         self.encoder = request.encoder(tokenizer, request.data, list(request.stops), request.rules)
+        self.encoder.placer = ImagePlacer(request.processor, request.data) if request.processor else None
         self.unused: dict[str, None] = {}
         self.counts: Counter[str] = Counter()
         self.first: dict[str, str] = {}
@@ -116,15 +125,28 @@ class _Pass:
                 kind = self.encoder.kind(table)
                 for batch in self._batches(table, kind):
                     encoded = iter(self.encoder.encode([side for _, draft, _ in batch for side in draft.sides], kind))
-                    for number, draft, keys in batch:
-                        for kept in self._fit([next(encoded) for _ in draft.sides], table, number):
-                            self._write(kept, draft, (index, number, *keys))
+                    rows = [[(side.shown, side.text, next(encoded)) for side in draft.sides] for _, draft, _ in batch]
+                    expanded = expand_rows(self.request.processor, rows) if self.request.processor else repeat([])
+                    for (number, draft, keys), sides, found in zip(batch, rows, expanded, strict=False):
+                        if isinstance(found, BadRow):
+                            self._bad_row(table, number, str(found))
+                            continue
+                        tokens = [(each.ids, each.labels) for each in found] or [tokens for _, _, tokens in sides]
+                        for kept in self._fit(tokens, table, number, found):
+                            self._write(kept, self._with_media(draft, found), (index, number, *keys))
                     bar.update(len(batch))
         return self._notes()
 
+    def _with_media(self, draft: Draft, sides: list[Expanded]) -> Draft:
+        if not sides:
+            return draft
+        stored = [side.truncated(self.request.data.max_length).stored() for side in sides]
+        self.writer.add_raw("", digest := "".join(side.digest for side in stored).encode())
+        return replace(draft, media=pack_media(stored), media_hash=digest)
+
     def _write(self, sides: list[Tokens], draft: Draft, keys: tuple[int, ...]) -> None:
         (ids, labels), second = sides[0], -1
-        if draft.rejected:
+        if sides[1:]:
             ids, labels, second = ids + sides[1][0], labels + sides[1][1], len(ids)
         self.writer.add({"input_ids": ids, "labels": labels}, draft.media, draft.media_hash, keys, second, draft.label)
         if len(self.writer.labels) > MOST_LABELS:
@@ -156,7 +178,7 @@ class _Pass:
             if (
                 kind in ("text", "prompted", "chat")
                 and not self.encoder.keeps_text
-                and self.encoder.special.search(raw)
+                and self.encoder.special.search(raw.replace(TYPED, "") if request.processor else raw)
             ):
                 self._count("special", table, row.number)
             for event in events:
@@ -168,7 +190,7 @@ class _Pass:
                 batch.append((row.number, draft, keys))
                 size += sum(len(side.text) + len(side.completion) for side in draft.sides) + len(draft.media)
                 size += len(draft.tokens[0]) if draft.tokens else 0
-            if len(batch) >= BATCH_ROWS or size > BATCH_CHARS:
+            if len(batch) >= (MEDIA_BATCH_ROWS if request.processor else BATCH_ROWS) or size > BATCH_CHARS:
                 yield batch
                 batch, size = [], 0
         if name := columns.doubtful():
@@ -189,7 +211,7 @@ class _Pass:
         group_by, client_column = self.request.group_by, self.request.client_column
         return hashed(group_by) if group_by else self.rows, hashed(client_column) if client_column else 0
 
-    def _fit(self, sides: list[Tokens], table: Table, number: int) -> list[list[Tokens]]:
+    def _fit(self, sides: list[Tokens], table: Table, number: int, expanded: list[Expanded]) -> list[list[Tokens]]:
         """What is kept of a row: itself, its beginning, its pieces or nothing. The sides of a pair fare alike."""
         ids, limit, kind = sides[0][0], self.request.data.max_length, table.layout.kind
         if (highest := max(max(values, default=0) for side in sides for values in side)) >= self.request.vocab_size:
@@ -211,9 +233,16 @@ class _Pass:
                 self._count("dropped", table, number)
                 return []
             self._count("truncated", table, number)
-            sides = [self.encoder.truncated(side, limit) for side in sides]
+            whole = [side.truncated(limit) for side in expanded]
+            sides = [(each.ids, each.labels) for each in whole] or [
+                self.encoder.truncated(side, limit) for side in sides
+            ]
             kept = [_supervised(labels[first:]) for _, labels in sides]
             self.lost += sum(supervised) - sum(kept)
+        if self.encoder.has_source:
+            kept = kept[:1]
+            if any(self.encoder.tokenizer.unk_token_id in ids for ids, _ in sides):
+                self._count("unknown", table, number)
         if not all(kept):
             self._count("unsupervised", table, number)
         elif sides[1:] == sides[:1]:
@@ -234,6 +263,7 @@ class _Pass:
         met = {event: text.format(max_length=data.max_length) for event, text in EVENTS.items() if self.counts[event]}
         counts = [f"{text}: {self.counts[event]:,} (first: {self.first[event]})" for event, text in met.items()]
         raise_limit = f"Raise data.max_length (the longest row has {self.longest:,} tokens)"
+        raise_limit += ", or lower data.max_pixels" if self.request.processor else ""
         if not self.writer.tokens:
             cure = raise_limit if self.longest else "Correct the rows"
             raise UserError(f"{key}: no row with a supervised token is left: {'; '.join(counts)}. {cure}.")

@@ -68,11 +68,16 @@ def as_read(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> list
     return form_of(tokenizer.get_chat_template()).shaped(messages)
 
 
+def templated_ids(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    messages = as_read(tokenizer, [{"role": "user", "content": prompt}])
+    return plain_ids(tokenizer, [tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)])[
+        0
+    ]
+
+
 def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str, recipe: Recipe) -> list[int]:
     """The ids to generate from: those that a training row with this prompt began with."""
     prompt = fill_first_slot(recipe.data.prompt_template, prompt)
     if tokenizer.chat_template:
-        messages = as_read(tokenizer, [{"role": "user", "content": prompt}])
-        chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return plain_ids(tokenizer, [chat])[0]
+        return templated_ids(tokenizer, prompt)
     return with_start(plain_ids(tokenizer, [prompt])[0], start_ids(tokenizer))

@@ -27,6 +27,7 @@ _TAG_OR_WORD = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
 class ChatText:
     text: str
     spans: list[Span]
+    messages: int = 0  # how many of the conversation's it holds
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class TurnFinder:
         while True:
             rendered = self._rendered(_Rendered(messages[:end], marked[:end], chat.tools, pieces))
             self._check_inputs(rendered, events)
-            sample, later = ChatText(rendered.text, []), []
+            sample, later = ChatText(rendered.text, [], end), []
             for at in waiting:
                 if not self._supervise(rendered, at, chat.messages[at], sample, events):
                     later.append(at)

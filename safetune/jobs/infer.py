@@ -12,7 +12,7 @@ from safetune.data.corpus import Corpus
 from safetune.data.sample import Example, as_sample
 from safetune.errors import UserError
 from safetune.modalities.scores import Scores
-from safetune.modalities.text import Given
+from safetune.modalities.text import Files, Given
 from safetune.objectives.objective import RowObjective
 from safetune.recipe.schema import SAMPLE_TOKENS, Recipe
 from safetune.run import open_run
@@ -24,28 +24,30 @@ from safetune.training.stored_reference import stored_scores
 from safetune.training.tuner import Tuner
 
 
-def checked_prompt(job: Job, text: Given, image: Given = None, completion: Given = None) -> tuple[Example, int]:
+def checked_prompt(job: Job, text: Given, image: Files = None, completion: Given = None) -> tuple[Example, int]:
     """A prompt, and the room that it leaves for an answer. A model with a head scores it with the `completion`."""
     prompt = job.modality.read_prompt(job.tokenizer, job.recipe, text, image)
     if completion is not None:
         if not isinstance(job.modality, Scores):
             raise UserError("--completion is for a reward model or classifier to score. This model writes its own.")
         prompt = job.modality.read_exchange(job.tokenizer, job.recipe, str(text), completion)
-    size = len(prompt.input_ids) + job.modality.prompt_tokens_added
+    start = job.modality.answer_start(len(prompt.input_ids))
+    size = max(len(prompt.input_ids), start)
     if not (size or job.recipe.adapter.positions_taken) or size + job.modality.generates > job.positions:
         raise UserError(f"The prompt has {size} tokens: {'too many for this model' if size else 'give some text'}.")
-    return prompt, job.positions - size
+    return prompt, job.positions - start
 
 
 def answer(
-    tuner: Tuner, text: Given, max_new_tokens: int = SAMPLE_TOKENS, image: Given = None, completion: Given = None
+    tuner: Tuner, text: Given, max_new_tokens: int = SAMPLE_TOKENS, image: Files = None, completion: Given = None
 ) -> str:
     prompt, room = checked_prompt(tuner.job, text, image, completion)
     if isinstance(tuner.job.modality, Scores):
         return tuner.job.modality.described(tuner.predict([prompt])[0][0])
     stops = tuner.end_tokens
-    new = tuner.generate(prompt.input_ids.tolist(), min(max_new_tokens, room), prompt.image)
-    return tuner.tokenizer.decode([token for token in new if token not in stops]).strip()
+    new = tuner.generate(prompt.input_ids.tolist(), min(max_new_tokens, room), prompt.image, prompt.media)
+    skips = not tuner.job.modality.decoder_only  # such as the start token that BART writes first
+    return tuner.tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=skips).strip()
 
 
 def _restored(job: Job, ranks: Ranks, checkpoint: str | None) -> closing[Tuner]:
@@ -87,7 +89,7 @@ def generate(
     watchdog: Watchdog,
     checkpoint: str | None,
     prompt: Given,
-    image: Given,
+    image: Files,
     most: int,
     completion: Given = None,
 ) -> str:

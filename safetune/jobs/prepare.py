@@ -16,9 +16,9 @@ def prepare_here(recipe: Recipe) -> Prepared:
     if recipe.train.tf32:
         use_tf32(job.recipe.model.dtype, ranks.device)
     data = read_data(job, progress=ranks.first)
-    job = job.with_labels(data.labels)
+    job = job.with_data(data)
     # At data.max_length, since the user's loop may bring rows of its own.
-    plan = plan_or_refuse(job.recipe.changed({"samples": []}), ranks) if recipe.memory.budget else None
+    plan = plan_or_refuse(job.recipe_to_plan.changed({"samples": []}), ranks) if recipe.memory.budget else None
     tuner = Prepared(job.changed(plan["chosen"] if plan else {}), data, ranks)
     tuner.score_reference(tuner.batches_to_come(), tuner.count_to_come())
     return tuner

@@ -70,7 +70,7 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
         recipe = recipe.changed({QUANTIZE_EXPERTS: False})
     resolved = partial(resolve, recipe, target_of(ranks), resumed_batch=before.get("train.global_batch"))
     # A recipe that carries its model's shape is planned before any download, and others at their data's length.
-    plan = plan_or_refuse(resolved(shape_only=True).recipe, ranks) if recipe.model.shape else None
+    plan = plan_or_refuse(resolved(shape_only=True).recipe_to_plan, ranks) if recipe.model.shape else None
     job = resolved()
     if recipe.train.tf32:
         use_tf32(job.recipe.model.dtype, ranks.device)
@@ -79,7 +79,7 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
     data, same_data = resume.read_data_of(saved, read) if saved else (read(), True)
     if len(set(ranks.gather(data.fingerprint))) > 1:
         raise UserError("The nodes have different data under the same name. Copy the same files to each.")
-    job = job.with_labels(data.labels)
+    job = job.with_data(data)
     if recipe.federated:
         split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
     total, identity = total_steps(job.recipe, len(data.train)), ranks.first_only(lambda: resume.identity_of(job, data))
@@ -96,7 +96,8 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
 
     job = job.proven(ranks)
     prompt_tokens = max((len(checked_prompt(job, text)[0].input_ids) for text in recipe.samples), default=0)
-    plan = plan or plan_or_refuse(job.recipe, ranks, prompt_tokens, max(data.longest, 2))
+    if not plan or job.modality.most_media:
+        plan = plan_or_refuse(job.recipe_to_plan, ranks, prompt_tokens, max(data.longest, 2))
     if plan and recipe.memory.preflight and ranks.first and job.base.folder:
         check_disk(recipe, plan, bytes_to_download(job.recipe.model, job.base.folder) if recipe.model.pretrained else 0)
     job, state = job.changed(plan["chosen"] if plan else {}), TrainState(**saved.get("position", {}))

@@ -1,7 +1,7 @@
 """Image to text with a `VisionEncoderDecoderModel`."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +14,12 @@ from transformers.models.auto.modeling_auto import AutoModelForImageTextToText
 from safetune.data import images
 from safetune.data.encode import Draft, Encoder, Tokens
 from safetune.data.layouts import Layout
-from safetune.data.rows import BadRow, field, filled_text
-from safetune.data.sample import Example
+from safetune.data.rows import field, filled_text
+from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.tokenizer import plain_ids
 from safetune.errors import UserError
-from safetune.modalities.text import Given, Inputs, Modality, padded
+from safetune.modalities.ahead import Ahead
+from safetune.modalities.text import Files, Given, Inputs, Modality, opened_files, padded
 from safetune.recipe.schema import Json, Recipe
 
 VIT_NAMES_NOW = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "attention.output.dense": "o_proj"}
@@ -46,7 +47,7 @@ class CaptionEncoder(Encoder):
     def draft(self, values: Json, layout: Layout, path: str, kind: str) -> Draft:
         image, completion = layout.columns["image"], layout.columns["completion"]
         text = filled_text(field(values, completion), completion)
-        reference, digest = images.read_image(field(values, image), image, path)
+        reference, digest, _ = images.read_image(field(values, image), image, path)
         return Draft(text, media=reference, media_hash=digest)
 
     def encode(self, drafts: list[Draft], kind: str) -> list[Tokens]:
@@ -54,8 +55,9 @@ class CaptionEncoder(Encoder):
 
 
 class Captions(Modality):
-    row_encoder, peft_task, servable, prompt_tokens_added = CaptionEncoder, None, False, 1
-    sized_by_tokens = False
+    row_encoder, peft_task, servable = CaptionEncoder, None, False
+    sized_by_tokens = decoder_only = False
+    decodes_ahead = True
     renamed_layers = {old: f" In ViT it is now called {new}." for old, new in VIT_NAMES_NOW.items()}
 
     def __init__(self, config: PreTrainedConfig, folder: Path | None = None) -> None:
@@ -67,9 +69,10 @@ class Captions(Modality):
         starts = (getattr(part, "decoder_start_token_id", None) for part in (config, config.decoder))
         self.start = next((token for token in starts if token is not None), config.decoder.bos_token_id)
         try:
-            self.processor = AutoImageProcessor.from_pretrained(folder) if folder else None
+            self.preprocessor = AutoImageProcessor.from_pretrained(folder) if folder else None
         except OSError:
             raise UserError(f"{folder} has no preprocessor_config.json to say how images are prepared.") from None
+        self.ahead, self.black = Ahead(self._pixels), Image.new("RGB", self.size)
 
     def auto_class(self) -> type[PreTrainedModel]:
         return AutoModelForImageTextToText
@@ -77,30 +80,41 @@ class Captions(Modality):
     def towers(self) -> list[str]:
         return []
 
-    def _pixels(self, pictures: list[Image.Image | None]) -> torch.Tensor:
+    def _pixels(self, pictures: Sequence[Image.Image | None]) -> np.ndarray:
         """[images, 3, height, width]"""
-        if self.processor is None:
-            return torch.zeros(len(pictures), 3, *self.size)
-        return self.processor(pictures, return_tensors="pt")["pixel_values"]
+        if self.preprocessor is None:
+            return np.zeros((len(pictures), 3, *self.size), np.float32)
+        return np.array(self.preprocessor(list(pictures), return_tensors="pt")["pixel_values"].numpy())
+
+    def _pixel_values(self, examples: Sequence[Example]) -> Inputs:
+        return {"pixel_values": torch.from_numpy(self.ahead.take([example.image for example in examples])).clone()}
+
+    def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
+        self.ahead.expect([example.image for example in examples] for examples in micro_batches)
+
+    def filler(self, sample: Sample, with_media: bool = False) -> Sample:
+        return sample.filler(replace(self.blank(2), labels=np.full(2, IGNORE)))
 
     def collate(self, examples: Sequence[Example]) -> Inputs:
         shifted = padded([np.append(self.start, example.input_ids[:-1]) for example in examples], 0)
-        return {"pixel_values": self._pixels([example.image for example in examples]), "decoder_input_ids": shifted}
+        return self._pixel_values(examples) | {"decoder_input_ids": shifted}
 
     def blank(self, length: int) -> Example:
-        return replace(super().blank(length), image=Image.new("RGB", self.size))
+        return replace(super().blank(length), image=self.black)
 
-    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Given) -> Example:
-        if not image:
+    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
+        if len(pictures := opened_files(image)) != 1:
             raise UserError("This model captions images: give --image FILE.")
         ids = np.array(plain_ids(tokenizer, [text or ""])[0], np.int64)
-        try:
-            return Example(ids, ids, image=images.open_image(images.read_image(str(image), "", "")[0]))
-        except BadRow:
-            raise UserError(f"--image: {image} cannot be read. Check that it exists, and is an image.") from None
+        return Example(ids, ids, image=pictures[0])
 
-    def prompt(self, ids: list[int], image: Image.Image | None) -> Inputs:
-        return {"pixel_values": self._pixels([image]), "decoder_input_ids": torch.tensor([[self.start, *ids]])}
+    def prompt(self, example: Example) -> Inputs:
+        return self._pixel_values([example]) | {
+            "decoder_input_ids": torch.tensor([[self.start, *example.input_ids.tolist()]])
+        }
+
+    def answer_start(self, prompt_tokens: int) -> int:
+        return 1 + prompt_tokens
 
     def generation_values(self) -> dict[str, int]:
         return {"decoder_start_token_id": self.start}

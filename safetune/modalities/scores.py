@@ -18,7 +18,7 @@ from safetune.data.rows import BadRow, Rules, field, filled_text
 from safetune.data.sample import Example
 from safetune.data.tokenizer import plain_ids, with_start
 from safetune.errors import UserError
-from safetune.modalities.text import Given, Inputs, Modality, padded
+from safetune.modalities.text import Files, Given, Inputs, Modality, padded
 from safetune.recipe.objective import ObjectiveSection
 from safetune.recipe.schema import Json, Recipe
 
@@ -98,7 +98,7 @@ class Scores(Modality):
         """Of a decoder's row."""
         return int(np.flatnonzero(example.input_ids != self.padding).max(initial=0))
 
-    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Given) -> Example:
+    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
         super().read_prompt(tokenizer, recipe, text, image)  # for its refusals
         return self.read_exchange(tokenizer, recipe, str(text), None)
 

@@ -1,7 +1,7 @@
 """Causal language models. This is the default modality, and the base class of the others."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.models.auto import modeling_auto as auto
 
 from safetune.data.encode import Encoder
+from safetune.data.image_processor import Processor
+from safetune.data.images import read_image
 from safetune.data.preferences import PairEncoder, UnpairedEncoder
-from safetune.data.sample import Example
+from safetune.data.rows import BadRow
+from safetune.data.sample import Example, Sample
 from safetune.data.tokenizer import prompt_ids
 from safetune.errors import UserError
 from safetune.recipe.objective import ObjectiveSection
@@ -20,6 +23,7 @@ from safetune.recipe.schema import Json, Recipe
 
 Inputs = dict[str, torch.Tensor]
 Given = str | None  # an option of `generate`
+Files = str | Sequence[str] | None
 
 
 def padded(rows: Sequence[np.ndarray], value: int) -> torch.Tensor:
@@ -27,6 +31,24 @@ def padded(rows: Sequence[np.ndarray], value: int) -> torch.Tensor:
     for line, row in zip(table, rows, strict=True):
         line[: len(row)] = row
     return torch.from_numpy(table)
+
+
+def opened_files(given: Files) -> list[Image.Image]:
+    """The images of `generate`."""
+    images = []
+    for name in filter(None, [given] if isinstance(given, str | Path | None) else given):
+        try:
+            images.append(read_image(str(name), "", "")[2])
+        except BadRow:
+            raise UserError(f"--image: {name} cannot be read. Check that it exists, and is an image.") from None
+    return images
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    """Whether the checkpoint names the class with its towers. A text-only class has other names for its layers."""
+    whole = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    text = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    return bool(whole) and (text in (None, whole) or whole in (config.architectures or ()))
 
 
 class Modality:
@@ -37,27 +59,44 @@ class Modality:
     servable = True  # by vLLM
     generates = True  # else it gives scores for a whole row
     causal = True
-    prompt_tokens_added = 0  # by `prompt`, before the ids that it is given
+    decoder_only = True  # prompt and answer are one sequence
+    processor: Processor | None = None  # of a model that reads images in chats
+    decodes_ahead = False
+    most_media = 0  # images in one of this job's rows
 
     def __init__(self, config: PreTrainedConfig, folder: Path | None = None) -> None:
         """`folder` holds the files of a processor. A job from a shape alone has none."""
         self.config, self.folder = config, folder
 
     def auto_class(self) -> type[PreTrainedModel]:
-        """The one that gives the class which the checkpoint names. A text-only class has other names for its layers."""
+        """The one that gives the class which the checkpoint names."""
         config, named = self.config, self.config.architectures or []
         if config.is_encoder_decoder and not any("CausalLM" in name for name in named):
-            raise ValueError(f"{config.model_type} is an encoder-decoder model, not a causal language model.")
-        whole = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
-        text = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-        is_whole = whole and whole != text and (text is None or whole in named)
-        return auto.AutoModelForImageTextToText if is_whole else auto.AutoModelForCausalLM
+            raise ValueError(f"{config.model_type} is an encoder-decoder model for other inputs than text alone.")
+        return auto.AutoModelForImageTextToText if is_multimodal(config) else auto.AutoModelForCausalLM
+
+    def for_recipe(
+        self, recipe: Recipe, folder: Path | None, tokenizer: Callable[[], PreTrainedTokenizerBase]
+    ) -> "Modality":
+        """`folder` has the model's files, even in a plan, unless the recipe's `shape` stands in for them."""
+        for key in recipe.keys_for_images():
+            raise UserError(
+                f"{key} is for a vision-language model that writes text, which this job's is not. Remove it."
+            )
+        return self
+
+    def media_to_plan_for(self, recipe: Recipe) -> int:
+        return 0
+
+    def with_media(self, recipe: Recipe, count: int) -> "Modality":
+        """For data whose rows have up to so many images."""
+        return self
 
     def encoder_for(self, objective: ObjectiveSection) -> type[Encoder]:
         return {"sft": self.row_encoder, "kto": UnpairedEncoder}.get(objective.kind, PairEncoder)
 
     def towers(self) -> list[str]:
-        """The keys, in the config, of the parts that these rows never reach."""
+        """The keys, in the config, of the parts that rows of text never reach."""
         config, text = self.config, self.config.get_text_config(decoder=True)
         others = [key for key in config.sub_configs if getattr(config, key, None) not in (None, text)]
         return [key for key in others if text is not config or re.search("vision|image|audio", key)]
@@ -76,7 +115,26 @@ class Modality:
         """A fully supervised example with no meaning, for trials and rehearsals."""
         return Example(np.ones(length, np.int64), np.ones(length, np.int64))
 
-    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Given) -> Example:
+    def heaviest(self, length: int) -> Example:
+        """The blank that takes the most memory."""
+        return self.blank(length)
+
+    def more_worst_cases(self, lengths: list[int], most_rows: int) -> list[list[int]]:
+        """Micro-batches of as many tokens as this one, which may take more memory."""
+        return []
+
+    def trial_rows(self) -> list[list[Example]]:
+        """Micro-batches with media, for the start-up proof."""
+        return []
+
+    def filler(self, sample: Sample, with_media: bool = False) -> Sample:
+        """For a rank that has nothing to do while another takes this sample."""
+        return sample.filler()
+
+    def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
+        """`collate` will be given these, in this order."""
+
+    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
         """From what the user gives `generate`, laid out as the training rows were."""
         if image:
             raise UserError("This model reads only text, so --image cannot work.")
@@ -85,9 +143,14 @@ class Modality:
         ids = np.array(prompt_ids(tokenizer, text, recipe), np.int64)
         return Example(ids, ids)
 
-    def prompt(self, ids: list[int], image: Image.Image | None) -> Inputs:
+    def prompt(self, example: Example) -> Inputs:
         """The inputs to generate from."""
-        return {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=torch.long)}
+        ids = torch.from_numpy(example.input_ids)[None]
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def answer_start(self, prompt_tokens: int) -> int:
+        """In the sequence that the model generates."""
+        return prompt_tokens
 
     def loading_options(self) -> Json:
         """What `from_pretrained` must be told of the base, to load an adapter on it."""

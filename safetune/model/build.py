@@ -32,14 +32,14 @@ from safetune.model.head import TokenLoss, cross_entropy
 from safetune.model.kernels import liger_is_installed, use_liger_kernels
 from safetune.model.norms import use_fused_norms
 from safetune.model.quantize import modules_to_quantize, pack_weights
-from safetune.model.savers import ATTENTION, EXPERTS, FUSING, SKIPPING, save_activations
+from safetune.model.savers import ATTENTION, EXPERTS, FUSING, SKIPPING, TOWERS, save_activations
 from safetune.model.skeleton import build_skeleton, find_blocks
-from safetune.model.towers import is_within, towers
+from safetune.model.towers import frozen_towers, is_within, projectors, towers
 from safetune.model.units import gather_in_units, gathers_by_block, resident_parameters
 from safetune.model.weights.dense import fill_shard, use_sharded_linears, weight_formats
 from safetune.model.weights.packed import fill_packed
 from safetune.model.weights.stored import Stored
-from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.schema import AdapterSection, Json, Recipe
 from safetune.zero.blocks import BlockGathers
 from safetune.zero.engine import start_engine
 from safetune.zero.settings import deepspeed_config
@@ -92,7 +92,7 @@ def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
     if config:
         save_seeded_parts(config, inner, sources)
         _add_adapters(recipe, parts, config)
-    _freeze_unreached(parts)
+    _freeze_unreached(recipe.adapter, parts)
     if recipe.objective.without_dropout:
         turn_dropout_off(parts.model)
     if recipe.adapter.init == "pissa":
@@ -118,6 +118,8 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     parts.sources.update(saved[name] for name in carried)
     adapter_bytes = sum(parameter.nbytes for parameter in parts.adapters)
     resident = resident_parameters(recipe, model, parts.adapters)
+    if TOWERS in base.dropped_savers:
+        resident |= {parameter for name in towers(inner) for parameter in inner.get_submodule(name).parameters()}
     token_loss = cross_entropy if FUSING in base.dropped_savers else _choose_kernels(recipe, inner, meter.device)
     by_hooks = not gathers_by_block(recipe, model, blocks := find_blocks(inner))
     config = deepspeed_config(recipe, blocks, resident, is_gpu(meter.device), dist.get_world_size(), by_hooks)
@@ -155,12 +157,13 @@ def _add_adapters(recipe: Recipe, parts: Assembled, config: peft.PeftConfig) -> 
         parameter.data = parameter.data.to(DTYPES[recipe.model.dtype])
 
 
-def _freeze_unreached(parts: Assembled) -> None:
-    """No loss depends on a tower, or on a pooler with no head after it."""
-    unreached = towers(parts.inner) if parts.model is parts.inner else []
+def _freeze_unreached(adapter: AdapterSection, parts: Assembled) -> None:
+    """Towers, unless the recipe trains them. And no loss depends on a pooler with no head after it."""
+    frozen = frozen_towers(parts.inner, adapter) if parts.model is parts.inner else []
+    whole = projectors(parts.inner) if frozen and adapter.train_projector else []
     for name, parameter in parts.model.named_parameters():
         is_idle = ".pooler." in name and not parts.inner.config.problem_type
-        parameter.requires_grad &= not (is_idle or is_within(name, unreached))
+        parameter.requires_grad &= not (is_idle or (is_within(name, frozen) and not is_within(name, whole)))
 
 
 def _saved_adapter(recipe: Recipe, base: Base, parts: Assembled) -> Placed:

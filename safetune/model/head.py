@@ -11,7 +11,7 @@ from torch.autograd.function import FunctionCtx
 from transformers import PreTrainedConfig
 
 from safetune.cluster.device import seeded
-from safetune.model.large_vocabulary import in_pieces, whole
+from safetune.model.large_vocabulary import in_pieces, output_bias, whole
 from safetune.model.piecewise_loss import Transform, chunks, piecewise_losses
 
 TokenLoss = Callable[..., torch.Tensor]  # (fp32 logits [n, vocabulary], targets [n], **extras [n]) -> losses [n]
@@ -61,7 +61,7 @@ def loss_at_head(
     The head is called, and so gathered, once: ranks differ in their number of chunks. With no `transform`
     known for what the model does after its head, the model makes its full logits.
     """
-    tokens = next(inputs[key] for key in ("input_ids", "decoder_input_ids") if key in inputs).shape[1]
+    tokens = next(inputs[key] for key in ("decoder_input_ids", "input_ids") if key in inputs).shape[1]
     if transform is None:
         logits = model(**inputs).logits[:, -tokens:].flatten(0, 1)[supervision.positions].float()
         each = token_loss(logits, supervision.targets, **supervision.extras)
@@ -187,7 +187,8 @@ def probe_head(model: nn.Module, inputs: Mapping[str, torch.Tensor]) -> Transfor
         output = model(**inputs)
     if len(made) == 1 and made[0].shape == output.logits.shape:
         tolerance = 4 * torch.finfo(made[0].dtype).eps
-        for transform in _known_transforms(config):
+        bias = output_bias(model)
+        for transform in _known_transforms(config) if bias is None else [lambda logits: logits + bias]:
             if torch.allclose(transform(made[0]).float(), output.logits.float(), tolerance, tolerance):
                 return transform
     return None

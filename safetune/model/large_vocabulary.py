@@ -32,6 +32,7 @@ def use_pieces(model: PreTrainedModel, blocks: Sequence[nn.Module], device: torc
     adapted = [layer for layer in adapted_layers(model) if not isinstance(layer, TrainableTokensLayer)]
     inside = {module for outer in (*blocks, *adapted) for module in outer.modules()}
     heads = [module for module in head_of(model).modules() if type(module) is ShardedLinear]
+    heads = heads if output_bias(model) is None else []  # which is added to all of a token's logits at once
     readers: dict[nn.Parameter, list[nn.Module]] = {}
     for module in model.modules():
         for weight in module.parameters(recurse=False):
@@ -48,6 +49,11 @@ def use_pieces(model: PreTrainedModel, blocks: Sequence[nn.Module], device: torc
         embed = partial(_embed, _Lookup(module.weight, partial(_rows, module)), module.forward)
         module.forward = partial(_Logits.apply, module) if module in heads else embed
     return set(readers)
+
+
+def output_bias(model: nn.Module) -> torch.Tensor | None:
+    """What BART and its kin add after their head."""
+    return getattr(model, "final_logits_bias", None)
 
 
 def in_pieces(head: nn.Module) -> nn.Module | None:

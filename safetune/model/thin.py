@@ -5,7 +5,7 @@ the config shows that they only repeat.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -22,7 +22,7 @@ _FREE = {
     r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len)$": POSITIONS,
     r"^(sliding_window(_size)?|window_size|attention_(chunk|window)_size|floor_scale)$": WINDOW,
     r"^(mamba_)?chunk_size$": 8,
-    r"intermediate_size|ffn_(hidden_size|dim)|^(hidden_dim|d_inner|n_inner|dff|dim_ff|feed_forward_size)$": 48,
+    r"intermediate_size|ffn_(hidden_size|dim)|^(hidden_dim|d_inner|n_inner|dff|d_ff|dim_ff|feed_forward_size)$": 48,
     r"(_rank|_lowrank|d_state|state_size|_per_layer_input|router_hidden_size)$": 16,
     r"^(num_(local_)?experts|n_routed_experts|moe_num_experts|zero_expert_num|split_ngram_parts)$": 4,
     r"^(num_experts_per_tok(en)?|moe_(k|top_?k)|top_k_experts|n_group|num_expert_group)$": 2,
@@ -33,11 +33,12 @@ _WIDTHS = (
     r"^(hidden_size|dim|n_embd|n_embed|d_model|emb_dim|embed_dim|embedding_(dim|size)|word_embed_proj_dim"
     r"|lru_width|(in|out)put_embedding_size|ple_embed_dim|(out|text|pooler)_hidden_size|d_output|projection_dim)$"
 )
-_HEAD_WIDTHS = r"(head_?dim|d_head|dim_head|head_size|kv_channels)$"
+_HEAD_WIDTHS = r"(head_?dim|d_head|dim_head|head_size|kv_channels|^d_kv)$"
 _HEAD_COUNTS = r"(^|_)(heads|n_head|heads_per_layer)$"
 _SHARED_HEADS = r"key_value_heads|kv_(n_)?heads|num_query_groups|num_key_heads|(^|_)[no]_groups$"
 _PLACES = r"layer|block|first|freq|interval|period|every|sparse_step"
 _INTERVALS = r"freq|interval|period|every|_step"
+_TOKENS = r"(token_(id|index)|_token_ids|pad(ding)?_(idx|index))$"
 _NOISE = r"dropout|pdrop|jitter|layerdrop|drop_path"
 
 
@@ -47,10 +48,34 @@ def thin_config(
     """Without `narrow`, widths and heads stay, and without `shallow` the depth. Sub-configs in `keep` stay whole."""
     values = config.to_dict()
     values.pop("quantization_config", None)
-    thin = _thin({key: value for key, value in values.items() if key not in keep}, narrow, {})
+    small = _with_ids(values, small_ids(config))
+    thin = _thin({key: value for key, value in small.items() if key not in keep}, narrow, {})
     for part in [thin, *(thin.get(key) or {} for key in config.sub_configs)] if shallow else ():
         _cut_repeats(part)
     return type(config).from_dict(values | thin)
+
+
+def small_ids(config: PreTrainedConfig) -> dict[int, int]:
+    """For each token that the config names, its id in a thin copy."""
+    named = sorted(set(_named_ids(config.to_dict())))
+    free = (token for token in range(VOCABULARY - 1, 0, -1) if token not in named)
+    return {token: token if token < VOCABULARY else next(free, 1) for token in named}
+
+
+def _named_ids(value: object, key: str = "") -> Iterator[int]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
+            yield from _named_ids(item, str(name))
+    elif type(value) is int and re.search(_TOKENS, key):
+        yield value
+
+
+def _with_ids(value: Any, ids: dict[int, int], key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _with_ids(item, ids, str(name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_ids(item, ids, key) for item in value]
+    return ids[value] if type(value) is int and re.search(_TOKENS, key) else value
 
 
 def _cut_repeats(values: Json) -> None:
@@ -94,8 +119,8 @@ def _thin_value(key: str, value: Any, narrow: bool, old: Json) -> Any:
         return 0.0
     if not _is_count(value):
         return value
-    if re.search(r"(token_(id|index)|_token_ids|pad(ding)?_(idx|index))$", key):
-        return value if value < VOCABULARY else VOCABULARY - 1 - value % 8
+    if re.search(_TOKENS, key) or (key == "window_size" and "patch_size" in old):  # a tower's goes by its patches
+        return value
     if (most := next((most for pattern, most in _FREE.items() if re.search(pattern, key)), None)) is not None:
         return min(value, most)
     return _narrow_value(key, value, old) if narrow else value

@@ -1,14 +1,20 @@
 """The parts of a multimodal model that rows of text never reach: its vision and audio towers and their projectors."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
+from torch import nn
 from transformers import PreTrainedModel
 
+from safetune.errors import UserError
 from safetune.modalities import modality_of
-from safetune.model.skeleton import head_of
+from safetune.model.skeleton import find_blocks, head_of
+from safetune.recipe.schema import AdapterSection
 
 T = TypeVar("T")
+PROJECTOR = re.compile(r"projector|connector|merger|aligner|adapter|resampler|embed_vision|(visual|vision)_projection")
+OTHER_SENSES = re.compile("audio|speech|sound|video_tower")
 
 
 def text_model(model: PreTrainedModel) -> str:
@@ -42,3 +48,35 @@ def on_whole_model(saved: Mapping[str, T], names: Iterable[str], model: PreTrain
     holder = text_model(model).rpartition(".")[2]
     longer = {name.replace(f"{holder}.", "", 1): name for name in names} if holder else {}
     return {longer.get(name, name): value for name, value in saved.items()}
+
+
+def projectors(model: PreTrainedModel) -> list[str]:
+    """The paths of the modules that bring the vision tower's output to the language model's width."""
+    seeing, blocks = seeing_parts(model), {module for block in find_blocks(model) for module in block.modules()}
+    found: list[str] = []
+    for name, module in model.named_modules():
+        named = is_within(name, seeing) and PROJECTOR.search(name) and not isinstance(module, nn.ModuleList)
+        if named and not is_within(name, found) and blocks.isdisjoint(module.modules()) and list(module.parameters()):
+            found.append(name)
+    if not found:
+        raise UserError(f"adapter.train_projector: {model.config.model_type} has no module that is named as one.")
+    return found
+
+
+def seeing_parts(model: PreTrainedModel) -> list[str]:
+    """Those of `towers` that images reach."""
+    return [name for name in towers(model) if not OTHER_SENSES.search(name)]
+
+
+def frozen_towers(model: PreTrainedModel, adapter: AdapterSection) -> list[str]:
+    return [name for name in towers(model) if not (adapter.train_tower and name in seeing_parts(model))]
+
+
+def towers_learn(model: PreTrainedModel) -> bool:
+    paths = towers(model)
+    return any(parameter.requires_grad and is_within(name, paths) for name, parameter in model.named_parameters())
+
+
+def tower_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    inside = {module for name in towers(model) for module in model.get_submodule(name).modules()}
+    return [block for block in find_blocks(model) if block in inside]

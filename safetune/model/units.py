@@ -16,6 +16,7 @@ from safetune.model.adapters.token_rows import trained_rows
 from safetune.model.experts.forward import all_stacks
 from safetune.model.large_vocabulary import use_pieces
 from safetune.model.skeleton import find_blocks, head_of
+from safetune.model.towers import tower_blocks
 from safetune.model.weights.dense import weight_formats
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Recipe
@@ -50,7 +51,7 @@ def gather_in_units(
     recipe: Recipe, root: Root, model: PreTrainedModel, tiled: list[nn.Module], row_tiles: bool, device: torch.device
 ) -> BlockGathers:
     """Nothing is fetched inside a unit, so ranks may differ in their number of tiles or chunks."""
-    blocks, gathers = find_blocks(model), BlockGathers()
+    blocks, gathers = find_blocks(model), BlockGathers(set(tower_blocks(model)))
     taken = blocks if gathers_by_block(recipe, root.model, blocks) else []
     moving = {p for p in root.model.parameters() if not is_resident(p)}
     if any(p in moving for block in taken for p in block.parameters()):

@@ -74,10 +74,13 @@ class Policy:
         return self._pass(partial(self._scores, self.modality), examples)
 
     def probe(self) -> None:
-        self.transform = probe_head(self.model, self._moved(self.modality.collate([self.modality.blank(3)])))
+        self.transform = probe_head(self.model, self._as_given(self.modality.collate([self.modality.blank(3)])))
 
     def on_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return to_device(tensor.to(self.dtype) if tensor.is_floating_point() else tensor, self.device)
+
+    def moved(self, inputs: Inputs) -> Inputs:
+        return {key: self.on_device(value) if torch.is_tensor(value) else value for key, value in inputs.items()}
 
     def values(self, numbers: Sequence[float]) -> torch.Tensor:
         """In fp32 on the device, with no wait for it."""
@@ -157,11 +160,11 @@ class Policy:
             real = None if real is None else real[:, held]
         if self.expert_load:
             self.expert_load.real = self.on_device(real)
-        return _Fed(self._moved(inputs), rows, self.on_device(positions[here]), here)
+        return _Fed(self._as_given(inputs), rows, self.on_device(positions[here]), here)
 
-    def _moved(self, inputs: Inputs) -> Inputs:
+    def _as_given(self, inputs: Inputs) -> Inputs:
         cache: Inputs = {"use_cache": False} if self.modality.causal else {}
-        return cache | {key: self.on_device(value) for key, value in inputs.items()}
+        return cache | self.moved(inputs)
 
     def _labels(self, examples: Sequence[Example]) -> torch.Tensor:
         labels = padded([example.labels for example in examples], IGNORE)

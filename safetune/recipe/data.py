@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from safetune.recipe.section import Section
 
 Role = Literal[
-    "text", "prompt", "completion", "messages", "image", "input_ids", "labels", "chosen", "rejected", "label"
+    "text", "prompt", "completion", "messages", "image", "images", "input_ids", "labels", "chosen", "rejected", "label"
 ]
 Columns = dict[Role, str]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -75,6 +75,12 @@ class DataSection(Section):
     """Columns and keys of messages to leave out on purpose, such as `[images, label, reasoning]`."""
     special_tokens: Literal["parse", "text"] = "parse"
     """Whether a special token that is typed in a row, such as `</s>`, becomes that token or stays text."""
+    max_pixels: int | None = Field(None, ge=1024)
+    """A larger image is scaled down to this many pixels before a vision-language model's processor takes it."""
+    max_images: int | None = Field(None, ge=0)
+    """The most images in a row, for a plan. A row with more is refused. By default the data's."""
+    fetch_urls: bool = False
+    """Download the images that rows give by URL, once, into the cache. Without it such a row is refused."""
     packing: bool = False
     """Fill each sequence with several rows, which never attend to each other."""
     shuffle: bool = True

@@ -16,11 +16,12 @@ Changes = dict[str, object]  # new values for a recipe's dotted keys
 UNITS = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
 SAMPLE_TOKENS = 40  # the longest answer to one of `samples`
 PROMPT_METHODS = "prompt", "prefix", "p_tuning"
+TOWER_KEYS = " train_tower train_projector"
 METHOD_KEYS = {
-    "lora": "r expert_r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio init",
-    "dora": "r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio",
+    "lora": "r expert_r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio init" + TOWER_KEYS,
+    "dora": "r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio" + TOWER_KEYS,
     "ia3": "targets exclude modules_to_save init_from",
-    "none": "",
+    "none": TOWER_KEYS,
 } | dict.fromkeys(PROMPT_METHODS, "virtual_tokens init_from")
 
 
@@ -72,6 +73,8 @@ class ModelSection(Section):
     """Tokens to add to the vocabulary. Only their embedding rows are trained."""
     config: Json = {}
     """Changes to the model's `config.json`, such as `{attn_pdrop: 0.0}`."""
+    processor: Json = {}
+    """Changes to a vision-language model's processor, such as `{do_image_splitting: false}`. The result has them."""
     shape: Json | None = None
     """A copy of `config.json`, for planning offline. With `of: MODEL` in it, it applies only to that `path`."""
 
@@ -90,7 +93,11 @@ class AdapterSection(Section):
     targets: Literal["all-linear"] | list[str] = "all-linear"
     """Every linear layer but the head, or a list of module names. Embeddings can be listed.
 
-    In a multimodal model, only those of its language model."""
+    In a multimodal model, only those of its language model, unless `train_tower` is set."""
+    train_tower: bool = False
+    """`targets` reach the vision tower and its projector too. In full fine-tuning, these are trained too."""
+    train_projector: bool = False
+    """Train the projector between the vision tower and the language model whole, and save it with the adapter."""
     exclude: list[str] = []
     """Modules that get no adapter, with all that is in them, such as `[layers.0, experts]`."""
     modules_to_save: list[str] = []
@@ -363,6 +370,11 @@ class Recipe(Section):
         if self.federated and self.federated.aggregate == "svd" and method != "lora":
             raise ValueError("federated.aggregate: svd needs adapter.method: lora")
         return self
+
+    def keys_for_images(self) -> list[str]:
+        """Those that are set, of the keys that only a vision-language model on rows with images can honour."""
+        keys = "adapter.train_tower", "adapter.train_projector", "model.processor", "data.max_pixels", "data.fetch_urls"
+        return list(filter(self.value, keys))
 
     def value(self, key: str) -> Any:
         """A dotted key's value as plain data. None in a section that is absent."""

@@ -31,7 +31,8 @@ def shape_only_job(recipe: Recipe, target: Target) -> Job:
     """With rows as long as the model allows."""
     if recipe.train.tf32 and not target.ampere:
         raise UserError(f"{target.gpu} has no TF32. Set train.tf32=false.")
-    job = resolve(recipe, target, shape_only=True).proven(ALONE)
+    job = resolve(recipe, target, shape_only=True)
+    job = job.with_media(job.modality.media_to_plan_for(job.recipe)).proven(ALONE)
     return job.changed({"data.max_length": min(recipe.data.max_length, job.positions)})
 
 

@@ -15,6 +15,7 @@ from safetune.cluster.device import CPU, DTYPES
 from safetune.compat.deepspeed import full_shape, host_tensors, is_sharded, shard_of, stepped_tensors
 from safetune.memory.meter import Meter
 from safetune.model.skeleton import find_blocks, head_of
+from safetune.model.towers import tower_blocks
 from safetune.recipe.schema import Changes, Recipe
 from safetune.sizing.blank import generate_blank
 from safetune.sizing.depth import Kept, scaling_of, with_only
@@ -28,6 +29,8 @@ from safetune.zero.settings import adapters_stay_whole
 Figures = dict[str, float]  # bytes and counts by name. Each grows in a straight line with the number of blocks
 PASSES = "forward", "backward"
 PHASES = "load", *PASSES, "optimizer", "save", "generate"
+# A pass's peak may lie in a tower or after it. The two grow unlike with a model's depth, so each is scaled alone.
+IN_TOWERS = {phase: f"{phase} in the towers" for phase in PASSES}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Footprint:
     def phases(self) -> dict[str, float]:
         """MiB. Only a job with `samples` generates."""
         peaks = {phase: self.figures[phase] for phase in PHASES if self.figures[phase]}
+        peaks |= {phase: max(peaks[phase], self.figures[part]) for phase, part in IN_TOWERS.items()}
         peaks["load"] = max(size for key, size in self.figures.items() if key.startswith("load part"))
         return {phase: size / 2**20 for phase, size in peaks.items()}
 
@@ -102,7 +106,11 @@ class Estimator:
         after = self._measure(shallow.changed(batch), small, length)
         ratio = rows * length / sum(self.worst_lengths(recipe))
         held = full["resting"] - before["resting"]  # the other blocks' weights; the rest of theirs is activations
-        peaks = [after[phase] + held + ratio * (full[phase] - before[phase] - held) for phase in PASSES]
+        peaks = [
+            after[phase] + held + ratio * (full[phase] - before[phase] - held)
+            for phase in (*PASSES, *IN_TOWERS.values())
+            if full[phase]
+        ]
         others = [size for phase, size in Footprint(full).phases.items() if phase not in PASSES]
         return max(max(peaks) / 2**20, *others)
 
@@ -150,6 +158,8 @@ class Estimator:
         vars(tuner.passes)["accumulate"] = partial(_marking_first_pass, tuner, tuner.passes.accumulate, marks, traffic)
         head.register_forward_pre_hook(lambda *_: setattr(gauge, "label", "loss"))
         head.register_forward_hook(lambda *_: setattr(gauge, "label", "other"))
+        if job.modality.most_media:
+            _part_the_passes(tuner.sharded.inner, meter)
         tuner.try_longest(length)
         marks.append(traffic.copy())
         with patch.object(tuner.engine, "step", partial(_marking, tuner.engine.step, marks, traffic)):
@@ -162,11 +172,23 @@ class Estimator:
         meter.enter("rest")
         generate_blank(tuner, self.prompt_tokens)
         figures |= {f"load part {index}": peak for index, peak in enumerate(meter.load_peaks)}
-        for phase in PHASES:
+        for phase in *PHASES, *IN_TOWERS.values():
             figures[phase], (_, at_peak) = meter.peaks.get(phase, 0), gauge.peaks.get(phase, (0, {}))
             figures |= {f"{phase} {label}": at_peak.get(label, 0) for label in ("gathered", "loss")}
         tuner.close()
         return figures
+
+
+def _part_the_passes(model: nn.Module, meter: Meter) -> None:
+    def at_first_block(block: nn.Module, args: tuple) -> None:
+        if meter.phase == "forward":
+            meter.phase = IN_TOWERS["forward"]
+            meter.enter("forward")
+            if args and args[0].requires_grad:
+                args[0].register_hook(lambda grad: meter.enter(IN_TOWERS["backward"]))
+
+    of_towers = tower_blocks(model)
+    next(block for block in find_blocks(model) if block not in of_towers).register_forward_pre_hook(at_first_block)
 
 
 def _marking(call: Callable[[], None], marks: list[Counter[str]], traffic: Counter[str]) -> None:

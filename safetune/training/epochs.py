@@ -15,11 +15,20 @@ class Epochs:
         self.tuner, self.rows = tuner, rows
         self.total = total_steps(tuner.recipe, len(rows))
         self.period = steps_per_epoch(tuner.recipe, len(rows))
+        self.read_ahead: dict[int, list[Example | Sample]] = {}
 
     def begin(self, step: int) -> tuple[list[Example | Sample], float]:
         """A step's global batch and learning rate."""
-        indices = global_batch(self.tuner.recipe, len(self.rows), step)
-        return [self.rows[index] for index in indices], self.tuner.schedule(self.tuner.updates)
+        return self.read_ahead.pop(step, None) or self._batch(step), self.tuner.schedule(self.tuner.updates)
+
+    def following(self, step: int) -> list[Example | Sample]:
+        """The very rows that `begin` will give after this step, if they have images to decode meanwhile."""
+        wanted = step < self.total and self.tuner.job.modality.decodes_ahead and not self.tuner.recipe.federated
+        self.read_ahead = {step + 1: self._batch(step + 1) if wanted else []}
+        return self.read_ahead[step + 1]
+
+    def _batch(self, step: int) -> list[Example | Sample]:
+        return [self.rows[index] for index in global_batch(self.tuner.recipe, len(self.rows), step)]
 
     def batches_after(self, step: int) -> Iterator[list[Example | Sample]]:
         return (self.begin(later)[0] for later in range(step + 1, self.total + 1))

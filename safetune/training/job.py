@@ -2,8 +2,9 @@
 
 import gc
 import inspect
-from collections.abc import Sequence
+import json
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import numpy as np
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -54,13 +55,28 @@ class Job:
     def changed(self, changes: Changes) -> "Job":
         return replace(self, recipe=self.recipe.changed(changes))
 
-    def with_labels(self, labels: Sequence[str]) -> "Job":
-        """A classifier's, once its data is read."""
+    def with_media(self, count: int) -> "Job":
+        """For rows of up to so many images."""
+        return replace(self, modality=self.modality.with_media(self.recipe, count))
+
+    def with_data(self, data: Data) -> "Job":
+        """With what only the rows to train on can tell: whether they have images, and a classifier's labels."""
+        idle = [key for key in self.recipe.keys_for_images() if not data.most_media]
+        if idle:
+            raise UserError(f"{idle[0]}: no row has an image. Remove it, or name their column in data.columns.images.")
         if self.recipe.objective.kind != "classify":
-            return self
-        recipe = self.recipe.changed({"objective.labels": list(labels)})
+            return self.with_media(
+                max(data.most_media, self.recipe.data.max_images or 0) if self.modality.processor else 0
+            )
+        recipe = self.recipe.changed({"objective.labels": list(data.labels)})
         base = self.base.with_head(recipe.objective, self.base.text_config.pad_token_id)
         return replace(self, recipe=recipe, base=base, modality=modality_of(base.config))
+
+    @property
+    def recipe_to_plan(self) -> Recipe:
+        """With what `with_data` found. Images are planned by the model's own processor, which its `shape` lacks."""
+        count = self.modality.most_media
+        return self.recipe.changed({"data.max_images": count} | ({"model.shape": None} if count else {}))
 
     @property
     def positions(self) -> int:
@@ -76,18 +92,20 @@ class Job:
 
     def worst_lengths(self, ranks: int, longest: int) -> list[list[int]]:
         """See `Batching.worst`."""
-        return self.batching.worst(self.recipe.train.global_batch, ranks, longest)
+        batching, rows = self.batching, self.recipe.train.global_batch
+        worst = batching.worst(rows, ranks, longest)
+        return worst + ([] if batching.rows else self.modality.more_worst_cases(worst[0], -(-rows // ranks)))
 
     def worst_case(self, length: int) -> Sample:
         # A pack has two rows, so that a model that masks packs does, and one of them as long as can be.
         positions = np.arange(length) % max(length - 1, 1) if self.recipe.data.packing else None
-        return self.objective.worst_case(replace(self.modality.blank(length), position_ids=positions))
+        return self.objective.worst_case(replace(self.modality.heaviest(length), position_ids=positions))
 
     def proven(self, ranks: Ranks) -> "Job":
         """With the verdict on its memory savers. The first rank finds it, so that all follow the same."""
         if self.verdict:
             return self
-        verdict = Verdict(**ranks.first_only(lambda: asdict(prove(self.recipe, self.base))))
+        verdict = Verdict(**ranks.first_only(lambda: asdict(prove(self.recipe, self.base, self.modality))))
         gc.collect()  # the thin copies, before the meter starts
         for note in () if self.base.shape_only else verdict.notes:
             tell(note)
@@ -135,10 +153,21 @@ def resolve(recipe: Recipe, target: Target, shape_only: bool = False, resumed_ba
     base = replace(base, section=recipe.model).with_new_tokens(new_tokens)
     base = base.with_head(recipe.objective, tokenizer.pad_token_id if tokenizer else None)
     modality = modality_of(base.config, processor)
-    if recipe.objective.kind != "sft" and not modality.sized_by_tokens:
-        raise UserError(f"objective.kind: {recipe.objective.kind} works on models that read text alone.")
+    modality = modality.for_recipe(recipe, base.folder, partial(load_tokenizer, recipe, str(base.folder)))
+    _refuse_what_cannot_work(recipe, base, modality, target.ranks)
     objective = _objective(recipe, position_limit(base.config))
     return Job(recipe, base, modality, objective, tokenizer, checkpointed_values(base.text_config))
+
+
+def _refuse_what_cannot_work(recipe: Recipe, base: Base, modality: Modality, ranks: int) -> None:
+    if recipe.objective.kind != "sft" and not modality.decoder_only:
+        raise UserError(f"objective.kind: {recipe.objective.kind} does not work on encoder-decoder models.")
+    if recipe.model.new_tokens and modality.row_encoder.has_source:
+        raise UserError("model.new_tokens does not work on encoder-decoder text models.")
+    skipping = {key: 0.0 for key, value in vars(base.config).items() if key.endswith("layerdrop") and value}
+    if skipping and ranks > 1 and not recipe.objective.without_dropout:
+        cure = f"Set model.config={json.dumps(skipping)}."
+        raise UserError(f"{recipe.model.path} skips blocks at random, so ranks would not stay in step. {cure}")
 
 
 def _objective(recipe: Recipe, positions: int | None) -> Objective:
@@ -166,6 +195,7 @@ def read_data(
     column = recipe.federated.column if recipe.federated and not only_eval else None
     stops, size = stops if isinstance(stops, list) else [stops], job.base.text_config.vocab_size
     options: Json = {"stops": stops, "rules": rules, "encoder": job.modality.encoder_for(recipe.objective)}
+    options["processor"] = job.modality.processor
     return load_data(recipe, job.tokenizer, size, job.positions, progress, column, keep_template, only_eval, **options)
 
 

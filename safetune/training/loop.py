@@ -58,7 +58,12 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
         if state.step == first:
             _try_the_longest_rows(tuner, batch)
         try:
-            result = tuner.step(batch, lr=lr, stopping=lambda: any(ranks.gather(output.stop_requested())))
+            result = tuner.step(
+                batch,
+                lr=lr,
+                stopping=lambda: any(ranks.gather(output.stop_requested())),
+                following=order.following(state.step + 1),
+            )
         except Interrupted:
             break
         state.step, state.updates = state.step + 1, tuner.updates
@@ -99,7 +104,8 @@ def _try_the_longest_rows(tuner: Prepared, first_batch: list[Example | Sample]) 
     longest, (worst, *others) = tuner.data.longest, tuner.job.worst_lengths(tuner.ranks.size, tuner.data.longest)
     sizes = [length * tuner.batching.sequences for length in lengths]
     parts = [[lengths[index] for index in part] for part in tuner.batching.split(sizes, tuner.ranks.size)[0]]
-    if others or worst not in parts:
+    by_tokens_alone = not (tuner.job.modality.most_media or tuner.job.modality.row_encoder.has_source)
+    if others or worst not in parts or not by_tokens_alone:
         tell(f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak.")
         tuner.try_longest(longest)
 

@@ -41,14 +41,31 @@ class Passes:
     ranks: Ranks
     meter: Meter
     can_pad: bool  # with no change to the model's result
+    media_learn: bool = False  # whether some trained weights are reached only by rows with media
 
-    def micro_batches(self, samples: list[Sample]) -> list[MicroBatch]:
-        found = []
-        for step in self.batching.split(list(map(self._size, samples)), self.ranks.size):
-            sides, mine = self.sides([samples[index] for index in chain(*step)]), step[self.ranks.rank]
-            own = [samples[index] for index in mine] or [samples[next(chain(*step))].filler()]
-            found.append(MicroBatch(mine, own, sides))
-        return found
+    def micro_batches(self, samples: list[Sample], learning: bool = False) -> list[MicroBatch]:
+        """In one accumulation step, either every rank has media or none has, so all run the same modules."""
+        found, modality = [], self.policy.modality
+        with_media, without = (
+            [at for at, each in enumerate(samples) if each.has_media == has] for has in (True, False)
+        )
+        for indices in filter(None, (with_media, without)):
+            for parts in self.batching.split([self._size(samples[index]) for index in indices], self.ranks.size):
+                step = [[indices[at] for at in part] for part in parts]
+                sides, mine = self.sides([samples[index] for index in chain(*step)]), step[self.ranks.rank]
+                own = [samples[index] for index in mine] or [modality.filler(samples[next(chain(*step))])]
+                found.append(MicroBatch(mine, own, sides))
+        if not (learning and self.media_learn and without):
+            return found
+        # ZeRO begins a weight's gradient in the first pass, and with offload hands it to the host in the last.
+        blank = MicroBatch([], [modality.filler(samples[0], with_media=True)], self.sides(samples[:1]))
+        return [blank] * (not with_media) + found + [blank] * bool(self.sharded.engine.zero_offload_optimizer())
+
+    def expect(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Have their media made ready while the passes before them run."""
+        listed = (([one for row in each.samples for one in row.sequences], each.sides) for each in micro_batches)
+        self.policy.modality.expect(all_[side::sides] for all_, sides in listed for side in range(sides))
+        return micro_batches
 
     def sides(self, samples: list[Sample]) -> int:
         """For the samples of all ranks in one accumulation step."""

@@ -7,9 +7,10 @@ that 16 bits and dropout would not meet.
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from safetune.cluster.device import CPU, seeded
 from safetune.errors import UserError, first_line
+from safetune.modalities.text import Modality
 from safetune.model.adapters.config import adapter_config, add_adapters
 from safetune.model.attention.interface import takes_lean_attention
 from safetune.model.attention.split import SequenceGroup
@@ -35,14 +37,15 @@ from safetune.model.savers import (
     SAVERS,
     SPLITTING,
     TOKEN_TILES,
+    TOWERS,
     save_activations,
 )
-from safetune.model.skeleton import build_skeleton
+from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.thin import WINDOW
 from safetune.objectives.policy import Policy
 from safetune.recipe.schema import Recipe
 from safetune.training.batching import may_tile_rows
-from safetune.training.thin_copy import LENGTHS, TILE, ThinCopy, fill_with_noise, find_thin_copy
+from safetune.training.thin_copy import LENGTHS, TILE, ThinCopy, find_thin_copy, thin_copy_with_media
 
 TOLERANCES = {"its loss": 1e-4, "a gradient": 1e-3}
 NUDGE = 3e-7
@@ -68,50 +71,96 @@ class LossAndGradients:
     gradients: list[torch.Tensor]
 
 
-def prove(recipe: Recipe, base: Base) -> Verdict:
+def prove(recipe: Recipe, base: Base, modality: Modality | None = None) -> Verdict:
     """Raises `UserError` for a model that sees ahead, or that is wrong even with no saver."""
     with seeded(CPU, 0), torch.enable_grad():
-        found = find_thin_copy(recipe, base)
-        if isinstance(found, str):
-            build_skeleton(recipe.model, base.config, torch.float32)  # which refuses what no size would mend
-            note = f"No thin copy of this model runs ({found}), so its memory savers could not be checked."
-            return Verdict(list(LEAN), [note], checked=False)
-        thin, bare = found
-        # Some draw noise in training that their config does not name.
-        generates = thin.modality.generates
-        training = next(
-            (mode for mode in (True, False) if not (generates and _sees_ahead(thin, bare.train(mode)))), None
-        )
-        if training is None:
-            raise UserError(f"{recipe.model.path} ({base.config.model_type}) {SEES_AHEAD}")
-        notes = [OWN_LOSS] if generates and _has_another_loss(thin, bare.eval()) else []
-        # PEFT lengthens the mask for a learnt prompt, so that needs a real one.
-        lean = recipe.model.attn_implementation == "auto" and not recipe.adapter.positions_taken
-        lean = lean and thin.modality.sized_by_tokens and thin.modality.causal and takes_lean_attention(bare)
-        del found, bare
-        expected = cache(lambda seed: _plain(thin, training, seed))
-        # With random weights some families amplify rounding. How much shows when the weights move by as little.
-        rounding = cache(lambda seed: _errors(_plain(thin, training, seed, nudge=NUDGE), expected(seed)))
+        verdict = _on_text(recipe, base)
+        return _on_media(recipe, base, modality, verdict) if modality and modality.most_media else verdict
 
-        def fault_on(seed: int, without: Collection[str]) -> str | None:
-            plain = expected(seed)
-            try:
-                errors = _errors(_ours(thin, training, seed, without), plain)
-            except Exception as error:
-                return f"it fails ({textwrap.shorten(first_line(error), 90)})"
-            for what, size in errors.items():
-                if not (size <= TOLERANCES[what] or size <= 10 * rounding(seed)[what]):
-                    return f"{what} is {size:.2%} off"
-            return None
 
-        def fault(without: Collection[str]) -> str | None:
-            # Rounding can tip a router's choice between two experts, so a fault must show on other tokens too.
-            return fault_on(0, without) and fault_on(1, without)
+def _on_text(recipe: Recipe, base: Base) -> Verdict:
+    found = find_thin_copy(recipe, base)
+    if isinstance(found, str):
+        build_skeleton(recipe.model, base.config, torch.float32)  # which refuses what no size would mend
+        note = f"No thin copy of this model runs ({found}), so its memory savers could not be checked."
+        return Verdict(list(LEAN), [note], checked=False)
+    thin, bare = found
+    # Some draw noise in training that their config does not name.
+    generates, decoder_only = thin.modality.generates, thin.modality.decoder_only
+    training = next((mode for mode in (True, False) if not (generates and _sees_ahead(thin, bare.train(mode)))), None)
+    if training is None:
+        raise UserError(f"{recipe.model.path} ({base.config.model_type}) {SEES_AHEAD}")
+    notes = [OWN_LOSS] if generates and decoder_only and _has_another_loss(thin, bare.eval()) else []
+    # PEFT lengthens the mask for a learnt prompt, so that needs a real one.
+    lean = recipe.model.attn_implementation == "auto" and not recipe.adapter.positions_taken
+    lean = lean and decoder_only and thin.modality.causal and takes_lean_attention(bare)
+    del found, bare
+    unused = set() if lean else {*LEAN, *([ROW_TILES] if thin.modality.row_encoder.has_source else [])}
+    dropped = _savers_at_fault(recipe, unused, _trial(thin, training), notes)
+    named = recipe.model.attn_implementation not in ("auto", "sdpa", "eager")  # the thin copy lacks that kernel
+    square = not named and SPLITTING in dropped  # a row that can be split is never in one place
+    return Verdict(sorted(dropped), notes, square=square and _makes_a_square(thin, dropped))
 
-        dropped = _savers_at_fault(recipe, set() if lean else set(LEAN), fault, notes)
-        named = recipe.model.attn_implementation not in ("auto", "sdpa", "eager")  # the thin copy lacks that kernel
-        square = not named and SPLITTING in dropped  # a row that can be split is never in one place
-        return Verdict(sorted(dropped), notes, square=square and _makes_a_square(thin, dropped))
+
+def _on_media(recipe: Recipe, base: Base, modality: Modality, on_text: Verdict) -> Verdict:
+    """Rows with images are padded, not joined, and a tower takes all the images of a micro-batch at once."""
+    dropped, notes = {*on_text.dropped, JOINING, SPLITTING, ROW_TILES}, list(on_text.notes)
+    if isinstance(found := thin_copy_with_media(recipe, base, modality), str):
+        if base.folder is None:
+            cause = f"does not run on what its family's default processor makes ({found})"
+            raise UserError(f"model.shape {cause}. Give its sizes in model.processor, or set model.shape=null.")
+        notes.append(f"No thin copy of this model runs on images ({found}), so its memory savers could not be checked.")
+        return Verdict(sorted({*dropped, *LEAN, TOWERS, PADDING}), notes, False, on_text.square)
+    thin, bare = found
+    if not _runs_alike(thin, bare):
+        dropped.add(TOWERS)
+        notes.append(f"This model does without {TOWERS}, whose work depends on the images: each rank holds them whole.")
+    training = _is_steady(thin, bare.train())
+    del found, bare
+    dropped = _savers_at_fault(recipe, dropped, _trial(thin, training), notes)
+    return Verdict(sorted(dropped), notes, on_text.checked, on_text.square)
+
+
+@torch.no_grad()
+def _runs_alike(thin: ThinCopy, model: nn.Module) -> bool:
+    """Whether rows with other images call the same modules in the same order, as ranks that gather together must."""
+    inside = {module for block in find_blocks(model) for module in list(block.modules())[1:]}
+    calls: list[list[nn.Module]] = []
+    with ExitStack() as hooks:
+        for module in (each for each in model.modules() if each not in inside and list(each.parameters())):
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, args: calls[-1].append(module)))
+        for row in chain(*thin.micro_batches(0)):
+            calls.append([])
+            thin.logits(model, row)
+    return all(each == calls[0] for each in calls)
+
+
+@torch.no_grad()
+def _is_steady(thin: ThinCopy, model: nn.Module) -> bool:
+    row = thin.micro_batches(0)[-1][0]
+    return torch.equal(thin.logits(model, row), thin.logits(model, row))
+
+
+def _trial(thin: ThinCopy, training: bool) -> Callable[[Collection[str]], str | None]:
+    """A function that says what goes wrong when all savers but the named ones are used."""
+    expected = cache(lambda seed: _plain(thin, training, seed))
+    # With random weights some families amplify rounding. How much shows when the weights move by as little.
+    rounding = cache(lambda seed: _errors(_plain(thin, training, seed, nudge=NUDGE), expected(seed)))
+
+    @cache
+    def fault_on(seed: int, without: frozenset[str]) -> str | None:
+        plain = expected(seed)
+        try:
+            errors = _errors(_ours(thin, training, seed, without), plain)
+        except Exception as error:
+            return f"it fails ({textwrap.shorten(first_line(error), 90)})"
+        for what, size in errors.items():
+            if not (size <= TOLERANCES[what] or size <= 10 * rounding(seed)[what]):
+                return f"{what} is {size:.2%} off"
+        return None
+
+    # Rounding can tip a router's choice between two experts, so a fault must show on other tokens too.
+    return lambda without: fault_on(0, frozenset(without)) and fault_on(1, frozenset(without))
 
 
 def _savers_at_fault(
@@ -127,7 +176,7 @@ def _savers_at_fault(
         dropped |= _one_by_one(recipe, dropped, lambda without: plain_fault({*without, JOINING}), notes)
         if dropped & {ATTENTION, PADDING} or (not unjoined and plain_fault(dropped)):  # which only costs some padding
             dropped.add(JOINING)
-    if dropped & {ATTENTION, CHECKPOINTS} or not (recipe.memory.checkpointing or recipe.memory.budget):
+    if dropped & {ATTENTION, CHECKPOINTS, TOKEN_TILES} or not (recipe.memory.checkpointing or recipe.memory.budget):
         dropped |= {TOKEN_TILES, SPLITTING}
     elif JOINING in dropped or fault(dropped | {ROW_TILES}):
         dropped.add(SPLITTING)
@@ -135,7 +184,7 @@ def _savers_at_fault(
             dropped.add(TOKEN_TILES)
             note = f"This model does without {TOKEN_TILES}, with which {cause}: each goes through a block whole."
             notes += [note] if recipe.data.max_length > recipe.memory.attention_tile_tokens > 0 else []
-    tiles_rows = may_tile_rows(recipe) and not dropped & {CHECKPOINTS, PADDING}
+    tiles_rows = may_tile_rows(recipe) and not dropped & {CHECKPOINTS, PADDING, ROW_TILES}
     if tiles_rows and (cause := fault(dropped | {TOKEN_TILES, SPLITTING})):
         dropped.add(ROW_TILES)
         note = f"This model does without {ROW_TILES}, with which {cause}: offloading sends no less."
@@ -171,7 +220,7 @@ def _makes_a_square(thin: ThinCopy, without: Collection[str]) -> bool:
             return result
 
     built = assemble(thin.recipe, replace(thin.base, dropped_savers=frozenset(without)), lambda skeleton: {})
-    fill_with_noise(built.model, built.inner)
+    thin.fill(built.model, built.inner)
     with suppress(Exception), Watch():
         thin.our_loss(Policy(built.model, thin.modality, CPU, torch.float32), [thin.modality.blank(37)])
     return any(found)
@@ -191,8 +240,6 @@ def _sees_ahead(thin: ThinCopy, model: nn.Module) -> bool:
 @torch.no_grad()
 def _has_another_loss(thin: ThinCopy, model: nn.Module) -> bool:
     row = thin.micro_batches(0)[0][0]
-    if "input_ids" not in thin.modality.collate([row]):
-        return False
     ids = torch.from_numpy(row.input_ids)
     try:
         own = model(input_ids=ids[None], labels=ids[None], use_cache=False).loss
@@ -206,7 +253,7 @@ def _plain(thin: ThinCopy, training: bool, seed: int, nudge: float = 0.0) -> Los
     model = inner = thin.base.skeleton()
     if thin.recipe.adapter.method != "none":
         model, _ = add_adapters(inner, adapter_config(thin.recipe.adapter, thin.base, inner))
-    fill_with_noise(model.train(training), inner, nudge)
+    thin.fill(model.train(training), inner, nudge)
     try:
         loss = torch.stack([thin.plain_loss(model, row) for rows in thin.micro_batches(seed) for row in rows]).sum()
         loss.backward()
@@ -220,13 +267,13 @@ def _ours(thin: ThinCopy, training: bool, seed: int, without: Collection[str]) -
     base = replace(thin.base, dropped_savers=frozenset(without))
     built = assemble(thin.recipe, base, lambda skeleton: {})
     model, batches = built.model, thin.micro_batches(seed)
-    fill_with_noise(model.train(training), built.inner)
+    thin.fill(model.train(training), built.inner)
     row_tile = None if ROW_TILES in without else 1
-    memory, token_tile = thin.recipe.memory, None if TOKEN_TILES in without else WINDOW - 2
+    memory, token_tile = thin.recipe.memory, None if TOKEN_TILES in without else (WINDOW - 2) * thin.scale
     if PADDING in without:
         batches = [[row] for rows in batches for row in rows]
-        memory = memory.model_copy(update={"tile_tokens": TILE // 2})  # or no row alone would be tiled
-    save_activations(built.inner, memory, without, lambda count: [], sum(LENGTHS[0]), row_tile, token_tile)
+        memory = memory.model_copy(update={"tile_tokens": TILE * thin.scale // 2})  # or no row alone would be tiled
+    save_activations(built.inner, memory, without, lambda count: [], sum(LENGTHS[0]) * thin.scale, row_tile, token_tile)
     policy = Policy(model, thin.modality, CPU, torch.float32, JOINING not in without)
     policy.split = None if SPLITTING in without else SequenceGroup(2)
     if LOSS not in without and thin.modality.generates:

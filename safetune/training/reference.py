@@ -11,7 +11,7 @@ from safetune.objectives.objective import Score
 class Reference:
     def __init__(self, score: Score, has_changed: Callable[[], bool]) -> None:
         self.score, self.has_changed = score, has_changed
-        self.known: dict[int, float] = {}  # by a hash of a sequence's tokens and labels
+        self.known: dict[int, float] = {}  # by a hash of a sequence's tokens, labels and images
 
     def __call__(self, samples: Sequence[Sample]) -> list[list[float]]:
         """Like `Tuner.score`. New rows can be scored only until the first update."""
@@ -31,4 +31,5 @@ def unknown(known: dict[int, float], samples: Sequence[Sample]) -> list[Sample]:
 
 
 def _hash(sequence: Example) -> int:
-    return hash64(sequence.input_ids.astype("<i8").tobytes() + sequence.labels.astype("<i8").tobytes())
+    shown = sequence.media.digest if sequence.media else b""
+    return hash64(sequence.input_ids.astype("<i8").tobytes() + sequence.labels.astype("<i8").tobytes() + shown)

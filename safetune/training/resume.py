@@ -24,7 +24,7 @@ CORRECTED = (
 # These change how a run is computed, reported or how long it lasts, but not what a step learns.
 FREE_KEYS = ["output", "trackers", "push_to_hub", "samples", "hardware.", "memory.", "zero.", "model.shape"]
 FREE_KEYS += [f"train.{key}" for key in ("micro_batch", "save_every", "eval_every", "keep_checkpoints", "timeout")]
-FREE_KEYS += ["train.steps", "train.epochs", "federated.rounds", "model.kernels"]
+FREE_KEYS += ["train.steps", "train.epochs", "federated.rounds", "model.kernels", "data.max_images", "data.fetch_urls"]
 # Files may move: these are compared by what they hold.
 BY_CONTENT = "data.train", "data.eval"
 

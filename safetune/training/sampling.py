@@ -22,7 +22,7 @@ PLAIN = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repe
 
 def sample(tuner: "Tuner", prompts: Sequence[Sequence[int]], most: int, temperature: float) -> list[list[int]]:
     job, ranks, lengths = tuner.job, tuner.ranks, [len(prompt) + most for prompt in prompts]
-    if not (job.modality.generates and job.modality.sized_by_tokens):
+    if not (job.modality.generates and job.modality.decoder_only):
         raise UserError("Only a language model that reads text can sample answers.")
     if temperature < 0 or not all(map(len, prompts)) or max(lengths, default=0) > job.positions:
         raise UserError("Sampling needs a temperature of 0 or more, and prompts that have tokens and leave room.")

@@ -106,7 +106,8 @@ class SavedRun:
         job, fraction = self.as_trained() if kept else self.job, isinstance(data.eval, float)
         named_anew = self.job.recipe.value("data.eval") != self.own.value("data.eval") and not fraction
         rules = Rules.CURRENT if named_anew else Rules(self.identity.get("rules", Rules.SAME_ROWS.value))
-        rows = read_data(job, progress, keep_template=kept, only_eval=not fraction, rules=rules).eval
+        found = read_data(job, progress, keep_template=kept, only_eval=not fraction, rules=rules)
+        job, rows = job.with_media(found.most_media), found.eval
         assert rows is not None
         if not fraction:
             return job, rows

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from PIL import Image
@@ -20,6 +21,7 @@ from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import free_storage, release_trained
 from safetune.data.batches import in_batches
 from safetune.data.corpus import Corpus
+from safetune.data.media import Media
 from safetune.data.sample import Example, Sample, SampleLike, as_sample
 from safetune.data.stops import stop_tokens
 from safetune.errors import UserError
@@ -29,6 +31,7 @@ from safetune.model.attention.split import sequence_group
 from safetune.model.build import FindWeights, build_model
 from safetune.model.head import TokenLoss, cross_entropy
 from safetune.model.savers import LOSS, PADDING
+from safetune.model.towers import towers_learn
 from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums
 from safetune.objectives.policy import Policy
 from safetune.objectives.sft import Sft
@@ -69,7 +72,10 @@ class Tuner:
         self.policy.expert_load = self.sharded.expert_load
         self.policy.split = sequence_group(self.batching.shared_by, dist.group.WORLD)
         can_pad = PADDING not in job.base.dropped_savers
-        self.passes = Passes(self.sharded, self.policy, self.batching, ranks, self.meter, can_pad)
+        media_learn = bool(job.modality.most_media) and (
+            towers_learn(self.sharded.inner) or not job.modality.sized_by_tokens
+        )
+        self.passes = Passes(self.sharded, self.policy, self.batching, ranks, self.meter, can_pad, media_learn)
         self.reports = ranks.rank % self.batching.shared_by == 0  # the ranks of a group all have its sums
         self.schedule: Callable[[int], float] = lambda updates: job.recipe.train.lr
         self.steps = self.updates = self.draws = 0
@@ -89,13 +95,18 @@ class Tuner:
         lr: float | None = None,
         stopping: Callable[[], bool] = lambda: False,
         objective: Objective | None = None,
+        following: Rows = (),
     ) -> StepResult:
-        """One optimizer step on a global batch, which is split among the ranks here. docs/recipes.md has the forms."""
+        """One optimizer step on a global batch, which is split among the ranks here. docs/recipes.md has the forms.
+
+        `following` are the next step's rows, whose images are then decoded during this one.
+        """
         objective, sums = self._objective(token_loss, objective), Sums()
         samples = self._with_targets(objective, rows)
         weight = sum(map(objective.weight, samples)) or 1
         self.meter.begin_step()
-        micro_batches, load = self.passes.micro_batches(samples), self.sharded.expert_load
+        micro_batches, load = self.passes.micro_batches(samples, learning=True), self.sharded.expert_load
+        self.passes.expect(micro_batches + self.passes.micro_batches(self.as_samples(following)))
         if load and load.begin_step(sum(each.sides for each in micro_batches)):
             self._seed_dropout()
             self.passes.count_routes(objective, micro_batches)
@@ -148,7 +159,7 @@ class Tuner:
             for batch in in_batches(rows, self.recipe.train.global_batch):  # so no micro-batch outgrows training's
                 samples, sums = self._with_targets(objective, batch), Sums()
                 weight += sum(map(objective.weight, samples))
-                for each in self.passes.micro_batches(samples):
+                for each in self.passes.expect(self.passes.micro_batches(samples)):
                     sums = self._added(
                         sums, self.passes.infer(partial(objective.loss, self.policy, each.samples), each), each
                     )
@@ -180,16 +191,19 @@ class Tuner:
         """An answer to each prompt, with its end token, on every rank. It is greedy at a temperature of 0."""
         return sampling.sample(self, prompts, max_new_tokens, temperature)
 
-    def generate(self, ids: list[int], max_new_tokens: int = 64, image: Image.Image | None = None) -> list[int]:
+    def generate(
+        self, ids: list[int], max_new_tokens: int = 64, image: Image.Image | None = None, media: Media | None = None
+    ) -> list[int]:
         """Continue a prompt greedily. The ranks step together until all have ended."""
         if not self.job.modality.generates:
             raise UserError("A reward model or classifier writes no text. `predict` gives its scores.")
-        inputs = {key: self.policy.on_device(value) for key, value in self.job.modality.prompt(ids, image).items()}
+        prompt = Example(np.array(ids, np.int64), np.array(ids, np.int64), image=image, media=media)
+        inputs = self.policy.moved(self.job.modality.prompt(prompt))
         options = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1, "use_cache": True}
         ends = {"eos_token_id": self.end_tokens, "pad_token_id": self.end_tokens[0], "synced_gpus": self.ranks.size > 1}
         with self.inference("generate"), own_attention(self.model):
             output = self.engine(partial(self.model.generate, **inputs, **options, **ends))
-        return output[0, len(ids) + self.job.modality.prompt_tokens_added :].tolist()
+        return output[0, self.job.modality.answer_start(len(ids)) :].tolist()
 
     @property
     def end_tokens(self) -> list[int]:
@@ -244,7 +258,7 @@ class Tuner:
             return []
         edges = [0, *accumulate(len(sample.sequences) for sample in samples)]
         with self.inference("eval"):
-            for each in self.passes.micro_batches(samples):
+            for each in self.passes.expect(self.passes.micro_batches(samples)):
                 found = self.passes.infer(
                     partial(compute, [one for row in each.samples for one in row.sequences]), each
                 )

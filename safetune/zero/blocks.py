@@ -5,7 +5,7 @@ The shards, the gradients and the optimizer stay DeepSpeed's.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -37,7 +37,9 @@ class Call:
 
 
 class BlockGathers:
-    def __init__(self) -> None:
+    def __init__(self, first: Collection[nn.Module] = ()) -> None:
+        """The `first` blocks run before the others, in the passes that run them at all."""
+        self.first = first
         self.units: dict[nn.Module, list[Unit]] = {}
         self.window = 0.0  # bytes
         self.order: list[nn.Module] = []  # as first called. Some blocks, such as a tower's, never are
@@ -91,7 +93,7 @@ class BlockGathers:
 
     def _enter(self, mlp_waits_later: bool, block: nn.Module, args: tuple) -> None:
         if block not in self.order:
-            self.order.append(block)
+            self.order = sorted([*self.order, block], key=lambda each: each not in self.first)
         self._hold(units := self.units[block], self._after(block))
         for unit in units[:1] if mlp_waits_later else units:
             unit.wait()

@@ -27,7 +27,7 @@ from safetune.model.adapters.targets import (
 from safetune.model.base import Base, Seeded, joining_modules, new_parts
 from safetune.model.experts.stacks import expert_modules
 from safetune.model.skeleton import head_of
-from safetune.model.towers import is_within
+from safetune.model.towers import is_within, projectors
 from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import PROMPT_METHODS, AdapterSection, Recipe
 
@@ -61,18 +61,19 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
         _refuse_tied_adapters(saved, model, adapter.init_from)
         return saved
     if adapter.method in PROMPT_METHODS:
-        if task is None:
-            raise UserError(f"adapter.method: {adapter.method} works on text models only.")
+        if task != "CAUSAL_LM":
+            raise UserError(f"adapter.method: {adapter.method} works on decoder-only text models only.")
         kinds = peft.PromptTuningConfig, peft.PrefixTuningConfig, peft.PromptEncoderConfig
         kind = dict(zip(PROMPT_METHODS, kinds, strict=True))[adapter.method]
         return kind(task_type=task, num_virtual_tokens=adapter.virtual_tokens)
     check_names(adapter.modules_to_save, dict(model.named_modules()), nn.Module, "adapter.modules_to_save", model)
     targets, excluded = choose_targets(adapter, model, base.adapted)
+    whole = projectors(model) if adapter.train_projector else []
     shared = {
         "task_type": task,
         "target_modules": targets,
         "exclude_modules": excluded,
-        "modules_to_save": [*adapter.modules_to_save, *joining_modules(base, model)] or None,
+        "modules_to_save": [*adapter.modules_to_save, *joining_modules(base, model), *whole] or None,
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
     }
     if adapter.method == "ia3":  # it scales the input of an MLP's last layer, and the output of the others

@@ -12,7 +12,7 @@ from safetune.errors import UserError, did_you_mean
 from safetune.modalities import modality_of
 from safetune.model.experts.stacks import expert_modules, stack_names
 from safetune.model.skeleton import head_of
-from safetune.model.towers import is_within, towers
+from safetune.model.towers import frozen_towers, is_within, projectors, towers
 from safetune.model.weights.dense import is_plain_linear
 from safetune.recipe.schema import AdapterSection, Json
 
@@ -32,7 +32,10 @@ def choose_targets(
     modules = dict(model.named_modules())
     check_names(adapter.exclude, modules, nn.Module, "adapter.exclude", model)
     excluded = [name for name in modules if matches(name, adapter.exclude)]
-    unreached = [tower for tower in towers(model) if not any(is_within(name, [tower]) for name in begun_with)]
+    unreached = [
+        tower for tower in frozen_towers(model, adapter) if not any(is_within(name, [tower]) for name in begun_with)
+    ]
+    unreached += projectors(model) if adapter.train_projector else []
     reached = {name: module for name, module in modules.items() if not is_within(name, unreached)}
     if adapter.targets == "all-linear":
         wanted = _linear_layers(adapter, model, reached, begun_with)

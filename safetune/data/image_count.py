@@ -1,0 +1,58 @@
+"""Whether a job has images at all, which decides its template, its plan and whether it needs a processor."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from safetune.data.image_rows import take_images
+from safetune.data.rows import BadRow, plain_name
+from safetune.data.sources import Table, as_sources, find_tables
+from safetune.disk import cache_folder, read_json, write_json
+from safetune.errors import SafetuneError, UserError
+from safetune.recipe.schema import Recipe
+
+ANY_NUMBER = 64  # what a plan takes for a row, where nothing says how many it has
+
+
+def most_images(tables: Sequence[Table], ignore: Sequence[str]) -> int:
+    """In one row. No image is opened."""
+    return max(_most_in(table, sorted(map(plain_name, ignore))) for table in tables)
+
+
+def _most_in(table: Table, ignore: list[str]) -> int:
+    key = json.dumps([table.version, table.encoding, table.layout, ignore], default=str)
+    path, most = cache_folder("data") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json", 0
+    with suppress(UserError, KeyError):
+        return read_json(path)["images"]
+    for row in table.read() if table.layout.kind in ("chat", "prompted") else ():
+        with suppress(BadRow):  # which tokenizing will tell
+            found = take_images(row.values, table.layout, ignore)[1]
+            most = max(most, len(found.sources), found.places and 1)
+    with suppress(SafetuneError, OSError):  # so will that, if the cache cannot be written
+        write_json(path, {"images": most})
+    return most
+
+
+def images_to_plan_for(recipe: Recipe) -> int:
+    """By `data.max_images`, else by the data's files, else by whether the recipe speaks of images."""
+    data = recipe.data
+    if data.max_images is not None:
+        return data.max_images
+    sources = [
+        each
+        for named in (data.train, data.eval, data.test)
+        if not isinstance(named, float | None)
+        for each in as_sources(named)
+    ]
+    here = [each for each in sources if "*" in each.path or Path(each.path).expanduser().exists()]
+    if here == sources:
+        with suppress(UserError):
+            found = (
+                find_tables(each, "data.train", data, objective=recipe.objective.kind, sees_images=True)
+                for each in here
+            )
+            return most_images([table for tables in found for table in tables], data.ignore)
+    roles = {role for mapped in (data.columns, *(each.columns for each in sources)) for role in mapped}
+    return ANY_NUMBER if recipe.keys_for_images() or roles & {"image", "images"} else 0

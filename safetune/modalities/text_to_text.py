@@ -1,0 +1,123 @@
+"""Encoder-decoder text models, such as T5 and BART: the encoder reads the prompt, and the decoder writes the answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto import modeling_auto as auto
+
+from safetune.data.encode import Draft, Encoder, Tokens
+from safetune.data.layouts import Layout, fill_first_slot
+from safetune.data.sample import IGNORE, Example, Sample
+from safetune.data.sources import Table
+from safetune.data.tokenizer import templated_ids
+from safetune.errors import UserError, first_line
+from safetune.modalities.text import Files, Given, Inputs, Modality, padded
+from safetune.recipe.schema import Json, Recipe
+
+
+def is_text_to_text(config: PreTrainedConfig) -> bool:
+    decoder_alone = any("CausalLM" in name for name in config.architectures or ())
+    listed = config.model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    return bool(config.is_encoder_decoder) and listed and not decoder_alone
+
+
+def source_ids(tokenizer: PreTrainedTokenizerBase, prompts: list[str]) -> list[list[int]]:
+    if tokenizer.chat_template:
+        return [templated_ids(tokenizer, prompt) for prompt in prompts]
+    return tokenizer(prompts, verbose=False)["input_ids"]
+
+
+class SourceEncoder(Encoder):
+    label_shift, has_source = 0, True  # `collate` shifts the decoder's inputs instead
+
+    @staticmethod
+    def check(recipe: Recipe, kinds: set[str]) -> None:
+        if kinds != {"prompted"}:
+            cause = "is an encoder-decoder model, so the data needs the roles prompt and completion"
+            raise UserError(f"{recipe.model.path} {cause}. Name them in data.columns.")
+        if recipe.data.packing:
+            raise UserError("data.packing: the rows of an encoder-decoder model cannot be packed. Set it to false.")
+
+    def kind(self, table: Table) -> str:
+        return super().kind(table) and "prompted"
+
+    def draft(self, values: Json, layout: Layout, path: str, kind: str) -> Draft:
+        whole = super().draft(values, layout, path, kind)
+        return Draft(completion=whole.completion, source=Draft(whole.text))
+
+    def encode(self, drafts: list[Draft], kind: str) -> list[Tokens]:
+        """The drafts come in twos: an answer, then its source."""
+        if not drafts:
+            return []
+        try:
+            answers = self.tokenizer(text_target=[draft.completion for draft in drafts[::2]], verbose=False)[
+                "input_ids"
+            ]
+        except Exception as error:  # as for a missing language, each in its own way
+            cure = "For a translation model, set src_lang and tgt_lang in its tokenizer_config.json."
+            raise UserError(f"model.path: the tokenizer fails on the answers ({first_line(error)}). {cure}") from None
+        answers = [ids if self.end in ids[-2:] else self.with_end(ids) for ids in answers]  # mBART's language is last
+        sources = source_ids(self.tokenizer, [draft.text for draft in drafts[1::2]])
+        return [
+            side
+            for ids, source in zip(answers, sources, strict=True)
+            for side in ((ids, ids), (source, [IGNORE] * len(source)))
+        ]
+
+    def truncated(self, tokens: Tokens, limit: int) -> Tokens:
+        """The closing token stays, as in the tokenizer's own truncation."""
+        ids, labels = tokens
+        closing = next((count for count in (1, 2) if ids[limit:] and ids[-count] == self.end), 0)
+        return ids[: limit - closing] + ids[len(ids) - closing :], labels[: limit - closing] + labels[
+            len(ids) - closing :
+        ]
+
+
+class TextToText(Modality):
+    row_encoder, peft_task, servable, decoder_only = SourceEncoder, "SEQ_2_SEQ_LM", False, False
+
+    def auto_class(self) -> type[PreTrainedModel]:
+        if getattr(self.config, "num_experts", None):
+            raise ValueError(
+                "its experts are separate modules, which ranks that route differently cannot train in step."
+            )
+        return auto.AutoModelForSeq2SeqLM
+
+    def towers(self) -> list[str]:
+        return []
+
+    @property
+    def start(self) -> int | None:
+        """The decoder's first input. None where that is the answer's last token, which names its language."""
+        decoder = self.config.get_text_config(decoder=True)
+        start = getattr(self.config, "decoder_start_token_id", None)
+        return decoder.bos_token_id if start is None and self.config.sub_configs else start
+
+    def collate(self, examples: Sequence[Example]) -> Inputs:
+        if any(example.source is None for example in examples):
+            raise UserError("An encoder-decoder model's rows need the prompt's ids as `source`, beside the answer's.")
+        sources = [example.source for example in examples if example.source is not None]
+        answers = [example.input_ids for example in examples]
+        shifted = [np.append(ids[-1] if self.start is None else self.start, ids[:-1]) for ids in answers]
+        padding = getattr(self.config, "pad_token_id", None) or 0  # some count positions by it
+        inputs = {"input_ids": padded(sources, padding), "attention_mask": padded(list(map(np.ones_like, sources)), 0)}
+        return inputs | {"decoder_input_ids": padded(shifted, padding)}
+
+    def blank(self, length: int) -> Example:
+        return replace(super().blank(length), source=np.full(length, 3))
+
+    def filler(self, sample: Sample, with_media: bool = False) -> Sample:
+        return sample.filler(replace(self.blank(2), labels=np.full(2, IGNORE)))
+
+    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
+        super().read_prompt(tokenizer, recipe, text, image)  # for its refusals
+        [ids] = source_ids(tokenizer, [fill_first_slot(recipe.data.prompt_template, str(text))])
+        return Example(np.array(ids, np.int64), np.array(ids, np.int64))
+
+    def answer_start(self, prompt_tokens: int) -> int:
+        return 1
+
+    def generation_values(self) -> dict[str, int]:
+        return {} if self.start is None else {"decoder_start_token_id": self.start}
