@@ -30,8 +30,8 @@ HEADING = """# Model families
 
 This page is written by `benchmarks/families.py`, with transformers {version}. Each causal, image-text-to-text
 and text-to-text family that transformers lists is shrunken by rule and given random weights. It is planned, trained at
-the default recipe on two CPU ranks in fp32, evaluated and merged. Chats have 0, 1 or 2 images of mixed sizes, go through
-the family's own processor, and are tried with the tower frozen and with adapters on it.
+the default recipe on two CPU ranks in fp32, evaluated and merged. Chats have 0, 1 or 2 images of mixed sizes, go
+through the family's own processor, and are tried with the tower frozen and with adapters on it.
 
 A family **works** if each step's loss and gradient norm are plain PEFT's, if training, `eval`, plain PEFT and the
 merged model give one held-out loss, and if the merged tensors have the base's names and shapes.
@@ -49,7 +49,8 @@ def outcome(reads: str, family: str) -> list[str]:
         for adapter in [{}, {"train_tower": True}] if reads == "images" else [{}]:
             for result in "run", "merged":
                 shutil.rmtree(folder / result, ignore_errors=True)
-            recipe = families.write_job(folder, adapter=adapter, data={"max_length": 2048} if reads == "images" else {})
+            data = {"max_length": 2048} if reads == "images" else {}
+            recipe = families.write_job(folder, adapter=adapter, data=data, memory={"preflight": not adapter})
             try:
                 ran = jobs.on_ranks(2, folder, {"job": (families.train_and_evaluate, recipe)})["job"][0]
             except Exception as error:

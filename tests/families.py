@@ -91,7 +91,9 @@ def write_family(family, folder, changes=None, depth=4, reads="tokens"):
     Path(folder).mkdir(parents=True, exist_ok=True)
     for shallow, narrow in (True, True), (False, True), (True, False):
         try:
-            config = hf.AutoConfig.for_model(family, **changes or {})
+            config = hf.AutoConfig.for_model(
+                family, **changes or (seeing.CONFIGS.get(family, {}) if reads == "images" else {})
+            )
             config = thin_config(type(config).from_dict(_completed(config.to_dict())), narrow)
             config = type(config).from_dict(_shallow(config.to_dict(), depth)) if shallow else config
             if reads == "images":
@@ -106,7 +108,7 @@ def write_family(family, folder, changes=None, depth=4, reads="tokens"):
             torch.manual_seed(0)
             model = auto_class(config).from_config(config, dtype=torch.float32)
             for parameter in model.parameters():  # what starts at zero or one would hide a fault
-                size = 0.05 if parameter.dim() > 1 else min(0.1, 0.1 * float(parameter.abs().mean()) or 0.1)
+                size = 0.05 if parameter.dim() > 1 else min(0.1, 0.1 * float(parameter.data.abs().mean()) or 0.1)
                 parameter.data += size * torch.randn_like(parameter)
             model.save_pretrained(folder)
             if reads != "images":

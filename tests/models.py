@@ -23,6 +23,8 @@ GPT2 = TOKENS | {"n_embd": 35, "n_layer": 2, "n_head": 5, "n_positions": 127, "i
 GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 VIT = {"hidden_size": 28, "intermediate_size": 47, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT |= {"image_size": 16, "patch_size": 8}
+T5 = TOKENS | {"d_model": 40, "d_ff": 67, "d_kv": 10, "num_heads": 4, "num_layers": 2, "dropout_rate": 0.0}
+T5 |= {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**LLAMA),
     "gpt2": lambda: hf.GPT2Config(**GPT2),
@@ -64,6 +66,8 @@ def write_model(family, folder, **options):
         model = hf.ViTModel(hf.ViTConfig(**VIT))
     elif family in ENCODERS:
         model = hf.AutoModelForMaskedLM.from_config(ENCODERS[family]())  # which has no pooler
+    elif family == "t5":
+        model = hf.T5ForConditionalGeneration(hf.T5Config(**T5))
     elif family == "captioner":
         config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2))
         config.decoder_start_token_id, config.pad_token_id = 1, 2
@@ -74,7 +78,7 @@ def write_model(family, folder, **options):
         if parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, **options)
-    tokenizer = byte_tokenizer()
+    tokenizer = byte_tokenizer(closes=family == "t5")
     tokenizer.pad_token = "<unk>" if family in ENCODERS else None
     tokenizer.save_pretrained(folder)
     if family in ("vit", "captioner"):

@@ -14,6 +14,7 @@ with importing_libraries():
         "safetune.jobs.train",
         "safetune.sizing.plan",
         "bitsandbytes",
+        "transformers.models.auto.processing_auto",
         "families",
     ):
         importlib.import_module(name)

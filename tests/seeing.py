@@ -25,118 +25,139 @@ TEMPLATE = """{{ bos_token }}{% for message in messages %}{{ message.role }}:
 # Those that transformers gives no processor of their own borrow one.
 BORROWED = {"glm_ocr": "glm46v", "glmga": "glm46v", "fast_vlm": "llava", "cosmos3_omni": "qwen3_vl"}
 BORROWED |= {"glm4v_moe": "glm4v", "qwen3_vl_moe": "qwen3_vl"}
-NO_VIDEO = type("NoVideo", (dict,), {"model_input_names": []})()
+USUAL_TOKENS = {"bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "decoder_start_token"}
+# What a checkpoint's files would say, for an image or a tile of 4 × 4 patches.
+CONFIGS = {
+    "aria": {"projector_patch_to_query_dict": {900: 4}, "max_value_projector_patch_to_query_dict": 4},
+    "gemma4": {"vision_config": {}},
+    "gemma4_unified": {"vision_config": {}},
+    "mllama": {
+        "vision_config": {"intermediate_layers_indices": [0], "num_global_layers": 1, "vision_output_dim": 2560}
+    },
+    "vipllava": {"vision_feature_layer": [-2, -1]},
+}
+PROCESSORS = {
+    "aria": {"size_conversion": {490: 4, 980: 4}},
+    "deepseek_vl": {"num_image_tokens": 16},
+    "granite_docling": {"image_seq_len": 1},
+    "llava_onevision": {"num_image_tokens": 16},
+    "vipllava": {"vision_feature_select_strategy": "default"},
+}
+IMAGE_PROCESSORS = {
+    "cohere2_vision": {"max_patches": 3, "patch_size": 2},
+    "internvl": {"max_patches": 3},
+    "gemma4": {"max_soft_tokens": 70},
+}
+PATCH_TOKENS = "img_patch_token", "patch_token"  # where the config's image token is not the placeholder
 SIZES = [(70, 50), (40, 90), (120, 64), (64, 64), (150, 110)]
 
 
-def unchecked():
+class NoVideo(dict):
     """Nothing here is a video, whose processor would need torchvision."""
+
+    model_input_names = ()
+
+    def __getattr__(self, name):
+        if name.startswith(("_", "to_")):
+            raise AttributeError(name)
+
+
+def unchecked():
     return patch.object(hf.ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
 
 
 def with_small_images(config):
-    """A few patches to an image, where its size is fixed."""
-    vision = getattr(config, "vision_config", None)
+    """Where their size is fixed."""
+    vision, text = getattr(config, "vision_config", None), config.get_text_config(decoder=True)
     side, patch_size = getattr(vision, "image_size", None), getattr(vision, "patch_size", None)
-    if type(side) is int and type(patch_size) is int and "sam" not in vision.model_type:
-        vision.image_size = 4 * patch_size
+    if config.model_type == "aria":
+        vision.image_size = 980
+    elif type(side) is int and type(patch_size) is int and "sam" not in vision.model_type:
+        vision.image_size = side = 4 * patch_size
         sizes = {"mm_tokens_per_image": 4, "image_seq_length": 4 if hasattr(config, "downsample_ratio") else 16}
-        sizes["image_grid_pinpoints"] = [
-            [a * vision.image_size, b * vision.image_size] for a, b in [(1, 2), (2, 1), (2, 2)]
-        ]
+        sizes["image_grid_pinpoints"] = [[side, 2 * side], [2 * side, side], [2 * side, 2 * side]]
         for key in sizes.keys() & vars(config).keys():
             setattr(config, key, sizes[key])
-    config.get_text_config(decoder=True).vocab_size = VOCABULARY
-    if hasattr(config, "vocab_size"):
-        config.vocab_size = VOCABULARY
-    text = config.get_text_config(decoder=True)
+    for part in config, text:
+        for key in {"vocab_size", "vocab_size_per_layer_input"} & vars(part).keys():
+            setattr(part, key, VOCABULARY)
     text.max_position_embeddings = 2048
     return config
 
 
 def _image_processor(family, config):
     backends = IMAGE_PROCESSOR_MAPPING_NAMES.get(config.model_type) or IMAGE_PROCESSOR_MAPPING_NAMES[family]
-    kind = getattr(
-        hf, backends.get("torchvision" if hf.utils.is_torchvision_available() else "pil") or min(backends.values())
-    )
+    backend = "torchvision" if hf.utils.is_torchvision_available() else "pil"
+    kind = getattr(hf, backends.get(backend) or min(backends.values()))
     defaults, vision = kind().to_dict(), vars(config) | vars(getattr(config, "vision_config", None) or config)
     side = vision.get("image_size")
     side = side[0] if isinstance(side, list | tuple) else side
-    values = {
-        key: vision[key] for key in ("patch_size", "temporal_patch_size", "image_grid_pinpoints") if key in vision
-    }
-    values = {key: value for key, value in values.items() if type(defaults.get(key)) is type(value)}
+    keys = "patch_size", "temporal_patch_size", "image_grid_pinpoints"
+    values = {key: vision[key] for key in keys if key in vision and type(defaults.get(key)) is type(vision[key])}
     if "merge_size" in defaults:
         return kind(**values | {"merge_size": vision.get("spatial_merge_size", defaults["merge_size"])})
     for key in "size", "crop_size", "max_image_size", "pad_size":
         if side and isinstance(defaults.get(key), dict):
-            values[key] = dict.fromkeys(
-                defaults[key], 2 * side if key == "size" and "max_image_size" in defaults else side
-            )
-    return kind(**values)
+            in_tiles = key == "size" and "max_image_size" in defaults
+            values[key] = dict.fromkeys(defaults[key], 2 * side if in_tiles else side)
+    return kind(**values | IMAGE_PROCESSORS.get(family, {}))
+
+
+def _tokenizer(source, names):
+    """With the tokens that the processor's source asks it for, or spells out."""
+    names = {*names, *re.findall(r"tokenizer\.(?!add_|convert_)(\w+_token)(?:_id)?\b", source)} - USUAL_TOKENS
+    special = {name: f"<|{name.removesuffix('_token')}|>" for name in sorted(names)}
+    usual = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}
+    core = byte_tokenizer().backend_tokenizer
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, extra_special_tokens=special, **usual)
+    tokenizer.add_tokens(sorted(set(re.findall(r'"(<[^"\s{}]+>|\[IMG\w*\])"', source)))[:40], special_tokens=True)
+    return tokenizer
+
+
+def _settings(kind, config):
+    vision = getattr(config, "vision_config", None) or config
+    known = vars(config) | {"patch_size": getattr(vision, "patch_size", None)}
+    known["image_seq_length"] = known.get("mm_tokens_per_image") or known.get("image_seq_length")
+    known["num_additional_image_tokens"] = int(vision.model_type == "clip_vision_model")
+    known["image_seq_len"] = 16 // config.scale_factor**2 if "scale_factor" in known else None
+    asked = inspect.signature(kind.__init__).parameters
+    given = {key: known[key] for key in asked if known.get(key) is not None and "token_i" not in key}
+    return given | PROCESSORS.get(config.model_type, {})
 
 
 def write_processor(config, folder):
     """It also gives `config` the ids of its tokens."""
     family = BORROWED.get(config.model_type, config.model_type)
     kind = getattr(hf, PROCESSOR_MAPPING_NAMES[family])
-    source, tokenizer = inspect.getsource(importlib.import_module(kind.__module__)), byte_tokenizer()
+    source = inspect.getsource(importlib.import_module(kind.__module__))
     keys = {match[1]: key for key in vars(config) if (match := re.fullmatch(r"(\w+_token)_(id|index)", key))}
-    usual = {"bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "decoder_start_token"}
-    names = (set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source)) | set(keys)) - usual
-    special = {name: f"<|{name.removesuffix('_token')}|>" for name in sorted(names)}
-    tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer.backend_tokenizer,
-        bos_token="<s>",
-        eos_token="</s>",
-        pad_token="<unk>",
-        extra_special_tokens=special,
-    )
-    tokenizer.add_tokens(sorted(set(re.findall(r'"(<[^"\s{}]+>|\[IMG\w*\])"', source)))[:40], special_tokens=True)
-
-    vision, options = (
-        vars(getattr(config, "vision_config", None) or config),
-        inspect.signature(kind.__init__).parameters,
-    )
-    known = vars(config) | {
-        "patch_size": vision.get("patch_size"),
-        "image_seq_length": getattr(config, "mm_tokens_per_image", getattr(config, "image_seq_length", None)),
-    }
-    known |= {
-        "num_additional_image_tokens": int(
-            "clip" in str(getattr(getattr(config, "vision_config", None), "model_type", ""))
-            and "siglip" not in config.vision_config.model_type
-        )
-    }
-    if hasattr(config, "scale_factor"):
-        known["image_seq_len"] = 16 // config.scale_factor**2
-    given = {key: known[key] for key in options if known.get(key) is not None and "token_i" not in key}
+    tokenizer, settings = _tokenizer(source, keys), _settings(kind, config)
     parts = {"image_processor": _image_processor(family, config), "tokenizer": tokenizer}
     with unchecked():
-        processor = kind(**given | {name: parts.get(name, NO_VIDEO) for name in kind.get_attributes()})
+        processor = kind(**settings | {name: parts.get(name, NoVideo()) for name in kind.get_attributes()})
+    placeholder = str(getattr(processor, "image_token", ""))
     for name, key in keys.items():
-        if name not in usual:
-            own = (
-                getattr(processor, name, None)
-                if name != "image_token"
-                or "boi_token" not in keys
-                or hasattr(processor, "full_image_sequence") is False
-                else None
-            )
-            setattr(config, key, tokenizer.convert_tokens_to_ids(str(own or special[name])))
+        own = (getattr(processor, each, None) for each in (*PATCH_TOKENS * (name == "image_token"), name))
+        own = (
+            None
+            if name == "image_token" and hasattr(processor, "full_image_sequence")
+            else next(filter(None, own), None)
+        )
+        if name not in USUAL_TOKENS:
+            setattr(config, key, tokenizer.convert_tokens_to_ids(str(own or getattr(tokenizer, name))))
     config.bos_token_id, config.eos_token_id = 1, 2
-    around = [special.get(f"vision_{edge}_token", "") if "grid_thw" in source else "" for edge in ("start", "end")]
-    processor.chat_template = TEMPLATE.replace("IMAGE", repr(str(processor.image_token).join(around)))
+    around = [getattr(tokenizer, f"vision_{edge}_token", "") * ("grid_thw" in source) for edge in ("start", "end")]
     tokenizer.save_pretrained(folder)
     processor.image_processor.save_pretrained(folder)
-    Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": processor.chat_template}))
-    Path(folder, "processor_config.json").write_text(json.dumps(given | {"processor_class": kind.__name__}))
+    template = TEMPLATE.replace("IMAGE", repr(placeholder.join(around)))
+    Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    Path(folder, "processor_config.json").write_text(json.dumps(settings | {"processor_class": kind.__name__}))
 
 
 @cache
 def load_processor(folder):
     with unchecked():
-        return hf.AutoProcessor.from_pretrained(folder, video_processor=NO_VIDEO, feature_extractor=NO_VIDEO)
+        return hf.AutoProcessor.from_pretrained(folder, video_processor=NoVideo(), feature_extractor=NoVideo())
 
 
 def picture(index, size=None):
@@ -168,11 +189,13 @@ def write_chats(path, counts, first=0):
 
 
 def inputs_of(processor, messages, images, **options):
-    text = processor.apply_chat_template(messages, tokenize=False, **options)
+    template = json.loads(Path(processor.tokenizer.name_or_path, "chat_template.json").read_text())
+    text = processor.tokenizer.apply_chat_template(messages, tokenize=False, **template, **options)
     images = images[: sum(part["type"] == "image" for message in messages for part in message["content"])]
     if not images:
         return {"input_ids": processor.tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids}
-    return dict(processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt"))
+    inputs = processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+    return dict(inputs.to(torch.float32))
 
 
 def summed_loss(model, row, only_last=False):

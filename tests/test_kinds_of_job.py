@@ -2,6 +2,7 @@
 
 import json
 
+import families
 import jobs
 import mixtures
 import numpy as np
@@ -35,6 +36,11 @@ def shrunken(name, folder, tiny, rows):
         data = write_rows(folder / f"{name}.jsonl", [pair] * 14)
     changes = [f"model.path={tiny(family)}", "model.config={}", f"data.train={data}", "data.columns={}"]
     changes += ["data.max_length=100", "memory.preflight=false", f"output={folder / name}"]
+    if recipe.data.max_pixels:
+        changes += ["data.max_pixels=null"]
+    if family == "t5":
+        changes += [f"data.train={write_rows(folder / 'answers.jsonl', [{'prompt': 'Why?', 'completion': 'So'}] * 14)}"]
+        changes += ["train.micro_batch_tokens=null"]
     if not recipe.zero.config:
         changes += ["train.micro_batch=2", "train.global_batch=4"]
     if recipe.zero.sequence_parallel > 1:
@@ -49,7 +55,7 @@ def shrunken(name, folder, tiny, rows):
 
 def family_of(name):
     kind = load_recipe(name).model.shape["model_type"]
-    return {"vision-encoder-decoder": "captioner", "gemma3": "gemma2"}.get(kind, kind)
+    return {"vision-encoder-decoder": "captioner", "gemma3": "gemma2", "qwen2_5_vl": "qwen2"}.get(kind, kind)
 
 
 @pytest.fixture(scope="module")
@@ -245,6 +251,9 @@ def test_each_shipped_recipe_trains_a_shrunken_model(ran, tiny, name):
     elif family == "captioner":
         model = hf.VisionEncoderDecoderModel.from_pretrained(tiny(family))
         expected = plain.mean_loss(model, caption_rows()[2:3], caption_loss)
+    elif family == "t5":
+        model = hf.T5ForConditionalGeneration.from_pretrained(tiny(family))
+        expected = plain.mean_loss(model, [{"prompt": "Why?", "completion": "So"}], families.answer_loss)
     else:
         # Seeded weights are known only from the result, and warm-up has hardly moved them.
         folder = tiny(family) if settings.pretrained else ran[0] / name / "model"

@@ -20,6 +20,11 @@ class _NoPart(dict):
 
     model_input_names: list[str] = []
 
+    def __getattr__(self, name: str) -> None:
+        """Some processors note its settings as they are made."""
+        if name.startswith(("_", "to_")):
+            raise AttributeError(name)
+
 
 NO_VIDEO = _NoPart()
 

@@ -61,9 +61,10 @@ class Processor:
 
     def _changes(self, own: ProcessorMixin) -> Json:
         changes, known = dict(self.recipe.model.processor), own.image_processor.to_dict()
-        for key in changes.keys() - known.keys() - vars(own).keys() - _settings_of(own.image_processor):
+        settings = {*known, *vars(own), *_settings_of(own.image_processor)}
+        for key in changes.keys() - settings:
             raise UserError(
-                f"model.processor: that of {self.recipe.model.path} has no {key}.{did_you_mean(key, known)}"
+                f"model.processor: that of {self.recipe.model.path} has no {key}.{did_you_mean(key, settings)}"
             )
         tile, cap = ((known | changes).get("max_image_size") or {}), self.recipe.data.max_pixels
         if cap and isinstance(tile, dict) and (edge := tile.get("longest_edge")) and "size" not in changes:

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from safetune.cluster.device import DTYPES, seeded
 from safetune.cluster.topology import tell
-from safetune.compat.transformers import initialise
+from safetune.compat.transformers import ignored_on_load, initialise
 from safetune.errors import UserError
 from safetune.modalities.captions import join_configs
 from safetune.modalities.scores import CLASSES, REWARD
@@ -123,6 +123,8 @@ def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[s
         named = open_weights(section, model).under_model_names()
     fresh, head = _seeded_weights(model, seed), new_parts(model)
     new = {*joining_modules(base, model), *head, "pooler"}  # a language model's pooler is never used
+    # Marian's table of positions is computed, and so left out of its checkpoints.
+    new |= {"embed_positions"} if any("embed_positions" in key for key in ignored_on_load(model, "missing")) else set()
     for name, parameter in model.named_parameters():
         if name.partition(".")[0] in head and name in named and named[name].shape != tuple(parameter.shape):
             say(f"The checkpoint's {name} is for another number of labels, so a new one is trained.")

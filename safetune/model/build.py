@@ -19,7 +19,13 @@ from safetune.compat.deepspeed import copy_when_gathered, gather_together, host_
 from safetune.data.batches import Batching
 from safetune.memory.meter import Meter
 from safetune.model.adapters import lora, methods, pissa
-from safetune.model.adapters.config import adapter_config, add_adapters, parts_added_to, save_seeded_parts
+from safetune.model.adapters.config import (
+    adapter_config,
+    add_adapters,
+    freeze_idle_poolers,
+    parts_added_to,
+    save_seeded_parts,
+)
 from safetune.model.adapters.tensors import Placed, place_saved, saved_tensors, trainable_by_name
 from safetune.model.attention.interface import use_lean_attention
 from safetune.model.base import Base
@@ -158,12 +164,12 @@ def _add_adapters(recipe: Recipe, parts: Assembled, config: peft.PeftConfig) -> 
 
 
 def _freeze_unreached(adapter: AdapterSection, parts: Assembled) -> None:
-    """Towers, unless the recipe trains them. And no loss depends on a pooler with no head after it."""
+    """Towers too, unless the recipe trains them."""
+    freeze_idle_poolers(parts.model)
     frozen = frozen_towers(parts.inner, adapter) if parts.model is parts.inner else []
     whole = projectors(parts.inner) if frozen and adapter.train_projector else []
     for name, parameter in parts.model.named_parameters():
-        is_idle = ".pooler." in name and not parts.inner.config.problem_type
-        parameter.requires_grad &= not (is_idle or (is_within(name, frozen) and not is_within(name, whole)))
+        parameter.requires_grad &= is_within(name, whole) or not is_within(name, frozen)
 
 
 def _saved_adapter(recipe: Recipe, base: Base, parts: Assembled) -> Placed:

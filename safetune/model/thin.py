@@ -20,7 +20,7 @@ WIDTH = HEADS * HEAD_WIDTH
 _FREE = {
     r"vocab(_size|_size_base|_size_per_layer_input)?$": VOCABULARY,
     r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len)$": POSITIONS,
-    r"^(sliding_window(_size)?|window_size|attention_(chunk|window)_size|floor_scale)$": WINDOW,
+    r"^(sliding_window(_size)?|window_size|attention_window|attention_(chunk|window)_size|floor_scale)$": WINDOW,
     r"^(mamba_)?chunk_size$": 8,
     r"intermediate_size|ffn_(hidden_size|dim)|^(hidden_dim|d_inner|n_inner|dff|d_ff|dim_ff|feed_forward_size)$": 48,
     r"(_rank|_lowrank|d_state|state_size|_per_layer_input|router_hidden_size)$": 16,
@@ -39,6 +39,7 @@ _SHARED_HEADS = r"key_value_heads|kv_(n_)?heads|num_query_groups|num_key_heads|(
 _PLACES = r"layer|block|first|freq|interval|period|every|sparse_step"
 _INTERVALS = r"freq|interval|period|every|_step"
 _TOKENS = r"(token_(id|index)|_token_ids|pad(ding)?_(idx|index))$"
+_OF_THE_TOWER = "projection_hidden_size", "vision_output_dim"
 _NOISE = r"dropout|pdrop|jitter|layerdrop|drop_path"
 
 
@@ -50,9 +51,20 @@ def thin_config(
     values.pop("quantization_config", None)
     small = _with_ids(values, small_ids(config))
     thin = _thin({key: value for key, value in small.items() if key not in keep}, narrow, {})
+    _fit_to_the_tower(values, thin)
     for part in [thin, *(thin.get(key) or {} for key in config.sub_configs)] if shallow else ():
         _cut_repeats(part)
     return type(config).from_dict(values | thin)
+
+
+def _fit_to_the_tower(old: Json, new: Json) -> None:
+    """The widths that a few families give as multiples of their vision tower's."""
+    towers = [values.get("vision_config") or {} for values in (old, new)]
+    before, after = (tower.get("hidden_size") for tower in towers)
+    for was, now in [(old, new), towers] if before and after else ():
+        now |= {key: was[key] * after // before for key in _OF_THE_TOWER if was.get(key) and not was[key] % before}
+        if ratio := was.get("pixel_shuffle_ratio"):
+            now["intermediate_size"] = int(after / ratio**2)
 
 
 def small_ids(config: PreTrainedConfig) -> dict[int, int]:

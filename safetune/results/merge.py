@@ -18,6 +18,7 @@ from safetune.model.adapters.config import (
     adapted_layers,
     adapter_config,
     add_adapters,
+    freeze_idle_poolers,
     parts_added_to,
     save_seeded_parts,
 )
@@ -85,6 +86,7 @@ class _MergedTensors:
 
         save_seeded_parts(config := adapter_config(recipe.adapter, base, model), model, self.stored)
         adapted, _ = add_adapters(model, config)
+        freeze_idle_poolers(adapted)
         self.saved = _saved_values(recipe, source, adapted)
         self.layers: dict[nn.Module, list[nn.Module]] = {}
         for layer in adapted_layers(adapted):  # a stack of experts has one for each of its tensors

@@ -14,6 +14,7 @@ from safetune.training.batching import token_tile
 
 MOST_GPUS = 1024
 MOST_ROWS = 256
+WITH_MEDIA = 2  # times the job's size, at most
 
 
 def find_limits(recipe: Recipe, target: Target, estimator: Estimator, room: float) -> Limits:
@@ -22,7 +23,10 @@ def find_limits(recipe: Recipe, target: Target, estimator: Estimator, room: floa
     rows, length = len(estimator.worst_lengths(recipe)), estimator.length
     base, footprint, peak = estimator.job.base, estimator.footprint(recipe), partial(estimator.resized, recipe)
     longest = position_limit(base.config) or getattr(base.text_config, "max_position_embeddings", 2**15)
-    most_rows = _largest(lambda n: peak(n, length), rows, MOST_ROWS, footprint, room)
+    most_rows = MOST_ROWS
+    if estimator.job.modality.most_media:  # whose pixel values are really made, which takes time and RAM
+        longest, most_rows = min(longest, WITH_MEDIA * length), WITH_MEDIA * rows
+    most_rows = _largest(lambda n: peak(n, length), rows, most_rows, footprint, room)
     longest, on_host = max(longest, length), 0.0  # MiB a token of the row
     if recipe.memory.offload_activations:
         on_host = rows * estimator.sequences_at_once(recipe) * estimator.host_bytes_a_token(recipe) / 2**20

@@ -13,7 +13,6 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -230,8 +229,10 @@ def _makes_a_square(thin: ThinCopy, without: Collection[str]) -> bool:
 def _sees_ahead(thin: ThinCopy, model: nn.Module) -> bool:
     def moved(seed: int) -> bool:
         row = thin.micro_batches(seed)[0][0]
-        other = replace(row, input_ids=np.append(row.input_ids[:-3], row.input_ids[-3:] - 1))
-        one, two = (thin.logits(model, each)[:-2] for each in (row, other))
+        ids = row.input_ids.copy()
+        ids[-4:-1] -= 1  # not the last, which mBART's decoder begins with
+        other = replace(row, input_ids=ids)
+        one, two = (thin.logits(model, each)[:-3] for each in (row, other))
         return not (one - two).norm() <= 1e-4 * one.norm()
 
     return moved(0) and moved(1)

@@ -174,6 +174,12 @@ def add_adapters(model: PreTrainedModel, config: peft.PeftConfig) -> tuple[nn.Mo
     return adapted, originals
 
 
+def freeze_idle_poolers(model: nn.Module) -> None:
+    """No loss depends on a pooler with no head after it."""
+    for name, parameter in () if model.config.problem_type else model.named_parameters():
+        parameter.requires_grad &= ".pooler." not in name
+
+
 def _one_line(error: Exception) -> str:
     """PEFT prints a module that it cannot adapt in full, over many lines."""
     return re.sub(r"(?s)\(\n.*?\n\)", "", str(error)).splitlines()[0]
