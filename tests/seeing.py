@@ -189,8 +189,8 @@ def write_chats(path, counts, first=0):
 
 
 def inputs_of(processor, messages, images, **options):
-    template = json.loads(Path(processor.tokenizer.name_or_path, "chat_template.json").read_text())
-    text = processor.tokenizer.apply_chat_template(messages, tokenize=False, **template, **options)
+    template = processor.chat_template or processor.tokenizer.chat_template
+    text = processor.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
     images = images[: sum(part["type"] == "image" for message in messages for part in message["content"])]
     if not images:
         return {"input_ids": processor.tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids}

@@ -7,8 +7,10 @@ from pathlib import Path
 import jobs
 import pytest
 from jsonschema import Draft202012Validator
+from transformers import GPT2Config
 
 from safetune import UserError, show
+from safetune.modalities.text import Modality
 from safetune.recipe.copy import copy_recipe
 from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.files import read_recipe_file, shipped_recipes, to_yaml
@@ -99,7 +101,7 @@ def test_a_command_from_habit_gets_advice(words, advice):
 
 def test_the_closing_words_repeat_the_prompt_template():
     recipe = load_recipe("least", ['data.prompt_template="Review: {prompt}\\nMood:"'])
-    assert how_to_use(recipe, Path("run/adapter")).endswith('"Review: {prompt}\\nMood:"')
+    assert how_to_use(recipe, Path("run/adapter"), Modality(GPT2Config())).endswith('"Review: {prompt}\\nMood:"')
     assert "Review: {prompt}" in model_card(recipe, 1)
 
 

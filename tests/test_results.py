@@ -218,11 +218,12 @@ def test_merging_never_overwrites_and_leaves_no_half(ran, tiny, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama", "tied new tokens", "full"])
 def test_the_printed_way_to_load_a_result_works(ran, name):
+    from safetune.modalities.text import Modality
     from safetune.recipe.load import load_recipe
     from safetune.training.card import how_to_use
 
     folder = ran[0] / name / ("model" if name == "full" else "adapter")
-    text, scope = how_to_use(load_recipe(ran[0] / name / "recipe.yaml"), folder), {}
+    text, scope = how_to_use(load_recipe(ran[0] / name / "recipe.yaml"), folder, Modality(hf.LlamaConfig())), {}
     exec(text.partition("\n")[2].partition("\nServe")[0].partition("\nTo serve")[0].replace("    ", ""), scope)
     assert scope["model"](input_ids=IDS).logits.isfinite().all()
     assert ("safetune merge" in text) == (name == "tied new tokens") and "safetune" in (

@@ -220,7 +220,7 @@ def test_it_resumes_on_other_ranks_evaluates_generates_and_merges(made, ran, fam
     assert plain.mean_loss(merged, rows, loss) == pytest.approx(ran[f"eval {family}"][0]["eval_loss"], rel=1e-4)
     tokenizer = hf.AutoTokenizer.from_pretrained(run / "adapter")
     if family == "t5":
-        new = merged.generate(**tokenizer("Say 3", return_tensors="pt"), max_new_tokens=8)[0, 1:]
+        new = merged.generate(**tokenizer("Say 3", return_tensors="pt"), max_new_tokens=8, use_cache=False)[0, 1:]
     else:
         parts = [
             {"type": "text", "text": "Is "},
@@ -258,8 +258,8 @@ def test_with_images_of_mixed_sizes_the_peak_is_within_the_plan_and_flat(made, f
     )
     plan, run = safetune.plan(path, num_gpus=2), safetune.train(path, num_gpus=2)
     peak, lines = json.loads((run / "memory.json").read_text())["peak_mib"], jobs.metrics(run)
-    assert 0.6 * plan["peak_mib"] < peak <= 1.01 * plan["peak_mib"]
-    assert len({line["resting_mib"] for line in lines[1:]}) == 1
+    assert 0.6 * plan["peak_mib"] < peak <= plan["peak_mib"]
+    assert [line["resting_mib"] for line in lines] == pytest.approx([lines[0]["resting_mib"]] * 6, abs=0.02)
     assert plan["peak_mib"] > safetune.plan(path, ["data.max_images=0"], num_gpus=2)["peak_mib"]
 
 

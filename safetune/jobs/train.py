@@ -201,11 +201,7 @@ def _print_result(checked: Checked, run: Run, peak_mib: float, answers: dict[str
     print(f"\nDone.{peak} The result is in {run.result(recipe)}.")
     if state.stale_evaluations and state.best_loss is not None:
         print(f"An earlier evaluation was better, at a loss of {state.best_loss:.4f}: {run.folder / 'best'}.")
-    print(
-        how_to_use(
-            recipe, run.result(recipe), modality.auto_class().__name__, modality.servable, modality.loading_options()
-        )
-    )
+    print(how_to_use(recipe, run.result(recipe), modality))
     for index, prompt in enumerate(recipe.samples):
         print(f"\nPrompt: {prompt.strip()!r}")
         print("\n".join(f"{when + ':':<8}{texts[index]!r}" for when, texts in answers.items()))

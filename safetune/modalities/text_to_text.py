@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto as auto
 
 from safetune.data.encode import Draft, Encoder, Tokens
@@ -115,6 +115,10 @@ class TextToText(Modality):
         super().read_prompt(tokenizer, recipe, text, image)  # for its refusals
         [ids] = source_ids(tokenizer, [fill_first_slot(recipe.data.prompt_template, str(text))])
         return Example(np.array(ids, np.int64), np.array(ids, np.int64))
+
+    def prompt(self, example: Example) -> Inputs:
+        """With a cache that grows as it is used. T5's own has as many blocks as its encoder."""
+        return super().prompt(example) | {"past_key_values": EncoderDecoderCache(DynamicCache(), DynamicCache())}
 
     def answer_start(self, prompt_tokens: int) -> int:
         return 1

@@ -106,6 +106,10 @@ class DryRun(DispatchMode):
             for output in result if isinstance(result, tuple | list) else (result,):
                 if isinstance(output, torch.Tensor) and not output.is_meta:
                     self.gauge.add(output)
+        if op.name == "convolution" and args[0].dim() > 3:  # its kernels first copy their tensors into another layout
+            scratch = self.zeros(sum(each.nbytes for each in (*args[:2], result)))
+            if self.gauge:
+                self.gauge.add(scratch)
         return result
 
     def _compute(self, op: Operator, args: tuple, kwargs: dict) -> object:

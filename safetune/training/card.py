@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from safetune.modalities.text import Modality
 from safetune.recipe.files import to_yaml
 from safetune.recipe.objective import KIND_KEYS
 from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
@@ -13,9 +14,11 @@ from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
 SERVABLE_RANKS = 8, 16, 32, 64, 128, 256  # values of vLLM's --max-lora-rank
 
 
-def loading_code(recipe: Recipe, folder: str, kind: str = "AutoModelForCausalLM", more: Json | None = None) -> str:
+def loading_code(
+    recipe: Recipe, folder: str, kind: str = "AutoModelForCausalLM", more: Json | None = None, reader: str = "Tokenizer"
+) -> str:
     model = recipe.model
-    imports, options = [kind, "AutoTokenizer"], [repr(model.path)]
+    imports, options = [kind, f"Auto{reader}"], [repr(model.path)]
     if recipe.adapter.method == "none":
         return f"from transformers import {kind}\nmodel = {kind}.from_pretrained({folder!r})"
     options += [f"revision={model.revision!r}"] if model.revision else []
@@ -31,20 +34,26 @@ def loading_code(recipe: Recipe, folder: str, kind: str = "AutoModelForCausalLM"
         decoder = f"AutoModelForCausalLM.from_pretrained({', '.join(options)}, add_cross_attention=True)"
         base = f"VisionEncoderDecoderModel(encoder=AutoModel.from_pretrained({model.encoder!r}), decoder={decoder})"
     lines = ["from peft import PeftModel", f"from transformers import {', '.join(imports)}"]
-    lines += [f"tokenizer = AutoTokenizer.from_pretrained({folder!r})", f"base = {base}"]
+    lines += [f"{reader.lower()} = Auto{reader}.from_pretrained({folder!r})", f"base = {base}"]
     if model.new_tokens:
+        lines += ["tokenizer = processor.tokenizer"] * (reader != "Tokenizer")
         lines.append("base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))")
     return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {folder!r})"])
 
 
-def how_to_use(
-    recipe: Recipe, folder: Path, kind: str = "AutoModelForCausalLM", servable: bool = True, more: Json | None = None
-) -> str:
+def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
+    reader, servable = "Processor" if modality.most_media else "Tokenizer", modality.servable
+    code = loading_code(recipe, str(folder), modality.auto_class().__name__, modality.loading_options(), reader)
     adapter, quote = recipe.adapter, shlex.quote
-    code = "\n".join(f"    {line}" for line in loading_code(recipe, str(folder), kind, more).splitlines())
+    code = "\n".join(f"    {line}" for line in code.splitlines())
     special = {"embed_tokens", "wte", "wpe", "lm_head"} & set(adapter.targets)
     plain = adapter.method == "lora" and not (
-        adapter.modules_to_save or adapter.expert_r or recipe.model.new_tokens or special
+        adapter.modules_to_save
+        or adapter.expert_r
+        or recipe.model.new_tokens
+        or special
+        or adapter.train_tower
+        or adapter.train_projector
     )
     rank = next((r for r in SERVABLE_RANKS if r >= adapter.r * (2 if adapter.init == "pissa" else 1)), None)
     if adapter.method in PROMPT_METHODS or not servable:
@@ -61,7 +70,9 @@ def how_to_use(
 
 def _prompt_reminder(recipe: Recipe) -> str:
     template = recipe.data.prompt_template
-    return f"Write each prompt as training did: {json.dumps(template, ensure_ascii=False)}" if template else ""
+    cap = recipe.data.max_pixels
+    lines = [f"Write each prompt as training did: {json.dumps(template, ensure_ascii=False)}"] if template else []
+    return "\n".join([*lines, f"Training scaled each image down to at most {cap:,} pixels."] if cap else lines)
 
 
 def model_card(recipe: Recipe, steps: int) -> str:
@@ -73,6 +84,7 @@ def model_card(recipe: Recipe, steps: int) -> str:
     if recipe.objective.kind != "sft":
         settings["objective"] = recipe.objective.model_dump(include={"kind", *KIND_KEYS[recipe.objective.kind].split()})
     settings |= {"data": {"prompt_template": recipe.data.prompt_template}} if recipe.data.prompt_template else {}
+    settings |= {"data": settings.get("data", {}) | {"max_pixels": cap}} if (cap := recipe.data.max_pixels) else {}
     name = Path(recipe.model.path).name if local else recipe.model.path
     what = f"A {recipe.adapter.method} adapter for" if adapted else "A fine-tuned"
     on_base = f" on a {recipe.model.quantize} base" if recipe.model.quantize != "none" else ""
