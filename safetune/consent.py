@@ -7,7 +7,8 @@ from safetune.disk import read_json
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe
 
-LOADERS = "AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoTokenizer"
+LOADERS: tuple[str, ...] = "AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoTokenizer"
+LOADERS += "AutoModelForSeq2SeqLM", "AutoModelForSequenceClassification", "AutoProcessor", "AutoImageProcessor"
 CURE = "Read it, then pass --trust-remote-code."
 
 
@@ -32,11 +33,11 @@ def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
 
 
 def _code_in(folder: Path) -> list[Path]:
-    """The files that transformers would import for this folder's config, model and tokenizer."""
+    """The files that transformers would import for this folder's config, model, tokenizer and processor."""
     from transformers.dynamic_module_utils import get_relative_import_files
 
     files = []
-    for name in "config.json", "tokenizer_config.json":
+    for name in "config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json":
         classes = read_json(folder / name).get("auto_map") or {}
         named = [classes.get(loader) for loader in LOADERS] if isinstance(classes, dict) else [classes]
         for reference in [each for item in named for each in (item if isinstance(item, list) else [item]) if each]:
