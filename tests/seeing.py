@@ -147,10 +147,13 @@ def write_processor(config, folder):
             setattr(config, key, tokenizer.convert_tokens_to_ids(str(own or getattr(tokenizer, name))))
     config.bos_token_id, config.eos_token_id = 1, 2
     around = [getattr(tokenizer, f"vision_{edge}_token", "") * ("grid_thw" in source) for edge in ("start", "end")]
+    template = TEMPLATE.replace("IMAGE", repr(placeholder.join(around)))
+    if "chat_template" in inspect.signature(kind.__init__).parameters:
+        Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    else:
+        tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     processor.image_processor.save_pretrained(folder)
-    template = TEMPLATE.replace("IMAGE", repr(placeholder.join(around)))
-    Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": template}))
     Path(folder, "processor_config.json").write_text(json.dumps(settings | {"processor_class": kind.__name__}))
 
 

@@ -13,6 +13,7 @@ from safetune.compat.torch import DispatchMode, Operator, pytree
 
 MOST_REAL = 2**15  # elements. Smaller tensors hold real values, which the code around the model needs.
 MOST_REAL_INDICES = 2**24  # more are a square mask, or the bytes of a packed weight
+MOST_REAL_IDS = 2**26  # of int64, which is neither
 PRODUCTS = "mm addmm bmm baddbmm convolution convolution_backward _linalg_svd linalg_qr _grouped_mm".split()  # noqa: SIM905
 PRODUCTS += [f"_scaled_dot_product_flash_attention_for_cpu{part}" for part in ("", "_backward")]
 _LIBC = ctypes.CDLL(None)
@@ -88,6 +89,7 @@ class DryRun(DispatchMode):
     def __init__(self, zeros: Callable[[int], torch.Tensor], gauge: StorageGauge | None = None) -> None:
         super().__init__()
         self.zeros, self.gauge = zeros, gauge
+        self.of_indices = weakref.WeakValueDictionary[int, torch.Tensor]()
         self.layouts: dict[Hashable, Any] = {}
         self.collective: Callable[[str, list[torch.Tensor]], None] = lambda name, tensors: None
         self.counts: Counter[str] = Counter()  # operations without views, and the flops of products
@@ -113,12 +115,22 @@ class DryRun(DispatchMode):
         return result
 
     def _compute(self, op: Operator, args: tuple, kwargs: dict) -> object:
+        if self._is_of_indices(op, args):
+            result = op.call(*args, **kwargs)
+            self.of_indices.update({id(result): result} if torch.is_tensor(result) else {})
+            return result
         key = op.call, _signature(args), _signature(tuple(kwargs.items())) if kwargs else None
         if (layout := self.layouts.get(key, self)) is self:
             layout = self.layouts[key] = _layout_if_skipped(op, args, kwargs)
         if layout is None:
             return op.call(*args, **kwargs)
         return self._like(layout) if isinstance(layout, torch.Tensor) else type(layout)(map(self._like, layout))
+
+    def _is_of_indices(self, op: Operator, args: tuple) -> bool:
+        """Gemma 4 finds the shapes of its image features by arithmetic on indices, as floats."""
+        if op.name == "_to_copy":
+            return args[0].dtype == torch.int64 and not args[0].is_meta and args[0].numel() <= MOST_REAL_IDS
+        return op.name in ("div", "eq") and id(args[0]) in self.of_indices and not torch.is_tensor(args[1])
 
     def _like(self, meta: object) -> object:
         if not isinstance(meta, torch.Tensor):
@@ -152,6 +164,7 @@ def _is_large(tensor: torch.Tensor, elements: int) -> bool:
     """The logits of a few tokens stay real, so that the loss finds out what the model does with them."""
     few_tokens = tensor.dim() > 1 and tensor.numel() <= 3 * tensor.shape[-1]
     most = MOST_REAL if tensor.is_floating_point() or tensor.dtype == torch.uint8 else MOST_REAL_INDICES
+    most = MOST_REAL_IDS if tensor.dtype == torch.int64 else most
     return elements > most and not few_tokens
 
 
