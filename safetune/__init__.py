@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 __all__ = ["SafetuneError", "UserError"]
 __all__ += ["baseline", "plan", "prepare", "rehearse", "train", "verify"]  # noqa: F405
 __all__ += ["evaluate", "generate", "merge", "preview", "report", "show"]  # noqa: F405
+__all__ += ["convert", "gguf", "sweep"]  # noqa: F405
 
 
 def __getattr__(name: str) -> Any:

@@ -2,9 +2,12 @@
 
 import base64
 import json
+import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,27 +15,31 @@ from safetune.cluster.cards import Target, cpu_ranks, named_card
 from safetune.cluster.environment import configure
 from safetune.cluster.launch import run_children
 from safetune.cluster.machine import choose_ranks, visible_gpus
-from safetune.cluster.topology import tell, topology
+from safetune.cluster.topology import is_first_rank, tell, topology
 from safetune.consent import with_consent
-from safetune.disk import is_empty
+from safetune.data.in_memory import with_rows_kept, with_rows_written
+from safetune.disk import is_empty, write_text
 from safetune.errors import SafetuneError, UserError
 from safetune.jobs.rank import Request, run_as_rank
+from safetune.recipe.adapter_folder import is_adapter, recipe_of_adapter
 from safetune.recipe.files import find_recipe, to_yaml
 from safetune.recipe.load import default_recipe, load_recipe, load_stored_recipe
 from safetune.recipe.schema import Json, Recipe
-from safetune.run import Run, is_checkpoint, open_run
+from safetune.results.scores import metric_names
+from safetune.run import EVALUATIONS, Run, is_checkpoint, open_run
 from safetune.sizing.child import Plan, in_child, plan_in_child, within_budget
 
 if TYPE_CHECKING:
     from safetune.training.prepared import Prepared
 
 Name = str | Path
-Overrides = Sequence[str]  # each is `key=value`
+Given = Name | Mapping[str, Any]  # a recipe. In a mapping, a source of data may be the rows themselves
+Overrides = Sequence[str] | Mapping[str, Any]  # each `key=value`, or values by their dotted keys
 Count = int | None
 
 
 def train(
-    recipe: Name,
+    recipe: Given,
     overrides: Overrides = (),
     num_gpus: Count = None,
     hostfile: Name | None = None,
@@ -40,36 +47,40 @@ def train(
     cpu: bool = False,
 ) -> Path:
     """Train, or resume, and return the run's folder. Under a launcher, this process is one of the ranks."""
-    loaded = load_recipe(recipe, overrides)
+    if hostfile and isinstance(recipe, Mapping):
+        raise UserError("With a hostfile each node reads the recipe, so give it as a file.")
+    loaded = with_rows_kept(_load(recipe, overrides))
     if hostfile:
         flags = [flag for flag, given in (("--fresh", fresh), ("--cpu", cpu)) if given]
-        _on_several_nodes(hostfile, num_gpus, [str(find_recipe(str(recipe))), *overrides, *flags])
+        _on_several_nodes(hostfile, num_gpus, [str(find_recipe(str(recipe))), *_spelt(overrides), *flags])
     else:
         _launch("train", loaded, num_gpus, cpu, fresh=fresh)
     return Path(loaded.output)
 
 
-def prepare(recipe: Name, overrides: Overrides = ()) -> "Prepared":
+def prepare(recipe: Given, overrides: Overrides = ()) -> "Prepared":
     """The sharded model, its tokenizer, its step and `save`, for a loop of your own. Call it on every rank."""
-    loaded = load_recipe(recipe, overrides)
+    loaded = _load(recipe, overrides)
     configure()
     from safetune.jobs.prepare import prepare_here
 
     return prepare_here(loaded)
 
 
-def plan(recipe: Name, overrides: Overrides = (), num_gpus: Count = None, gpu: str | None = None) -> Plan:
+def plan(recipe: Given, overrides: Overrides = (), num_gpus: Count = None, gpu: str | None = None) -> Plan:
     """One rank's peak and its parts, and whether they fit, from the model's shape alone.
 
     In place of a recipe it takes a model's hub id or folder, and plans the defaults for it.
     """
-    loaded = _recipe_or_model(str(recipe), overrides)
+    loaded = (
+        _load(recipe, overrides) if isinstance(recipe, Mapping) else _recipe_or_model(str(recipe), _spelt(overrides))
+    )
     return plan_in_child(loaded, _target(loaded, num_gpus, gpu), limits=True)
 
 
-def rehearse(recipe: Name, overrides: Overrides = (), num_gpus: Count = None) -> Json:
+def rehearse(recipe: Given, overrides: Overrides = (), num_gpus: Count = None) -> Json:
     """Run the real loop as rank 0 of N without its arithmetic. Returns memory.json, and the `folder` it is in."""
-    loaded = load_recipe(recipe, overrides)
+    loaded = _load(recipe, overrides)
     target, run = _target(loaded, num_gpus, None), Run(Path(loaded.output))
     while (run.folder / "recipe.yaml").exists() or run.is_begun() or run.foreign_entries():
         run = Run(run.folder / "rehearsal")
@@ -87,9 +98,9 @@ def baseline(names: Sequence[str] = (), update: bool = False) -> bool:
     return check_baselines(names, update, lambda recipe: _launch("measure", recipe, recipe.hardware.num_gpus, False))
 
 
-def preview(recipe: Name, overrides: Overrides = (), rows: int | None = None, as_json: bool = False) -> None:
+def preview(recipe: Given, overrides: Overrides = (), rows: int | None = None, as_json: bool = False) -> None:
     """Print rows as the model sees them."""
-    loaded = load_recipe(recipe, overrides)
+    loaded = _load(recipe, overrides)
     from safetune.data.preview import preview as show_rows
     from safetune.training.job import read_data, resolve
 
@@ -99,13 +110,35 @@ def preview(recipe: Name, overrides: Overrides = (), rows: int | None = None, as
 
 
 def evaluate(
-    run: Name, overrides: Overrides = (), num_gpus: Count = None, cpu: bool = False, trust_remote_code: bool = False
+    run: Name,
+    overrides: Overrides = (),
+    num_gpus: Count = None,
+    cpu: bool = False,
+    trust_remote_code: bool = False,
+    base: bool = False,
+    metrics: Sequence[str] = (),
+    max_new_tokens: int = 128,
+    output: Name | None = None,
 ) -> dict[str, float]:
-    """The loss on `data.eval`, with the perplexity or the objective's own metrics."""
-    recipe, checkpoint = _trained(run, overrides, trust_remote_code or "model.trust_remote_code=true" in overrides)
+    """The loss on `data.eval`, with the perplexity or the objective's own metrics.
+
+    `metrics` score greedy answers, which `output` gets. With `base`, each figure is also there with `base_` in front.
+    """
+    names, path = metric_names(metrics), _writable(output)
+    recipe, checkpoint = _trained(run, overrides, trust_remote_code)
     if recipe.data.eval is None:
         raise UserError(f"{run} has no rows to evaluate. Add data.eval=FILE.")
-    return _launch("eval", recipe, num_gpus, cpu, checkpoint=checkpoint)
+    if path and not names:
+        raise UserError("--output is for the answers that a metric scores. Add one, such as --metric exact_match.")
+    options = {"base": base, "metrics": names, "max_new_tokens": max_new_tokens}
+    result = _launch("eval", recipe, num_gpus, cpu, checkpoint=checkpoint, **options)
+    _write_lines(path, result.pop("answers", []))
+    own = Run(Path(run).expanduser())
+    if names and not overrides and own.read("finished.json") and is_first_rank():
+        with suppress(SafetuneError):  # the run may be someone else's, and read-only
+            own.write(EVALUATIONS, own.read(EVALUATIONS) | {"scores": result})
+            report(own.folder)
+    return result
 
 
 def generate(
@@ -117,24 +150,118 @@ def generate(
     cpu: bool = False,
     trust_remote_code: bool = False,
     completion: str | None = None,
-) -> str:
-    """The trained model's greedy answer, with the run's own template.
+    input: Any = None,
+    output: Name | None = None,
+    base: bool = False,
+    system: str | None = None,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    batch_size: Count = None,
+    overrides: Overrides = (),
+) -> Any:
+    """The model's answer to `prompt`, with the run's own template. It is greedy unless given a temperature.
 
+    `input` is a file of prompts or chats, or the rows themselves: then each row comes back with its `answer`.
     A classifier gives its label, and a reward model its score, for the prompt and any `completion`.
     """
-    recipe, checkpoint = _trained(run, (), trust_remote_code)
-    options = {"prompt": prompt or None, "image": image, "most": max_new_tokens, "completion": completion}
-    return _launch("generate", recipe, num_gpus, cpu, checkpoint=checkpoint, **options)
+    if isinstance(input, list | tuple):
+        input = [
+            row if isinstance(row, Mapping) else {"prompt" if isinstance(row, str) else "messages": row}
+            for row in input
+        ]
+    rows = with_rows_written(input, "data.eval")
+    faults = {
+        "Give --input, or else --prompt, --image and --completion.": rows is not None
+        and (prompt or image or completion),
+        "--input has no rows.": rows is not None and not (rows and isinstance(rows, str)),
+        "--output is for the answers to --input.": output and rows is None,
+        "--temperature must be 0 or more, and --top-p above 0 and at most 1.": not (
+            temperature >= 0 and 0 < top_p <= 1
+        ),
+        "--top-p and --seed are for sampling, so give a --temperature.": (top_p < 1 or seed) and not temperature,
+    }
+    for fault in filter(faults.get, faults):
+        raise UserError(fault)
+    path, (recipe, checkpoint) = _writable(output, rows), _trained(run, overrides, trust_remote_code)
+    options: Json = {
+        "prompt": prompt or None,
+        "image": image,
+        "completion": completion,
+        "rows": rows,
+        "base": base,
+        "system": system,
+    }
+    options |= {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "seed": seed,
+        "batch_size": batch_size,
+    }
+    _write_lines(path, result := _launch("generate", recipe, num_gpus, cpu, checkpoint=checkpoint, **options))
+    return result
 
 
-def merge(run: Name, folder: Name, dequantized: bool = False, trust_remote_code: bool = False) -> Path:
+def merge(
+    run: Name, folder: Name, dequantized: bool = False, trust_remote_code: bool = False, overrides: Overrides = ()
+) -> Path:
     """Write base plus adapter as a plain transformers checkpoint."""
-    recipe, source = _weights_of(run, ())
+    recipe, source = _weights_of(run, overrides)
     recipe = with_consent(recipe, source, trust_remote_code)
     from safetune.results.merge import merge as merge_into
 
     print(merge_into(recipe, source, Path(folder).expanduser().absolute(), dequantized))
     return Path(folder)
+
+
+def gguf(
+    run: Name,
+    folder: Name,
+    llama_cpp: Name | None = None,
+    adapter: bool = False,
+    quantize: str = "auto",
+    trust_remote_code: bool = False,
+    overrides: Overrides = (),
+) -> Path:
+    """Write the merged model, or the base and its `adapter`, for llama.cpp and Ollama. `llama_cpp` is its checkout."""
+    recipe, source = _weights_of(run, overrides)
+    recipe = with_consent(recipe, source, trust_remote_code)
+    from safetune.results.gguf import write_gguf
+
+    print(write_gguf(recipe, source, Path(folder).expanduser().absolute(), llama_cpp, adapter, quantize))
+    return Path(folder)
+
+
+def sweep(recipe: Given, grid: Overrides, num_gpus: Count = None, cpu: bool = False) -> list[Json]:
+    """Train a run for each combination, or resume it. Returns a record for each, the best first.
+
+    `grid` is `["train.lr=1e-4,2e-4"]` or `{"train.lr": [1e-4, 2e-4]}`. A run that fails has its `error`.
+    """
+    from safetune.sweeps import run_sweep
+
+    if topology().launched:
+        raise UserError("A sweep starts the ranks of each run itself, so run it with no launcher.")
+    given = with_rows_written(recipe) if isinstance(recipe, Mapping) else recipe
+    folder, records = run_sweep(
+        partial(load_recipe, given),
+        grid,
+        lambda each: _launch("train", with_rows_kept(each), num_gpus, cpu, fresh=False),
+    )
+    if done := [record["run"] for record in records if "error" not in record]:
+        page = folder / ("sweep.html" if Run(folder).is_begun() else "report.html")  # a run's own report stays
+        tell(f"\nThe report is {report(done, page)}.")
+    return records
+
+
+def convert(file: Name, overrides: Overrides = (), num_gpus: Count = None) -> str:
+    """A recipe, as YAML, for an Axolotl, LLaMA-Factory or TRL file. Its comments list what was not carried over.
+
+    `num_gpus` is how many that file was run on, which its global batch depends on.
+    """
+    from safetune.recipe.convert import convert_file
+
+    return convert_file(Path(file).expanduser(), _spelt(overrides), num_gpus)
 
 
 def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
@@ -149,9 +276,9 @@ def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
     return path
 
 
-def show(recipe: Name, overrides: Overrides = ()) -> str:
+def show(recipe: Given, overrides: Overrides = ()) -> str:
     """The recipe with every key resolved, as YAML."""
-    return to_yaml(load_recipe(recipe, overrides).model_dump(), "utf" not in (sys.stdout.encoding or "utf").lower())
+    return to_yaml(_load(recipe, overrides).model_dump(), "utf" not in (sys.stdout.encoding or "utf").lower())
 
 
 def verify(
@@ -161,6 +288,35 @@ def verify(
     from safetune.verification.driver import verify as verify_here
 
     return verify_here(*choose_ranks(None, None, num_gpus, cpu), Path(output).expanduser(), checks)
+
+
+def _load(recipe: Given, overrides: Overrides) -> Recipe:
+    return load_recipe(with_rows_written(recipe) if isinstance(recipe, Mapping) else recipe, _spelt(overrides))
+
+
+def _spelt(overrides: Overrides) -> list[str]:
+    if not isinstance(overrides, Mapping):
+        return list(overrides)
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in with_rows_written(overrides).items()]
+
+
+def _writable(output: Name | None, source: object = None) -> Path | None:
+    """Checked before anything is loaded."""
+    if output is None:
+        return None
+    path = Path(output).expanduser()
+    if path.is_dir() or (path.exists() and isinstance(source, str) and Path(source).exists() and path.samefile(source)):
+        raise UserError(
+            f"--output: {output} is {'a folder' if path.is_dir() else 'the input'}. Give a new file's name."
+        )
+    if not os.access(next(folder for folder in path.absolute().parents if folder.exists()), os.W_OK | os.X_OK):
+        raise UserError(f"--output: {output} cannot be written. Give another.")
+    return path
+
+
+def _write_lines(path: Path | None, records: list[Json]) -> None:
+    if path and is_first_rank():
+        write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
 
 
 def _launch(verb: str, recipe: Recipe, num_gpus: Count, cpu: bool, **options: object) -> Any:
@@ -181,7 +337,7 @@ def _on_several_nodes(hostfile: Name, num_gpus: Count, arguments: list[str]) -> 
         raise SafetuneError.of("The job ended with the error above.", code)
 
 
-def _recipe_or_model(name: str, overrides: Overrides) -> Recipe:
+def _recipe_or_model(name: str, overrides: Sequence[str]) -> Recipe:
     try:
         path = find_recipe(name)
     except UserError as no_recipe:
@@ -211,8 +367,13 @@ def _target(recipe: Recipe, num_gpus: Count, gpu: str | None) -> Target:
 
 def _weights_of(path: Name, overrides: Overrides) -> tuple[Recipe, Path]:
     """A run's recipe, and the folder with the weights meant: the one named, its result, or its last checkpoint."""
-    run, inside = open_run(path)
-    recipe = load_stored_recipe(run.folder / "recipe.yaml", overrides)
+    try:
+        run, inside = open_run(path)
+    except UserError:
+        if not is_adapter(path):
+            raise
+        return recipe_of_adapter(folder := Path(path).expanduser().absolute(), _spelt(overrides)), folder
+    recipe = load_stored_recipe(run.folder / "recipe.yaml", _spelt(overrides))
     finished = [run.result(recipe)] if run.read("finished.json") else []
     for folder in [inside] if inside else [*finished, *run.checkpoints(), run.result(recipe)]:
         if folder.is_dir() and (inside or not is_empty(folder)):
@@ -233,7 +394,8 @@ def _trained(path: Name, overrides: Overrides, trust_remote_code: bool) -> tuple
         recipe = recipe.changed({"model": model})
     elif not is_checkpoint(folder):
         recipe = recipe.changed({"adapter.init_from": str(folder)})
-    return with_consent(recipe, folder, trust_remote_code), str(folder) if is_checkpoint(folder) else None
+    trusted = trust_remote_code or "model.trust_remote_code=true" in _spelt(overrides)
+    return with_consent(recipe, folder, trusted), str(folder) if is_checkpoint(folder) else None
 
 
 def _pissa_checkpoint(run: Run, result: Path) -> Path:

@@ -20,7 +20,10 @@ DEFAULT_RECIPE = "llama7b_lora_zero3"
 PLAIN: dict = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 app = typer.Typer(help=safetune.__doc__, no_args_is_help=True, **PLAIN)
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A file, or a name from `safetune ls`.")]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, its best/, or one of its checkpoints.")]
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder, its best/, a checkpoint, or a PEFT adapter.")
+]
+Longest = Annotated[int, typer.Option(min=1, help="The longest answer.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as train.lr=1e-4.")]
 Count = Annotated[int | None, typer.Option("--num_gpus", "--num-gpus", min=1, help="Ranks: GPUs, or CPU processes.")]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU although a GPU is named or present.")]
@@ -99,20 +102,48 @@ def preview(recipe: RecipeName, overrides: Overrides = None, rows: Rows = None, 
 
 @app.command("eval")
 def evaluate(
-    run: RunName, overrides: Overrides = None, num_gpus: Count = None, cpu: Cpu = False, trust: Trust = False
+    run: RunName,
+    overrides: Overrides = None,
+    num_gpus: Count = None,
+    cpu: Cpu = False,
+    trust: Trust = False,
+    base: Annotated[bool, typer.Option("--base", help="Measure the base too, and compare.")] = False,
+    metric: Annotated[
+        list[str] | None, typer.Option(help="exact_match, bleu, chrf, rouge_l or valid_json; or several.")
+    ] = None,
+    max_new_tokens: Longest = 128,
+    output: Annotated[str | None, typer.Option(help="A file for the answers that were scored, as JSON lines.")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Print a run's loss and metrics on held-out rows, as JSON."""
-    result = safetune.evaluate(run, overrides or (), num_gpus, cpu, trust)
+    """Print a run's loss on held-out rows, as JSON. With --base or --metric, a table of figures."""
+    from safetune.tables import print_scores
+
+    more = [word for word in overrides or () if metric and "=" not in word]  # as in --metric bleu chrf
+    settings, names = [word for word in overrides or () if word not in more], [*(metric or ()), *more]
+    result = safetune.evaluate(run, settings, num_gpus, cpu, trust, base, names, max_new_tokens, output)
     if is_first_rank():
-        print(json.dumps(result))
+        print_scores(result) if (base or metric) and not as_json else print(json.dumps(result))
 
 
 @app.command()
 def generate(
     run: RunName,
+    overrides: Overrides = None,
     prompt: Annotated[str, typer.Option(help="What the user says.")] = "",
     image: Annotated[list[str] | None, typer.Option(help="An image's file. Repeat it for several.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 128,
+    rows: Annotated[
+        str | None, typer.Option("--input", help="A file of prompts or chats, in any format of data.")
+    ] = None,
+    output: Annotated[str | None, typer.Option(help="For its rows with their answers, as JSON lines.")] = None,
+    base: Annotated[bool, typer.Option("--base", help="Answer without the adapter.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system prompt, for rows that have none.")] = None,
+    temperature: Annotated[float, typer.Option(help="Sample at this temperature. 0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens that make up this share.")] = 1.0,
+    seed: Annotated[int, typer.Option(help="Of the sampling.")] = 0,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Prompts a rank takes at once. By default what fits.")
+    ] = None,
+    max_new_tokens: Longest = 128,
     num_gpus: Count = None,
     cpu: Cpu = False,
     trust: Trust = False,
@@ -120,16 +151,64 @@ def generate(
         str | None, typer.Option(help="An answer to the prompt, for a reward model to score.")
     ] = None,
 ) -> None:
-    """Answer a prompt with a run's model. A classifier gives its label, and a reward model its score."""
-    text = safetune.generate(run, prompt, image, max_new_tokens, num_gpus, cpu, trust, completion)
-    if is_first_rank():
-        print(text)
+    """Answer a prompt, or a file of them. A classifier gives its label, and a reward model its score."""
+    first = run, prompt, image, max_new_tokens, num_gpus, cpu, trust, completion
+    result = safetune.generate(
+        *first, rows, output, base, system, temperature, top_p, seed, batch_size, overrides or ()
+    )
+    if is_first_rank() and not output:
+        print("\n".join(json.dumps(row, ensure_ascii=False) for row in result) if rows else result)
 
 
 @app.command()
-def merge(run: RunName, folder: NewFolder, dequantized: Dequantized = False, trust: Trust = False) -> None:
+def merge(
+    run: RunName, folder: NewFolder, overrides: Overrides = None, dequantized: Dequantized = False, trust: Trust = False
+) -> None:
     """Write base plus adapter as a plain transformers model."""
-    safetune.merge(run, folder, dequantized, trust)
+    safetune.merge(run, folder, dequantized, trust, overrides or ())
+
+
+@app.command()
+def gguf(
+    run: RunName,
+    folder: NewFolder,
+    overrides: Overrides = None,
+    llama_cpp: Annotated[str | None, typer.Option(help="A checkout of llama.cpp. By default $LLAMA_CPP.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write the base and the adapter apart.")] = False,
+    quantize: Annotated[str, typer.Option(help="Such as f16, bf16, q8_0 or q4_k_m. auto keeps 16 bits.")] = "auto",
+    trust: Trust = False,
+) -> None:
+    """Write a run's model for llama.cpp and Ollama, with llama.cpp's own converters."""
+    safetune.gguf(run, folder, llama_cpp, adapter, quantize, trust, overrides or ())
+
+
+@app.command()
+def sweep(
+    recipe: RecipeName,
+    grid: Annotated[list[str], typer.Argument(metavar="key=a,b,c", help="A key with one value holds for all runs.")],
+    num_gpus: Count = None,
+    cpu: Cpu = False,
+) -> None:
+    """Train a run for each combination of values, and rank them. The same command resumes."""
+    from safetune.tables import print_sweep
+
+    print_sweep(records := safetune.sweep(recipe, grid, num_gpus, cpu))
+    if any("error" in record for record in records):
+        raise typer.Exit(1)
+
+
+@app.command()
+def convert(
+    file: Annotated[str, typer.Argument(help="An Axolotl, LLaMA-Factory or TRL YAML file.")],
+    overrides: Overrides = None,
+    num_gpus: Annotated[
+        int | None, typer.Option("--num_gpus", "--num-gpus", min=1, help="How many it was run on.")
+    ] = None,
+) -> None:
+    """Print a recipe that means the same. Its comments list what was not carried over."""
+    print(text := safetune.convert(file, overrides or (), num_gpus), end="")
+    if not sys.stdout.isatty():  # or they would go into a file unseen
+        tell("\n".join(line[2:] for line in text.splitlines() if line.startswith("# ")))
 
 
 @app.command()

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +18,8 @@ from safetune.errors import UserError
 from safetune.recipe.files import to_yaml
 from safetune.recipe.schema import Json, Recipe
 
+EVALUATIONS = "evaluations.json"  # the answers to `samples`, and the scores of `eval`
+GIVEN_ROWS = "given_rows"  # the folder for rows that a program gave from memory
 RESULTS = "adapter", "model", "best"
 REHEARSAL = "metrics.jsonl", "memory.json", "report.html"
 ENTRIES = (
@@ -28,6 +30,7 @@ ENTRIES = (
     "identity.json",
     "finished.json",
     "reference_scores.json",
+    EVALUATIONS,
 )
 ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 DATA_KEYS = "data.train", "data.eval", "data.test"
@@ -127,6 +130,8 @@ class Run:
             original = next(path for path in places if not path.exists() or path.read_bytes() == own.read_bytes())
             shutil.copy(own, original)
         kept = [line for line in self.metrics() if line["step"] <= step]
+        if before := self.read(EVALUATIONS):  # its scores were of another step
+            self.write(EVALUATIONS, {"samples": [each for each in before.get("samples", ()) if each["step"] <= step]})
         self.write("identity.json", identity)
         write_text(own, to_yaml(recipe.model_dump()))
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
@@ -135,6 +140,13 @@ class Run:
     def log(self, line: Json) -> None:
         with explaining_a_failed_write(path := self.folder / "metrics.jsonl"), path.open("a") as file:
             file.write(json.dumps(line) + "\n")
+
+    def keep_answers(self, step: int, prompts: Sequence[object], answers: Sequence[str]) -> None:
+        earlier = [each for each in self.read(EVALUATIONS).get("samples", ()) if each["step"] != step]
+        new = [
+            {"step": step, "prompt": prompt, "answer": answer} for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+        self.write(EVALUATIONS, {"samples": earlier + new})
 
     def sync_log(self) -> None:
         with explaining_a_failed_write(path := self.folder / "metrics.jsonl"), path.open("a") as file:
@@ -178,7 +190,7 @@ def _paths(value: object) -> list[str]:
 def written_by_runs(files: Iterable[Path]) -> set[Path]:
     """Those that are a run's own, as when its output lies in a folder of data."""
     is_run = cache(lambda folder: Run(folder).is_begun() or bool(Run(folder).read("memory.json").get("rehearsal")))
-    names = {*ENTRIES, *TRACKED}
+    names = {*ENTRIES, *TRACKED, GIVEN_ROWS}
     return {f for f in files if any(part.name in names and is_run(part.parent) for part in (f, *f.parents))}
 
 
@@ -194,4 +206,6 @@ def open_run(path: str | Path) -> tuple[Run, Path | None]:
     above = given.parent.parent if is_checkpoint(given) else given.parent
     if given.is_dir() and (above / "recipe.yaml").is_file() and (given.name in RESULTS or above != given.parent):
         return Run(above), given
-    raise UserError(f"{path} is not a run's folder (one with a recipe.yaml), nor one of its checkpoints.")
+    raise UserError(
+        f"{path} is not a run's folder (one with a recipe.yaml), one of its checkpoints, or a PEFT adapter."
+    )

@@ -4,6 +4,7 @@ from safetune.cluster.cards import Target
 from safetune.recipe.files import read_text, shipped_recipes
 from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Json, as_overrides
+from safetune.results.scores import TITLES
 from safetune.sizing.child import Plan
 
 
@@ -68,3 +69,52 @@ def print_recipes() -> None:
         hardware = load_recipe(path).hardware
         where = f"{hardware.num_gpus} × {hardware.gpu}" if hardware.gpu else "any machine"
         print(f"{path.stem:<28}{where:<15}{read_text(path).partition(chr(10))[0].lstrip('# ')}")
+
+
+def _columns(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *rest in rows:
+        print(
+            first.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)), sep="  "
+        )
+
+
+def _cell(value: object) -> str:
+    return "–" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def print_scores(result: Json) -> None:
+    sides = {"Base": "base_", "Tuned": ""} if "base_eval_loss" in result else {"Tuned": ""}
+    names = [name for name in result if not name.startswith("base_") and name not in ("rows", "tokens", "prompts")]
+    _columns(
+        [
+            ["", *sides],
+            *([TITLES.get(name, name), *(_cell(result[side + name]) for side in sides.values())] for name in names),
+        ]
+    )
+    print(
+        f"On {result['rows']:,} held-out rows"
+        + (f", which have {result['prompts']:,} prompts." if "prompts" in result else ".")
+    )
+
+
+def print_sweep(records: list[Json]) -> None:
+    done = [record for record in records if "error" not in record]
+    titles = {
+        "step": "Steps",
+        "loss": "Last loss",
+        "base_eval_loss": "Base's eval loss",
+        "best_eval_loss": "Best eval loss",
+    }
+    titles |= {"eval_accuracy": "Accuracy", "eval_reward_accuracy": "Reward accuracy", "peak_mib": "Peak MiB"}
+    titles = {key: title for key, title in titles.items() if any(key in record for record in done)}
+    rows = [
+        [
+            f"{place}. {record['run']}",
+            *(_cell(round(v) if key == "peak_mib" and v else v) for key in titles for v in [record.get(key)]),
+        ]
+        for place, record in enumerate(done, 1)
+    ]
+    _columns([["Run", *titles.values()], *rows])
+    for record in records[len(done) :]:
+        print(f"{record['run']} failed: {record['error'].strip().splitlines()[-1]}")

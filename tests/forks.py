@@ -18,10 +18,16 @@ CONTEXT = multiprocessing.get_context("forkserver")
 class Child:
     """As much of `Popen` as the launcher uses."""
 
-    def __init__(self, command, env, **_):
+    def __init__(self, command, env, stdout=None, **_):
         forkserver.ensure_running()
         *_, module, request = command
-        arguments = module, request, env, forkserver._forkserver._forkserver_address, Sent(1), Sent(2)
+        arguments = (
+            module,
+            request,
+            env,
+            forkserver._forkserver._forkserver_address,
+            *(Sent(stdout.fileno() if stdout else own) for own in (1, 2)),
+        )
         self.process = CONTEXT.Process(target=_run, args=arguments)
         self.process.start()
         self.kill, self.wait = self.process.kill, self.process.join

@@ -146,19 +146,32 @@ def train(recipe, *overrides, fresh=False):
 
 
 def evaluate(run, *overrides):
+    return judge(run, overrides)
+
+
+def judge(run, overrides=(), options=None):
     from safetune.api import _trained
-    from safetune.jobs.infer import evaluate
+    from safetune.jobs.judge import evaluate
 
     recipe, checkpoint = _trained(run, overrides, False)
-    return _here(evaluate, recipe, (), checkpoint=checkpoint)
+    return _here(evaluate, recipe, (), checkpoint=checkpoint, **options or {})
 
 
-def generate(run, prompt, image=None, completion=None):
+def generate(run, prompt, image=None, completion=None, options=None):
     from safetune.api import _trained
     from safetune.jobs.infer import generate
 
     recipe, checkpoint = _trained(run, (), False)
-    return _here(generate, recipe, (), checkpoint=checkpoint, prompt=prompt, image=image, most=8, completion=completion)
+    return _here(
+        generate,
+        recipe,
+        (),
+        checkpoint=checkpoint,
+        prompt=prompt,
+        image=image,
+        completion=completion,
+        **{"max_new_tokens": 8} | (options or {}),
+    )
 
 
 def _proven_once(prove):
@@ -168,7 +181,9 @@ def _proven_once(prove):
     verdicts = {}
 
     def remembered(recipe, base, modality):
-        adapter = recipe.adapter.model_dump(include={"method", "targets", "exclude", "modules_to_save", "expert_r"})
+        adapter = recipe.adapter.model_dump(
+            include={"method", "targets", "target_pattern", "exclude", "modules_to_save", "expert_r"}
+        )
         key = str([recipe.model.path, recipe.model.attn_implementation, recipe.memory.checkpointing, adapter])
         key += str([recipe.train.micro_batch == "auto", may_tile_rows(recipe), recipe.adapter.positions_taken])
         key += str([base.config.problem_type, modality.most_media, recipe.keys_for_images()])

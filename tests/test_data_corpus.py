@@ -17,8 +17,9 @@ from safetune.data import store
 from safetune.data.corpus import load_data
 from safetune.data.encode import Encoder
 from safetune.data.preview import preview
+from safetune.data.questions import typed_question
 from safetune.data.selection import pack
-from safetune.data.tokenizer import load_tokenizer, prompt_ids
+from safetune.data.tokenizer import load_tokenizer
 from safetune.errors import UserError
 from safetune.modalities.captions import CaptionEncoder
 from safetune.recipe.schema import Recipe
@@ -122,7 +123,7 @@ def test_the_saved_tokenizer_gives_the_ids_of_training(template):
         expected = served.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert expected[0] == START and expected.count(START) == 1
     assert example.input_ids.tolist()[: len(expected)] == expected
-    assert prompt_ids(served, "{{ 7*7 }}", recipe_for(train="unused", **options)) == expected
+    assert typed_question("{{ 7*7 }}", options.get("prompt_template")).ids(served) == expected
 
 
 _OPEN = "{% if add_generation_prompt %}assistant: {% endif %}"

@@ -12,7 +12,19 @@ from safetune import UserError
 from safetune.recipe.load import load_recipe
 
 # Each may import only those after it.
-LAYERS = ["__main__", "cli", "doctor", "tables", "__init__", "api", "consent", "verification", "jobs", "sizing"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "doctor",
+    "tables",
+    "__init__",
+    "api",
+    "consent",
+    "sweeps",
+    "verification",
+    "jobs",
+    "sizing",
+]
 LAYERS += ["results", "training", "objectives", "model", "modalities", "data", "memory", "zero", "cluster", "run"]
 LAYERS += ["disk", "recipe", "encodings", "errors", "compat"]
 PACKAGE = ROOT / "safetune"

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from safetune.cluster.cards import free_host_mib
 from safetune.cluster.topology import tell, topology
 from safetune.errors import UserError, first_line
 
@@ -78,6 +79,13 @@ def set_up(device: torch.device) -> None:
 def synchronize(device: torch.device) -> None:
     if is_gpu(device):
         torch.cuda.synchronize(device)
+
+
+def free_bytes(device: torch.device, ranks_on_node: int) -> int:
+    """What this rank could still take."""
+    if not is_gpu(device):
+        return int(free_host_mib() * 2**20 / ranks_on_node)
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

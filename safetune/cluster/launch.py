@@ -1,5 +1,6 @@
 """Starts a job's processes on this machine and waits for them. Several nodes go through DeepSpeed's launcher."""
 
+import codecs
 import ctypes
 import json
 import os
@@ -9,10 +10,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from safetune.cluster.environment import threads_for_each
 from safetune.cluster.topology import VARIABLES, Topology
@@ -20,6 +21,7 @@ from safetune.errors import SafetuneError
 
 OUTCOME = "SAFETUNE_OUTCOME"  # names the file in which a child leaves its result, or the cause of its failure
 STORE = "SAFETUNE_STORE"
+NOTEBOOK = "SAFETUNE_NOTEBOOK"  # set where the children's output goes to a cell
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
@@ -50,14 +52,18 @@ def run_children(module: str, request: Mapping[str, object], count: int, env: di
         command = [sys.executable, "-P", "-m", module, str(folder / "request")]
         children: list[subprocess.Popen] = []
         try:
-            with _forwarding_signals(children):
+            with _forwarding_signals(children), _relayed(folder / "output") as (output, relay):
+                shared |= {NOTEBOOK: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"} if output else {}
                 for rank in range(count):
                     # A session of its own, so that a rank hears Ctrl-C once: from us.
                     own = shared | Topology(rank, rank, count).variables()
-                    child = subprocess.Popen(command, env=own, stdin=subprocess.DEVNULL, start_new_session=True)
+                    child = subprocess.Popen(
+                        command, env=own, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                    )
                     children.append(child)
                 while not any(codes := [child.poll() for child in children]) and None in codes:
                     time.sleep(0.05)
+                    relay()
         finally:
             for child in children:
                 child.kill()
@@ -75,6 +81,19 @@ def run_children(module: str, request: Mapping[str, object], count: int, env: di
             hint = " Often that means a lack of RAM." if code == -signal.SIGKILL else ""
             raise SafetuneError(f"Rank {index} {how}.{hint}")
     return outcome.get("result")
+
+
+@contextmanager
+def _relayed(path: Path) -> Iterator[tuple[IO | None, Callable[[], object]]]:
+    """A notebook shows what its kernel prints, and not what other processes do. Elsewhere they write themselves."""
+    if "ipykernel" not in sys.modules:
+        yield None, lambda: None
+        return
+    with path.open("ab") as output, path.open("rb") as written:
+        text = codecs.getincrementaldecoder("utf-8")("replace")
+        relay = lambda: print(text.decode(written.read()), end="")  # noqa: E731
+        yield output, relay
+        relay()
 
 
 @contextmanager

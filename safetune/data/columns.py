@@ -35,11 +35,18 @@ class ColumnCheck:
     """Of one table. `unused` gathers the names for a note."""
 
     def __init__(
-        self, layout: Layout, names: list[str], data: DataSection, keys: Iterable[str], unused: dict, lenient: bool
+        self,
+        layout: Layout,
+        names: list[str],
+        data: DataSection,
+        keys: Iterable[str],
+        unused: dict,
+        lenient: bool,
+        for_training: bool = True,
     ) -> None:
         """`keys` are the columns that group the rows."""
         self.ignored = set(map(plain_name, data.ignore))
-        self.layout, self.unused, self.lenient = layout, unused, lenient
+        self.layout, self.unused, self.lenient, self.for_training = layout, unused, lenient, for_training
         self.media = unshown_media(layout.kind, set(map(plain_name, names)))
         slots = (
             placeholders(data.prompt_template or "") if layout.kind == "prompted" or "chosen" in layout.columns else []
@@ -69,7 +76,7 @@ class ColumnCheck:
         taken = self.others | set(map(plain_name, layout.columns.values()))
         unused = [name for name in names if plain_name(name) not in taken | self.ignored]
         meaningful = self.media | {"tokens": PACKED, "prompted": VERDICTS, "chat": VERDICTS}.get(layout.kind, set())
-        if "chosen" in layout.columns:  # a score beside a pair says nothing of one answer
+        if "chosen" in layout.columns or not self.for_training:  # then a score says nothing of an answer to learn
             meaningful -= VERDICTS
         risky = [name for name in unused if plain_name(name) in meaningful and not self.lenient]
         return _Roles(layout, [name for name in names if plain_name(name) in taken], unused, risky)

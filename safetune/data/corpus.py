@@ -103,6 +103,10 @@ class Corpus:
         records = self._store.rows[self._rows]
         return set(zip(records["table"].tolist(), records["number"].tolist(), strict=True))
 
+    def numbers_by_table(self) -> list[tuple[Table, set[int]]]:
+        places = self.places()
+        return [(table, {number for index, number in places if index == at}) for at, table in enumerate(self._tables)]
+
     def content_hash(self) -> bytes:
         digest = hashlib.sha256(self._store.rows["content"][self._rows].tobytes() + self.lengths.tobytes())
         digest.update(b"" if self.groups is None else self.groups.tobytes())
@@ -166,7 +170,8 @@ def load_data(
     tables = {key: find(own, f"data.{key}") for key, own in sources.items() if key != "train"}
     if "train" in sources:
         apart = [table.path for listed in tables.values() for table in listed]
-        tables = {"train": find(data.train, "data.train", apart=apart)} | tables
+        found = find(data.train, "data.train", apart=apart)
+        tables = {"train": [table.cut_to(data.max_rows) if data.max_rows else table for table in found]} | tables
     every_table = [table for listed in tables.values() for table in listed]
     kinds = {table.layout.kind for table in every_table}
     encoder.check(recipe, kinds)

@@ -38,7 +38,7 @@ def image_column(names: list[str], mapped: Columns) -> str | None:
 
 def has_image_column(names: list[str], mapped: Columns, sees_images: bool) -> bool:
     """Which shows a table's header."""
-    return sees_images and len(names) > 1 and image_column(names, mapped) is not None
+    return sees_images and image_column(names, mapped) is not None
 
 
 def layout_with_images(

@@ -53,6 +53,11 @@ class StoredImage(Image.Image):
         return super().load()
 
 
+def undecoded(image: Image.Image) -> Image.Image:
+    """One to use and drop, so that a long list of prompts does not keep the pixels of them all."""
+    return StoredImage(image.reference, image.max_pixels, image.origin) if isinstance(image, StoredImage) else image
+
+
 def source_in(value: object) -> object:
     """The path, URL or data in a cell or a message's part, however `datasets` or an API wraps it."""
     if isinstance(value, dict):
@@ -119,11 +124,15 @@ def _content(reference: bytes) -> bytes:
 
 
 def open_image(reference: bytes) -> Image.Image:
-    """In RGB, as a viewer shows it: upright, and on white where it is transparent."""
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         file = Image.open(io.BytesIO(_content(reference)))
     if file.width * file.height > MOST_PIXELS:
         raise Image.DecompressionBombError
+    return as_shown(file)
+
+
+def as_shown(file: Image.Image) -> Image.Image:
+    """In RGB, as a viewer shows it: upright, and on white where it is transparent."""
     image = ImageOps.exif_transpose(file)
     if image.mode.startswith(("I", "F")):  # Pillow would clip all that is over 255
         values = np.asarray(image, np.float32)

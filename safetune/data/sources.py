@@ -16,6 +16,7 @@ from safetune.data.image_rows import has_image_column, layout_with_images
 from safetune.data.json_files import read_json_rows
 from safetune.data.layouts import Layout, find_layout, match_layout
 from safetune.data.preference_layouts import find_preference_layout, match_roles, refuse_under_sft
+from safetune.data.question_layouts import ANSWERS, find_question_layout, match_questions, present_in
 from safetune.data.rows import Row, Rules, plain_name
 from safetune.data.text_files import COMPRESSED, open_bytes, read_plain_text
 from safetune.data.workbooks import choose_sheet, read_sheet
@@ -50,6 +51,9 @@ class Table:
     encoding: str | None
     read: Callable[[], Iterator[Row]]
     notes: tuple[str, ...] = ()
+
+    def cut_to(self, rows: int) -> "Table":
+        return replace(self, version=f"{self.version} {rows}", read=lambda: itertools.islice(self.read(), rows))
 
 
 def as_sources(named: Sources) -> list[Source]:
@@ -145,6 +149,10 @@ def _file_table(
         raise UserError(f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}.")
 
     def usable(names: list[str]) -> bool:
+        if objective == ANSWERS:
+            return any(
+                [match_questions(names, columns, data.prompt_template), has_image_column(names, columns, sees_images)]
+            )
         as_pairs = match_roles("dpo" if objective == "sft" else objective, names, columns, data.prompt_template)
         as_text = objective == "sft" and match_layout(names, columns, data.prompt_template)
         return any([as_pairs, as_text, has_image_column(names, columns, sees_images)])
@@ -208,8 +216,11 @@ def _layout(
     read: Callable[[], Iterator[Row]],
 ) -> Layout:
     names = [name for name in names if plain_name(name) not in map(plain_name, data.ignore)]
+    mapped, count = present_in(names, mapped) if objective == ANSWERS else mapped, len(names)
 
     def of_text(names: list[str], mapped: Columns) -> Layout:
+        if objective == ANSWERS:
+            return find_question_layout(path, names, mapped, data.prompt_template, len(names) < count)
         rows = (row.values for row in itertools.islice(read(), LAYOUT_ROWS) if not row.problem)
         if objective != "sft":
             return find_preference_layout(path, objective, names, mapped, data.prompt_template, rows)

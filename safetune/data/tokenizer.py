@@ -4,9 +4,6 @@ from pathlib import Path
 
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
-from safetune.data.forms import form_of
-from safetune.data.layouts import fill_first_slot
-from safetune.data.messages import Message
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe
 
@@ -27,6 +24,10 @@ def load_tokenizer(recipe: Recipe, folder: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
+def has_tokenizer(folder: str | Path) -> bool:
+    return any(Path(folder).glob("tokenizer*"))
+
+
 def open_tokenizer(folder: str, trust: bool, key: str = "") -> PreTrainedTokenizerBase:
     """`key` begins each error."""
     missing = f"{key}{folder} has no tokenizer. Copy the model's tokenizer files there."
@@ -36,7 +37,7 @@ def open_tokenizer(folder: str, trust: bool, key: str = "") -> PreTrainedTokeniz
         if "trust_remote_code" in str(error):
             cure = "Read it, then set model.trust_remote_code: true."
             raise UserError(f"{key}the tokenizer in {folder} runs its own code. {cure}") from None
-        if not any(Path(folder).glob("tokenizer*")):
+        if not has_tokenizer(folder):
             raise UserError(missing) from None
         cause = " ".join(str(error).split())
         raise UserError(f"{key}the tokenizer in {folder} does not load ({cause}). Copy it again.") from None
@@ -61,23 +62,3 @@ def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 def with_start(ids: list[int], start: list[int]) -> list[int]:
     return ids if ids[: len(start)] == start else start + ids
-
-
-def as_read(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> list[Message]:
-    """In the form that the tokenizer's chat template reads."""
-    return form_of(tokenizer.get_chat_template()).shaped(messages)
-
-
-def templated_ids(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    messages = as_read(tokenizer, [{"role": "user", "content": prompt}])
-    return plain_ids(tokenizer, [tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)])[
-        0
-    ]
-
-
-def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str, recipe: Recipe) -> list[int]:
-    """The ids to generate from: those that a training row with this prompt began with."""
-    prompt = fill_first_slot(recipe.data.prompt_template, prompt)
-    if tokenizer.chat_template:
-        return templated_ids(tokenizer, prompt)
-    return with_start(plain_ids(tokenizer, [prompt])[0], start_ids(tokenizer))

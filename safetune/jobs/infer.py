@@ -1,86 +1,22 @@
-"""`safetune eval` and `safetune generate` on one rank. The model is sharded as it is in training."""
+"""`safetune generate` on one rank."""
 
-import math
-from contextlib import closing
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
+from typing import Any
 
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.watchdog import Watchdog
-from safetune.data.batches import in_batches, steps_per_epoch
-from safetune.data.corpus import Corpus
-from safetune.data.sample import Example, as_sample
+from safetune.data.in_memory import as_json
+from safetune.data.question_layouts import ANSWERS
+from safetune.data.questions import Question, read_questions, typed_question
+from safetune.data.sample import Example
+from safetune.data.sources import find_tables
 from safetune.errors import UserError
-from safetune.modalities.scores import Scores
-from safetune.modalities.text import Files, Given
-from safetune.objectives.objective import RowObjective
-from safetune.recipe.schema import SAMPLE_TOKENS, Recipe
-from safetune.run import open_run
-from safetune.training.checkpoint import TrainState, load_checkpoint
-from safetune.training.job import Job
-from safetune.training.reference import unknown
+from safetune.modalities.text import Files, Given, opened_files
+from safetune.recipe.schema import Json, Recipe
+from safetune.training.answers import answer_texts, checked_prompt
+from safetune.training.sampling import Decoding, using_free_memory
 from safetune.training.saved import SavedRun
-from safetune.training.stored_reference import stored_scores
 from safetune.training.tuner import Tuner
-
-
-def checked_prompt(job: Job, text: Given, image: Files = None, completion: Given = None) -> tuple[Example, int]:
-    """A prompt, and the room that it leaves for an answer. A model with a head scores it with the `completion`."""
-    prompt = job.modality.read_prompt(job.tokenizer, job.recipe, text, image)
-    if completion is not None:
-        if not isinstance(job.modality, Scores):
-            raise UserError("--completion is for a reward model or classifier to score. This model writes its own.")
-        prompt = job.modality.read_exchange(job.tokenizer, job.recipe, str(text), completion)
-    start = job.modality.answer_start(len(prompt.input_ids))
-    size = max(len(prompt.input_ids), start)
-    if not (size or job.recipe.adapter.positions_taken) or size + job.modality.generates > job.positions:
-        raise UserError(f"The prompt has {size} tokens: {'too many for this model' if size else 'give some text'}.")
-    return prompt, job.positions - start
-
-
-def answer(
-    tuner: Tuner, text: Given, max_new_tokens: int = SAMPLE_TOKENS, image: Files = None, completion: Given = None
-) -> str:
-    prompt, room = checked_prompt(tuner.job, text, image, completion)
-    if isinstance(tuner.job.modality, Scores):
-        return tuner.job.modality.described(tuner.predict([prompt])[0][0])
-    stops = tuner.end_tokens
-    new = tuner.generate(prompt.input_ids.tolist(), min(max_new_tokens, room), prompt.image, prompt.media)
-    skips = not tuner.job.modality.decoder_only  # such as the start token that BART writes first
-    return tuner.tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=skips).strip()
-
-
-def _restored(job: Job, ranks: Ranks, checkpoint: str | None) -> closing[Tuner]:
-    tuner = Tuner(job, ranks)
-    if checkpoint:
-        load_checkpoint(tuner, Path(checkpoint), TrainState(), weights_only=True)
-    return closing(tuner)
-
-
-def evaluate(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, checkpoint: str | None) -> dict[str, float]:
-    job, rows = (saved := SavedRun(recipe, checkpoint, ranks)).held_out()
-    reference = _reference_scores(saved, job, rows) if recipe.objective.has_reference else {}
-    with _restored(job, ranks, checkpoint) as tuner:
-        tuner.reference.known = reference
-        means, weight = tuner.measure(rows)
-    found = {f"eval_{name}": mean for name, mean in means.items()}
-    if recipe.objective.kind == "sft":
-        found |= {"perplexity": math.exp(min(means["loss"], 700)), "tokens": weight}
-    return found | {"rows": len(rows)}
-
-
-def _reference_scores(saved: SavedRun, job: Job, rows: Corpus) -> dict[int, float]:
-    """Those that the run stored. For other rows, the model is first loaded as the run started."""
-    objective = job.objective
-    assert isinstance(objective, RowObjective)
-    start, batches = saved.at_start(), partial(in_batches, rows, job.recipe.train.global_batch)
-    known = stored_scores(open_run(saved.folder)[0], start.recipe, saved.ranks)
-    samples = ([as_sample(row, False, job.modality.row_encoder.label_shift) for row in batch] for batch in batches())
-    if any(unknown(known, objective.for_reference(batch)) for batch in samples):
-        with closing(Tuner(start, saved.ranks)) as tuner:
-            tuner.reference.known = known
-            tuner.score_reference(batches(), steps_per_epoch(job.recipe, len(rows)))
-    return known
 
 
 def generate(
@@ -90,10 +26,47 @@ def generate(
     checkpoint: str | None,
     prompt: Given,
     image: Files,
-    most: int,
     completion: Given = None,
-) -> str:
-    job = SavedRun(recipe, checkpoint, ranks).as_trained()
-    checked_prompt(job, prompt, image, completion)
-    with _restored(job, ranks, checkpoint) as tuner:
-        return answer(tuner, prompt, most, image, completion)
+    rows: str | None = None,
+    base: bool = False,
+    system: Given = None,
+    **settings: Any,
+) -> str | list[Json]:
+    """The answer to the `prompt`, or each of the file's `rows` with its answer. `settings` are a `Decoding`'s."""
+    saved, decoding = SavedRun(recipe, checkpoint, ranks), Decoding(**settings)
+    job = saved.as_base() if base else saved.as_trained()
+    if job.modality.generates and completion is not None:
+        raise UserError("--completion is for a reward model or classifier to score. This model writes its own.")
+    if not job.modality.generates and decoding.temperature:
+        raise UserError("--temperature is for a model that writes text. This one gives scores.")
+    if rows:
+        tables = find_tables(rows, "--input", recipe.data, objective=ANSWERS, sees_images=job.modality.takes_media)
+        questions = [
+            question for table in tables for question in read_questions(table, recipe.data, job.modality.takes_media)
+        ]
+    else:
+        questions = [_typed(recipe, prompt, image, completion)]
+    prompts = [checked_prompt(job, question.with_system(system)) for question in questions]
+    with saved.loaded(job, tuned=not base) as tuner:
+        answers = answer_freely(tuner, prompts, decoding, "Answering")
+    return [_with_answer(*pair) for pair in zip(questions, answers, strict=True)] if rows else answers[0]
+
+
+def answer_freely(tuner: Tuner, prompts: list[Example], decoding: Decoding, title: str) -> list[str]:
+    if not tuner.job.modality.generates:
+        return answer_texts(tuner, prompts, decoding, tuner.batching)
+    with using_free_memory(tuner, decoding.batch_size) as batching:
+        return answer_texts(tuner, prompts, decoding, batching, title)
+
+
+def _typed(recipe: Recipe, prompt: Given, image: Files, completion: Given) -> Question:
+    shown = opened_files(image, recipe.data.max_pixels)
+    if prompt is None and not shown:
+        raise UserError("Give --prompt TEXT, --image FILE, or a file of prompts as --input.")
+    return replace(typed_question(prompt or "", recipe.data.prompt_template), images=shown, reference=completion)
+
+
+def _with_answer(question: Question, answer: str) -> Json:
+    """A column of the row's own that has this name is kept under another."""
+    own = {"original_answer" if name == "answer" else name: value for name, value in question.values.items()}
+    return as_json(own) | {"answer": answer}

@@ -7,6 +7,7 @@ from safetune.data.batches import total_steps
 from safetune.recipe.schema import Json
 from safetune.run import Run
 from safetune.training import trackers
+from safetune.training.answers import answer_samples
 from safetune.training.checkpoint import Identity, TrainState, save_checkpoint
 from safetune.training.prepared import Prepared
 from safetune.training.progress import StepDisplay
@@ -16,6 +17,7 @@ class RunOutput(ExitStack):
     def __init__(self, tuner: Prepared, run: Run, identity: Identity, watchdog: Watchdog) -> None:
         super().__init__()
         self.tuner, self.run, self.identity, self.watchdog = tuner, run, identity, watchdog
+        self.answered: int | None = None
         recipe, done = tuner.recipe, tuner.steps
         if tuner.ranks.first:
             self.tracks = [self.enter_context(trackers.open_tracker(name, recipe, done)) for name in recipe.trackers]
@@ -34,6 +36,13 @@ class RunOutput(ExitStack):
 
     def save_best(self) -> None:
         self.tuner.save(self.run.folder / "best", ours=True)
+
+    def evaluated(self, step: int) -> None:
+        """The samples are answered, unless they have been at this step."""
+        if self.tuner.recipe.samples and step != self.answered:
+            self.answered, answers = step, answer_samples(self.tuner)
+            if self.tuner.ranks.first:
+                self.run.keep_answers(step, self.tuner.recipe.samples, answers)
 
     def stop_requested(self) -> bool:
         return self.watchdog.signal is not None

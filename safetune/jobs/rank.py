@@ -12,7 +12,7 @@ from safetune.recipe.schema import Json, Recipe
 
 VERBS = {
     "train": "safetune.jobs.train:train",
-    "eval": "safetune.jobs.infer:evaluate",
+    "eval": "safetune.jobs.judge:evaluate",
     "generate": "safetune.jobs.infer:generate",
     "measure": "safetune.jobs.measure:measure",
 }

@@ -15,7 +15,6 @@ from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
 from safetune.errors import SafetuneError, UserError, counted
-from safetune.jobs.infer import answer, checked_prompt
 from safetune.jobs.output import RunOutput
 from safetune.memory.exhaustion import explain, is_out_of_memory, usage_now
 from safetune.memory.meter import memory_record, meter_for
@@ -24,10 +23,11 @@ from safetune.model.kernels import check_kernels
 from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.results.publish import check_can_publish, publish
 from safetune.results.report import write_report
-from safetune.run import Run
+from safetune.run import EVALUATIONS, Run
 from safetune.sizing.child import Plan
 from safetune.sizing.preflight import check_disk, plan_or_refuse
 from safetune.training import loop, resume, trackers
+from safetune.training.answers import sample_prompts
 from safetune.training.card import how_to_use
 from safetune.training.checkpoint import Identity, TrainState, load_checkpoint
 from safetune.training.federated import split_rows
@@ -95,7 +95,7 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
         tell(note)
 
     job = job.proven(ranks)
-    prompt_tokens = max((len(checked_prompt(job, text)[0].input_ids) for text in recipe.samples), default=0)
+    prompt_tokens = max((len(prompt.input_ids) for prompt in sample_prompts(job)), default=0)
     if not plan or job.modality.most_media:
         plan = plan_or_refuse(job.recipe_to_plan, ranks, prompt_tokens, max(data.longest, 2))
     if plan and recipe.memory.preflight and ranks.first and job.base.folder:
@@ -130,13 +130,14 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
             _begin_run(run, checked, fresh)
         if not checked.checkpoint:
             score_and_store(tuner, run, 0)
-        answers = {"Before": [answer(tuner, prompt) for prompt in recipe.samples]} if state.step == 0 else {}
         with RunOutput(tuner, run, checked.identity, watchdog) as output:
+            if not state.step:
+                output.evaluated(0)
             watchdog.can_save = True
             complete = loop.train(tuner, state, output)
         if complete:
             tuner.save(run.result(recipe), ours=True)
-            answers["After"] = [answer(tuner, prompt) for prompt in recipe.samples]
+            output.evaluated(state.step)
         record = memory_record(ranks.gather(meter.summary()), device_name(ranks.device))
         tuner.close()
     except Exception as error:
@@ -160,7 +161,7 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
     if ranks.first:
         publish(recipe, run.result(recipe))
         run.write("finished.json", {"step": state.step, "total": total})
-        _print_result(checked, run, record["peak_mib"], answers)
+        _print_result(checked, run, record["peak_mib"])
 
 
 def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
@@ -195,13 +196,19 @@ def _announce(recipe: Recipe, ranks: Ranks, plan: Plan | None, count: int, total
         tell("The federated clients are simulated: they train one after another on this cluster.")
 
 
-def _print_result(checked: Checked, run: Run, peak_mib: float, answers: dict[str, list[str]]) -> None:
+def _print_result(checked: Checked, run: Run, peak_mib: float) -> None:
     recipe, modality, state = checked.job.recipe, checked.job.modality, checked.state
     peak = f" A rank peaked at {peak_mib:,.0f} MiB." if recipe.memory.meter else ""
     print(f"\nDone.{peak} The result is in {run.result(recipe)}.")
     if state.stale_evaluations and state.best_loss is not None:
         print(f"An earlier evaluation was better, at a loss of {state.best_loss:.4f}: {run.folder / 'best'}.")
     print(how_to_use(recipe, run.result(recipe), modality))
-    for index, prompt in enumerate(recipe.samples):
-        print(f"\nPrompt: {prompt.strip()!r}")
-        print("\n".join(f"{when + ':':<8}{texts[index]!r}" for when, texts in answers.items()))
+    answered = run.read(EVALUATIONS).get("samples", ())
+    for prompt in recipe.samples:
+        print(f"\nPrompt: {prompt.strip() if isinstance(prompt, str) else prompt!r}")
+        own = {each["step"]: each["answer"] for each in answered if each["prompt"] == prompt}
+        print(
+            "\n".join(
+                f"{when:<8}{own[step]!r}" for when, step in (("Before:", 0), ("After:", state.step)) if step in own
+            )
+        )

@@ -14,12 +14,14 @@ from transformers.models.auto.modeling_auto import AutoModelForImageTextToText
 from safetune.data import images
 from safetune.data.encode import Draft, Encoder, Tokens
 from safetune.data.layouts import Layout
+from safetune.data.messages import IMAGE_PLACE
+from safetune.data.questions import Question
 from safetune.data.rows import field, filled_text
 from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.tokenizer import plain_ids
 from safetune.errors import UserError
 from safetune.modalities.ahead import Ahead
-from safetune.modalities.text import Files, Given, Inputs, Modality, opened_files, padded
+from safetune.modalities.text import Inputs, Modality, padded
 from safetune.recipe.schema import Json, Recipe
 
 VIT_NAMES_NOW = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "attention.output.dense": "o_proj"}
@@ -57,7 +59,7 @@ class CaptionEncoder(Encoder):
 class Captions(Modality):
     row_encoder, peft_task, servable = CaptionEncoder, None, False
     sized_by_tokens = decoder_only = False
-    decodes_ahead = True
+    takes_media = decodes_ahead = True
     renamed_layers = {old: f" In ViT it is now called {new}." for old, new in VIT_NAMES_NOW.items()}
 
     def __init__(self, config: PreTrainedConfig, folder: Path | None = None) -> None:
@@ -102,15 +104,18 @@ class Captions(Modality):
     def blank(self, length: int) -> Example:
         return replace(super().blank(length), image=self.black)
 
-    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
-        if len(pictures := opened_files(image)) != 1:
-            raise UserError("This model captions images: give --image FILE.")
-        ids = np.array(plain_ids(tokenizer, [text or ""])[0], np.int64)
-        return Example(ids, ids, image=pictures[0])
+    def read_question(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, question: Question) -> Example:
+        """Any text begins the caption."""
+        if len(question.images) != 1:
+            raise UserError("This model captions images: give --image FILE, or rows with one image each.")
+        ids = np.array(plain_ids(tokenizer, [question.text.replace(IMAGE_PLACE, "")])[0], np.int64)
+        return Example(ids, ids, image=question.images[0])
 
-    def prompt(self, example: Example) -> Inputs:
-        return self._pixel_values([example]) | {
-            "decoder_input_ids": torch.tensor([[self.start, *example.input_ids.tolist()]])
+    def prompt(self, examples: Sequence[Example]) -> Inputs:
+        """Of one length."""
+        shown = [replace(each, image=each.image and images.undecoded(each.image)) for each in examples]
+        return self._pixel_values(shown) | {
+            "decoder_input_ids": padded([np.append(self.start, each.input_ids) for each in examples], 0)
         }
 
     def answer_start(self, prompt_tokens: int) -> int:

@@ -11,14 +11,15 @@ from transformers.models.auto import modeling_auto as auto
 
 from safetune.data.encode import Draft, Encoder, Tokens
 from safetune.data.labels import read_label
-from safetune.data.layouts import Layout, fill_first_slot
+from safetune.data.layouts import Layout
 from safetune.data.messages import Chat
 from safetune.data.preferences import PairEncoder
-from safetune.data.rows import BadRow, Rules, field, filled_text
+from safetune.data.questions import Question
+from safetune.data.rows import Rules, field, filled_text
 from safetune.data.sample import Example
 from safetune.data.tokenizer import plain_ids, with_start
 from safetune.errors import UserError
-from safetune.modalities.text import Files, Given, Inputs, Modality, padded
+from safetune.modalities.text import Inputs, Modality, padded
 from safetune.recipe.objective import ObjectiveSection
 from safetune.recipe.schema import Json, Recipe
 
@@ -98,25 +99,18 @@ class Scores(Modality):
         """Of a decoder's row."""
         return int(np.flatnonzero(example.input_ids != self.padding).max(initial=0))
 
-    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
-        super().read_prompt(tokenizer, recipe, text, image)  # for its refusals
-        return self.read_exchange(tokenizer, recipe, str(text), None)
-
-    def read_exchange(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, prompt: str, answer: Given) -> Example:
-        """A text to score, laid out as the training rows were."""
-        data = recipe.data.model_copy(update={"prompt_template": None})
-        values = {"prompt": fill_first_slot(recipe.data.prompt_template, prompt), "completion": answer}
-        layout = Layout("prompted", {role: role for role, value in values.items() if value is not None})
-        encoder, kind = (
-            self.encoder(tokenizer, data, [], Rules.CURRENT),
-            "chat" if tokenizer.chat_template else "prompted",
-        )
-        try:
-            drafts, _ = encoder.answers(
-                encoder.as_typed(values), layout, kind, [] if answer is None else ["completion"]
-            )
-        except BadRow as problem:
-            raise UserError(f"The text to score cannot be read: {problem}.") from None
+    def read_question(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, question: Question) -> Example:
+        """A text to score, with any answer that it has, laid out as the training rows were."""
+        if question.images:
+            raise UserError("This model reads only text, so --image cannot work.")
+        kind = "chat" if tokenizer.chat_template else "prompted"
+        values = {"prompt": question.messages if kind == "chat" else question.text}
+        values |= {
+            key: value for key, value in {"completion": question.reference, "tools": question.tools}.items() if value
+        }
+        encoder = self.encoder(tokenizer, recipe.data.model_copy(update={"prompt_template": None}), [], Rules.CURRENT)
+        layout, roles = Layout("prompted", {role: role for role in values}), ["completion"] * ("completion" in values)
+        drafts, _ = encoder.answers(encoder.as_typed(values), layout, kind, roles)
         ids = np.array(encoder.encode(drafts, kind)[0][0], np.int64)
         return Example(ids, ids)
 

@@ -6,17 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto as auto
 
 from safetune.data.encode import Encoder
 from safetune.data.image_processor import Processor
-from safetune.data.images import read_image
+from safetune.data.images import StoredImage, read_image
 from safetune.data.preferences import PairEncoder, UnpairedEncoder
+from safetune.data.questions import Question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example, Sample
-from safetune.data.tokenizer import prompt_ids
 from safetune.errors import UserError
 from safetune.recipe.objective import ObjectiveSection
 from safetune.recipe.schema import Json, Recipe
@@ -33,12 +32,12 @@ def padded(rows: Sequence[np.ndarray], value: int) -> torch.Tensor:
     return torch.from_numpy(table)
 
 
-def opened_files(given: Files) -> list[Image.Image]:
+def opened_files(given: Files, max_pixels: int | None) -> list[StoredImage]:
     """The images of `generate`."""
     images = []
     for name in filter(None, [given] if isinstance(given, str | Path | None) else given):
         try:
-            images.append(read_image(str(name), "", "")[2])
+            images.append(StoredImage(read_image(str(name), "", "")[0], max_pixels, "--image"))
         except BadRow:
             raise UserError(f"--image: {name} cannot be read. Check that it exists, and is an image.") from None
     return images
@@ -61,7 +60,7 @@ class Modality:
     causal = True
     decoder_only = True  # prompt and answer are one sequence
     processor: Processor | None = None  # of a model that reads images in chats
-    decodes_ahead = False
+    takes_media = decodes_ahead = False
     most_media = 0  # images in one of this job's rows
 
     def __init__(self, config: PreTrainedConfig, folder: Path | None = None) -> None:
@@ -134,19 +133,22 @@ class Modality:
     def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
         """`collate` will be given these, in this order."""
 
-    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
-        """From what the user gives `generate`, laid out as the training rows were."""
-        if image:
+    def read_question(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, question: Question) -> Example:
+        """Laid out as the training rows were."""
+        if question.images:
             raise UserError("This model reads only text, so --image cannot work.")
-        if text is None:
-            raise UserError("Give --prompt TEXT.")
-        ids = np.array(prompt_ids(tokenizer, text, recipe), np.int64)
+        ids = np.array(self.prompt_ids(tokenizer, question), np.int64)
         return Example(ids, ids)
 
-    def prompt(self, example: Example) -> Inputs:
-        """The inputs to generate from."""
-        ids = torch.from_numpy(example.input_ids)[None]
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    def prompt_ids(self, tokenizer: PreTrainedTokenizerBase, question: Question) -> list[int]:
+        return question.ids(tokenizer)
+
+    def prompt(self, examples: Sequence[Example]) -> Inputs:
+        """The inputs to generate from, padded on the left."""
+        rows, width = [each.input_ids for each in examples], max(len(each.input_ids) for each in examples)
+        # With a token that the row has anyway, since a penalty on repetition counts the padding too.
+        ids = [np.append(np.repeat(row[:1], width - len(row)), row) for row in rows]
+        return {"input_ids": padded(ids, 0), "attention_mask": padded(list(map(np.ones_like, rows)), 0).flip(1)}
 
     def answer_start(self, prompt_tokens: int) -> int:
         """In the sequence that the model generates."""

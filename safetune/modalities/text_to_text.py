@@ -8,12 +8,12 @@ from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig, Pr
 from transformers.models.auto import modeling_auto as auto
 
 from safetune.data.encode import Draft, Encoder, Tokens
-from safetune.data.layouts import Layout, fill_first_slot
+from safetune.data.layouts import Layout
+from safetune.data.questions import Question, typed_question
 from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.sources import Table
-from safetune.data.tokenizer import templated_ids
 from safetune.errors import UserError, first_line
-from safetune.modalities.text import Files, Given, Inputs, Modality, padded
+from safetune.modalities.text import Inputs, Modality, padded
 from safetune.recipe.schema import Json, Recipe
 
 
@@ -25,7 +25,7 @@ def is_text_to_text(config: PreTrainedConfig) -> bool:
 
 def source_ids(tokenizer: PreTrainedTokenizerBase, prompts: list[str]) -> list[list[int]]:
     if tokenizer.chat_template:
-        return [templated_ids(tokenizer, prompt) for prompt in prompts]
+        return [typed_question(prompt, None).ids(tokenizer) for prompt in prompts]
     return tokenizer(prompts, verbose=False)["input_ids"]
 
 
@@ -101,9 +101,14 @@ class TextToText(Modality):
         sources = [example.source for example in examples if example.source is not None]
         answers = [example.input_ids for example in examples]
         shifted = [np.append(ids[-1] if self.start is None else self.start, ids[:-1]) for ids in answers]
-        padding = getattr(self.config, "pad_token_id", None) or 0  # some count positions by it
-        inputs = {"input_ids": padded(sources, padding), "attention_mask": padded(list(map(np.ones_like, sources)), 0)}
-        return inputs | {"decoder_input_ids": padded(shifted, padding)}
+        return self._sources(sources) | {"decoder_input_ids": padded(shifted, self._padding)}
+
+    @property
+    def _padding(self) -> int:
+        return getattr(self.config, "pad_token_id", None) or 0  # some families count positions by it
+
+    def _sources(self, ids: list[np.ndarray]) -> Inputs:
+        return {"input_ids": padded(ids, self._padding), "attention_mask": padded(list(map(np.ones_like, ids)), 0)}
 
     def blank(self, length: int) -> Example:
         return replace(super().blank(length), source=np.full(length, 3))
@@ -111,14 +116,13 @@ class TextToText(Modality):
     def filler(self, sample: Sample, with_media: bool = False) -> Sample:
         return sample.filler(replace(self.blank(2), labels=np.full(2, IGNORE)))
 
-    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
-        super().read_prompt(tokenizer, recipe, text, image)  # for its refusals
-        [ids] = source_ids(tokenizer, [fill_first_slot(recipe.data.prompt_template, str(text))])
-        return Example(np.array(ids, np.int64), np.array(ids, np.int64))
+    def prompt_ids(self, tokenizer: PreTrainedTokenizerBase, question: Question) -> list[int]:
+        return question.ids(tokenizer) if tokenizer.chat_template else source_ids(tokenizer, [question.text])[0]
 
-    def prompt(self, example: Example) -> Inputs:
+    def prompt(self, examples: Sequence[Example]) -> Inputs:
         """With a cache that grows as it is used. T5's own has as many blocks as its encoder."""
-        return super().prompt(example) | {"past_key_values": EncoderDecoderCache(DynamicCache(), DynamicCache())}
+        cache = {"past_key_values": EncoderDecoderCache(DynamicCache(), DynamicCache())}
+        return self._sources([example.input_ids for example in examples]) | cache
 
     def answer_start(self, prompt_tokens: int) -> int:
         return 1

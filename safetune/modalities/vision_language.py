@@ -13,17 +13,17 @@ from transformers import PreTrainedTokenizerBase
 from safetune.data.image_count import images_to_plan_for
 from safetune.data.image_processor import Arrays, Processor
 from safetune.data.image_rows import TYPED
-from safetune.data.images import within
-from safetune.data.layouts import fill_first_slot
+from safetune.data.images import undecoded
 from safetune.data.media import Media
-from safetune.data.messages import IMAGE_PLACE
+from safetune.data.messages import IMAGE_PLACE, has_places
+from safetune.data.questions import Question
+from safetune.data.rows import BadRow
 from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.templates import DEFAULT_TEMPLATE
-from safetune.data.tokenizer import as_read
 from safetune.errors import UserError
 from safetune.modalities.ahead import Ahead
 from safetune.modalities.blank_images import LEAST_SIDE, BlankImages, weight_of
-from safetune.modalities.text import Files, Given, Inputs, Modality, opened_files
+from safetune.modalities.text import Inputs, Modality
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 
 # Of a processor's outputs, those with a value for each token.
@@ -33,6 +33,7 @@ SMALLEST = [(LEAST_SIDE, LEAST_SIDE)]
 
 class VisionLanguage(Modality):
     processor: Processor
+    takes_media = True
 
     def for_recipe(
         self, recipe: Recipe, folder: Path | None, tokenizer: Callable[[], PreTrainedTokenizerBase]
@@ -118,24 +119,29 @@ class VisionLanguage(Modality):
         assert row.media is not None
         return self.blanks.row([image.size for image in row.media.images], len(row.input_ids) + tokens)
 
-    def read_prompt(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, text: Given, image: Files) -> Example:
-        if not (images := [within(each, recipe.data.max_pixels) for each in opened_files(image)]):
-            return super().read_prompt(tokenizer, recipe, text, None)
-        content = fill_first_slot(recipe.data.prompt_template, text or "").replace(TYPED, IMAGE_PLACE)
-        content = content if IMAGE_PLACE in content else IMAGE_PLACE * len(images) + content
-        if content.count(IMAGE_PLACE) != len(images):
-            raise UserError(f"The prompt has {content.count(IMAGE_PLACE)} of {TYPED}, for {len(images)} of --image.")
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.chat_template = template = tokenizer.chat_template or self.processor.template or DEFAULT_TEMPLATE
-        messages = as_read(tokenizer, self.processor.readable(template, [{"role": "user", "content": content}]))
-        media = Media(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False), images)
-        ids = self.ahead.take([media])["input_ids"][0]
-        return Example(ids, ids, media=media)
+    def read_question(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, question: Question) -> Example:
+        if not question.images:
+            return super().read_question(tokenizer, recipe, question)
+        *earlier, last = question.messages
+        if not any(map(has_places, question.messages)):  # as `generate --prompt` gives it
+            text = last["content"].replace(TYPED, IMAGE_PLACE)
+            if (places := text.count(IMAGE_PLACE)) not in (0, len(question.images)):
+                raise BadRow(f"has {places} of {TYPED}, for {len(question.images)} of --image")
+            last = last | {"content": text if places else IMAGE_PLACE * len(question.images) + text}
+        template = tokenizer.chat_template or self.processor.template or DEFAULT_TEMPLATE
+        text = replace(question, messages=self.processor.readable(template, [*earlier, last])).rendered(
+            tokenizer, template
+        )
+        ids = self.ahead.take([Media(text, list(map(undecoded, question.images)))])["input_ids"][0]
+        return Example(ids, ids, media=Media(text, question.images))
 
-    def prompt(self, example: Example) -> Inputs:
-        if example.image is not None:
+    def prompt(self, examples: Sequence[Example]) -> Inputs:
+        """One with images comes alone."""
+        first = examples[0]
+        if first.image is not None:
             raise UserError("This model's images have their places in the text: give `media`, not `image`.")
-        return self.collate([example]) | super().prompt(example)
+        media = first.media and replace(first.media, images=list(map(undecoded, first.media.images)))
+        return (self.collate([replace(first, media=media)]) if media else {}) | super().prompt(examples)
 
     def save(self, folder: Path) -> None:
         self.processor.save(folder)

@@ -31,7 +31,8 @@ _FREE = {
 }
 _WIDTHS = (
     r"^(hidden_size|dim|n_embd|n_embed|d_model|emb_dim|embed_dim|embedding_(dim|size)|word_embed_proj_dim"
-    r"|lru_width|(in|out)put_embedding_size|ple_embed_dim|(out|text|pooler)_hidden_size|d_output|projection_dim)$"
+    r"|lru_width|(in|out)put_embedding_size|ple_embed_dim|(out|text|pooler)_hidden_size|d_output|projection_dim"
+    r"|mm_embed_dim|output_proj_dims)$"
 )
 _HEAD_WIDTHS = r"(head_?dim|d_head|dim_head|head_size|kv_channels|^d_kv)$"
 _HEAD_COUNTS = r"(^|_)(heads|n_head|heads_per_layer)$"

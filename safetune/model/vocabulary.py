@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.forms import ANSWER, QUESTION
-from safetune.data.tokenizer import as_read
+from safetune.data.forms import ANSWER, QUESTION, form_of
 from safetune.errors import UserError
 from safetune.model.weights.stored import Stored
 
@@ -14,7 +13,7 @@ from safetune.model.weights.stored import Stored
 def refuse_untrained_tokens(tokenizer: PreTrainedTokenizerBase, embedding: Stored, trained: tuple[int, ...]) -> None:
     """Pretraining leaves a row that it never saw near zero, or the same as the other rows that it never saw."""
     count, width = embedding.shape
-    exchange = as_read(tokenizer, [QUESTION | {"content": "a"}, ANSWER | {"content": "b"}])
+    exchange = form_of(tokenizer.get_chat_template()).shaped([QUESTION | {"content": "a"}, ANSWER | {"content": "b"}])
     special = {token for token in tokenizer.added_tokens_decoder if token < count}
     used = special & set(tokenizer.apply_chat_template(exchange, return_dict=False))
 

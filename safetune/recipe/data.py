@@ -67,6 +67,8 @@ class DataSection(Section):
     """What one row of a plain text file is."""
     max_length: int = Field(1024, ge=2)
     """The most tokens in a sequence."""
+    max_rows: int | None = Field(None, ge=1)
+    """Only the first so many rows of each file or hub split in `train`."""
     too_long: Literal["auto", "truncate", "drop"] = "auto"
     """What to do with longer rows. `auto` truncates, but refuses to lose over 5% of supervised tokens."""
     bad_rows: Literal["refuse", "skip"] = "refuse"

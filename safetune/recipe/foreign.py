@@ -1,5 +1,6 @@
 """What to write instead of the well-known keys of TRL and Axolotl."""
 
+OTHER_TOOLS_MODELS = "base_model", "model_name_or_path"
 _STEPS = "sequences / train.global_batch"
 _ADVICE = {
     "gradient_accumulation_steps": "train.global_batch: GPUs × micro-batch × accumulation steps",

@@ -12,16 +12,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.deepspeed_json import read_deepspeed_json, recipe_values
 from safetune.recipe.files import find_recipe, map_text, parse_yaml, read_recipe_file
-from safetune.recipe.foreign import INSTEAD
+from safetune.recipe.foreign import INSTEAD, OTHER_TOOLS_MODELS
 from safetune.recipe.objective import default_rate
 from safetune.recipe.schema import Json, Recipe
 from safetune.recipe.section import Section
 
-COMMAND_LINE = "command line"
+COMMAND_LINE, MAPPING = "command line", Path("recipe")
 INPUT_PATHS = "model.path model.encoder adapter.init_from data.train data.eval data.test data.template zero.config"
 
 
@@ -49,8 +50,10 @@ KEYS = dict(recipe_keys())
 SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
 
 
-def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Load a recipe by path or shipped name. Any fault in it raises `UserError`."""
+def load_recipe(name: str | Path | Json, overrides: Sequence[str] = ()) -> Recipe:
+    """Load a recipe by path or shipped name, or from its values. Its faults raise one `UserError`."""
+    if isinstance(name, dict):
+        return _resolve(MAPPING, _with_bases(MAPPING, dict(name), []), overrides)
     path = find_recipe(str(name))
     return _resolve(path, _chain(path, []), overrides)
 
@@ -61,23 +64,28 @@ def load_stored_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     if "extends" in values:
         raise UserError(f"{path}: a run's recipe has every key resolved, and extends no other.")
     older = {"model.quantize_experts": False}  # a run that lacks the key was trained on dense experts
-    return _resolve(path, [(path, older), (path, map_text(values, _literal))], overrides)
+    return _resolve(path, [(path, older), (path, map_text(values, as_literal))], overrides)
 
 
-def _literal(text: str) -> str:
+def as_literal(text: str) -> str:
     """Escapes each `${` that is not escaped yet."""
     return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", text)
 
 
-def default_recipe(model: str, overrides: Sequence[str] = ()) -> Recipe:
+def default_recipe(model: str, overrides: Sequence[str] = (), values: Json | None = None) -> Recipe:
     """Every default, for a plan of a model that has no recipe yet. A plan reads no data."""
-    return _resolve(Path(COMMAND_LINE), [(None, {"model.path": model, "data.train": "none"})], overrides)
+    return _resolve(
+        Path(COMMAND_LINE),
+        [(None, {"model.path": as_literal(model), "data.train": "none"} | map_text(values or {}, as_literal))],
+        overrides,
+    )
 
 
 def _resolve(path: Path, layers: Sequence[tuple[Path | None, Json]], overrides: Sequence[str]) -> Recipe:
     settings = {"output": Setting(f"runs/{path.stem}", path)}
-    for file, values in [*layers, *((None, _parse_override(text)) for text in overrides)]:
-        _apply(settings, values, file)
+    faults: list[str] = []
+    for file, values in [*layers, *((None, parse_override(text)) for text in overrides)]:
+        _apply(settings, values, file, faults)
     values = _interpolate(settings)
     shape = values.get("model.shape")
     if isinstance(shape, dict) and shape.get("of", values.get("model.path")) != values.get("model.path"):
@@ -90,25 +98,34 @@ def _resolve(path: Path, layers: Sequence[tuple[Path | None, Json]], overrides: 
     if values.get("zero.config"):
         _apply_deepspeed_json(values, settings, path)
     try:
-        return Recipe.model_validate(_nest(values))
+        recipe = Recipe.model_validate(_nest(values))
     except ValidationError as error:
-        raise UserError(_explain(error, settings, path)) from None
+        keys = dict.fromkeys(_key_of(fault) for fault in error.errors())
+        faults += [_explain([each for each in error.errors() if _key_of(each) == key], settings, path) for key in keys]
+    if any(key in values for _, values in layers for key in OTHER_TOOLS_MODELS):
+        faults.append(f"This is another tool's file. `safetune convert {path}` makes a recipe of it.")
+    if faults:
+        raise UserError(f"There are {len(faults)} mistakes:\n  " + "\n  ".join(faults) if faults[1:] else faults[0])
+    return recipe
 
 
 def _chain(path: Path, below: list[Path]) -> list[tuple[Path, Json]]:
     """The files that make up a recipe, its furthest base first."""
     if any(path.samefile(other) for other in below):
         raise UserError(f"{below[-1]}: extends makes a cycle: {' -> '.join(map(str, [*below, path]))}.")
-    values = read_recipe_file(path)
+    return _with_bases(path, read_recipe_file(path), [*below, path])
+
+
+def _with_bases(path: Path, values: Json, below: list[Path]) -> list[tuple[Path, Json]]:
     base = values.pop("extends", None)
     if base is None:
         return [(path, values)]
     if not isinstance(base, str):
         raise UserError(f"{path}: extends takes one file or shipped recipe's name, not {base!r}.")
-    return [*_chain(find_recipe(base, path), [*below, path]), (path, values)]
+    return [*_chain(find_recipe(base, path if below else None), below), (path, values)]
 
 
-def _parse_override(override: str) -> Json:
+def parse_override(override: str) -> Json:
     key, equals, text = override.partition("=")
     if not equals:
         raise UserError(f"{COMMAND_LINE}: {override!r} is not key=value, such as train.lr=1e-4.")
@@ -120,9 +137,9 @@ def _parse_override(override: str) -> Json:
     return {key: parse_yaml(text, f"{COMMAND_LINE}: {key}")}
 
 
-def _apply(settings: dict[str, Setting], values: Json, file: Path | None) -> None:
+def _apply(settings: dict[str, Setting], values: Json, file: Path | None, faults: list[str]) -> None:
     """Lay one file or override over the settings so far. Sections merge; other values are replaced."""
-    flat = dict(_flatten(values, "", str(file or COMMAND_LINE)))
+    flat = dict(_flatten(values, "", str(file or COMMAND_LINE), faults))
     if (before := settings.get("model.path")) and flat.get("model.path", before.value) != before.value:
         settings.pop("model.revision", None)  # it was the other model's
     if "train.epochs" in flat:
@@ -141,22 +158,22 @@ def _apply(settings: dict[str, Setting], values: Json, file: Path | None) -> Non
             settings[owner] = Setting({**(old if isinstance(old, dict) else {}), entry: value}, file)
 
 
-def _flatten(values: Json, prefix: str, where: str) -> Iterator[tuple[str, Any]]:
+def _flatten(values: Json, prefix: str, where: str, faults: list[str]) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         key = f"{prefix}{name}"
         owner = KEYS.get(key.rpartition(".")[0])
         if key in SECTIONS and isinstance(value, dict):
-            yield from _flatten(value, f"{key}.", where)
+            yield from _flatten(value, f"{key}.", where, faults)
         elif key in SECTIONS and value is None:
             if Recipe.model_fields[key].default is None:  # else a heading with nothing under it
                 yield key, None
         elif key in SECTIONS:
             names = ", ".join(name for name in KEYS if name.startswith(f"{key}."))
-            raise UserError(f"{where}: {key} is a section, not a value. Its keys are {names}.")
+            faults.append(f"{where}: {key} is a section, not a value. Its keys are {names}.")
         elif key in KEYS or (owner and "dict[" in str(owner.annotation)):
             yield key, value
         else:
-            raise UserError(f"{where}: unknown key {key}.{_advice(key)}")
+            faults.append(f"{where}: unknown key {key}.{_advice(key)}")
 
 
 def _advice(key: str) -> str:
@@ -236,13 +253,15 @@ def _apply_deepspeed_json(values: Json, settings: dict[str, Setting], path: Path
         values.pop("train.schedule", None)
 
 
-def _explain(error: ValidationError, settings: dict[str, Setting], path: Path) -> str:
-    # A union reports once for each of its members; the deepest report is the one that was meant.
-    first = error.errors()[0]["loc"][:2]
-    faults = [fault for fault in error.errors() if fault["loc"][:2] == first]
-    fault = max(faults, key=lambda fault: (fault["type"] == "extra_forbidden", len(fault["loc"])))
+def _key_of(fault: ErrorDetails) -> str:
     names = [str(part) for part in fault["loc"]]
-    key = ".".join(names[: 2 if names and names[0] in SECTIONS else 1])
+    return ".".join(names[: 2 if names and names[0] in SECTIONS else 1])
+
+
+def _explain(faults: list[ErrorDetails], settings: dict[str, Setting], path: Path) -> str:
+    """Those of one key. A union reports once for each of its members; the deepest report is the one that was meant."""
+    fault = max(faults, key=lambda fault: (fault["type"] == "extra_forbidden", len(fault["loc"])))
+    names, key = [str(part) for part in fault["loc"]], _key_of(fault)
     where = settings[key].where if key in settings else str(path)
     if fault["type"] == "missing":
         return f"{where}: {key} {'is required' if len(names) <= 2 else f'needs {names[-1]}'}."

@@ -13,13 +13,15 @@ from safetune.recipe.section import Section
 
 Json = dict[str, Any]  # an object whose keys we do not fix: a library's settings, or a line of metrics
 Changes = dict[str, object]  # new values for a recipe's dotted keys
+SampleChat = str | list[Json] | Json  # a prompt, its messages, or `messages` and `tools`
 UNITS = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
 SAMPLE_TOKENS = 40  # the longest answer to one of `samples`
 PROMPT_METHODS = "prompt", "prefix", "p_tuning"
 TOWER_KEYS = " train_tower train_projector"
 METHOD_KEYS = {
-    "lora": "r expert_r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio init" + TOWER_KEYS,
-    "dora": "r alpha dropout targets exclude modules_to_save init_from rslora lr_ratio" + TOWER_KEYS,
+    "lora": "r expert_r alpha dropout target_pattern targets exclude modules_to_save init_from rslora lr_ratio init"
+    + TOWER_KEYS,
+    "dora": "r alpha dropout target_pattern targets exclude modules_to_save init_from rslora lr_ratio" + TOWER_KEYS,
     "ia3": "targets exclude modules_to_save init_from",
     "none": TOWER_KEYS,
 } | dict.fromkeys(PROMPT_METHODS, "virtual_tokens init_from")
@@ -94,6 +96,8 @@ class AdapterSection(Section):
     """Every linear layer but the head, or a list of module names. Embeddings can be listed.
 
     In a multimodal model, only those of its language model, unless `train_tower` is set."""
+    target_pattern: str | None = None
+    """A regular expression that a layer's whole path must match, in place of `targets`."""
     train_tower: bool = False
     """`targets` reach the vision tower and its projector too. In full fine-tuning, these are trained too."""
     train_projector: bool = False
@@ -122,13 +126,20 @@ class AdapterSection(Section):
     def names_blocks(self) -> bool:
         """Whether it picks blocks by their number, which a model with fewer of them cannot follow."""
         names = *self.targets, *self.exclude, *self.modules_to_save
-        return any(part.isdigit() for name in names for part in name.split("."))
+        by_pattern = bool(re.search(r"(?<![\w{])\d", self.target_pattern or ""))
+        return by_pattern or any(part.isdigit() for name in names for part in name.split("."))
 
     @model_validator(mode="after")
     def keys_fit_the_method(self) -> Self:
         for key, field in type(self).model_fields.items():
             if key not in ("method", *METHOD_KEYS[self.method].split()) and getattr(self, key) != field.default:
                 raise ValueError(f"{key} has no meaning with method: {self.method}")
+        if self.target_pattern and self.targets != "all-linear":
+            raise ValueError("give targets or target_pattern, not both")
+        try:
+            re.compile(self.target_pattern or "")
+        except re.error as error:
+            raise ValueError(f"target_pattern is no regular expression ({error})") from None
         if not (self.targets or self.expert_r):
             raise ValueError("targets is empty")
         if self.expert_r and (self.dropout or self.init != "default"):
@@ -305,8 +316,8 @@ class Recipe(Section):
     """Where metrics go besides `metrics.jsonl`. Each needs the extra of its name."""
     push_to_hub: str | None = None
     """A repository such as `name/model`. The result is uploaded there, privately, when training ends."""
-    samples: list[str] = []
-    """Prompts that the model answers before and after training."""
+    samples: list[SampleChat] = []
+    """Prompts, or chats as lists of messages. They are answered before training and at each evaluation."""
     hardware: HardwareSection = HardwareSection()
     model: ModelSection
     adapter: AdapterSection = AdapterSection()

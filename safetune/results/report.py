@@ -1,141 +1,197 @@
-"""One offline HTML file that shows a run, or compares several."""
+"""One offline HTML file that says whether a run worked, or ranks several."""
 
-import io
-from collections.abc import Callable, Sequence
-from functools import partial
+import json
+import math
+from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from safetune.disk import write_text
+from safetune.recipe.load import KEYS
+from safetune.results.charts import METRICS, charts
+from safetune.results.scores import TITLES
+from safetune.results.summary import Summary, differing, ranked
 from safetune.run import Run
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-MOST_POINTS = 2000
-METRICS = {"loss": "Loss", "reward_accuracy": "Reward accuracy", "reward_margin": "Reward margin"}
-METRICS |= {"accuracy": "Accuracy", "macro_f1": "Macro F1"}
+MOST_CHARTED = 8
+ALWAYS = "model.path", "data.train", "data.eval", "objective.kind", "adapter.method", "train.global_batch", "train.lr"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; margin: 2rem auto; max-width: 1100px; padding: 0 1rem }
-h1 { font-size: 1.5rem; overflow-wrap: anywhere } h2 { font-size: 1rem; margin: 0 0 .3rem }
-table { border-collapse: collapse; margin-bottom: 1.5rem } td, th { padding: .25rem .8rem; text-align: right }
-th { border-bottom: 1px solid #b8c0cc } td:first-child, th:first-child { text-align: left; padding-left: 0 }
-main { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1.2rem }
-svg { width: 100%; height: auto } footer { color: #5b6675; margin-top: 1.5rem; font-size: .85rem }
+h1 { font-size: 1.5rem; margin-bottom: .3rem } h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem }
+h3 { font-size: .95rem; margin: 0 0 .3rem } h1, p, dd { overflow-wrap: anywhere }
+.verdict { font-size: 1.1rem; margin-top: 0 }
+dl { display: flex; flex-wrap: wrap; gap: .5rem 2rem; margin: 0 }
+dt { color: #5b6675; font-size: .85rem } dd { margin: 0 }
+.table { overflow-x: auto } table { border-collapse: collapse; margin-bottom: .8rem }
+td, th { padding: .3rem .8rem; text-align: right; vertical-align: top; border-bottom: 1px solid #e3e7ed }
+th { border-color: #b8c0cc } td:first-child, th:first-child { text-align: left; padding-left: 0 }
+.texts table { width: 100%; table-layout: fixed }
+.texts :is(td, th) { text-align: left; white-space: pre-wrap; overflow-wrap: anywhere }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)); gap: 1.2rem }
+svg { width: 100%; height: auto } footer, summary { color: #5b6675; font-size: .85rem } footer { margin-top: 1.5rem }
 """
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
-    folders = [run.folder.resolve() for run in runs]
+    shown = ranked([Summary.of(run) for run in runs])
+    folders = [each.run.folder.resolve() for each in shown]
     unique = len({folder.name for folder in folders}) == len(folders)
-    shown: list[dict] = [
-        {"name": folder.name if unique else str(folder), "lines": run.metrics(), "memory": run.read("memory.json")}
-        for run, folder in zip(runs, folders, strict=True)
-    ]
-    charts: dict[str, Callable] = {title: partial(_with_eval, key) for key, title in METRICS.items()}
-    charts |= {"Gradient norm, before clipping": _norm, "Tokens a second": _speed}
-    charts |= {"Memory by step and rank, MiB": _memory, "Plan against measurement, MiB": _phases}
-    drawn = {title: _chart(draw, shown) for title, draw in charts.items()}
-    sections = [f"<section><h2>{title}</h2>{svg}</section>" for title, svg in drawn.items() if svg]
-    title = escape(", ".join(run["name"] for run in shown))
-    versions = {", ".join(map(" ".join, run["memory"].get("versions", {}).items())) for run in shown}
+    names = [folder.name if unique else str(folder) for folder in folders]
+    title, best = escape(names[0] if len(runs) == 1 else f"{len(runs)} runs"), shown[0]
+    body = f"<h1>{title}</h1><p class=verdict>{escape(_verdict(best, names[0] if runs[1:] else ''))}</p>"
+    body += _ranking(shown, names) if runs[1:] else ""
+    of_best = " of the best run" if runs[1:] else ""
+    body += _settings(best, differing(shown)) + _against_the_base(best, of_best) + _samples(best, of_best)
+    for heading, drawn in charts(shown[:MOST_CHARTED], names).items():
+        sections = "".join(f"<section><h3>{name}</h3>{svg}</section>" for name, svg in drawn.items())
+        table = _memory(shown, names) if heading == "Memory" else ""
+        some = f", of the best {MOST_CHARTED}" if shown[MOST_CHARTED:] else ""
+        body += f"<h2>{heading}{some}</h2>{table}<div class=charts>{sections}</div>" if sections or table else ""
+    versions = {", ".join(map(" ".join, each.memory.get("versions", {}).items())) for each in shown}
     head = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    body = f"<h1>{title}</h1>{_table(shown)}<main>{''.join(sections)}</main>"
     footer = f"<footer>{escape('; '.join(sorted(versions)))}</footer>"
     write_text(path, f"{head}<title>{title}</title><style>{STYLE}</style>{body}{footer}</html>")
 
 
-def _table(runs: list[dict]) -> str:
-    rows = [["Run", "Device", "Ranks", "Steps", "Last loss", "Best eval loss", "Peak MiB", "Planned MiB"]]
-    others = [key for key in list(METRICS)[1:] if any(_having(run, f"eval_{key}") for run in runs)]
-    rows[0][6:6] = [f"Last eval {key.replace('_', ' ').replace('f1', 'F1')}" for key in others]
-    for run in runs:
-        memory = run["memory"]
-        losses, evals = ([line[key] for line in _having(run, key)] for key in ("loss", "eval_loss"))
-        figures = [losses[-1:], sorted(evals)[:1], *(_series(run, f"eval_{key}")[1][-1:] for key in others)]
+def _verdict(run: Summary, name: str) -> str:
+    figures, who = run.figures, f"{name} is best. Its" if name else "The"
+    before, after, best = (figures.get(key) for key in ("base_eval_loss", "eval_loss", "best_eval_loss"))
+    if after is None:
+        losses = run.values("loss")
+        went = f"{who} training loss went from {losses[0]:.4f} to {losses[-1]:.4f}. " if losses else ""
+        return went + (
+            "With no evaluation on data.eval, nothing shows how it does on new rows." if run.settings else ""
+        )
+    change = (
+        f"is {after:.4f}"
+        if before is None
+        else f"{'fell' if after < before else 'did not fall: it went'} from {before:.4f} to {after:.4f}"
+    )
+    earlier = f" It was lower before, at {best:.4f}, and best/ holds that step." if best != after else ""
+    return f"{who} held-out loss {change} in {figures['step']:,} steps.{earlier}"
+
+
+def _ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
+    keys = differing(runs)
+    titles = {
+        "step": "Steps",
+        "loss": "Last loss",
+        "base_eval_loss": "Base's eval loss",
+        "best_eval_loss": "Best eval loss",
+    }
+    titles |= {f"eval_{key}": f"Last eval {_lower(title)}" for key, title in METRICS.items() if key != "loss"}
+    titles = {key: title for key, title in titles.items() if any(key in each.figures for each in runs)}
+    rows = (
+        [
+            f"{place}. {name}",
+            *(_setting(run.settings.get(key)) for key in keys),
+            *(_figure(run.figures.get(key)) for key in titles),
+        ]
+        for place, (run, name) in enumerate(zip(runs, names, strict=True), 1)
+    )
+    other_rows = any(key.startswith(("data.", "objective.")) or key in ("model.path", "train.seed") for key in keys)
+    warning = (
+        "<p>These runs may differ in their held-out rows, tokens or objective. Then their losses do not compare.</p>"
+    )
+    return _table(["Run", *keys, *titles.values()], rows) + (warning if other_rows else "")
+
+
+def _settings(run: Summary, differ: Sequence[str]) -> str:
+    """The usual ones, and all that are not at their defaults."""
+    usual = (*ALWAYS, "adapter.r") if run.settings.get("adapter.method") in ("lora", "dora") else ALWAYS
+    changed = [key for key, value in run.settings.items() if value is not None and value != KEYS[key].default]
+    keys = [key for key in dict.fromkeys([*usual, *changed]) if key not in differ and run.settings.get(key) is not None]
+    items = "".join(f"<div><dt>{key}</dt><dd>{escape(_setting(run.settings[key]))}</dd></div>" for key in keys)
+    return f"<h2>{'Settings that they share' if differ else 'Model and settings'}</h2><dl>{items}</dl>" if items else ""
+
+
+def _against_the_base(run: Summary, of: str) -> str:
+    rows: dict[str, list[float | None]] = {}
+    for key, title in METRICS.items():
+        if after := run.values(f"eval_{key}"):
+            before = run.values(f"base_eval_{key}")
+            rows[f"Held-out {_lower(title)}"] = [
+                before[0] if before else None,
+                after[-1],
+                (min if key == "loss" else max)(after),
+            ]
+            if key == "loss" and run.settings.get("objective.kind") == "sft":
+                rows["Perplexity"] = [loss and math.exp(min(loss, 700)) for loss in rows["Held-out loss"]]
+    scores = run.evaluations.get("scores") or {}
+    rows |= {title: [scores.get(f"base_{key}"), scores[key], None] for key, title in TITLES.items() if key in scores}
+    cells = ([name, *map(_figure, figures)] for name, figures in rows.items())
+    start = "At the start" if run.settings.get("adapter.init_from") else "Base"
+    return f"<h2>Base against tuned{of}</h2>" + _table(["", start, "Tuned", "At its best"], cells) if rows else ""
+
+
+def _samples(run: Summary, of: str) -> str:
+    answered = run.evaluations.get("samples") or []
+    if not answered:
+        return ""
+    by_prompt: dict[str, dict[int, str]] = {json.dumps(each["prompt"]): {} for each in answered}
+    for each in answered:
+        by_prompt[json.dumps(each["prompt"])][each["step"]] = each["answer"]
+    last, steps = max(each["step"] for each in answered), sorted({each["step"] for each in answered})
+    prompts = {key: _prompt(json.loads(key)) for key in by_prompt}
+    rows = ([prompts[key], own.get(0, "–"), own.get(last, "–")] for key, own in by_prompt.items())
+    every = ([prompts[key], f"{step:,}", answer] for key, own in by_prompt.items() for step, answer in own.items())
+    more = (
+        "<details><summary>At each evaluation</summary>"
+        + _table(["Prompt", "Step", "Answer"], every, "texts")
+        + "</details>"
+    )
+    return (
+        f"<h2>Samples{of}</h2>"
+        + _table(["Prompt", "Before", f"After step {last:,}"], rows, "texts")
+        + (more if steps[2:] else "")
+    )
+
+
+def _prompt(given: str | list | dict) -> str:
+    if isinstance(given, str):
+        return given
+    messages = given["messages"] if isinstance(given, dict) else given
+    return "\n".join(
+        f"{each.get('role', each.get('from'))}: {_setting(each.get('content', each.get('value')))}" for each in messages
+    )
+
+
+def _memory(runs: Sequence[Summary], names: Sequence[str]) -> str:
+    def row(run: Summary, name: str) -> list[str]:
+        memory = run.memory
         peaks = memory.get("peak_mib"), memory.get("plan", {}).get("peak_mib")
-        row = [run["name"], memory.get("device", "–"), str(len(memory.get("ranks", ())) or "–"), str(len(run["lines"]))]
-        row += [f"{found[0]:.4f}" if found else "–" for found in figures]
-        rows.append(row + [f"{peak:,.0f}" if peak else "–" for peak in peaks])
-    tags = ["th", *("td" for _ in runs)]
-    cells = ["".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in zip(tags, rows, strict=True)]
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+        ranks = str(len(memory.get("ranks", ())) or "–")
+        return [name, str(memory.get("device", "–")), ranks, *(f"{peak:,.0f}" if peak else "–" for peak in peaks)]
+
+    known = any(run.memory for run in runs)
+    return _table(["Run", "Device", "Ranks", "Peak MiB", "Planned MiB"], map(row, runs, names)) if known else ""
 
 
-def _chart(draw: Callable, runs: list[dict]) -> str:
-    import matplotlib  # slow to import
-    from matplotlib.figure import Figure
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
-    # Text stays text: no formulas, and no outlines in its place.
-    style = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
-    with matplotlib.rc_context(style):  # type: ignore[arg-type, unused-ignore]
-        figure = Figure(figsize=(6, 3.1), layout="constrained")
-        axes = figure.subplots()
-        axes.set_xlabel("step")
-        axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-        for index, run in enumerate(runs):
-            draw(axes, run, f"C{index}", f" {run['name'][-40:]}: " if len(runs) > 1 else "", (index, len(runs)))
-        if not axes.has_data():
-            return ""
-        axes.set_ylim(min(1.1 * axes.dataLim.ymin, 0), 1.3 * max(axes.dataLim.ymax, 0) or 1)
-        axes.grid(axis="y", alpha=0.25)
-        axes.legend(frameon=False, fontsize=8, ncols=min(3, 4 // len(runs) + 1), loc="upper right")
-        text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return "<svg" + text.getvalue().partition("<svg")[2]
+    return (
+        f'<div class="table {kind}"><table>{line("th", heads)}{"".join(line("td", row) for row in rows)}</table></div>'
+    )
 
 
-def _having(run: dict, *keys: str) -> list[dict]:
-    return [line for line in run["lines"] if all(isinstance(line.get(key), int | float | list) for key in keys)]
+def _figure(value: object) -> str:
+    return f"{value:,}" if type(value) is int else f"{value:.4f}" if isinstance(value, float) else "–"
 
 
-def _series(run: dict, key: str, *with_keys: str) -> tuple[list[int], list]:
-    """Thinned for drawing."""
-    lines = _having(run, key, *with_keys)
-    lines = lines[:: -max(len(lines) // MOST_POINTS, 1)][::-1]
-    return [line["step"] for line in lines], [line[key] for line in lines]
+def _setting(value: object) -> str:
+    """A file by its name: a report gets sent around, and its folder says nothing."""
+    if isinstance(value, str):
+        return Path(value).name if value.startswith("/") and "\n" not in value else value
+    if isinstance(value, list):
+        return ", ".join(map(_setting, value))
+    if isinstance(value, dict):
+        return (
+            "{" + ", ".join(f"{key}: {_setting(item)}" for key, item in value.items() if item not in (None, {})) + "}"
+        )
+    return "–" if value is None else json.dumps(value, default=str)
 
 
-def _plot(axes: "Axes", steps: list[int], values: list, **style: Any) -> None:
-    if steps:
-        usual: dict = {"linestyle": "-", "linewidth": 1.3, "marker": "." if len(steps) < 15 else ""}
-        axes.plot(steps, values, **usual | style)
-
-
-def _with_eval(key: str, axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:
-    _plot(axes, *_series(run, key), color=colour, label=f"{name}train")
-    _plot(axes, *_series(run, f"eval_{key}"), color=colour, label=f"{name}eval", marker="o", linestyle="--")
-
-
-def _norm(axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:
-    _plot(axes, *_series(run, "grad_norm"), color=colour, label=f"{name}norm")
-
-
-def _speed(axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:
-    (steps, tokens), seconds = _series(run, "total_tokens", "seconds"), _series(run, "seconds", "total_tokens")[1]
-    speeds = [count / max(time, 1e-9) for count, time in zip(tokens, seconds, strict=True)]
-    _plot(axes, steps, speeds, color=colour, label=f"{name}all ranks")
-
-
-def _memory(axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:
-    for kind, line in ("peak", "-"), ("resting", ":"):
-        steps, by_step = _series(run, f"rank_{kind}_mib")
-        for rank, values in enumerate(zip(*by_step, strict=False)):
-            label = None if rank else f"{name}{kind}, a line a rank"
-            _plot(axes, steps, list(values), color=colour, linestyle=line, alpha=0.5 if rank else 1, label=label)
-    _plot(axes, *_series(run, "reserved_mib"), color=colour, linestyle="-.", label=f"{name}reserved")
-    if planned := run["memory"].get("plan", {}).get("peak_mib"):
-        axes.axhline(planned, color="grey" if place[1] == 1 else colour, linestyle="--", lw=1, label=f"{name}plan")
-
-
-def _phases(axes: "Axes", run: dict, colour: str, name: str, place: tuple[int, int]) -> None:
-    phases, width = ["load", "forward", "backward", "optimizer", "save"], 0.4 / place[1]
-    sides = {"measured": run["memory"].get("phases"), "planned": run["memory"].get("plan", {}).get("phases")}
-    for side, (label, peaks) in enumerate(sides.items()):
-        if peaks:
-            at = [index - 0.4 + (2 * place[0] + side + 0.5) * width for index in range(len(phases))]
-            sizes = [peaks.get(phase, 0) for phase in phases]
-            axes.bar(at, sizes, width, color=colour, alpha=1 - 0.6 * side, label=name + label)
-    axes.set_xticks(range(len(phases)), phases)
-    axes.set_xlabel("")
+def _lower(title: str) -> str:
+    return title[0].lower() + title[1:]

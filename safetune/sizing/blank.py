@@ -1,8 +1,8 @@
 """A job from its model's shape alone: zeros for weights, and the longest rows. Memory depends on no value."""
 
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -11,11 +11,12 @@ from safetune.cluster.cards import Target
 from safetune.cluster.ranks import ALONE, Ranks
 from safetune.data.corpus import Corpus, Data
 from safetune.data.sample import Sample
-from safetune.data.tokenizer import load_tokenizer, prompt_ids
+from safetune.data.tokenizer import has_tokenizer, load_tokenizer
 from safetune.disk import read_tensors
 from safetune.errors import UserError
 from safetune.memory.meter import Meter, RankMemory
 from safetune.recipe.schema import SAMPLE_TOKENS, Changes, Json, Recipe
+from safetune.training.answers import sample_prompts
 from safetune.training.checkpoint import TrainState, checkpoint_files
 from safetune.training.export import gather_result
 from safetune.training.job import Job, resolve
@@ -39,11 +40,12 @@ def shape_only_job(recipe: Recipe, target: Target) -> Job:
 def longest_prompt(job: Job) -> int:
     """In `samples`: by the model's tokenizer and template, or without them a token for each byte, which errs high."""
     recipe, folder = job.recipe, job.base.folder
-    if recipe.samples and folder and any(folder.glob("tokenizer*")):
-        tokenizer = load_tokenizer(recipe, str(folder))
-        return max(len(prompt_ids(tokenizer, prompt, recipe)) for prompt in recipe.samples)
+    if recipe.samples and folder and has_tokenizer(folder):
+        with suppress(UserError):  # the data may yet give it a chat template
+            prompts = sample_prompts(replace(job, tokenizer=load_tokenizer(recipe, str(folder))))
+            return max(len(prompt.input_ids) for prompt in prompts)
     around = len((recipe.data.prompt_template or "").encode()) + TEMPLATE_TOKENS
-    return max((len(prompt.encode()) + around for prompt in recipe.samples), default=0)
+    return max((len(str(prompt).encode()) + around for prompt in recipe.samples), default=0)
 
 
 def generate_blank(tuner: Tuner, prompt_tokens: int) -> None:
@@ -84,6 +86,9 @@ class RehearsalOutput:
     def save_best(self) -> None:
         with self.tuner.meter.during("save"):
             gather_result(self.tuner)
+
+    def evaluated(self, step: int) -> None:
+        """Answering the samples is rehearsed once, at the end."""
 
     def stop_requested(self) -> bool:
         return False

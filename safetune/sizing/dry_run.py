@@ -109,7 +109,7 @@ class DryRun(DispatchMode):
                 if isinstance(output, torch.Tensor) and not output.is_meta:
                     self.gauge.add(output)
         if op.name == "convolution" and args[0].dim() > 3:  # its kernels first copy their tensors into another layout
-            scratch = self.zeros(sum(each.nbytes for each in (*args[:2], result)))
+            scratch = self.zeros(sum(each.nbytes for each in pytree.tree_leaves((args[:2], result))))
             if self.gauge:
                 self.gauge.add(scratch)
         return result

@@ -36,7 +36,7 @@ def token_tile(recipe: Recipe, base: Base) -> int | None:
 def why_not_split(recipe: Recipe, base: Base) -> str | None:
     if SPLITTING in base.dropped_savers:
         return f"{base.config.model_type} does not give the same result when ranks share a row"
-    if _rotates_by_the_longest_row(recipe, base.text_config):
+    if rotates_by_the_longest_row(recipe, base.text_config):
         return "at this length the model's rope depends on a row's last position, which only one rank would see"
     return None
 
@@ -61,7 +61,7 @@ def _filled(recipe: Recipe, base: Base, modality: Modality, positions: int, valu
         return Batching(1, apart=True)
     if train.micro_batch != "auto":
         return Batching(train.micro_batch)
-    if not modality.sized_by_tokens or _rotates_by_the_longest_row(recipe, base.text_config):
+    if not modality.sized_by_tokens or rotates_by_the_longest_row(recipe, base.text_config):
         return Batching(1, apart=True)
     row = min(recipe.data.max_length, positions) * (1 if _pairs_apart(recipe) else recipe.objective.sequences)
     at_once, joined = train.micro_batch_tokens or row, JOINING not in dropped
@@ -73,7 +73,7 @@ def _filled(recipe: Recipe, base: Base, modality: Modality, positions: int, valu
     return Batching(None, on_host, joined, row_tile=at_once)
 
 
-def _rotates_by_the_longest_row(recipe: Recipe, config: PreTrainedConfig) -> bool:
+def rotates_by_the_longest_row(recipe: Recipe, config: PreTrainedConfig) -> bool:
     """Then a long row would change the result of the short ones beside it."""
     rope = getattr(config, "rope_parameters", None) or {}
     length = recipe.data.max_length

@@ -15,7 +15,7 @@ from safetune.cluster.topology import tell, topology
 from safetune.data.batches import Batching
 from safetune.data.corpus import Data, load_data
 from safetune.data.rows import Rules
-from safetune.data.sample import Sample
+from safetune.data.sample import Example, Sample
 from safetune.data.tokenizer import load_tokenizer
 from safetune.errors import UserError
 from safetune.modalities import modality_of
@@ -82,6 +82,10 @@ class Job:
     def positions(self) -> int:
         """The most tokens that a sequence can have."""
         return (position_limit(self.base.config) or 2**31) - self.recipe.adapter.positions_taken
+
+    def room_after(self, prompt: Example) -> int:
+        """For an answer, in tokens."""
+        return self.positions - self.modality.answer_start(len(prompt.input_ids))
 
     @property
     def batching(self) -> Batching:

@@ -27,6 +27,7 @@ class Output(Protocol):
     def log(self, line: Json) -> None: ...
     def save_checkpoint(self, state: TrainState) -> None: ...
     def save_best(self) -> None: ...
+    def evaluated(self, step: int) -> None: ...
     def stop_requested(self) -> bool: ...
 
 
@@ -52,6 +53,7 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
     def is_due(last_time: int, every: int) -> bool:
         return order.is_global(state.step) and state.step // every > last_time // every
 
+    before = _finite(tuner.measure(data.eval)[0], "base_eval_") if data.eval and not state.step else {}
     while not is_finished():
         began = time.monotonic()
         batch, lr = order.begin(state.step + 1)
@@ -69,12 +71,14 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
         state.step, state.updates = state.step + 1, tuner.updates
         memory, alarm = tuner.meter.step_figures(), tuner.guard.check(state.step)
         line = _line(state.step, result, time.monotonic() - began) | order.end(state.step)
+        line, before = line | before, {}
         _count_failures(tuner, state, result, batch)
         mine = Status(memory, alarm, time.monotonic() - saved_at, output.stop_requested())
         every_rank = [Status(*status) for status in ranks.gather(mine)]
 
         if data.eval and (is_finished() or is_due(evaluated, recipe.train.eval_every or order.period)):
             line, evaluated = line | _evaluate(tuner, data.eval, state, output), state.step
+            output.evaluated(state.step)
         if data.test and is_finished():
             line |= _finite(tuner.measure(data.test)[0], "test_")
         output.log(line | _worst_rank([status.memory for status in every_rank]))

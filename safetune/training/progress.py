@@ -1,15 +1,17 @@
 """One progress bar on a terminal, and plain lines when piped."""
 
+import os
 import sys
 from collections import deque
 from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from safetune.cluster.launch import NOTEBOOK
 from safetune.recipe.schema import Json
 
 SHOWN = "loss", "reward_accuracy", "reward_margin", "accuracy", "macro_f1"
-RARE = [*(f"{part}_{name}" for part in ("eval", "test") for name in SHOWN), "aggregation_error"]
+RARE = [*(f"{part}_{name}" for part in ("base_eval", "eval", "test") for name in SHOWN), "aggregation_error"]
 
 
 class StepDisplay:
@@ -34,8 +36,12 @@ class StepDisplay:
         rare = [f"{key} {line[key]:.4f}" for key in RARE if line.get(key) is not None]
         if self.bar:
             self.bar.update(self.task, completed=line["step"], description="  ".join(parts))
-        if rare or not self.bar:
-            print(f"step {line['step']}/{self.total}", *([] if self.bar else parts), *rare, sep="  ", flush=True)
+        step, kept = f"step {line['step']}/{self.total}", rare or line["step"] == self.total
+        if NOTEBOOK in os.environ:  # which draws a line anew after a carriage return, and knows no other control
+            bar = ("█" * (20 * line["step"] // self.total)).ljust(20, "░")
+            print("\r" + "  ".join([step, bar, *parts, *rare]).ljust(100), end="\n" if kept else "", flush=True)
+        elif rare or not self.bar:
+            print(step, *([] if self.bar else parts), *rare, sep="  ", flush=True)
 
     def close(self) -> None:
         if self.bar:

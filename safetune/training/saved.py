@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,16 +12,17 @@ from safetune.cluster.topology import tell
 from safetune.data.corpus import Corpus
 from safetune.data.rows import Rules
 from safetune.data.templates import own_template
-from safetune.data.tokenizer import open_tokenizer
+from safetune.data.tokenizer import has_tokenizer, open_tokenizer
 from safetune.errors import UserError
 from safetune.model.adapters.tensors import adapted_paths
 from safetune.model.weights.stored import open_file
 from safetune.recipe.load import load_stored_recipe
 from safetune.recipe.schema import Json, Recipe
 from safetune.run import Run, is_checkpoint, open_run
-from safetune.training.checkpoint import CHECKPOINT_FILES, Identity, read_state
+from safetune.training.checkpoint import CHECKPOINT_FILES, Identity, TrainState, load_checkpoint, read_state
 from safetune.training.job import Job, read_data, resolve
 from safetune.training.resume import base_identity, other_rows, other_weights, read_data_of, start_identity
+from safetune.training.tuner import Tuner
 from safetune.zero.state import WEIGHT
 
 
@@ -35,23 +37,35 @@ class SavedRun:
     def __init__(self, recipe: Recipe, checkpoint: str | Path | None, ranks: Ranks) -> None:
         """Without a `checkpoint`, `recipe` loads the result itself. It has the opener's changes."""
         folder = Path(checkpoint or recipe.adapter.init_from or recipe.model.path)
-        self.folder, self.ranks = folder, ranks
-        self.identity, own = ranks.first_only(self._records)
+        self.folder, self.ranks, self.checkpoint = folder, ranks, checkpoint
+        self.run: Run | None = None  # for an adapter that no run of ours wrote
+        with suppress(UserError):
+            self.run = open_run(folder)[0]
+        self.identity, own = ranks.first_only(lambda: self._records(recipe))
         self.own = Recipe.model_validate(own)
         if recipe.zero.sequence_parallel == self.own.zero.sequence_parallel:  # the run may have had other ranks
             recipe = recipe.changed({"zero.sequence_parallel": math.gcd(recipe.zero.sequence_parallel, ranks.size)})
         self.job = resolve(recipe, target_of(ranks))
+        if ranks.from_first(not self.run) and has_tokenizer(folder) and (new := self._added_tokens()):
+            self.job = resolve(recipe.changed({"model.new_tokens": new}), target_of(ranks))
         if is_checkpoint(folder):
             self.job = with_targets_of(self.job, folder, ranks)
         if is_checkpoint(folder) or recipe.adapter.method != "none":
             ranks.first_only(self._check_base)
 
-    def _records(self) -> tuple[Identity, Json]:
-        run = open_run(self.folder)[0]
+    def _records(self, recipe: Recipe) -> tuple[Identity, Json]:
+        if (run := self.run) is None:
+            return Identity(rules=Rules.CURRENT.value), recipe.changed({"adapter": {}, "data.eval": None}).model_dump()
         found: list = [read_state(self.folder)] if is_checkpoint(self.folder) else [run.read("identity.json")]
         found += [Run(checkpoint).read("state.json") for checkpoint in run.checkpoints()]
         identity = next((record for record in found if "settings" in record), Identity())
         return identity, load_stored_recipe(run.folder / "recipe.yaml").model_dump()
+
+    def _added_tokens(self) -> list[str]:
+        """Those beyond the base's embedding, for which the adapter's own training made it larger."""
+        ids = open_tokenizer(str(self.folder), self.job.recipe.model.trust_remote_code).get_vocab()
+        new = sorted(ids.keys() - self.job.tokenizer.get_vocab().keys(), key=ids.__getitem__)
+        return new if new and ids[new[-1]] >= self.job.base.text_config.vocab_size else []
 
     def _check_base(self) -> None:
         recipe, then = self.job.recipe, self.identity.get("settings", {})
@@ -70,6 +84,9 @@ class SavedRun:
     def as_trained(self) -> Job:
         """The job, with the tokenizer and chat template that training used."""
         job = self.job
+        if not (self.run or has_tokenizer(self.folder)):
+            job.tokenizer.chat_template = own_template(job.tokenizer)
+            return job
         if not is_checkpoint(self.folder):
             tokenizer = open_tokenizer(str(self.folder), job.recipe.model.trust_remote_code)
             tokenizer.chat_template = own_template(tokenizer)
@@ -80,6 +97,23 @@ class SavedRun:
         else:
             read_data(replace(job, recipe=self._with_own_data()), self.ranks.first, Rules.SAME_ROWS)  # installs it
         return job
+
+    def as_base(self, trained: Job | None = None) -> Job:
+        """The model with no adapter, or before full fine-tuning, on the tokens that training used."""
+        trained, own = trained or self.as_trained(), self.own
+        if trained.recipe.objective.has_head:
+            raise UserError("--base: a reward model's or classifier's head is new, so its base gives no scores.")
+        # A new LoRA changes nothing, and is the least that an engine can be built on.
+        changes = {"adapter": {"r": 1} if own.model.pretrained else own.adapter.model_dump(), "federated": None}
+        changes |= {"model": own.model.model_dump()} if own.adapter.method == "none" else {}
+        job = resolve(trained.recipe.changed(changes), target_of(self.ranks))
+        return replace(job, tokenizer=trained.tokenizer).with_media(trained.modality.most_media)
+
+    def loaded(self, job: Job, tuned: bool = True) -> closing[Tuner]:
+        tuner = Tuner(job, self.ranks)
+        if tuned and self.checkpoint:
+            load_checkpoint(tuner, Path(self.checkpoint), TrainState(), weights_only=True)
+        return closing(tuner)
 
     def at_start(self) -> Job:
         """The job with the weights that the run began with, which are its reference."""

@@ -134,7 +134,7 @@ def thin_copy_with_media(recipe: Recipe, base: Base, modality: Modality) -> tupl
 
 def _small_recipe(recipe: Recipe) -> Recipe:
     adapter = recipe.adapter.model_dump(
-        include={"method", "targets", "exclude", "modules_to_save", *TOWER_KEYS.split()}
+        include={"method", "targets", "target_pattern", "exclude", "modules_to_save", *TOWER_KEYS.split()}
     )
     adapter |= {"virtual_tokens": 1} if recipe.adapter.positions_taken else {}
     adapter |= {"r": 2, "alpha": 1} if recipe.adapter.method in ("lora", "dora") else {}

@@ -5,7 +5,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 
@@ -19,14 +19,13 @@ from safetune.cluster.device import DTYPES
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import free_storage, release_trained
-from safetune.data.batches import in_batches
+from safetune.data.batches import Batching, in_batches
 from safetune.data.corpus import Corpus
 from safetune.data.media import Media
 from safetune.data.sample import Example, Sample, SampleLike, as_sample
 from safetune.data.stops import stop_tokens
 from safetune.errors import UserError
 from safetune.memory.meter import Meter, meter_for
-from safetune.model.attention.interface import own_attention
 from safetune.model.attention.split import sequence_group
 from safetune.model.build import FindWeights, build_model
 from safetune.model.head import TokenLoss, cross_entropy
@@ -35,11 +34,11 @@ from safetune.model.towers import towers_learn
 from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums
 from safetune.objectives.policy import Policy
 from safetune.objectives.sft import Sft
-from safetune.training import sampling
 from safetune.training.job import Job, find_weights
 from safetune.training.passes import MicroBatch, Passes
 from safetune.training.probes import check_loaded_model
 from safetune.training.reference import Reference
+from safetune.training.sampling import Decoding, answer_all
 from safetune.zero.engine import update
 
 Rows = Sequence[SampleLike]
@@ -189,7 +188,16 @@ class Tuner:
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int = 64, temperature: float = 1.0
     ) -> list[list[int]]:
         """An answer to each prompt, with its end token, on every rank. It is greedy at a temperature of 0."""
-        return sampling.sample(self, prompts, max_new_tokens, temperature)
+        if not (self.job.modality.generates and self.job.modality.decoder_only):
+            raise UserError("Only a decoder-only language model can sample answers.")
+        longest = max(map(len, prompts), default=0) + max_new_tokens
+        if temperature < 0 or not all(map(len, prompts)) or longest > self.job.positions:
+            raise UserError("Sampling needs a temperature of 0 or more, and prompts that have tokens and leave room.")
+        self.draws += 1
+        decoding = Decoding(
+            max_new_tokens, temperature, seed=f"{self.recipe.train.seed} {self.steps} {self.draws}", reshaped=False
+        )
+        return answer_all(self, list(map(_as_prompt, prompts)), decoding, self.batching.for_generation())
 
     def generate(
         self, ids: list[int], max_new_tokens: int = 64, image: Image.Image | None = None, media: Media | None = None
@@ -197,13 +205,8 @@ class Tuner:
         """Continue a prompt greedily. The ranks step together until all have ended."""
         if not self.job.modality.generates:
             raise UserError("A reward model or classifier writes no text. `predict` gives its scores.")
-        prompt = Example(np.array(ids, np.int64), np.array(ids, np.int64), image=image, media=media)
-        inputs = self.policy.moved(self.job.modality.prompt(prompt))
-        options = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1, "use_cache": True}
-        ends = {"eos_token_id": self.end_tokens, "pad_token_id": self.end_tokens[0], "synced_gpus": self.ranks.size > 1}
-        with self.inference("generate"), own_attention(self.model):
-            output = self.engine(partial(self.model.generate, **inputs, **options, **ends))
-        return output[0, self.job.modality.answer_start(len(ids)) :].tolist()
+        prompt = replace(_as_prompt(ids), image=image, media=media)
+        return answer_all(self, [prompt], Decoding(max_new_tokens), Batching(1))[0]
 
     @property
     def end_tokens(self) -> list[int]:
@@ -272,6 +275,10 @@ class Tuner:
     def _seed_dropout(self) -> None:
         """By the step, so that a resumed run draws the same with no state to save."""
         torch.manual_seed(zlib.crc32(f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}".encode()))
+
+
+def _as_prompt(ids: Sequence[int]) -> Example:
+    return Example(np.array(ids, np.int64), np.array(ids, np.int64))
 
 
 def _over_ranks(sums: Sums) -> Sums:

@@ -24,6 +24,7 @@ from safetune.model.adapters.targets import (
     expert_targets,
     matches,
 )
+from safetune.model.adapters.tensors import saved_tensors
 from safetune.model.base import Base, Seeded, joining_modules, new_parts
 from safetune.model.experts.stacks import expert_modules
 from safetune.model.skeleton import head_of
@@ -46,7 +47,8 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
             raise UserError(f"adapter.init_from: {adapter.init_from} has a head that gives scores. {cure}")
         saved.task_type = task if task == "SEQ_CLS" else saved.task_type  # a language model's adapter gets a head
         rows = getattr(saved, "trainable_token_indices", None) or []
-        if not set(new_tokens) <= set(chain(*rows.values()) if isinstance(rows, dict) else rows):
+        lacking = not set(new_tokens) <= set(chain(*rows.values()) if isinstance(rows, dict) else rows)
+        if lacking and not (base.shape_only or _has_an_embedding(Path(adapter.init_from), base.text_config.vocab_size)):
             raise UserError(
                 f"model.new_tokens: {adapter.init_from} has no rows for them, so they would not be trained. "
                 "Merge that adapter, and train a new one on the result."
@@ -84,6 +86,11 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
     lora |= expert_targets(adapter, model)
     rows = token_rows.indices(model, new_tokens) if new_tokens else None
     return peft.LoraConfig(**shared, **lora, use_dora=adapter.method == "dora", trainable_token_indices=rows)
+
+
+def _has_an_embedding(folder: Path, rows: int) -> bool:
+    """PEFT saves one whole if it was made larger."""
+    return any(stored.shape[:1] == (rows,) and "lora_" not in name for name, stored in saved_tensors(folder).items())
 
 
 def save_seeded_parts(config: peft.PeftConfig, model: PreTrainedModel, sources: Mapping[str, Stored]) -> None:

@@ -38,7 +38,11 @@ def choose_targets(
     unreached += projectors(model) if adapter.train_projector else []
     reached = {name: module for name, module in modules.items() if not is_within(name, unreached)}
     if adapter.targets == "all-linear":
-        wanted = _linear_layers(adapter, model, reached, begun_with)
+        wanted = (
+            _matching(pattern, reached)
+            if (pattern := adapter.target_pattern)
+            else _linear_layers(adapter, model, reached, begun_with)
+        )
         targets = _short_names([name for name in wanted if not is_within(name, excluded)], reached, excluded)
     else:
         check_names(adapter.targets, modules, ADAPTABLE, "adapter.targets", model)
@@ -49,11 +53,20 @@ def choose_targets(
         cause = "adapter.targets are all in a vision or audio tower" if targets else "PEFT can load LoRA on no layer"
         cause = "adapter.exclude leaves no layer" if excluded else cause
         raise UserError(f"{cause}, so there is nothing that rows of text could train.")
-    if adapter.expert_r or _experts_stay_frozen(adapter, model, excluded):
+    if adapter.expert_r or adapter.target_pattern or _experts_stay_frozen(adapter, model, excluded):
         targets = _apart_from_experts(targets, chosen)
     patterns = [re.escape(tower) for tower in unreached if any(is_within(name, [tower]) for name in hit)]
     patterns += [rf"(.*\.)?{re.escape(name)}" for name in adapter.exclude]
     return targets, rf"({'|'.join(patterns)})(\..*)?" if patterns else None
+
+
+def _matching(pattern: str, modules: dict[str, nn.Module]) -> list[str]:
+    layers = [name for name, module in modules.items() if isinstance(module, ADAPTABLE)]
+    if not (found := [name for name in layers if re.fullmatch(pattern, name)]):
+        raise UserError(
+            f"adapter.target_pattern matches no layer's whole path. One of them is {layers[len(layers) // 2]}."
+        )
+    return found
 
 
 def _linear_layers(

@@ -1,0 +1,54 @@
+"""From questions to checked prompts, and from those to the model's answers as text."""
+
+from collections.abc import Sequence
+
+from safetune.data.batches import Batching
+from safetune.data.questions import Question, typed_question
+from safetune.data.rows import BadRow
+from safetune.data.sample import Example
+from safetune.errors import UserError
+from safetune.modalities.scores import Scores
+from safetune.recipe.schema import SAMPLE_TOKENS
+from safetune.training.job import Job
+from safetune.training.sampling import Decoding, answer_all
+from safetune.training.tuner import Tuner
+
+
+def checked_prompt(job: Job, question: Question) -> Example:
+    name = f"{question.origin}: the prompt" if question.origin else "The prompt"
+    try:
+        prompt = job.modality.read_question(job.tokenizer, job.recipe, question)
+    except BadRow as problem:
+        raise UserError(f"{name} {problem}.") from None
+    size = max(len(prompt.input_ids), job.modality.answer_start(len(prompt.input_ids)))
+    if not (size or job.recipe.adapter.positions_taken) or size + job.modality.generates > job.positions:
+        raise UserError(f"{name} has {size} tokens: {'too many for this model' if size else 'give some text'}.")
+    return prompt
+
+
+def sample_prompts(job: Job) -> list[Example]:
+    prompts = []
+    for number, given in enumerate(job.recipe.samples, 1):
+        try:
+            prompts.append(checked_prompt(job, typed_question(given, job.recipe.data.prompt_template)))
+        except BadRow as problem:
+            raise UserError(f"samples: number {number}: {problem}.") from None
+    return prompts
+
+
+def answer_texts(
+    tuner: Tuner, prompts: Sequence[Example], decoding: Decoding, batching: Batching, title: str | None = None
+) -> list[str]:
+    """A classifier gives its label, and a reward model its score."""
+    if isinstance(modality := tuner.job.modality, Scores):
+        return [modality.described(scores[0]) for scores in tuner.predict(prompts)]
+    stops, skips = tuner.end_tokens, not modality.decoder_only  # such as the start token that BART writes first
+    answers = (
+        [token for token in new if token not in stops] for new in answer_all(tuner, prompts, decoding, batching, title)
+    )
+    return [tuner.tokenizer.decode(ids, skip_special_tokens=skips).strip() for ids in answers]
+
+
+def answer_samples(tuner: Tuner) -> list[str]:
+    """One at a time on each rank, as the plan takes them."""
+    return answer_texts(tuner, sample_prompts(tuner.job), Decoding(SAMPLE_TOKENS), Batching(1))
