@@ -74,9 +74,7 @@ def times(recipe: dict, run: Path, prompts: list[str]) -> None:
             0, len(prompt.input_ids) :
         ]
         same += tuner.tokenizer.decode(new, skip_special_tokens=True).strip() == answer
-    print(
-        f"The two are {'equal' if found[1] == found[len(asked)] else 'NOT equal'}; plain PEFT gives {same} of the first 16."
-    )
+    print(f"The same answers: {found[1] == found[len(asked)]}. Plain PEFT gives {same} of the first 16.")
 
 
 def main(source: Path, folder: Path) -> None:

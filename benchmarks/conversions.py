@@ -2,8 +2,8 @@
 
     python benchmarks/conversions.py AXOLOTL LLAMA_FACTORY
 
-It reports on all of them, and on 30 that are drawn at random. In those, each key must be named in the recipe's comments or
-change the recipe.
+It reports on all of them, and on 30 that are drawn at random. In those, each key must be named in the recipe's
+comments, or change the recipe.
 """
 
 import json

@@ -202,15 +202,16 @@ def inputs_of(processor, messages, images, **options):
 
 
 def summed_loss(model, row, only_last=False):
-    """Each answer runs from the end of the prompt that a server would send to its end token."""
+    """Each answer runs from its header to its end token."""
     processor, messages = load_processor(model.config.name_or_path), row["messages"]
     images = [Image.open(Path(row["folder"], name)) for name in row["images"]]
     inputs = inputs_of(processor, messages, images)
     inputs.pop("labels", None)
     ids = inputs["input_ids"][0]
     labels = torch.full_like(ids, -100)
-    for at in [len(messages) - 1] if only_last else range(1, len(messages), 2):
-        start = inputs_of(processor, messages[:at], images, add_generation_prompt=True)["input_ids"].shape[1]
+    header = processor.tokenizer("assistant:\n", add_special_tokens=False).input_ids
+    starts = [at for at in range(len(ids)) if ids[max(at - len(header), 0) : at].tolist() == header]
+    for start in starts[-1:] if only_last else starts:
         stop = start + ids[start:].tolist().index(processor.tokenizer.eos_token_id) + 1
         labels[start:stop] = ids[start:stop]
     logits = model(**inputs, use_cache=False).logits[0, -len(ids) : -1]

@@ -30,7 +30,7 @@ CHATS = [
     {"id": 9, "messages": HISTORY[:1], "tools": TOOLS},
 ]
 PROMPTS = [{"ask": "Say" + " so" * n} for n in (3, 0, 9, 1, 0, 5, 2)]
-FAMILIES = "llama", "gpt2", "bloom"
+FAMILIES = "llama", "gpt2", "qwen2"  # the last has a learnt prompt, so its rows cannot be padded
 
 
 def gathers_while(run, rows, free):

@@ -88,7 +88,7 @@ def test_a_sweep_ranks_its_runs_goes_on_past_a_failure_and_resumes(tiny, tmp_pat
     assert (
         "<th>train.lr</th>" in (page := (tmp_path / "grid/report.html").read_text()) and "<td>1. lr=0.01</td>" in page
     )
-    with pytest.raises(safetune.UserError, match="Did you mean train.lr"):
+    with pytest.raises(safetune.UserError, match=r"Did you mean train\.lr"):
         safetune.sweep(recipe, ["train.rl=1,2"])
 
 

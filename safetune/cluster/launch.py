@@ -86,7 +86,7 @@ def run_children(module: str, request: Mapping[str, object], count: int, env: di
 @contextmanager
 def _relayed(path: Path) -> Iterator[tuple[IO | None, Callable[[], object]]]:
     """A notebook shows what its kernel prints, and not what other processes do. Elsewhere they write themselves."""
-    if "ipykernel" not in sys.modules:
+    if not type(sys.stdout).__module__.startswith("ipykernel"):
         yield None, lambda: None
         return
     with path.open("ab") as output, path.open("rb") as written:

@@ -61,7 +61,7 @@ class BlankImages:
             values = sum(
                 value.size for value in inputs.values() if isinstance(value, np.ndarray) and value.dtype.kind == "f"
             )
-            self.costs[size] = Cost(size, inputs["input_ids"].shape[1], values)
+            self.costs[size] = Cost(size, max(inputs["input_ids"].shape[1], 1), values)
         return self.costs[size]
 
     def _largest(self, proportion: int, tokens: int) -> Cost | None:
@@ -70,7 +70,7 @@ class BlankImages:
 
         cap = self.processor.recipe.data.max_pixels
         top = min(math.isqrt(cap // proportion) + ROUNDING if cap else LONGEST_SIDE, LONGEST_SIDE // proportion)
-        low = min(LEAST_SIDE // proportion, top)
+        low = min(LEAST_SIDE, top)
         if at(low).tokens > tokens:
             return None
         best = at(low)

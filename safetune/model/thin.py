@@ -32,7 +32,7 @@ _FREE = {
 _WIDTHS = (
     r"^(hidden_size|dim|n_embd|n_embed|d_model|emb_dim|embed_dim|embedding_(dim|size)|word_embed_proj_dim"
     r"|lru_width|(in|out)put_embedding_size|ple_embed_dim|(out|text|pooler)_hidden_size|d_output|projection_dim"
-    r"|mm_embed_dim|output_proj_dims)$"
+    r"|mm_embed_dim|output_proj_dims|projector_(in|out)put_dim)$"
 )
 _HEAD_WIDTHS = r"(head_?dim|d_head|dim_head|head_size|kv_channels|^d_kv)$"
 _HEAD_COUNTS = r"(^|_)(heads|n_head|heads_per_layer)$"
@@ -64,8 +64,8 @@ def _fit_to_the_tower(old: Json, new: Json) -> None:
     before, after = (tower.get("hidden_size") for tower in towers)
     for was, now in [(old, new), towers] if before and after else ():
         now |= {key: was[key] * after // before for key in _OF_THE_TOWER if was.get(key) and not was[key] % before}
-        if ratio := was.get("pixel_shuffle_ratio"):
-            now["intermediate_size"] = int(after / ratio**2)
+        if ratio := "projector_output_dim" in was and was.get("pixel_shuffle_ratio"):
+            now |= {"intermediate_size": int(after / ratio**2), "vision_output_dim": now["projector_output_dim"]}
 
 
 def small_ids(config: PreTrainedConfig) -> dict[int, int]:
