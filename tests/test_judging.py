@@ -63,6 +63,7 @@ def ran(tmp_path_factory, tiny):
             if family == "llama"
             else {"train": {"steps": 1}}
         )
+        more |= {"adapter": {"method": "prompt"}} if family == "qwen2" else {}
         calls[family] = jobs.train, jobs.write_recipe(folder / f"{family}.yaml", tiny(family), rows, data=data, **more)
         calls[f"{family} prompts"] = jobs.generate, str(folder / family), None, None, None, {"rows": prompts}
 
