@@ -44,7 +44,7 @@ def test_commands_for_gpus_name_real_verbs_flags_recipes_and_keys():
 
 def test_the_walk_through_and_then_the_quickstart_from_a_wheel_offline(tmp_path):
     done = run_blocks("walkthrough", tmp_path)
-    assert done.stdout.count("billing") >= 2 and '"perplexity"' in done.stdout
+    assert done.stdout.count("billing") >= 2 and re.search(r"Exact match +0.0000 +(1|0.[5-9])", done.stdout)
     assert (tmp_path / "runs/tickets/report.html").exists()
     assert re.search(r"revision: [0-9a-f]{40}", (tmp_path / "runs/tickets/recipe.yaml").read_text())
     first, *_, last = jobs.metrics(tmp_path / "runs/preferences")

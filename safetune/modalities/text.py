@@ -78,7 +78,7 @@ class Modality:
         self, recipe: Recipe, folder: Path | None, tokenizer: Callable[[], PreTrainedTokenizerBase]
     ) -> "Modality":
         """`folder` has the model's files, even in a plan, unless the recipe's `shape` stands in for them."""
-        for key in recipe.keys_for_images():
+        for key in [*recipe.keys_for_images(), *("data.max_images",) * bool(recipe.data.max_images)]:
             raise UserError(
                 f"{key} is for a vision-language model that writes text, which this job's is not. Remove it."
             )
