@@ -19,7 +19,7 @@ AXOLOTL = {
     "datasets": [{"path": "some/chats", "type": "chat_template", "split": "train[:5%]", "field_messages": "talk"}],
     "adapter": "qlora",
     "lora_r": 12,
-    "lora_alpha": 6,
+    "lora_alpha": "6",
     "lora_target_modules": r"model.layers.\d+.self_attn.(q|v)_proj",
     "micro_batch_size": 3,
     "gradient_accumulation_steps": 5,

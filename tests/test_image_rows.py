@@ -62,6 +62,7 @@ def read(bases, tmp_path, monkeypatch):
     Path("set").mkdir()
     A.save("set/a.png")
     B.save("set/b.png")
+    B.save("set/\xe9.png")
 
     def read(rows, family="qwen2_5_vl", sections=None, **data):
         path = rows if isinstance(rows, str) else write_rows("set/rows.jsonl", rows)
@@ -111,6 +112,7 @@ LAYOUTS = {
         )
     },
     "transformers": {"messages": said([SLOT | {"path": "a.png"}, SLOT | {"image": "b.png"}, text("Same?")], "No")},
+    "as other systems spell a path": {"prompt": "Same?", "completion": "No", "images": [".\\a.png", "e\u0301.png"]},
     "bare base64": {
         "prompt": "Same?",
         "completion": "No",

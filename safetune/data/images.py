@@ -6,6 +6,7 @@ import io
 import math
 import os
 import re
+import unicodedata
 import urllib.parse
 import urllib.request
 import warnings
@@ -116,7 +117,9 @@ def _file(name: str, table: str) -> Path:
     folder = Path(table) if Path(table).is_dir() else Path(table).parent
     name = urllib.parse.unquote(name.removeprefix("file://")) if name.startswith("file://") else name
     name = os.path.expanduser(name)
-    return folder / (name if os.path.exists(folder / name) else name.replace("\\", "/"))  # as Windows writes it
+    # As it is written, as Windows writes it, and with its accents as macOS and the others spell them.
+    spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
+    return folder / next((each for each in spellings if os.path.exists(folder / each)), name)
 
 
 def _content(reference: bytes) -> bytes:

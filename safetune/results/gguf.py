@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from peft import LoraConfig
@@ -49,14 +50,8 @@ class LlamaCpp:
         )
         if done.returncode:
             last = "\n".join(done.stderr.strip().splitlines()[-6:])
-            cure = (
-                f"\nInstall that with pip: {self.checkout / 'requirements.txt'} lists what it needs."
-                if "ModuleNotFound" in last
-                else ""
-            )
-            raise SafetuneError(
-                f"llama.cpp's {Path(str(command[command[0] == sys.executable])).name} failed:\n{last}{cure}"
-            )
+            name = Path(str(command[1] if command[0] == sys.executable else command[0])).name
+            raise SafetuneError(f"llama.cpp's {name} failed:\n{last}")
 
 
 def find_llama_cpp(given: str | Path | None, kind: str) -> LlamaCpp:
@@ -64,6 +59,8 @@ def find_llama_cpp(given: str | Path | None, kind: str) -> LlamaCpp:
     if not (checkout / "convert_hf_to_gguf.py").is_file():
         cure = "Clone github.com/ggml-org/llama.cpp, and give its folder as --llama-cpp. It need not be built."
         raise UserError(f"{checkout} has no convert_hf_to_gguf.py. {cure}")
+    if find_spec("sentencepiece") is None:
+        raise UserError("llama.cpp's converter needs sentencepiece. Run `pip install sentencepiece`.")
     if kind not in CONVERTED and not re.fullmatch(OTHERS, kind):
         raise UserError(f"--quantize: {kind} is unknown. Give {', '.join(CONVERTED)}, or a type such as q4_k_m.")
     quantizer = shutil.which("llama-quantize") or shutil.which("llama-quantize", path=checkout / "build/bin")

@@ -46,6 +46,7 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
             cure = "Set objective.kind to reward or classify."
             raise UserError(f"adapter.init_from: {adapter.init_from} has a head that gives scores. {cure}")
         saved.task_type = task if task == "SEQ_CLS" else saved.task_type  # a language model's adapter gets a head
+        saved.base_model_name_or_path = None  # or PEFT warns that the folder is not the hub id
         rows = getattr(saved, "trainable_token_indices", None) or []
         lacking = not set(new_tokens) <= set(chain(*rows.values()) if isinstance(rows, dict) else rows)
         if lacking and not (base.shape_only or _has_an_embedding(Path(adapter.init_from), base.text_config.vocab_size)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from safetune.recipe.files import parse_yaml
 from safetune.recipe.schema import Json
 
 # By the reason, the keys that change how a run is computed or reported, and not what it learns.
@@ -53,8 +54,9 @@ class Conversion:
     def take(self, keys: str, default: Any = None) -> Any:
         """The value of the first of these keys that has one."""
         found = {key: value for key in keys.split() if (value := self.given.pop(key, None)) is not None}
-        self.last = next(iter(found), self.last)
-        return next(iter(found.values()), default)
+        self.last, value = next(iter(found.items()), (self.last, default))
+        is_number = isinstance(value, str) and isinstance(default, int | float) and not isinstance(default, bool)
+        return parse_yaml(value, self.last) if is_number else value
 
     def carry(self, ours: str, theirs: str, default: Any = None, kind: Callable = lambda value: value) -> None:
         """`default` is the other tool's."""
