@@ -67,7 +67,8 @@ def write_model(family, folder, **options):
     elif family in ENCODERS:
         model = hf.AutoModelForMaskedLM.from_config(ENCODERS[family]())  # which has no pooler
     elif family == "t5":
-        model = hf.T5ForConditionalGeneration(hf.T5Config(**T5))
+        model = hf.T5ForConditionalGeneration(hf.T5Config(**T5, tie_word_embeddings=False))
+        model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn(VOCABULARY, 40))  # as Flan-T5 has one
     elif family == "captioner":
         config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2))
         config.decoder_start_token_id, config.pad_token_id = 1, 2

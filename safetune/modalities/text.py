@@ -94,6 +94,10 @@ class Modality:
     def encoder_for(self, objective: ObjectiveSection) -> type[Encoder]:
         return {"sft": self.row_encoder, "kto": UnpairedEncoder}.get(objective.kind, PairEncoder)
 
+    def has_its_own_head(self) -> bool:
+        """Although its config says that the head is tied to the embedding."""
+        return False
+
     def towers(self) -> list[str]:
         """The keys, in the config, of the parts that rows of text never reach."""
         config, text = self.config, self.config.get_text_config(decoder=True)

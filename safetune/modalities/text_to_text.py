@@ -85,6 +85,10 @@ class TextToText(Modality):
             )
         return auto.AutoModelForSeq2SeqLM
 
+    def has_its_own_head(self) -> bool:
+        """Since T5 1.1. transformers ties it anyway, and parts the two again if the checkpoint has both."""
+        return self.config.model_type == "mt5" or not getattr(self.config, "scale_decoder_outputs", True)
+
     def towers(self) -> list[str]:
         return []
 

@@ -17,6 +17,7 @@ from safetune.cluster.device import DTYPES, seeded
 from safetune.cluster.topology import tell
 from safetune.compat.transformers import ignored_on_load, initialise
 from safetune.errors import UserError
+from safetune.modalities import modality_of
 from safetune.modalities.captions import join_configs
 from safetune.modalities.scores import CLASSES, REWARD
 from safetune.model.hub import model_folder
@@ -121,6 +122,8 @@ def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[s
             named.update({f"{prefix}.{name}": stored for name, stored in found.items()})
     elif section.pretrained:
         named = open_weights(section, model).under_model_names()
+    if modality_of(model.config).has_its_own_head() and "shared.weight" in named:
+        named.setdefault("lm_head.weight", named["shared.weight"])
     fresh, head = _seeded_weights(model, seed), new_parts(model)
     new = {*joining_modules(base, model), *head, "pooler"}  # a language model's pooler is never used
     # Marian's table of positions is computed, and so left out of its checkpoints.

@@ -77,6 +77,9 @@ def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.d
     if head_of(skeleton) is None:
         raise UserError(f"{model.path} cannot be trained: {type(skeleton).__name__} does not name its head.")
     skeleton.tie_weights()
+    if modality_of(config).has_its_own_head():
+        head = head_of(skeleton)
+        head.weight = nn.Parameter(placeholder(head.weight.shape, head.weight.dtype))
     for buffer in filter(is_placeholder, skeleton.buffers()):
         buffer.data = buffer.data.contiguous()
     for name, module in list(skeleton.named_modules()):
