@@ -64,7 +64,7 @@ def run_sweep(
             errors[name] = str(error)
     if not recipes:
         raise UserError(next(iter(errors.values())))
-    folder = Path(next(iter(recipes.values())).output if "output" in values else _own_output(load, fixed, recipes))
+    folder = Path(_own_output(load, fixed, recipes))
     for number, (name, recipe) in enumerate(recipes.items(), 1):
         tell(f"\nRun {number} of {len(recipes)}: {name}")
         try:

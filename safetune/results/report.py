@@ -40,7 +40,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     title, best = escape(names[0] if len(runs) == 1 else f"{len(runs)} runs"), shown[0]
     body = f"<h1>{title}</h1><p class=verdict>{escape(_verdict(best, names[0] if runs[1:] else ''))}</p>"
     body += _ranking(shown, names) if runs[1:] else ""
-    of_best = " of the best run" if runs[1:] else ""
+    of_best = ", in the best run" if runs[1:] else ""
     body += _settings(best, differing(shown)) + _against_the_base(best, of_best) + _samples(best, of_best)
     for heading, drawn in charts(shown[:MOST_CHARTED], names).items():
         sections = "".join(f"<section><h3>{name}</h3>{svg}</section>" for name, svg in drawn.items())
@@ -73,6 +73,7 @@ def _verdict(run: Summary, name: str) -> str:
 
 def _ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
     keys = differing(runs)
+    alike = [key for key in keys if len({_setting(run.settings.get(key)) for run in runs}) == 1]
     titles = {
         "step": "Steps",
         "loss": "Last loss",
@@ -84,7 +85,7 @@ def _ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
     rows = (
         [
             f"{place}. {name}",
-            *(_setting(run.settings.get(key)) for key in keys),
+            *(_setting(run.settings.get(key), key in alike) for key in keys),
             *(_figure(run.figures.get(key)) for key in titles),
         ]
         for place, (run, name) in enumerate(zip(runs, names, strict=True), 1)
@@ -180,8 +181,10 @@ def _figure(value: object) -> str:
     return f"{value:,}" if type(value) is int else f"{value:.4f}" if isinstance(value, float) else "–"
 
 
-def _setting(value: object) -> str:
-    """A file by its name: a report gets sent around, and its folder says nothing."""
+def _setting(value: object, whole: bool = False) -> str:
+    """A file by its name, unless only its `whole` path tells it from another."""
+    if whole:
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str):
         return Path(value).name if value.startswith("/") and "\n" not in value else value
     if isinstance(value, list):

@@ -1,15 +1,16 @@
 """What a run's folder says of whether it worked, for the report and for a sweep's table."""
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from safetune.errors import UserError
-from safetune.recipe.files import read_recipe_file
+from safetune.recipe.files import map_text, read_recipe_file
 from safetune.recipe.load import KEYS
 from safetune.recipe.schema import Json
-from safetune.run import EVALUATIONS, Run
+from safetune.run import EVALUATIONS, GIVEN_ROWS, Run
 
 NOT_SETTINGS = "output", "samples", "trackers", "push_to_hub", "model.shape"
 
@@ -26,7 +27,7 @@ class Summary:
     def of(run: Run) -> "Summary":
         values: Json = {}
         with suppress(UserError):
-            values = read_recipe_file(run.folder / "recipe.yaml")
+            values = map_text(read_recipe_file(run.folder / "recipe.yaml"), _without_its_place)
         flat = {
             f"{name}.{key}": v for name, part in values.items() if isinstance(part, dict) for key, v in part.items()
         }
@@ -50,6 +51,11 @@ class Summary:
         found |= {key: self.values(key)[-1:] for key in ("eval_accuracy", "eval_macro_f1", "eval_reward_accuracy")}
         peak = self.memory.get("peak_mib")
         return {key: own[0] for key, own in found.items() if own} | ({"peak_mib": peak} if peak else {})
+
+
+def _without_its_place(text: str) -> str:
+    """Each run keeps a copy of the rows that it was given from memory."""
+    return re.sub(rf"^/.*/{GIVEN_ROWS}/(\w{{8}})\w*\.jsonl$", r"rows from memory (\1)", text)
 
 
 def ranked(runs: Sequence[Summary]) -> list[Summary]:

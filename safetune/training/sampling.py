@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 from tqdm import tqdm
 from transformers import LogitsProcessorList, TopPLogitsWarper
 
@@ -20,6 +21,7 @@ from safetune.data.batches import Batching
 from safetune.data.sample import Example
 from safetune.model.attention.interface import own_attention
 from safetune.model.savers import ATTENTION, PADDING
+from safetune.recipe.schema import Json
 from safetune.training.batching import rotates_by_the_longest_row
 
 if TYPE_CHECKING:
@@ -57,6 +59,7 @@ def answer_all(
             answers = _generate(tuner, [prompts[index] for index in mine or every[-1:]], mine, decoding, room)
             found += zip(mine, answers, strict=False)
             bar.update(len(every))
+            dist.all_reduce(torch.zeros(1, device=ranks.device))  # the watchdog takes collectives for progress
     return [answer for _, answer in sorted(pair for of_rank in ranks.gather(found) for pair in of_rank)]
 
 
@@ -91,13 +94,13 @@ def _generate(
     tuner: "Tuner", prompts: list[Example], indices: list[int], decoding: Decoding, room: int
 ) -> list[list[int]]:
     modality, ends, device = tuner.job.modality, tuner.end_tokens, tuner.ranks.device
-    options = {
+    options: Json = {
         "max_new_tokens": min(decoding.max_new_tokens, room),
         "do_sample": False,
         "num_beams": 1,
         "use_cache": True,
     }
-    options |= {"eos_token_id": ends, "pad_token_id": ends[0], "synced_gpus": tuner.ranks.size > 1}  # type: ignore[dict-item]
+    options |= {"eos_token_id": ends, "pad_token_id": ends[0], "synced_gpus": tuner.ranks.size > 1}
     options |= {} if decoding.reshaped else {"repetition_penalty": 1, "no_repeat_ngram_size": 0}
     draws = [torch.Generator(device).manual_seed(zlib.crc32(f"{decoding.seed} {at}".encode())) for at in indices]
     noise = LogitsProcessorList([partial(_with_noise, draws, decoding)] if indices and decoding.temperature else [])
