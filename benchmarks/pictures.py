@@ -2,7 +2,7 @@
 
     python benchmarks/pictures.py FOLDER
 
-The answers are words that only the training rows give a meaning, so the base model cannot know them.
+The answers have a form that only the training rows show, and a content that only the picture does.
 """
 
 import json
@@ -20,15 +20,14 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 RECIPE = {
     "model": {"path": MODEL, "dtype": "fp32"},
     "data": {"train": "train.jsonl", "max_pixels": 512 * 512, "max_length": 256},
-    "train": {"steps": 24, "global_batch": 4, "lr": 5e-4, "warmup_steps": 2},
+    "train": {"steps": 16, "global_batch": 4, "lr": 5e-4, "warmup_steps": 2},
 }
-TEAMS = {"red": "Foxes", "green": "Frogs", "blue": "Whales"}
-PIECES = {"circle": "Pawn", "square": "Rook"}
-TRAINED, HELD_OUT = 96, 24
+COLOURS, SHAPES = ("red", "green", "blue"), ("circle", "square")
+TRAINED, HELD_OUT = 64, 24
 
 
 def drawn(folder: Path, index: int) -> dict:
-    draw, colour, shape = random.Random(index), list(TEAMS)[index % 3], list(PIECES)[index // 3 % 2]
+    draw, colour, shape = random.Random(index), COLOURS[index % 3], SHAPES[index // 3 % 2]
     width, height = draw.randint(240, 900), draw.randint(240, 900)
     size = int(min(width, height) * draw.uniform(0.4, 0.7))
     left, top, image = (
@@ -39,7 +38,7 @@ def drawn(folder: Path, index: int) -> dict:
     pen = ImageDraw.Draw(image)
     (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, left + size, top + size), colour)
     image.save(folder / f"{index}.png")
-    question, answer = ("Which team is it?", TEAMS[colour]) if index // 6 % 2 else ("Which piece is it?", PIECES[shape])
+    question, answer = ("Which colour?", f"colour={colour}") if index // 6 % 2 else ("Which shape?", f"shape={shape}")
     return {"images": [f"{index}.png"], "prompt": question, "completion": answer}
 
 
@@ -50,7 +49,7 @@ def right_answers(path: str | Path, processor: hf.ProcessorMixin, rows: list[dic
         parts = [{"type": "image", "path": str(folder / row["images"][0])}, {"type": "text", "text": row["prompt"]}]
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = processor.apply_chat_template([{"role": "user", "content": parts}], **options)
-        new = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        new = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         right += processor.decode(new, skip_special_tokens=True).strip() == row["completion"]
     return right
 
