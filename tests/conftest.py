@@ -7,7 +7,19 @@ import torch
 from models import token_rows, write_model, write_rows
 
 # Started first, so that no worker is left with one of them while the other idles.
-SLOW = ["verify", "failures", "launching", "manual", "sizing", "parity", "preferences", "experts", "families", "proof"]
+SLOW = [
+    "verify",
+    "failures",
+    "launching",
+    "manual",
+    "vision",
+    "sizing",
+    "parity",
+    "preferences",
+    "experts",
+    "families",
+    "proof",
+]
 
 
 def pytest_collection_modifyitems(items):

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
+import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from safetune.compat.transformers import processor_without_video
@@ -111,7 +112,7 @@ class Processor:
         """Padded on the right. As arrays, which count as no rank's tensors until they are used."""
         options = {"add_special_tokens": False, "padding": True, "padding_side": "right", "return_tensors": "pt"}
         inputs = self.own(text=[each.text for each in media], images=[list(each.images) for each in media], **options)
-        return {key: np.array(value.numpy()) if hasattr(value, "numpy") else value for key, value in inputs.items()}
+        return {key: _as_array(value) if torch.is_tensor(value) else value for key, value in inputs.items()}
 
     def save(self, folder: Path) -> None:
         """The base's own files, with the settings that training changed."""
@@ -136,6 +137,10 @@ def _writes_images(template: str, placeholder: str) -> bool:
     except BadRow:
         return False
     return text.count(placeholder) == 1
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    return np.array((tensor.float() if tensor.is_floating_point() else tensor).numpy())  # NumPy has no bf16
 
 
 def _settings_of(image_processor: object) -> set[str]:
