@@ -27,6 +27,7 @@ from safetune.model.thin import thin_config
 ROWS, HELD_OUT = token_rows(10, 20), token_rows(3, 20, seed=1)
 PROMPTS = [{"prompt": f"Say {at}" + " again" * (at % 4), "completion": str(at) * (1 + at % 5)} for at in range(13)]
 UNSTABLE = "The second step's gradient is not judged: plain PEFT's own moves further when its weights move by 1e-7."
+NUDGED = "Plain PEFT's second loss jumps when its weights move by 1e-7, and the run equals the moved one."
 MROPE = "glm4v", "glm_ocr", "qwen2_vl", "qwen2_5_vl", "qwen2_5_omni", "paddleocr"
 USUAL = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "vocabulary_map": {"<image>": 5}}
 
@@ -220,6 +221,9 @@ def compare(folder, task, evaluated, excuse_unstable):
     """Returns remarks on what could not be compared. Only the sweep excuses anything."""
     lines, adapter, remarks = jobs.metrics(folder / "run"), folder / "run/adapter", []
     model, steps = _reference(folder, task)
+    if excuse_unstable and abs(lines[-1]["loss"] / steps[-1][0] - 1) >= 1e-4:  # rounding can decide a router's choice
+        model, steps = _reference(folder, task, 1e-7)
+        remarks.append(NUDGED)
     held_out_loss = partial(plain.mean_loss, rows=task.held_out, loss=task.loss)
     for line, (loss, norm) in zip(lines, steps, strict=True):
         _close("a loss", line["loss"], loss, 1e-4)
