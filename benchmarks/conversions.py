@@ -26,6 +26,8 @@ def meant(given: dict, checkout: Path) -> dict:
         data = [each["path"] for each in given["datasets"]]
         own = given["base_model"], data, given["lora_r"], given["lora_alpha"], targets
     else:
+        defaults = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "learning_rate": 5e-5}
+        given = defaults | given  # those of transformers' TrainingArguments
         info = json.loads((checkout / "data/dataset_info.json").read_text())
         entries = [info[name.strip()] for name in given["dataset"].split(",")]
         data = [each.get("hf_hub_url") or str(checkout / "data" / each["file_name"]) for each in entries]

@@ -103,7 +103,7 @@ def main(kinds: list[str], names: list[str]) -> None:
         with ThreadPoolExecutor(2) as pool:
             for family, (status, remark) in zip(tried, pool.map(partial(outcome, reads), tried), strict=True):
                 print(f"{family:30} {status:13} {remark}", flush=True)
-                results[family] = [status, remark.strip().splitlines()[-1][:240] if remark else ""]
+                results[family] = [status, remark.strip().splitlines()[-1] if remark else ""]
                 lines = (f" {json.dumps(name)}: {json.dumps(found)}" for name, found in sorted(results.items()))
                 (RESULTS / FILES[reads]).write_text("{\n" + ",\n".join(lines) + "\n}\n")
     page = HEADING.format(version=transformers.__version__)
