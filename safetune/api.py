@@ -170,10 +170,9 @@ def generate(
             row if isinstance(row, Mapping) else {"prompt" if isinstance(row, str) else "messages": row}
             for row in input
         ]
-    rows = with_rows_written(input, "data.eval")
+    rows, typed = with_rows_written(input, "data.eval"), any([prompt, image, completion])
     faults = {
-        "Give --input, or else --prompt, --image and --completion.": rows is not None
-        and (prompt or image or completion),
+        "Give --input, or else --prompt, --image and --completion.": rows is not None and typed,
         "--input has no rows.": rows is not None and not (rows and isinstance(rows, str)),
         "--output is for the answers to --input.": output and rows is None,
         "--temperature must be 0 or more, and --top-p above 0 and at most 1.": not (

@@ -59,7 +59,7 @@ def test_a_version_that_is_unknown_is_no_error(monkeypatch):
 def test_the_oldest_set_is_the_lower_end_of_each_range():
     declared = map(Requirement, tomllib.loads((jobs.ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     lowest = {r.name: Version(s.version) for r in declared for s in r.specifier if s.operator == ">="}
-    pins = re.findall(r"(?m)^(\w+)==([\d.]+\d)", (jobs.ROOT / "tests/oldest.txt").read_text())
+    pins = re.findall(r"(?m)^([\w-]+)==([\d.]+\d)", (jobs.ROOT / "tests/oldest.txt").read_text())
     assert {name: Version(version) for name, version in pins} == lowest
 
 

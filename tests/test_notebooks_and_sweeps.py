@@ -89,7 +89,7 @@ def test_a_sweep_ranks_its_runs_goes_on_past_a_failure_and_resumes(tiny, tmp_pat
         "<th>train.lr</th>" in (page := (tmp_path / "grid/report.html").read_text()) and "<td>1. lr=0.01</td>" in page
     )
     with pytest.raises(safetune.UserError, match=r"Did you mean train\.lr"):
-        safetune.sweep(recipe, ["train.rl=1,2"])
+        safetune.sweep(recipe, ["train.lrr=1,2"])
 
 
 def test_a_grid_is_split_at_the_commas_outside_brackets_and_quotes():

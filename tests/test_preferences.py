@@ -276,5 +276,5 @@ def test_a_head_loads_in_plain_peft_and_merges_with_its_labels(ran, trained, tin
 
 def test_the_report_shows_the_objectives_metrics(ran, tmp_path):
     page = safetune.report([ran[0] / "bert", ran[0] / "split"], tmp_path / "report.html").read_text()
-    assert all(f"<h2>{title}</h2>" in page for title in ("Reward accuracy", "Reward margin", "Accuracy", "Macro F1"))
+    assert all(f"<h3>{title}</h3>" in page for title in ("Reward accuracy", "Reward margin", "Accuracy", "Macro F1"))
     assert f"<td>{jobs.metrics(ran[0] / 'bert')[-1]['eval_macro_f1']:.4f}</td>" in page

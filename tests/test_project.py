@@ -45,7 +45,7 @@ def upward_imports(path, text):
 
 
 def branches_on_images(path, text):
-    if path.startswith(("modalities/", "data/image")):
+    if path.startswith(("modalities/", "data/image", "recipe/convert/")):  # the last reads other tools' keys
         return
     for node in ast.walk(ast.parse(text)):
         conditions = [node] if isinstance(node, ast.BoolOp | ast.Compare) else getattr(node, "ifs", [])

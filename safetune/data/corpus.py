@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerBase
 from safetune.data import images
 from safetune.data.encode import Encoder
 from safetune.data.image_count import most_images
+from safetune.data.image_media import unpack_media
 from safetune.data.image_processor import Processor
 from safetune.data.images import StoredImage
 from safetune.data.labels import class_numbers, in_order
-from safetune.data.media import unpack_media
 from safetune.data.rows import Rules
 from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.selection import hold_out, number_in_order, pack, weigh

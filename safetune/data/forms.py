@@ -5,7 +5,8 @@ import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from safetune.data.messages import REASONING_KEYS, Message, as_parts, has_places
+from safetune.data.image_places import as_parts, has_places
+from safetune.data.messages import REASONING_KEYS, Message
 from safetune.data.rows import BadRow
 
 INLINE = "inline"

@@ -124,6 +124,16 @@ class RowImages:
         return replace(chat, messages=messages), [int(number) if number else free.pop(0) for number in given]
 
 
+def take_any_images(
+    values: Json, layout: Layout, ignore: Collection[str], slots: Collection[str], sees_images: bool
+) -> tuple[Json, RowImages | None]:
+    """A row with no images stays as it is, and so does any row for a model that reads only text."""
+    if not sees_images:
+        return values, None
+    marked, taken = take_images(values, layout, ignore, slots)
+    return (marked, taken) if taken.sources or taken.places else (values, None)
+
+
 def take_images(
     values: Json, layout: Layout, ignore: Collection[str], slots: Collection[str] = ()
 ) -> tuple[Json, RowImages]:

@@ -10,11 +10,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 from PIL import Image
 
+from safetune.data.image_media import Media, StoredMedia
 from safetune.data.image_processor import Processor
 from safetune.data.image_rows import RowImages, take_images
 from safetune.data.images import read_image, within
 from safetune.data.layouts import Layout, placeholders
-from safetune.data.media import Media, StoredMedia
 from safetune.data.messages import IMAGE_PLACE, Chat
 from safetune.data.rows import BadRow, plain_name
 from safetune.data.sample import IGNORE, Tokens

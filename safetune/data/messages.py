@@ -38,18 +38,6 @@ class Chat:
     supervised: list[int]  # the places of the assistant's messages, but for those that a loss flag leaves out
 
 
-def has_places(message: Message) -> bool:
-    return IMAGE_PLACE in message["content"]
-
-
-def as_parts(content: str) -> list[Json]:
-    first, *rest = content.split(IMAGE_PLACE)
-    parts = [{"type": "text", "text": first}]
-    for text in rest:
-        parts += [{"type": "image"}, {"type": "text", "text": text}]
-    return [part for part in parts if part.get("text") != ""] or parts
-
-
 def read_chat(values: Json, layout: Layout, prompt_template: str | None, ignore: Collection[str], rules: Rules) -> Chat:
     """The conversation of a chat row, or of a prompt and its completion. `ignore` are keys of messages to drop."""
     columns, read = layout.columns, partial(read_messages, ignore=ignore)

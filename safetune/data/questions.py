@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from safetune.data.columns import ColumnCheck, is_blank
 from safetune.data.forms import form_of, render
-from safetune.data.image_rows import take_images
+from safetune.data.image_rows import take_any_images
 from safetune.data.images import StoredImage, read_image
 from safetune.data.layouts import Layout, fill_first_slot, placeholders, read_prompt
 from safetune.data.messages import Message, read_context, read_history, read_messages
@@ -89,8 +89,7 @@ def read_questions(
 
 def _question(values: Json, layout: Layout, path: str, data: DataSection, sees_images: bool, origin: str) -> Question:
     ignore, slots = set(map(plain_name, data.ignore)), placeholders(data.prompt_template or "")
-    marked, taken = take_images(values, layout, ignore, slots) if sees_images else (values, None)
-    values, found = (marked, taken) if taken and (taken.sources or taken.places) else (values, None)
+    values, found = take_any_images(values, layout, ignore, slots, sees_images)
     messages, reference = _messages(values, layout, data.prompt_template, ignore), None
     messages = messages or [{"role": "user", "content": ""}] * bool(found)
     answer = field_of(values, layout.columns.get("completion", ""))

@@ -81,7 +81,8 @@ def find_tables(
             if getattr(source, option) is not None and kind not in map(_format, files):
                 raise UserError(f"{key}: {option} has no meaning for {source.path}. Remove it.")
         found = [_file_table(path, source, index, data, rules, objective, sees_images) for path in files]
-        found = found or [_dataset_table(source, index, key, data, objective, sees_images)]
+        if not found:
+            found = [_dataset_table(source, index, key, data, objective, sees_images)]
         if not any(found):
             raise UserError(f"{key}: {source.path} has no rows. Name data that has some.")
         first, *rest = filter(None, found)

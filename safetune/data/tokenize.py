@@ -17,11 +17,11 @@ from transformers import PreTrainedTokenizerBase
 
 from safetune.data.columns import UNPAIRED, ColumnCheck, on_purpose
 from safetune.data.encode import Draft, Encoder, Tokens
+from safetune.data.image_media import pack_media
 from safetune.data.image_processor import Processor
 from safetune.data.image_rows import TYPED
 from safetune.data.image_tokens import Expanded, ImagePlacer, expand_rows
 from safetune.data.labels import MOST_LABELS
-from safetune.data.media import pack_media
 from safetune.data.rows import BadRow, Row, Rules, as_text, field, plain_name
 from safetune.data.sample import IGNORE
 from safetune.data.sources import Table

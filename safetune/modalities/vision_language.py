@@ -11,11 +11,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from safetune.data.image_count import images_to_plan_for
+from safetune.data.image_media import Media
+from safetune.data.image_places import has_places
 from safetune.data.image_processor import Arrays, Processor
 from safetune.data.image_rows import TYPED
 from safetune.data.images import undecoded
-from safetune.data.media import Media
-from safetune.data.messages import IMAGE_PLACE, has_places
+from safetune.data.messages import IMAGE_PLACE
 from safetune.data.questions import Question
 from safetune.data.rows import BadRow
 from safetune.data.sample import IGNORE, Example, Sample
@@ -56,7 +57,7 @@ class VisionLanguage(Modality):
         for option in filter(refused.get, refused):
             raise UserError(f"{option} does not work on rows with images.")
         changed = copy.copy(self)
-        changed.most_media, changed.decodes_ahead = count, True
+        changed.most_media, changed.decodes_ahead = max(count, recipe.data.max_images or 0), True
         # An image that takes a token or two is read by cross-attention, and a row's length says nothing of its size.
         changed.sized_by_tokens = self.blanks.cost((512, 512)).tokens > 2
         return changed

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from safetune.modalities.tower_widths import fit_to_the_tower
 from safetune.recipe.schema import Json
 
 VOCABULARY, POSITIONS, WINDOW, DEPTH = 263, 128, 6, 4
@@ -40,7 +41,6 @@ _SHARED_HEADS = r"key_value_heads|kv_(n_)?heads|num_query_groups|num_key_heads|(
 _PLACES = r"layer|block|first|freq|interval|period|every|sparse_step"
 _INTERVALS = r"freq|interval|period|every|_step"
 _TOKENS = r"(token_(id|index)|_token_ids|pad(ding)?_(idx|index))$"
-_OF_THE_TOWER = "projection_hidden_size", "vision_output_dim"
 _NOISE = r"dropout|pdrop|jitter|layerdrop|drop_path"
 
 
@@ -52,20 +52,10 @@ def thin_config(
     values.pop("quantization_config", None)
     small = _with_ids(values, small_ids(config))
     thin = _thin({key: value for key, value in small.items() if key not in keep}, narrow, {})
-    _fit_to_the_tower(values, thin)
+    fit_to_the_tower(values, thin)
     for part in [thin, *(thin.get(key) or {} for key in config.sub_configs)] if shallow else ():
         _cut_repeats(part)
     return type(config).from_dict(values | thin)
-
-
-def _fit_to_the_tower(old: Json, new: Json) -> None:
-    """The widths that a few families give as multiples of their vision tower's."""
-    towers = [values.get("vision_config") or {} for values in (old, new)]
-    before, after = (tower.get("hidden_size") for tower in towers)
-    for was, now in [(old, new), towers] if before and after else ():
-        now |= {key: was[key] * after // before for key in _OF_THE_TOWER if was.get(key) and not was[key] % before}
-        if ratio := "projector_output_dim" in was and was.get("pixel_shuffle_ratio"):
-            now |= {"intermediate_size": int(after / ratio**2), "vision_output_dim": now["projector_output_dim"]}
 
 
 def small_ids(config: PreTrainedConfig) -> dict[int, int]:

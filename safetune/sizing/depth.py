@@ -20,7 +20,7 @@ Kept = list[list[int]]  # for each stack of blocks, such as a language model's a
 
 
 @dataclass(frozen=True)
-class Stack:
+class BlockStack:
     config: PreTrainedConfig
     key: str  # of its number of blocks
 
@@ -61,7 +61,7 @@ def with_only(config: PreTrainedConfig, blocks: Kept) -> PreTrainedConfig:
     return config
 
 
-def _of_one(stack: Stack) -> tuple[list[int], list[tuple[list[int], float]]]:
+def _of_one(stack: BlockStack) -> tuple[list[int], list[tuple[list[int], float]]]:
     depth, period = stack.depth, _period(stack)
     varying = {key: values for key, values in _by_block(stack).items() if any(v != values[0] for v in values)}
     kinds = varying.get("layer_types", [])
@@ -74,9 +74,9 @@ def _of_one(stack: Stack) -> tuple[list[int], list[tuple[list[int], float]]]:
     return list(range(count)), [deeper] if depth > count else []
 
 
-def _stacks(config: PreTrainedConfig) -> list[Stack]:
-    def counted(parts: list) -> list[Stack]:
-        names = ([Stack(part, key) for key in keys] for part in parts for keys in DEPTHS)
+def _stacks(config: PreTrainedConfig) -> list[BlockStack]:
+    def counted(parts: list) -> list[BlockStack]:
+        names = ([BlockStack(part, key) for key in keys] for part in parts for keys in DEPTHS)
         found = ([each for each in stacks if type(getattr(each.config, each.key, None)) is int] for stacks in names)
         return [stacks[0] for stacks in found if stacks]
 
@@ -97,20 +97,20 @@ def _picks_blocks(*configs: PreTrainedConfig) -> bool:
     return any(value not in (None, -1, -2, []) for value in values)
 
 
-def _by_block(stack: Stack) -> dict[str, list]:
+def _by_block(stack: BlockStack) -> dict[str, list]:
     lists = {
         key: values for key, values in vars(stack.config).items() if isinstance(values, list) and key != "architectures"
     }
     return {key: values for key, values in lists.items() if len(values) == stack.depth}
 
 
-def _every(stack: Stack) -> int:
+def _every(stack: BlockStack) -> int:
     return math.lcm(
         *(count for count in map(vars(stack.config).get, EXPERTS_EVERY) if type(count) is int and count > 0)
     )
 
 
-def _period(stack: Stack) -> int:
+def _period(stack: BlockStack) -> int:
     """After how many blocks their kinds repeat."""
     depth, lists = stack.depth, _by_block(stack).values()
     return math.lcm(_every(stack), *(next(n for n in range(1, depth + 1) if v[n:] == v[: depth - n]) for v in lists))

@@ -11,6 +11,10 @@ from safetune.recipe.files import to_yaml
 from safetune.recipe.objective import KIND_KEYS
 from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
 
+REMINDERS = {
+    "prompt_template": "Write each prompt as training did: {}",
+    "max_pixels": "Training scaled each image down to at most {} pixels.",
+}
 SERVABLE_RANKS = 8, 16, 32, 64, 128, 256  # values of vLLM's --max-lora-rank
 
 
@@ -69,10 +73,13 @@ def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
 
 
 def _prompt_reminder(recipe: Recipe) -> str:
-    template = recipe.data.prompt_template
-    cap = recipe.data.max_pixels
-    lines = [f"Write each prompt as training did: {json.dumps(template, ensure_ascii=False)}"] if template else []
-    return "\n".join([*lines, f"Training scaled each image down to at most {cap:,} pixels."] if cap else lines)
+    settings = _serving_settings(recipe).items()
+    return "\n".join(REMINDERS[key].format(json.dumps(value, ensure_ascii=False)) for key, value in settings)
+
+
+def _serving_settings(recipe: Recipe) -> Json:
+    """Those of `data` that a server's inputs must follow too."""
+    return {key: value for key in REMINDERS if (value := getattr(recipe.data, key))}
 
 
 def model_card(recipe: Recipe, steps: int) -> str:
@@ -83,8 +90,7 @@ def model_card(recipe: Recipe, steps: int) -> str:
     settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
     if recipe.objective.kind != "sft":
         settings["objective"] = recipe.objective.model_dump(include={"kind", *KIND_KEYS[recipe.objective.kind].split()})
-    settings |= {"data": {"prompt_template": recipe.data.prompt_template}} if recipe.data.prompt_template else {}
-    settings |= {"data": settings.get("data", {}) | {"max_pixels": cap}} if (cap := recipe.data.max_pixels) else {}
+    settings |= {"data": data} if (data := _serving_settings(recipe)) else {}
     name = Path(recipe.model.path).name if local else recipe.model.path
     what = f"A {recipe.adapter.method} adapter for" if adapted else "A fine-tuned"
     on_base = f" on a {recipe.model.quantize} base" if recipe.model.quantize != "none" else ""

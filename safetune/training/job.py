@@ -65,9 +65,7 @@ class Job:
         if idle:
             raise UserError(f"{idle[0]}: no row has an image. Remove it, or name their column in data.columns.images.")
         if self.recipe.objective.kind != "classify":
-            return self.with_media(
-                max(data.most_media, self.recipe.data.max_images or 0) if self.modality.processor else 0
-            )
+            return self.with_media(data.most_media if self.modality.processor else 0)
         recipe = self.recipe.changed({"objective.labels": list(data.labels)})
         base = self.base.with_head(recipe.objective, self.base.text_config.pad_token_id)
         return replace(self, recipe=recipe, base=base, modality=modality_of(base.config))

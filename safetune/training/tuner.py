@@ -21,7 +21,7 @@ from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import free_storage, release_trained
 from safetune.data.batches import Batching, in_batches
 from safetune.data.corpus import Corpus
-from safetune.data.media import Media
+from safetune.data.image_media import Media
 from safetune.data.sample import Example, Sample, SampleLike, as_sample
 from safetune.data.stops import stop_tokens
 from safetune.errors import UserError

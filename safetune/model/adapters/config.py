@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from safetune.data.tokenizer import has_tokenizer, open_tokenizer
 from safetune.errors import UserError
 from safetune.modalities import modality_of
 from safetune.model.adapters import token_rows
@@ -49,7 +50,7 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
         saved.base_model_name_or_path = None  # or PEFT warns that the folder is not the hub id
         rows = getattr(saved, "trainable_token_indices", None) or []
         lacking = not set(new_tokens) <= set(chain(*rows.values()) if isinstance(rows, dict) else rows)
-        if lacking and not (base.shape_only or _has_an_embedding(Path(adapter.init_from), base.text_config.vocab_size)):
+        if lacking and not (base.shape_only or _grew_its_embedding(Path(adapter.init_from), base)):
             raise UserError(
                 f"model.new_tokens: {adapter.init_from} has no rows for them, so they would not be trained. "
                 "Merge that adapter, and train a new one on the result."
@@ -89,9 +90,14 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
     return peft.LoraConfig(**shared, **lora, use_dora=adapter.method == "dora", trainable_token_indices=rows)
 
 
-def _has_an_embedding(folder: Path, rows: int) -> bool:
-    """PEFT saves one whole if it was made larger."""
-    return any(stored.shape[:1] == (rows,) and "lora_" not in name for name, stored in saved_tensors(folder).items())
+def _grew_its_embedding(folder: Path, base: Base) -> bool:
+    """For these new tokens. PEFT then saves it whole, but so it does under any adapter on it: the tokenizer tells."""
+    rows = base.text_config.vocab_size
+    return (
+        any(stored.shape[:1] == (rows,) and "lora_" not in name for name, stored in saved_tensors(folder).items())
+        and has_tokenizer(folder)
+        and max(base.new_tokens) < len(open_tokenizer(str(folder), base.section.trust_remote_code))
+    )
 
 
 def save_seeded_parts(config: peft.PeftConfig, model: PreTrainedModel, sources: Mapping[str, Stored]) -> None:

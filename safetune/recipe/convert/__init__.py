@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetune.errors import UserError
 from safetune.recipe.convert.axolotl import from_axolotl
-from safetune.recipe.convert.conversion import Conversion
+from safetune.recipe.convert.conversion import SourceFile
 from safetune.recipe.convert.llama_factory import from_llama_factory
 from safetune.recipe.convert.trl import from_trl
 from safetune.recipe.files import map_text, read_recipe_file, to_yaml
@@ -26,7 +26,7 @@ def convert_file(path: Path, overrides: Sequence[str], num_gpus: int | None) -> 
         raise UserError(
             f"{path} has neither base_model nor model_name_or_path, so it is no file that can be converted."
         )
-    conversion = Conversion(
+    conversion = SourceFile(
         path, given, num_gpus, {key: value for text in overrides for key, value in parse_override(text).items()}
     )
     try:
@@ -50,7 +50,7 @@ def convert_file(path: Path, overrides: Sequence[str], num_gpus: int | None) -> 
     return comments + to_yaml(_nested(values))
 
 
-def _notes(conversion: Conversion) -> list[str]:
+def _notes(conversion: SourceFile) -> list[str]:
     lines = []
     for heading, notes in ("Not carried over:", conversion.lost), ("Not needed here:", conversion.needless):
         lines += [heading, *(f"  {', '.join(keys)}: {why}." for why, keys in notes.items())] if notes else []

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from safetune.recipe.convert.conversion import Conversion, source
+from safetune.recipe.convert.conversion import SourceFile, source
 from safetune.recipe.schema import Json
 
 INSTRUCTED = "### Instruction:\n{prompt}\n\n### Response:\n"
@@ -20,7 +20,7 @@ PREFERENCE_TYPES = "default", "argilla", "argilla_chat", "ultra", "icr", "prompt
 KERNELS = "cut_cross_entropy", "liger", "kernels", "expert_parallel"
 
 
-def from_axolotl(file: Conversion) -> None:
+def from_axolotl(file: SourceFile) -> None:
     file.carry("model.path", "base_model", kind=str)
     file.carry("model.revision", "revision_of_model", kind=str)
     file.carry("model.trust_remote_code", "trust_remote_code")
@@ -46,7 +46,7 @@ def from_axolotl(file: Conversion) -> None:
         notes.setdefault("safetune runs no plugins", []).append(f"plugins ({plugin.rpartition('.')[2]})")
 
 
-def _objective(file: Conversion) -> None:
+def _objective(file: SourceFile) -> None:
     kind = "reward" if file.take("reward_model") else file.take("rl", "sft")
     if kind not in ("sft", "dpo", "ipo", "simpo", "orpo", "kto", "reward"):
         file.faults.append(f"rl: {kind} is not among safetune's objectives.")
@@ -63,7 +63,7 @@ def _objective(file: Conversion) -> None:
             file.carry(f"objective.{ours}", theirs, kind=float)
 
 
-def _adapter(file: Conversion) -> None:
+def _adapter(file: SourceFile) -> None:
     method, bits = file.take("adapter"), file.take("bnb_config_kwargs", {})
     if file.take("gptq"):
         file.faults.append("gptq: such a checkpoint cannot be sharded. Name the model in 16 bits, with adapter: qlora.")
@@ -91,7 +91,7 @@ def _adapter(file: Conversion) -> None:
         file.faults.append(f"adapter: {method} is not among safetune's adapters.")
 
 
-def _data(file: Conversion) -> None:
+def _data(file: SourceFile) -> None:
     trained, held_out = file.take("datasets pretraining_dataset", []), file.take("test_datasets", [])
     kinds = {str(each.get("type")).partition(":")[0] for each in trained}
     file.recipe["data.train"] = [_source(file, dict(each)) for each in trained]
@@ -130,7 +130,7 @@ def _data(file: Conversion) -> None:
         file.lose("train_on_inputs", "prompts are never supervised. Give the rows as text to learn every token")
 
 
-def _source(file: Conversion, dataset: Json) -> str | Json:
+def _source(file: SourceFile, dataset: Json) -> str | Json:
     path, kind = str(dataset.pop("path")), dataset.pop("type", None)
     if isinstance(kind, dict):  # its own names for the columns
         dataset, kind = dataset | kind, "chat_template"

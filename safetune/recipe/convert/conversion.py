@@ -39,7 +39,7 @@ DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "auto": "aut
 
 
 @dataclass
-class Conversion:
+class SourceFile:
     path: Path
     given: Json
     num_gpus: int | None

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from safetune.errors import UserError
-from safetune.recipe.convert.conversion import Conversion, listed, source
+from safetune.recipe.convert.conversion import SourceFile, listed, source
 from safetune.recipe.files import read_text
 from safetune.recipe.schema import Json
 
@@ -30,7 +30,7 @@ KNOWN_TAGS = {
 }
 
 
-def from_llama_factory(file: Conversion) -> None:
+def from_llama_factory(file: SourceFile) -> None:
     if file.take("do_predict") or file.given.get("export_dir") or not file.given.get("dataset"):
         file.faults.append("It trains nothing. See `safetune eval`, `safetune generate` and `safetune merge`.")
     file.carry("model.path", "model_name_or_path", kind=str)
@@ -45,7 +45,7 @@ def from_llama_factory(file: Conversion) -> None:
     file.training(rate=5e-5, epochs=3, schedule="linear")
 
 
-def _objective(file: Conversion, stage: str) -> None:
+def _objective(file: SourceFile, stage: str) -> None:
     loss = file.take("pref_loss", "sigmoid")
     if (kind := LOSSES.get(loss) if stage == "dpo" else STAGES.get(stage)) is None:
         file.faults.append(
@@ -64,7 +64,7 @@ def _objective(file: Conversion, stage: str) -> None:
             file.carry(f"objective.{ours}", theirs, kind=float)
 
 
-def _adapter(file: Conversion) -> None:
+def _adapter(file: SourceFile) -> None:
     bits, quantizer = file.take("quantization_bit"), file.take("quantization_method", "bnb")
     if bits == 4:
         file.four_bits(file.take("quantization_type", "nf4"), file.take("double_quantization", True))
@@ -92,7 +92,7 @@ def _adapter(file: Conversion) -> None:
     file.recipe |= {} if file.take("freeze_multi_modal_projector", True) else {"adapter.train_projector": True}
 
 
-def _data(file: Conversion, stage: str) -> None:
+def _data(file: SourceFile, stage: str) -> None:
     folder, info = _dataset_info(file)
     for ours, theirs in ("data.train", "dataset"), ("data.eval", "eval_dataset"):
         if names := file.take(theirs):
@@ -119,7 +119,7 @@ def _data(file: Conversion, stage: str) -> None:
         file.lose("train_on_prompt", "prompts are never supervised. Give the rows as text to learn every token")
 
 
-def _dataset_info(file: Conversion) -> tuple[Path, Json]:
+def _dataset_info(file: SourceFile) -> tuple[Path, Json]:
     """Its `dataset_dir` is from the folder that it was run in: this one, or one above the file."""
     name = str(file.take("dataset_dir", "data"))
     if name.startswith(("REMOTE:", "ONLINE")):
@@ -136,7 +136,7 @@ def _dataset_info(file: Conversion) -> tuple[Path, Json]:
     return Path(name), {}
 
 
-def _source(file: Conversion, name: str, folder: Path, info: Json, stage: str) -> str | Json:
+def _source(file: SourceFile, name: str, folder: Path, info: Json, stage: str) -> str | Json:
     if name not in info:
         file.faults += [f"dataset: {folder / INFO} has no {name}."] if info else []
         return str(folder / f"{name}.json")

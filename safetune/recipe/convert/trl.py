@@ -1,6 +1,6 @@
 """The keys of TRL's command line, and its defaults where a file leaves one out."""
 
-from safetune.recipe.convert.conversion import Conversion, listed, source
+from safetune.recipe.convert.conversion import SourceFile, listed, source
 
 # A file does not say which trainer it is for. These keys do, in this order.
 TELLING = {"desirable_weight": "kto", "undesirable_weight": "kto", "center_rewards_coefficient": "reward"}
@@ -17,7 +17,7 @@ LOSSES = {
 RATES = {"sft": 2e-5, "reward": 1e-4}
 
 
-def from_trl(file: Conversion) -> None:
+def from_trl(file: SourceFile) -> None:
     file.carry("model.path", "model_name_or_path", kind=str)
     file.carry("model.trust_remote_code", "trust_remote_code")
     if (revision := file.take("model_revision", "main")) != "main":
@@ -43,7 +43,7 @@ def from_trl(file: Conversion) -> None:
     file.carry("memory.offload_activations", "activation_offloading", kind=bool)
 
 
-def _objective(file: Conversion) -> str:
+def _objective(file: SourceFile) -> str:
     if file.given.keys() & {"reward_funcs", "num_generations", "reward_model_name_or_path"}:
         file.faults.append("It is for reinforcement learning, which is not among safetune's objectives.")
     loss = ",".join(listed(file.take("loss_type", [])))
@@ -63,7 +63,7 @@ def _objective(file: Conversion) -> str:
     return kind
 
 
-def _data(file: Conversion, kind: str) -> None:
+def _data(file: SourceFile, kind: str) -> None:
     name, subset, mixed = file.take("dataset_name"), file.take("dataset_config"), file.take("datasets", [])
     splits = file.take("dataset_train_split"), file.take("dataset_test_split", "test")
     text = file.take("dataset_text_field")
