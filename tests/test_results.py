@@ -253,5 +253,5 @@ def test_the_report_is_one_offline_page_that_shows_names_as_text(ran, tmp_path):
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert "&lt;script&gt;document" in dom and "<script" not in dom and "<img" not in dom
     assert (
-        dom.count("<svg") == 5 and f"{json.loads((ran[0] / 'llama/memory.json').read_text())['peak_mib']:,.0f}" in dom
+        dom.count("<svg") == 6 and f"{json.loads((ran[0] / 'llama/memory.json').read_text())['peak_mib']:,.0f}" in dom
     )
