@@ -3,7 +3,7 @@
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -17,6 +17,7 @@ from transformers import LogitsProcessorList, TopPLogitsWarper
 from safetune.cluster.device import free_bytes
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import full_shape, gather_together, is_gathered, is_sharded
+from safetune.compat.kv_cache import cache_with_room
 from safetune.data.batches import Batching
 from safetune.data.sample import Example
 from safetune.model.attention.interface import own_attention
@@ -105,7 +106,8 @@ def _generate(
     draws = [torch.Generator(device).manual_seed(zlib.crc32(f"{decoding.seed} {at}".encode())) for at in indices]
     noise = LogitsProcessorList([partial(_with_noise, draws, decoding)] if indices and decoding.temperature else [])
     inputs = tuner.policy.moved(modality.prompt(prompts))
-    output = tuner.engine(partial(tuner.model.generate, **inputs, **options, logits_processor=noise))
+    with cache_with_room() if len(prompts) > 1 else nullcontext():
+        output = tuner.engine(partial(tuner.model.generate, **inputs, **options, logits_processor=noise))
     rows = output[:, modality.answer_start(max(len(prompt.input_ids) for prompt in prompts)) :].tolist()
     return [new[: next((at + 1 for at, token in enumerate(new) if token in ends), None)] for new in rows]
 
