@@ -24,6 +24,15 @@ try:
 except SafetuneError as error:
     print(error)
 """
+WAITS = """
+import sys, time
+waits = []
+time.sleep = waits.append
+from safetune.model.hub import model_folder
+from safetune.recipe.schema import ModelSection
+model_folder(ModelSection(path=sys.argv[1], revision="refs/pr/1"))
+print(*waits)
+"""
 PUSH = """
 import sys, pathlib
 from safetune.recipe.load import load_recipe
@@ -31,6 +40,7 @@ from safetune.results.publish import publish
 publish(load_recipe("quickstart", ["push_to_hub=me/tuned"]), pathlib.Path(sys.argv[1]))
 """
 COMMIT = "a" * 40
+RATE_LIMIT = {"RateLimit": '"api";r=0;t=55'}  # no requests are left for 55 seconds
 SHARDS = [f"model.safetensors-0000{n}-of-00002.safetensors" for n in (1, 2)]
 FILES = {
     **dict.fromkeys(["config.json", "tokenizer.json", "all_results.json"], b"{}"),
@@ -50,8 +60,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         status, times, word = self.trouble
         self.seen[self.command, self.path] += 1
-        if word in self.path and self.seen[self.command, self.path] <= times:
-            self.answer(status, {})
+        if word in f"{self.command} {self.path}" and self.seen[self.command, self.path] <= times:
+            self.answer(status, {}, RATE_LIMIT if status == 429 else {})
         elif "/a/model" not in self.path:
             self.answer(401, {}, {"X-Error-Code": "GatedRepo" if "gated" in self.path else "RepoNotFound"})
         elif self.path.startswith("/api/"):
@@ -104,18 +114,31 @@ def run(code, argument, port, home):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("a/gated", "Accept its terms"), ("a/mispelt", "Check the spelling"), ("./a/b", "no folder")]
+    ("name", "words"),
+    [
+        ("a/gated", "Accept its terms"),
+        ("a/mispelt", "Check the spelling"),
+        ("a/b c", "Check the spelling"),
+        ("./a/b", "no folder"),
+    ],
 )
 def test_a_model_that_cannot_be_had(port, tmp_path, name, words):
     assert words in run(FIND, name, port, tmp_path)
 
 
-@pytest.mark.parametrize("status", [429, 503])
-def test_the_index_names_the_weights_and_a_busy_hub_is_asked_again(port, tmp_path, status):
-    Hub.trouble = status, 2, ""
+@pytest.mark.parametrize(("status", "word"), [(429, ""), (503, "/api/"), (503, "HEAD")])
+def test_the_index_names_the_weights_and_a_busy_hub_is_asked_again(port, tmp_path, status, word):
+    Hub.trouble = status, 2, word
     assert run(FIND, "a/model", port, tmp_path) == f"10 {DOWNLOADED}"
     Hub.seen, Hub.trouble = Counter(), (status, 99, "")  # the cache serves while the hub is down
     assert run(FIND, "a/model", port, tmp_path) == f"0 {DOWNLOADED}"
+
+
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(port, tmp_path):
+    Hub.trouble = 429, 2, ""
+    waits = [float(seconds) for seconds in run(WAITS, "a/model", port, tmp_path).split()]
+    assert waits and all(55 <= seconds <= 60 for seconds in waits)
+    assert Hub.seen["GET", "/api/models/a/model/revision/refs%2Fpr%2F1?blobs=true"] == 3
 
 
 @pytest.mark.parametrize(("status", "word", "cause"), [(429, "-of-", "limiting requests"), (503, "", "is failing")])

@@ -8,20 +8,23 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
-from huggingface_hub.utils import disable_progress_bars
-from tenacity import RetryCallState, retry, retry_if_exception, stop_after_attempt
+from huggingface_hub import ModelInfo, constants, errors, hf_hub_download
+from huggingface_hub.utils import (
+    build_hf_headers,
+    disable_progress_bars,
+    hf_raise_for_status,
+    http_backoff,
+    validate_repo_id,
+)
 
-from safetune.cluster.topology import tell
 from safetune.errors import SafetuneError, UserError
 from safetune.recipe.schema import ModelSection
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
 # A mirror may leave out what lies beside a model, such as a trainer's logs. Without one of these it would be another.
 NEEDED = re.compile(r"config|token|vocab|merges|template|index|\.(model|tiktoken|py|safetensors|bin)$")
-ATTEMPTS = 4
-LONGEST_WAIT = 300  # seconds: the hub counts requests in windows of five minutes
 
 
 def model_folder(model: ModelSection, weights: bool = False) -> Path:
@@ -79,7 +82,7 @@ def _download(model: ModelSection, weights: bool) -> Path:
         raise UserError(f"model.path: {model.path} has no config.json.{hint if 'adapter_config.json' in files else ''}")
     patterns = SMALL_FILES + (["*.py"] if model.trust_remote_code else [])
     with disable_progress_bars():
-        folder = Path(_retried(hf_hub_download)(model.path, "config.json", revision=model.revision)).parent
+        folder = Path(hf_hub_download(model.path, "config.json", revision=model.revision)).parent
         _fetch(model, folder, [name for name in files if "/" not in name and any(fnmatch(name, p) for p in patterns)])
     if weights:
         names = weight_files(folder, files.__contains__)
@@ -92,7 +95,7 @@ def _download(model: ModelSection, weights: bool) -> Path:
 def _fetch(model: ModelSection, folder: Path, names: Collection[str]) -> None:
     def fetch(name: str) -> None:
         try:
-            _retried(hf_hub_download)(model.path, name, revision=folder.name)
+            hf_hub_download(model.path, name, revision=folder.name)
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             refusal = _refusal(error)
             status = refusal.response.status_code if refusal else None
@@ -108,8 +111,21 @@ def _fetch(model: ModelSection, folder: Path, names: Collection[str]) -> None:
 
 @cache  # a job asks several times, and the hub limits requests
 def _listing(path: str, revision: str | None) -> dict[str, int]:
-    """Each file's size."""
-    info = _retried(HfApi().model_info)(path, revision=revision, files_metadata=True, timeout=20)
+    """Each file's size. `HfApi.model_info` makes the same request, but does not wait for a busy hub."""
+    validate_repo_id(path)
+    url = f"{constants.ENDPOINT}/api/models/{path}"
+    if revision:
+        url += f"/revision/{quote(revision, safe='')}"
+    response = http_backoff(
+        "GET",
+        url,
+        params={"blobs": True},  # with sizes
+        headers=build_hf_headers(),
+        timeout=20,
+        retry_on_exceptions=(),  # with no network, the cache should serve at once
+    )
+    hf_raise_for_status(response)
+    info = ModelInfo(**response.json())
     return {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
@@ -142,19 +158,6 @@ def _is_outage(error: BaseException) -> bool:
     return isinstance(error, unreachable) or type(error).__module__.startswith("http")
 
 
-def _wait(state: RetryCallState) -> float:
-    refusal = _refusal(state.outcome.exception() if state.outcome else None)
-    assert refusal is not None
-    asked = refusal.response.headers.get("Retry-After", "")
-    seconds = min(int(asked), LONGEST_WAIT) if asked.isdigit() else 2 ** (state.attempt_number - 1)
-    if state.attempt_number < ATTEMPTS:
-        tell(f"The hub answered HTTP {refusal.response.status_code}. Trying again in {seconds} s.")
-    return seconds
-
-
-_retried = retry(retry=retry_if_exception(_is_busy), wait=_wait, stop=stop_after_attempt(ATTEMPTS), reraise=True)
-
-
 @contextmanager
 def _explained(model: ModelSection) -> Iterator[None]:
     name = f"model.path: {model.path}"
@@ -170,7 +173,7 @@ def _explained(model: ModelSection) -> Iterator[None]:
             status = refusal.response.status_code
             cause = "is limiting requests. A token (HF_TOKEN) raises the limit" if status == 429 else "is failing"
             raise SafetuneError(
-                f"{name} is not all in the cache, and the hub (HTTP {status}, {ATTEMPTS} times) {cause}. "
+                f"{name} is not all in the cache, and the hub (HTTP {status}) {cause}. "
                 "Try again later: what has arrived is kept."
             ) from None
         if _is_outage(error):
