@@ -145,7 +145,8 @@ def test_an_adapter_for_llama_cpp_needs_only_alpha_over_each_rank(tiny, tmp_path
 def test_a_modelfile_keeps_a_users_text_as_text():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]"
-    first, adapter, template, stop = modelfile(tokenizer, 'Q """ {{{{ .System }}}}\n{prompt}', [2], True).splitlines()
+    text = modelfile(tokenizer, 'Q """ {{{{ .System }}}}\n{prompt}', [2], True)
+    first, adapter, template, _, stop = text.splitlines()
     assert (first, adapter, stop) == ("FROM ./model.gguf", "ADAPTER ./adapter.gguf", 'PARAMETER stop "</s>"')
     assert template.count('"""') == 2 and r'{{ "Q \"\"\" {{ .System }}\n" }}{{ .Content }}' in template
     assert '{{ if .System }}{{ "[system]" }}{{ .System }}{{ "</s>[user]" }}{{ else }}{{ "[user]" }}' in template

@@ -23,7 +23,7 @@ from safetune.model.adapters.tensors import ADAPTER_FILE, PREFIX, saved_tensors
 from safetune.model.hub import model_folder
 from safetune.recipe.schema import Recipe
 from safetune.results.merge import merge
-from safetune.results.modelfile import modelfile
+from safetune.results.modelfile import modelfile, ollama_can_prompt
 from safetune.run import is_checkpoint
 from safetune.training import side_files
 from safetune.training.job import Job
@@ -90,6 +90,7 @@ def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path 
         raise UserError("llama.cpp and Ollama serve a decoder-only model that writes text, which this is not.")
     if apart and recipe.model.config:
         raise UserError(f"model.config changed the base, which an adapter cannot carry. {MERGE_IT}")
+    for_ollama = ollama_can_prompt(job.base.config.model_type, job.tokenizer, recipe.data)
     with new_folder(target) as folder:
         scratch = folder / "transformers"
         if apart:
@@ -104,9 +105,9 @@ def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path 
         _convert(tools, source if is_whole else scratch, folder / "model.gguf", kind, _closer(job))
         for made in scratch, folder / "peft":
             shutil.rmtree(made, ignore_errors=True)
-        (folder / "Modelfile").write_text(
-            modelfile(job.tokenizer, recipe.data.prompt_template, stops, apart), encoding="utf-8"
-        )
+        if for_ollama:
+            text = modelfile(job.tokenizer, recipe.data.prompt_template, stops, apart)
+            (folder / "Modelfile").write_text(text, encoding="utf-8")
         files = {"-m": "model.gguf", "--lora": "adapter.gguf"}
         flags = [
             f"{flag} {shlex.quote(str(target / name))}" for flag, name in files.items() if (folder / name).exists()
@@ -115,8 +116,11 @@ def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path 
     towers = (
         "It reads only text: llama.cpp takes a vision tower from a file of its own.\n" if job.modality.towers() else ""
     )
-    commands = f"    llama-server --jinja {' '.join(flags)}\n    {ollama} && ollama run tuned"
-    return f"{towers}Serve it with either of:\n{commands}"
+    server = f"llama-server --jinja {' '.join(flags)}"
+    if not for_ollama:
+        reason = "Ollama writes this family's prompts by a rule of its own, which is not training's."
+        return f"{towers}{reason} Serve it with:\n    {server}"
+    return f"{towers}Serve it with either of:\n    {server}\n    {ollama} && ollama run tuned"
 
 
 def _closer(job: Job) -> int | None:

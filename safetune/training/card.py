@@ -1,7 +1,6 @@
 """How to use a result, in words: for the model card and for the end of a run."""
 
 import json
-import shlex
 from pathlib import Path
 
 import yaml
@@ -9,13 +8,13 @@ import yaml
 from safetune.modalities.text import Modality
 from safetune.recipe.files import to_yaml
 from safetune.recipe.objective import KIND_KEYS
-from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
+from safetune.recipe.schema import Json, Recipe
+from safetune.training.vllm_command import how_to_serve
 
 REMINDERS = {
     "prompt_template": "Write each prompt as training did: {}",
     "max_pixels": "Training scaled each image down to at most {} pixels.",
 }
-SERVABLE_RANKS = 8, 16, 32, 64, 128, 256  # values of vLLM's --max-lora-rank
 
 
 def loading_code(
@@ -24,7 +23,8 @@ def loading_code(
     model = recipe.model
     imports, options = [kind, f"Auto{reader}"], [repr(model.path)]
     if recipe.adapter.method == "none":
-        return f"from transformers import {kind}\nmodel = {kind}.from_pretrained({folder!r})"
+        trust = ", trust_remote_code=True" if model.trust_remote_code else ""
+        return f"from transformers import {kind}\nmodel = {kind}.from_pretrained({folder!r}{trust})"
     options += [f"revision={model.revision!r}"] if model.revision else []
     options += ["trust_remote_code=True"] if model.trust_remote_code else []
     options += [f"{key}={value!r}" for key, value in (model.config | (more or {})).items()]
@@ -46,29 +46,10 @@ def loading_code(
 
 
 def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
-    reader, servable = "Processor" if modality.most_media else "Tokenizer", modality.servable
+    reader = "Processor" if modality.most_media else "Tokenizer"
     code = loading_code(recipe, str(folder), modality.auto_class().__name__, modality.loading_options(), reader)
-    adapter, quote = recipe.adapter, shlex.quote
     code = "\n".join(f"    {line}" for line in code.splitlines())
-    special = {"embed_tokens", "wte", "wpe", "lm_head"} & set(adapter.targets)
-    plain = adapter.method == "lora" and not (
-        adapter.modules_to_save
-        or adapter.expert_r
-        or recipe.model.new_tokens
-        or special
-        or adapter.train_tower
-        or adapter.train_projector
-    )
-    rank = next((r for r in SERVABLE_RANKS if r >= adapter.r * (2 if adapter.init == "pissa" else 1)), None)
-    if adapter.method in PROMPT_METHODS or not servable:
-        serve = ""
-    elif adapter.method == "none":
-        serve = f"Serve it:\n    vllm serve {quote(str(folder))}"
-    elif plain and rank and not adapter.init_from and recipe.model.quantize == "none":
-        lora = f"--enable-lora --max-lora-rank {rank} --lora-modules {quote(f'tuned={folder}')}"
-        serve = f"Serve it:\n    vllm serve {quote(recipe.model.path)} --tokenizer {quote(str(folder))} {lora}"
-    else:
-        serve = f"To serve it, merge it first:\n    safetune merge {quote(str(folder.parent))} merged"
+    serve = how_to_serve(recipe, folder, modality)
     return "\n".join(filter(None, [f"Load it:\n{code}", serve, _prompt_reminder(recipe)]))
 
 

@@ -1,0 +1,69 @@
+"""The command that serves a result with vLLM, or the advice to merge it first."""
+
+import shlex
+from pathlib import Path
+
+from safetune.modalities.text import Modality
+from safetune.model.adapters.tensors import saved_tensors
+from safetune.recipe.schema import PROMPT_METHODS, Recipe
+
+# Model types whose class in vLLM 0.36 has `SupportsLoRA`, and finds its layers under transformers' names.
+# A type that is missing here only costs a merge, while a wrong one gives a server that does not start.
+LORA_FAMILIES = {
+    *("cohere", "cohere2", "exaone4", "gpt_oss", "granite", "llama", "mistral", "mixtral", "phi3", "smollm3"),
+    *("gemma", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"),
+    *("olmo", "olmo2", "olmo3"),
+    *("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl"),
+}
+LORA_LAYERS = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj", "down_proj"}
+LORA_RANKS = 8, 16, 32, 64, 128, 256  # values of --max-lora-rank
+
+
+def how_to_serve(recipe: Recipe, folder: Path, modality: Modality) -> str:
+    """Empty for a result that vLLM cannot serve even when merged."""
+    if recipe.adapter.method in PROMPT_METHODS or not modality.servable:
+        return ""
+    if recipe.adapter.method == "none":
+        command = ["vllm", "serve", str(folder)]
+    elif _is_lora_on_a_known_base(recipe, modality) and (rank := _max_lora_rank(folder)):
+        command = _lora_command(recipe, folder, rank)
+    else:
+        return f"To serve it, merge it first:\n    safetune merge {shlex.quote(str(folder.parent))} merged"
+    if recipe.model.trust_remote_code:
+        command.append("--trust-remote-code")
+    return f"Serve it:\n    {shlex.join(command)}"
+
+
+def _is_lora_on_a_known_base(recipe: Recipe, modality: Modality) -> bool:
+    model, adapter = recipe.model, recipe.adapter
+    if modality.config.model_type not in LORA_FAMILIES:
+        return False
+    # vLLM takes the weights, the config and the processor from the base, as they were before these changes.
+    if model.quantize != "none" or model.new_tokens or model.config or model.processor:
+        return False
+    if adapter.train_tower:  # vLLM skips a tower's adapters
+        return False
+    # An adapter from elsewhere may have settings that vLLM refuses.
+    return adapter.method == "lora" and not adapter.init_from
+
+
+def _max_lora_rank(folder: Path) -> int | None:
+    """None if the adapter holds more than LoRA on the usual layers. Only its file tells what the targets matched."""
+    largest = 0
+    for name, stored in saved_tensors(folder).items():
+        layer, matrix, _ = name.split(".")[-3:]
+        if layer not in LORA_LAYERS or matrix not in ("lora_A", "lora_B"):
+            return None
+        if matrix == "lora_A":
+            largest = max(largest, stored.shape[0])
+    return next((rank for rank in LORA_RANKS if rank >= largest), None)
+
+
+def _lora_command(recipe: Recipe, folder: Path, rank: int) -> list[str]:
+    command = ["vllm", "serve", recipe.model.path]
+    if recipe.model.revision:  # the tokenizer inherits it, which does no harm to a folder
+        command += ["--revision", recipe.model.revision]
+    # The base's own files lack training's chat template, and the token with which it closes a turn.
+    command += ["--tokenizer", str(folder), "--generation-config", str(folder)]
+    command += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"tuned={folder}"]
+    return command
