@@ -16,9 +16,9 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
-# `safetune verify`, and the tests that need a card besides.
+# On real cards where there are any, and else on simulated ones. `make test` runs only the quick ones.
 test-gpu: install
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu --durations 10
 
 # The core tests at both ends of the supported ranges. Each end downloads a CUDA torch of several gigabytes.
 CORE := $(addprefix tests/test_,$(addsuffix .py,verify parity loading results attention machine hub recipe data_files))

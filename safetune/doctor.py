@@ -1,6 +1,7 @@
 """`safetune doctor`: what is wrong with this machine or its libraries, each finding with its cure."""
 
 import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import requires
@@ -12,6 +13,7 @@ from safetune.cluster.machine import nvidia_smi, probe_gpus, visible_gpus
 from safetune.compat.versions import installed_version
 from safetune.errors import counted
 from safetune.verification.driver import run_checks
+from safetune.verification.record import Record
 
 LEAST_SHARED_MEMORY = 2**30
 
@@ -101,7 +103,10 @@ def training_step() -> Iterator[Finding]:
     cards = len(visible_gpus())
     ranks = 1 if cards == 1 else 2
     where = counted(ranks, "GPU rank" if cards else "CPU rank")
-    results = run_checks(["start", "lora fp32"], ranks, cpu=not cards, show=False)
+    with tempfile.TemporaryDirectory() as folder:
+        record = Record(Path(folder, "record.json"))
+        record.begin(["start", "lora fp32"], {})
+        results = run_checks(record, ranks, cpu=not cards, show=False)
     if failed := [result for result in results if result.status == "FAIL"]:
         yield Finding("FAIL", f"A training step on {where} failed: {failed[0].summary}\n{failed[0].log}".rstrip())
     else:

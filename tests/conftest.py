@@ -1,6 +1,7 @@
 import os
 from functools import cache
 
+import cards
 import forks
 import pytest
 import torch
@@ -25,9 +26,16 @@ SLOW = [
 def pytest_collection_modifyitems(items):
     places = {f"test_{name}": place for place, name in enumerate(SLOW)}
     items.sort(key=lambda item: places.get(item.path.stem, len(SLOW)))
-    for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_gpu") and not cards.REAL:
+        pytest.skip("needs a real card")
+    needs_simulator = item.get_closest_marker("simulated") or (item.get_closest_marker("gpu") and not cards.REAL)
+    if needs_simulator and (cause := cards.why_no_simulator()):
+        if os.environ.get("CI") and not cards.REAL:
+            pytest.fail(f"CI must run the GPU tests, but {cause}.")
+        pytest.skip(cause)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,11 +1,12 @@
 """Starts the ranks and plans of tests by forking a process that has imported the libraries, which takes ten seconds.
 
-Tests that go through the `safetune` command still start new processes.
+Tests that go through the `safetune` command still start new processes, and so do ranks on cards.
 """
 
 import multiprocessing
 import os
 import runpy
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import forkserver, reduction
@@ -70,12 +71,20 @@ def _run(module, request, env, server, stdout, stderr):
     runpy.run_module(module, run_name="__main__")
 
 
+def _start(command, env, **options):
+    """The server has imported torch with the cards hidden."""
+    is_plan = "safetune.sizing.child" in command
+    if "SIMULATED_GPU_COUNT" in env and not is_plan:
+        return subprocess.Popen(command, env=env, **options)
+    return Child(command, env, **options)
+
+
 def stand_in_for_processes():
     from safetune.cluster import launch
 
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     CONTEXT.set_forkserver_preload(["preloaded"])
-    launch.subprocess = SimpleNamespace(Popen=Child, DEVNULL=None)
+    launch.subprocess = SimpleNamespace(Popen=_start, DEVNULL=subprocess.DEVNULL)
 
 
 def call(function, *arguments):

@@ -97,13 +97,21 @@ class Crash(dict):
 def on_ranks(count, folder, calls, gpu=False):
     """Run {name: (function, *arguments)} one after another on `count` ranks. Returns {name: each rank's result}.
 
-    A call that raises, or kills a rank, fails alone: the rest run in another launch.
+    A call that raises, kills a rank or has a race fails alone: the rest run in another launch.
+    `gpu` is true for ranks on cards, or names the kind of simulated card.
     """
+    import cards
+
     from safetune import SafetuneError
     from safetune.cluster.launch import run_children
 
     listed = [[f"{function.__module__}:{function.__name__}", *arguments] for function, *arguments in calls.values()]
-    env = {"PYTHONPATH": str(ROOT / "tests")} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"})
+    if gpu:
+        env = cards.environment(cards.USUAL if gpu is True else gpu, count)
+    else:
+        env = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    inherited = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [inherited, str(ROOT / "tests")]))
     files, results = [Path(folder, f"rank{rank}.results") for rank in range(count)], []
     while len(results) < len(listed):
         crashes = []
@@ -205,10 +213,14 @@ if __name__ == "__main__":
         # Charts take longer than these jobs. The tests of the command draw them.
         importlib.import_module("safetune.jobs.train").write_report = lambda runs, path: None
         setup = importlib.import_module("safetune.training.job")
+        import cards
+        import forks
+    forks.stand_in_for_processes()  # for the plans of a rank that was not forked itself
     setup.prove = _proven_once(setup.prove)
     for function, *arguments in request["calls"]:
         try:
             result = json.dumps(pkgutil.resolve_name(function)(*arguments))
+            cards.check_for_races()
         except BaseException:
             leave_outcome({"error": traceback.format_exc(), "code": 1})
             os._exit(1)

@@ -3,6 +3,7 @@
 import random
 from itertools import accumulate, pairwise
 
+import jobs
 import numpy as np
 import plain
 import pytest
@@ -41,15 +42,24 @@ def logits_and_gradient(model, logits):
     return logits.float(), torch.autograd.grad(logits.float().sin().mean(), model.get_input_embeddings().weight)[0]
 
 
-@pytest.mark.parametrize(
-    ("family", "device", "dtype", "tolerance"),
-    [
-        *((family, "cpu", torch.float32, 1e-5) for family in ("gpt2", "llama", "mistral", "gemma2", "neox", "opt")),
-        *(pytest.param(family, "cuda", torch.bfloat16, 0.1, marks=pytest.mark.gpu) for family in ("qwen3", "gemma2")),
-    ],
-)
-def test_packed_rows_equal_rows_alone(tiny, family, device, dtype, tolerance):
-    model, rows = plain.base_model(tiny(family)).to(device, dtype), token_rows(5, 20)
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma2", "neox", "opt"])
+def test_packed_rows_equal_rows_alone(tiny, family):
+    compare_packed_rows(tiny(family), "cpu", torch.float32, 1e-5)
+
+
+def compare_packed_rows_on_a_card(folder):
+    compare_packed_rows(folder, "cuda", torch.bfloat16, 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_packed_rows_equal_rows_alone_on_a_card(tiny, tmp_path):
+    calls = {family: (compare_packed_rows_on_a_card, tiny(family)) for family in ("qwen3", "gemma2")}
+    assert jobs.on_ranks(1, tmp_path, calls, gpu=True) == {"qwen3": [None], "gemma2": [None]}
+
+
+def compare_packed_rows(folder, device, dtype, tolerance):
+    model, rows = plain.base_model(folder).to(device, dtype), token_rows(5, 20)
     alone = [model(input_ids=torch.tensor([row["input_ids"]], device=device)).logits[0] for row in rows]
     expected = logits_and_gradient(model, torch.cat(alone))
 

@@ -236,6 +236,7 @@ def test_kernels_that_are_asked_for_and_cannot_run_are_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize(("activation", "gate"), [("silu", "SwiGLU"), ("gelu_pytorch_tanh", "GeGLU")])
 def test_the_kernels_on_a_gpu_in_bf16(activation, gate):
     result = compare(llama(hidden_act=activation), "each row's", device=current_device(), dtype=torch.bfloat16)

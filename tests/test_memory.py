@@ -6,12 +6,14 @@ import weakref
 from contextlib import nullcontext
 from unittest.mock import patch
 
+import cards
 import jobs
 import pytest
 import torch
 import torch.nn.functional as F
 from models import VOCABULARY, token_rows, write_rows
 
+from safetune.compat.deepspeed import is_sharded
 from safetune.memory.exhaustion import Usage, explain
 from safetune.memory.meter import Meter
 from safetune.model.head import loss_at_head
@@ -28,7 +30,8 @@ def whole_between_micro_batches(recipe, fault):
     with plain if fault else nullcontext():
         job, seen, at_start, at_loss = safetune.prepare(recipe, ["memory.checkpointing=false"]), [], [], []
         matrices = [m for m in job.model.modules() if isinstance(m, ShardedConv1D | torch.nn.Embedding)]
-        assert all(m.weight.ds_tensor.numel() == -(-m.weight.ds_numel // job.ranks.size) for m in matrices)
+        if job.ranks.size > 1:
+            assert all(m.weight.ds_tensor.numel() == -(-m.weight.ds_numel // job.ranks.size) for m in matrices)
         for module in matrices:
             module.register_forward_hook(lambda m, *_: seen.append(weakref.ref(m.weight.untyped_storage())))
 
@@ -89,7 +92,8 @@ def products_and_gathers(recipe, *overrides):
     for _ in range(2):
         job.step(batch)
     names = {module: name for name, module in job.model.named_modules()}
-    shards = {p.ds_tensor.data_ptr(): name for name, p in job.model.named_parameters()}
+    # One rank runs stage 2, where nothing is sharded.
+    shards = {p.ds_tensor.data_ptr(): name for name, p in job.model.named_parameters() if is_sharded(p)}
     from deepspeed.comm.comm import cdb
 
     matrix, gather = ShardedLinear.matrix, cdb.all_gather_function
@@ -179,12 +183,10 @@ def launch(folder, tiny, rows_file, ranks=2, gpu=False):
     return folder, jobs.on_ranks(ranks, folder, calls, gpu)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.long])])
 def ran(request, tmp_path_factory, tiny, rows_file):
     gpu = request.param == "cuda"
-    return launch(
-        tmp_path_factory.mktemp("memory"), tiny, rows_file, min(torch.cuda.device_count(), 2) if gpu else 2, gpu
-    )
+    return launch(tmp_path_factory.mktemp("memory"), tiny, rows_file, cards.ranks(2) if gpu else 2, gpu)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache
 
+import cards
 import jobs
 import peft
 import plain
@@ -179,6 +180,7 @@ def test_learns_what_plain_peft_learns(name, trained, tiny):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 @pytest.mark.parametrize("name", ON_GPU)
 def test_learns_the_same_on_cuda(name, trained, tiny):
-    check(name, *trained(min(torch.cuda.device_count(), 3), gpu=True), tiny)
+    check(name, *trained(cards.ranks(3), gpu=True), tiny)

@@ -3,14 +3,17 @@
 import json
 import os
 
+import cards
 import jobs
 import pytest
 
+from safetune.cluster.cards import named_card
+from safetune.verification.full_size import blocks_that_fit
 from safetune.verification.results import CHECKS
 
 # Laid into each rank by sitecustomize. The leak and the wrong gradient are in the product's own layers.
 FAULTS = """
-import os, sys
+import os, shutil, sys
 
 def plant(frame, event, argument):
     if frame.f_code.co_name != "join" or "safetune" not in frame.f_code.co_filename:
@@ -19,9 +22,9 @@ def plant(frame, event, argument):
     import torch
     from safetune.model.weights import dense
     from safetune.training.tuner import Tuner
-    from safetune.verification import memory, speed
+    from safetune.verification import full_size, speed
 
-    backward, step, plan, kept = dense._Project.backward, Tuner.step, memory.plan_in_child, []
+    backward, step, plan, kept = dense._Project.backward, Tuner.step, full_size.plan_in_child, []
 
     def wrong(ctx, grad):
         for_x, *rest = backward(ctx, grad)
@@ -36,8 +39,8 @@ def plant(frame, event, argument):
         right = plan(*arguments, **options)
         return right | {"peak_mib": 0.8 * right["peak_mib"]}
 
-    dense._Project.backward, Tuner.step, memory.plan_in_child = staticmethod(wrong), leaky, too_low
-    speed.check_speed = lambda *_: 1 / 0
+    dense._Project.backward, Tuner.step, full_size.plan_in_child = staticmethod(wrong), leaky, too_low
+    speed.check_speed = lambda *_: 1 / 0 if shutil.copy("record.json", "so far.json") else None
 
 if "safetune.jobs" in sys.orig_argv:
     class Later:  # tracing the imports would take long
@@ -49,28 +52,63 @@ if "safetune.jobs" in sys.orig_argv:
 
 
 def verify(tmp_path, *flags, **options):
-    said = jobs.safetune("verify", "--output", tmp_path / "record.json", *flags, cwd=tmp_path, **options).stdout
-    return said, json.loads((tmp_path / "record.json").read_text())
+    done = jobs.safetune("verify", "--output", tmp_path / "record.json", *flags, cwd=tmp_path, **options)
+    return done.stdout + done.stderr, json.loads((tmp_path / "record.json").read_text())
 
 
-@pytest.mark.parametrize("flags", [["--cpu", "--num_gpus=2"], pytest.param([], marks=pytest.mark.gpu, id="cuda")])
-def test_every_check_holds(tmp_path, flags):
-    said, record = verify(tmp_path, *flags)
-    assert [(check["name"], check["status"]) for check in record["checks"]] == [(name, "ok") for name in CHECKS]
-    assert record["passed"] and (record["device"] == "cpu") == bool(flags) and record["versions"]["torch"] in said
-    assert record["checks"][-1]["figures"]["plain_peft"]["seconds"] > 0
-    assert [path.name for path in tmp_path.iterdir()] == ["record.json"]
+def assert_every_check_holds(said, record, folder, skipped=()):
+    expected = [(name, "skip" if name.startswith(skipped) else "ok") for name in CHECKS]
+    assert [(check["name"], check["status"]) for check in record["checks"]] == expected
+    assert record["passed"] and not record["pending"] and record["versions"]["torch"] in said
+    for check in record["checks"][-2:]:
+        assert check["figures"]["plain_peft"]["tokens_per_second"] > 0
+    assert [path.name for path in folder.iterdir()] == ["record.json"]
+
+
+def test_every_check_holds(tmp_path):
+    said, record = verify(tmp_path, "--cpu", "--num_gpus=2")
+    assert_every_check_holds(said, record, tmp_path)
+    assert record["device"] == "cpu"
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_every_check_holds_on_cards(tmp_path):
+    said, record = verify(tmp_path, env=os.environ | cards.environment(count=2))
+    assert_every_check_holds(said, record, tmp_path, skipped=("split rows",) if record["ranks"] == 1 else ())
+    assert record["simulated"] != cards.REAL and "race" not in said
+    checks = {check["name"]: check for check in record["checks"]}
+    assert checks["plan qlora"]["figures"]["reserved_mib"] >= int(checks["plan qlora"]["figures"]["tensors_mib"])
+    if not cards.REAL:
+        assert record["device"].startswith("simulated") and "hardware.tflops" not in said
+        for name in "rates", "speed", "speed qlora":
+            assert "simulated" in checks[name]["summary"] and checks[name]["figures"]["timed_on"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("card", "ranks", "quantize", "ours", "beside_plain_peft"),
+    [("h100", 1, "none", 32, 32), ("rtx4090", 1, "none", 32, 32), ("rtx3080", 1, "none", 12, 5)]
+    + [("rtx3080", 8, "none", 32, 5), ("rtx3080", 1, "nf4", 32, 17)],
+)
+def test_the_measured_job_has_the_blocks_that_fit(card, ranks, quantize, ours, beside_plain_peft):
+    """Of a 3080's 9,060 MiB for tensors, 5,556 are left for blocks of 456, and beside plain PEFT 2,556."""
+    target = named_card(card, ranks)
+    assert [blocks_that_fit(target, quantize, plain) for plain in (False, True)] == [ours, beside_plain_peft]
 
 
 def test_planted_faults_are_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
-    names = ["plan", "lora fp32", "flat memory", "speed"]
+    names = ["plan qlora", "lora fp32", "flat memory", "speed qlora"]
     flags = ["--cpu", "--num_gpus=2", *(f"--check={name}" for name in names), "--check=resume"]
-    said, record = verify(tmp_path, *flags, code=1, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    said, record = verify(tmp_path, *flags, code=1, env=os.environ | {"PYTHONPATH": path})
     found = {check["name"]: check for check in record["checks"]}
     assert f"Failed: {', '.join(names)}." in said and found["resume"]["status"] == "ok" and not record["passed"]
-    assert "is OFF" in found["plan"]["summary"] and "gradient" in found["lora fp32"]["summary"]
-    assert "rank 1 grew" in found["flat memory"]["summary"] and "ZeroDivisionError" in found["speed"]["summary"]
+    assert "is OFF" in found["plan qlora"]["summary"] and "gradient" in found["lora fp32"]["summary"]
+    assert "rank 1 grew" in found["flat memory"]["summary"] and "ZeroDivisionError" in found["speed qlora"]["summary"]
+    # What a run that was cut off in its last check would have left.
+    so_far = json.loads((tmp_path / "so far.json").read_text())
+    assert so_far["checks"] == record["checks"][:-1] and so_far["pending"] == ["speed qlora"] and not so_far["passed"]
 
 
 @pytest.mark.parametrize(

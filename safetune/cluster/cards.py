@@ -93,7 +93,7 @@ class Target:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|gb\b|[^a-z0-9]", "", name.lower())
+    return re.sub(r"simulated|nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|gb\b|[^a-z0-9]", "", name.lower())
 
 
 def _known(name: str) -> str | None:

@@ -1,15 +1,18 @@
 """What training does differently on CUDA and on a CPU. The allocators' counters are in memory/."""
 
 import ctypes
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
 from safetune.cluster.cards import free_host_mib
 from safetune.cluster.topology import tell, topology
-from safetune.errors import UserError, first_line
+from safetune.compat.torch import has_cuda_kernels
+from safetune.errors import UserError
 
 CPU = torch.device("cpu")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -25,8 +28,20 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def is_simulated(device: torch.device) -> bool:
+    """A CUDA device in a torch that has no CUDA kernels. Its memory counts as a card's, and its times are a CPU's."""
+    return is_gpu(device) and not has_cuda_kernels()
+
+
+def computes_on_a_gpu(device: torch.device) -> bool:
+    return is_gpu(device) and not is_simulated(device)
+
+
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if is_gpu(device) else "cpu"
+    if not is_gpu(device):
+        return "cpu"
+    name = torch.cuda.get_device_name(device)
+    return f"simulated {name}" if is_simulated(device) else name
 
 
 def toolkit_version() -> dict[str, str | None]:
@@ -81,6 +96,13 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def release_cache(device: torch.device) -> None:
+    """Give back to the device what finished jobs have left with its allocator."""
+    gc.collect()
+    if is_gpu(device):
+        torch.cuda.empty_cache()
+
+
 def free_bytes(device: torch.device, ranks_on_node: int) -> int:
     """What this rank could still take."""
     if not is_gpu(device):
@@ -90,7 +112,30 @@ def free_bytes(device: torch.device, ranks_on_node: int) -> int:
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy without making the host wait for the GPU, which a copy from pageable memory would."""
-    return tensor.pin_memory().to(device, non_blocking=True) if is_gpu(device) else tensor
+    if not is_gpu(device):
+        return tensor
+    return pin_if_allowed(torch.Tensor.pin_memory, tensor).to(device, non_blocking=True)
+
+
+def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A host buffer of this one's size, with no values."""
+    return pin_if_allowed(torch.empty_like, tensor, pin_memory=True)
+
+
+def pin_if_allowed(
+    pin: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: object, **options: object
+) -> torch.Tensor:
+    """What `pin` makes of a host tensor, or past the system's limit on locked memory the tensor itself."""
+    try:
+        return pin(tensor, *args, **options)
+    except RuntimeError:
+        _tell_of_pageable_memory()
+        return tensor
+
+
+@cache
+def _tell_of_pageable_memory() -> None:
+    tell("No more host memory can be pinned, so some copies to and from the GPU make the host wait. That costs time.")
 
 
 @contextmanager
@@ -105,79 +150,3 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
-
-
-@contextmanager
-def beside_compute(stream: "torch.cuda.Stream | None") -> Iterator[list[Callable[[], object]]]:
-    """What is started inside follows the compute so far. Later compute waits for it once the yielded calls are made."""
-    waits: list[Callable[[], object]] = []
-    if stream is None:
-        yield waits
-        return
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        yield waits
-    done = stream.record_event()
-    waits.append(lambda: torch.cuda.current_stream().wait_event(done))
-
-
-class HostSlot:
-    """A reusable place in host memory for one tensor. On CUDA it is pinned, and copies overlap compute."""
-
-    def __init__(self, device: torch.device, stream: "torch.cuda.Stream | None") -> None:
-        self.device, self.stream = device, stream
-        self.buffer = torch.empty(0, dtype=torch.uint8)
-        self.held: torch.Tensor | None = None
-        self.returning: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
-
-    def put(self, tensor: torch.Tensor) -> None:
-        if self.buffer.nbytes < tensor.nbytes:
-            self.buffer = torch.empty(tensor.nbytes, dtype=torch.uint8, pin_memory=self.stream is not None)
-        self.held = self.buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        self.returning = None
-        self._copy(tensor.detach(), self.held)
-
-    def start_return(self) -> None:
-        if self.held is not None and self.returning is None:
-            tensor = torch.empty_like(self.held, device=self.device)
-            self.returning = tensor, self._copy(self.held, tensor)
-
-    def take(self) -> torch.Tensor:
-        self.start_return()
-        assert self.returning is not None, "nothing was put here"
-        (tensor, arrived), self.returning, self.held = self.returning, None, None
-        if arrived is not None:
-            torch.cuda.current_stream().wait_event(arrived)
-        return tensor
-
-    def _copy(self, source: torch.Tensor, target: torch.Tensor) -> "torch.cuda.Event | None":
-        if self.stream is None:
-            target.copy_(source)
-            return None
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            target.copy_(source, non_blocking=True)
-        # The compute stream must not reuse this memory while the copy runs.
-        (source if source.is_cuda else target).record_stream(self.stream)
-        return self.stream.record_event()
-
-
-def host_slots(device: torch.device, count: int) -> list[HostSlot]:
-    stream = copy_stream(device)
-    return [HostSlot(device, stream) for _ in range(count)]
-
-
-def copy_stream(device: torch.device) -> "torch.cuda.Stream | None":
-    """A stream for pinned copies, if a tensor comes back whole by it. Some hosts refuse to pin memory."""
-    if not is_gpu(device):
-        return None
-    try:
-        slot, sent = HostSlot(device, torch.cuda.Stream(device)), torch.arange(2**16, device=device)
-        slot.put(sent)
-        if torch.equal(slot.take(), sent):
-            return slot.stream
-        cause = "come back changed"
-    except RuntimeError as error:
-        cause = f"fail ({first_line(error)})"
-    tell(f"Pinned copies {cause}, so what is offloaded moves without overlapping compute.")
-    return None

@@ -13,6 +13,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
+from safetune.compat.deepspeed_waits import forget_engine
 from safetune.compat.torch import shard_collectives
 
 # ZeRO releases a parameter only when no module's id is in its set of users. These stand among them.
@@ -32,6 +33,13 @@ def start_deepspeed() -> None:
     if deepspeed.get_accelerator().device_name() == "cpu":
         # CPU ranks can compute in fp16 without oneDNN's kernels for it, if slowly.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def pin_through(guard: Callable[..., torch.Tensor]) -> None:
+    """Whenever DeepSpeed pins a tensor, `guard` is called in its place, with DeepSpeed's function first."""
+    accelerator = deepspeed.get_accelerator()
+    own = partial(type(accelerator).pin_memory, accelerator)
+    accelerator.pin_memory = partial(guard, own)
 
 
 def replace_all_gather(function: Callable) -> None:
@@ -80,11 +88,13 @@ def is_sharded(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_tensor")
 
 
-def enlarge(parameter: nn.Parameter, shape: torch.Size) -> None:
+def enlarge(parameter: nn.Parameter, shape: torch.Size, pinned_like: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Give a sharded parameter a larger shape, and a shard with no values. DeepSpeed shards only what is whole."""
     old, ranks = parameter.ds_tensor, shard_group(parameter).size()
     size = -(-shape.numel() // ranks)
-    new = torch.empty(size, dtype=old.dtype, device=old.device, pin_memory=old.is_pinned())
+    new = torch.empty(size, dtype=old.dtype, device=old.device)
+    if old.is_pinned():
+        new = pinned_like(new)
     vars(new).update(vars(old), ds_numel=size)
     parameter.ds_tensor, parameter.ds_shape = new, shape
     parameter.ds_numel, parameter.ds_numel_aligned = shape.numel(), size * ranks
@@ -256,6 +266,7 @@ def loss_scaler(engine: DeepSpeedEngine) -> dict[str, float]:
 
 def free_storage(engine: DeepSpeedEngine) -> None:
     """Hooks that torch holds in C++ keep a destroyed engine alive, out of the garbage collector's sight."""
+    forget_engine(engine)
     for parameter in engine.module.model.parameters():
         parameter.data = parameter.new_empty(0)
         vars(parameter).clear()

@@ -21,6 +21,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytree = _pytree
 
 
+def has_cuda_kernels() -> bool:
+    return torch._C._has_cuda
+
+
 def shard_collectives() -> tuple[Callable, Callable]:
     """All-gather and reduce-scatter on flat tensors. Since torch 2.13 their older names warn at each call."""
     if hasattr(dist, "reduce_scatter_single"):

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Literal
 from unittest.mock import patch
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, masking_utils
 from transformers.core_model_loading import WeightTransform, revert_weight_conversion
+from transformers.integrations import moe
 from transformers.integrations.moe import _grouped_mm
 
 
@@ -48,15 +50,15 @@ def has_attention_interface(model: PreTrainedModel) -> bool:
     return all(owner._can_set_attn_implementation() for owner in owners if type(owner.config) is text)
 
 
-def mask_kind(function: Callable) -> Literal["causal", "sliding", "chunked"] | None:
+def mask_kind(function: Callable, has_media: bool) -> Literal["causal", "sliding", "chunked"] | None:
     """Of the function that transformers hands to a mask interface. None if the family has added to it."""
     if function is masking_utils.causal_mask_function:
         return "causal"
     parts = inspect.getclosurevars(function).nonlocals.get("mask_functions", []) if inspect.isfunction(function) else []
     makers = [getattr(each, "__qualname__", "").partition(".")[0] for each in (function, *parts)]
     if makers[::2] == ["or_masks", "blockwise_overlay"] and len(parts) == 2:  # the tokens of an image see each other
-        blocks = inspect.getclosurevars(parts[1]).nonlocals["block_sequence_ids"]
-        return None if (blocks >= 0).any() else mask_kind(parts[0])
+        # Whether there are any is known on the host. Reading it from the mask would wait for the device.
+        return None if has_media else mask_kind(parts[0], has_media)
     if makers == ["and_masks", "sliding_window_overlay", "causal_mask_function"]:
         return "sliding"
     return "chunked" if makers == ["and_masks", "chunked_overlay", "causal_mask_function"] else None
@@ -86,11 +88,28 @@ def post_expert_norm(experts: nn.Module) -> Callable[[torch.Tensor, torch.Tensor
     return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
 
 
-def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """[rows, in] by [groups, in, out]. torch's kernel needs an Ampere card, and sizes of a multiple of 16 bytes."""
+def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    """[rows, in] by [groups, in, out], where each group's rows end at its offset.
+
+    torch's kernel needs an Ampere card, and sizes of a multiple of 16 bytes.
+    """
     if any(size * matrices.itemsize % 16 for size in (*matrices.shape[1:], matrices.storage_offset())):
-        return torch.ops.transformers.grouped_mm_fallback(rows, matrices, offsets)
-    return _grouped_mm(rows, matrices, offsets)
+        return torch.ops.transformers.grouped_mm_fallback(rows, matrices, offs)
+    if matrices.is_cuda and matrices.requires_grad and torch.is_grad_enabled():
+        matrices = matrices.view_as(matrices)  # so that the hook is of this product alone
+        matrices.register_hook(partial(_zero_empty_groups, offs))
+    return _grouped_mm(rows, matrices, offs)
+
+
+def _zero_empty_groups(offsets: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """On a B200 the kernel leaves the gradient of an expert with no rows uninitialised (pytorch#172439)."""
+    sizes = offsets.diff(prepend=offsets.new_zeros(1))
+    return gradient.masked_fill_((sizes == 0)[:, None, None], 0)
+
+
+def use_checked_grouped_mm() -> None:
+    """Also in transformers' own experts, which some jobs keep."""
+    moe._grouped_mm = grouped_mm
 
 
 def routers(model: PreTrainedModel) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """`safetune eval` on one rank: the loss on held-out rows, and the scores of the model's answers to them."""
 
 import math
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,7 +22,6 @@ from safetune.training.reference import unknown
 from safetune.training.sampling import Decoding
 from safetune.training.saved import SavedRun
 from safetune.training.stored_reference import stored_scores
-from safetune.training.tuner import Tuner
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,7 @@ def _reference_scores(saved: SavedRun, job: Job, rows: Corpus) -> dict[int, floa
     known = stored_scores(saved.run, start.recipe, saved.ranks) if saved.run else {}
     samples = ([as_sample(row, False, job.modality.row_encoder.label_shift) for row in batch] for batch in batches())
     if any(unknown(known, objective.for_reference(batch)) for batch in samples):
-        with closing(Tuner(start, saved.ranks)) as tuner:
+        with saved.loaded(start, tuned=False) as tuner:
             tuner.reference.known = known
             tuner.score_reference(batches(), steps_per_epoch(job.recipe, len(rows)))
     return known

@@ -47,15 +47,32 @@ def usage_now(meter: Meter) -> Usage:
 
 
 def explain(recipe: Recipe, rank: int, phase: str, usage: Usage, planned: float | None, leak: str | None) -> str:
+    """For training."""
+    plan = f"The plan was a peak of {planned:,.0f} MiB." if planned else "There was no plan: memory.preflight is off."
+    return _message(recipe, rank, phase, usage, plan, cures_for(recipe, phase), leak)
+
+
+def explain_inference(recipe: Recipe, rank: int, phase: str, usage: Usage) -> str:
+    """For `eval` and `generate`, which other settings cure than training."""
+    cures = []
+    if phase == "generate":
+        cures += ["a smaller --max-new-tokens", "shorter prompts", "for generate, a smaller --batch-size"]
+    elif phase == "eval" and recipe.train.micro_batch != 1:
+        cures += ["train.micro_batch=1 train.micro_batch_tokens=null"]
+    if not recipe.zero.offload_params:
+        cures += ["zero.stage=3 zero.offload_params=true"]
+    return _message(recipe, rank, phase, usage, "Only training is planned.", [*cures, "more GPUs"], None)
+
+
+def _message(recipe: Recipe, rank: int, phase: str, usage: Usage, plan: str, cures: list[str], leak: str | None) -> str:
     processes = f": {usage.processes}" if usage.processes else ""
     lines = [
         f"Rank {rank} ran out of memory in phase {phase}.",
         f"  Allocated {usage.allocated:,.0f} MiB (peak {usage.peak:,.0f}), "
         f"reserved {usage.reserved:,.0f}, of {usage.capacity:,.0f}.",
         f"  Other processes take about {usage.others:,.0f} MiB{processes}.",
-        f"  The plan was a peak of {planned:,.0f} MiB." if planned else "  There was no plan: memory.preflight is off.",
+        f"  {plan}",
     ]
-    cures = cures_for(recipe, phase)
     if leak:
         cause, cures = f"a leak. {leak}", ["the same command again, which resumes, once the leak is mended"]
     elif usage.others > 0.2 * usage.capacity:

@@ -40,11 +40,13 @@ class Gauge(Protocol):
 class CudaGauge:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.most_reserved = 0  # bytes, over all readings
         torch.cuda.reset_peak_memory_stats(device)
 
     def read(self, phase: str) -> tuple[int, int]:
         stats = torch.cuda.memory_stats_as_nested_dict(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
+        self.most_reserved = max(self.most_reserved, stats["reserved_bytes"]["all"]["peak"])
         # "Active" adds to "allocated" what was freed on one stream while another still reads it.
         return stats["active_bytes"]["all"]["peak"], stats["allocated_bytes"]["all"]["current"]
 

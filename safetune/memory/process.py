@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from safetune.cluster.machine import used_mib_by_gpu
+from safetune.memory.meter import CudaGauge, Meter
 
 
 @dataclass
@@ -19,29 +20,42 @@ class ProcessPeak:
 
 
 @contextmanager
-def process_peak(device: torch.device, used_before: Mapping[str, float]) -> Iterator[ProcessPeak]:
+def process_peak(meter: Meter, used_before: Mapping[str, float]) -> Iterator[ProcessPeak]:
     """Filled in when the block ends. `used_before` is `used_mib_by_gpu()` from before this process began."""
-    cuda, peak, done, most = device.type == "cuda", ProcessPeak(), threading.Event(), [0]
+    peak = ProcessPeak()
+    if not isinstance(meter.gauge, CudaGauge):
+        with _sampling_resident_memory(peak):
+            yield peak
+        return
+    yield peak
+    device = meter.device
+    card = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    if card in used_before:  # in a container nvidia-smi cannot name our process, so this takes what the card has gained
+        used = used_mib_by_gpu()[card] - used_before[card]
+    else:
+        free, total = torch.cuda.mem_get_info(device)
+        used = (total - free) / 2**20
+    outside_the_allocator = used - torch.cuda.memory_reserved(device) / 2**20
+    peak.reserved_mib = meter.gauge.most_reserved / 2**20
+    peak.total_mib = peak.reserved_mib + outside_the_allocator
 
-    def sample() -> None:  # the meter resets the allocator's own peaks
+
+@contextmanager
+def _sampling_resident_memory(peak: ProcessPeak) -> Iterator[None]:
+    done = threading.Event()
+
+    def sample() -> None:
         while not done.wait(0.02):
             host = psutil.Process().memory_info()
-            most[0] = max(most[0], torch.cuda.memory_reserved(device) if cuda else host.rss - host.shared)
+            peak.total_mib = max(peak.total_mib, (host.rss - host.shared) / 2**20)
 
     thread = threading.Thread(target=sample, daemon=True)
     thread.start()
     try:
-        yield peak
+        yield
     finally:
         done.set()
         thread.join()
-    peak.total_mib = most[0] / 2**20
-    if cuda:
-        # In a container nvidia-smi cannot name our process, so this takes what the card has gained.
-        card, (free, total) = f"GPU-{torch.cuda.get_device_properties(device).uuid}", torch.cuda.mem_get_info(device)
-        used = used_mib_by_gpu()[card] - used_before[card] if card in used_before else (total - free) / 2**20
-        peak.reserved_mib = peak.total_mib
-        peak.total_mib += used - torch.cuda.memory_reserved(device) / 2**20
 
 
 def workspaces_mib(device: torch.device) -> float:

@@ -14,8 +14,10 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 
-from safetune.cluster.device import CPU, DTYPES, HostSlot, host_slots, is_gpu, seeded, synchronize
+from safetune.cluster.device import CPU, DTYPES, computes_on_a_gpu, is_gpu, seeded, synchronize
+from safetune.cluster.offload import HostSlot, host_slots
 from safetune.compat.deepspeed import copy_when_gathered, gather_together, host_tensors, is_sharded, shard_of
+from safetune.compat.transformers import use_checked_grouped_mm
 from safetune.data.batches import Batching
 from safetune.memory.meter import Meter
 from safetune.model.adapters import lora, methods, pissa
@@ -103,6 +105,7 @@ def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
         turn_dropout_off(parts.model)
     if recipe.adapter.init == "pissa":
         pissa.check_targets(parts.model)
+    use_checked_grouped_mm()
     if EXPERTS not in base.dropped_savers:
         use_grouped_experts(inner, recipe.memory.tile_tokens, SKIPPING not in base.dropped_savers)
     pack_weights(inner, in_four_bits, recipe.model, parts.sources)
@@ -146,7 +149,8 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
 
 
 def _choose_kernels(recipe: Recipe, model: PreTrainedModel, device: torch.device) -> TokenLoss:
-    wanted = recipe.model.kernels == "liger" or (recipe.model.kernels == "auto" and liger_is_installed())
+    available = liger_is_installed() and computes_on_a_gpu(device)
+    wanted = recipe.model.kernels == "liger" or (recipe.model.kernels == "auto" and available)
     return use_liger_kernels(model, device, DTYPES[recipe.model.dtype]) if wanted and is_gpu(device) else cross_entropy
 
 
@@ -199,6 +203,7 @@ def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter],
         buffer.data = buffer.data.to(device)
         if buffer in parts.sources:
             buffer.copy_(parts.sources[buffer].whole())
+    methods.move_prompt_tokens(model, device)
     synchronize(device)  # gathers run on a stream of their own, which does not wait for these writes
     meter.enter("load")
 

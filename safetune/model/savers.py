@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from torch import nn
 
-from safetune.cluster.device import HostSlot
+from safetune.cluster.offload import HostSlot
 from safetune.model.activations.checkpointing import checkpoint_blocks, start_gradients_at
 from safetune.model.activations.tiling import tile_block, tile_last_norms
 from safetune.model.skeleton import find_blocks

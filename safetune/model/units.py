@@ -8,7 +8,7 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import nn
 from transformers import PreTrainedModel
 
-from safetune.cluster.device import copy_stream
+from safetune.cluster.offload import copy_stream
 from safetune.cluster.topology import topology
 from safetune.compat.deepspeed import gather_as_one, is_resident, remove_from_zero
 from safetune.model.adapters.config import adapted_layers

@@ -1,6 +1,7 @@
 """The model as an objective sees it. Its logits come in chunks, unless the start-up checks rule that out."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from safetune.cluster.device import seeded, to_device
+from safetune.compat.transformers import packs_not_looked_for
 from safetune.data.sample import IGNORE, Example, end_to_end
 from safetune.errors import UserError
 from safetune.modalities.scores import Scores
@@ -43,6 +45,12 @@ class _Fed:
     rows: Visible | None
     positions: torch.Tensor  # in the flattened inputs, of the outputs that are wanted and are this rank's
     here: torch.Tensor | slice  # which of the wanted ones those are. It is on the host, so nothing waits
+
+    def attending(self) -> AbstractContextManager:
+        """Around the forward pass. transformers would wait for the device to learn whether the rows are packed."""
+        if self.rows is None and "position_ids" not in self.inputs:
+            return packs_not_looked_for()
+        return without_masks(self.rows)
 
 
 @dataclass
@@ -125,7 +133,7 @@ class Policy:
         supervision = Supervision(fed.positions, self.on_device(labels[places[fed.here]]), extras)
         built_in = token_loss is cross_entropy
         loss = self.cross_entropy if built_in else token_loss
-        with without_masks(fed.rows):
+        with fed.attending():
             return loss_at_head(self.model, self.transform, fed.inputs, supervision, loss, built_in, summed), fed.here
 
     def _scores(self, modality: Scores, examples: Sequence[Example]) -> torch.Tensor:
@@ -136,7 +144,7 @@ class Policy:
         if not modality.causal:
             return self.model(**fed.inputs).logits.float()
         # A decoder's head scores every token, of which the model would pick one for each whole sequence.
-        with without_masks(fed.rows), head_of(self.model).register_forward_hook(lambda *call: by_token.append(call[2])):
+        with fed.attending(), head_of(self.model).register_forward_hook(lambda *call: by_token.append(call[2])):
             self.model(**fed.inputs)
         own = by_token[0].flatten(0, 1)[fed.positions].float()
         places = self.on_device(torch.arange(len(examples))[fed.here])

@@ -1,5 +1,6 @@
 """The real training code as rank 0 of N on a fake process group. Only a child process may run this."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -149,10 +150,17 @@ def _flash_forward(mode: DryRun, spans: Spans, scale: float, query: torch.Tensor
 
 
 def _flash_backward(mode: DryRun, spans: Spans, scale: float, *states: torch.Tensor) -> tuple:
-    """With the kernel's scratch: the queries' gradient in fp32, and the keys' and values' for each query head."""
+    """With the scratch that FlashAttention 2's `mha_varlen_bwd` allocates."""
     query, key = states[1:3]
     _count_attention(mode, spans, query, 5)
-    scratch = query.new_empty(2 * len(query) + 2 * len(key) * (key.shape[1] < query.shape[1]), *query.shape[1:])
+    tokens, heads, width = query.shape
+    padded_tokens = tokens + 128 * len(spans.queries)
+    multiple = 32 if width <= 128 else 64
+    padded_width = math.ceil(width / multiple) * multiple
+    size = 4 * padded_tokens * heads * (padded_width + 1)  # `dq_accum` and `softmax_d`, in fp32
+    if key.shape[1] < heads:  # the keys' and values' gradients, for each query head
+        size += 2 * len(key) * heads * width * query.itemsize
+    scratch = query.new_empty(size // query.itemsize)
     return tuple(scratch.new_zeros(each.shape) for each in states[1:4])
 
 

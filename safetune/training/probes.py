@@ -10,8 +10,10 @@ from safetune.errors import UserError
 from safetune.training.job import Job
 from safetune.training.proof import SEES_AHEAD
 
+ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2}  # of a loss, relative
 
-def check_loaded_model(job: Job, loss_of: Callable[[Example], float]) -> None:
+
+def check_loaded_model(job: Job, loss_of: Callable[[Example], float], has_experts: bool) -> None:
     recipe = job.recipe
     if job.verdict and not job.verdict.checked and job.modality.generates:
         labels = np.array([IGNORE, 4, 5, IGNORE, IGNORE, IGNORE])
@@ -24,5 +26,7 @@ def check_loaded_model(job: Job, loss_of: Callable[[Example], float]) -> None:
         packs = [Example(np.append([t] * 3, second), np.array([IGNORE] * 4 + [4, 5, 6]), positions) for t in (7, 8)]
         one, other, alone = map(loss_of, (*packs, Example(second, second)))
         exact = recipe.model.dtype == "fp32" and not recipe.train.tf32
-        if abs(one - other) > 1e-6 * one or abs(one - alone) > (1e-4 if exact else 5e-2) * alone:
+        # Experts take both rows' tokens in one product, so there the first row changes how the second is rounded.
+        rounding = ROUNDING["fp16" if recipe.train.tf32 else recipe.model.dtype] if has_experts else 1e-6
+        if abs(one - other) > rounding * one or abs(one - alone) > (1e-4 if exact else 5e-2) * alone:
             raise UserError(f"data.packing: in {recipe.model.path}, packed rows are not kept apart. Set it to false.")

@@ -100,6 +100,7 @@ def _generate(
         "do_sample": False,
         "num_beams": 1,
         "use_cache": True,
+        "disable_compile": True,  # a static cache would have transformers compile a model whose weights come and go
     }
     options |= {"eos_token_id": ends, "pad_token_id": ends[0], "synced_gpus": tuner.ranks.size > 1}
     options |= {} if decoding.reshaped else {"repetition_penalty": 1, "no_repeat_ngram_size": 0}

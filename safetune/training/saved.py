@@ -2,7 +2,8 @@
 
 import copy
 import math
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,9 @@ from safetune.data.corpus import Corpus
 from safetune.data.rows import Rules
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import has_tokenizer, open_tokenizer
-from safetune.errors import UserError
+from safetune.errors import SafetuneError, UserError
+from safetune.memory.exhaustion import explain_inference, is_out_of_memory, usage_now
+from safetune.memory.meter import meter_for
 from safetune.model.adapters.tensors import adapted_paths
 from safetune.model.weights.stored import open_file
 from safetune.recipe.load import load_stored_recipe
@@ -109,11 +112,22 @@ class SavedRun:
         job = resolve(trained.recipe.changed(changes), target_of(self.ranks))
         return replace(job, tokenizer=trained.tokenizer).with_media(trained.modality.most_media)
 
-    def loaded(self, job: Job, tuned: bool = True) -> closing[Tuner]:
-        tuner = Tuner(job, self.ranks)
-        if tuned and self.checkpoint:
-            load_checkpoint(tuner, Path(self.checkpoint), TrainState(), weights_only=True)
-        return closing(tuner)
+    @contextmanager
+    def loaded(self, job: Job, tuned: bool = True) -> Iterator[Tuner]:
+        """The job's model, with the run's checkpoint if it is `tuned`. Running out of memory inside is explained."""
+        job = job.proven(self.ranks)
+        meter = meter_for(job.recipe.memory, self.ranks.device)
+        with ExitStack() as stack:
+            try:
+                tuner = stack.enter_context(closing(Tuner(job, self.ranks, meter)))
+                if tuned and self.checkpoint:
+                    load_checkpoint(tuner, Path(self.checkpoint), TrainState(), weights_only=True)
+                yield tuner
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                message = explain_inference(job.recipe, self.ranks.rank, meter.phase, usage_now(meter))
+                raise SafetuneError(message) from None
 
     def at_start(self) -> Job:
         """The job with the weights that the run began with, which are its reference."""

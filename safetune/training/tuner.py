@@ -28,6 +28,7 @@ from safetune.errors import UserError
 from safetune.memory.meter import Meter, meter_for
 from safetune.model.attention.split import sequence_group
 from safetune.model.build import FindWeights, build_model
+from safetune.model.experts.stacks import expert_modules
 from safetune.model.head import TokenLoss, cross_entropy
 from safetune.model.savers import LOSS, PADDING
 from safetune.model.towers import towers_learn
@@ -85,7 +86,8 @@ class Tuner:
             if self.policy.transform is None:
                 tell("This model changes its logits after its head, so they are computed whole, not in chunks.")
         if not job.base.shape_only:
-            check_loaded_model(job, lambda example: self.evaluate([example], cross_entropy)[0])
+            has_experts = bool(expert_modules(self.sharded.inner))
+            check_loaded_model(job, lambda example: self.evaluate([example], cross_entropy)[0], has_experts)
 
     def step(
         self,

@@ -1,8 +1,6 @@
 """What each rank of `safetune verify` runs."""
 
-import gc
 import io
-import json
 import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
@@ -12,43 +10,45 @@ from pathlib import Path
 
 import torch
 
-from safetune.cluster.device import device_name, toolkit_version
+from safetune.cluster.device import device_name, is_simulated, release_cache, toolkit_version
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.watchdog import Watchdog
 from safetune.recipe.schema import Recipe
 from safetune.verification import memory, parity, rates, runs, speed
 from safetune.verification.fixtures import write_small_job
+from safetune.verification.record import Record
 from safetune.verification.results import Result, judged
 
 
 def run(
-    recipe: Recipe, ranks: Ranks, watchdog: Watchdog, names: list[str], results: str, show: bool, used_before: dict
+    recipe: Recipe, ranks: Ranks, watchdog: Watchdog, names: list[str], record: str, show: bool, used_before: dict
 ) -> None:
-    """`recipe` is the small job's. The first rank adds a line to the file `results` after each check."""
+    """`recipe` is the small job's. The first rank adds each result to the file `record`."""
     if ranks.first and not Path(str(recipe.data.train)).exists():
         write_small_job(recipe)
     ranks.gather(None)
     checks: dict[str, Callable[[], Result]] = {
         "start": partial(_start, ranks),
-        "plan": partial(memory.check_plan, recipe, ranks, used_before),
+        "plan": partial(memory.check_plan, "plan", "none", recipe, ranks, used_before),
+        "plan qlora": partial(memory.check_plan, "plan qlora", "nf4", recipe, ranks, used_before),
         "fp8 and mxfp4": partial(parity.check_scaled_formats, ranks),
         "flat memory": partial(runs.check_flat_memory, recipe, ranks, watchdog),
         "resume": partial(runs.check_resume, recipe, ranks, watchdog),
         "rates": partial(rates.check_rates, recipe, ranks),
-        "speed": partial(speed.check_speed, recipe, ranks),
+        "speed": partial(speed.check_speed, "speed", "none", recipe, ranks),
+        "speed qlora": partial(speed.check_speed, "speed qlora", "nf4", recipe, ranks),
     }
     for name in names:
         began = time.monotonic()
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as said:
             mine = checks.get(name, partial(parity.check_parity, name, recipe, ranks))()
-        gc.collect()
+        release_cache(ranks.device)  # or the next check would find the card full
         every = [Result(**fields) for fields in ranks.gather(asdict(mine))]
         result = next((result for result in every if result.status == "FAIL"), every[0])
         notes = said.getvalue().splitlines() if name not in ("flat memory", "resume") else []
         result = replace(result, notes=notes, seconds=round(time.monotonic() - began, 1))
         if ranks.first:
-            with open(results, "a") as file:
-                file.write(json.dumps(asdict(result)) + "\n")
+            Record(Path(record)).add(result)
             if show:
                 print(result.row(), flush=True)
 
@@ -60,4 +60,5 @@ def _start(ranks: Ranks) -> Result:
     name = device_name(ranks.device)
     holds = bool((total == ranks.size * (ranks.size + 1) / 2).all())
     summary = f"{ranks.size} × {name}, torch {torch.__version__}"
-    return judged("start", holds, summary if holds else f"{summary}: a sum is wrong", device=name, **toolkit_version())
+    figures = {"device": name, "simulated": is_simulated(ranks.device), **toolkit_version()}
+    return judged("start", holds, summary if holds else f"{summary}: a sum is wrong", **figures)

@@ -1,22 +1,19 @@
-"""Launches the checks, goes on after one that crashes, and writes the record."""
+"""Launches the checks, and goes on after one that crashes."""
 
-import json
 import platform
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from safetune.cluster.launch import run_children
 from safetune.cluster.machine import nvidia_smi, used_mib_by_gpu
 from safetune.compat.versions import library_versions
-from safetune.disk import write_text
 from safetune.errors import SafetuneError, UserError, did_you_mean
 from safetune.recipe.schema import Json, Recipe
+from safetune.verification.record import Record
 from safetune.verification.results import CHECKS, Result
 
-FORMAT = 1
 TIMEOUT_SECONDS = 240
 
 
@@ -27,52 +24,59 @@ def verify(ranks: int, cpu: bool, output: Path, prefixes: Sequence[str]) -> Json
     names = [name for name in CHECKS if name == "start" or name.startswith(tuple(prefixes) or "")]
     if output.is_dir():
         output = output / "safetune-verify.json"
-    gpus = nvidia_smi("--query-gpu=name,memory.total,driver_version", "--format=csv,noheader").splitlines()
-    versions = library_versions() | {"python": platform.python_version()}
-    record: Json = {"format": FORMAT, "passed": False, "device": "cpu" if cpu else "unknown", "ranks": ranks}
-    record |= {"versions": versions, "platform": platform.platform(), "gpus": gpus}
-    write_text(output, json.dumps(record))  # a place that cannot be written shows now, and not in minutes
+    machine = {
+        "device": "cpu" if cpu else "unknown",
+        "ranks": ranks,
+        "versions": library_versions() | {"python": platform.python_version()},
+        "platform": platform.platform(),
+        "gpus": nvidia_smi("--query-gpu=name,memory.total,driver_version", "--format=csv,noheader").splitlines(),
+    }
+    record = Record(output.absolute())
+    record.begin(names, machine)  # a place that cannot be written shows now, and not in minutes
 
     began = time.monotonic()
-    results = run_checks(names, ranks, cpu, show=True)
+    results = run_checks(record, ranks, cpu, show=True)
+    values = record.finish(round(time.monotonic() - began))
+
     failed = [result.name for result in results if result.status == "FAIL"]
-    record |= {"passed": not failed, "device": results[0].figures.get("device", record["device"])}
-    record |= {"seconds": round(time.monotonic() - began), "checks": [asdict(result) for result in results]}
-    write_text(output, json.dumps(record, indent=2) + "\n")
     verdict = f"Failed: {', '.join(failed)}." if failed else "Every check holds."
-    print(f"\n{verdict} It took {record['seconds']} s. The record, which we would like to see, is {output}.")
-    return record
+    if values.get("simulated"):
+        print(f"\n{verdict} The card is simulated: no GPU has run, and no time is a GPU's. The record is {output}.")
+    else:
+        print(f"\n{verdict} It took {values['seconds']} s. The record, which we would like to see, is {output}.")
+    return values
 
 
-def run_checks(names: Sequence[str], ranks: int, cpu: bool, show: bool) -> list[Result]:
-    """All in one launch. A check that crashes or hangs ends its launch, and the rest run in another."""
-    results: list[Result] = []
+def run_checks(record: Record, ranks: int, cpu: bool, show: bool) -> list[Result]:
+    """Its pending checks, in one launch. A check that crashes or hangs ends its launch, and the rest run in another."""
     with tempfile.TemporaryDirectory(prefix="safetune-verify-") as scratch:
         folder = Path(scratch)
         env = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "SAFETUNE_CACHE": str(folder / "cache")}
         request = {"verb": "safetune.verification.checks:run", "recipe": small_recipe(folder).model_dump(), "cpu": cpu}
-        while len(results) < len(names):
-            found, rest = folder / "results.jsonl", names[len(results) :]
-            found.write_text("")
-            options = {"names": rest, "results": str(found), "show": show, "used_before": used_mib_by_gpu()}
-            crash = None
+        while names := record.pending():
+            options = {"names": names, "record": str(record.path), "show": show, "used_before": used_mib_by_gpu()}
             try:
                 run_children("safetune.jobs", request | {"options": options}, ranks, env)
             except SafetuneError as error:
                 if error.exit_code > 128:  # a signal
                     raise
-                crash = str(error)
-            results += [Result(**json.loads(line)) for line in found.read_text().splitlines()]
-            if crash and len(results) < len(names):
-                lines = crash.splitlines()
-                cause = lines[-1] if "Traceback" in crash else lines[0]
-                ended = [Result(names[len(results)], "FAIL", cause, log=crash if len(lines) > 1 else "")]
-                if not results:
-                    ended += [Result(name, "skip", "The ranks did not start.") for name in names[1:]]
-                results += ended
-                if show:
-                    print(ended[0].row(), flush=True)
-    return results
+                _note_the_crash(record, str(error), show)
+    return record.results()
+
+
+def _note_the_crash(record: Record, message: str, show: bool) -> None:
+    pending = record.pending()
+    if not pending:
+        return
+    lines = message.splitlines()
+    cause = lines[-1] if "Traceback" in message else lines[0]
+    result = Result(pending[0], "FAIL", cause, log=message if len(lines) > 1 else "")
+    record.add(result)
+    if show:
+        print(result.row(), flush=True)
+    if result.name == "start":
+        for name in pending[1:]:
+            record.add(Result(name, "skip", "The ranks did not start."))
 
 
 def small_recipe(folder: Path) -> Recipe:

@@ -16,8 +16,7 @@ from transformers import (
     Qwen3MoeForCausalLM,
 )
 
-from safetune.cluster.ranks import Ranks
-from safetune.recipe.schema import Changes, Recipe
+from safetune.recipe.schema import Recipe
 
 TokenRow = dict[str, list[int]]
 VOCABULARY = 263  # odd, so that shards need padding
@@ -25,10 +24,7 @@ VOCABULARY = 263  # odd, so that shards need padding
 SMALL = {"hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4, "num_key_value_heads": 2}
 SMALL |= {"num_hidden_layers": 2, "vocab_size": VOCABULARY}
 MIXTURE = {"num_experts": 9, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "vocab_size": 2003}
-# Llama 3 8B's width. Six blocks are enough for a plan to scale, and leave room for plain PEFT on a 10 GB card.
-WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-WIDE |= {"num_hidden_layers": 6, "vocab_size": 32000}
-WIDE_ON_CPU = WIDE | {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 8, "vocab_size": 2000}
+LOW_LOSS_SCALE = {"fp16": {"initial_scale_power": 8}}  # so that fp16 skips no step while it searches for its scale
 
 
 def small_rows(count: int = 15) -> list[TokenRow]:
@@ -91,14 +87,3 @@ def _write(model: PreTrainedModel, recipe: Recipe) -> None:
         if "lora_B" in name:
             parameter.data.normal_(std=0.03)[:routed] = 0
     adapted.save_pretrained(str(first_adapter(recipe)))
-
-
-def wide_recipe(small: Recipe, ranks: Ranks) -> Recipe:
-    """A job from a shape alone, at the defaults, with one full row for each rank."""
-    shape, length = (WIDE_ON_CPU, 256) if ranks.device.type == "cpu" else (WIDE, 2048)
-    changes: Changes = {"model": {"path": "wide", "shape": {"model_type": "llama", **shape}}, "data.max_length": length}
-    changes |= {"train.global_batch": ranks.size, "memory.tile_tokens": None, "zero.config": LOW_LOSS_SCALE}
-    return small.changed(changes)
-
-
-LOW_LOSS_SCALE = {"fp16": {"initial_scale_power": 8}}  # so that fp16 skips no step while it searches for its scale

@@ -9,7 +9,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from safetune.cluster.device import DTYPES, host_slots, is_gpu, synchronize
+from safetune.cluster.device import DTYPES, computes_on_a_gpu, is_simulated, synchronize
+from safetune.cluster.offload import host_slots, there_and_back
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.compat.deepspeed import start_deepspeed
 from safetune.compat.torch import DispatchMode, Operator
@@ -28,8 +29,11 @@ def check_rates(small: Recipe, ranks: Ranks) -> Result:
     """A measurement, which has no limit to fail. It is written as the keys that a recipe would set."""
     start_deepspeed()
     device, target = ranks.device, target_of(ranks)
-    dtype, size = target.dtype_for("auto"), 2**28 if is_gpu(device) else 2**23
-    square = torch.randn((width := 4096 if is_gpu(device) else 512), width, device=device, dtype=DTYPES[dtype])
+    on_a_gpu = computes_on_a_gpu(device)
+    dtype = target.dtype_for("auto")
+    size = 2**28 if on_a_gpu else 2**23
+    width = 4096 if on_a_gpu else 512
+    square = torch.randn(width, width, device=device, dtype=DTYPES[dtype])
     whole, slot = torch.empty(size, dtype=torch.uint8, device=device), host_slots(device, 1)[0]
     rates = {"tflops": 2 * width**3 / _seconds(lambda: square @ square, device) / 1e12}
     node = node_group(device) if ranks.size % ranks.on_node == 0 else None
@@ -37,15 +41,13 @@ def check_rates(small: Recipe, ranks: Ranks) -> Result:
     for key, group in groups.items():
         if group.size() > 1:
             rates[key] = _gather_rate(whole, group) / 1e9
-
-    def there_and_back() -> None:
-        slot.put(whole)
-        slot.take()
-
-    rates["offload_gb_per_s"] = 2 * size / _seconds(there_and_back, device) / 1e9
+    rates["offload_gb_per_s"] = 2 * size / _seconds(partial(there_and_back, slot, whole), device) / 1e9
     rates["operations_per_s"] = _operations_per_s(small, ranks)
     summary = " ".join(f"hardware.{key}={float(f'{rate:.3g}'):g}" for key, rate in rates.items())
-    return Result("rates", "ok", summary, {"measured": rates, "assumed": asdict(target.rates(dtype))})
+    if is_simulated(device):  # nobody should copy these into a recipe
+        summary = "The card is simulated, so its rates are a CPU's and are not shown."
+    figures = {"measured": rates, "assumed": asdict(target.rates(dtype)), "timed_on": "gpu" if on_a_gpu else "cpu"}
+    return Result("rates", "ok", summary, figures)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -28,7 +28,10 @@ VARIANTS: dict[str, Changes] = {
 
 PARITY = [*(f"{variant} {precision}" for precision in ("fp32", "16-bit") for variant in VARIANTS), "lora fp16"]
 # The plan comes first, while the process holds nothing that an earlier check left in a library's cache.
-CHECKS = ["start", "plan", *PARITY, "fp8 and mxfp4", "flat memory", "resume", "rates", "speed"]
+CHECKS = ["start", "plan", "plan qlora", *PARITY, "fp8 and mxfp4", "flat memory", "resume"]
+CHECKS += ["rates", "speed", "speed qlora"]
+
+NO_ROOM = "too little memory is free for its job"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ import torch
 from deepspeed import DeepSpeedEngine
 from torch import nn
 
+from safetune.cluster.device import is_gpu
 from safetune.compat.deepspeed import is_sharded, loss_scaler
+from safetune.compat.deepspeed_waits import avoid_host_waits, finish_offloading
 from safetune.recipe.schema import Json, Recipe
 
 
@@ -53,6 +55,8 @@ def start_engine(recipe: Recipe, model: nn.Module, config: Json) -> DeepSpeedEng
     engine = deepspeed.initialize(model=Root(model), optimizer=optimizer, config=config)[0]
     for tensor, data in uncast.items():  # rotary tables, and some families' norms, must stay in fp32
         tensor.data = data
+    if is_gpu(engine.device):
+        avoid_host_waits(engine)
     return engine
 
 
@@ -74,5 +78,7 @@ def update(engine: DeepSpeedEngine, lr: float) -> float | None:
         engine.step()
         return norm
     scale = loss_scaler(engine).get("cur_scale", 1.0) if engine.zero_optimization_stage() == 0 else 1.0
+    if is_gpu(engine.device) and engine.zero_offload_optimizer():
+        finish_offloading(engine)
     engine.step()
     return float(engine.get_global_grad_norm()) / scale if engine.was_step_applied() else None

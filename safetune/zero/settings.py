@@ -45,7 +45,7 @@ def deepspeed_config(
     ahead = int(recipe.zero.prefetch * max(size for part in travelling for size in (*part, 1)))
     bucket = max(MIN_REDUCE_BUCKET, *(p.numel() for part in parts for p in part if p.requires_grad), 0)
     zero: Json = {
-        "stage": (stage := _stage(recipe, ranks)),
+        "stage": _stage(recipe, ranks),
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": SUB_GROUP,
         "sub_group_size": SUB_GROUP,
@@ -57,9 +57,9 @@ def deepspeed_config(
         "stage3_param_persistence_threshold": 0,
         "stage3_allgather_sequential": True,  # a coalesced gather holds twice its bytes
     }
-    # DeepSpeed's own gather stream does not wait for compute, so on a fast link gathered weights pile up.
-    # NCCL overlaps its gathers without it. Copies from the host do not.
-    zero["overlap_comm"] = stage == 3 and recipe.zero.offload_params and prefetches
+    # DeepSpeed's own streams do not wait for compute, so the host must, or gathered weights pile up.
+    # NCCL overlaps its gathers without them.
+    zero["overlap_comm"] = False
     if recipe.zero.offload_params:
         zero["offload_param"] = {"device": "cpu", "pin_memory": pinned}
     if recipe.zero.offload_optimizer:

@@ -49,6 +49,8 @@ class TrainableState:
         if kind == WEIGHT:  # the copy that the model computes with
             parts.append(local_part(parameter))
         for start, part in parts:
+            if part.is_pinned():  # a copy to the device may still be reading it
+                synchronize(self.engine.device)
             part.copy_(whole.reshape(-1)[start : start + part.numel()])
 
     def finish_writes(self) -> None:

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from safetune.cluster.device import pin_if_allowed, pinned_like
 from safetune.cluster.topology import topology
-from safetune.compat.deepspeed import enlarge, make_resident, start_deepspeed
+from safetune.compat.deepspeed import enlarge, make_resident, pin_through, start_deepspeed
 from safetune.errors import UserError
 from safetune.recipe.schema import Json
 
@@ -26,6 +27,7 @@ def give_storage(
     A parameter with values keeps them. A placeholder's storage is left for the caller to fill.
     """
     start_deepspeed()
+    pin_through(pin_if_allowed)
     together = copy.deepcopy(config)
     together["zero_optimization"]["stage3_allgather_sequential"] = False
     # A parameter is gathered in the manner of the zero.Init that sharded it: small ones travel together.
@@ -45,7 +47,7 @@ def give_storage(
                 deepspeed.zero.Init(module=holder, data_parallel_group=group, config_dict_or_path=own)
                 first_of_kind[stays, group] = parameter
             if empty:
-                enlarge(parameter, shape)
+                enlarge(parameter, shape, pinned_like)
             if stays:
                 make_resident(parameter)
         yield parameter

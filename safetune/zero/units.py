@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from safetune.cluster.device import beside_compute
+from safetune.cluster.offload import beside_compute
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import all_gather, is_gathered, set_gathered, shard_group, shard_of
 from safetune.compat.torch import as_one_collective

@@ -2,8 +2,8 @@
 
 import copy
 import sys
-from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from safetune.cluster.device import HostSlot
+from safetune.cluster.offload import HostSlot
 from safetune.compat.deepspeed import keep_for_backward
 from safetune.compat.torch import pytree
 from safetune.errors import UserError
@@ -131,21 +131,29 @@ def _written(state: MutableMapping | list, entries: dict) -> MutableMapping | li
     return state
 
 
-def _in_host_memory(slots: Sequence[HostSlot], index: int, hidden: torch.Tensor) -> AbstractContextManager:
-    identity = id(hidden)  # the hooks live as long as the graph, and must not keep the tensor
+@contextmanager
+def _in_host_memory(slots: Sequence[HostSlot], index: int, hidden: torch.Tensor) -> Iterator[None]:
+    """Around a block's forward pass, during which its input is copied to the host. Backward fetches it from there."""
+    slot = slots[index]
+    has_backward = torch.is_grad_enabled() and hidden.requires_grad
+    if not has_backward or slot.held is not None:  # held: the block runs twice in a pass
+        yield
+        return
+    unsaved = {id(hidden)}  # the hooks live as long as the graph, and must not keep the tensor
 
     def pack(tensor: torch.Tensor) -> torch.Tensor | None:
-        if id(tensor) != identity or slots[index].held is not None:  # held: the block runs twice in a pass
+        if id(tensor) not in unsaved:
             return tensor
-        slots[index].put(tensor)
+        unsaved.clear()
         return None
 
     def unpack(packed: torch.Tensor | None) -> torch.Tensor:
         if packed is not None:
             return packed
-        tensor = slots[index].take()
+        tensor = slot.take()
         if index:
             slots[index - 1].start_return()  # it arrives while this block computes
         return tensor
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    with slot.putting(hidden), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield

@@ -31,6 +31,13 @@ def use_lean_forwards(model: nn.Module) -> None:
             layer.forward = partial(_unless_disabled, layer, lora.forward)
 
 
+def move_prompt_tokens(model: nn.Module, device: torch.device) -> None:
+    """PEFT keeps a learnt prompt's indices on the host, and would wait to send them in each pass."""
+    indices = vars(model).get("prompt_tokens", {})
+    for name in indices:
+        indices[name] = indices[name].to(device)
+
+
 def _is_dora(layer: BaseTunerLayer) -> bool:
     return getattr(layer, "use_dora", {}).get(DEFAULT, False)
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
+from safetune.cluster.device import to_device
 from safetune.disk import LazyTensor
 from safetune.errors import UserError
 from safetune.model.adapters.lora import DEFAULT, factors
@@ -55,7 +56,7 @@ def first_values(model: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
 
 def base_output(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
     """With the adapter switched off: what is left of the weight, plus the first A and B."""
-    a, b = (factor.to(x) for factor in layer.pissa)
+    a, b = (to_device(factor.to(x.dtype), x.device) for factor in layer.pissa)
     return layer.base_layer(x) + layer.scaling[DEFAULT] * F.linear(F.linear(x, a), b)
 
 

@@ -8,6 +8,7 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import nn
 from transformers import PreTrainedModel
 
+from safetune.cluster.device import to_device
 from safetune.model.adapters.lora import DEFAULT
 from safetune.model.weights.stored import Stored
 
@@ -32,7 +33,7 @@ def forward(layer: TrainableTokensLayer, x: torch.Tensor) -> torch.Tensor:
 
 def new_ids(layer: TrainableTokensLayer, device: torch.device) -> torch.Tensor:
     if "token_ids" not in vars(layer):
-        layer.token_ids = torch.tensor(layer.token_indices[DEFAULT], device=device)
+        layer.token_ids = to_device(torch.tensor(layer.token_indices[DEFAULT]), device)
     return layer.token_ids
 
 
@@ -46,7 +47,8 @@ def written_into(piece: torch.Tensor, first: int, layer: TrainableTokensLayer) -
     own = [at for at, token in enumerate(layer.token_indices[DEFAULT]) if first <= token < first + len(piece)]
     if not own:
         return piece
-    return piece.index_copy(0, new_ids(layer, piece.device)[own] - first, trained_rows(layer).detach()[own])
+    places = to_device(torch.tensor(own), piece.device)
+    return piece.index_copy(0, new_ids(layer, piece.device)[places] - first, trained_rows(layer).detach()[places])
 
 
 def trained_rows(layer: TrainableTokensLayer) -> nn.Parameter:

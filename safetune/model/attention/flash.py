@@ -12,7 +12,7 @@ from safetune.compat.torch import flash_backward, flash_forward
 from safetune.errors import first_line
 from safetune.model.attention.blocks import BlockKernel, Gradients
 from safetune.model.attention.function import Attention, Kernel
-from safetune.model.attention.visible import Spans
+from safetune.model.attention.visible import ROWS_A_GROUP, Spans
 
 KEYS_AT_ONCE = 8192  # backward makes their gradients once for each query head
 SCALE = 0.2  # not the default, so that a kernel which ignores it shows
@@ -40,7 +40,23 @@ class FlashKernel:
             yield rows, columns, *backward(part, self.scale, *states)
         own = replace(spans, keys=spans.queries) if earlier else spans
         states = grad, query, key[earlier:], value[earlier:], output, lse
-        yield slice(None), slice(earlier, None), *backward(own, self.scale, *states)
+        yield slice(None), slice(earlier, None), *_backward_in_groups(own, self.scale, *states)
+
+
+def _backward_in_groups(
+    spans: Spans, scale: float, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A few rows at a time, so that the kernel's scratch has a bound that does not depend on the data."""
+    if len(spans.queries) <= ROWS_A_GROUP:
+        return backward(spans, scale, grad, query, key, value, output, lse)
+    of_query, of_key, of_value = (torch.empty_like(states) for states in (query, key, value))
+    rows = columns = slice(0, 0)
+    for group in spans.in_groups:
+        rows = slice(rows.stop, rows.stop + sum(group.queries))
+        columns = slice(columns.stop, columns.stop + sum(group.keys))
+        states = grad[rows], query[rows], key[columns], value[columns], output[rows], lse[:, rows].contiguous()
+        of_query[rows], of_key[columns], of_value[columns] = backward(group, scale, *states)
+    return of_query, of_key, of_value
 
 
 def key_ranges(count: int, size: int) -> list[slice]:

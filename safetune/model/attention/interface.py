@@ -79,7 +79,7 @@ def without_masks(rows: Visible | None) -> Iterator[None]:
 
 def _mask(own: str, mask_function: Callable, attention_mask: Tensor | None = None, **options: Any) -> object:
     rows = _current[-1] if _current else None
-    kind = internals.mask_kind(mask_function)
+    kind = rows and internals.mask_kind(mask_function, rows.has_media)
     if rows and kind and attention_mask is None and options["q_length"] == options["kv_length"]:
         if kind == "chunked":
             return rows.in_chunks(options["local_size"])

@@ -13,6 +13,8 @@ from safetune.model.attention.split import SequenceGroup
 
 # Takes a tile's keys and values. Gives all that it sees, and where to add their gradients: [keys, heads, 2 × width].
 EarlierKeys = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]
+# The flash kernel's backward takes scratch for 128 more tokens for each row, and a pack can have hundreds of rows.
+ROWS_A_GROUP = 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Spans:
         edges = [[0, *accumulate(lengths)] for lengths in (self.queries, self.keys)]
         return to_device(torch.tensor(edges, dtype=torch.int32), self.device)
 
+    @cached_property
+    def in_groups(self) -> "list[Spans]":
+        """The same rows, at most `ROWS_A_GROUP` at a time."""
+        groups = [slice(first, first + ROWS_A_GROUP) for first in range(0, len(self.queries), ROWS_A_GROUP)]
+        return [replace(self, queries=self.queries[rows], keys=self.keys[rows]) for rows in groups]
+
 
 @dataclass(frozen=True, eq=False)
 class Visible:
@@ -42,6 +50,7 @@ class Visible:
     split: SequenceGroup | None = None
     window: int | None = None
     earlier: EarlierKeys | None = None  # for a tile that has only a part of a row
+    has_media: bool = False
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Visible":
         """Some families take a part of their mask that in training is all of it."""
@@ -73,4 +82,5 @@ def rows_of(inputs: dict[str, torch.Tensor], device: torch.device, split: Sequen
     starts: Sequence[int] = range(0, count, length)
     if "position_ids" in inputs:
         starts = (inputs["position_ids"].view(-1) == 0).nonzero()[:, 0].tolist()
-    return Visible([*starts, count], range(count), device, split)
+    has_media = bool(inputs.keys() - {"input_ids", "position_ids", "attention_mask"})
+    return Visible([*starts, count], range(count), device, split, has_media=has_media)

@@ -37,18 +37,34 @@ def route_tiles(chosen: torch.Tensor, experts: int, most_rows: int, at_once: int
     by_expert, routes = chosen.reshape(-1).sort(stable=True)
     count, tokens = -(-len(routes) // most_rows), routes // chosen.shape[-1]
     edges = [len(routes) * index // count for index in range(count + 1)]
-    ends = expert_ends(by_expert, experts, edges[1], at_once)
+    # Packed experts are dequantized a few at a time, so the host must know which have rows. Dense ones go together.
+    ends = expert_ends(by_expert, experts, edges[1], at_once) if at_once < experts else None
     for start, stop in tile_spans(edges):
-        own = [min(max(end, start), stop) - start for end in ends]
-        spans = [*_spans(own, experts), *_spans(own, at_once)]
-        firsts = [own[span.start - 1] if span.start else 0 for span in spans]
-        flat = [end - first for span, first in zip(spans, firsts, strict=True) for end in own[span]]
-        offsets = to_device(torch.tensor(flat, dtype=torch.int32), chosen.device).split([len(own[s]) for s in spans])
-        whole, *parts = (
-            Group(span, slice(first, own[span.stop - 1]), each)
-            for span, first, each in zip(spans, firsts, offsets, strict=True)
-        )
+        if ends is None:
+            offsets = _ends_on_device(by_expert[start:stop], experts)
+            whole = Group(slice(0, experts), slice(0, stop - start), offsets)
+            parts = [whole]
+        else:
+            own = [min(max(end, start), stop) - start for end in ends]
+            whole, *parts = _groups(own, at_once, chosen.device)
         yield RouteTile(routes[start:stop], tokens[start:stop], by_expert[start:stop], whole, parts)
+
+
+def _groups(ends: list[int], at_once: int, device: torch.device) -> list[Group]:
+    """All of a tile's experts that have rows, and then the same `at_once` at a time."""
+    spans = [*_spans(ends, len(ends)), *_spans(ends, at_once)]
+    firsts = [ends[span.start - 1] if span.start else 0 for span in spans]
+    flat = [end - first for span, first in zip(spans, firsts, strict=True) for end in ends[span]]
+    offsets = to_device(torch.tensor(flat, dtype=torch.int32), device).split([len(ends[span]) for span in spans])
+    return [
+        Group(span, slice(first, ends[span.stop - 1]), each)
+        for span, first, each in zip(spans, firsts, offsets, strict=True)
+    ]
+
+
+def _ends_on_device(by_expert: torch.Tensor, experts: int) -> torch.Tensor:
+    every = torch.arange(experts, device=by_expert.device)
+    return torch.searchsorted(by_expert, every, right=True, out_int32=True)
 
 
 def tile_spans(edges: list[int]) -> Iterator[tuple[int, int]]:
@@ -58,7 +74,7 @@ def tile_spans(edges: list[int]) -> Iterator[tuple[int, int]]:
 
 def expert_ends(by_expert: torch.Tensor, experts: int, tile_rows: int, at_once: int) -> list[int]:
     """Where each expert's routes end. This is the one time in a pass that the host waits for a layer's router."""
-    return torch.searchsorted(by_expert, torch.arange(experts, device=by_expert.device), right=True).tolist()
+    return _ends_on_device(by_expert, experts).tolist()
 
 
 def worst_ends(by_expert: torch.Tensor, experts: int, tile_rows: int, at_once: int) -> list[int]:
