@@ -5,6 +5,7 @@ import cards
 import forks
 import pytest
 import torch
+from gpu_jobs import Inputs
 from models import token_rows, write_model, write_rows
 
 # Started first, so that no worker is left with one of them while the other idles.
@@ -14,6 +15,7 @@ SLOW = [
     "launching",
     "manual",
     "vision",
+    "gpu_jobs",
     "sizing",
     "parity",
     "preferences",
@@ -54,6 +56,11 @@ def forked_ranks(own_cache):
 def tiny(tmp_path_factory):
     """The folder of a tiny model of the named family."""
     return cache(lambda family: write_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def gpu_inputs(tmp_path_factory):
+    return Inputs(tmp_path_factory.mktemp("gpu inputs"))
 
 
 @pytest.fixture(scope="session")

@@ -21,13 +21,17 @@ OPTIMIZER = "zero.offload_optimizer=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
 EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"  # evaluating, generating and saving too
+# Packed experts wait for their router, and but on the newest cards torch's grouped product waits for its offsets.
+EXPERTS = "safetune/model/experts/", "transformers/integrations/moe.py"
+FAMILYS_OWN = ("transformers/",)  # where it places images among the tokens, or makes its own masks
 
 
 @dataclass(frozen=True)
 class GpuJob:
     ranks: int
     overrides: tuple = ()
-    waits: int | None = None  # the most in a step. None where a library waits for each block or each image
+    waits: int = 4  # the most in a step of three blocks and two micro-batches
+    excused: tuple = ()  # parts of the paths of files whose waits do not count
     model: str = LLAMA
     rows: str = "tokens"
     card: str = "a100-40gb"
@@ -35,42 +39,50 @@ class GpuJob:
 
 
 JOBS = {
-    "lora": GpuJob(2, EVERYTHING, waits=4, quick=True),
+    "lora": GpuJob(2, EVERYTHING, quick=True),
     "qlora with every offload": GpuJob(2, (NF4, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7, quick=True),
     "stage 2, optimizer offloaded": GpuJob(2, ("zero.stage=2", OPTIMIZER), waits=8, quick=True),
     "full tuning in fp16, split rows": GpuJob(
         2, (FULL, FP16, NO_SKIPPED_STEP, "zero.sequence_parallel=2"), waits=5, quick=True
     ),
-    "dpo": GpuJob(2, ("objective.kind=dpo", ACTIVATIONS), waits=4, rows="pairs", quick=True),
-    "experts in nf4": GpuJob(2, (NF4, EXPERT_LORA), model=QWEN_MOE, quick=True),
-    "images": GpuJob(2, model=GEMMA, rows="images", quick=True),
-    "qlora": GpuJob(2, (NF4,), waits=4),
-    "full tuning": GpuJob(2, (FULL, *EVERYTHING), waits=4),
+    "dpo": GpuJob(2, ("objective.kind=dpo", ACTIVATIONS, "memory.host_budget=1MiB"), rows="pairs", quick=True),
+    "experts in nf4": GpuJob(2, (NF4, EXPERT_LORA), excused=EXPERTS, model=QWEN_MOE, quick=True),
+    "images": GpuJob(2, excused=FAMILYS_OWN, model=GEMMA, rows="images", quick=True),
+    "qlora": GpuJob(2, (NF4,)),
+    "full tuning": GpuJob(2, (FULL, *EVERYTHING)),
     "full tuning with every offload": GpuJob(2, (FULL, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7),
-    "activations offloaded": GpuJob(2, (ACTIVATIONS,), waits=4),
+    "activations offloaded": GpuJob(2, (ACTIVATIONS,)),
     "weights offloaded": GpuJob(2, (WEIGHTS, *EVERYTHING), waits=5),
     "optimizer offloaded": GpuJob(2, (OPTIMIZER,), waits=8),
     "weights offloaded, by DeepSpeed's hooks": GpuJob(2, (WEIGHTS, "zero.reuse_distance=10"), waits=5),
-    "with overlap_comm": GpuJob(2, (WEIGHTS, "zero.config={zero_optimization: {overlap_comm: true}}")),
-    "sharded adapters": GpuJob(2, ("zero.resident_adapters=false",), waits=4),
+    "with overlap_comm": GpuJob(
+        2, (WEIGHTS, "zero.config={zero_optimization: {overlap_comm: true}}"), excused=("deepspeed/",)
+    ),
+    "full tuning at stage 2, optimizer offloaded": GpuJob(2, (FULL, "zero.stage=2", OPTIMIZER), waits=8),
+    "packs on a mixture in fp16": GpuJob(
+        2, (FP16, NO_SKIPPED_STEP, "data.packing=true"), waits=5, excused=EXPERTS, model=QWEN_MOE
+    ),
+    "sharded adapters": GpuJob(2, ("zero.resident_adapters=false",)),
     "stage 0": GpuJob(2, ("zero.stage=0",), waits=7),
     "stage 1": GpuJob(2, ("zero.stage=1",), waits=7),
     "stage 2": GpuJob(2, ("zero.stage=2",), waits=7),
-    "packs of short rows": GpuJob(2, ("data.packing=true",), waits=4, rows="short"),
-    "long rows": GpuJob(2, (ACTIVATIONS, "memory.attention_tile_tokens=64"), waits=4, model=GEMMA),
-    "dora": GpuJob(2, ("adapter.method=dora",), waits=4),
-    "a learnt prompt": GpuJob(2, ("adapter.method=prompt",), waits=4),
-    "new tokens": GpuJob(2, ("model.new_tokens=[abc]", "objective.kind=dpo"), waits=4, rows="pairs"),
-    "dpo from pissa": GpuJob(2, ("objective.kind=dpo", "adapter.init=pissa"), waits=4, rows="pairs"),
-    "reward model": GpuJob(2, ("objective.kind=reward",), waits=4, rows="pairs"),
-    "dropout": GpuJob(2, ("adapter.dropout=0.1",), waits=4, model=GPT2),
-    "images, tower adapted": GpuJob(2, ("adapter.train_tower=true",), model=QWEN_VL, rows="images"),
+    "packs of short rows": GpuJob(2, ("data.packing=true",), rows="short"),
+    "long rows": GpuJob(2, (ACTIVATIONS, "memory.attention_tile_tokens=64"), model=GEMMA),
+    "dora": GpuJob(2, ("adapter.method=dora",)),
+    "a learnt prompt": GpuJob(2, ("adapter.method=prompt",)),
+    "new tokens": GpuJob(2, ("model.new_tokens=[abc]", "objective.kind=dpo"), rows="pairs"),
+    "dpo from pissa": GpuJob(2, ("objective.kind=dpo", "adapter.init=pissa"), rows="pairs"),
+    "reward model": GpuJob(2, ("objective.kind=reward",), rows="pairs"),
+    "dropout": GpuJob(2, ("adapter.dropout=0.1",), model=GPT2),
+    "images, tower adapted": GpuJob(
+        2, ("adapter.train_tower=true",), excused=FAMILYS_OWN, model=QWEN_VL, rows="images"
+    ),
     "encoder-decoder": GpuJob(2, model=T5, rows="answers"),
     "one rank": GpuJob(1, EVERYTHING, waits=7),
     "one rank, qlora": GpuJob(1, (NF4,), waits=7),
-    "one rank, full tuning": GpuJob(1, (FULL,), waits=4),
+    "one rank, full tuning": GpuJob(1, (FULL,)),
     "one rank, every offload": GpuJob(1, (ACTIVATIONS, WEIGHTS, OPTIMIZER, *EVERYTHING), waits=7),
-    "one rank, mxfp4": GpuJob(1, (EXPERT_LORA,), model=GPT_OSS),
+    "one rank, mxfp4": GpuJob(1, (EXPERT_LORA,), waits=7, excused=EXPERTS, model=GPT_OSS),
     "t4, qlora": GpuJob(1, (NF4, NO_SKIPPED_STEP), waits=7, card="t4"),
     "b200, dense experts": GpuJob(1, (EXPERT_LORA,), waits=8, model=QWEN_MOE, card="b200"),
     "b200, experts tuned in full": GpuJob(1, (FULL,), waits=5, model=QWEN_MOE, card="b200"),
@@ -90,7 +102,7 @@ class Inputs:
 
     def __init__(self, folder):
         self.folder = folder
-        self.rows = cache(self._rows)
+        self.rows_file = cache(self._write_rows)
         self._model = cache(lambda shape, name: write_thin_model(json.loads(shape), folder / name))
         self._names = {}
 
@@ -98,10 +110,7 @@ class Inputs:
         shape = json.dumps(thin_shape(recipe_name) | {"max_position_embeddings": 1024}, sort_keys=True)
         return self._model(shape, self._names.setdefault(shape, recipe_name))
 
-    def rows_file(self, kind, count=32):
-        return self.rows(kind, count)
-
-    def _rows(self, kind, count):
+    def _write_rows(self, kind, count=32):
         """Some are as long as can be, so that the run meets what its plan assumes."""
         draw = random.Random(0)
         path = self.folder / f"{kind}-{count}.jsonl"

@@ -37,8 +37,9 @@ def write_recipe(path, model, data, /, **sections):
     return str(path)
 
 
-def safetune(*arguments, code=0, program="safetune", **options):
-    done = subprocess.run([BIN / program, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+def safetune(*arguments, code=0, program="safetune", timeout=600, **options):
+    command = [BIN / program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == code, done.stdout + done.stderr
     return done
 
@@ -52,9 +53,9 @@ class Background:
             words = [BIN / command[0], *map(str, command[1:])]
             self.process = subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True, **options)
 
-    def after_step(self, step=None):
+    def after_step(self, step=None, seconds=300):
         """Wait for a step, by default for two more than the run had. Returns the ranks' processes."""
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + seconds
         while len(metrics(self.run)) < (step or self.before + 2):
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
             time.sleep(0.01)

@@ -118,6 +118,7 @@ CASES = {
 }
 ON_GPU = "llama on 2", "gpt2", "tiled gemma2", "nf4", "nf4 with all offloads", "full at stage 3"
 ON_GPU += "joined llama", "many rows, llama", "many rows, full"
+ON_GPU += "offloaded weights", "full at stage 2, offloaded", "lora at stage 0", "prompt"
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,8 @@
 """The start-up proof names the memory saver that a planted fault breaks, and no other."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import families
 import jobs
 import plain
@@ -19,6 +22,7 @@ from safetune.model.experts import forward as experts
 from safetune.model.weights import dense
 from safetune.recipe.load import default_recipe, load_recipe
 from safetune.training import thin_copy
+from safetune.training.probes import check_loaded_model
 from safetune.training.proof import Verdict, prove
 
 
@@ -194,3 +198,15 @@ def test_a_disabled_adapter_gives_the_bases_logits(ran, tiny, name):
 
 def test_a_module_that_is_trained_whole_cannot_be_disabled(ran):
     assert "cannot be switched off" in ran["copies"][1]
+
+
+@pytest.mark.parametrize(
+    ("has_experts", "moved_by", "refused"), [(True, 3e-4, False), (True, 2e-2, True), (False, 3e-4, True)]
+)
+def test_rounding_in_experts_is_not_taken_for_a_pack_that_leaks(has_experts, moved_by, refused):
+    """In fp16, where a loss is rounded to 1e-3 of itself."""
+    recipe = load_recipe("quickstart", ["data.packing=true", "model.dtype=fp16"])
+    losses = iter([5.0, 5.0 * (1 + moved_by), 5.0])  # after one first row, after another, and alone
+    with pytest.raises(UserError, match="not kept apart") if refused else nullcontext():
+        check_loaded_model(SimpleNamespace(recipe=recipe, verdict=None), lambda example: next(losses), has_experts)
+    assert next(losses, None) is None

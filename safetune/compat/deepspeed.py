@@ -250,7 +250,13 @@ def stepped_tensors(engine: DeepSpeedEngine) -> list[torch.Tensor]:
 
 def host_tensors(engine: DeepSpeedEngine) -> list[torch.Tensor]:
     """What `offload_optimizer` keeps in host memory."""
-    tensors = list(getattr(engine.optimizer, "grad_partitions_flat_buffers", {}).values())
+    own = vars(engine.optimizer)
+    tensors = list(own.get("grad_partitions_flat_buffers", {}).values())  # at stage 3
+    # Below it: the 16-bit weights on their way back, and the gradients as they add up.
+    tensors += own.get("param_buffer_of_bit16_for_cpu_offload_groups", [])
+    sums = own.get("accumulated_grads_in_cpu", [])
+    sums = list(sums.values() if isinstance(sums, dict) else sums)  # by parameter before DeepSpeed 0.20
+    tensors += [tensor for tensor in [*sums, own.get("temp_grad_buffer_for_cpu_offload")] if tensor is not None]
     for flat in stepped_tensors(engine):
         tensors += [flat, *engine.basic_optimizer.state[flat].values()]
         tensors += [flat.grad] if flat.grad is not None else []

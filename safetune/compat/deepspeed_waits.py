@@ -4,12 +4,14 @@ A host that waits cannot queue the next kernels, so the GPU idles after each wai
 """
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
+from deepspeed.runtime.zero import partitioned_param_coordinator
 from torch import nn
 
 _overlapping: set[int] = set()  # the ids of the open engines that have `overlap_comm`
@@ -29,6 +31,7 @@ def avoid_host_waits(engine: DeepSpeedEngine) -> None:
     accelerator.handles_memory_backpressure = _all_on_one_stream
 
     if stage == 3:
+        partitioned_param_coordinator.assert_ints_same_as_other_ranks = _assert_same_on_all_ranks
         for parameter in engine.module.model.parameters():
             if parameter.ds_tensor.is_cpu:
                 parameter.ds_tensor.__class__ = _HostShard
@@ -54,6 +57,22 @@ def finish_offloading(engine: DeepSpeedEngine) -> None:
 def _all_on_one_stream() -> bool:
     """Without `overlap_comm` DeepSpeed works on the default stream, where a user's own loop need not compute."""
     return not _overlapping and torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+@cache
+def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo")
+
+
+def _assert_same_on_all_ranks(numbers: list[int]) -> None:
+    """DeepSpeed checks this on the GPU whenever the order of modules changes, as it does from pass to pass."""
+    if dist.get_world_size() == 1:
+        return
+    digest = hash(tuple(numbers)) % 2**62
+    extremes = torch.tensor([digest, -digest], device="cpu")
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, _host_group(dist.group.WORLD))
+    if extremes.sum() != 0:
+        raise RuntimeError("The ranks did not run the same modules in the same order.")
 
 
 class _HostShard(torch.Tensor):

@@ -222,16 +222,12 @@ def memory_is_counted_and_runs_out() -> None:
 
 
 @check
-def a_fraction_of_the_card_and_a_limit_on_pinning_bind() -> None:
-    torch.cuda.set_per_process_memory_fraction(0.1)
+def a_limit_on_pinning_binds() -> None:
     library.native.set_pinned_limit(2**20)
-    with raises(torch.OutOfMemoryError, "CUDA out of memory"):
-        ones(2**22)
     with raises(RuntimeError, "CUDA error: out of memory"):
         torch.empty(2**20, pin_memory=True)
-    torch.cuda.set_per_process_memory_fraction(1.0)
     library.native.set_pinned_limit(2**62)
-    assert ones(2**22).is_cuda and torch.empty(2**20, pin_memory=True).is_pinned()
+    assert torch.empty(2**20, pin_memory=True).is_pinned()
 
 
 @check

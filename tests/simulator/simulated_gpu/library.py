@@ -23,7 +23,6 @@ def load(torch_folder: str) -> ctypes.CDLL:
     ctypes.CDLL(str(torch / "lib/libtorch_cpu.so"))
     native = ctypes.CDLL(str(_compiled(torch)))
     native.start.argtypes = ctypes.c_int, ctypes.c_int64
-    native.set_memory_fraction.argtypes = (ctypes.c_double,)
     native.set_pinned_limit.argtypes = (ctypes.c_size_t,)
     native.operations.restype = native.peak_bytes.restype = ctypes.c_int64
     return native

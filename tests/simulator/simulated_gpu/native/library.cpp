@@ -77,8 +77,6 @@ void give_kernels(const char* space) {
 void set_listener(const Listener* given) { listener = given ? *given : Listener(); }
 int64_t operations() { return timeline.operations(); }
 int64_t peak_bytes() { return device_memory.highest(); }
-void restart_peak() { device_memory.restart_highest(); }
-void set_memory_fraction(double fraction) { device_memory.fraction = fraction; }
 void set_pinned_limit(size_t bytes) { pinned_memory.limit = bytes; }
 }
 

@@ -30,7 +30,6 @@ inline c10::Storage host_storage(size_t bytes) {
 class DeviceMemory final : public c10::DeviceAllocator {
  public:
   size_t capacity = 0;
-  double fraction = 1;  // of the capacity that this process may take
 
   c10::DataPtr allocate(size_t bytes) override {
     c10::Device device(c10::kCUDA, current_device);
@@ -66,11 +65,6 @@ class DeviceMemory final : public c10::DeviceAllocator {
   int64_t highest() {
     std::lock_guard lock(mutex_);
     return highest_;
-  }
-
-  void restart_highest() {
-    std::lock_guard lock(mutex_);
-    highest_ = of(current_device).active.current;
   }
 
   // Nothing is cached, so what is reserved is what is active.
@@ -136,7 +130,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
     std::lock_guard lock(mutex_);
     Counts& counts = of(device.index());
     size_t wanted = rounded(bytes), used = counts.bytes.current;
-    bool fits = used + wanted <= capacity * fraction;
+    bool fits = used + wanted <= capacity;
     counts.failures += !fits;
     TORCH_CHECK_WITH(OutOfMemoryError, fits, "CUDA out of memory. Tried to allocate ",
                      format_size(wanted), ". GPU ", int(device.index()), " has a total capacity of ",
