@@ -32,6 +32,7 @@ class GpuJob:
     overrides: tuple = ()
     waits: int = 4  # the most in a step of three blocks and two micro-batches
     excused: tuple = ()  # parts of the paths of files whose waits do not count
+    tolerance: float = 0.05  # between the plan and the peak
     model: str = LLAMA
     rows: str = "tokens"
     card: str = "a100-40gb"
@@ -55,8 +56,9 @@ JOBS = {
     "weights offloaded": GpuJob(2, (WEIGHTS, *EVERYTHING), waits=5),
     "optimizer offloaded": GpuJob(2, (OPTIMIZER,), waits=8),
     "weights offloaded, by DeepSpeed's hooks": GpuJob(2, (WEIGHTS, "zero.reuse_distance=10"), waits=5),
+    # DeepSpeed then holds memory by `record_stream`, which a plan cannot know and the simulated card takes at its worst.
     "with overlap_comm": GpuJob(
-        2, (WEIGHTS, "zero.config={zero_optimization: {overlap_comm: true}}"), excused=("deepspeed/",)
+        2, (WEIGHTS, "zero.config={zero_optimization: {overlap_comm: true}}"), excused=("deepspeed/",), tolerance=0.15
     ),
     "full tuning at stage 2, optimizer offloaded": GpuJob(2, (FULL, "zero.stage=2", OPTIMIZER), waits=8),
     "packs on a mixture in fp16": GpuJob(
@@ -111,17 +113,18 @@ class Inputs:
         return self._model(shape, self._names.setdefault(shape, recipe_name))
 
     def _write_rows(self, kind, count=32):
-        """Some are as long as can be, so that the run meets what its plan assumes."""
+        """The last is as long as can be, so a run begins with the trial of its worst case, as its plan assumes."""
         draw = random.Random(0)
         path = self.folder / f"{kind}-{count}.jsonl"
-        lengths = [LENGTH, 90, 150, LENGTH - 30] * (count // 4)
+        lengths = [LENGTH - 10, 90, 150, LENGTH - 30] * (count // 4)
+        lengths[-1] = LENGTH
         if kind == "images":
             seeing.write_chats(path, [1, 1, 0, 1] * (count // 4))
             return str(path)
         if kind == "tokens":
             rows = [_tokens(draw, length) for length in lengths]
         elif kind == "short":
-            rows = [_tokens(draw, 4) for _ in range(32 * count)]
+            rows = [_tokens(draw, length) for length in [LENGTH] * 4 + [4] * 16 * count]
         elif kind == "pairs":
             sides = "chosen", "rejected"
             rows = [{"prompt": _text(draw, 20)} | {side: _text(draw, n - 22) for side in sides} for n in lengths]

@@ -66,7 +66,7 @@ def test_a_job_has_no_race_few_waits_and_its_planned_peak(ran, name, record_prop
     planned = json.loads((run / "memory.json").read_text())["plan"]["peak_mib"]
     peak = max(result["peak_mib"] for result in results)
     record_property("peak over plan", round(peak / planned, 3))
-    assert peak == pytest.approx(planned, rel=0.05)
+    assert peak == pytest.approx(planned, rel=JOBS[name].tolerance)
 
 
 @pytest.mark.long

@@ -36,7 +36,7 @@ def smaller(name, inputs, folder):
     changes = {
         "model.path": inputs.model(name),
         "model.config": "{}",
-        "data.train": inputs.rows_file(kind_of_rows(recipe)),
+        "data.train": inputs.rows_file(kind_of_rows(recipe), 64 if recipe.zero.config else 32),
         "data.columns": "{}",
         "data.max_length": LENGTH,
         "output": folder / name,
@@ -47,7 +47,7 @@ def smaller(name, inputs, folder):
     else:
         changes["train.steps"] = 2
     if recipe.zero.config:  # whose batch is 64 rows on two ranks
-        changes["data.max_length"] = 32
+        changes |= {"data.max_length": 32, "data.too_long": "truncate"}
     elif not recipe.federated:
         changes["train.global_batch"] = 2 * ranks
     if recipe.train.micro_batch_tokens:

@@ -191,6 +191,8 @@ def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter],
     fills |= {s.weight: partial(fill_packed, s.weight, s.packing) for s in all_stacks(model) if s.packing}
     split = recipe.adapter.init == "pissa" and not recipe.adapter.init_from
     split_by = {layer.base_layer.weight: layer for layer in model.modules() if split and isinstance(layer, LoraLayer)}
+    if split:
+        meter.host_sources.append(lambda: pissa.first_values(model).values())
     edges = {next(blocks[0].parameters()), list(blocks[-1].parameters())[-1]}
     group = node_group(device) if recipe.zero.shard_within == "node" else None
     for parameter in give_storage(list(model.parameters()), resident, config, device, group):

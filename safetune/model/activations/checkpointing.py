@@ -15,6 +15,7 @@ from safetune.cluster.offload import HostSlot
 from safetune.compat.deepspeed import keep_for_backward
 from safetune.compat.torch import pytree
 from safetune.errors import UserError
+from safetune.model.activations.constant_outputs import ConstantOutputs
 from safetune.model.activations.long_rows import in_token_tiles
 from safetune.model.activations.recompute import Recompute
 from safetune.model.activations.row_tiles import in_row_tiles
@@ -55,11 +56,17 @@ def checkpoint_blocks(
         elif row_tile:
             block.forward = partial(in_row_tiles, Tiling(block, Recompute(skip)), block.forward, keep, row_tile)
         else:
-            block.forward = partial(_forward, block, block.forward, Recompute(skip), keep)
+            block.forward = partial(_forward, block, block.forward, Recompute(skip), keep, set())
 
 
 def _forward(
-    block: nn.Module, forward: Callable, recompute: Recompute, keep: Callable, *args: Any, **kwargs: Any
+    block: nn.Module,
+    forward: Callable,
+    recompute: Recompute,
+    keep: Callable,
+    known_constant: set[tuple[int, int]],
+    *args: Any,
+    **kwargs: Any,
 ) -> object:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -75,6 +82,7 @@ def _forward(
     for at in places:
         leaves[at] = None
     returned: list[pytree.TreeSpec] = []
+    constants = ConstantOutputs(known_constant)
 
     def run(*tensors: torch.Tensor) -> tuple:
         placed = dict(zip(places, tensors, strict=True))
@@ -87,7 +95,7 @@ def _forward(
         changes = {key: _changes(before[key], state) for key, state in own.items()}
         flat, output_layout = pytree.tree_flatten((output, changes))
         returned[:] = [output_layout]
-        return tuple(flat)
+        return constants.take_out(flat, leaves)
 
     def run_or_recompute(*tensors: torch.Tensor) -> tuple:
         if not torch.is_grad_enabled():
@@ -102,7 +110,7 @@ def _forward(
     # Reentrant, because then each weight is gathered twice for a micro-batch and not three times.
     with keep(tensors[0]):
         flat = checkpoint(run_or_recompute, *tensors, use_reentrant=True)
-    output, changes = pytree.tree_unflatten(flat, returned[0])
+    output, changes = pytree.tree_unflatten(constants.put_back(flat), returned[0])
     for key, state in shared.items():
         _written(state, changes[key])
     return output
