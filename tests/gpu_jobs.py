@@ -56,7 +56,7 @@ JOBS = {
     "weights offloaded": GpuJob(2, (WEIGHTS, *EVERYTHING), waits=5),
     "optimizer offloaded": GpuJob(2, (OPTIMIZER,), waits=8),
     "weights offloaded, by DeepSpeed's hooks": GpuJob(2, (WEIGHTS, "zero.reuse_distance=10"), waits=5),
-    # DeepSpeed then holds memory by `record_stream`, which a plan cannot know and the simulated card takes at its worst.
+    # DeepSpeed then holds memory by `record_stream`, which no plan can know. The simulated card takes the worst case.
     "with overlap_comm": GpuJob(
         2, (WEIGHTS, "zero.config={zero_optimization: {overlap_comm: true}}"), excused=("deepspeed/",), tolerance=0.15
     ),

@@ -107,7 +107,10 @@ def _try_the_longest_rows(tuner: Prepared, first_batch: list[Example | Sample]) 
     lengths = [min(len(each.input_ids) for each in sample.sequences) for sample in tuner.as_samples(first_batch)]
     longest, (worst, *others) = tuner.data.longest, tuner.job.worst_lengths(tuner.ranks.size, tuner.data.longest)
     sizes = [length * tuner.batching.sequences for length in lengths]
-    parts = [[lengths[index] for index in part] for part in tuner.batching.split(sizes, tuner.ranks.size)[0]]
+    micro_batches = tuner.batching.split(sizes, tuner.ranks.size)
+    # Below stage 3 a step's first micro-batch takes less than the others, since no gradient is held yet.
+    later = micro_batches[1:] or micro_batches
+    parts = [[lengths[index] for index in part] for by_rank in later for part in by_rank]
     by_tokens_alone = not (tuner.job.modality.most_media or tuner.job.modality.row_encoder.has_source)
     if others or worst not in parts or not by_tokens_alone:
         tell(f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak.")
