@@ -24,6 +24,7 @@ EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"  # evaluati
 # Packed experts wait for their router, and but on the newest cards torch's grouped product waits for its offsets.
 EXPERTS = "safetune/model/experts/", "transformers/integrations/moe.py"
 FAMILYS_OWN = ("transformers/",)  # where it places images among the tokens, or makes its own masks
+ITS_BACKWARD = ("deepspeed/runtime/engine.py",)  # where backward is called, and so where its waits are counted
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ JOBS = {
     "reward model": GpuJob(2, ("objective.kind=reward",), rows="pairs"),
     "dropout": GpuJob(2, ("adapter.dropout=0.1",), model=GPT2),
     "images, tower adapted": GpuJob(
-        2, ("adapter.train_tower=true",), excused=FAMILYS_OWN, model=QWEN_VL, rows="images"
+        2, ("adapter.train_tower=true",), excused=FAMILYS_OWN + ITS_BACKWARD, model=QWEN_VL, rows="images"
     ),
     "encoder-decoder": GpuJob(2, model=T5, rows="answers"),
     "one rank": GpuJob(1, EVERYTHING, waits=7),
