@@ -261,6 +261,30 @@ def test_no_phase_peaks_above_a_training_step(ran):
     assert max(phases[name] for name in ("load", "eval", "generate", "save", "optimizer")) < phases["backward"]
 
 
+def test_a_constant_that_blocks_hand_on_gets_no_gradient():
+    """As T5's position bias: the first block makes it, and the others are given it."""
+    from safetune.model.activations.checkpointing import checkpoint_blocks
+
+    class Block(torch.nn.Linear):
+        def forward(self, hidden, bias=None):
+            bias = torch.full((3,), 2.0) if bias is None else bias
+            return (super().forward(hidden) * bias).sin(), bias
+
+    def gradient_and_bias(blocks):
+        hidden, bias = (start := torch.ones(3, requires_grad=True)), None
+        for block in blocks:
+            hidden, bias = block(hidden, bias)
+        hidden.sum().backward()
+        return start.grad, bias
+
+    blocks = [Block(3, 3) for _ in range(3)]
+    expected, _ = gradient_and_bias(blocks)
+    checkpoint_blocks(blocks, [], False, None, None)
+    passes = [gradient_and_bias(blocks) for _ in range(2)]
+    assert [bias.requires_grad for _, bias in passes] == [True, False]  # the first recompute shows it
+    assert all(torch.allclose(gradient, expected) for gradient, _ in passes)
+
+
 def test_the_loss_never_holds_the_full_logits():
     from safetune.compat.torch import CpuGauge
     from safetune.model.head import Supervision, cross_entropy

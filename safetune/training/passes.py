@@ -96,6 +96,8 @@ class Passes:
             # The second term makes the gradient of an infinite loss NaN, which makes all ranks skip the step.
             backward(engine, sums["loss"] * (scale + 0 * sums["loss"].detach()))
             self.sharded.blocks.release()
+            # The loss's graph holds each block's masks and position tables, which the next pass makes anew.
+            sums = {name: value.detach() for name, value in sums.items()}
         return sums
 
     def infer(self, call: Callable[[], T], micro_batch: MicroBatch, counted: bool = False, last: bool = False) -> T:

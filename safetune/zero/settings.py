@@ -24,7 +24,8 @@ def nothing_travels(recipe: Recipe, ranks: int) -> bool:
 
 def _stage(recipe: Recipe, ranks: int) -> int:
     """Stage 3 takes its time over each adapter even on one rank, where stage 2 holds the same."""
-    plain = recipe.adapter.method != "none" and not (recipe.zero.offload_optimizer or passed_on(recipe))
+    has_own_sizes = bool(passed_on(recipe).get("zero_optimization"))
+    plain = recipe.adapter.method != "none" and not (recipe.zero.offload_optimizer or has_own_sizes)
     return min(recipe.zero.stage, 2) if plain and nothing_travels(recipe, ranks) else recipe.zero.stage
 
 

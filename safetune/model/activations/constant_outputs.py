@@ -23,7 +23,7 @@ class ConstantOutputs:
         tensors = {at: output for at, output in enumerate(outputs) if at > 0 and torch.is_tensor(output)}
         for at, tensor in tensors.items():
             if not torch.is_grad_enabled():
-                is_handed_on = any(tensor is given for given in constant_inputs)
+                is_handed_on = any(_is_alias(tensor, given) for given in constant_inputs)
                 if is_handed_on or (len(outputs), at) in self.known:
                     self.taken[at] = tensor
             elif not tensor.requires_grad:
@@ -34,3 +34,11 @@ class ConstantOutputs:
 
     def put_back(self, outputs: Sequence[object]) -> list:
         return [self.taken.get(at, output) for at, output in enumerate(outputs)]
+
+
+def _is_alias(tensor: torch.Tensor, other: object) -> bool:
+    """DeepSpeed's hooks hand a tensor on as another object on the same memory."""
+    if not isinstance(other, torch.Tensor):
+        return False
+    is_same_view = tensor.shape == other.shape and tensor.stride() == other.stride()
+    return is_same_view and tensor.data_ptr() == other.data_ptr()
