@@ -19,7 +19,7 @@ from peft import PeftModel
 
 import safetune
 from safetune.data.batches import Batching
-from safetune.data.questions import typed_question
+from safetune.data.encode.questions import typed_question
 from safetune.training.answers import answer_texts, checked_prompt
 from safetune.training.sampling import Decoding
 

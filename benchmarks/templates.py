@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from chats import faults_in, prepared, supervised_runs, tokenizer_for
 
-from safetune.data.forms import form_of
+from safetune.data.chat.forms import form_of
 from safetune.data.rows import Rules
 from safetune.data.templates import render_with
 from safetune.errors import UserError

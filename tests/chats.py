@@ -9,8 +9,8 @@ import re
 
 from models import byte_tokenizer, write_rows
 
+from safetune.data.chat.stops import stop_tokens
 from safetune.data.corpus import load_data
-from safetune.data.stops import stop_tokens
 from safetune.recipe.schema import Recipe
 
 WORD = r"(?<![A-Z])[SUTACR](?:one|two|\d+x)"

@@ -15,9 +15,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from safetune.data import store
 from safetune.data.corpus import load_data
-from safetune.data.encode import Encoder
+from safetune.data.encode.encoder import Encoder
+from safetune.data.encode.questions import typed_question
 from safetune.data.preview import preview
-from safetune.data.questions import typed_question
 from safetune.data.selection import pack
 from safetune.data.tokenizer import load_tokenizer
 from safetune.errors import UserError

@@ -15,9 +15,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from safetune.data import json_files
-from safetune.data.layouts import read_prompt
+from safetune.data.readers import json_files
 from safetune.data.rows import MAX_ROW_CHARS, BadRow, field, filled_text
+from safetune.data.schemas.layouts import read_prompt
 from safetune.data.sources import find_tables
 from safetune.errors import UserError
 from safetune.recipe.data import DataSection

@@ -21,8 +21,8 @@ from PIL import Image
 
 import safetune
 from safetune.cluster.cards import cpu_ranks
-from safetune.data import images
-from safetune.data.image_media import StoredMedia, pack_media, unpack_media
+from safetune.data.images import pixels as images
+from safetune.data.images.media import StoredMedia, pack_media, unpack_media
 from safetune.recipe.load import load_recipe
 from safetune.training.job import read_data, resolve
 

@@ -8,10 +8,10 @@ import pytest
 from chats import faults_in, prepared, supervised_runs, tokenizer_for
 from models import write_rows
 
+from safetune.data.chat.stops import stop_tokens
+from safetune.data.encode.tokenize import code_of
 from safetune.data.rows import Rules
-from safetune.data.stops import stop_tokens
 from safetune.data.templates import parse_answer
-from safetune.data.tokenize import code_of
 from safetune.errors import UserError
 from safetune.recipe.load import load_recipe
 

@@ -46,7 +46,7 @@ def decoded_here(recipe):
     """The images that this rank decodes in a run, and whether it was on the thread that trains."""
     import threading
 
-    from safetune.data import images
+    from safetune.data.images import pixels as images
 
     own, found = images.within, []
 

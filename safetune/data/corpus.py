@@ -10,20 +10,20 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data import images
-from safetune.data.encode import Encoder
-from safetune.data.image_count import most_images
-from safetune.data.image_media import unpack_media
-from safetune.data.image_processor import Processor
-from safetune.data.images import StoredImage
-from safetune.data.labels import class_numbers, in_order
+from safetune.data.encode.encoder import Encoder
+from safetune.data.encode.tokenize import TokenizeRequest, tokenize_tables, tokenizer_digest
+from safetune.data.images import pixels as images
+from safetune.data.images.count import most_images
+from safetune.data.images.media import unpack_media
+from safetune.data.images.pixels import StoredImage
+from safetune.data.images.processor import Processor
 from safetune.data.rows import Rules
 from safetune.data.sample import IGNORE, Example, Sample
+from safetune.data.schemas.labels import class_numbers, in_order
 from safetune.data.selection import hold_out, number_in_order, pack, weigh
 from safetune.data.sources import Table, as_sources, find_tables
 from safetune.data.store import Store
 from safetune.data.templates import DEFAULT_TEMPLATE, install_template
-from safetune.data.tokenize import TokenizeRequest, tokenize_tables, tokenizer_digest
 from safetune.errors import UserError
 from safetune.recipe.data import DataSection
 from safetune.recipe.schema import Recipe

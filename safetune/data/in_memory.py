@@ -35,7 +35,7 @@ def as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(as_json, value))
     if hasattr(value, "getbands"):  # Pillow's
-        from safetune.data.images import as_shown
+        from safetune.data.images.pixels import as_shown
 
         as_shown(value).save(file := io.BytesIO(), "PNG")
         value = file.getvalue()
@@ -49,8 +49,8 @@ def as_json(value: Any) -> Any:
 def rows_in(source: Any) -> Iterable[Mapping] | None:
     """None for what names its rows, and does not hold them."""
     if (datasets := sys.modules.get("datasets")) and isinstance(source, datasets.Dataset):
-        from safetune.data.columnar import read_dataset
-        from safetune.data.images import with_images_undecoded
+        from safetune.data.images.pixels import with_images_undecoded
+        from safetune.data.readers.columnar import read_dataset
 
         return (row.values for row in read_dataset(with_images_undecoded(source.with_format(None))))
     if datasets and isinstance(source, datasets.DatasetDict | datasets.IterableDataset):

@@ -12,7 +12,7 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from safetune.data.corpus import Corpus, Data
-from safetune.data.images import describe
+from safetune.data.images.pixels import describe
 from safetune.data.sample import IGNORE, Example, Sample
 
 DEFAULT_ROWS = 3

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from PIL import Image
 
-from safetune.data.image_media import Media
+from safetune.data.images.media import Media
 from safetune.errors import UserError
 
 IGNORE = -100

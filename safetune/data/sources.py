@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safetune.compat.versions import dataset_fingerprint
-from safetune.data.columnar import is_saved_dataset, open_dataset, read_columnar, read_dataset
-from safetune.data.csv_files import read_csv
-from safetune.data.image_rows import has_image_column, layout_with_images
-from safetune.data.json_files import read_json_rows
-from safetune.data.layouts import Layout, find_layout, match_layout
-from safetune.data.preference_layouts import find_preference_layout, match_roles, refuse_under_sft
-from safetune.data.question_layouts import ANSWERS, find_question_layout, match_questions, present_in
+from safetune.data.images.rows import has_image_column, layout_with_images
+from safetune.data.readers.columnar import is_saved_dataset, open_dataset, read_columnar, read_dataset
+from safetune.data.readers.csv_files import read_csv
+from safetune.data.readers.json_files import read_json_rows
+from safetune.data.readers.text_files import COMPRESSED, open_bytes, read_plain_text
+from safetune.data.readers.workbooks import choose_sheet, read_sheet
 from safetune.data.rows import Row, Rules, plain_name
-from safetune.data.text_files import COMPRESSED, open_bytes, read_plain_text
-from safetune.data.workbooks import choose_sheet, read_sheet
+from safetune.data.schemas.layouts import Layout, find_layout, match_layout
+from safetune.data.schemas.preference_layouts import find_preference_layout, match_roles, refuse_under_sft
+from safetune.data.schemas.question_layouts import ANSWERS, find_question_layout, match_questions, present_in
 from safetune.disk import file_digest
 from safetune.encodings import encoding_of, is_unicode
 from safetune.errors import UserError, did_you_mean

@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from safetune.data.image_media import references_in
-from safetune.data.images import image_version
+from safetune.data.images.media import references_in
+from safetune.data.images.pixels import image_version
 from safetune.disk import cache_folder
 from safetune.errors import UserError
 

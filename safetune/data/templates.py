@@ -7,9 +7,9 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data import forms
-from safetune.data.messages import Message
+from safetune.data.chat import forms
 from safetune.data.rows import BadRow
+from safetune.data.schemas.messages import Message
 from safetune.data.tokenizer import plain_ids, start_ids
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.files import read_text

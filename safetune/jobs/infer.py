@@ -5,10 +5,10 @@ from typing import Any
 
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.watchdog import Watchdog
+from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.in_memory import as_json
-from safetune.data.question_layouts import ANSWERS
-from safetune.data.questions import Question, read_questions, typed_question
 from safetune.data.sample import Example
+from safetune.data.schemas.question_layouts import ANSWERS
 from safetune.data.sources import find_tables
 from safetune.errors import UserError
 from safetune.modalities.text import Files, Given, opened_files

@@ -8,9 +8,9 @@ from safetune.cluster.ranks import Ranks
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import in_batches, steps_per_epoch
 from safetune.data.corpus import Corpus
-from safetune.data.question_layouts import as_questions
-from safetune.data.questions import Question, read_questions
+from safetune.data.encode.questions import Question, read_questions
 from safetune.data.sample import Example, as_sample
+from safetune.data.schemas.question_layouts import as_questions
 from safetune.errors import UserError
 from safetune.jobs.infer import answer_freely
 from safetune.objectives.objective import RowObjective

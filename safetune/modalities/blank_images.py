@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from safetune.data.image_media import Media
-from safetune.data.image_processor import Processor
+from safetune.data.images.media import Media
+from safetune.data.images.processor import Processor
 from safetune.data.sample import IGNORE, Example
 from safetune.errors import UserError, first_line
 

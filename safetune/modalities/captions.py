@@ -11,13 +11,13 @@ from PIL import Image
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, VisionEncoderDecoderConfig
 from transformers.models.auto.modeling_auto import AutoModelForImageTextToText
 
-from safetune.data import images
-from safetune.data.encode import Draft, Encoder, Tokens
-from safetune.data.layouts import Layout
-from safetune.data.messages import IMAGE_PLACE
-from safetune.data.questions import Question
+from safetune.data.encode.encoder import Draft, Encoder, Tokens
+from safetune.data.encode.questions import Question
+from safetune.data.images import pixels as images
 from safetune.data.rows import field, filled_text
 from safetune.data.sample import IGNORE, Example, Sample
+from safetune.data.schemas.layouts import Layout
+from safetune.data.schemas.messages import IMAGE_PLACE
 from safetune.data.tokenizer import plain_ids
 from safetune.errors import UserError
 from safetune.modalities.ahead import Ahead

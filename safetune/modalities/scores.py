@@ -9,14 +9,14 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto as auto
 
-from safetune.data.encode import Draft, Encoder, Tokens
-from safetune.data.labels import read_label
-from safetune.data.layouts import Layout
-from safetune.data.messages import Chat
-from safetune.data.preferences import PairEncoder
-from safetune.data.questions import Question
+from safetune.data.encode.encoder import Draft, Encoder, Tokens
+from safetune.data.encode.preferences import PairEncoder
+from safetune.data.encode.questions import Question
 from safetune.data.rows import Rules, field, filled_text
 from safetune.data.sample import Example
+from safetune.data.schemas.labels import read_label
+from safetune.data.schemas.layouts import Layout
+from safetune.data.schemas.messages import Chat
 from safetune.data.tokenizer import plain_ids, with_start
 from safetune.errors import UserError
 from safetune.modalities.text import Inputs, Modality, padded

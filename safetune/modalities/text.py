@@ -9,11 +9,11 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto as auto
 
-from safetune.data.encode import Encoder
-from safetune.data.image_processor import Processor
-from safetune.data.images import StoredImage, read_image
-from safetune.data.preferences import PairEncoder, UnpairedEncoder
-from safetune.data.questions import Question
+from safetune.data.encode.encoder import Encoder
+from safetune.data.encode.preferences import PairEncoder, UnpairedEncoder
+from safetune.data.encode.questions import Question
+from safetune.data.images.pixels import StoredImage, read_image
+from safetune.data.images.processor import Processor
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example, Sample
 from safetune.errors import UserError

@@ -7,10 +7,10 @@ import numpy as np
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto as auto
 
-from safetune.data.encode import Draft, Encoder, Tokens
-from safetune.data.layouts import Layout
-from safetune.data.questions import Question, typed_question
+from safetune.data.encode.encoder import Draft, Encoder, Tokens
+from safetune.data.encode.questions import Question, typed_question
 from safetune.data.sample import IGNORE, Example, Sample
+from safetune.data.schemas.layouts import Layout
 from safetune.data.sources import Table
 from safetune.errors import UserError, first_line
 from safetune.modalities.text import Inputs, Modality, padded

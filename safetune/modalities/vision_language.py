@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.image_count import images_to_plan_for
-from safetune.data.image_media import Media
-from safetune.data.image_places import has_places
-from safetune.data.image_processor import Arrays, Processor
-from safetune.data.image_rows import TYPED
-from safetune.data.images import undecoded
-from safetune.data.messages import IMAGE_PLACE
-from safetune.data.questions import Question
+from safetune.data.encode.questions import Question
+from safetune.data.images.count import images_to_plan_for
+from safetune.data.images.media import Media
+from safetune.data.images.pixels import undecoded
+from safetune.data.images.places import has_places
+from safetune.data.images.processor import Arrays, Processor
+from safetune.data.images.rows import TYPED
 from safetune.data.rows import BadRow
 from safetune.data.sample import IGNORE, Example, Sample
+from safetune.data.schemas.messages import IMAGE_PLACE
 from safetune.data.templates import DEFAULT_TEMPLATE
 from safetune.errors import UserError
 from safetune.modalities.ahead import Ahead

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.forms import ANSWER, QUESTION, form_of
+from safetune.data.chat.forms import ANSWER, QUESTION, form_of
 from safetune.errors import UserError
 from safetune.model.weights.stored import Stored
 

@@ -15,7 +15,7 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import save_file
 
 from safetune.cluster.ranks import ALONE
-from safetune.data.stops import stop_tokens
+from safetune.data.chat.stops import stop_tokens
 from safetune.disk import is_empty, new_folder, read_json, write_json
 from safetune.errors import SafetuneError, UserError
 from safetune.model.adapters.config import saved_config

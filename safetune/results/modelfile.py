@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.layouts import fill_first_slot
-from safetune.data.questions import Question
+from safetune.data.encode.questions import Question
 from safetune.data.rows import BadRow
+from safetune.data.schemas.layouts import fill_first_slot
 from safetune.data.templates import DEFAULT_TEMPLATE
 from safetune.data.tokenizer import start_ids
 from safetune.recipe.data import DataSection

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from safetune.data.batches import Batching
-from safetune.data.questions import Question, typed_question
+from safetune.data.encode.questions import Question, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
 from safetune.errors import UserError

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from safetune.data.stops import stop_tokens
+from safetune.data.chat.stops import stop_tokens
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import open_tokenizer
 from safetune.disk import read_json, write_json

@@ -20,10 +20,10 @@ from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import free_storage, release_trained
 from safetune.data.batches import Batching, in_batches
+from safetune.data.chat.stops import stop_tokens
 from safetune.data.corpus import Corpus
-from safetune.data.image_media import Media
+from safetune.data.images.media import Media
 from safetune.data.sample import Example, Sample, SampleLike, as_sample
-from safetune.data.stops import stop_tokens
 from safetune.errors import UserError
 from safetune.memory.meter import Meter, meter_for
 from safetune.model.attention.split import sequence_group

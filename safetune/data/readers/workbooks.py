@@ -13,7 +13,7 @@ from openpyxl.cell import Cell
 from openpyxl.utils import escape, get_column_letter
 from openpyxl.worksheet.worksheet import Worksheet
 
-from safetune.data.headers import HEADER_WITHIN_LINES, Header, Usable, choose_header, names_in
+from safetune.data.readers.headers import HEADER_WITHIN_LINES, Header, Usable, choose_header, names_in
 from safetune.data.rows import Row
 from safetune.errors import UserError, did_you_mean
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from safetune.data.images import MEDIA, unshown_media
-from safetune.data.layouts import KINDS, Layout, placeholders
+from safetune.data.images.pixels import MEDIA, unshown_media
 from safetune.data.rows import BadRow, as_list, is_null, plain_name
+from safetune.data.schemas.layouts import KINDS, Layout, placeholders
 from safetune.recipe.data import DataSection
 from safetune.recipe.schema import Json
 

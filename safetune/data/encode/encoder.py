@@ -11,19 +11,19 @@ from itertools import compress
 from tokenizers import AddedToken, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.columns import is_blank
-from safetune.data.format1 import Format1Turns
-from safetune.data.image_tokens import ImagePlacer, Shown
-from safetune.data.images import MEDIA
-from safetune.data.layouts import LOSS_MASKS, Layout, optional_text, read_prompt
-from safetune.data.messages import LOSS_FLAGS, REASONING_KEYS, Chat, read_chat
+from safetune.data.chat.format1 import Format1Turns
+from safetune.data.chat.stops import any_of
+from safetune.data.chat.turns import Span, TurnFinder
+from safetune.data.images.pixels import MEDIA
+from safetune.data.images.tokens import ImagePlacer, Shown
 from safetune.data.rows import BadRow, Rules, as_list, as_text, field, filled_text, plain_name
 from safetune.data.sample import IGNORE, Tokens
+from safetune.data.schemas.columns import is_blank
+from safetune.data.schemas.layouts import LOSS_MASKS, Layout, optional_text, read_prompt
+from safetune.data.schemas.messages import LOSS_FLAGS, REASONING_KEYS, Chat, read_chat
 from safetune.data.sources import Table
-from safetune.data.stops import any_of
 from safetune.data.templates import DEFAULT_TEMPLATE
 from safetune.data.tokenizer import plain_ids, start_ids, with_start
-from safetune.data.turns import Span, TurnFinder
 from safetune.errors import UserError
 from safetune.recipe.data import DataSection
 from safetune.recipe.files import map_text

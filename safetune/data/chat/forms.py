@@ -5,9 +5,9 @@ import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from safetune.data.image_places import as_parts, has_places
-from safetune.data.messages import REASONING_KEYS, Message
+from safetune.data.images.places import as_parts, has_places
 from safetune.data.rows import BadRow
+from safetune.data.schemas.messages import REASONING_KEYS, Message
 
 INLINE = "inline"
 QUESTION, ANSWER = {"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}

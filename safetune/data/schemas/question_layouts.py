@@ -1,8 +1,8 @@
 """The columns of rows that are to be answered. They need have no answer."""
 
-from safetune.data.layouts import Layout, placeholders
-from safetune.data.preference_layouts import NAMES
 from safetune.data.rows import plain_name
+from safetune.data.schemas.layouts import Layout, placeholders
+from safetune.data.schemas.preference_layouts import NAMES
 from safetune.errors import UserError
 from safetune.recipe.data import Columns
 

@@ -12,11 +12,11 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from safetune.compat.transformers import processor_without_video
-from safetune.data.forms import ANSWER, form_of, render
-from safetune.data.image_media import Media
-from safetune.data.image_stand_in import stand_in_processor
-from safetune.data.messages import IMAGE_PLACE, Message
+from safetune.data.chat.forms import ANSWER, form_of, render
+from safetune.data.images.media import Media
+from safetune.data.images.stand_in import stand_in_processor
 from safetune.data.rows import BadRow
+from safetune.data.schemas.messages import IMAGE_PLACE, Message
 from safetune.data.templates import own_template
 from safetune.disk import read_json, write_json
 from safetune.errors import UserError, did_you_mean, first_line

@@ -4,14 +4,14 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from itertools import takewhile
 
-from safetune.data.columns import is_blank
-from safetune.data.encode import Draft, Encoder, Tokens
-from safetune.data.labels import read_verdict
-from safetune.data.layouts import Layout, optional_text, read_prompt
-from safetune.data.messages import Chat, Message, read_context, read_history, read_messages
-from safetune.data.preference_layouts import holds_messages
+from safetune.data.encode.encoder import Draft, Encoder, Tokens
 from safetune.data.rows import BadRow, field, filled_text, parse_json, plain_name
 from safetune.data.sample import IGNORE
+from safetune.data.schemas.columns import is_blank
+from safetune.data.schemas.labels import read_verdict
+from safetune.data.schemas.layouts import Layout, optional_text, read_prompt
+from safetune.data.schemas.messages import Chat, Message, read_context, read_history, read_messages
+from safetune.data.schemas.preference_layouts import holds_messages
 from safetune.data.tokenizer import plain_ids, with_start
 from safetune.recipe.schema import Json
 

@@ -15,15 +15,15 @@ from pathlib import Path
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.columns import UNPAIRED, ColumnCheck, on_purpose
-from safetune.data.encode import Draft, Encoder, Tokens
-from safetune.data.image_media import pack_media
-from safetune.data.image_processor import Processor
-from safetune.data.image_rows import TYPED
-from safetune.data.image_tokens import Expanded, ImagePlacer, expand_rows
-from safetune.data.labels import MOST_LABELS
+from safetune.data.encode.encoder import Draft, Encoder, Tokens
+from safetune.data.images.media import pack_media
+from safetune.data.images.processor import Processor
+from safetune.data.images.rows import TYPED
+from safetune.data.images.tokens import Expanded, ImagePlacer, expand_rows
 from safetune.data.rows import BadRow, Row, Rules, as_text, field, plain_name
 from safetune.data.sample import IGNORE
+from safetune.data.schemas.columns import UNPAIRED, ColumnCheck, on_purpose
+from safetune.data.schemas.labels import MOST_LABELS
 from safetune.data.sources import Table
 from safetune.data.store import Store, StoreWriter, cached_store, hash64
 from safetune.errors import UserError, did_you_mean
@@ -89,7 +89,7 @@ def _cache_key(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase) -> 
         [request.encoder.__name__, request.processor and request.processor.settings],
         [tokenizer_digest(tokenizer), tokenizer.chat_template],
         # Another release of this package may read the same files differently.
-        list(map(code_of, [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(request.encoder))])),
+        list(map(code_of, [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(inspect.getfile(request.encoder))])),
     ]
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import pyarrow.parquet
 
-from safetune.data.images import with_images_undecoded
+from safetune.data.images.pixels import with_images_undecoded
+from safetune.data.readers.text_files import COMPRESSED, open_bytes
 from safetune.data.rows import Row
-from safetune.data.text_files import COMPRESSED, open_bytes
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import Source
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.columns import ColumnCheck, is_blank
-from safetune.data.forms import form_of, render
-from safetune.data.image_rows import take_any_images
-from safetune.data.images import StoredImage, read_image
-from safetune.data.layouts import Layout, fill_first_slot, placeholders, read_prompt
-from safetune.data.messages import Message, read_context, read_history, read_messages
-from safetune.data.preference_layouts import holds_messages
+from safetune.data.chat.forms import form_of, render
+from safetune.data.images.pixels import StoredImage, read_image
+from safetune.data.images.rows import take_any_images
 from safetune.data.rows import BadRow, as_list, as_text, filled_text, parse_json, plain_name
 from safetune.data.rows import field as field_of
+from safetune.data.schemas.columns import ColumnCheck, is_blank
+from safetune.data.schemas.layouts import Layout, fill_first_slot, placeholders, read_prompt
+from safetune.data.schemas.messages import Message, read_context, read_history, read_messages
+from safetune.data.schemas.preference_layouts import holds_messages
 from safetune.data.sources import Table
 from safetune.data.tokenizer import plain_ids, start_ids, with_start
 from safetune.errors import UserError

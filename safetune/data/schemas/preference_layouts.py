@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from safetune.data.layouts import USUAL_NAMES, Layout, placeholders
-from safetune.data.messages import ROLES, read_messages
 from safetune.data.rows import BadRow, plain_name
+from safetune.data.schemas.layouts import USUAL_NAMES, Layout, placeholders
+from safetune.data.schemas.messages import ROLES, read_messages
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import Columns
 from safetune.recipe.schema import Json

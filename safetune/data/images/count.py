@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from safetune.data.image_rows import take_images
+from safetune.data.images.rows import take_images
 from safetune.data.rows import BadRow, plain_name
 from safetune.data.sources import Table, as_sources, find_tables
 from safetune.disk import cache_folder, read_json, write_json

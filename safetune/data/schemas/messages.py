@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from safetune.data.columns import is_blank, on_purpose
-from safetune.data.images import MEDIA
-from safetune.data.layouts import Layout, optional_text, read_prompt
+from safetune.data.images.pixels import MEDIA
 from safetune.data.rows import BadRow, Rules, as_list, as_text, field, filled_text, is_null, parse_json, plain_name
+from safetune.data.schemas.columns import is_blank, on_purpose
+from safetune.data.schemas.layouts import Layout, optional_text, read_prompt
 from safetune.recipe.schema import Json
 
 MAX_MESSAGES = 1000

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from safetune.data import rows
-from safetune.data.columns import is_blank
-from safetune.data.images import source_in
-from safetune.data.layouts import USUAL_NAMES, Layout
-from safetune.data.messages import IMAGE_PLACE, Chat
-from safetune.data.preference_layouts import holds_messages
+from safetune.data.images.pixels import source_in
 from safetune.data.rows import BadRow, plain_name
+from safetune.data.schemas.columns import is_blank
+from safetune.data.schemas.layouts import USUAL_NAMES, Layout
+from safetune.data.schemas.messages import IMAGE_PLACE, Chat
+from safetune.data.schemas.preference_layouts import holds_messages
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import Columns
 from safetune.recipe.schema import Json

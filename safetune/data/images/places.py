@@ -1,6 +1,6 @@
 """Where a message's text has images."""
 
-from safetune.data.messages import IMAGE_PLACE, Message
+from safetune.data.schemas.messages import IMAGE_PLACE, Message
 from safetune.recipe.schema import Json
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from safetune.data.messages import IMAGE_PLACE, REASONING_KEYS, Message
+from safetune.data.schemas.messages import IMAGE_PLACE, REASONING_KEYS, Message
 
 Kind = Literal["content", "reasoning", "call"]
 # Private-use characters around a piece's number. A template that writes JSON may escape them.

@@ -6,9 +6,9 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.messages import Chat, Message
+from safetune.data.chat.turns import Span
+from safetune.data.schemas.messages import Chat, Message
 from safetune.data.templates import render_with
-from safetune.data.turns import Span
 
 _STAND_IN = "\ue000"  # a private-use character, with which no answer begins or ends
 

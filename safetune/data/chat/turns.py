@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.forms import ANSWER, CALL, form_of, render
-from safetune.data.messages import Chat, Message
-from safetune.data.pieces import Found, Piece, mark, moved, unmark
+from safetune.data.chat.forms import ANSWER, CALL, form_of, render
+from safetune.data.chat.pieces import Found, Piece, mark, moved, unmark
+from safetune.data.chat.stops import any_of, endings, stop_tokens
 from safetune.data.rows import BadRow, as_text
-from safetune.data.stops import any_of, endings, stop_tokens
+from safetune.data.schemas.messages import Chat, Message
 
 Span = tuple[int, int]
 ANOTHER = "Give data.template a file that writes it, or `default`"

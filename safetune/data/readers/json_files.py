@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
+from safetune.data.readers.text_files import open_text, read_lines
 from safetune.data.rows import JSON_DECODER, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, Row, check_depth, parse_json
-from safetune.data.text_files import open_text, read_lines
 from safetune.errors import UserError
 
 CHUNK_CHARS = 2**16

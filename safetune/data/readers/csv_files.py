@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from safetune.data.headers import HEADER_WITHIN_LINES, Header, Usable, choose_header, names_in
+from safetune.data.readers.headers import HEADER_WITHIN_LINES, Header, Usable, choose_header, names_in
+from safetune.data.readers.text_files import read_lines
 from safetune.data.rows import MAX_ROW_CHARS, Row
-from safetune.data.text_files import read_lines
 from safetune.errors import UserError
 from safetune.recipe.schema import Json
 

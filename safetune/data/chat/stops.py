@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.forms import ANSWER, CALL, QUESTION, RESULT, form_of, render
-from safetune.data.messages import Message
+from safetune.data.chat.forms import ANSWER, CALL, QUESTION, RESULT, form_of, render
 from safetune.data.rows import BadRow
+from safetune.data.schemas.messages import Message
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from safetune.data.images import refuse_unclear_columns
+from safetune.data.images.pixels import refuse_unclear_columns
 from safetune.data.rows import as_text, field, filled_text, is_null, plain_name
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import PLACEHOLDER, Columns

@@ -10,15 +10,15 @@ from itertools import accumulate, pairwise
 import numpy as np
 from PIL import Image
 
-from safetune.data.image_media import Media, StoredMedia
-from safetune.data.image_processor import Processor
-from safetune.data.image_rows import RowImages, take_images
-from safetune.data.images import read_image, within
-from safetune.data.layouts import Layout, placeholders
-from safetune.data.messages import IMAGE_PLACE, Chat
+from safetune.data.chat.turns import ChatText, TurnFinder
+from safetune.data.images.media import Media, StoredMedia
+from safetune.data.images.pixels import read_image, within
+from safetune.data.images.processor import Processor
+from safetune.data.images.rows import RowImages, take_images
 from safetune.data.rows import BadRow, plain_name
 from safetune.data.sample import IGNORE, Tokens
-from safetune.data.turns import ChatText, TurnFinder
+from safetune.data.schemas.layouts import Layout, placeholders
+from safetune.data.schemas.messages import IMAGE_PLACE, Chat
 from safetune.errors import first_line
 from safetune.recipe.data import DataSection
 from safetune.recipe.schema import Json

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 
 from PIL import Image
 
-from safetune.data.images import StoredImage
+from safetune.data.images.pixels import StoredImage
 
 PACKED = b"M"
 

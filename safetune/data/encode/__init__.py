@@ -1,0 +1,1 @@
+"""From what a row says to its tokens."""

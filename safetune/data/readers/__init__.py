@@ -1,0 +1,1 @@
+"""From a file of one format to its rows."""
