@@ -66,7 +66,7 @@ SAME_ROWS = {
     "bom.csv": table_text().encode("utf-8-sig"),
     "utf16.csv": table_text(delimiter="\t").encode("utf-16"),
     "utf16-no-mark.csv": table_text().encode("utf-16-be"),
-    "windows.csv": table_text().replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": table_text().replace("\n", "\r\n"),
     "semicolons.CSV": "sep=;\n" + table_text(delimiter=";"),
     "title.csv": "Text,\nExported,today\n,\n" + table_text() + ",\n\n",
     "header.csv": table_text(header=(" Prompt ", "COMPLETION ", "")),
@@ -141,21 +141,47 @@ def test_typed_tables_and_named_encodings(tmp_path):
     assert pairs(saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" he said\tb\n')) == [('"Hi" he said', "b")]
     path = saved(tmp_path, "b.csv", "prompt,completion\nПривет,мир\n".encode("cp1251"))
     assert pairs({"path": path, "encoding": "cp1251"}) == [("Привет", "мир")]
-    assert pairs(path) == [("Привет", "мир")] and pairs({"path": path, "encoding": "koi8-r"}) != pairs(path)
-    with pytest.raises(BadRow, match="Save the file as UTF-8"):
-        pairs(saved(tmp_path, "c.csv", ("prompt,completion\n" + "un café,du thé\n" * 20).encode() + b"a\xffb,c\n"))
+    damaged = saved(tmp_path, "c.csv", ("prompt,completion\n" + "un café,du thé\n" * 20).encode() + b"a\xffb,c\n")
+    with pytest.raises(UserError, match="line 22: is not UTF-8"):
+        pairs(damaged)
+    with pytest.raises(BadRow, match="as UTF-8"):  # which data.bad_rows can skip
+        pairs({"path": damaged, "encoding": "utf-8"})
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Proszę", "cp1250"), ("Вопрос", "cp1251"), ("こんにちは", "cp932")]
-    + [(text, "cp1252") for text in ("mañana", "naïve", "£5 – “ok”", "½ cup", "Größe")],
+    [("Győr", "cp1250"), ("Привет", "koi8-r"), ("Привет", "cp866"), ("こんにちは", "euc_jp"), ("naïve", "cp1252")],
 )
-def test_code_pages_are_read_and_named(tmp_path, capsys, text, encoding):
-    path = saved(tmp_path, "a.csv", f"prompt,completion\n{text},yes\n".encode(encoding))
-    assert pairs(path) == [(text, "yes")] and f"is read as {encoding}" in read(path)[0][0].notes[0]
+def test_a_code_page_is_asked_for_and_never_guessed(tmp_path, text, encoding):
+    # Among English rows, chardet takes one foreign word for Windows-1252, whatever it is in.
+    rows = [("What is the capital of France?", "Paris is the capital")] * 15 + [("Say it", text)]
+    path = saved(tmp_path, "a.csv", table_text(rows).encode(encoding))
+    with pytest.raises(UserError, match=r"line 17: is not UTF-8.*encoding: "):
+        pairs(path)
+    assert pairs({"path": path, "encoding": encoding}) == rows
     recipe = saved(tmp_path, "a.yaml", f"model: {{path: a}}\ndata: {{train: b}}\nsamples: [{text}]\n".encode(encoding))
-    assert load_recipe(recipe).samples == [text] and f"is read as {encoding}" in capsys.readouterr().err
+    with pytest.raises(UserError, match="line 3: its encoding"):
+        load_recipe(recipe)
+
+
+def test_the_refusal_shows_the_text_in_the_likeliest_encoding(tmp_path):
+    path = saved(tmp_path, "a.csv", table_text([("Какая столица у Франции?", "Это Париж")]).encode("koi8-r"))
+    with pytest.raises(UserError, match=r"Какая столица.*encoding: koi8-r"):
+        pairs(path)
+
+
+@pytest.mark.parametrize(
+    "broken",
+    ['{"prompt": "cut', '{"prompt": "a",', '{"prompt": [', "words", '{"a": 1, "a": 2}', "{'prompt': 'a'}", "7"],
+)
+def test_a_broken_json_line_is_one_bad_row_wherever_it_stands(tmp_path, monkeypatch, broken):
+    monkeypatch.setattr(json_files, "CHUNK_CHARS", 5)
+    for place in range(len(RECORDS) + 1):
+        lines = JSONL.splitlines()
+        lines[place:place] = [broken, broken]
+        rows = [row for _, row in read(saved(tmp_path, "a.jsonl", "\n".join(lines)))]
+        assert [row.number for row in rows if row.problem] == [place + 1, place + 2]
+        assert [row.values for row in rows if not row.problem] == RECORDS
 
 
 def test_quotes_that_would_join_the_rows_of_a_tsv(tmp_path):
@@ -207,10 +233,13 @@ def test_a_folder_gives_its_workbooks_and_linked_folders_once(tmp_path):
         (tmp_path / name).mkdir()
     workbook(tmp_path / "data/a.xlsx", Rows=[["prompt", "completion"], *PAIRS])
     saved(tmp_path, "elsewhere/b.csv", table_text())
-    saved(tmp_path, "data/old.xls", "")
     (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
-    assert pairs(str(tmp_path / "data")) == PAIRS * 2 and "old.xls" in read(str(tmp_path / "data"))[0][0].notes[0]
+    assert pairs(str(tmp_path / "data")) == PAIRS * 2
+    for name in "data/old.xls", "data/calc.ods":
+        saved(tmp_path, name, "")
+        with pytest.raises(UserError, match=f"{name} may hold rows"):
+            pairs(str(tmp_path / "data"))
 
 
 @pytest.mark.parametrize("indent", [None, 1])
@@ -247,6 +276,7 @@ FAULTS = [
     ("a.jsonl", '{"prompt": "a", "completion": {"b": 1}}', "field completion: is a dict"),
     ("a.jsonl", '{"prompt": "\\ud800", "completion": "a"}', "field prompt: holds bytes"),
     ("a.jsonl", '{"a":' * 70 + "1" + "}" * 70, "line 1: nested over 64"),
+    ("a.json", '{\n "prompt": "a",\n "completion": b\n}\n' + JSONL, "line 3: is not valid"),
     ("a.json", "[" * 100_000, "line 1: nested over 64"),
     ("a.json", json.dumps(RECORDS)[:-1], "no closing"),
     ("a.json", '[\n{"prompt": "a",\n"completion": b}]', "line 3: is not valid JSON"),

@@ -26,7 +26,7 @@ LAYERS = [
     "sizing",
 ]
 LAYERS += ["results", "training", "objectives", "model", "modalities", "data", "memory", "zero", "cluster", "run"]
-LAYERS += ["disk", "recipe", "encodings", "errors", "compat"]
+LAYERS += ["disk", "recipe", "errors", "compat"]
 PACKAGE = ROOT / "safetune"
 SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
 

@@ -105,12 +105,24 @@ def test_the_closing_words_repeat_the_prompt_template():
     assert "Review: {prompt}" in model_card(recipe, 1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_as_editors_save_it(folder, encoding):
-    (folder / "saved.yaml").write_bytes(
-        "extends: least\t\r\noutput: café\r\ntrain:\r\n\xa0\xa0lr:\xa01e-4 \r\n".encode(encoding)
-    )
+    text = "extends: least\t\r\noutput: café\r\ntrain:\r\n  lr:\t1e-4 \r\n"
+    (folder / "saved.yaml").write_bytes(text.encode(encoding))
     assert load_recipe("saved") == load_recipe("least", ["output=café", "train.lr=0.0001"])
+
+
+def test_a_values_spaces_are_never_rewritten(folder):
+    text = "extends: least\ndata:\n  prompt_template: |\n    Question:\xa0{prompt}\t\n    \xa0Réponse\xa0:\t!\xa0\n"
+    (folder / "typed.yaml").write_text(text)
+    assert load_recipe("typed").data.prompt_template == "Question:\xa0{prompt}\t\n\xa0Réponse\xa0:\t!\xa0\n"
+
+
+@pytest.mark.parametrize("pasted", ["train:\n\xa0\xa0lr: 1e-4\n", "\noutput:\xa0a\ntrain: {}\n"])
+def test_a_no_break_space_in_the_layout_is_named(folder, pasted):
+    (folder / "pasted.yaml").write_text("extends: least\n" + pasted)
+    with pytest.raises(UserError, match="Line 3 has a no-break space"):
+        load_recipe("pasted")
 
 
 def test_inputs_are_found_here_and_then_beside_the_recipe(folder):
@@ -125,7 +137,7 @@ def test_inputs_are_found_here_and_then_beside_the_recipe(folder):
 def test_any_text_survives_being_shown_and_loaded(folder):
     draw, pieces = (
         random.Random(0),
-        ["${", "}", "\\", "1e3", "007", "null", "no", ": ", "#", "\n", "é", "'", " ", "\t"],
+        ["${", "}", "\\", "1e3", "007", "null", "no", ": ", "#", "\n", "é", "'", " ", "\t", ":\xa0", "\xa0", "😀"],
     )
     for _ in range(100):
         texts = ["".join(draw.choices(pieces, k=draw.randint(1, 5))) for _ in range(3)]

@@ -14,14 +14,14 @@ from safetune.data.images.rows import has_image_column, layout_with_images
 from safetune.data.readers.columnar import is_saved_dataset, open_dataset, read_columnar, read_dataset
 from safetune.data.readers.csv_files import read_csv
 from safetune.data.readers.json_files import read_json_rows
-from safetune.data.readers.text_files import COMPRESSED, open_bytes, read_plain_text
+from safetune.data.readers.stored_runs import guessed_encoding
+from safetune.data.readers.text_files import COMPRESSED, read_head, read_plain_text, unicode_encoding
 from safetune.data.readers.workbooks import choose_sheet, read_sheet
 from safetune.data.rows import Row, Rules, plain_name
 from safetune.data.schemas.layouts import Layout, find_layout, match_layout
 from safetune.data.schemas.preference_layouts import find_preference_layout, match_roles, refuse_under_sft
 from safetune.data.schemas.question_layouts import ANSWERS, find_question_layout, match_questions, present_in
 from safetune.disk import file_digest
-from safetune.encodings import encoding_of, is_unicode
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import Columns, DataSection, Source, Sources
 from safetune.run import written_by_runs
@@ -33,7 +33,8 @@ FORMATS = {
     **dict.fromkeys([".parquet", ".arrow", ".feather"], "columnar"),
     **dict.fromkeys([".txt", ".text", ".md"], "text"),
 }
-OTHER_TABLES = ".xls", ".xlsb", ".ods", ".numbers", ".xml", ".avro", ".orc", ".pkl", ".tar", ".zip", ".gz", ".7z"
+OTHER_TABLES = {".xls", ".xlsb", ".ods", ".fods", ".numbers", ".xml", ".avro", ".orc", ".pkl", ".dbf", ".sqlite"}
+OTHER_TABLES |= {".tar", ".tgz", ".7z", ".rar", *COMPRESSED}
 LAYOUT_ROWS = 100
 HASHED_BYTES = 2**28
 
@@ -117,8 +118,12 @@ def _find_files(source: Source, key: str, apart: Collection[str], rules: Rules, 
     found = {file for file in listed if file.is_file() and not re.match(r"(?i)~\$|(readme|license)(\.|$)", file.name)}
     found -= written_by_runs(found)
     files = {file for file in found if _format(file) and (current or _format(file) != "workbook")}
-    if unread := sorted(file for file in found - files if file.suffix.lower() in OTHER_TABLES):
-        notes.append(f"{key}: {len(unread):,} file(s) in a format that is not read are left out (first: {unread[0]}).")
+    unread = sorted(file for file in found - files if file.suffix.lower() in OTHER_TABLES)
+    if unread and rules is Rules.CURRENT:
+        raise UserError(
+            f"{key}: {unread[0]} may hold rows, in a format that is not read. Save it as .xlsx, .csv or .jsonl, "
+            f"or name only the other files, with a pattern such as {unread[0].parent / '*.csv'}."
+        )
     measured = {Path(name).resolve() for name in apart} if current else set()
     if (shared := {file for file in files if file.resolve() in measured}) and shared != files:
         notes.append(f"{key}: {', '.join(sorted(file.name for file in shared))} is left out, since it is held out.")
@@ -177,12 +182,8 @@ def _file_table(
             sheet, others = choose_sheet(path, source.sheet, usable)
             if others and not source.sheet:
                 notes.append(f"{path}: the sheet {sheet} is read, and not {', '.join(others)}.")
-        elif kind != "columnar" and not (encoding := source.encoding):
-            with open_bytes(path) as file:
-                encoding = encoding_of(file.read(2**20))
-            if not is_unicode(encoding):
-                encoding = "cp1252" if rules is Rules.FORMAT_1 else encoding
-                notes.append(f"{path} is read as {encoding}. If its text looks wrong, set the source's encoding.")
+        elif kind != "columnar":
+            encoding = source.encoding or _encoding(path, rules)
         version = f"{_version(path)} {sheet} {source.quotes}"
     unit = "line" if encoding else "row"
     if (names := _column_names(str(path), unit, read())) is None:
@@ -191,6 +192,12 @@ def _file_table(
     mapped = source.columns if kind == "text" else columns
     layout = _layout(str(path), names, mapped, data, objective, sees_images, read)
     return Table(str(path), index, unit, names, layout, version, encoding, read, tuple(notes))
+
+
+def _encoding(path: Path, rules: Rules) -> str:
+    if rules is Rules.CURRENT:
+        return unicode_encoding(path)
+    return guessed_encoding(read_head(path), rules is Rules.FORMAT_1)
 
 
 def _dataset_table(

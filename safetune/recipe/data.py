@@ -29,7 +29,7 @@ class Source(Section):
     columns: Columns = Field(default={})
     """Replaces `data.columns` for this source."""
     encoding: str | None = None
-    """Such as `cp1251` or `shift_jis`. By default it is detected."""
+    """Such as `cp1252` or `shift_jis`, for a file that is not in UTF-8, -16 or -32."""
     sheet: str | int | None = None
     """A workbook's sheet, by name or by its place from 1. By default the only one that has the columns."""
     quotes: bool | None = None

@@ -1,19 +1,19 @@
 """Finding recipe files, and reading and writing their YAML."""
 
+import json
 import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from safetune.encodings import encoding_of, is_unicode
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.schema import Json
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
+NO_BREAK_SPACE = "\xa0"
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
@@ -40,8 +40,16 @@ def find_recipe(name: str, extender: Path | None = None) -> Path:
     raise UserError(f"{where}there is no recipe {name}.{hint} `safetune ls` lists the shipped ones.")
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2's numbers (1e-4 is one, 010 is ten, dates stay text), and no key twice."""
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
+    """YAML 1.2's numbers (1e-4 is one, 010 is ten, dates stay text), and no key twice.
+
+    libyaml's parser takes a tab between tokens, as YAML allows. Python's composer stops at deep nesting, where C's
+    would overflow the stack.
+    """
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
@@ -49,6 +57,8 @@ class _Loader(yaml.SafeLoader):
             if key.value in ("labels", "objective.labels") and isinstance(value, yaml.SequenceNode):
                 for label in value.value:  # names, such as yes, no and 1
                     label.tag = _TAG + "str" if isinstance(label, yaml.ScalarNode) else label.tag
+            if isinstance(key.value, str) and key.value.startswith(NO_BREAK_SPACE):
+                raise yaml.MarkedYAMLError(problem="an indent that is not spaces", problem_mark=key.start_mark)
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
@@ -80,9 +90,19 @@ def parse_yaml(text: str, where: str) -> Any:
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        if "'\\t'" in problem:
-            problem = "a tab; YAML is indented with spaces"
-        raise UserError(f"{where}{f' line {mark.line + 1}' if mark else ''}: {problem}.") from None
+        if mark:
+            where += f" line {mark.line + 1}"
+            if re.match(r" *\t", "".join(text.splitlines()[mark.line : mark.line + 1])):
+                problem = "a tab; YAML is indented with spaces"
+        raise UserError(f"{where}: {problem}.{_about_pasted_spaces(text)}") from None
+
+
+def _about_pasted_spaces(text: str) -> str:
+    """Text that was copied from a web page has spaces that look like any other, and that YAML takes for letters."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if re.match(rf" *(-|[\w.]+:)?{NO_BREAK_SPACE}", line):
+            return f" Line {number} has a no-break space where YAML needs a plain one. Type it again."
+    return ""
 
 
 def _count_values(value: object, count: list[int], where: str) -> None:
@@ -103,21 +123,19 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from None
-    if not is_unicode(encoding := encoding_of(raw)):
-        print(f"{path} is read as {encoding}. If its text comes out wrong, save it as UTF-8.", file=sys.stderr)
     try:
-        return raw.decode(encoding).removeprefix("\ufeff").rstrip("\x1a")
+        return raw.decode(json.detect_encoding(raw)).rstrip("\x1a")  # DOS programs end a file with Ctrl-Z
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path} line {line}: holds bytes that are not text. Save the file as UTF-8.") from None
+        raise UserError(f"{path} line {line}: its encoding is not Unicode. Save the file as UTF-8.") from None
 
 
 def read_recipe_file(path: Path) -> Json:
-    # Web pages put no-break spaces in indentation and after colons, and editors put tabs at line ends.
-    text = re.sub(r"(?m)^[ \xa0]+|:[\xa0\t]", lambda gap: re.sub(r"\s", " ", gap[0]), read_text(path))
-    values = parse_yaml(re.sub(r"(?m)[\t\xa0][ \t\xa0]*(?=\r?$)", "", text), str(path))
+    text = read_text(path)
+    values = parse_yaml(text, str(path))
     if not isinstance(values, dict):
-        raise UserError(f"{path}: a recipe is a set of `key: value` lines. `safetune cp` makes one to edit.")
+        cure = _about_pasted_spaces(text) or " `safetune cp` makes one to edit."
+        raise UserError(f"{path}: a recipe is a set of `key: value` lines.{cure}")
     return values
 
 

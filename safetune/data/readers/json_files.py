@@ -1,4 +1,4 @@
-"""JSON lines, arrays and indented objects, told apart by content and read a row at a time."""
+"""JSON lines, arrays and indented objects. Each is a series of values, which `json` decodes one at a time."""
 
 import json
 import re
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from safetune.data.readers.text_files import open_text, read_lines
-from safetune.data.rows import JSON_DECODER, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, Row, check_depth, parse_json
+from safetune.data.readers.text_files import open_text
+from safetune.data.rows import JSON_DECODER, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, Row, check_depth
 from safetune.errors import UserError
 
 CHUNK_CHARS = 2**16
@@ -17,16 +17,12 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 def read_json_rows(path: Path, encoding: str, usable: Callable[[list[str]], bool]) -> Iterator[Row]:
     """`usable` tells a row from a wrapper around the rows, such as `{"data": [...]}`."""
     with open_text(path, encoding) as file:
-        head = file.read(CHUNK_CHARS)
-        one_long_line = "\n" not in head.strip() and len(head + file.readline(MAX_ROW_CHARS)) > MAX_ROW_CHARS
-    # An array, or an object whose second line is indented or follows a lone brace, spans lines.
-    spans_lines = re.match(r'\s*(\[|\{\s*\n|\{.*[,\[{] *\n\s*("|[ \t]\{))', head)
-    for row in _read_stream(path, encoding, usable) if spans_lines or one_long_line else _read_lines(path, encoding):
-        tables = [value for value in row.values.values() if _is_table(value)]
-        if len(tables) == 1 and not usable(list(row.values)) and usable(list(tables[0][0])):
-            yield from (_row(row.number, value) for value in tables[0])
-        else:
-            yield row
+        for row in _read_values(path, _Stream(file), usable):
+            tables = [value for value in row.values.values() if _is_table(value)]
+            if len(tables) == 1 and not usable(list(row.values)) and usable(list(tables[0][0])):
+                yield from (_row(row.number, value) for value in tables[0])
+            else:
+                yield row
 
 
 def _is_table(value: object) -> bool:
@@ -39,7 +35,9 @@ def _row(number: int, value: object) -> Row:
     return Row(number, {}, 'is not a JSON object. Write each row as {"column": value, ...}')
 
 
-def _not_json(error: ValueError) -> str:
+def _problem(error: BadRow | ValueError) -> str:
+    if isinstance(error, BadRow):
+        return str(error)
     if not isinstance(error, json.JSONDecodeError):
         return f"is not valid JSON ({error}). Correct it"
     if error.doc.startswith(("```", "//", "/*", "#"), error.pos):
@@ -51,43 +49,44 @@ def _not_json(error: ValueError) -> str:
     return f"is not valid JSON ({error.msg.removesuffix(' at')} at {place}). Check its quotes and brackets"
 
 
-def _read_lines(path: Path, encoding: str) -> Iterator[Row]:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if text := line.rstrip().removesuffix(","):
+def _read_values(path: Path, stream: "_Stream", usable: Callable[[list[str]], bool]) -> Iterator[Row]:
+    in_array = False
+    has_lone_rows = False  # among which a list is a bad row, and no array of rows
+    while first := stream.next_character():
+        line = stream.line
+        if in_array and first == "]":
+            stream.expect("]")
+            in_array = False
+            continue
+        if first == "[" and not in_array and not has_lone_rows:
+            stream.expect("[")
+            in_array = True
+            continue
+        has_lone_rows = has_lone_rows or not in_array
+        try:
+            yield _row(line, stream.next_value())
+        except _TooLarge:
+            if in_array or first != "{":
+                raise UserError(f"{path} line {line}: {TOO_LARGE}.") from None
             try:
-                yield _row(number, parse_json(text))
-            except BadRow as problem:
-                yield Row(number, {}, str(problem))
-            except ValueError as error:
-                yield Row(number, {}, _not_json(error))
+                yield from _rows_in_wrapper(stream, usable)
+            except (BadRow, ValueError) as error:
+                raise UserError(f"{path} {_describe(error, stream)}.") from None
+        except (BadRow, ValueError) as error:
+            description = _describe(error, stream)
+            # Only a row that has a line to itself can be skipped. After any other, the next row cannot be found.
+            if in_array or not stream.skip_lone_line():
+                raise UserError(f"{path} {description}.") from None
+            yield Row(line, {}, _problem(error))
+    if in_array:
+        raise UserError(f"{path} line {stream.line}: the array has no closing ]. Is the file cut short?")
 
 
-def _read_stream(path: Path, encoding: str, usable: Callable[[list[str]], bool]) -> Iterator[Row]:
-    """After broken JSON nobody can tell where the next row begins, so here it is never skipped."""
-    with open_text(path, encoding) as file:
-        stream, in_array = _Stream(file), False
-        while first := stream.next_character():
-            line = stream.line
-            if first == ("]" if in_array else "["):
-                in_array = not in_array
-                stream.advance(stream.at + 1)
-                continue
-            try:
-                try:
-                    yield _row(line, stream.next_value())
-                except _TooLarge:
-                    if in_array or first != "{":
-                        raise
-                    yield from _rows_in_wrapper(stream, usable)
-            except RecursionError:
-                raise UserError(f"{path} line {line}: {TOO_DEEP}.") from None
-            except BadRow as problem:
-                raise UserError(f"{path} line {line}: {problem}.") from None
-            except ValueError as error:
-                line += stream.text.count("\n", stream.at, getattr(error, "pos", stream.at))
-                raise UserError(f"{path} line {line}: {_not_json(error)}.") from None
-        if in_array:
-            raise UserError(f"{path} line {stream.line}: the array has no closing ]. Is the file cut short?")
+def _describe(error: BadRow | ValueError, stream: "_Stream") -> str:
+    line = stream.line
+    if isinstance(error, json.JSONDecodeError):
+        line += stream.text.count("\n", stream.at, error.pos)
+    return f"line {line}: {_problem(error)}"
 
 
 class _TooLarge(BadRow):
@@ -125,7 +124,10 @@ class _Stream:
     """A window on a file that is wide enough for one value."""
 
     def __init__(self, file: TextIO) -> None:
-        self.file, self.text, self.at, self.line = file, "", 0, 1
+        self.file = file
+        self.text = ""
+        self.at = 0
+        self.line = 1
 
     def advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
@@ -139,8 +141,18 @@ class _Stream:
     def read_more(self) -> bool:
         more = self.file.read(max(CHUNK_CHARS, len(self.text) - self.at))
         if more:
-            self.text, self.at = self.text[self.at :] + more, 0
+            self.text = self.text[self.at :] + more
+            self.at = 0
         return bool(more)
+
+    def skip_lone_line(self) -> bool:
+        """Goes to the next line, and tells whether that one begins anew, rather than going on with this one."""
+        while (end := self.text.find("\n", self.at)) < 0:
+            self.advance(len(self.text))
+            if not self.read_more():
+                return True
+        self.advance(end)
+        return self.next_character() not in ('"', "}", "]")
 
     def next_character(self) -> str:
         while True:
@@ -153,6 +165,8 @@ class _Stream:
         while True:
             try:
                 value, end = JSON_DECODER.raw_decode(self.text, self.at)
+            except RecursionError:
+                raise BadRow(TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 # The window may end inside a string, or inside a word such as `false`.
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
@@ -163,6 +177,8 @@ class _Stream:
             else:
                 if end == len(self.text) and isinstance(value, int | float) and self.read_more():
                     continue  # the window may end inside a number
+                if end - self.at > MAX_ROW_CHARS:
+                    raise _TooLarge(TOO_LARGE)
                 check_depth(value, self.text[self.at : end])
                 self.advance(end)
                 return value

@@ -1,7 +1,9 @@
-"""Opening files as people save them: compressed or not, in any usual encoding, with any line ends."""
+"""Opening files as people save them: compressed or not, with or without a byte order mark, with any line ends."""
 
+import codecs
 import io
 import itertools
+import json
 import os
 import re
 import zipfile
@@ -10,12 +12,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+import chardet
 from xopen import xopen
 
 from safetune.data.rows import MAX_ROW_CHARS, TOO_LARGE, Row
 from safetune.errors import UserError
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+HEAD_BYTES = 2**20
 
 
 @contextmanager
@@ -31,6 +35,34 @@ def open_bytes(path: Path) -> Iterator[Any]:
     else:  # with no name to go by, xopen goes by the content: browsers unpack a file and keep its name
         with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as unpacked:
             yield unpacked
+
+
+def read_head(path: Path) -> bytes:
+    with open_bytes(path) as file:
+        return file.read(HEAD_BYTES)
+
+
+def unicode_encoding(path: Path) -> str:
+    """UTF-8, -16 or -32. A code page is never guessed: `Győr` in one is `Gyõr` in another, and both look like text."""
+    head = read_head(path)
+    encoding = json.detect_encoding(head)
+    try:
+        codecs.getincrementaldecoder(encoding)().decode(head, final=len(head) < HEAD_BYTES)
+    except UnicodeDecodeError as error:
+        raise UserError(_ask_for_encoding(path, error)) from None
+    return encoding
+
+
+def _ask_for_encoding(path: Path, error: UnicodeDecodeError) -> str:
+    """Shows the first doubtful words in the likeliest encoding, so that the user can tell whether it is right."""
+    line = error.object.count(b"\n", 0, error.start) + 1
+    likeliest = chardet.detect(error.object, prefer_superset=True)["encoding"] or "cp1252"
+    name = codecs.lookup(likeliest).name
+    words = error.object[max(error.start - 20, 0) : error.start + 40].decode(name, errors="replace")
+    return (
+        f"{path} line {line}: is not {error.encoding.upper()}. Read as {name}, it has {words!r}. If that is right, "
+        f"give the source as {{path: {path}, encoding: {name}}}. Else name its encoding, or save it as UTF-8."
+    )
 
 
 @contextmanager
