@@ -66,7 +66,7 @@ def times(recipe: dict, run: Path, prompts: list[str]) -> None:
     found = {}
     for rows in len(asked), 1:
         began = time.process_time()
-        found[rows] = answer_texts(tuner, asked, Decoding(TOKENS), Batching(rows))
+        found[rows] = [answer.text for answer in answer_texts(tuner, asked, Decoding(TOKENS), Batching(rows))]
         print(f"{len(asked)} prompts, {rows} at a time: {time.process_time() - began:.1f} s", flush=True)
     model, same = PeftModel.from_pretrained(hf.AutoModelForCausalLM.from_pretrained(MODEL), run / "adapter"), 0
     for prompt, answer in zip(asked[:16], found[len(asked)], strict=False):

@@ -141,12 +141,10 @@ class Run:
         with explaining_a_failed_write(path := self.folder / "metrics.jsonl"), path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
-    def keep_answers(self, step: int, prompts: Sequence[object], answers: Sequence[str]) -> None:
+    def keep_answers(self, step: int, prompts: Sequence[object], answers: Sequence[Json]) -> None:
         earlier = [each for each in self.read(EVALUATIONS).get("samples", ()) if each["step"] != step]
-        new = [
-            {"step": step, "prompt": prompt, "answer": answer} for prompt, answer in zip(prompts, answers, strict=True)
-        ]
-        self.write(EVALUATIONS, {"samples": earlier + new})
+        new = [{"step": step, "prompt": prompt, **answer} for prompt, answer in zip(prompts, answers, strict=True)]
+        self.write(EVALUATIONS, self.read(EVALUATIONS) | {"samples": earlier + new})
 
     def sync_log(self) -> None:
         with explaining_a_failed_write(path := self.folder / "metrics.jsonl"), path.open("a") as file:

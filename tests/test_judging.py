@@ -110,7 +110,11 @@ def tuned(ran, tiny, family="llama"):
     return peft.PeftModel.from_pretrained(plain.base_model(tiny(family)), ran[0] / family / "adapter")
 
 
-def greedy(model, messages, tools=None, most=8, tokenizer=None):
+def greedy(*arguments, **options):
+    return greedy_record(*arguments, **options)["answer"]
+
+
+def greedy_record(model, messages, tools=None, most=8, tokenizer=None):
     tokenizer = tokenizer or byte_tokenizer()
     text = (
         messages
@@ -121,7 +125,7 @@ def greedy(model, messages, tools=None, most=8, tokenizer=None):
     )
     ids = tokenizer(text, return_tensors="pt").input_ids
     new = model.eval().generate(input_ids=ids, max_new_tokens=most)[0, ids.shape[1] :]
-    return tokenizer.decode(new[new != 2]).strip()
+    return {"answer": tokenizer.decode(new[new != 2]).strip()} | ({} if new[-1] == 2 else {"answer_cut": True})
 
 
 def user(text):
@@ -136,7 +140,7 @@ def answer_loss(model, row, prompt="u:{}</s>a:"):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_batched_answers_are_plain_transformers_row_by_row(ran, tiny, family):
     model = tuned(ran, tiny, family)
-    expected = [row | {"answer": greedy(model, user(row["ask"]))} for row in PROMPTS]
+    expected = [row | greedy_record(model, user(row["ask"])) for row in PROMPTS]
     assert ran[1][f"{family} prompts"] == expected and len({row["answer"] for row in expected}) > 1
     assert family != "llama" or ran[1]["prompts alone"] == expected
 

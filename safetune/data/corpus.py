@@ -154,13 +154,16 @@ def load_data(
     rules: Rules = Rules.CURRENT,
     encoder: type[Encoder] = Encoder,
     processor: Processor | None = None,
+    head_labels: Sequence[str] = (),
 ) -> Data:
     """Leaves the chat template that was used, or none, on `tokenizer`. Ranks may all call it at once.
 
     With `keep_template`, the tokenizer has a trained run's already. With `only_eval`, `train` is the files of `eval`.
     `stops` are the stop tokens of the model's generation config. A `processor` is given for a model that sees images.
+    `head_labels` are those of a classifier that the run starts from, whose order stays if the rows have the same.
     """
     data, seed, kind = recipe.data, recipe.train.seed, recipe.objective.kind
+    split_seed = seed if data.split_seed is None else data.split_seed
     labels = ["false", "true"] if kind == "kto" else recipe.objective.labels
     named = {"eval": data.eval} if only_eval else {"train": data.train, "eval": data.eval, "test": data.test}
     fractions = {name: value for name, value in named.items() if isinstance(value, float)}
@@ -204,12 +207,12 @@ def load_data(
         notes += store.notes
         rows = {name: np.arange(len(store.rows))}
         if name == "train" and fractions:
-            rows = hold_out(store.rows["group"], fractions, seed)
+            rows = hold_out(store.rows["group"], fractions, split_seed)
         if name == "train":
             of_source = np.array([table.source for table in listed])[store.rows["table"][rows[name]]]
             rows[name] = weigh(rows[name], of_source, weights, seed)
         by_client = name == "train" and client_column is not None
-        labels = labels or in_order(store.labels)
+        labels = labels or in_order(store.labels, head_labels)
         classes = class_numbers(store.labels, labels, f"data.{name}")
         corpora |= {
             part: Corpus(store, listed, own, None, by_client, classes, encoder.has_source, data.max_pixels)
@@ -245,6 +248,8 @@ def _refuse_idle_options(data: DataSection, kinds: set[str], holds_out: bool, cl
         raise UserError(f"data.packing: a pack would mix rows that are split by {client_column}. Set it to false.")
     if data.group_by and not holds_out:
         raise UserError("data.group_by: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it.")
+    if data.split_seed is not None and not holds_out:
+        raise UserError("data.split_seed: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it.")
     if data.prompt_template and "prompted" not in kinds:
         raise UserError("data.prompt_template: the data has no prompt and completion rows to apply it to. Remove it.")
 

@@ -4,16 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from safetune.cluster.ranks import Ranks
+from safetune.cluster.topology import tell
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.in_memory import as_json
 from safetune.data.sample import Example
 from safetune.data.schemas.question_layouts import ANSWERS
 from safetune.data.sources import find_tables
-from safetune.errors import UserError
+from safetune.errors import UserError, counted
 from safetune.modalities.text import Files, Given, opened_files
 from safetune.recipe.schema import Json, Recipe
-from safetune.training.answers import answer_texts, checked_prompt
+from safetune.training.answers import Generated, answer_texts, checked_prompt
 from safetune.training.sampling import Decoding, using_free_memory
 from safetune.training.saved import SavedRun
 from safetune.training.tuner import Tuner
@@ -49,10 +50,13 @@ def generate(
     prompts = [checked_prompt(job, question.with_system(system)) for question in questions]
     with saved.loaded(job, tuned=not base) as tuner:
         answers = answer_freely(tuner, prompts, decoding, "Answering")
-    return [_with_answer(*pair) for pair in zip(questions, answers, strict=True)] if rows else answers[0]
+    cut = sum(answer.cut for answer in answers)
+    if cut:
+        tell(f"Cut before the model ended them: {cut:,} of {counted(len(answers), 'answer')}. Raise --max-new-tokens.")
+    return [_with_answer(*pair) for pair in zip(questions, answers, strict=True)] if rows else answers[0].text
 
 
-def answer_freely(tuner: Tuner, prompts: list[Example], decoding: Decoding, title: str) -> list[str]:
+def answer_freely(tuner: Tuner, prompts: list[Example], decoding: Decoding, title: str) -> list[Generated]:
     if not tuner.job.modality.generates:
         return answer_texts(tuner, prompts, decoding, tuner.batching)
     with using_free_memory(tuner, decoding.batch_size) as batching:
@@ -66,7 +70,7 @@ def _typed(recipe: Recipe, prompt: Given, image: Files, completion: Given) -> Qu
     return replace(typed_question(prompt or "", recipe.data.prompt_template), images=shown, reference=completion)
 
 
-def _with_answer(question: Question, answer: str) -> Json:
+def _with_answer(question: Question, answer: Generated) -> Json:
     """A column of the row's own that has this name is kept under another."""
     own = {"original_answer" if name == "answer" else name: value for name, value in question.values.items()}
-    return as_json(own) | {"answer": answer}
+    return as_json(own) | answer.as_record()

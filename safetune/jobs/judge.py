@@ -57,11 +57,12 @@ def evaluate(
             answers = (
                 answer_freely(tuner, [each.prompt for each in asked], Decoding(max_new_tokens), title) if asked else []
             )
+        texts = [answer.text for answer in answers]
         figures = {f"eval_{name}": mean for name, mean in means.items()}
         figures |= {"perplexity": math.exp(min(means["loss"], 700))} if recipe.objective.kind == "sft" else {}
-        figures |= {name: score(name, answers, [each.references for each in asked]) for name in metrics if ranks.first}
+        figures |= {name: score(name, texts, [each.references for each in asked]) for name in metrics if ranks.first}
         found |= {prefix + name: value for name, value in figures.items()}
-        records = [record | {f"{prefix}answer": answer} for record, answer in zip(records, answers, strict=True)]
+        records = [record | answer.as_record(prefix) for record, answer in zip(records, answers, strict=True)]
     found |= {"tokens": weight} if recipe.objective.kind == "sft" else {}
     return ranks.from_first(
         found | {"rows": len(rows)} | ({"prompts": len(asked), "answers": records} if metrics else {})

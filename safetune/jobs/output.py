@@ -42,7 +42,7 @@ class RunOutput(ExitStack):
         if self.tuner.recipe.samples and step != self.answered:
             self.answered, answers = step, answer_samples(self.tuner)
             if self.tuner.ranks.first:
-                self.run.keep_answers(step, self.tuner.recipe.samples, answers)
+                self.run.keep_answers(step, self.tuner.recipe.samples, [answer.as_record() for answer in answers])
 
     def stop_requested(self) -> bool:
         return self.watchdog.signal is not None

@@ -68,6 +68,8 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
         recipe = recipe.changed({"model.revision": before["model.revision"]})  # even if the hub has moved on
     if before and QUANTIZE_EXPERTS not in before:  # it began on dense experts
         recipe = recipe.changed({QUANTIZE_EXPERTS: False})
+    if before.get("objective.labels") and recipe.objective.kind == "classify" and not recipe.objective.labels:
+        recipe = recipe.changed({"objective.labels": before["objective.labels"]})  # in the order that it began with
     resolved = partial(resolve, recipe, target_of(ranks), resumed_batch=before.get("train.global_batch"))
     # A recipe that carries its model's shape is planned before any download, and others at their data's length.
     plan = plan_or_refuse(resolved(shape_only=True).recipe_to_plan, ranks) if recipe.model.shape else None

@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from safetune.modalities import modality_of
 from safetune.modalities.captions import join_configs
 from safetune.modalities.scores import CLASSES, REWARD
 from safetune.model.hub import model_folder
-from safetune.model.skeleton import build_skeleton, load_config
+from safetune.model.skeleton import build_skeleton, head_of, load_config
 from safetune.model.weights.conversion import Conversion
 from safetune.model.weights.four_bit import join_prepacked
 from safetune.model.weights.scaled import join_scaled
@@ -44,6 +44,7 @@ class Base:
     adapted: frozenset[str] = frozenset()
     # The memory savers that gave this model another result than the plain path, and so are not used.
     dropped_savers: frozenset[str] = frozenset()
+    stored_labels: tuple[str, ...] = ()  # if the checkpoint is a classifier, in the order of its outputs
 
     @property
     def text_config(self) -> PreTrainedConfig:
@@ -92,7 +93,32 @@ def open_base(model: ModelSection, shape_only: bool = False) -> Base:
             raise UserError(f"model.encoder: {model.path} cannot attend to an encoder. GPT-2 can, for example.")
         encoder = encoder_section(model)
         config = join_configs(load_config(encoder, model_folder(encoder)), config)
-    return Base(model, config, folder, shape_only)
+    return Base(model, config, folder, shape_only, stored_labels=_labels_of(config))
+
+
+def _labels_of(config: PreTrainedConfig) -> tuple[str, ...]:
+    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        return ()
+    return tuple(str(name) for _, name in sorted((config.id2label or {}).items()))
+
+
+def in_label_order(outputs: Stored, then: Sequence[str], now: Sequence[str]) -> Stored:
+    """A head's weight or bias, whose rows were learnt for the labels `then`, with a row for each of those `now`.
+
+    It stays as it is unless it knows them all by name.
+    """
+    places = {name.casefold(): place for place, name in enumerate(then)}
+    if outputs.shape[:1] != (len(then),) or not all(name.casefold() in places for name in now):
+        return outputs
+    return in_memory(outputs.whole()[[places[name.casefold()] for name in now]])
+
+
+def output_tensors(model: PreTrainedModel) -> list[nn.Parameter]:
+    """Those of a classifier that have a row for each label."""
+    if model.config.problem_type != CLASSES:
+        return []
+    last = [module for module in head_of(model).modules() if isinstance(module, nn.Linear)][-1]
+    return list(last.parameters())
 
 
 def joining_modules(base: Base, model: PreTrainedModel) -> list[str]:
@@ -128,7 +154,10 @@ def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[s
     new = {*joining_modules(base, model), *head, "pooler"}  # a language model's pooler is never used
     # Marian's table of positions is computed, and so left out of its checkpoints.
     new |= {"embed_positions"} if any("embed_positions" in key for key in ignored_on_load(model, "missing")) else set()
+    by_label = set(output_tensors(model))
     for name, parameter in model.named_parameters():
+        if parameter in by_label and name in named:
+            named[name] = in_label_order(named[name], base.stored_labels, list(model.config.id2label.values()))
         if name.partition(".")[0] in head and name in named and named[name].shape != tuple(parameter.shape):
             say(f"The checkpoint's {name} is for another number of labels, so a new one is trained.")
             del named[name]

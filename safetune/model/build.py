@@ -25,12 +25,13 @@ from safetune.model.adapters.config import (
     adapter_config,
     add_adapters,
     freeze_idle_poolers,
+    labels_at_start,
     parts_added_to,
     save_seeded_parts,
 )
 from safetune.model.adapters.tensors import Placed, place_saved, saved_tensors, trainable_by_name
 from safetune.model.attention.interface import use_lean_attention
-from safetune.model.base import Base
+from safetune.model.base import Base, in_label_order, output_tensors
 from safetune.model.dropout import turn_dropout_off
 from safetune.model.experts.forward import all_stacks, routed_experts, use_grouped_experts
 from safetune.model.experts.load import ExpertLoad, check_balancing
@@ -179,7 +180,12 @@ def _freeze_unreached(adapter: AdapterSection, parts: Assembled) -> None:
 def _saved_adapter(recipe: Recipe, base: Base, parts: Assembled) -> Placed:
     if not (folder := recipe.adapter.init_from) or base.shape_only:
         return {}
-    return place_saved(saved_tensors(Path(folder)), parts.model, folder, parts_added_to(Path(folder), parts.inner))
+    placed = place_saved(saved_tensors(Path(folder)), parts.model, folder, parts_added_to(Path(folder), parts.inner))
+    by_label, learnt = set(output_tensors(parts.inner)), labels_at_start(recipe.adapter, base)
+    for name, (tensor, stored) in placed.items():
+        if tensor in by_label:
+            placed[name] = tensor, in_label_order(stored, learnt, recipe.objective.labels)
+    return placed
 
 
 def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter], config: Json, meter: Meter) -> None:

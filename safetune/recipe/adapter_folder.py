@@ -1,4 +1,4 @@
-"""The recipe for a plain PEFT adapter, which no run of ours wrote."""
+"""The recipe for an adapter that stands alone, with no run's folder around it."""
 
 import json
 from collections.abc import Sequence
@@ -10,6 +10,31 @@ from safetune.recipe.load import default_recipe
 from safetune.recipe.schema import Json, Recipe
 
 HEADS = "score.weight", ".classifier.weight", "classifier.out_proj.weight"
+
+# PEFT's config has no place for these, and without them the adapter gives another model or other answers.
+SETTINGS_FILE = "safetune.json"
+OF_THE_ROUNDING = "model.quantize", "model.double_quant", "model.quantize_experts", "model.dtype", "adapter.init"
+OF_THE_MODEL = "model.config", "model.processor", "objective.labels", "data.prompt_template", "data.max_pixels"
+
+
+def settings_to_keep(recipe: Recipe) -> Json:
+    """The content of `SETTINGS_FILE`. It may be published, so it names no data."""
+    settings = {key: recipe.value(key) for key in OF_THE_MODEL if recipe.value(key)}
+    if recipe.model.quantize != "none":
+        settings |= {key: recipe.value(key) for key in OF_THE_ROUNDING}
+    return {"format": 1, "settings": settings}
+
+
+def trained_with(folder: Path) -> Json:
+    """The recipe's keys that an adapter's folder records. It may come from anyone, so it sets no others."""
+    path = folder / SETTINGS_FILE
+    if not path.is_file():
+        return {}
+    try:
+        settings = dict(json.loads(path.read_bytes())["settings"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"{path} is damaged ({error}). Copy it again.") from None
+    return {key: value for key, value in settings.items() if key in (*OF_THE_ROUNDING, *OF_THE_MODEL)}
 
 
 def is_adapter(path: str | Path) -> bool:
@@ -27,7 +52,7 @@ def recipe_of_adapter(folder: Path, overrides: Sequence[str]) -> Recipe:
     values: Json = {"adapter.init_from": str(folder), "model.revision": config.get("revision")}
     values |= {"memory.checkpointing": False} if config.get("peft_type") == "PREFIX_TUNING" else {}
     values |= _head(folder) if config.get("task_type") == "SEQ_CLS" else {}
-    return default_recipe(str(base), overrides, values)
+    return default_recipe(str(base), overrides, values | trained_with(folder))
 
 
 def _head(folder: Path) -> Json:

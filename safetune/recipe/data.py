@@ -57,6 +57,8 @@ class DataSection(Section):
     """Like `eval`, but measured once, when training ends."""
     group_by: str | None = None
     """Rows that share this column's value are held out together."""
+    split_seed: int | None = Field(None, ge=0, lt=2**32)
+    """Seeds which rows a fraction holds out. By default `train.seed`."""
     columns: Columns = Field(default={})
     """Role to column, such as `{prompt: mr, completion: ref}`. Columns named as roles need no entry."""
     template: str = "auto"

@@ -1,6 +1,7 @@
 """From questions to checked prompts, and from those to the model's answers as text."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from safetune.data.batches import Batching
 from safetune.data.encode.questions import Question, typed_question
@@ -8,7 +9,7 @@ from safetune.data.rows import BadRow
 from safetune.data.sample import Example
 from safetune.errors import UserError
 from safetune.modalities.scores import Scores
-from safetune.recipe.schema import SAMPLE_TOKENS
+from safetune.recipe.schema import SAMPLE_TOKENS, Json
 from safetune.training.job import Job
 from safetune.training.sampling import Decoding, answer_all
 from safetune.training.tuner import Tuner
@@ -36,19 +37,33 @@ def sample_prompts(job: Job) -> list[Example]:
     return prompts
 
 
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    cut: bool = False  # it ran out of tokens before the model ended it
+
+    def as_record(self, prefix: str = "") -> Json:
+        record: Json = {f"{prefix}answer": self.text}
+        if self.cut:
+            record[f"{prefix}answer_cut"] = True
+        return record
+
+
 def answer_texts(
     tuner: Tuner, prompts: Sequence[Example], decoding: Decoding, batching: Batching, title: str | None = None
-) -> list[str]:
+) -> list[Generated]:
     """A classifier gives its label, and a reward model its score."""
     if isinstance(modality := tuner.job.modality, Scores):
-        return [modality.described(scores[0]) for scores in tuner.predict(prompts)]
-    stops, skips = tuner.end_tokens, not modality.decoder_only  # such as the start token that BART writes first
-    answers = (
-        [token for token in new if token not in stops] for new in answer_all(tuner, prompts, decoding, batching, title)
-    )
-    return [tuner.tokenizer.decode(ids, skip_special_tokens=skips).strip() for ids in answers]
+        return [Generated(modality.described(scores[0])) for scores in tuner.predict(prompts)]
+    stops = set(tuner.end_tokens)
+    skips = not modality.decoder_only  # such as the start token that BART writes first
+    answers = []
+    for new in answer_all(tuner, prompts, decoding, batching, title):
+        text = tuner.tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=skips)
+        answers.append(Generated(text.strip(), cut=stops.isdisjoint(new)))
+    return answers
 
 
-def answer_samples(tuner: Tuner) -> list[str]:
+def answer_samples(tuner: Tuner) -> list[Generated]:
     """One at a time on each rank, as the plan takes them."""
     return answer_texts(tuner, sample_prompts(tuner.job), Decoding(SAMPLE_TOKENS), Batching(1))

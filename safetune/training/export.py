@@ -10,11 +10,21 @@ import peft
 import torch
 
 from safetune.compat.deepspeed import full_shape, is_resident
-from safetune.disk import LazyTensor, TensorFiles, contents, is_empty, new_folder, read_tensors, write_tensors
+from safetune.disk import (
+    LazyTensor,
+    TensorFiles,
+    contents,
+    is_empty,
+    new_folder,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
 from safetune.errors import UserError
 from safetune.model.adapters import pissa
 from safetune.model.adapters.tensors import ADAPTER_FILE
 from safetune.model.weights.saving import TunedWeights
+from safetune.recipe.adapter_folder import SETTINGS_FILE, settings_to_keep
 from safetune.training import side_files
 from safetune.training.card import model_card
 from safetune.training.tuner import Tuner
@@ -31,6 +41,7 @@ def export(tuner: Tuner, target: Path, ours: bool) -> None:
                 config, files = _adapter(tuner)
                 write_tensors(folder, files)
                 config.save_pretrained(str(folder))
+                write_json(folder / SETTINGS_FILE, settings_to_keep(tuner.recipe))
             else:
                 side_files.write_model(job.base, _whole_model(tuner), folder)
             side_files.write_serving_files(job.base, job.modality, job.tokenizer, folder)

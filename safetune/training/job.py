@@ -20,7 +20,7 @@ from safetune.data.tokenizer import load_tokenizer
 from safetune.errors import UserError
 from safetune.modalities import modality_of
 from safetune.modalities.text import Modality
-from safetune.model.adapters.config import adopt_adapter
+from safetune.model.adapters.config import adopt_adapter, labels_at_start
 from safetune.model.base import Base, encoder_section, find_sources, open_base
 from safetune.model.hub import model_folder, revision_of
 from safetune.model.quantize import adopt_quantization
@@ -198,6 +198,7 @@ def read_data(
     stops, size = stops if isinstance(stops, list) else [stops], job.base.text_config.vocab_size
     options: Json = {"stops": stops, "rules": rules, "encoder": job.modality.encoder_for(recipe.objective)}
     options["processor"] = job.modality.processor
+    options["head_labels"] = labels_at_start(recipe.adapter, job.base)
     return load_data(recipe, job.tokenizer, size, job.positions, progress, column, keep_template, only_eval, **options)
 
 

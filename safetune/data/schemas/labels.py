@@ -32,9 +32,12 @@ def read_verdict(value: object, column: str) -> str:
     return VERDICTS[name.casefold()]
 
 
-def in_order(names: Iterable[str]) -> list[str]:
+def in_order(names: Iterable[str], head_labels: Sequence[str] = ()) -> list[str]:
     """Whole numbers by value, else alphabetically. Of two spellings that differ in case, the first is kept."""
     distinct = {name.casefold(): name for name in reversed(list(names))}
+    of_head = [label.casefold() for label in head_labels]
+    if sorted(of_head) == sorted(distinct):  # a head that has learnt these classes keeps its order
+        return [distinct[key] for key in of_head]
     return [distinct[key] for key in sorted(distinct, key=lambda key: (_number(key), key))]
 
 

@@ -31,6 +31,7 @@ from safetune.model.experts.stacks import expert_modules
 from safetune.model.skeleton import head_of
 from safetune.model.towers import is_within, projectors
 from safetune.model.weights.stored import Stored
+from safetune.recipe.adapter_folder import trained_with
 from safetune.recipe.schema import PROMPT_METHODS, AdapterSection, Recipe
 
 PEFT_CONFIGS = peft.LoraConfig, peft.IA3Config, peft.PromptTuningConfig, peft.PrefixTuningConfig
@@ -88,6 +89,13 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
     lora |= expert_targets(adapter, model)
     rows = token_rows.indices(model, new_tokens) if new_tokens else None
     return peft.LoraConfig(**shared, **lora, use_dora=adapter.method == "dora", trainable_token_indices=rows)
+
+
+def labels_at_start(adapter: AdapterSection, base: Base) -> list[str]:
+    """The classes that the head has learnt already, in the order of its outputs. Empty for a new head."""
+    if adapter.init_from and saved_config(Path(adapter.init_from)).task_type == "SEQ_CLS":
+        return trained_with(Path(adapter.init_from)).get("objective.labels", [])
+    return list(base.stored_labels)
 
 
 def _grew_its_embedding(folder: Path, base: Base) -> bool:
