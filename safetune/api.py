@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -18,15 +17,16 @@ from safetune.cluster.machine import choose_ranks, visible_gpus
 from safetune.cluster.topology import is_first_rank, tell, topology
 from safetune.consent import with_consent
 from safetune.data.in_memory import with_rows_kept, with_rows_written
-from safetune.disk import is_empty, write_text
+from safetune.disk import is_empty, read_json
 from safetune.errors import SafetuneError, UserError
 from safetune.jobs.rank import Request, run_as_rank
 from safetune.recipe.adapter_folder import is_adapter, recipe_of_adapter
 from safetune.recipe.files import find_recipe, to_yaml
 from safetune.recipe.load import default_recipe, load_recipe, load_stored_recipe
-from safetune.recipe.schema import Json, Recipe
-from safetune.results.scores import metric_names
-from safetune.run import EVALUATIONS, Run, is_checkpoint, open_run
+from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
+from safetune.results.output_files import are_our_answers, checked_output, write_answers
+from safetune.results.scores import metric_names, some_wrong
+from safetune.run import DATA_KEYS, EVALUATIONS, Run, is_checkpoint, open_run, paths_in
 from safetune.sizing.child import Plan, in_child, plan_in_child, within_budget
 
 if TYPE_CHECKING:
@@ -117,27 +117,27 @@ def evaluate(
     trust_remote_code: bool = False,
     base: bool = False,
     metrics: Sequence[str] = (),
-    max_new_tokens: int = 128,
+    max_new_tokens: Count = None,
     output: Name | None = None,
 ) -> dict[str, float]:
     """The loss on `data.eval`, with the perplexity or the objective's own metrics.
 
     `metrics` score greedy answers, which `output` gets. With `base`, each figure is also there with `base_` in front.
     """
-    names, path = metric_names(metrics), _writable(output)
+    names, own = metric_names(metrics), Run(Path(run).expanduser())
+    finished = _finished(own)  # first, since a run that is training may finish at any moment
     recipe, checkpoint = _trained(run, overrides, trust_remote_code)
     if recipe.data.eval is None:
         raise UserError(f"{run} has no rows to evaluate. Add data.eval=FILE.")
-    if path and not names:
+    if _answers_file(output, recipe) and not names:
         raise UserError("--output is for the answers that a metric scores. Add one, such as --metric exact_match.")
     options = {"base": base, "metrics": names, "max_new_tokens": max_new_tokens}
     result = _launch("eval", recipe, num_gpus, cpu, checkpoint=checkpoint, **options)
-    _write_lines(path, result.pop("answers", []))
-    own = Run(Path(run).expanduser())
-    if names and not overrides and own.read("finished.json") and is_first_rank():
-        with suppress(SafetuneError):  # the run may be someone else's, and read-only
-            own.write(EVALUATIONS, own.read(EVALUATIONS) | {"scores": result})
-            report(own.folder)
+    answers = result.pop("answers", [])
+    if is_first_rank() and (path := _answers_file(output, recipe)):
+        write_answers(path, answers)
+    if is_first_rank() and names and not overrides and not checkpoint:
+        _keep_scores(own, finished, result | {"wrong": some_wrong(answers)})
     return result
 
 
@@ -145,7 +145,7 @@ def generate(
     run: Name,
     prompt: str = "",
     image: Name | Sequence[Name] | None = None,
-    max_new_tokens: int = 128,
+    max_new_tokens: Count = None,
     num_gpus: Count = None,
     cpu: bool = False,
     trust_remote_code: bool = False,
@@ -182,7 +182,8 @@ def generate(
     }
     for fault in filter(faults.get, faults):
         raise UserError(fault)
-    path, (recipe, checkpoint) = _writable(output, rows), _trained(run, overrides, trust_remote_code)
+    recipe, checkpoint = _trained(run, overrides, trust_remote_code)
+    _answers_file(output, recipe, rows)
     options: Json = {
         "prompt": prompt or None,
         "image": image,
@@ -192,20 +193,25 @@ def generate(
         "system": system,
     }
     options |= {
-        "max_new_tokens": max_new_tokens,
+        "max_new_tokens": _answer_length(run) if max_new_tokens is None else max_new_tokens,
         "temperature": temperature,
         "top_p": top_p,
         "seed": seed,
         "batch_size": batch_size,
     }
-    _write_lines(path, result := _launch("generate", recipe, num_gpus, cpu, checkpoint=checkpoint, **options))
+    result = _launch("generate", recipe, num_gpus, cpu, checkpoint=checkpoint, **options)
+    if is_first_rank() and (path := _answers_file(output, recipe, rows)):
+        write_answers(path, result)
     return result
 
 
 def merge(
-    run: Name, folder: Name, dequantized: bool = False, trust_remote_code: bool = False, overrides: Overrides = ()
+    run: Name, folder: Name, dequantized: bool | None = None, trust_remote_code: bool = False, overrides: Overrides = ()
 ) -> Path:
-    """Write base plus adapter as a plain transformers checkpoint."""
+    """Write base plus adapter as a plain transformers checkpoint.
+
+    After QLoRA that is the base as training rounded it, or with `dequantized=False` its original weights.
+    """
     recipe, source = _weights_of(run, overrides)
     recipe = with_consent(recipe, source, trust_remote_code)
     from safetune.results.merge import merge as merge_into
@@ -237,7 +243,7 @@ def sweep(recipe: Given, grid: Overrides, num_gpus: Count = None, cpu: bool = Fa
 
     `grid` is `["train.lr=1e-4,2e-4"]` or `{"train.lr": [1e-4, 2e-4]}`. A run that fails has its `error`.
     """
-    from safetune.sweeps import run_sweep
+    from safetune.sweeps import report_of, run_sweep
 
     if topology().launched:
         raise UserError("A sweep starts the ranks of each run itself, so run it with no launcher.")
@@ -248,8 +254,7 @@ def sweep(recipe: Given, grid: Overrides, num_gpus: Count = None, cpu: bool = Fa
         lambda each: _launch("train", with_rows_kept(each), num_gpus, cpu, fresh=False),
     )
     if done := [record["run"] for record in records if "error" not in record]:
-        page = folder / ("sweep.html" if Run(folder).is_begun() else "report.html")  # a run's own report stays
-        tell(f"\nThe report is {report(done, page)}.")
+        tell(f"\nThe report is {report(done, report_of(folder))}.")
     return records
 
 
@@ -265,13 +270,13 @@ def convert(file: Name, overrides: Overrides = (), num_gpus: Count = None) -> st
 
 def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
     """Write one offline HTML file: into the run, or for several runs into the working folder."""
-    from safetune.results.report import write_report
+    from safetune.results.report import is_report, write_report
 
     names = [runs] if isinstance(runs, str | Path) else runs
     opened = [Run(Path(name)) if Path(name, "memory.json").exists() else open_run(name)[0] for name in names]
     path = Path(output or (opened[0].folder if len(opened) == 1 else Path()) / "report.html")
     path = path / "report.html" if path.is_dir() else path
-    write_report(opened, path)
+    write_report(opened, checked_output(path, is_report))
     return path
 
 
@@ -286,7 +291,15 @@ def verify(
     """Check this machine against plain PEFT, and print a table. Returns what it writes to `output`."""
     from safetune.verification.driver import verify as verify_here
 
-    return verify_here(*choose_ranks(None, None, num_gpus, cpu), Path(output).expanduser(), checks)
+    path = Path(output).expanduser()
+    checked_output(path / "safetune-verify.json" if path.is_dir() else path, _is_verify_record)
+    return verify_here(*choose_ranks(None, None, num_gpus, cpu), path, checks)
+
+
+def _is_verify_record(path: Path) -> bool:
+    with suppress(UserError):
+        return read_json(path).keys() >= {"passed", "checks", "versions"}
+    return False
 
 
 def _load(recipe: Given, overrides: Overrides) -> Recipe:
@@ -299,23 +312,35 @@ def _spelt(overrides: Overrides) -> list[str]:
     return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in with_rows_written(overrides).items()]
 
 
-def _writable(output: Name | None, source: object = None) -> Path | None:
-    """Checked before anything is loaded."""
+def _answers_file(output: Name | None, recipe: Recipe, rows: str | None = None) -> Path | None:
+    """Checked before anything is loaded, and again before it is written."""
     if output is None:
         return None
-    path = Path(output).expanduser()
-    if path.is_dir() or (path.exists() and isinstance(source, str) and Path(source).exists() and path.samefile(source)):
-        raise UserError(
-            f"--output: {output} is {'a folder' if path.is_dir() else 'the input'}. Give a new file's name."
-        )
-    if not os.access(next(folder for folder in path.absolute().parents if folder.exists()), os.W_OK | os.X_OK):
-        raise UserError(f"--output: {output} cannot be written. Give another.")
-    return path
+    inputs = [path for key in DATA_KEYS for path in paths_in(recipe.value(key))]
+    return checked_output(output, are_our_answers, [*inputs, *paths_in(rows)])
 
 
-def _write_lines(path: Path | None, records: list[Json]) -> None:
-    if path and is_first_rank():
-        write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+def _keep_scores(run: Run, before: Json, scores: Json) -> None:
+    """For the report, if the result that was scored is still the run's."""
+    if not before or before != _finished(run):
+        return
+    with suppress(SafetuneError):  # the run may be someone else's, and read-only
+        run.add_evaluations({"scores": scores})
+        report(run.folder)
+
+
+def _finished(run: Run) -> Json:
+    """Tells one finished result from another in the same folder. Empty while there is none."""
+    with suppress(OSError):
+        return run.read("finished.json") | {"written": (run.folder / "finished.json").stat().st_mtime_ns}
+    return {}
+
+
+def _answer_length(run: Name) -> int:
+    """Enough for any answer that the run was trained on."""
+    with suppress(UserError):
+        return max(ANSWER_TOKENS, open_run(run)[0].read(EVALUATIONS).get("longest_row", 0))
+    return ANSWER_TOKENS
 
 
 def _launch(verb: str, recipe: Recipe, num_gpus: Count, cpu: bool, **options: object) -> Any:
@@ -373,7 +398,9 @@ def _weights_of(path: Name, overrides: Overrides) -> tuple[Recipe, Path]:
             raise
         return recipe_of_adapter(folder := Path(path).expanduser().absolute(), _spelt(overrides)), folder
     recipe = load_stored_recipe(run.folder / "recipe.yaml", _spelt(overrides))
-    finished = [run.result(recipe)] if run.read("finished.json") else []
+    # A run whose upload failed has its result, and no finished.json.
+    has_result = run.read("finished.json") or "result_step" in run.read(EVALUATIONS)
+    finished = [run.result(recipe)] if has_result else []
     for folder in [inside] if inside else [*finished, *run.checkpoints(), run.result(recipe)]:
         if folder.is_dir() and (inside or not is_empty(folder)):
             if not (inside or finished):
@@ -386,8 +413,6 @@ def _trained(path: Name, overrides: Overrides, trust_remote_code: bool) -> tuple
     """A recipe that loads a run's weights, and the checkpoint to load on top, if any."""
     recipe, folder = _weights_of(path, overrides)
     recipe = recipe.changed({"data.packing": False})
-    if recipe.adapter.init == "pissa" and recipe.model.quantize != "none" and not is_checkpoint(folder):
-        folder = _pissa_checkpoint(Run(folder.parent), folder)
     if not is_checkpoint(folder) and recipe.adapter.method == "none":
         model = recipe.model.model_dump(include={"dtype", "trust_remote_code"}) | {"path": str(folder)}
         recipe = recipe.changed({"model": model})
@@ -395,12 +420,3 @@ def _trained(path: Name, overrides: Overrides, trust_remote_code: bool) -> tuple
         recipe = recipe.changed({"adapter.init_from": str(folder)})
     trusted = trust_remote_code or "model.trust_remote_code=true" in _spelt(overrides)
     return with_consent(recipe, folder, trusted), str(folder) if is_checkpoint(folder) else None
-
-
-def _pissa_checkpoint(run: Run, result: Path) -> Path:
-    """Training rounded what PiSSA left of each weight, and the saved adapter belongs on the whole weight."""
-    last = run.folder / "checkpoints" / f"step-{run.read('finished.json').get('step')}"
-    if result.name == "adapter" and last.is_dir():
-        return last
-    tell(f"Training rounded the base after PiSSA, and {result} goes on the base rounded whole, which differs a little.")
-    return result

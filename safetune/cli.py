@@ -23,13 +23,16 @@ RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A file, or a 
 RunName = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's folder, its best/, a checkpoint, or a PEFT adapter.")
 ]
-Longest = Annotated[int, typer.Option(min=1, help="The longest answer.")]
+Longest = Annotated[int | None, typer.Option(min=1, help="The longest answer. By default it follows the data.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="key=value", help="Such as train.lr=1e-4.")]
 Count = Annotated[int | None, typer.Option("--num_gpus", "--num-gpus", min=1, help="Ranks: GPUs, or CPU processes.")]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU although a GPU is named or present.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that comes with the run's model.")]
 NewFolder = Annotated[str, typer.Argument(help="A new folder.")]
-Dequantized = Annotated[bool, typer.Option("--dequantized", help="After QLoRA, merge into the weights as rounded.")]
+Dequantized = Annotated[
+    bool | None,
+    typer.Option(help="After QLoRA: the weights that training saw (the default), or the originals."),
+]
 Rows = Annotated[int | None, typer.Option(min=1, help="How many. By default 3, or with --json all.")]
 RecipeOrModel = Annotated[str, typer.Argument(metavar="RECIPE", help="A recipe, or a model's hub id or folder.")]
 Gpu = Annotated[str | None, typer.Option(help="Such as t4, rtx3080, l40s, a100-80 or 48GiB.")]
@@ -111,7 +114,7 @@ def evaluate(
     metric: Annotated[
         list[str] | None, typer.Option(help="exact_match, bleu, chrf, rouge_l or valid_json; or several.")
     ] = None,
-    max_new_tokens: Longest = 128,
+    max_new_tokens: Longest = None,
     output: Annotated[str | None, typer.Option(help="A file for the answers that were scored, as JSON lines.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -143,7 +146,7 @@ def generate(
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Prompts a rank takes at once. By default what fits.")
     ] = None,
-    max_new_tokens: Longest = 128,
+    max_new_tokens: Longest = None,
     num_gpus: Count = None,
     cpu: Cpu = False,
     trust: Trust = False,
@@ -162,7 +165,7 @@ def generate(
 
 @app.command()
 def merge(
-    run: RunName, folder: NewFolder, overrides: Overrides = None, dequantized: Dequantized = False, trust: Trust = False
+    run: RunName, folder: NewFolder, overrides: Overrides = None, dequantized: Dequantized = None, trust: Trust = False
 ) -> None:
     """Write base plus adapter as a plain transformers model."""
     safetune.merge(run, folder, dequantized, trust, overrides or ())

@@ -2,13 +2,14 @@
 
 import ctypes
 import errno
+import fcntl
 import hashlib
 import json
 import math
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,28 +40,69 @@ def explaining_a_failed_write(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
+def new_folder(target: Path, replace: bool = True) -> Iterator[Path]:
     """Yield a hidden folder to fill. It is then synced, and takes the place of `target` in one step.
 
     An empty folder is filled instead: it may be a mount point, or the working folder, or have its own permissions.
+    Without `replace`, a target that holds anything is refused.
     """
     target = target.resolve()
     in_place = target.is_dir() and (is_empty(target) or target.is_mount())
     draft = target / DRAFT if in_place else target.with_name(f".{target.name}{DRAFT}")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        with explaining_a_failed_write(target):
-            draft.mkdir(parents=True)
-            yield draft
-            for path in *draft.rglob("*"), draft:
-                _sync(path)
-            if in_place:
-                _move_into(draft, target)
+    if not replace:
+        _refuse_unless_empty(target)
+    with explaining_a_failed_write(target), _claimed(draft, target):
+        if not replace:  # another job may have finished meanwhile
+            _refuse_unless_empty(target)
+        yield draft
+        for path in *draft.rglob("*"), draft:
+            _sync(path)
+        if not replace:  # or a user have put something there
+            _refuse_unless_empty(target)
+        if in_place:
+            _move_into(draft, target)
+        elif replace and target.exists():
+            _swap(draft, target)
+        else:
+            draft.rename(target)
+        _sync(target if in_place else target.parent)
+
+
+def _refuse_unless_empty(target: Path) -> None:
+    if target.exists() and not (target.is_dir() and is_empty(target)):
+        raise UserError(f"{target} exists and is not empty. This command never overwrites: give a new folder.")
+
+
+@contextmanager
+def _claimed(draft: Path, target: Path) -> Iterator[None]:
+    """An empty draft that no other job writes, and that is removed afterwards. A job that is killed loses its claim."""
+    busy = UserError(f"Another job is writing {target}. Wait for it, or give another folder.")
+    draft.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, descriptor)
+            _lock(descriptor)
+            if not os.path.samestat(os.fstat(descriptor), draft.stat()):  # its owner has finished, and moved it
+                raise busy
+        except (BlockingIOError, FileNotFoundError):
+            raise busy from None
+        stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        for path in draft.iterdir():  # left by a job that was killed
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
             else:
-                _swap(draft, target) if target.exists() else draft.rename(target)
-            _sync(target if in_place else target.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+                path.unlink()
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some network file systems cannot lock a folder, and a checkpoint must be saved there all the same.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EBADF, errno.EOPNOTSUPP):
+            raise
 
 
 def contents(folder: Path) -> list[Path]:

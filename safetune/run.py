@@ -60,7 +60,7 @@ class Run:
     def refuse_inputs_inside(self, recipe: Recipe) -> None:
         """A run replaces its entries, and --fresh moves them."""
         for key in "model.path", "model.encoder", "adapter.init_from", "data.template", *DATA_KEYS:
-            for given in _paths(recipe.value(key)):
+            for given in paths_in(recipe.value(key)):
                 path = Path(given).resolve()
                 if path.exists() and any(path.is_relative_to((self.folder / name).resolve()) for name in ENTRIES):
                     raise UserError(f"{key}: {given} is where this run writes. Set another output.")
@@ -144,7 +144,10 @@ class Run:
     def keep_answers(self, step: int, prompts: Sequence[object], answers: Sequence[Json]) -> None:
         earlier = [each for each in self.read(EVALUATIONS).get("samples", ()) if each["step"] != step]
         new = [{"step": step, "prompt": prompt, **answer} for prompt, answer in zip(prompts, answers, strict=True)]
-        self.write(EVALUATIONS, self.read(EVALUATIONS) | {"samples": earlier + new})
+        self.add_evaluations({"samples": earlier + new})
+
+    def add_evaluations(self, values: Json) -> None:
+        self.write(EVALUATIONS, self.read(EVALUATIONS) | values)
 
     def sync_log(self) -> None:
         with explaining_a_failed_write(path := self.folder / "metrics.jsonl"), path.open("a") as file:
@@ -179,10 +182,10 @@ def _is_resolved(recipe: Path) -> bool:
     return text.startswith(b"output: ") and b"\nfederated:" in text and not re.search(rb"(?m)^ *#", text)
 
 
-def _paths(value: object) -> list[str]:
+def paths_in(value: object) -> list[str]:
     if isinstance(value, list):
-        return [path for item in value for path in _paths(item)]
-    return _paths(value["path"]) if isinstance(value, dict) else [value] if isinstance(value, str) else []
+        return [path for item in value for path in paths_in(item)]
+    return paths_in(value["path"]) if isinstance(value, dict) else [value] if isinstance(value, str) else []
 
 
 def written_by_runs(files: Iterable[Path]) -> set[Path]:

@@ -11,7 +11,9 @@ from pathlib import Path
 from safetune.cluster.topology import tell
 from safetune.errors import SafetuneError, UserError
 from safetune.recipe.schema import Json, Recipe
-from safetune.results.summary import Summary, ranked
+from safetune.results.output_files import checked_output
+from safetune.results.report import is_report
+from safetune.results.summary import Summary, group_names, ranked
 from safetune.run import Run
 
 MOST_RUNS = 1000
@@ -65,6 +67,11 @@ def run_sweep(
     if not recipes:
         raise UserError(next(iter(errors.values())))
     folder = Path(_own_output(load, fixed, recipes))
+    checked_output(report_of(folder), is_report)
+    if "train.seed" in varied:
+        recipes = {
+            name: _on_one_split(recipe, Run(folder / name), _own_seed(load, fixed)) for name, recipe in recipes.items()
+        }
     for number, (name, recipe) in enumerate(recipes.items(), 1):
         tell(f"\nRun {number} of {len(recipes)}: {name}")
         try:
@@ -76,17 +83,44 @@ def run_sweep(
             tell(f"{name} failed, and the sweep goes on: {error}")
     settings = dict(zip(_names(points), points, strict=True))
     done = ranked([Summary.of(Run(folder / name)) for name in recipes if name not in errors])
+    groups = group_names(done)
     records = [
         {
             "run": str(each.run.folder),
             **{key: _value(recipes[each.run.folder.name], key) for key in varied},
             **each.figures,
+            **({"group": group} if group else {}),
         }
-        for each in done
+        for each, group in zip(done, groups, strict=True)
     ]
     return folder, records + [
         {"run": str(folder / name), **settings[name], "error": error} for name, error in errors.items()
     ]
+
+
+def report_of(folder: Path) -> Path:
+    if Run(folder).is_begun():  # a run's own report stays
+        return folder / "sweep.html"
+    return folder / "report.html"
+
+
+def _own_seed(load: Callable[[list[str]], Recipe], fixed: list[str]) -> int:
+    """The recipe's, and not one of the grid's, so that a larger grid has the same."""
+    try:
+        return load(fixed).train.seed
+    except UserError:  # a key that it needs is among those that vary
+        return 0
+
+
+def _on_one_split(recipe: Recipe, run: Run, seed: int) -> Recipe:
+    """A fraction is drawn by `train.seed`, so each seed would be judged on other rows."""
+    holds_out = isinstance(recipe.data.eval, float) or isinstance(recipe.data.test, float)
+    if not holds_out or recipe.data.split_seed is not None:
+        return recipe
+    began_with = run.read("identity.json").get("settings")
+    if began_with:  # a run that has begun keeps its rows
+        return recipe.changed({"data.split_seed": began_with.get("data.split_seed")})
+    return recipe.changed({"data.split_seed": seed})
 
 
 def _own_output(load: Callable[[list[str]], Recipe], fixed: list[str], recipes: dict[str, Recipe]) -> str:

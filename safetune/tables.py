@@ -4,7 +4,8 @@ from safetune.cluster.cards import Target
 from safetune.recipe.files import read_text, shipped_recipes
 from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Json, as_overrides
-from safetune.results.scores import TITLES
+from safetune.results.scores import COUNTS, TITLES, rows_scored
+from safetune.results.summary import GROUPS, places
 from safetune.sizing.child import Plan
 
 
@@ -85,17 +86,10 @@ def _cell(value: object) -> str:
 
 def print_scores(result: Json) -> None:
     sides = {"Base": "base_", "Tuned": ""} if "base_eval_loss" in result else {"Tuned": ""}
-    names = [name for name in result if not name.startswith("base_") and name not in ("rows", "tokens", "prompts")]
-    _columns(
-        [
-            ["", *sides],
-            *([TITLES.get(name, name), *(_cell(result[side + name]) for side in sides.values())] for name in names),
-        ]
-    )
-    print(
-        f"On {result['rows']:,} held-out rows"
-        + (f", which have {result['prompts']:,} prompts." if "prompts" in result else ".")
-    )
+    names = [name for name in result if not name.startswith("base_") and name not in COUNTS]
+    rows = [[TITLES.get(name, name), *(_cell(result.get(side + name)) for side in sides.values())] for name in names]
+    _columns([["", *sides], *rows])
+    print(rows_scored(result))
 
 
 def print_sweep(records: list[Json]) -> None:
@@ -108,13 +102,16 @@ def print_sweep(records: list[Json]) -> None:
     }
     titles |= {"eval_accuracy": "Accuracy", "eval_reward_accuracy": "Reward accuracy", "peak_mib": "Peak MiB"}
     titles = {key: title for key, title in titles.items() if any(key in record for record in done)}
+    groups = [record.get("group", "") for record in done]
     rows = [
         [
-            f"{place}. {record['run']}",
+            f"{place} {record['run']}",
             *(_cell(round(v) if key == "peak_mib" and v else v) for key in titles for v in [record.get(key)]),
         ]
-        for place, record in enumerate(done, 1)
+        for place, record in zip(places(groups), done, strict=True)
     ]
     _columns([["Run", *titles.values()], *rows])
+    if any(groups):
+        print(GROUPS)
     for record in records[len(done) :]:
         print(f"{record['run']} failed: {record['error'].strip().splitlines()[-1]}")

@@ -35,9 +35,22 @@ print(*waits)
 """
 PUSH = """
 import sys, pathlib
+from safetune import UserError
 from safetune.recipe.load import load_recipe
-from safetune.results.publish import publish
-publish(load_recipe("quickstart", ["push_to_hub=me/tuned"]), pathlib.Path(sys.argv[1]))
+from safetune.results.publish import check_can_publish, publish
+path, *settings = sys.argv[1].split("|")
+recipe, folder = load_recipe("quickstart", settings), pathlib.Path(path)
+for step in lambda: check_can_publish(recipe), lambda: publish(recipe, folder, [folder / "weights.txt"]):
+    try:
+        step()
+    except UserError as error:
+        print(error)
+"""
+COMPARE = """
+import sys
+from safetune.model.fingerprint import digests_of
+from safetune.recipe.schema import ModelSection
+print(*digests_of(ModelSection(path=sys.argv[1])).values())
 """
 COMMIT = "a" * 40
 RATE_LIMIT = {"RateLimit": '"api";r=0;t=55'}  # no requests are left for 55 seconds
@@ -56,16 +69,23 @@ class Hub(BaseHTTPRequestHandler):
     """`trouble` is a status, how often each request gets it, and a word of the requests that do."""
 
     posted, seen, trouble = {}, Counter(), (200, 0, "")
+    private = None  # of the repository that is pushed to. None while it does not exist
 
     def do_GET(self):
         status, times, word = self.trouble
         self.seen[self.command, self.path] += 1
         if word in f"{self.command} {self.path}" and self.seen[self.command, self.path] <= times:
             self.answer(status, {}, RATE_LIMIT if status == 429 else {})
+        elif self.path.startswith("/api/whoami"):
+            self.answer(200, {"name": "me"})
+        elif self.path.startswith("/api/models/me/tuned") and self.private is not None:
+            self.answer(200, {"id": "me/tuned", "private": self.private})
         elif "/a/model" not in self.path:
             self.answer(401, {}, {"X-Error-Code": "GatedRepo" if "gated" in self.path else "RepoNotFound"})
         elif self.path.startswith("/api/"):
             files = [{"rfilename": name, "size": len(content)} for name, content in FILES.items()]
+            for file in [file for file in files if file["rfilename"] in SHARDS]:
+                file["lfs"] = {"size": 5, "sha256": hashlib.sha256(b"12345").hexdigest(), "pointerSize": 1}
             self.answer(200, {"id": "a/model", "sha": COMMIT, "siblings": files})
         else:
             name = self.path.rpartition("/")[2]
@@ -94,6 +114,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def port():
+    Hub.posted, Hub.private = {}, None
     Hub.seen, Hub.trouble = Counter(), (200, 0, "")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
@@ -166,10 +187,31 @@ def test_an_unreachable_hub(tmp_path):
         assert "the hub cannot be reached" in run(FIND, "a/model", closed.getsockname()[1], tmp_path)
 
 
-def test_pushing_makes_a_private_repository_and_commits_the_folder(port, tmp_path):
+def test_a_hub_models_weights_are_known_without_downloading_them(port, tmp_path):
+    assert run(COMPARE, "a/model", port, tmp_path).split() == [hashlib.sha256(b"12345").hexdigest()] * 2
+    assert not [path for _, path in Hub.seen if "-of-" in path]
+
+
+def push(port, tmp_path, *settings):
     (tmp_path / "adapter").mkdir()
-    (tmp_path / "adapter/weights.txt").write_text("1 2 3")
-    assert "Pushed to" in run(PUSH, str(tmp_path / "adapter"), port, tmp_path / "home")
-    assert (
-        "private" in Hub.posted["/api/repos/create"] and "weights.txt" in Hub.posted["/api/models/me/tuned/commit/main"]
-    )
+    for name in "weights.txt", "notes.txt":
+        (tmp_path / "adapter" / name).write_text("1 2 3")
+    return run(PUSH, "|".join([str(tmp_path / "adapter"), *settings]), port, tmp_path / "home")
+
+
+def test_pushing_makes_a_private_repository_and_commits_the_results_files(port, tmp_path):
+    assert "Pushed to" in push(port, tmp_path, "push_to_hub=me/tuned")
+    commit = Hub.posted["/api/models/me/tuned/commit/main"]
+    assert "private" in Hub.posted["/api/repos/create"] and "weights.txt" in commit
+    assert "notes.txt" not in str(Hub.posted)
+
+
+def test_a_public_repository_is_refused_before_training_and_before_the_upload(port, tmp_path):
+    Hub.private = False
+    assert push(port, tmp_path, "push_to_hub=tuned").count("me/tuned is public") == 2
+    assert list(Hub.posted) == ["/api/repos/create"]
+
+
+def test_the_recipe_may_say_that_the_repository_is_public(port, tmp_path):
+    Hub.private = False
+    assert push(port, tmp_path, "push_to_hub=me/tuned", "push_to_hub_public=true").startswith("Pushed to")

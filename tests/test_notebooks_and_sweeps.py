@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from functools import partial
 
 import datasets
 import jobs
@@ -15,9 +16,12 @@ from PIL import Image
 
 import safetune
 from safetune.cli import main
+from safetune.cluster.cards import cpu_ranks
 from safetune.data.in_memory import with_rows_written
 from safetune.disk import cache_folder
-from safetune.sweeps import choices
+from safetune.recipe.load import load_recipe
+from safetune.sweeps import choices, run_sweep
+from safetune.training.job import read_data, resolve
 
 ROWS = [{"prompt": f"Say {n}", "completion": str(n)} for n in range(6)]
 
@@ -97,3 +101,16 @@ def test_a_grid_is_split_at_the_commas_outside_brackets_and_quotes():
     for _ in range(50):
         chosen = draw.sample(values, draw.randint(1, 5))
         assert choices(["key=" + draw.choice([",", ", "]).join(chosen)]) == {"key": chosen}
+
+
+def test_a_sweep_of_seeds_holds_out_the_same_rows_in_each_run(tiny, rows_file, tmp_path):
+    recipe = jobs.write_recipe(tmp_path / "grid.yaml", tiny("llama"), rows_file, data={"eval": 0.3})
+    held_out = []
+
+    def read(each):
+        held_out.append(read_data(resolve(each, cpu_ranks(1)), progress=False).eval.places())
+
+    run_sweep(partial(load_recipe, recipe), ["train.seed=1,2"], read)
+    for seed in 0, 1:
+        read(load_recipe(recipe, [f"train.seed={seed}"]))
+    assert held_out[0] == held_out[1] == held_out[2] != held_out[3]

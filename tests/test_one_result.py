@@ -13,6 +13,13 @@ from models import token_rows, write_rows
 from safetensors.torch import save_file
 
 import safetune
+from safetune.api import _trained
+from safetune.cluster.ranks import ALONE
+from safetune.modalities.text import Modality
+from safetune.recipe.load import load_recipe
+from safetune.results.merge import write_rounded_base
+from safetune.training.card import how_to_use
+from safetune.training.saved import SavedRun
 
 LAYERS = {
     "llama": (["q_proj", "o_proj", "up_proj", "down_proj"], "embed_tokens", "norm"),
@@ -64,6 +71,13 @@ CASES = {f"seed {seed}": drawn(seed) for seed in range(12)} | {
     "routed experts": ("mixtral", {}, lora(target_parameters=["experts.down_proj", "experts.gate_up_proj"])),
     "pissa on a head of its own": ("llama", {"adapter": {"init": "pissa", "targets": ["lm_head"]}}, None),
 }
+NF4 = {"quantize": "nf4"}
+ROUNDED = {
+    "nf4": ("llama", NF4, {}),
+    "dora on fp4": ("gpt2", {"quantize": "fp4", "double_quant": False}, {"method": "dora"}),
+    "pissa on nf4": ("llama", NF4, {"init": "pissa"}),
+    "pissa on transposed weights": ("gpt2", NF4, {"init": "pissa", "rslora": True, "targets": ["c_attn"]}),
+}
 REFUSED = {
     "pissa on a tied head": ("gpt2", {"adapter": {"init": "pissa", "targets": ["c_attn", "lm_head"]}}, None),
     "pissa on an embedding": ("llama", {"adapter": {"init": "pissa", "targets": ["q_proj", "embed_tokens"]}}, None),
@@ -104,11 +118,13 @@ def ran(tmp_path_factory, tiny):
         if foreign:
             sections["adapter"] = write_foreign(tiny(family), foreign, folder / f"{name} start")
         calls[name] = train_and_evaluate, jobs.write_recipe(folder / f"{name}.yaml", tiny(family), rows, **sections)
-    rounded = {"model": {"quantize": "nf4"}, "adapter": {"init": "pissa"}, "data": {"eval": rows}}
-    calls["pissa on nf4"] = (
-        train_and_evaluate,
-        jobs.write_recipe(folder / "pissa on nf4.yaml", tiny("llama"), rows, **rounded),
-    )
+    rows = write_rows(folder / "rounded.jsonl", held_out(False))
+    for name, (family, model, adapter) in ROUNDED.items():
+        sections = {"model": model, "adapter": adapter, "train": {"steps": 2}, "data": {"eval": rows}}
+        calls[name] = train_and_evaluate, jobs.write_recipe(folder / f"{name}.yaml", tiny(family), rows, **sections)
+    onward = {"init_from": str(folder / "pissa on nf4/adapter")}
+    sections = {"model": NF4, "adapter": onward, "train": {"steps": 2}, "data": {"eval": rows}}
+    calls["onward"] = train_and_evaluate, jobs.write_recipe(folder / "onward.yaml", tiny("llama"), rows, **sections)
     return folder, {name: outcome[0] for name, outcome in jobs.on_ranks(2, folder, calls).items()}
 
 
@@ -142,8 +158,49 @@ def test_what_would_give_two_is_refused_before_loading(ran, name):
     assert ran[1][name]["code"] == 2 and "tied" in ran[1][name]["error"] and not jobs.metrics(ran[0] / name)
 
 
-def test_pissa_on_four_bits_is_evaluated_on_the_weights_that_training_saw(ran):
-    assert ran[1]["pissa on nf4"]["eval_loss"] == pytest.approx(jobs.metrics(ran[0] / "pissa on nf4")[-1]["eval_loss"])
+@pytest.mark.parametrize("name", [*ROUNDED, "onward"])
+def test_after_qlora_the_merge_is_the_model_that_was_trained(ran, tmp_path, name):
+    """Also from the adapter's folder alone, as it is sent to others."""
+    run, trained = ran[0] / name, jobs.metrics(ran[0] / name)[-1]["eval_loss"]
+    losses = [ran[1][name]["eval_loss"]]
+    for source in run, shutil.copytree(run / "adapter", tmp_path / "sent"):
+        merged = safetune.merge(source, tmp_path / f"{source.name} merged")
+        losses.append(plain.mean_loss(plain.base_model(merged), held_out(False)))
+    assert losses == pytest.approx([trained] * 3, abs=1e-5)
+
+
+def test_a_run_goes_on_from_pissa_on_four_bits_where_it_ended(ran):
+    ended, began = jobs.metrics(ran[0] / "pissa on nf4")[-1], jobs.metrics(ran[0] / "onward")[0]
+    assert began["base_eval_loss"] == pytest.approx(ended["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["nf4", "pissa on nf4"])
+def test_the_base_that_gguf_writes_beside_an_adapter_is_the_rounded_one(ran, tmp_path, name):
+    job = SavedRun(*_trained(ran[0] / name, (), False), ALONE).as_trained()
+    write_rounded_base(job, ran[0] / name / "adapter", tmp_path / "base")
+    model = peft.PeftModel.from_pretrained(plain.base_model(tmp_path / "base"), ran[0] / name / "adapter")
+    assert plain.mean_loss(model, held_out(False)) == pytest.approx(ran[1][name]["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["nf4", "pissa on nf4"])
+def test_no_dequantized_merges_into_the_original_weights(ran, tiny, tmp_path, name):
+    merged = plain.base_model(safetune.merge(ran[0] / name, tmp_path / "merged", dequantized=False))
+    model = peft.PeftModel.from_pretrained(plain.base_model(tiny("llama")), ran[0] / name / "adapter")
+    assert plain.mean_loss(merged, held_out(False)) == pytest.approx(plain.mean_loss(model, held_out(False)), abs=1e-5)
+
+
+def test_the_printed_lines_give_the_trained_model_or_say_to_merge(ran):
+    def printed(name, config):
+        return how_to_use(load_recipe(ran[0] / name / "recipe.yaml"), ran[0] / name / "adapter", Modality(config))
+
+    code, _, serving = printed("nf4", hf.LlamaConfig()).partition("\n")[2].partition("\nTo serve")
+    exec(code.replace("    ", ""), scope := {})
+    for layer in scope["model"].modules():  # on some CPUs bitsandbytes would compute in bf16
+        layer.support_avx512bf16_for_cpu = False
+    assert plain.mean_loss(scope["model"], held_out(False)) == pytest.approx(ran[1]["nf4"]["eval_loss"], abs=1e-4)
+    assert "safetune merge" in serving
+    for text in printed("pissa on nf4", hf.LlamaConfig()), printed("nf4", hf.MixtralConfig()):
+        assert "safetune merge" in text and "from_pretrained" not in text
 
 
 @pytest.mark.parametrize("change", ["one more", "one less"])

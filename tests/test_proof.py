@@ -180,6 +180,12 @@ def ran(tmp_path_factory, tiny, rows_file):
     return {name: outcome[0] for name, outcome in jobs.on_ranks(2, folder, calls).items()}
 
 
+def test_with_no_copy_every_saver_is_off(tiny, monkeypatch):
+    monkeypatch.setattr(thin_copy, "MOST_PARAMETERS", 0)
+    others = {savers.JOINING, savers.ROW_TILES, savers.TOKEN_TILES, savers.SPLITTING}
+    assert set(verdict(tiny("llama")).dropped) == {*savers.SAVERS, *others}
+
+
 def test_with_no_copy_it_says_so_and_the_real_model_is_still_checked_for_seeing_ahead(ran):
     assert "could not be checked" in ran["llama"]["notes"][0] and "see the later ones" in ran["bert"]["error"]
 

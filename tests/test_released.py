@@ -8,6 +8,8 @@ import surface
 
 RELEASED = json.loads((jobs.ROOT / "tests/released.json").read_text())
 NEW_DEFAULTS = {"train.micro_batch": "'auto'"}  # which change no result
+# CHANGELOG.md says why these parameters now have no fixed default.
+OPEN_DEFAULTS = {"generate": "max_new_tokens", "merge": "dequantized"}
 
 
 @pytest.fixture(scope="module")
@@ -23,4 +25,6 @@ def test_it_is_all_still_there(now, part):
         return found[: len(then)] if isinstance(then, list) and found is not None else found
 
     released = {name: NEW_DEFAULTS.get(name, then) for name, then in RELEASED[part].items()}
+    for verb, parameter in OPEN_DEFAULTS.items() if part == "functions" else ():
+        released[verb] = [each[:1] if each[0] == parameter else each for each in released[verb]]
     assert {name: begins_as(then, now[part].get(name)) for name, then in released.items()} == released

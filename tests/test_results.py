@@ -15,6 +15,7 @@ from models import token_rows, write_rows
 from safetensors.torch import load_file
 
 import safetune
+from safetune.disk import new_folder
 
 NEW = ["<a>", "<b>", "<c>", "<d>", "<e>", "<f>"]  # the tiny models have room for four
 MERGED = {
@@ -133,6 +134,37 @@ def test_it_stops_early_and_keeps_the_best(ran):
     assert ran[1]["best"]["eval_loss"] == pytest.approx(min(losses), rel=1e-5)
 
 
+def test_a_run_that_stopped_early_gives_its_best(ran, tiny, tmp_path):
+    lines = jobs.metrics(ran[0] / "early")
+    best = min(lines, key=lambda line: line["eval_loss"])
+    for model in (
+        reloaded(ran[0] / "early", tiny("llama")),
+        plain.base_model(safetune.merge(ran[0] / "early", tmp_path)),
+    ):
+        assert plain.mean_loss(model, token_rows(7, seed=5)) == pytest.approx(best["eval_loss"], rel=1e-5)
+        assert plain.mean_loss(model, token_rows(1, seed=5)) == pytest.approx(lines[-1]["test_loss"], rel=1e-5)
+    verdict = f"{best['eval_loss']:.4f} in {best['step']} steps. On 7 held-out rows."
+    assert verdict in safetune.report(ran[0] / "early").read_text()
+
+
+def test_merging_into_another_base_is_refused(ran, tiny, tmp_path):
+    other = safetune.merge(ran[0] / "llama", tmp_path / "other")
+    with pytest.raises(safetune.UserError, match="is not the base that"):
+        safetune.merge(ran[0] / "llama", tmp_path / "merged", overrides={"model.path": other})
+    moved = shutil.copytree(tiny("llama"), tmp_path / "moved")
+    assert safetune.merge(ran[0] / "llama", tmp_path / "merged", overrides={"model.path": moved}).exists()
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_second_merge_into_a_folder_is_refused_while_the_first_writes(ran, tmp_path, exists):
+    target = tmp_path if exists else tmp_path / "merged"
+    with new_folder(target, replace=False) as draft:
+        (draft / "first").touch()
+        with pytest.raises(safetune.UserError, match="Another job is writing"):
+            safetune.merge(ran[0] / "llama", target)
+    assert [path.name for path in target.iterdir()] == ["first"]
+
+
 @pytest.mark.parametrize(("run", "name"), [("chat", "answer"), ("prompt", "prompt answer")])
 def test_it_generates_what_a_server_would(ran, tiny, run, name):
     tokenizer = hf.AutoTokenizer.from_pretrained(ran[0] / run / "adapter")
@@ -177,12 +209,10 @@ def test_new_tokens_start_at_the_mean_and_learn_as_in_plain_peft(ran, tiny, name
     assert plain.distance(plain.adapter_in(ran[0] / name / "adapter"), plain.adapter_of(model)) < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("name", "variant"), [*((name, "") for name in MERGED), ("nf4", "dequantized"), ("llama", "checkpoints/step-4")]
-)
-def test_a_merged_model_has_the_logits_of_base_plus_adapter(ran, tiny, tmp_path, name, variant):
-    rounded = variant == "dequantized"
-    safetune.merge(ran[0] / name / ("" if rounded else variant), tmp_path / "merged", rounded)
+@pytest.mark.parametrize(("name", "inside"), [*((name, "") for name in MERGED), ("llama", "checkpoints/step-4")])
+def test_a_merged_model_has_the_logits_of_base_plus_adapter(ran, tiny, tmp_path, name, inside):
+    rounded = name == "nf4"
+    safetune.merge(ran[0] / name / inside, tmp_path / "merged")
     merged, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
     assert not any(report.values())
     expected = reloaded(ran[0] / name, tiny(MERGED[name][0]), "nf4" if rounded else None)(input_ids=IDS).logits

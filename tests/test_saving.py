@@ -18,6 +18,9 @@ from safetune.model.weights.conversion import Conversion
 from safetune.model.weights.stored import open_checkpoint
 
 SIDE_FILES = "preprocessor_config.json", "processor_config.json", "tokenizer.model", "LICENSE", "licences/terms.txt"
+NOT_THE_MODELS = {"pytorch_model.bin", "original/weights.pth", "customers.jsonl", "data/rows.json", "deploy.py"}
+NOT_THE_MODELS |= {"tokenizer_corpus.txt", "license_keys.csv", "trainer_state.json"}
+CODE = {"modeling_own.py": "from .layers_own import Block", "layers_own.py": ""}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -43,9 +46,12 @@ def publishers_folder(folder):
     edit(folder / "config.json", ["rope_parameters", "dtype"], **OLD_STYLE)
     edit(folder / "tokenizer_config.json", ["backend"], tokenizer_class="PreTrainedTokenizerFast")
     edit(folder / "generation_config.json", temperature=0.6)  # without do_sample, which transformers refuses to save
-    for name in *SIDE_FILES, "pytorch_model.bin", "original/weights.pth":
+    for name in *SIDE_FILES, *NOT_THE_MODELS:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("{}")
+    edit(folder / "config.json", auto_map={"AutoModelForQuestionAnswering": "modeling_own.Answerer"})
+    for name, code in CODE.items():
+        (folder / name).write_text(code)
     return folder
 
 
@@ -93,7 +99,7 @@ def read(folder, name):
 def test_it_has_the_files_keys_and_tensors_of_its_base(ran, tmp_path, name):
     base, tuned = ran[0] / "base", result(ran, name, tmp_path)
     there, here = ({str(path.relative_to(f)) for path in f.rglob("*") if path.is_file()} for f in (base, tuned))
-    assert here - {"README.md"} == there - {"pytorch_model.bin", "original/weights.pth"}
+    assert here - {"README.md"} == there - NOT_THE_MODELS
     for file in *SIDE_FILES, "tokenizer.json", "tokenizer_config.json":
         assert (tuned / file).read_bytes() == (base / file).read_bytes()
     assert read(tuned, "config.json") == read(base, "config.json") | {"torch_dtype": "float32"}  # as it was trained

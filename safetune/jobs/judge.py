@@ -7,6 +7,7 @@ from functools import partial
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import in_batches, steps_per_epoch
+from safetune.data.chat.stops import stop_tokens
 from safetune.data.corpus import Corpus
 from safetune.data.encode.questions import Question, read_questions
 from safetune.data.sample import Example, as_sample
@@ -14,13 +15,15 @@ from safetune.data.schemas.question_layouts import as_questions
 from safetune.errors import UserError
 from safetune.jobs.infer import answer_freely
 from safetune.objectives.objective import RowObjective
-from safetune.recipe.schema import Json, Recipe
-from safetune.results.scores import score
+from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
+from safetune.results.replies import Exchange, ReplyReader
+from safetune.results.scores import is_exact, score
 from safetune.training.answers import checked_prompt
 from safetune.training.job import Job
 from safetune.training.reference import unknown
 from safetune.training.sampling import Decoding
 from safetune.training.saved import SavedRun
+from safetune.training.side_files import generation_values
 from safetune.training.stored_reference import stored_scores
 
 
@@ -30,7 +33,7 @@ class Asked:
 
     question: Question
     prompt: Example
-    references: list[str]
+    exchanges: list[Exchange]  # one for each row
 
 
 def evaluate(
@@ -40,33 +43,59 @@ def evaluate(
     checkpoint: str | None,
     base: bool = False,
     metrics: tuple[str, ...] = (),
-    max_new_tokens: int = 128,
+    max_new_tokens: int | None = None,
 ) -> Json:
     """The figures by name, the base's with `base_` in front. With `metrics`, also the `answers` as records."""
-    job, rows = (saved := SavedRun(recipe, checkpoint, ranks)).held_out()
-    jobs = {"": job} | ({"base_": saved.as_base(job)} if base else {})
-    asked = _asked(job, rows) if metrics else []
+    saved = SavedRun(recipe, checkpoint, ranks)
+    job, rows = saved.held_out()
+    jobs = {"": job}
+    if base:
+        jobs["base_"] = saved.as_base(job)
     reference = _reference_scores(saved, job, rows) if recipe.objective.has_reference else {}
     found: Json = {}
-    records = [{"prompt": each.question.messages, "references": each.references} for each in asked]
+    if metrics:
+        asked = _asked(job, rows)
+        reader = ReplyReader(job.tokenizer, stop_tokens(job.tokenizer, generation_values(job.base).get("eos_token_id")))
+        decoding = Decoding(max_new_tokens or _room_for_answers(reader, asked))
+        references = [list(map(reader.reference, each.exchanges)) for each in asked]
+        records = [
+            {"prompt": each.question.messages, "references": own} for each, own in zip(asked, references, strict=True)
+        ]
+
     for prefix, own in jobs.items():
         with saved.loaded(own, tuned=not prefix) as tuner:
             tuner.reference.known = reference
             means, weight = tuner.measure(rows)
-            title = "Answering, base" if prefix else "Answering"
-            answers = (
-                answer_freely(tuner, [each.prompt for each in asked], Decoding(max_new_tokens), title) if asked else []
-            )
-        texts = [answer.text for answer in answers]
+            if metrics:
+                title = "Answering, base" if prefix else "Answering"
+                answers = answer_freely(tuner, [each.prompt for each in asked], decoding, title)
         figures = {f"eval_{name}": mean for name, mean in means.items()}
-        figures |= {"perplexity": math.exp(min(means["loss"], 700))} if recipe.objective.kind == "sft" else {}
-        figures |= {name: score(name, texts, [each.references for each in asked]) for name in metrics if ranks.first}
+        if recipe.objective.kind == "sft":
+            figures["perplexity"] = math.exp(min(means["loss"], 700))
+        if metrics and ranks.first:
+            texts = [reader.answer(answer.text, each.exchanges) for answer, each in zip(answers, asked, strict=True)]
+            figures |= {name: score(name, texts, references) for name in metrics}
+            figures["answers_cut"] = sum(answer.cut for answer in answers)
+            for record, answer, text in zip(records, answers, texts, strict=True):
+                record |= answer.as_record(prefix)
+                if text != answer.text:
+                    record[f"{prefix}scored_as"] = text
+                record[f"{prefix}exact_match"] = is_exact(text, record["references"])
         found |= {prefix + name: value for name, value in figures.items()}
-        records = [record | answer.as_record(prefix) for record, answer in zip(records, answers, strict=True)]
-    found |= {"tokens": weight} if recipe.objective.kind == "sft" else {}
-    return ranks.from_first(
-        found | {"rows": len(rows)} | ({"prompts": len(asked), "answers": records} if metrics else {})
-    )
+
+    if recipe.objective.kind == "sft":
+        found["tokens"] = weight
+    found["rows"] = len(rows)
+    if metrics:
+        found |= {"prompts": len(asked), "max_new_tokens": decoding.max_new_tokens, "answers": records}
+    return ranks.from_first(found)
+
+
+def _room_for_answers(reader: ReplyReader, asked: list[Asked]) -> int:
+    """Twice the longest right answer with its reasoning, since a good one may be longer."""
+    texts = [reader.written(exchange) for each in asked for exchange in each.exchanges]
+    longest = max(map(len, reader.tokenizer(texts, add_special_tokens=False)["input_ids"]))
+    return max(ANSWER_TOKENS, 2 * longest)
 
 
 def _asked(job: Job, rows: Corpus) -> list[Asked]:
@@ -80,11 +109,12 @@ def _asked(job: Job, rows: Corpus) -> list[Asked]:
         for question in read_questions(
             replace(table, layout=as_questions(table.layout)), job.recipe.data, job.modality.takes_media, numbers
         ):
-            if question.reference is None:
+            if question.reply is None:
                 raise UserError(f"--metric: {question.origin} has no answer to compare with.")
             prompt = checked_prompt(job, question)
             key = prompt.input_ids.tobytes(), *(each.reference for each in question.images)
-            found.setdefault(key, Asked(question, prompt, [])).references.append(question.reference)
+            exchange = Exchange(question.messages, question.tools, question.reply)
+            found.setdefault(key, Asked(question, prompt, [])).exchanges.append(exchange)
     return list(found.values())
 
 

@@ -22,7 +22,7 @@ from safetune.model.hub import bytes_to_download
 from safetune.model.kernels import check_kernels
 from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.results.publish import check_can_publish, publish
-from safetune.results.report import write_report
+from safetune.results.report import CUT, write_report
 from safetune.run import EVALUATIONS, Run
 from safetune.sizing.child import Plan
 from safetune.sizing.preflight import check_disk, plan_or_refuse
@@ -30,10 +30,12 @@ from safetune.training import loop, resume, trackers
 from safetune.training.answers import sample_prompts
 from safetune.training.card import how_to_use
 from safetune.training.checkpoint import Identity, TrainState, load_checkpoint
+from safetune.training.export import export_best
 from safetune.training.federated import split_rows
 from safetune.training.job import Job, read_data, resolve
 from safetune.training.prepared import Prepared
 from safetune.training.saved import with_targets_of
+from safetune.training.side_files import files_of_result
 from safetune.training.stored_reference import score_and_store
 
 QUANTIZE_EXPERTS = "model.quantize_experts"
@@ -70,6 +72,8 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
         recipe = recipe.changed({QUANTIZE_EXPERTS: False})
     if before.get("objective.labels") and recipe.objective.kind == "classify" and not recipe.objective.labels:
         recipe = recipe.changed({"objective.labels": before["objective.labels"]})  # in the order that it began with
+    if recipe.adapter.init_from and before.get("adapter.init") == "default":  # the adapter's own settings applied
+        recipe = recipe.changed({"adapter.init": "default"})
     resolved = partial(resolve, recipe, target_of(ranks), resumed_batch=before.get("train.global_batch"))
     # A recipe that carries its model's shape is planned before any download, and others at their data's length.
     plan = plan_or_refuse(resolved(shape_only=True).recipe_to_plan, ranks) if recipe.model.shape else None
@@ -138,7 +142,7 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
             watchdog.can_save = True
             complete = loop.train(tuner, state, output)
         if complete:
-            tuner.save(run.result(recipe), ours=True)
+            _save_result(tuner, run, state)
             output.evaluated(state.step)
         record = memory_record(ranks.gather(meter.summary()), device_name(ranks.device))
         tuner.close()
@@ -161,9 +165,21 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
         raise SafetuneError.of(f"Stopped by {signal.Signals(number).name}. {kept}", 128 + number)
     watchdog.timeout = math.inf  # an upload makes no collective
     if ranks.first:
-        publish(recipe, run.result(recipe))
+        publish(recipe, run.result(recipe), files_of_result(run.result(recipe), checked.job.tokenizer))
         run.write("finished.json", {"step": state.step, "total": total})
         _print_result(checked, run, record["peak_mib"])
+
+
+def _save_result(tuner: Prepared, run: Run, state: TrainState) -> None:
+    result = run.result(tuner.recipe)
+    step = state.step
+    if state.ends_on_best(tuner.recipe.train.patience):
+        tuner.ranks.first_only(lambda: export_best(run.folder / "best", result, tuner.tokenizer))
+        step = next((line["step"] for line in run.metrics() if line.get("eval_loss") == state.best_loss), step)
+    else:
+        tuner.save(result, ours=True)
+    if tuner.ranks.first:
+        run.add_evaluations({"result_step": step})
 
 
 def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
@@ -172,6 +188,10 @@ def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
     resume.drop_checkpoints_after(run, checked.state.step)
     if original := run.begin(checked.job.recipe, checked.state.step, checked.identity):
         tell(f"{run.folder / 'recipe.yaml'} now has every key resolved. Yours is kept as {original}.")
+    data = checked.data
+    run.add_evaluations({"longest_row": int(data.train.row_lengths.max())})
+    if data.eval:
+        run.add_evaluations({"held_out": {"rows": len(data.eval), "digest": data.eval.content_hash().hex()}})
 
 
 def _announce(recipe: Recipe, ranks: Ranks, plan: Plan | None, count: int, total: int) -> None:
@@ -202,15 +222,17 @@ def _print_result(checked: Checked, run: Run, peak_mib: float) -> None:
     recipe, modality, state = checked.job.recipe, checked.job.modality, checked.state
     peak = f" A rank peaked at {peak_mib:,.0f} MiB." if recipe.memory.meter else ""
     print(f"\nDone.{peak} The result is in {run.result(recipe)}.")
-    if state.stale_evaluations and state.best_loss is not None:
+    evaluations = run.read(EVALUATIONS)
+    result_step = evaluations.get("result_step", state.step)
+    if state.ends_on_best(recipe.train.patience):
+        print(f"It is that of the best evaluation: step {result_step:,}, at a loss of {state.best_loss:.4f}.")
+    elif state.stale_evaluations and state.best_loss is not None:
         print(f"An earlier evaluation was better, at a loss of {state.best_loss:.4f}: {run.folder / 'best'}.")
     print(how_to_use(recipe, run.result(recipe), modality))
-    answered = run.read(EVALUATIONS).get("samples", ())
     for prompt in recipe.samples:
         print(f"\nPrompt: {prompt.strip() if isinstance(prompt, str) else prompt!r}")
-        own = {each["step"]: each["answer"] for each in answered if each["prompt"] == prompt}
-        print(
-            "\n".join(
-                f"{when:<8}{own[step]!r}" for when, step in (("Before:", 0), ("After:", state.step)) if step in own
-            )
-        )
+        by_step = {each["step"]: each for each in evaluations.get("samples", ()) if each["prompt"] == prompt}
+        for when, step in ("Before:", 0), ("After:", result_step):
+            if step in by_step:
+                mark = CUT if by_step[step].get("answer_cut") else ""
+                print(f"{when:<8}{by_step[step]['answer']!r}{mark}")

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import peft
 import torch
@@ -25,13 +24,12 @@ from safetune.model.adapters.config import (
     adapter_config,
     add_adapters,
     freeze_idle_poolers,
-    labels_at_start,
-    parts_added_to,
+    place_adapter,
     save_seeded_parts,
 )
-from safetune.model.adapters.tensors import Placed, place_saved, saved_tensors, trainable_by_name
+from safetune.model.adapters.tensors import Placed, trainable_by_name
 from safetune.model.attention.interface import use_lean_attention
-from safetune.model.base import Base, in_label_order, output_tensors
+from safetune.model.base import Base
 from safetune.model.dropout import turn_dropout_off
 from safetune.model.experts.forward import all_stacks, routed_experts, use_grouped_experts
 from safetune.model.experts.load import ExpertLoad, check_balancing
@@ -123,7 +121,9 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     model, inner, trainable = parts.model, parts.inner, trainable_by_name(parts.model)
     if balancing := recipe.train.router_aux_loss_coef:
         check_balancing(inner)
-    saved = _saved_adapter(recipe, base, parts)
+    saved: Placed = {}
+    if recipe.adapter.init_from and not base.shape_only:
+        saved = place_adapter(recipe, base, model)
     carried = {name: tensor for name, (tensor, _) in saved.items() if name not in trainable}
     parts.sources.update(saved[name] for name in carried)
     adapter_bytes = sum(parameter.nbytes for parameter in parts.adapters)
@@ -177,17 +177,6 @@ def _freeze_unreached(adapter: AdapterSection, parts: Assembled) -> None:
         parameter.requires_grad &= is_within(name, whole) or not is_within(name, frozen)
 
 
-def _saved_adapter(recipe: Recipe, base: Base, parts: Assembled) -> Placed:
-    if not (folder := recipe.adapter.init_from) or base.shape_only:
-        return {}
-    placed = place_saved(saved_tensors(Path(folder)), parts.model, folder, parts_added_to(Path(folder), parts.inner))
-    by_label, learnt = set(output_tensors(parts.inner)), labels_at_start(recipe.adapter, base)
-    for name, (tensor, stored) in placed.items():
-        if tensor in by_label:
-            placed[name] = tensor, in_label_order(stored, learnt, recipe.objective.labels)
-    return placed
-
-
 def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter], config: Json, meter: Meter) -> None:
     """Each rank reads its own slice of each tensor."""
     model, device, blocks = parts.model, meter.device, find_blocks(parts.inner)
@@ -195,7 +184,7 @@ def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter],
         meter.host_sources.append(lambda: map(shard_of, filter(is_sharded, model.parameters())))
     fills = {layer.weight: layer.fill for layer in weight_formats(model)}
     fills |= {s.weight: partial(fill_packed, s.weight, s.packing) for s in all_stacks(model) if s.packing}
-    split = recipe.adapter.init == "pissa" and not recipe.adapter.init_from
+    split = recipe.adapter.init == "pissa"
     split_by = {layer.base_layer.weight: layer for layer in model.modules() if split and isinstance(layer, LoraLayer)}
     edges = {next(blocks[0].parameters()), list(blocks[-1].parameters())[-1]}
     group = node_group(device) if recipe.zero.shard_within == "node" else None

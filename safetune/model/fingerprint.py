@@ -8,7 +8,8 @@ from pathlib import Path
 from safetune.cluster.topology import tell
 from safetune.disk import cache_folder, file_digest, write_text
 from safetune.errors import SafetuneError, UserError
-from safetune.model.hub import weight_files
+from safetune.model.hub import listed_digests, model_folder, weight_files
+from safetune.recipe.schema import ModelSection
 
 LARGE = 2**28
 
@@ -35,6 +36,11 @@ def weight_digests(folder: Path) -> dict[str, str]:
             return dict(zip(names, pool.map(_digest, map(folder.joinpath, names)), strict=True))
     except OSError as error:
         raise UserError(f"{error.filename} is missing or damaged ({error.strerror}). Copy it again.") from None
+
+
+def digests_of(model: ModelSection) -> dict[str, str]:
+    """The same for a folder or a hub model, which is downloaded only if the hub does not list them."""
+    return listed_digests(model) or weight_digests(model_folder(model, weights=True))
 
 
 def _note_of(path: Path) -> Path:

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from huggingface_hub import ModelInfo, constants, errors, hf_hub_download
+from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import (
     build_hf_headers,
     disable_progress_bars,
@@ -58,8 +59,23 @@ def bytes_to_download(model: ModelSection, folder: Path) -> int:
     if Path(model.path).is_dir() or _cached_folder(model, weights=True):
         return 0
     with _explained(model):
-        sizes = _listing(model.path, model.revision)
-    return sum(sizes.get(name, 0) for name in weight_files(folder, sizes.__contains__) if not (folder / name).exists())
+        files = _listing(model.path, model.revision)
+    absent = [name for name in weight_files(folder, files.__contains__) if not (folder / name).exists()]
+    return sum(files[name].size or 0 for name in absent if name in files)
+
+
+def listed_digests(model: ModelSection) -> dict[str, str]:
+    """The hub's SHA-256 of each weight file. Empty if the weights are at hand, or the hub does not give them all."""
+    if Path(model.path).is_dir() or _cached_folder(model, weights=True):
+        return {}
+    folder = model_folder(model)
+    with _explained(model):
+        files = _listing(model.path, model.revision)
+    digests = {name: file.lfs.sha256 for name, file in files.items() if file.lfs}
+    names = weight_files(folder, files.__contains__)
+    if not digests.keys() >= set(names):
+        return {}
+    return {name: digests[name] for name in names}
 
 
 def weight_files(folder: Path, exists: Callable[[str], bool]) -> list[str]:
@@ -110,8 +126,8 @@ def _fetch(model: ModelSection, folder: Path, names: Collection[str]) -> None:
 
 
 @cache  # a job asks several times, and the hub limits requests
-def _listing(path: str, revision: str | None) -> dict[str, int]:
-    """Each file's size. `HfApi.model_info` makes the same request, but does not wait for a busy hub."""
+def _listing(path: str, revision: str | None) -> dict[str, RepoSibling]:
+    """Each file by its name. `HfApi.model_info` makes the same request, but does not wait for a busy hub."""
     validate_repo_id(path)
     url = f"{constants.ENDPOINT}/api/models/{path}"
     if revision:
@@ -126,7 +142,7 @@ def _listing(path: str, revision: str | None) -> dict[str, int]:
     )
     hf_raise_for_status(response)
     info = ModelInfo(**response.json())
-    return {file.rfilename: file.size or 0 for file in info.siblings or []}
+    return {file.rfilename: file for file in info.siblings or []}
 
 
 def _cached_folder(model: ModelSection, weights: bool) -> Path | None:

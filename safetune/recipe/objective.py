@@ -42,7 +42,7 @@ class ObjectiveSection(Section):
     center_rewards_coefficient: float | None = Field(None, ge=0)
     """Adds this many times the square of the sum of a pair's rewards, which centres a reward model on 0."""
     labels: list[str] = []
-    """A classifier's labels, in the order of its outputs. By default those in the data, sorted."""
+    """A classifier's labels, in the order of its outputs. By default the data's: as its head has them, or sorted."""
     disable_dropout: bool = True
     """Preferences and reward models are learnt with no dropout, in the model or the adapter."""
 

@@ -16,6 +16,7 @@ Changes = dict[str, object]  # new values for a recipe's dotted keys
 SampleChat = str | list[Json] | Json  # a prompt, its messages, or `messages` and `tools`
 UNITS = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
 SAMPLE_TOKENS = 40  # the longest answer to one of `samples`
+ANSWER_TOKENS = 128  # the least room that `eval` and `generate` give an answer by default
 PROMPT_METHODS = "prompt", "prefix", "p_tuning"
 TOWER_KEYS = " train_tower train_projector"
 METHOD_KEYS = {
@@ -68,7 +69,7 @@ class ModelSection(Section):
     quantize: Literal["none", "nf4", "fp4"] = "none"
     """Hold the frozen linear layers in 4 bits (QLoRA)."""
     quantize_experts: bool = True
-    """With `quantize`, hold routed experts in 4 bits too. It is off for a stored run that lacks this key."""
+    """With `quantize`, hold routed experts in 4 bits too."""
     double_quant: bool = True
     """Quantize the 4-bit scales too."""
     new_tokens: list[str] = []
@@ -187,7 +188,7 @@ class TrainSection(Section):
     eval_every: int | None = Field(None, ge=1)
     """Steps between evaluations. By default after each epoch, and at the end."""
     patience: int | None = Field(None, ge=1)
-    """Evaluations without improvement before stopping early."""
+    """Evaluations without improvement before stopping early. The result is then the best evaluation."""
     timeout: float = Field(1800, gt=0)
     """Seconds without progress after which a hung rank is named and the job ends."""
 
@@ -315,7 +316,9 @@ class Recipe(Section):
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     """Where metrics go besides `metrics.jsonl`. Each needs the extra of its name."""
     push_to_hub: str | None = None
-    """A repository such as `name/model`. The result is uploaded there, privately, when training ends."""
+    """A repository such as `name/model`. The result is uploaded there when training ends."""
+    push_to_hub_public: bool = False
+    """Whether that repository is public. A new one is made so, and one that exists must be so."""
     samples: list[SampleChat] = []
     """Prompts, or chats as lists of messages. They are answered before training and at each evaluation."""
     hardware: HardwareSection = HardwareSection()
@@ -357,6 +360,8 @@ class Recipe(Section):
         for key in "eval_every", "patience":
             if getattr(self.train, key) and self.data.eval is None:
                 raise ValueError(f"train.{key} needs data.eval: a file, or a fraction such as 0.05")
+        if self.push_to_hub_public and not self.push_to_hub:
+            raise ValueError("push_to_hub_public needs push_to_hub: a repository such as name/model")
         model, method = self.model, self.adapter.method
         if method == "none" and model.quantize != "none":
             raise ValueError("full fine-tuning cannot train 4-bit weights: set model.quantize=none")

@@ -16,13 +16,13 @@ from safetensors.torch import save_file
 
 from safetune.cluster.ranks import ALONE
 from safetune.data.chat.stops import stop_tokens
-from safetune.disk import is_empty, new_folder, read_json, write_json
+from safetune.disk import new_folder, read_json, write_json
 from safetune.errors import SafetuneError, UserError
 from safetune.model.adapters.config import saved_config
 from safetune.model.adapters.tensors import ADAPTER_FILE, PREFIX, saved_tensors
 from safetune.model.hub import model_folder
 from safetune.recipe.schema import Recipe
-from safetune.results.merge import merge
+from safetune.results.merge import merge, write_rounded_base
 from safetune.results.modelfile import modelfile, ollama_can_prompt
 from safetune.run import is_checkpoint
 from safetune.training import side_files
@@ -72,8 +72,6 @@ def find_llama_cpp(given: str | Path | None, kind: str) -> LlamaCpp:
 def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path | None, apart: bool, kind: str) -> str:
     """Returns how to serve it."""
     tools, is_whole = find_llama_cpp(checkout, kind := kind.lower()), recipe.adapter.method == "none"
-    if target.exists() and not (target.is_dir() and is_empty(target)):
-        raise UserError(f"{target} exists and is not empty. Give a new folder.")
     if (apart and is_whole) or (is_checkpoint(source) and (apart or is_whole)):
         raise UserError(
             f"{source} is no adapter's folder. {'Give a finished run, with no --adapter.' if is_whole else MERGE_IT}"
@@ -91,16 +89,19 @@ def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path 
     if apart and recipe.model.config:
         raise UserError(f"model.config changed the base, which an adapter cannot carry. {MERGE_IT}")
     for_ollama = ollama_can_prompt(job.base.config.model_type, job.tokenizer, recipe.data)
-    with new_folder(target) as folder:
+    with new_folder(target, replace=False) as folder:
         scratch = folder / "transformers"
         if apart:
             write_plain_lora(source, folder / "peft")
-            _link_base(job, scratch)
+            if job.recipe.model.quantize == "none":
+                _link_base(job, scratch)
+            else:
+                write_rounded_base(job, source, scratch)
             tools.script(
                 "convert_lora_to_gguf.py", folder / "peft", "--base", scratch, "--outfile", folder / "adapter.gguf"
             )
         elif not is_whole:
-            merge(recipe, source, scratch, dequantized=False)
+            merge(recipe, source, scratch)
         stops = stop_tokens(job.tokenizer, side_files.generation_values(job.base).get("eos_token_id"))
         _convert(tools, source if is_whole else scratch, folder / "model.gguf", kind, _closer(job))
         for made in scratch, folder / "peft":

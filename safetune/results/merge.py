@@ -1,6 +1,8 @@
 """Merges an adapter into its base, one tensor at a time, as a plain transformers checkpoint."""
 
+from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -11,7 +13,7 @@ from torch import nn
 
 from safetune.cluster.device import CPU
 from safetune.cluster.ranks import ALONE
-from safetune.disk import is_empty, new_folder
+from safetune.disk import new_folder
 from safetune.errors import UserError
 from safetune.model.adapters import experts, pissa, token_rows
 from safetune.model.adapters.config import (
@@ -19,19 +21,21 @@ from safetune.model.adapters.config import (
     adapter_config,
     add_adapters,
     freeze_idle_poolers,
-    parts_added_to,
+    place_adapter,
     save_seeded_parts,
 )
-from safetune.model.adapters.tensors import place_saved, saved_tensors
+from safetune.model.adapters.lora import factors
+from safetune.model.adapters.tensors import place_saved
 from safetune.model.base import find_sources
 from safetune.model.experts.stacks import expert_modules, stack_names
 from safetune.model.quantize import modules_to_quantize
+from safetune.model.savers import EXPERTS
 from safetune.model.weights.dense import use_sharded_linears
-from safetune.model.weights.four_bit import Packing, round_trip, rounded
+from safetune.model.weights.four_bit import Packing, Prepacked, rounded
 from safetune.model.weights.packed import packing_for
 from safetune.model.weights.saving import NewValue, TunedWeights
 from safetune.model.weights.scaled import FORMATS, stored_quantization
-from safetune.model.weights.stored import Stored, open_file, tied_names
+from safetune.model.weights.stored import Stored, in_memory, open_file, tied_names, zeros
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 from safetune.run import is_checkpoint
 from safetune.training import side_files
@@ -41,34 +45,64 @@ from safetune.training.saved import SavedRun
 from safetune.zero.state import WEIGHT
 
 
-def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool) -> str:
-    """`source` is an adapter or a checkpoint. Returns a sentence on what was merged into what."""
-    method, quantize, from_checkpoint = recipe.adapter.method, recipe.model.quantize, is_checkpoint(source)
-    if method == "none" or method in PROMPT_METHODS:
-        why = "is a whole model already" if method == "none" else "is a learnt prompt, which no weight can hold"
-        raise UserError(f"{source} {why}: there is nothing to merge.")
-    if recipe.adapter.init == "pissa":
-        pissa.check_merge(from_checkpoint, dequantized)
-    if dequantized and quantize == "none":
-        raise UserError("--dequantized needs a run on a 4-bit base.")
-    if target.exists() and not (target.is_dir() and is_empty(target)):
-        raise UserError(f"{target} exists and is not empty. Merging never overwrites: give a new folder.")
-    recipe = recipe if from_checkpoint else recipe.changed({"adapter.init_from": str(source)})
-    job = SavedRun(recipe, source if from_checkpoint else None, ALONE).as_trained()
-    base, merged = job.base, _MergedTensors(job, source, dequantized)
-    with new_folder(target) as folder:
-        side_files.write_model(base, TunedWeights(base, merged.changed, merged.parts_a_tie), folder)
-        side_files.write_serving_files(base, job.modality, job.tokenizer, folder)
+def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool | None = None) -> str:
+    """`source` is an adapter or a checkpoint. Returns a sentence on what was merged into what.
 
-    into = f"the weights of {recipe.model.path}"
-    released = FORMATS.get(stored_quantization(base.config).get("quant_method", ""))
-    widened = f" What the base has in {released} is written in {job.recipe.model.dtype}." if released else ""
-    if dequantized or (stored_quantization(base.config) and not released):
-        seen = f"as rounded to {quantize}, which is what training saw"
-        return f"Merged into {into} {seen}.{widened} The result is in {target}."
-    cure = "" if recipe.adapter.init == "pissa" else "; --dequantized merges into those"
-    other = f" Training saw them in {quantize}{cure}." if quantize != "none" else ""
-    return f"Merged into {into}, unquantized.{widened}{other} The result is in {target}."
+    After QLoRA the adapter goes on the weights as training saw them, unless `dequantized` is False.
+    """
+    if recipe.adapter.method == "none":
+        raise UserError(f"{source} is a whole model already: there is nothing to merge.")
+    if recipe.adapter.method in PROMPT_METHODS:
+        raise UserError(f"{source} is a learnt prompt, which no weight can hold: there is nothing to merge.")
+    if recipe.adapter.init == "pissa" and is_checkpoint(source) and not recipe.adapter.init_from:
+        raise UserError("A checkpoint belongs on weights that PiSSA rewrote. Merge the finished run.")
+    with new_folder(target, replace=False) as folder:
+        if is_checkpoint(source):
+            job = SavedRun(recipe, source, ALONE).as_trained()
+        else:
+            job = SavedRun(recipe.changed({"adapter.init_from": str(source)}), None, ALONE).as_trained()
+        is_rounded = _goes_on_rounded_weights(job, dequantized)
+        _write(job, _MergedTensors(job, source, is_rounded), folder)
+    return f"{_what_was_merged(job, is_rounded)} The result is in {target}."
+
+
+def write_rounded_base(job: Job, source: Path, folder: Path) -> None:
+    """The 4-bit base as plain weights, on which the plain LoRA adapter in `source` gives the trained model."""
+    tensors = _MergedTensors(job, source, dequantized=True)
+    tensors.forget_training()
+    folder.mkdir()
+    _write(job, tensors, folder)
+
+
+def _write(job: Job, tensors: "_MergedTensors", folder: Path) -> None:
+    side_files.write_model(job.base, TunedWeights(job.base, tensors.changed, tensors.parts_a_tie), folder)
+    side_files.write_serving_files(job.base, job.modality, job.tokenizer, folder)
+
+
+def _goes_on_rounded_weights(job: Job, dequantized: bool | None) -> bool:
+    in_four_bits = job.recipe.model.quantize != "none"
+    if dequantized is None:
+        return in_four_bits
+    if dequantized and not in_four_bits:
+        raise UserError("--dequantized needs a run on a 4-bit base.")
+    if not dequantized and stored_quantization(job.base.config).get("load_in_4bit"):
+        raise UserError(f"--no-dequantized: {job.recipe.model.path} holds its weights only in 4 bits. Leave it out.")
+    return dequantized
+
+
+def _what_was_merged(job: Job, is_rounded: bool) -> str:
+    model = job.recipe.model
+    text = f"Merged into the weights of {model.path}"
+    if is_rounded:
+        text += f" as rounded to {model.quantize}, which is what training saw."
+    elif model.quantize != "none":
+        text += f", unquantized, as --no-dequantized asks. Training saw them in {model.quantize}."
+    else:
+        text += ", unquantized."
+    released = FORMATS.get(stored_quantization(job.base.config).get("quant_method", ""))
+    if released:
+        text += f" What the base has in {released} is written in {model.dtype}."
+    return text
 
 
 class _MergedTensors:
@@ -83,11 +117,13 @@ class _MergedTensors:
         stacks = [f"{path}.{name}" for path, module in expert_modules(model).items() for name in stack_names(module)]
         use_sharded_linears(model)
         quantized = modules_to_quantize(model, recipe.model) if dequantized else {}
+        if stacks and quantized and EXPERTS in job.proven(ALONE).base.dropped_savers:  # so training left them dense
+            quantized = {path: module for path, module in quantized.items() if path not in expert_modules(model)}
 
         save_seeded_parts(config := adapter_config(recipe.adapter, base, model), model, self.stored)
         adapted, _ = add_adapters(model, config)
         freeze_idle_poolers(adapted)
-        self.saved = _saved_values(recipe, source, adapted)
+        self.saved = _saved_values(job, source, adapted)
         self.layers: dict[nn.Module, list[nn.Module]] = {}
         for layer in adapted_layers(adapted):  # a stack of experts has one for each of its tensors
             self.layers.setdefault(layer.get_base_layer(), []).append(layer)
@@ -105,6 +141,15 @@ class _MergedTensors:
         }
         self.parts_a_tie = any(self._changes(name) != self._changes(tie[0]) for tie in ties for name in tie[1:])
 
+    def forget_training(self) -> None:
+        """Plain LoRA goes back to changing nothing: a B of zeros, or the A and B that PiSSA took out of the weight."""
+        for layer in chain(*self.layers.values()):
+            a, b = factors(layer)[:2]
+            if "pissa" in vars(layer):
+                self.saved[a], self.saved[b] = map(in_memory, layer.pissa)
+            else:
+                self.saved[b] = zeros(tuple(b.shape), torch.float32)
+
     def _changes(self, name: str) -> list[object]:
         """What makes this tensor differ. The ends of a tie stay tied if these are the same objects."""
         path, _, attribute = name.rpartition(".")
@@ -116,7 +161,7 @@ class _MergedTensors:
         return list(filter(None, found))
 
     def _rounding(self, name: str) -> Packing | None:
-        """With --dequantized, the 4 bits that training held this tensor in."""
+        """The 4 bits that training held this tensor in, if the merge is to follow them."""
         path, _, attribute = name.rpartition(".")
         tensor = getattr(self.modules[path], attribute)
         if path not in self.rounded or not (attribute == "weight" or tensor.dim() == 3):
@@ -144,12 +189,19 @@ class _MergedTensors:
     def _before_merging(self, path: str, attribute: str) -> torch.Tensor:
         module = self.modules[path]
         name = f"{path}.{attribute}".removeprefix(".")
-        tensor = self.saved.get(getattr(module, attribute), self.stored[name]).whole()
-        if not self._rounding(name):
-            return tensor
-        weight, transposed = tensor.to(module.weight.dtype), module.transposed
-        matrix = round_trip(weight.T if transposed else weight, self.section.quantize, self.section.double_quant)
-        return matrix.T if transposed else matrix
+        stored = self.saved.get(getattr(module, attribute), self.stored[name])
+        for layer in self._layers_on(module, attribute):
+            if "pissa" in vars(layer):
+                stored = pissa.take_out(layer, stored, CPU)
+        packing = self._rounding(name)
+        if not packing:
+            return stored.whole()
+        if not module.transposed:
+            return rounded(stored, packing, CPU).whole()
+        # bitsandbytes holds a Conv1D as [out, in] too.
+        if not isinstance(stored, Prepacked):
+            stored = in_memory(stored.whole().T.contiguous())
+        return rounded(stored, replace(packing, shape=packing.shape[::-1]), CPU).whole().T
 
     def _read(self, name: str) -> torch.Tensor:
         path, _, attribute = name.rpartition(".")
@@ -163,12 +215,11 @@ class _MergedTensors:
         return weights[attribute]
 
 
-def _saved_values(recipe: Recipe, source: Path, adapted: nn.Module) -> dict[torch.Tensor, Stored]:
+def _saved_values(job: Job, source: Path, adapted: nn.Module) -> dict[torch.Tensor, Stored]:
     """By the model's tensors. A checkpoint holds what is trained, and the adapter that its run began with the rest."""
     placed = {}
-    if start := recipe.adapter.init_from:
-        added = parts_added_to(Path(start), adapted.get_base_model())
-        placed = place_saved(saved_tensors(Path(start)), adapted, start, added)
+    if job.recipe.adapter.init_from:
+        placed = place_adapter(job.recipe, job.base, adapted)
     if is_checkpoint(source):
         placed |= place_saved(open_file(source / CHECKPOINT_FILES[WEIGHT]), adapted, str(source))
     return dict(placed.values())

@@ -8,12 +8,15 @@ from pathlib import Path
 
 from safetune.disk import write_text
 from safetune.recipe.load import KEYS
+from safetune.recipe.schema import Json
 from safetune.results.charts import METRICS, charts
-from safetune.results.scores import TITLES
-from safetune.results.summary import Summary, differing, ranked
+from safetune.results.scores import TITLES, rows_scored
+from safetune.results.summary import GROUPS, Summary, differing, group_names, places, ranked
 from safetune.run import Run
 
 MOST_CHARTED = 8
+CUT = " … [cut]"  # after an answer that ran out of tokens
+HEAD = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
 ALWAYS = "model.path", "data.train", "data.eval", "objective.kind", "adapter.method", "train.global_batch", "train.lr"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; margin: 2rem auto; max-width: 1100px; padding: 0 1rem }
@@ -38,24 +41,34 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     unique = len({folder.name for folder in folders}) == len(folders)
     names = [folder.name if unique else str(folder) for folder in folders]
     title, best = escape(names[0] if len(runs) == 1 else f"{len(runs)} runs"), shown[0]
-    body = f"<h1>{title}</h1><p class=verdict>{escape(_verdict(best, names[0] if runs[1:] else ''))}</p>"
+    group = group_names(shown)[0].lower()
+    who = "The"
+    if runs[1:]:
+        who = f"{names[0]} is best in {group}. Its" if group else f"{names[0]} is best. Its"
+    body = f"<h1>{title}</h1><p class=verdict>{escape(_verdict(best, who))}</p>"
     body += _ranking(shown, names) if runs[1:] else ""
-    of_best = ", in the best run" if runs[1:] else ""
-    body += _settings(best, differing(shown)) + _against_the_base(best, of_best) + _samples(best, of_best)
+    of_best = f", in {escape(names[0])}" if runs[1:] else ""
+    body += _settings(best, differing(shown)) + _against_the_base(best, of_best)
+    body += _scores(best, of_best) + _samples(best, of_best)
     for heading, drawn in charts(shown[:MOST_CHARTED], names).items():
         sections = "".join(f"<section><h3>{name}</h3>{svg}</section>" for name, svg in drawn.items())
         table = _memory(shown, names) if heading == "Memory" else ""
         some = f", of the best {MOST_CHARTED}" if shown[MOST_CHARTED:] else ""
         body += f"<h2>{heading}{some}</h2>{table}<div class=charts>{sections}</div>" if sections or table else ""
     versions = {", ".join(map(" ".join, each.memory.get("versions", {}).items())) for each in shown}
-    head = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     footer = f"<footer>{escape('; '.join(sorted(versions)))}</footer>"
-    write_text(path, f"{head}<title>{title}</title><style>{STYLE}</style>{body}{footer}</html>")
+    write_text(path, f"{HEAD}<title>{title}</title><style>{STYLE}</style>{body}{footer}</html>")
 
 
-def _verdict(run: Summary, name: str) -> str:
-    figures, who = run.figures, f"{name} is best. Its" if name else "The"
-    before, after, best = (figures.get(key) for key in ("base_eval_loss", "eval_loss", "best_eval_loss"))
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(2**14)
+    return start.startswith(HEAD.encode()) and b"<p class=verdict>" in start
+
+
+def _verdict(run: Summary, who: str) -> str:
+    before, best = run.figures.get("base_eval_loss"), run.figures.get("best_eval_loss")
+    after = run.of_result("eval_loss")
     if after is None:
         losses = run.values("loss")
         went = f"{who} training loss went from {losses[0]:.4f} to {losses[-1]:.4f}. " if losses else ""
@@ -67,12 +80,19 @@ def _verdict(run: Summary, name: str) -> str:
         if before is None
         else f"{'fell' if after < before else 'did not fall: it went'} from {before:.4f} to {after:.4f}"
     )
-    earlier = f" It was lower before, at {best:.4f}, and best/ holds that step." if best != after else ""
-    return f"{who} held-out loss {change} in {figures['step']:,} steps.{earlier}"
+    verdict = f"{who} held-out loss {change} in {run.result_step:,} steps."
+    held_out = run.evaluations.get("held_out") or {"rows": run.run.read("identity.json").get("rows", {}).get("eval")}
+    if held_out.get("rows"):
+        verdict += f" {rows_scored(held_out)}"
+    if run.result_step < run.figures["step"]:
+        verdict += f" It got no lower by step {run.figures['step']:,}, so the result is that earlier step."
+    elif best != after:
+        verdict += f" It was lower before, at {best:.4f}, and best/ holds that step."
+    return verdict
 
 
 def _ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
-    keys = differing(runs)
+    keys, groups = differing(runs), group_names(runs)
     alike = [key for key in keys if len({_setting(run.settings.get(key)) for run in runs}) == 1]
     titles = {
         "step": "Steps",
@@ -84,17 +104,13 @@ def _ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
     titles = {key: title for key, title in titles.items() if any(key in each.figures for each in runs)}
     rows = (
         [
-            f"{place}. {name}",
+            f"{place} {name}",
             *(_setting(run.settings.get(key), key in alike) for key in keys),
             *(_figure(run.figures.get(key)) for key in titles),
         ]
-        for place, (run, name) in enumerate(zip(runs, names, strict=True), 1)
+        for place, run, name in zip(places(groups), runs, names, strict=True)
     )
-    other_rows = any(key.startswith(("data.", "objective.")) or key in ("model.path", "train.seed") for key in keys)
-    warning = (
-        "<p>These runs may differ in their held-out rows, tokens or objective. Then their losses do not compare.</p>"
-    )
-    return _table(["Run", *keys, *titles.values()], rows) + (warning if other_rows else "")
+    return _table(["Run", *keys, *titles.values()], rows) + (f"<p>{GROUPS}</p>" if any(groups) else "")
 
 
 def _settings(run: Summary, differ: Sequence[str]) -> str:
@@ -113,16 +129,38 @@ def _against_the_base(run: Summary, of: str) -> str:
             before = run.values(f"base_eval_{key}")
             rows[f"Held-out {_lower(title)}"] = [
                 before[0] if before else None,
-                after[-1],
+                run.of_result(f"eval_{key}"),
                 (min if key == "loss" else max)(after),
             ]
             if key == "loss" and run.settings.get("objective.kind") == "sft":
                 rows["Perplexity"] = [loss and math.exp(min(loss, 700)) for loss in rows["Held-out loss"]]
-    scores = run.evaluations.get("scores") or {}
-    rows |= {title: [scores.get(f"base_{key}"), scores[key], None] for key, title in TITLES.items() if key in scores}
     cells = ([name, *map(_figure, figures)] for name, figures in rows.items())
     start = "At the start" if run.settings.get("adapter.init_from") else "Base"
     return f"<h2>Base against tuned{of}</h2>" + _table(["", start, "Tuned", "At its best"], cells) if rows else ""
+
+
+def _scores(run: Summary, of: str) -> str:
+    """Apart from the losses: `eval --base` takes every adapter off, also one that the run started from."""
+    scores = run.evaluations.get("scores") or {}
+    if not scores:
+        return ""
+    sides = {"Tuned": ""}
+    if "base_eval_loss" in scores:
+        sides = {"Base, with no adapter" if run.settings.get("adapter.init_from") else "Base": "base_"} | sides
+    rows = [
+        [title, *(_figure(scores.get(prefix + key)) for prefix in sides.values())]
+        for key, title in TITLES.items()
+        if key in scores
+    ]
+    page = f"<h2>Scores at step {run.result_step:,}{of}</h2>{_table(['', *sides], rows)}<p>{rows_scored(scores)}</p>"
+    wrong = [[_prompt(each["prompt"]), each["references"][0], _answer(each)] for each in scores.get("wrong", ())]
+    if wrong:
+        page += "<h3>Some wrong answers</h3>" + _table(["Prompt", "Reference", "Answer"], wrong, "texts")
+    return page
+
+
+def _answer(record: Json) -> str:
+    return record["answer"] + (CUT if record.get("answer_cut") else "")
 
 
 def _samples(run: Summary, of: str) -> str:
@@ -131,8 +169,9 @@ def _samples(run: Summary, of: str) -> str:
         return ""
     by_prompt: dict[str, dict[int, str]] = {json.dumps(each["prompt"]): {} for each in answered}
     for each in answered:
-        by_prompt[json.dumps(each["prompt"])][each["step"]] = each["answer"]
-    last, steps = max(each["step"] for each in answered), sorted({each["step"] for each in answered})
+        by_prompt[json.dumps(each["prompt"])][each["step"]] = _answer(each)
+    steps = sorted({each["step"] for each in answered})
+    last = run.result_step if run.result_step in steps else steps[-1]
     prompts = {key: _prompt(json.loads(key)) for key in by_prompt}
     rows = ([prompts[key], own.get(0, "–"), own.get(last, "–")] for key, own in by_prompt.items())
     every = ([prompts[key], f"{step:,}", answer] for key, own in by_prompt.items() for step, answer in own.items())

@@ -1,12 +1,17 @@
-"""Answers against their references, by the libraries that papers cite and at their defaults."""
+"""Answers against their references, by the libraries that papers cite, in any script."""
 
 import json
 import re
+import unicodedata
 from collections.abc import Sequence
 from itertools import zip_longest
 from statistics import fmean
+from types import SimpleNamespace
 
-from safetune.errors import UserError, did_you_mean
+import regex
+
+from safetune.errors import UserError, counted, did_you_mean
+from safetune.recipe.schema import Json
 
 TITLES = {
     "exact_match": "Exact match",
@@ -17,6 +22,13 @@ TITLES = {
 }
 _SPELLINGS = {name.replace("_", ""): name for name in TITLES} | {"exact": "exact_match", "em": "exact_match"}
 _SPELLINGS |= {"rouge": "rouge_l", "json": "valid_json", "loss": "loss"}
+# Beside the figures of `eval`: what they are of.
+COUNTS = "rows", "rows_left_out", "tokens", "prompts", "answers_cut", "max_new_tokens"
+MOST_WRONG = 10  # answers in a report
+# These scripts put no spaces between words. Each character, with its marks, then counts as one.
+UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+CHARACTER = rf"(?![\x00-\u036f])(?:{UNSPACED}|[\uff01-\uff0f\uff1a-\uff20])\p{{M}}*"  # full-width punctuation too
+WORD = rf"(?=[\p{{L}}\p{{N}}]){CHARACTER}|(?:(?!{CHARACTER})[\p{{L}}\p{{N}}]\p{{M}}*)+|\p{{So}}"
 
 
 def metric_names(given: Sequence[str]) -> list[str]:
@@ -30,20 +42,71 @@ def metric_names(given: Sequence[str]) -> list[str]:
 
 def score(name: str, answers: Sequence[str], references: Sequence[Sequence[str]]) -> float:
     """Each answer has one reference or several. BLEU and chrF go from 0 to 100, and the others to 1."""
-    pairs = list(zip(answers, references, strict=True))
+    answers = list(map(_normalised, answers))
+    references = [list(map(_normalised, own)) for own in references]
     if name == "exact_match":
-        return fmean(answer.strip() in map(str.strip, own) for answer, own in pairs)
+        return fmean(map(is_exact, answers, references))
     if name == "valid_json":
         return fmean(map(_is_json, answers))
     if name == "rouge_l":
-        from rouge_score.rouge_scorer import RougeScorer
-
-        scorer = RougeScorer(["rougeL"])
-        return fmean(scorer.score_multi(own, answer)["rougeL"].fmeasure for answer, own in pairs)
+        return _rouge_l(answers, references)
     import sacrebleu
 
+    if name == "bleu":
+        answers = list(map(_spaced, answers))
+        references = [list(map(_spaced, own)) for own in references]
+        # Without the effective order, answers that all have under four words would score 0 however right.
+        metric = sacrebleu.BLEU(effective_order=True, force=True)
+    else:
+        metric = sacrebleu.CHRF()
     streams = list(map(list, zip_longest(*references)))  # None where a prompt has fewer
-    return (sacrebleu.BLEU() if name == "bleu" else sacrebleu.CHRF()).corpus_score(list(answers), streams).score
+    return min(metric.corpus_score(answers, streams).score, 100.0)
+
+
+def is_exact(answer: str, references: Sequence[str]) -> bool:
+    return _normalised(answer) in map(_normalised, references)
+
+
+def some_wrong(records: Sequence[Json]) -> list[Json]:
+    """Of the answers of `eval`, spread over the held-out rows."""
+    wrong = [record for record in records if not record["exact_match"]]
+    return wrong[:: max(len(wrong) // MOST_WRONG, 1)][:MOST_WRONG]
+
+
+def rows_scored(result: Json) -> str:
+    """The sentences that say what the figures of an evaluation are of."""
+    text = f"On {counted(result['rows'], 'held-out row')}"
+    if "prompts" in result:
+        text += f", with {counted(result['prompts'], 'prompt')}"
+    text += "."
+    if result.get("rows_left_out"):
+        text += f" Left out: {counted(result['rows_left_out'], 'more row')}."
+    for prefix, whose in ("", "the tuned model"), ("base_", "the base"):
+        if cut := result.get(f"{prefix}answers_cut"):
+            text += f" Cut at {result['max_new_tokens']:,} tokens: {counted(cut, 'answer')} of {whose}."
+    return text
+
+
+def _normalised(text: str) -> str:
+    """An accent may be part of its letter or follow it, and reads the same."""
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def _spaced(text: str) -> str:
+    return regex.sub(CHARACTER, r" \g<0> ", text)
+
+
+def _words(text: str) -> list[str]:
+    """In ASCII these are rouge-score's own. A text with no word, such as "+", is taken by its characters."""
+    return regex.findall(WORD, text.casefold()) or list(text)
+
+
+def _rouge_l(answers: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=_words))
+    pairs = zip(answers, references, strict=True)
+    return fmean(scorer.score_multi(own, answer)["rougeL"].fmeasure for answer, own in pairs)
 
 
 def _is_json(text: str) -> bool:

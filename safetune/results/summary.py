@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from safetune.errors import UserError
 from safetune.recipe.files import map_text, read_recipe_file
@@ -12,7 +14,8 @@ from safetune.recipe.load import KEYS
 from safetune.recipe.schema import Json
 from safetune.run import EVALUATIONS, GIVEN_ROWS, Run
 
-NOT_SETTINGS = "output", "samples", "trackers", "push_to_hub", "model.shape"
+NOT_SETTINGS = "output", "samples", "trackers", "push_to_hub", "push_to_hub_public", "model.shape"
+GROUPS = "Losses compare only within a group: the groups differ in their held-out rows, tokens or objective."
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,28 @@ class Summary:
         return [line[key] for line in self.lines if isinstance(line.get(key), int | float)]
 
     @property
+    def result_step(self) -> int:
+        """The step whose weights are the result: the last, or the best of a run that stopped for want of progress."""
+        return self.evaluations.get("result_step") or int(self.figures.get("step", 0))
+
+    def of_result(self, key: str) -> float | None:
+        """The last figure up to that step."""
+        found = [line[key] for line in self.lines if line["step"] <= self.result_step and line.get(key) is not None]
+        return found[-1] if found else None
+
+    @cached_property
+    def yardstick(self) -> str:
+        """Two runs have the same one if their losses measure the same thing."""
+        keys = [key for key in self.settings if key.startswith("objective.") and key != "objective.disable_dropout"]
+        if self.settings.get("objective.kind") in ("dpo", "ipo", "kto"):  # their loss is relative to the start
+            keys += ["model.path", "model.quantize", "adapter.init_from"]
+        digest = self.evaluations.get("held_out", {}).get("digest")
+        if not digest:  # then only equal settings show that the rows and their tokens are the same
+            keys += ["model.path", *(key for key in self.settings if key.startswith("data."))]
+            keys += ["train.seed"] if isinstance(self.settings.get("data.eval"), float) else []
+        return repr([digest, *(self.settings.get(key) for key in keys)])
+
+    @property
     def figures(self) -> dict[str, float]:
         """Those that it has."""
         last = {key: self.values(key)[-1:] for key in ("step", "loss", "base_eval_loss", "eval_loss")}
@@ -59,8 +84,28 @@ def _without_its_place(text: str) -> str:
 
 
 def ranked(runs: Sequence[Summary]) -> list[Summary]:
-    """By the best held-out loss, and those with none by their last loss."""
-    return sorted(runs, key=lambda each: [each.figures.get(key, math.inf) for key in ("best_eval_loss", "loss")])
+    """By the best held-out loss, and those with none by their last loss. Runs whose losses compare stay together."""
+    by_loss = sorted(runs, key=lambda each: [each.figures.get(key, math.inf) for key in ("best_eval_loss", "loss")])
+    yardsticks = [each.yardstick for each in by_loss]
+    return sorted(by_loss, key=lambda each: yardsticks.index(each.yardstick))
+
+
+def group_names(runs: Sequence[Summary]) -> list[str]:
+    """For each run, such as "Group 2". They are empty if all the runs' losses compare."""
+    yardsticks = list(dict.fromkeys(each.yardstick for each in runs))
+    if len(yardsticks) < 2:
+        return [""] * len(runs)
+    return [f"Group {yardsticks.index(each.yardstick) + 1}" for each in runs]
+
+
+def places(groups: Sequence[str]) -> list[str]:
+    """Of ranked runs, each within its group."""
+    counts = Counter[str]()
+    found = []
+    for group in groups:
+        counts[group] += 1
+        found.append(f"{group}, {counts[group]}." if group else f"{counts[group]}.")
+    return found
 
 
 def differing(runs: Sequence[Summary]) -> list[str]:

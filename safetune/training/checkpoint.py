@@ -41,6 +41,14 @@ class TrainState:
     best_loss: float | None = None
     stale_evaluations: int = 0
     loss_scaler: dict[str, float] = field(default_factory=dict)
+    test_at_best: Json = field(default_factory=dict)  # with `train.patience`, which may make the best the result
+
+    def is_out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and self.stale_evaluations >= patience
+
+    def ends_on_best(self, patience: int | None) -> bool:
+        """Whether the run's result is its best evaluation, and not its last step."""
+        return self.is_out_of_patience(patience) and self.best_loss is not None
 
 
 class Identity(TypedDict, total=False):

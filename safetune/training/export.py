@@ -8,6 +8,7 @@ from pathlib import Path
 import deepspeed
 import peft
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from safetune.compat.deepspeed import full_shape, is_resident
 from safetune.disk import (
@@ -50,6 +51,16 @@ def export(tuner: Tuner, target: Path, ours: bool) -> None:
     else:
         gather_result(tuner)
     tuner.ranks.gather(None)  # so that the folder exists when any rank returns
+
+
+def export_best(best: Path, target: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Make a run's best evaluation its result."""
+    if not any(best.glob("*.safetensors")):
+        cure = "Put it back, use a checkpoint, or pass --fresh to train again."
+        raise UserError(f"This run stopped for want of progress, so its result is {best}, which is gone. {cure}")
+    with new_folder(target) as folder:
+        side_files.copy_files(best, side_files.files_of_result(best, tokenizer), folder)
+        _keep_other_files(target, folder)
 
 
 def gather_result(tuner: Tuner) -> None:

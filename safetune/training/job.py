@@ -87,9 +87,6 @@ class Job:
 
     @property
     def batching(self) -> Batching:
-        if self.verdict and not self.verdict.checked and self.recipe.train.micro_batch == "auto":
-            # Nothing shows that its sequences leave each other alone.
-            return Batching(1, sequences=self.recipe.objective.sequences, apart=True)
         return batching_for(self.recipe, self.base, self.modality, self.positions, self.checkpointed_values)
 
     def worst_lengths(self, ranks: int, longest: int) -> list[list[int]]:

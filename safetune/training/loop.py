@@ -48,7 +48,7 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
     saved_at, leak = time.monotonic(), None
 
     def is_finished() -> bool:
-        return state.step == order.total or state.stale_evaluations >= (recipe.train.patience or math.inf)
+        return state.step == order.total or state.is_out_of_patience(recipe.train.patience)
 
     def is_due(last_time: int, every: int) -> bool:
         return order.is_global(state.step) and state.step // every > last_time // every
@@ -79,7 +79,9 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
         if data.eval and (is_finished() or is_due(evaluated, recipe.train.eval_every or order.period)):
             line, evaluated = line | _evaluate(tuner, data.eval, state, output), state.step
             output.evaluated(state.step)
-        if data.test and is_finished():
+        if state.ends_on_best(recipe.train.patience):
+            line |= state.test_at_best
+        elif data.test and is_finished():
             line |= _finite(tuner.measure(data.test)[0], "test_")
         output.log(line | _worst_rank([status.memory for status in every_rank]))
 
@@ -146,12 +148,14 @@ def _count_failures(tuner: Tuner, state: TrainState, result: StepResult, batch: 
         )
 
 
-def _evaluate(tuner: Tuner, rows: Corpus, state: TrainState, output: Output) -> Json:
+def _evaluate(tuner: Prepared, rows: Corpus, state: TrainState, output: Output) -> Json:
     means = tuner.measure(rows)[0]
     state.stale_evaluations += 1
     if (loss := means["loss"]) < (math.inf if state.best_loss is None else state.best_loss):
         state.best_loss, state.stale_evaluations = loss, 0
         output.save_best()
+        if tuner.data.test and tuner.recipe.train.patience:  # when the run stops, these weights are gone
+            state.test_at_best = _finite(tuner.measure(tuner.data.test)[0], "test_")
     return _finite(means, "eval_")
 
 

@@ -49,6 +49,8 @@ from safetune.training.thin_copy import LENGTHS, TILE, ThinCopy, find_thin_copy,
 TOLERANCES = {"its loss": 1e-4, "a gradient": 1e-3}
 NUDGE = 3e-7
 LEAN = ATTENTION, JOINING, TOKEN_TILES, SPLITTING
+EVERY_SAVER = sorted({*SAVERS, *LEAN, ROW_TILES})
+UNCHECKED = "so its memory savers could not be checked, and are off. That costs memory and time."
 OWN_LOSS = "This model's own loss is not the next token's cross-entropy alone; safetune's is."
 SEES_AHEAD = (
     "lets each token see the later ones, so it would learn to copy the next token and not to predict it. "
@@ -81,8 +83,7 @@ def _on_text(recipe: Recipe, base: Base) -> Verdict:
     found = find_thin_copy(recipe, base)
     if isinstance(found, str):
         build_skeleton(recipe.model, base.config, torch.float32)  # which refuses what no size would mend
-        note = f"No thin copy of this model runs ({found}), so its memory savers could not be checked."
-        return Verdict(list(LEAN), [note], checked=False)
+        return Verdict(EVERY_SAVER, [f"No thin copy of this model runs ({found}), {UNCHECKED}"], checked=False)
     thin, bare = found
     # Some draw noise in training that their config does not name.
     generates, decoder_only = thin.modality.generates, thin.modality.decoder_only
@@ -108,8 +109,8 @@ def _on_media(recipe: Recipe, base: Base, modality: Modality, on_text: Verdict) 
         if base.folder is None:
             cause = f"does not run on what its family's default processor makes ({found})"
             raise UserError(f"model.shape {cause}. Give its sizes in model.processor, or set model.shape=null.")
-        notes.append(f"No thin copy of this model runs on images ({found}), so its memory savers could not be checked.")
-        return Verdict(sorted({*dropped, *LEAN, TOWERS, PADDING}), notes, False, on_text.square)
+        notes.append(f"No thin copy of this model runs on images ({found}), {UNCHECKED}")
+        return Verdict([*EVERY_SAVER, TOWERS], notes, False, on_text.square)
     thin, bare = found
     if not _runs_alike(thin, bare):
         dropped.add(TOWERS)

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from safetune.cluster.ranks import Ranks, target_of
-from safetune.cluster.topology import tell
 from safetune.data.corpus import Corpus
 from safetune.data.rows import Rules
 from safetune.data.templates import own_template
@@ -18,9 +17,11 @@ from safetune.errors import SafetuneError, UserError
 from safetune.memory.exhaustion import explain_inference, is_out_of_memory, usage_now
 from safetune.memory.meter import meter_for
 from safetune.model.adapters.tensors import adapted_paths
+from safetune.model.base import encoder_section
+from safetune.model.fingerprint import digests_of
 from safetune.model.weights.stored import open_file
 from safetune.recipe.load import load_stored_recipe
-from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.schema import Json, ModelSection, Recipe
 from safetune.run import Run, is_checkpoint, open_run
 from safetune.training.checkpoint import CHECKPOINT_FILES, Identity, TrainState, load_checkpoint, read_state
 from safetune.training.job import Job, read_data, resolve
@@ -71,18 +72,42 @@ class SavedRun:
         return new if new and ids[new[-1]] >= self.job.base.text_config.vocab_size else []
 
     def _check_base(self) -> None:
-        recipe, then = self.job.recipe, self.identity.get("settings", {})
-        if not then:
+        recipe = self.job.recipe
+        if "settings" not in self.identity:
             return
         now = base_identity(recipe)
-        # A hub model may have been copied to a folder since, or the other way round.
-        pairs = [(key, then[key], now["settings"][key]) for key in now["weights"] if "fingerprint" in str(then[key])]
-        changes = other_weights(self.identity, now) or [f"  {key}: {a} -> {b}" for key, a, b in pairs if a != b]
-        lines = [f"{recipe.model.path} is not the base that {self.folder} was trained on. It differs in:", *changes]
-        if changes and recipe.model.path == self.own.model.path:
-            raise UserError("\n".join([*lines, "Put that base back, or set model.path in the run's recipe.yaml."]))
-        if changes:  # the opener named it
-            tell("\n".join(["Warning: " + lines[0], *changes]))
+        changes = []
+        for key in "model.path", "model.encoder":
+            changes += self._differences_in(key, now)
+        if changes:
+            heading = f"{recipe.model.path} is not the base that {self.folder} was trained on. It differs in:"
+            cure = "Put that base back, or say where it is with model.path=…"
+            raise UserError("\n".join([heading, *changes, cure]))
+
+    def _differences_in(self, key: str, now: Identity) -> list[str]:
+        """Between the run's base and this one. A hub model may have been copied to a folder, or the other way round."""
+        settings, model = self.identity["settings"], self.job.recipe.model
+        name_then, name_now = settings.get(key), now["settings"][key]
+        digests = self.identity.get("weights", {}).get(key)
+        was_folder, is_folder = (str(name).startswith("a folder with") for name in (name_then, name_now))
+        renamed = [f"  {key}: {name_then} -> {name_now}"] if name_then != name_now else []
+        if was_folder and is_folder:
+            only_this = Identity(weights={key: digests} if digests else {})
+            return other_weights(only_this, now) or renamed
+        if not (name_then and name_now) or (was_folder and not digests):
+            return renamed
+        revision = settings.get("model.revision") if key == "model.path" else None
+        section = model if key == "model.path" else encoder_section(model)
+        if not renamed and revision == section.revision:
+            return []
+        try:
+            digests = digests or digests_of(ModelSection(path=name_then, revision=revision))
+        except SafetuneError as error:
+            cure = f"A copy of {self.folder} outside its run is taken on trust."
+            raise UserError(f"{section.path} cannot be compared with the run's base. {error} {cure}") from None
+        if sorted(digests.values()) == sorted(digests_of(section).values()):
+            return []
+        return [f"  {key}: the weights are not those of {name_then}"]
 
     def as_trained(self) -> Job:
         """The job, with the tokenizer and chat template that training used."""

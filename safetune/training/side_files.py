@@ -6,11 +6,12 @@ transformers would write each anew in its newest manner, which older releases an
 import json
 import re
 import shutil
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from safetune.data.chat.stops import stop_tokens
 from safetune.data.templates import own_template
@@ -18,11 +19,27 @@ from safetune.data.tokenizer import open_tokenizer
 from safetune.disk import read_json, write_json
 from safetune.modalities.text import Modality
 from safetune.model.base import Base
+from safetune.model.hub import weight_files
 from safetune.model.weights.saving import TunedWeights
 from safetune.recipe.schema import Json
 
 WEIGHTS = r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|onnx(_data)?|gguf|tflite|ot|npz|mlmodel)(\.index\.json)?$"
-TOKENIZER_FILES = r"tokenizer|tokenization_|special_tokens_map|added_tokens|chat_template|tekken"
+# A base's folder may hold anything, and a result gets published. So only files with these paths are copied.
+TOKENIZER_FILES = (
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|tekken)\.json|tokenizer\.model(\.v\d+)?"
+    r"|vocab\.(json|txt)|merges\.txt|(spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|[\w.-]+\.tiktoken"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+)
+PROCESSOR_FILES = r"(preprocessor|video_preprocessor|processor|audio_tokenizer)_config\.json"
+LICENCE_FILES = (
+    r"(?i:(model_)?licen[cs]e(-[a-z]+|_(model|code))?|notice|copying|(prohibited_)?use_policy)(\.(txt|md))?"
+    r"|(?i:licen[cs]es)/[^/]+\.(txt|md)"
+)
+WRITTEN_FILES = (
+    r"(adapter_|generation_)?config\.json|safetune\.json|README\.md"
+    r"|(adapter_)?model[^/]*\.safetensors(\.index\.json)?"
+)
+NAMING_CODE = "config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json"
 TEMPLATE_FILES = "chat_template.jinja", "chat_template.json", "additional_chat_templates"
 
 
@@ -43,25 +60,51 @@ def write_serving_files(base: Base, modality: Modality, tokenizer: PreTrainedTok
     modality.save(folder)
 
 
+def files_of_result(folder: Path, tokenizer: PreTrainedTokenizerBase) -> list[Path]:
+    """Without what a user has put beside them."""
+    patterns = [WRITTEN_FILES, _tokenizer_files(tokenizer), PROCESSOR_FILES, LICENCE_FILES]
+    files = _matching(folder, "|".join(patterns))
+    files += [folder / name for name in weight_files(folder, lambda name: (folder / name).is_file())]
+    for name in NAMING_CODE:
+        files += _code_named_in(folder / name)
+    return sorted(set(files))
+
+
+def _tokenizer_files(tokenizer: PreTrainedTokenizerBase) -> str:
+    return "|".join([TOKENIZER_FILES, *map(re.escape, tokenizer.vocab_files_names.values())])
+
+
 def _copy_other_files(base: Base, folder: Path) -> None:
-    """All but weights, which would be the untuned ones, and the folders that hold any."""
-
-    def is_wanted(path: Path) -> bool:
-        inside = [path, *path.rglob("*")] if path.is_dir() else [path]
-        outer = folder.resolve().is_relative_to(path.resolve())
-        return not (path.name.startswith(".") or outer or any(re.search(WEIGHTS, each.name) for each in inside))
-
-    _copy(base, folder, is_wanted)
-
-
-def _copy(base: Base, folder: Path, is_wanted: Callable[[Path], object]) -> None:
-    """As new files: the hub's cache holds links to files that may be read-only."""
+    """What a model needs beside its weights, its config and its tokenizer, and the terms that it comes under."""
     assert base.folder is not None
-    for path in filter(is_wanted, base.folder.iterdir()):
-        for file in filter(Path.is_file, [path, *path.rglob("*")]):
-            target = folder / file.relative_to(base.folder)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
+    files = _matching(base.folder, f"{PROCESSOR_FILES}|{LICENCE_FILES}")
+    for name in NAMING_CODE:
+        files += _code_named_in(base.folder / name)
+    copy_files(base.folder, files, folder)
+
+
+def _matching(source: Path, pattern: str) -> list[Path]:
+    files = [*source.glob("*"), *source.glob("*/*")]
+    return [file for file in files if re.fullmatch(pattern, file.relative_to(source).as_posix()) and file.is_file()]
+
+
+def _code_named_in(config: Path) -> list[Path]:
+    """The Python files beside it that its `auto_map` names, with those that they import."""
+    modules = re.findall(r'"(\w+)\.\w+"', json.dumps(read_json(config).get("auto_map")))
+    files = [config.with_name(f"{module}.py") for module in modules]
+    files = [file for file in files if file.is_file()]
+    for file in list(files):
+        with suppress(FileNotFoundError):  # code that cannot be imported was not used
+            files += map(Path, get_relative_import_files(file))
+    return [file for file in files if file.is_relative_to(config.parent)]
+
+
+def copy_files(source: Path, files: list[Path], folder: Path) -> None:
+    """As new files: the hub's cache holds links to files that may be read-only."""
+    for file in files:
+        target = folder / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
 
 
 def _write_config(base: Base, model: PreTrainedModel, folder: Path, untied: bool, dtype: torch.dtype | None) -> None:
@@ -109,8 +152,8 @@ def generation_values(base: Base) -> Json:
 
 def _write_tokenizer(base: Base, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     assert base.folder is not None
-    own = set(tokenizer.vocab_files_names.values())
-    _copy(base, folder, lambda path: path.name in own or re.search(TOKENIZER_FILES, path.name))
+    code = _code_named_in(base.folder / "tokenizer_config.json")
+    copy_files(base.folder, _matching(base.folder, _tokenizer_files(tokenizer)) + code, folder)
     original = open_tokenizer(str(base.folder), base.section.trust_remote_code)
     stored = read_json(folder / "tokenizer_config.json")
     settings: Json = {"tokenizer_class": _class_name(tokenizer)} | stored

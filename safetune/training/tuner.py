@@ -79,6 +79,7 @@ class Tuner:
         self.reports = ranks.rank % self.batching.shared_by == 0  # the ranks of a group all have its sums
         self.schedule: Callable[[int], float] = lambda updates: job.recipe.train.lr
         self.steps = self.updates = self.draws = 0
+        self.inferring = False
         self.reference = Reference(self.score, lambda: self.updates > 0)
         if LOSS not in job.base.dropped_savers and job.modality.generates:
             with self.inference("load"):
@@ -218,17 +219,19 @@ class Tuner:
     @contextmanager
     def inference(self, phase: str) -> Iterator[None]:
         """Run the model without learning."""
-        if not self.engine.training and not torch.is_grad_enabled():  # within another
-            yield
-            return
+        was_inferring = self.inferring  # KTO scores other rows in the middle of an evaluation
+        self.inferring = True
         self.meter.enter(phase)
         self.engine.eval()
         self.passes.start_afresh()
-        with torch.no_grad():
-            yield
-        self.engine.train()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.inferring = was_inferring
+            self.engine.train(not was_inferring)
         self.passes.start_afresh()
-        self.meter.enter("rest")
+        self.meter.enter(phase if was_inferring else "rest")
 
     def close(self) -> None:
         """Free the model. Reference cycles in the engine would otherwise keep it."""

@@ -28,7 +28,7 @@ def how_to_serve(recipe: Recipe, folder: Path, modality: Modality) -> str:
     elif _is_lora_on_a_known_base(recipe, modality) and (rank := _max_lora_rank(folder)):
         command = _lora_command(recipe, folder, rank)
     else:
-        return f"To serve it, merge it first:\n    safetune merge {shlex.quote(str(folder.parent))} merged"
+        return f"To serve it, merge it first:\n    safetune merge {shlex.quote(str(folder))} merged"
     if recipe.model.trust_remote_code:
         command.append("--trust-remote-code")
     return f"Serve it:\n    {shlex.join(command)}"

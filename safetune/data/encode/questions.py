@@ -30,6 +30,7 @@ class Question:
     reference: str | None = None
     values: Json = field(default_factory=dict)  # the row as its file has it
     origin: str = ""
+    reply: Message | None = None  # the `reference` as a whole message, with any reasoning and tool calls
 
     def with_system(self, system: str | None) -> "Question":
         """A row's own system prompt stays."""
@@ -91,6 +92,7 @@ def _question(values: Json, layout: Layout, path: str, data: DataSection, sees_i
     ignore, slots = set(map(plain_name, data.ignore)), placeholders(data.prompt_template or "")
     values, found = take_any_images(values, layout, ignore, slots, sees_images)
     messages, reference = _messages(values, layout, data.prompt_template, ignore), None
+    reply = None
     messages = messages or [{"role": "user", "content": ""}] * bool(found)
     answer = field_of(values, layout.columns.get("completion", ""))
     if holds_messages(answer):  # it may repeat the prompt
@@ -99,8 +101,10 @@ def _question(values: Json, layout: Layout, path: str, data: DataSection, sees_i
         messages = listed if listed[0]["role"] != "assistant" else messages + listed
     elif not is_blank(answer):
         reference = as_text(answer, layout.columns["completion"])
+        reply = {"role": "assistant", "content": reference}
     if messages[1:] and messages[-1]["role"] == "assistant":
-        reference = messages.pop()["content"]
+        reply = messages.pop()
+        reference = reply["content"]
     if not messages or messages[-1]["role"] == "assistant":
         raise BadRow("has no prompt before its answer. Add one")
     chat, numbers = read_context(values, layout, messages, 0), list[int]()
@@ -108,7 +112,7 @@ def _question(values: Json, layout: Layout, path: str, data: DataSection, sees_i
         chat, numbers = found.placed(chat)
     sources = [(found.sources[number], found.column) for number in numbers] if found else []
     stored = [StoredImage(read_image(*each, path, data.fetch_urls)[0], data.max_pixels, origin) for each in sources]
-    return Question(chat.messages, chat.tools, stored, reference)
+    return Question(chat.messages, chat.tools, stored, reference, reply=reply)
 
 
 def _messages(values: Json, layout: Layout, prompt_template: str | None, ignore: set[str]) -> list[Message]:

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from safetune.data.tokenizer import has_tokenizer, open_tokenizer
 from safetune.errors import UserError
 from safetune.modalities import modality_of
-from safetune.model.adapters import token_rows
+from safetune.model.adapters import pissa, token_rows
 from safetune.model.adapters.targets import (
     ADAPTABLE,
     EXPERT_LAYERS,
@@ -25,8 +25,8 @@ from safetune.model.adapters.targets import (
     expert_targets,
     matches,
 )
-from safetune.model.adapters.tensors import saved_tensors
-from safetune.model.base import Base, Seeded, joining_modules, new_parts
+from safetune.model.adapters.tensors import Placed, place_saved, saved_tensors
+from safetune.model.base import Base, Seeded, in_label_order, joining_modules, new_parts, output_tensors
 from safetune.model.experts.stacks import expert_modules
 from safetune.model.skeleton import head_of
 from safetune.model.towers import is_within, projectors
@@ -48,6 +48,8 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
             cure = "Set objective.kind to reward or classify."
             raise UserError(f"adapter.init_from: {adapter.init_from} has a head that gives scores. {cure}")
         saved.task_type = task if task == "SEQ_CLS" else saved.task_type  # a language model's adapter gets a head
+        if adapter.init == "pissa":
+            saved.r, saved.lora_alpha = pissa.rank_and_alpha(saved)
         saved.base_model_name_or_path = None  # or PEFT warns that the folder is not the hub id
         rows = getattr(saved, "trainable_token_indices", None) or []
         lacking = not set(new_tokens) <= set(chain(*rows.values()) if isinstance(rows, dict) else rows)
@@ -116,7 +118,22 @@ def save_seeded_parts(config: peft.PeftConfig, model: PreTrainedModel, sources: 
         config.modules_to_save = [*(config.modules_to_save or ()), *more]
 
 
-def parts_added_to(folder: Path, model: PreTrainedModel) -> list[str]:
+def place_adapter(recipe: Recipe, base: Base, model: peft.PeftModel) -> Placed:
+    """The tensors of `adapter.init_from`, as this model holds them."""
+    folder, inner = Path(str(recipe.adapter.init_from)), model.get_base_model()
+    saved = saved_tensors(folder)
+    if recipe.adapter.init == "pissa":
+        saved = pissa.from_plain_lora(model, saved)
+    placed = place_saved(saved, model, str(folder), _parts_added_to(folder, inner))
+    by_label = set(output_tensors(inner))
+    for name, (tensor, stored) in placed.items():
+        if tensor in by_label:
+            learnt = labels_at_start(recipe.adapter, base)
+            placed[name] = tensor, in_label_order(stored, learnt, recipe.objective.labels)
+    return placed
+
+
+def _parts_added_to(folder: Path, model: PreTrainedModel) -> list[str]:
     """The paths of the modules that are new to the adapter in this folder, if it is a language model's."""
     return list(new_parts(model)) if saved_config(folder).task_type != "SEQ_CLS" else []
 
@@ -163,6 +180,10 @@ def adopt_adapter(recipe: Recipe) -> Recipe:
     if isinstance(config, peft.LoraConfig):
         own = {"method": "dora" if config.use_dora else "lora", "r": config.r, "alpha": config.lora_alpha}
         own |= {"dropout": config.lora_dropout, "rslora": config.use_rslora, "lr_ratio": recipe.adapter.lr_ratio}
+        began_as = trained_with(Path(recipe.adapter.init_from)).get("adapter.init", recipe.adapter.init)
+        if began_as == "pissa" and recipe.model.quantize != "none":
+            rank, alpha = pissa.rank_and_alpha(config)
+            own |= {"init": "pissa", "r": rank, "alpha": alpha}
     elif config.is_prompt_learning:
         method = "prefix" if isinstance(config, peft.PrefixTuningConfig) else "prompt"
         own = {"method": method, "virtual_tokens": config.num_virtual_tokens}

@@ -110,8 +110,11 @@ def quantize_into(weight: nn.Parameter, packing: Packing, source: Stored, device
 
 def rounded(source: Stored, packing: Packing, device: torch.device) -> Stored:
     """A weight as it is computed with in 4 bits."""
-    data = torch.empty(packing.size, dtype=torch.uint8, device=device)
-    quantize_into(data, packing, source, device)
+    if isinstance(source, Prepacked):  # rounding it again would move its scales
+        data = source.packed().whole().to(device)
+    else:
+        data = torch.empty(packing.size, dtype=torch.uint8, device=device)
+        quantize_into(data, packing, source, device)
     return by_rows(packing.shape, partial(packing.dequantize, data))
 
 
