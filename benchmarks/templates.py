@@ -2,8 +2,9 @@
 
     pip install trl==1.20.0; python benchmarks/templates.py [FOLDER_OF_TEMPLATES] [--show]
 
-A row is silently wrong if it is accepted, and an assistant's word is unsupervised or supervised twice with no note,
-someone else's word is supervised, or a sample's supervised text does not end at a stop token.
+A row is silently wrong if it is accepted, and an assistant's word is unsupervised or supervised twice,
+someone else's word is supervised, a system prompt or a tool is not shown, or a sample's supervised text does not end
+at a stop token.
 """
 
 import importlib.util
@@ -19,16 +20,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from chats import faults_in, prepared, supervised_runs, tokenizer_for
 
 from safetune.data.chat.forms import form_of
-from safetune.data.rows import Rules
 from safetune.data.templates import render_with
 from safetune.errors import UserError
+from safetune.recipe.versions import Rules
 
 TOOLS = [
     {
         "type": "function",
         "function": {
             "name": "stock",
-            "description": "Counts a part",
+            "description": "Counts T9x parts",
             "parameters": {"type": "object", "properties": {"part": {"type": "string", "description": "Its name"}}},
         },
     }
@@ -60,6 +61,7 @@ ROWS = {
         "messages": [ASKED, said("assistant", None, tool_calls=[call("Cone", 1)]), RESULT, *TURNS[1:]],
         "tools": TOOLS,
     },
+    "system prompt and tools": {"messages": [said("system", "Sone"), *TURNS], "tools": TOOLS},
     "parallel calls": {
         "messages": [
             ASKED,
@@ -145,17 +147,17 @@ def main() -> None:
                 continue
             if faults := faults_in(data, tokenizer, row, stops):
                 print(f"{path.stem}, {name}: WRONG: {'; '.join(faults)}")
-            left_out = any("leaves out" in note for note in data.notes)
-            counts[name]["wrong" if faults else "noted" if left_out else "right"] += 1
+            moved = any("stand in the first message" in note for note in data.notes)
+            counts[name]["wrong" if faults else "moved" if moved else "right"] += 1
             if twin.exists() and (theirs := twins_runs(twin.read_text(), tokenizer, row)) is not None:
                 ours = [supervised_runs(example, tokenizer) for example in data.train]
                 compared[kind := difference(ours, theirs, stops)] += 1
                 if "--show" in sys.argv and not kind.startswith(("the same", "we give")):
                     print(f"{path.stem}, {name}: {kind}:\n    {ours[0]}\n    {theirs}")
-    print("| Rows | Right | Right, with a note of what is left out | Refused | Silently wrong |")
+    print("| Rows | Right | Right, with the system prompt or tools moved | Refused | Silently wrong |")
     print("| --- | --- | --- | --- | --- |")
     for name, count in counts.items():
-        print(f"| {name} | {count['right']} | {count['noted']} | {count['refused']} | {count['wrong']} |")
+        print(f"| {name} | {count['right']} | {count['moved']} | {count['refused']} | {count['wrong']} |")
     print(*(f"{count:4} beside a twin: {kind}" for kind, count in compared.most_common()), sep="\n")
     sys.exit(any(count["wrong"] + count["needless"] for count in counts.values()))
 

@@ -12,7 +12,8 @@ data:
   train: databricks/databricks-dolly-15k
   eval: 0.01
   max_length: 512
-  too_long: truncate
+  too_long: drop  # Dolly's passages are often longer
+  lossy_answers: allow  # T5 has no token for a line break, so it learns lists on one line
 train:
   global_batch: 64
   micro_batch_tokens: 2048

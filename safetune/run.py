@@ -20,6 +20,7 @@ from safetune.recipe.schema import Json, Recipe
 
 EVALUATIONS = "evaluations.json"  # the answers to `samples`, and the scores of `eval`
 GIVEN_ROWS = "given_rows"  # the folder for rows that a program gave from memory
+PROMPTS = "trained_prompts.bin"  # hashes, by which `eval` knows a prompt that was trained on
 RESULTS = "adapter", "model", "best"
 REHEARSAL = "metrics.jsonl", "memory.json", "report.html"
 ENTRIES = (
@@ -31,6 +32,7 @@ ENTRIES = (
     "finished.json",
     "reference_scores.json",
     EVALUATIONS,
+    PROMPTS,
 )
 ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 DATA_KEYS = "data.train", "data.eval", "data.test"
@@ -136,6 +138,17 @@ class Run:
         write_text(own, to_yaml(recipe.model_dump()))
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         return original
+
+    def keep_prompts(self, hashes: bytes) -> None:
+        draft = self.folder / f".{PROMPTS}{DRAFT}"
+        with explaining_a_failed_write(draft):
+            draft.write_bytes(hashes)
+            draft.replace(self.folder / PROMPTS)
+
+    def prompts(self) -> bytes | None:
+        """None for a run of version 1 or before."""
+        path = self.folder / PROMPTS
+        return path.read_bytes() if path.is_file() else None
 
     def log(self, line: Json) -> None:
         with explaining_a_failed_write(path := self.folder / "metrics.jsonl"), path.open("a") as file:

@@ -68,10 +68,6 @@ def run_sweep(
         raise UserError(next(iter(errors.values())))
     folder = Path(_own_output(load, fixed, recipes))
     checked_output(report_of(folder), is_report)
-    if "train.seed" in varied:
-        recipes = {
-            name: _on_one_split(recipe, Run(folder / name), _own_seed(load, fixed)) for name, recipe in recipes.items()
-        }
     for number, (name, recipe) in enumerate(recipes.items(), 1):
         tell(f"\nRun {number} of {len(recipes)}: {name}")
         try:
@@ -102,25 +98,6 @@ def report_of(folder: Path) -> Path:
     if Run(folder).is_begun():  # a run's own report stays
         return folder / "sweep.html"
     return folder / "report.html"
-
-
-def _own_seed(load: Callable[[list[str]], Recipe], fixed: list[str]) -> int:
-    """The recipe's, and not one of the grid's, so that a larger grid has the same."""
-    try:
-        return load(fixed).train.seed
-    except UserError:  # a key that it needs is among those that vary
-        return 0
-
-
-def _on_one_split(recipe: Recipe, run: Run, seed: int) -> Recipe:
-    """A fraction is drawn by `train.seed`, so each seed would be judged on other rows."""
-    holds_out = isinstance(recipe.data.eval, float) or isinstance(recipe.data.test, float)
-    if not holds_out or recipe.data.split_seed is not None:
-        return recipe
-    began_with = run.read("identity.json").get("settings")
-    if began_with:  # a run that has begun keeps its rows
-        return recipe.changed({"data.split_seed": began_with.get("data.split_seed")})
-    return recipe.changed({"data.split_seed": seed})
 
 
 def _own_output(load: Callable[[list[str]], Recipe], fixed: list[str], recipes: dict[str, Recipe]) -> str:

@@ -50,15 +50,11 @@ def faults_in(data, tokenizer, row, stops):
     for message in row["messages"][: last + 1 if "a sample for each turn" in notes else None]:
         for word in re.findall(WORD, json.dumps(message)):
             wanted = int(word[0] in "ACR" and message.get("weight", 1) != 0)
-            excused = (
-                "system prompt" in notes
-                if word[0] == "S"
-                else word[0] == "A" and "beside a tool call" in notes and "tool_calls" in message
-            )
-            if learnt.count(word) != wanted and not (excused and word not in learnt):
+            if learnt.count(word) != wanted:
                 faults.append(f"{word} is supervised {learnt.count(word)} times")
-            if word not in shown and not excused and (wanted or word[0] not in "AR"):
+            if word not in shown and (wanted or word[0] not in "AR"):
                 faults.append(f"{word} is not shown")
+    faults += [f"{word} is not shown" for word in re.findall(WORD, json.dumps(row.get("tools"))) if word not in shown]
     ends = tokenizer.convert_ids_to_tokens(stop_tokens(tokenizer, tokenizer.convert_tokens_to_ids(list(stops))))
     for run in runs:
         if not run.endswith(tuple(ends)):

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from safetune.data import store
 from safetune.data.corpus import load_data
-from safetune.data.encode.encoder import Encoder
+from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.encode.questions import typed_question
 from safetune.data.preview import preview
 from safetune.data.selection import pack
@@ -123,7 +123,8 @@ def test_the_saved_tokenizer_gives_the_ids_of_training(template):
         expected = served.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert expected[0] == START and expected.count(START) == 1
     assert example.input_ids.tolist()[: len(expected)] == expected
-    assert typed_question("{{ 7*7 }}", options.get("prompt_template")).ids(served) == expected
+    encoder = Encoder(served, Encoding(recipe_for(train="unused", **options)))
+    assert encoder.prompt_ids(typed_question("{{ 7*7 }}", options["prompt_template"]).record) == expected
 
 
 _OPEN = "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -233,9 +234,10 @@ def test_long_rows_are_truncated_or_dropped_and_counted():
     assert "no supervised token within 6 tokens: 1" in truncated.notes[1]
     dropped = load(rows, max_length=6, too_long="drop")
     assert len(dropped.train) == 1 and "over 6 tokens: 2" in dropped.notes[0]
-    with pytest.raises(UserError, match=r"loses 57\.1%"):  # 8 of 14
+    with pytest.raises(UserError, match=r"2 of 3 rows are too long.*Raise data\.max_length to 12"):
         load(rows, max_length=6)
-    assert len(load(rows + rows[:1] * 100, max_length=6).train) == 102
+    few = load(rows + rows[:1] * 100, max_length=6)
+    assert [example.input_ids[-1] for example in few.train] == [END] * 101 and "over 6 tokens: 2" in few.notes[0]
 
 
 @pytest.mark.parametrize("length", range(5, 16))
@@ -262,7 +264,7 @@ def test_bad_rows_are_refused_or_skipped():
         ({"input_ids": [1, 2], "labels": [1]}, {}, "1 labels for 2 ids"),
         ({"input_ids": [1, -1]}, {}, "-1 is not a token id"),
         (pair("a" * 9, "b"), {"max_length": 5, "too_long": "truncate"}, "no row with a supervised token"),
-        (pair("a" * 9, "b"), {"max_positions": 8}, "line 1: has 12 tokens.*Lower data.max_length to 8"),
+        (pair("a" * 9, "b"), {"max_positions": 8}, "has 12 tokens, and the model only 8 positions"),
         (chat("a"), {}, "no assistant message"),
         (chat("a", "b"), {"template": "none"}, "need a template"),
         (chat("a", "b"), {"prompt_template": "{prompt}"}, "no prompt and completion rows"),
@@ -289,12 +291,13 @@ def test_held_out_rows_are_seeded_and_grouped():
     ]
     assert [len(part) for part in users] == [14, 2, 4] and len(set.union(*users)) == 20
     assert data.train.groups.tolist() == list(range(14)) * 5
-    assert origins(load(rows, eval=0.1).eval) == origins(load(rows, eval=0.1).eval)
-    assert origins(load(rows, eval=0.1).eval) != origins(load(rows, eval=0.1, seed=1).eval)
+    assert origins(load(rows, eval=0.1).eval) == origins(load(rows, eval=0.1, seed=1).eval)
+    assert origins(load(rows, eval=0.1).eval) != origins(load(rows, eval=0.1, split_seed=1).eval)
 
 
 def test_weights_repeat_or_sample_after_holding_out():
-    sources = [{"path": write(f"{name}.txt", "x\n" * 10), "weight": w} for name, w in [("a", 2), ("b", 0.5)]]
+    files = [write(f"{name}.txt", "".join(f"{name}{line}\n" for line in range(10))) for name in "ab"]
+    sources = [{"path": files[0], "weight": 2}, {"path": files[1], "weight": 0.5}]
     found = origins(load(train=sources).train)
     assert found[:20] == [f"a.txt line {line}" for line in range(1, 11)] * 2
     assert len(found[20:]) == len(set(found[20:])) == 5
@@ -319,7 +322,7 @@ def test_a_pack_restarts_positions_and_ignores_first_tokens():
     [example] = data.train
     assert example.position_ids.tolist() == [0, 1, 2, 3, 0, 1, 2]
     assert example.labels.tolist() == [IGNORE, *ids("ab"), END, IGNORE, *ids("c"), END]
-    assert data.train.lengths.tolist() == [7] and len(data.eval) == 2 and "wastes 12.5%" in data.notes[0]
+    assert data.train.lengths.tolist() == [7] and len(data.eval) == 2 and "wastes 12.5%" in data.notes[-1]
 
 
 def test_the_cache_follows_content_template_and_tokenizer(writes):

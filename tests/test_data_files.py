@@ -17,7 +17,7 @@ import pytest
 
 from safetune.data.readers import json_files
 from safetune.data.rows import MAX_ROW_CHARS, BadRow, field, filled_text
-from safetune.data.schemas.layouts import read_prompt
+from safetune.data.schemas.prompts import read_prompt
 from safetune.data.sources import find_tables
 from safetune.errors import UserError
 from safetune.recipe.data import DataSection
@@ -56,7 +56,7 @@ def pairs(train, **options):
     for table, row in read(train, **options):
         if row.problem:
             raise BadRow(f"line {row.number}: {row.problem}")
-        prompt = read_prompt(row.values, table.layout, options.get("prompt_template"))
+        prompt = read_prompt(row.values, table.layout.columns, options.get("prompt_template"))
         found.append((prompt, filled_text(field(row.values, table.layout.columns["completion"]), "completion")))
     return found
 

@@ -192,7 +192,7 @@ ASKED = {"prompt": "What?", "completion": "So", "images": ["a.png"]}
         (ASKED | {"images": ["https://example.invalid/a.png"]}, {}, "is a URL.*data.fetch_urls"),
         (ASKED | {"prompt": "<image><image>"}, {}, r"has 1 image\(s\), and the text has 2 place"),
         (ASKED | {"prompt": "<image>", "images": []}, {}, r"has 0 image\(s\), and the text has 1 place"),
-        (ASKED | {"prompt": "<|image|>"}, {}, "Remove that token"),
+        (ASKED | {"prompt": "<|image|>"}, {"special_tokens": "parse"}, "Remove that token"),
         (ASKED | {"completion": "<image>"}, {}, "an assistant's message has an image"),
         (ASKED | BOTH, {"max_images": 1}, "data.max_images is 1"),
         (ASKED | {"videos": ["a.mp4"]}, {}, "field videos: holds media"),
@@ -220,7 +220,7 @@ def test_a_bad_row_is_named_before_training(read, row, data, error):
         ("gemma3", {"model": {"processor": {"do_pan_scan": True}}}, ASKED, "Did you mean do_pan_and_scan"),
         ("t5", {"adapter": {"train_tower": True}}, ASKED, "is for a vision-language model"),
         ("t5", {}, ASKED, "field images: holds media"),
-        ("t5", {}, {"messages": said("a", "b")}, "needs the roles prompt and completion"),
+        ("t5", {}, {"text": "a"}, "needs the roles prompt and completion"),
         ("t5", {"objective": {"kind": "dpo"}}, ASKED, "does not work on encoder-decoder"),
     ],
 )
@@ -300,7 +300,7 @@ def test_preview_shows_images_and_sources(read, capsys):
     read([ASKED])
     safetune.preview("r.yaml")
     assert "a 70×50 image" in (shown := capsys.readouterr().out) and "<|image|>×" in shown and "⟦So</s>⟧" in shown
-    read([{"prompt": "abcdef", "completion": "xy"}], "t5", max_length=4)
+    read([{"prompt": "abcdef", "completion": "xy"}], "t5", max_length=4, too_long="truncate")
     safetune.preview("r.yaml", as_json=True)
     tokenizer, row = families.byte_tokenizer(closes=True), json.loads(capsys.readouterr().out)
     assert row == {"input_ids": tokenizer("abc").input_ids, "labels": tokenizer("xy").input_ids}

@@ -111,6 +111,6 @@ def test_a_sweep_of_seeds_holds_out_the_same_rows_in_each_run(tiny, rows_file, t
         held_out.append(read_data(resolve(each, cpu_ranks(1)), progress=False).eval.places())
 
     run_sweep(partial(load_recipe, recipe), ["train.seed=1,2"], read)
-    for seed in 0, 1:
-        read(load_recipe(recipe, [f"train.seed={seed}"]))
+    for change in "train.seed=3", "data.split_seed=1":
+        read(load_recipe(recipe, [change]))
     assert held_out[0] == held_out[1] == held_out[2] != held_out[3]

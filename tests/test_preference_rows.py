@@ -145,7 +145,11 @@ def test_labels_are_numbered_alike_however_they_are_spelt_or_ordered():
     assert numbered([10, "2", 2.0, "1.0"]) == (["1", "2", "10"], [2, 1, 1, 0])
     assert numbered(["caf\xe9 bar", "cafe\u0301\xa0bar", "pub"]) == (["café bar", "pub"], [0, 0, 1])
     assert numbered([True, "FALSE"]) == (["false", "true"], [1, 0])
-    assert numbered(["bad", 0, 1], labels=["good", "bad"]) == (["good", "bad"], [1, 0, 1])
+    assert numbered([1, 0, "1"], labels=["good", "bad"]) == (["good", "bad"], [1, 0, 1])
+    assert numbered(["2,0", "1,0"]) == (["1", "2"], [1, 0])
+    assert numbered(["1.10", "1.1", "1.0"], labels=["1.0", "1.1", "1.10"]) == (["1.0", "1.1", "1.10"], [2, 1, 0])
+    with pytest.raises(UserError, match="has the label 1, and"):  # a name that is not listed, and no place
+        numbered(["good", "bad", "1"], labels=["good", "bad"])
 
 
 def test_a_spreadsheet_of_pairs_with_a_title_and_semicolons():
@@ -161,7 +165,7 @@ REFUSED = [
     ("dpo", [{"prompt": "a", "chosen": "b", "rejected": " "}], "line 1: field rejected: is empty"),
     ("dpo", [{"chosen": said("a", "b"), "rejected": said("c", "d")}], "no prompt comes before it"),
     ("dpo", [{"chosen": said("a", "b"), "rejected": said("a", "b", "c")}], "field rejected: does not end with"),
-    ("dpo", [{"prompt": "a", "chosen": str(GOOD), "rejected": str(BAD)}], "messages that are not JSON"),
+    ("dpo", [{"prompt": str(ASKED), "chosen": str(GOOD), "rejected": str(BAD)}], "messages that are not JSON"),
     ("dpo", [{"query": "a", "chosen": "b", "rejected": "c"}], "data.columns.prompt, or add query to data.ignore"),
     ("kto", [{"prompt": "a", "completion": "b", "label": "maybe"}], "Write true or false"),
     ("kto", [{"messages": said("a", "b", "c"), "label": True}], "does not end with an assistant"),

@@ -7,7 +7,8 @@ import pytest
 import surface
 
 RELEASED = json.loads((jobs.ROOT / "tests/released.json").read_text())
-NEW_DEFAULTS = {"train.micro_batch": "'auto'"}  # which change no result
+# The first changes no result. CHANGELOG.md has the step that keeps the second's.
+NEW_DEFAULTS = {"train.micro_batch": "'auto'", "data.special_tokens": "'auto'"}
 # CHANGELOG.md says why these parameters now have no fixed default.
 OPEN_DEFAULTS = {"generate": "max_new_tokens", "merge": "dequantized"}
 

@@ -10,13 +10,13 @@ from models import write_rows
 
 from safetune.data.chat.stops import stop_tokens
 from safetune.data.encode.tokenize import code_of
-from safetune.data.rows import Rules
 from safetune.data.templates import parse_answer
 from safetune.errors import UserError
 from safetune.recipe.load import load_recipe
+from safetune.recipe.versions import Rules
 
 PROMPT = "{% if add_generation_prompt %}<|go|>assistant> {% endif %}"
-TOOLS = [{"type": "function", "function": {"name": "weigh", "description": "Mass", "parameters": {}}}]
+TOOLS = [{"type": "function", "function": {"name": "weigh", "description": "T99x", "parameters": {}}}]
 STOPS = "</s>", "<|stop|>"
 
 
@@ -226,10 +226,10 @@ def test_late_columns_are_used_and_unused_ones_named_in_one_note():
 
 
 @pytest.mark.parametrize("text", ["", template()])
-def test_typed_special_tokens_are_counted_or_kept_as_text(text):
+def test_typed_special_tokens_stay_text_unless_they_are_to_be_parsed(text):
     rows, tokenizer = [{"prompt": "Say", "completion": "a <s>x</s> b"}], tokenizer_for(text or None)
-    parsed, kept = prepared(rows, tokenizer), prepared(rows, tokenizer, special_tokens="text")
-    assert "typed special token" in parsed.notes[0] and 1 in parsed.train[0].labels and not kept.notes
+    parsed, kept = prepared(rows, tokenizer, special_tokens="parse"), prepared(rows, tokenizer)
+    assert "typed special token" in kept.notes[0] and 1 in parsed.train[0].labels and not parsed.notes
     labels = [label for label in kept.train[0].labels.tolist() if label != -100]
     assert len(labels) == 13 and tokenizer.decode(labels[:-1]) == "a <s>x</s> b"
 

@@ -75,14 +75,15 @@ def test_held_out_rows_are_those_of_training_or_refused(run, tmp_path, stored_by
                 f"data.train={longer}",
                 "data.eval=0.5",
                 "data.eval=0.1",
-                "train.seed=1",
+                "data.split_seed=1",
             )
         ),
         (jobs.evaluate, str(run), "data.train=gone.jsonl", f"data.eval={longer}"),
     )
     assert moved["eval_loss"] == pytest.approx(jobs.metrics(run)[-1]["eval_loss"]) and fewer["rows"] == 2
     assert refused(edited, "train 15 -> 16") and refused(more, "5 of the rows drawn were trained on")
-    assert refused(seed, "were trained on") and no_training_file["rows"] == 21
+    assert refused(seed, "were trained on")
+    assert (no_training_file["rows"], no_training_file["rows_left_out"]) == (6, 15)  # which were trained on
 
 
 def test_a_base_that_differs_in_one_value_is_another(tmp_path, rows_file):

@@ -4,7 +4,6 @@ data:
   template: chat
   eval: 0.01
   max_length: 2048
-  too_long: truncate
 train:
   global_batch: 64
   warmup_ratio: 0.03

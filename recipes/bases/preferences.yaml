@@ -3,7 +3,6 @@ data:
   train: {path: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}
   eval: 0.01
   max_length: 2048
-  too_long: drop
   bad_rows: skip  # a few answers are empty
 train:
   global_batch: 64

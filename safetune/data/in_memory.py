@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from safetune.data.private import private_file, private_folder
 from safetune.disk import cache_folder, explaining_a_failed_write
 from safetune.errors import UserError
 from safetune.recipe.data import Source
@@ -71,8 +72,8 @@ def rows_in(source: Any) -> Iterable[Mapping] | None:
 def write_rows(rows: Iterable[Mapping]) -> Path:
     folder, digest = cache_folder(GIVEN_ROWS), hashlib.sha256()
     with explaining_a_failed_write(draft := folder / f".{uuid.uuid4().hex}"):
-        folder.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        private_folder(folder)
+        with private_file(draft) as file:
             for row in rows:
                 file.write(line := json.dumps(_with_whole_paths(as_json(row))).encode() + b"\n")
                 digest.update(line)
@@ -108,8 +109,8 @@ def with_rows_kept(recipe: Recipe) -> Recipe:
             return text
         with explaining_a_failed_write(target := Path(recipe.output, GIVEN_ROWS, path.name).absolute()):
             if not target.exists():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                Path(shutil.copyfile(path, target.with_name(f".{uuid.uuid4().hex}"))).rename(target)
+                private_folder(target.parent)
+                Path(shutil.copy(path, target.with_name(f".{uuid.uuid4().hex}"))).rename(target)
         return str(target)
 
     return recipe.changed({key: map_text(recipe.value(key), kept) for key in DATA_KEYS})

@@ -7,7 +7,6 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -17,14 +16,6 @@ MAX_ROW_CHARS = 2**24
 MAX_DEPTH = 64
 TOO_LARGE = f"over {MAX_ROW_CHARS:,} characters, the limit for one row. Split it into several rows"
 TOO_DEEP = f"nested over {MAX_DEPTH} levels deep, which is the limit. Flatten it"
-
-
-class Rules(Enum):
-    """How rows become tokens. The older rules serve stored runs that have no fingerprint of their raw rows."""
-
-    CURRENT = "current"
-    SAME_ROWS = "same rows"  # format 1's choice of rows, with today's tokens and masks: such a run goes on by these
-    FORMAT_1 = "format 1"  # format 1's tokens and masks: only to check that such a run's data is unedited
 
 
 class BadRow(Exception):
@@ -57,19 +48,38 @@ def is_null(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]")
+    return is_null(value) or value in ([], {})
+
+
+def on_purpose(name: str) -> str:
+    return f"To train without it, add {name} to data.ignore"
+
+
 def as_text(value: object, name: str) -> str:
     """Text, or a number or date as it was written. Nothing else is turned into text."""
     if isinstance(value, str):
         if len(value) > MAX_ROW_CHARS:
             raise BadRow(f"field {name}: {TOO_LARGE}")
-        if "\0" in value or (not value.isascii() and re.search("[\ud800-\udfff]", value)):
+        if "\0" in value:
             raise BadRow(f"field {name}: holds bytes that are not text. Save the file as UTF-8")
+        refuse_surrogates(value, f"field {name}")
         return value
     if is_null(value):
         raise BadRow(f"field {name}: is missing or null. Fill it in")
     if isinstance(value, int | float | decimal.Decimal | datetime.date) and not isinstance(value, bool):
         return str(value)
     raise BadRow(f"field {name}: is a {type(value).__name__}, where text is needed. Write it as a string")
+
+
+def refuse_surrogates(text: str, name: str) -> None:
+    """Half of a character, as when an emoji is cut in two. No tokenizer takes it, and no UTF-8 file holds it."""
+    found = None if text.isascii() else re.search("[\ud800-\udfff]", text)
+    if found:
+        cause = f"holds bytes that are not text (the lone surrogate {ascii(found[0])[1:-1]})"
+        raise BadRow(f"{name}: {cause}. Remove it, or save the file as UTF-8")
 
 
 def filled_text(value: object, name: str) -> str:

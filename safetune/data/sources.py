@@ -17,13 +17,12 @@ from safetune.data.readers.json_files import read_json_rows
 from safetune.data.readers.stored_runs import guessed_encoding
 from safetune.data.readers.text_files import COMPRESSED, read_head, read_plain_text, unicode_encoding
 from safetune.data.readers.workbooks import choose_sheet, read_sheet
-from safetune.data.rows import Row, Rules, plain_name
-from safetune.data.schemas.layouts import Layout, find_layout, match_layout
-from safetune.data.schemas.preference_layouts import find_preference_layout, match_roles, refuse_under_sft
-from safetune.data.schemas.question_layouts import ANSWERS, find_question_layout, match_questions, present_in
+from safetune.data.rows import Row, plain_name
+from safetune.data.schemas.layouts import Layout, Schema
 from safetune.disk import file_digest
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import Columns, DataSection, Source, Sources
+from safetune.recipe.versions import Rules
 from safetune.run import written_by_runs
 
 FORMATS = {
@@ -53,6 +52,10 @@ class Table:
     read: Callable[[], Iterator[Row]]
     notes: tuple[str, ...] = ()
 
+    @property
+    def name(self) -> str:
+        return Path(self.path).name
+
     def cut_to(self, rows: int) -> "Table":
         return replace(self, version=f"{self.version} {rows}", read=lambda: itertools.islice(self.read(), rows))
 
@@ -66,24 +69,23 @@ def find_tables(
     named: Sources,
     key: str,
     data: DataSection,
+    schema: Schema | None = None,
     apart: Collection[str] = (),
-    rules: Rules = Rules.CURRENT,
-    objective: str = "sft",
-    sees_images: bool = False,
 ) -> list[Table]:
     """`key` is the recipe's key, such as `data.train`. A folder or glob leaves out the files that are kept `apart`."""
+    schema = schema or Schema()
     tables: list[Table] = []
     for index, source in enumerate(as_sources(named)):
         if source.weight != 1 and key != "data.train":
             raise UserError(f"{key}: every row is measured once, so {source.path} cannot have a weight. Remove it.")
         notes: list[str] = []
-        files = [] if _is_dataset(source) else _find_files(source, key, apart, rules, notes)
+        files = [] if _is_dataset(source) else _find_files(source, key, apart, schema.file_rules, notes)
         for option, kind in ("sheet", "workbook"), ("quotes", "csv"):
             if getattr(source, option) is not None and kind not in map(_format, files):
                 raise UserError(f"{key}: {option} has no meaning for {source.path}. Remove it.")
-        found = [_file_table(path, source, index, data, rules, objective, sees_images) for path in files]
+        found = [_file_table(path, source, index, data, schema) for path in files]
         if not found:
-            found = [_dataset_table(source, index, key, data, objective, sees_images)]
+            found = [_dataset_table(source, index, key, data, schema)]
         if not any(found):
             raise UserError(f"{key}: {source.path} has no rows. Name data that has some.")
         first, *rest = filter(None, found)
@@ -112,7 +114,7 @@ def _find_files(source: Source, key: str, apart: Collection[str], rules: Rules, 
         raise UserError(f"{key}: subset and split are for data sets, not files like {path}. Remove them.")
     if path.is_file():
         return [path]
-    current = rules is Rules.CURRENT
+    current = rules >= Rules.VERSION_1
     listed = _below(path, current) if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
     # Folders also hold descriptions, images, and the lock files of spreadsheet programs.
     found = {file for file in listed if file.is_file() and not re.match(r"(?i)~\$|(readme|license)(\.|$)", file.name)}
@@ -147,32 +149,26 @@ def _below(folder: Path, follow_links: bool) -> Iterator[Path]:
         yield from (Path(parent, name) for name in files if not (again or name.startswith(".")))
 
 
-def _file_table(
-    path: Path, source: Source, index: int, data: DataSection, rules: Rules, objective: str, sees_images: bool
-) -> Table | None:
+def _file_table(path: Path, source: Source, index: int, data: DataSection, schema: Schema) -> Table | None:
+    rules = schema.file_rules
     kind, columns = _format(path), source.columns or data.columns
     if kind is None:
         raise UserError(f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}.")
 
     def usable(names: list[str]) -> bool:
-        if objective == ANSWERS:
-            return any(
-                [match_questions(names, columns, data.prompt_template), has_image_column(names, columns, sees_images)]
-            )
-        as_pairs = match_roles("dpo" if objective == "sft" else objective, names, columns, data.prompt_template)
-        as_text = objective == "sft" and match_layout(names, columns, data.prompt_template)
-        return any([as_pairs, as_text, has_image_column(names, columns, sees_images)])
+        has_roles = schema.is_header(names, columns, data.prompt_template)
+        return any([has_roles, has_image_column(names, columns, schema.sees_media)])
 
     def read() -> Iterator[Row]:
         with _reading(path):
             if kind == "workbook":
                 yield from read_sheet(path, sheet, usable)
             elif encoding is None:
-                yield from read_columnar(path)
+                yield from read_columnar(path, class_names=rules is Rules.CURRENT)
             elif kind == "text":
                 yield from read_plain_text(path, encoding, data.text_rows)
             elif kind == "csv":
-                yield from read_csv(path, encoding, usable, source.quotes if rules is Rules.CURRENT else True)
+                yield from read_csv(path, encoding, usable, source.quotes if rules >= Rules.VERSION_1 else True)
             else:
                 yield from read_json_rows(path, encoding, usable)
 
@@ -190,7 +186,7 @@ def _file_table(
         return None
     # Plain text has no columns, so the mapping that other sources need does not bind it.
     mapped = source.columns if kind == "text" else columns
-    layout = _layout(str(path), names, mapped, data, objective, sees_images, read)
+    layout = _layout(str(path), names, mapped, data, schema, read, in_cells=kind in ("csv", "workbook"))
     return Table(str(path), index, unit, names, layout, version, encoding, read, tuple(notes))
 
 
@@ -200,15 +196,13 @@ def _encoding(path: Path, rules: Rules) -> str:
     return guessed_encoding(read_head(path), rules is Rules.FORMAT_1)
 
 
-def _dataset_table(
-    source: Source, index: int, key: str, data: DataSection, objective: str, sees_images: bool
-) -> Table | None:
+def _dataset_table(source: Source, index: int, key: str, data: DataSection, schema: Schema) -> Table | None:
     dataset = open_dataset(source, key)
     if not len(dataset):
         return None
     names = dataset.column_names
     layout = _layout(
-        source.path, names, source.columns or data.columns, data, objective, sees_images, lambda: read_dataset(dataset)
+        source.path, names, source.columns or data.columns, data, schema, lambda: read_dataset(dataset), in_cells=False
     )
     version = " ".join([dataset_fingerprint(dataset), *(_version(Path(f["filename"])) for f in dataset.cache_files)])
     return Table(source.path, index, "row", names, layout, version, None, lambda: read_dataset(dataset))
@@ -219,23 +213,20 @@ def _layout(
     names: list[str],
     mapped: Columns,
     data: DataSection,
-    objective: str,
-    sees_images: bool,
+    schema: Schema,
     read: Callable[[], Iterator[Row]],
+    in_cells: bool,
 ) -> Layout:
     names = [name for name in names if plain_name(name) not in map(plain_name, data.ignore)]
-    mapped, count = present_in(names, mapped) if objective == ANSWERS else mapped, len(names)
+    rows = [row.values for row in itertools.islice(read(), LAYOUT_ROWS) if not row.problem]
 
-    def of_text(names: list[str], mapped: Columns) -> Layout:
-        if objective == ANSWERS:
-            return find_question_layout(path, names, mapped, data.prompt_template, len(names) < count)
-        rows = (row.values for row in itertools.islice(read(), LAYOUT_ROWS) if not row.problem)
-        if objective != "sft":
-            return find_preference_layout(path, objective, names, mapped, data.prompt_template, rows)
-        refuse_under_sft(path, names, mapped, match_layout(names, mapped, data.prompt_template), rows)
-        return find_layout(path, names, mapped, data.prompt_template)
+    def of_text(text_names: list[str], mapped: Columns) -> Layout:
+        has_more = len(text_names) < len(names)
+        if schema.asking and has_more and schema.match(text_names, mapped, data.prompt_template) is None:
+            return Layout("prompted", {}, schema.rules, in_cells)  # the other column is the whole prompt
+        return schema.find(path, text_names, mapped, data.prompt_template, rows, in_cells)
 
-    return layout_with_images(path, names, mapped, sees_images, of_text)
+    return layout_with_images(path, names, schema.mapping_for(names, mapped), schema.sees_media, of_text)
 
 
 def _column_names(path: str, unit: str, rows: Iterator[Row]) -> list[str] | None:

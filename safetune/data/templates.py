@@ -42,7 +42,9 @@ def install_template(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, kinds: 
     """`kinds` are the kinds of row in the data. Afterwards `tokenizer.chat_template` is a string or None."""
     choice, own = recipe.data.template, own_template(tokenizer)
     if choice == "none" and "chat" in kinds:
-        raise UserError("data.template: is none, but rows of messages need a template. Set it to auto.")
+        raise UserError(
+            "data.template: is none, but rows with messages, a history or tools need a template. Set it to auto."
+        )
     if choice not in ("auto", "none") and not kinds & {"chat", "prompted", "tokens"}:
         raise UserError("data.template: the data has no prompts or messages to apply it to. Set it to auto.")
     if choice == "none":

@@ -1,18 +1,23 @@
 """Loading the tokenizer, and the ids that a prompt begins with."""
 
+import copy
+import json
 from pathlib import Path
 
+from tokenizers import models, normalizers
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe
+
+BREAK = "\ufdd3"  # a Unicode noncharacter, which stands inside a special token that is only text
 
 
 def load_tokenizer(recipe: Recipe, folder: str) -> PreTrainedTokenizerBase:
     """The tokenizer in a local folder, with `model.new_tokens` added."""
     new_tokens = recipe.model.new_tokens
     for token in new_tokens:
-        if not token.strip():
+        if not token.strip(" "):
             raise UserError(f"model.new_tokens: {token!r} is empty. Remove it.")
         if new_tokens.count(token) > 1:
             raise UserError(f"model.new_tokens: {token} is listed twice. Keep one.")
@@ -62,3 +67,21 @@ def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 def with_start(ids: list[int], start: list[int]) -> list[int]:
     return ids if ids[: len(start)] == start else start + ids
+
+
+def special_tokens_of(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    return {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+def reading_broken_tokens(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """A copy that drops `BREAK` only after it has looked for special tokens, so that a broken one is plain text."""
+    tokenizer = copy.deepcopy(tokenizer)
+    backend = tokenizer.backend_tokenizer
+    late = [token for token in tokenizer.added_tokens_decoder.values() if token.special and token.normalized]
+    backend.add_special_tokens([AddedToken(**token.__getstate__() | {"normalized": False}) for token in late])
+    backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *filter(None, [backend.normalizer])])
+    if isinstance(backend.model, models.Unigram):  # which has the special tokens among its likeliest pieces too
+        model, special = json.loads(backend.to_str())["model"], special_tokens_of(tokenizer)
+        pieces = [(BREAK + piece if piece in special else piece, score) for piece, score in model["vocab"]]
+        backend.model = models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+    return tokenizer

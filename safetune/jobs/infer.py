@@ -1,20 +1,19 @@
 """`safetune generate` on one rank."""
 
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.cluster.watchdog import Watchdog
-from safetune.data.encode.questions import Question, read_questions, typed_question
+from safetune.data.encode.questions import Question, typed_question
 from safetune.data.in_memory import as_json
 from safetune.data.sample import Example
-from safetune.data.schemas.question_layouts import ANSWERS
-from safetune.data.sources import find_tables
 from safetune.errors import UserError, counted
 from safetune.modalities.text import Files, Given, opened_files
 from safetune.recipe.schema import Json, Recipe
-from safetune.training.answers import Generated, answer_texts, checked_prompt
+from safetune.training.answers import Generated, answer_texts, checked_prompt, file_questions
 from safetune.training.sampling import Decoding, using_free_memory
 from safetune.training.saved import SavedRun
 from safetune.training.tuner import Tuner
@@ -40,20 +39,19 @@ def generate(
         raise UserError("--completion is for a reward model or classifier to score. This model writes its own.")
     if not job.modality.generates and decoding.temperature:
         raise UserError("--temperature is for a model that writes text. This one gives scores.")
-    if rows:
-        tables = find_tables(rows, "--input", recipe.data, objective=ANSWERS, sees_images=job.modality.takes_media)
-        questions = [
-            question for table in tables for question in read_questions(table, recipe.data, job.modality.takes_media)
-        ]
-    else:
-        questions = [_typed(recipe, prompt, image, completion)]
-    prompts = [checked_prompt(job, question.with_system(system)) for question in questions]
+    questions = file_questions(job, rows) if rows else [_typed(recipe, prompt, image, completion)]
+    # A reward model scores both answers of a pair.
+    asked = [question.with_system(system).sides() for question in questions]
+    prompts = [checked_prompt(job, side) for sides in asked for side in sides]
     with saved.loaded(job, tuned=not base) as tuner:
         answers = answer_freely(tuner, prompts, decoding, "Answering")
     cut = sum(answer.cut for answer in answers)
     if cut:
         tell(f"Cut before the model ended them: {cut:,} of {counted(len(answers), 'answer')}. Raise --max-new-tokens.")
-    return [_with_answer(*pair) for pair in zip(questions, answers, strict=True)] if rows else answers[0].text
+    if not rows:
+        return answers[0].text
+    remaining = iter(answers)
+    return [_with_answers(sides[0], list(islice(remaining, len(sides)))) for sides in asked]
 
 
 def answer_freely(tuner: Tuner, prompts: list[Example], decoding: Decoding, title: str) -> list[Generated]:
@@ -67,10 +65,13 @@ def _typed(recipe: Recipe, prompt: Given, image: Files, completion: Given) -> Qu
     shown = opened_files(image, recipe.data.max_pixels)
     if prompt is None and not shown:
         raise UserError("Give --prompt TEXT, --image FILE, or a file of prompts as --input.")
-    return replace(typed_question(prompt or "", recipe.data.prompt_template), images=shown, reference=completion)
+    return replace(typed_question(prompt or "", recipe.data.prompt_template, completion), images=shown)
 
 
-def _with_answer(question: Question, answer: Generated) -> Json:
+def _with_answers(question: Question, answers: list[Generated]) -> Json:
     """A column of the row's own that has this name is kept under another."""
     own = {"original_answer" if name == "answer" else name: value for name, value in question.values.items()}
-    return as_json(own) | answer.as_record()
+    record = as_json(own) | answers[0].as_record()
+    if len(answers) > 1:
+        record |= {"chosen_reward": answers[0].text, "rejected_reward": answers[1].text}
+    return record

@@ -1,7 +1,7 @@
 """`safetune eval` on one rank: the loss on held-out rows, and the scores of the model's answers to them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from safetune.cluster.ranks import Ranks
@@ -11,7 +11,6 @@ from safetune.data.chat.stops import stop_tokens
 from safetune.data.corpus import Corpus
 from safetune.data.encode.questions import Question, read_questions
 from safetune.data.sample import Example, as_sample
-from safetune.data.schemas.question_layouts import as_questions
 from safetune.errors import UserError
 from safetune.jobs.infer import answer_freely
 from safetune.objectives.objective import RowObjective
@@ -86,6 +85,11 @@ def evaluate(
     if recipe.objective.kind == "sft":
         found["tokens"] = weight
     found["rows"] = len(rows)
+    if rows.left_out:
+        found["rows_left_out"] = sum(rows.left_out.values())
+        found["left_out_because"] = rows.left_out
+    if rows.is_trained_on:
+        found["rows_trained_on"] = len(rows)
     if metrics:
         found |= {"prompts": len(asked), "max_new_tokens": decoding.max_new_tokens, "answers": records}
     return ranks.from_first(found)
@@ -106,9 +110,11 @@ def _asked(job: Job, rows: Corpus) -> list[Asked]:
         )
     found: dict[tuple, Asked] = {}
     for table, numbers in rows.numbers_by_table():
-        for question in read_questions(
-            replace(table, layout=as_questions(table.layout)), job.recipe.data, job.modality.takes_media, numbers
-        ):
+        if table.layout.kind in ("tokens", "text") or "label" in table.layout.columns:
+            raise UserError(
+                "--metric needs rows with a prompt and its right answer, or chats. These are of another kind."
+            )
+        for question in read_questions(table, job.recipe, job.modality.takes_media, numbers):
             if question.reply is None:
                 raise UserError(f"--metric: {question.origin} has no answer to compare with.")
             prompt = checked_prompt(job, question)

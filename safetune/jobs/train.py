@@ -21,6 +21,7 @@ from safetune.memory.meter import memory_record, meter_for
 from safetune.model.hub import bytes_to_download
 from safetune.model.kernels import check_kernels
 from safetune.recipe.schema import Json, Recipe, as_overrides
+from safetune.recipe.versions import as_it_began, as_recorded_then
 from safetune.results.publish import check_can_publish, publish
 from safetune.results.report import CUT, write_report
 from safetune.run import EVALUATIONS, Run
@@ -37,8 +38,6 @@ from safetune.training.prepared import Prepared
 from safetune.training.saved import with_targets_of
 from safetune.training.side_files import files_of_result
 from safetune.training.stored_reference import score_and_store
-
-QUANTIZE_EXPERTS = "model.quantize_experts"
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,8 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
     before = saved.get("settings", {})
     if recipe.model.revision is None and before.get("model.path") == recipe.model.path:
         recipe = recipe.changed({"model.revision": before["model.revision"]})  # even if the hub has moved on
-    if before and QUANTIZE_EXPERTS not in before:  # it began on dense experts
-        recipe = recipe.changed({QUANTIZE_EXPERTS: False})
+    if before:
+        recipe = as_it_began(recipe, saved)
     if before.get("objective.labels") and recipe.objective.kind == "classify" and not recipe.objective.labels:
         recipe = recipe.changed({"objective.labels": before["objective.labels"]})  # in the order that it began with
     if recipe.adapter.init_from and before.get("adapter.init") == "default":  # the adapter's own settings applied
@@ -90,8 +89,7 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
         split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
     total, identity = total_steps(job.recipe, len(data.train)), ranks.first_only(lambda: resume.identity_of(job, data))
     if checkpoint:
-        if QUANTIZE_EXPERTS not in before:  # so that the same command resumes it again
-            del identity["settings"][QUANTIZE_EXPERTS]
+        identity["settings"] = as_recorded_then(identity["settings"], saved)
         resume.check_same_run(run, saved, identity, total, same_data)
         job = with_targets_of(job, Path(checkpoint), ranks)
     if finished and (finished["total"] == total or finished["step"] < finished["total"]):  # or stopped early
@@ -192,6 +190,8 @@ def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
     run.add_evaluations({"longest_row": int(data.train.row_lengths.max())})
     if data.eval:
         run.add_evaluations({"held_out": {"rows": len(data.eval), "digest": data.eval.content_hash().hex()}})
+    if data.trained.prompts is not None:
+        run.keep_prompts(data.trained.prompts.tobytes())
 
 
 def _announce(recipe: Recipe, ranks: Ranks, plan: Plan | None, count: int, total: int) -> None:

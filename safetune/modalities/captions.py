@@ -8,21 +8,19 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, VisionEncoderDecoderConfig
+from transformers import PreTrainedConfig, PreTrainedModel, VisionEncoderDecoderConfig
 from transformers.models.auto.modeling_auto import AutoModelForImageTextToText
 
-from safetune.data.encode.encoder import Draft, Encoder, Tokens
+from safetune.data.encode.encoder import Draft, DraftSample, Encoder
 from safetune.data.encode.questions import Question
 from safetune.data.images import pixels as images
-from safetune.data.rows import field, filled_text
-from safetune.data.sample import IGNORE, Example, Sample
-from safetune.data.schemas.layouts import Layout
+from safetune.data.sample import IGNORE, Example, Sample, Tokens
 from safetune.data.schemas.messages import IMAGE_PLACE
-from safetune.data.tokenizer import plain_ids
+from safetune.data.schemas.record import RowRecord
 from safetune.errors import UserError
 from safetune.modalities.ahead import Ahead
 from safetune.modalities.text import Inputs, Modality, padded
-from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.schema import Recipe
 
 VIT_NAMES_NOW = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "attention.output.dense": "o_proj"}
 VIT_NAMES_NOW |= {"intermediate.dense": "fc1", "output.dense": "o_proj and fc2", "dense": "o_proj, fc1 and fc2"}
@@ -46,14 +44,20 @@ class CaptionEncoder(Encoder):
         if recipe.samples:
             raise UserError("samples are text, and this model captions images. Use `safetune generate --image`.")
 
-    def draft(self, values: Json, layout: Layout, path: str, kind: str) -> Draft:
-        image, completion = layout.columns["image"], layout.columns["completion"]
-        text = filled_text(field(values, completion), completion)
-        reference, digest, _ = images.read_image(field(values, image), image, path)
-        return Draft(text, media=reference, media_hash=digest)
+    def samples(self, record: RowRecord, events: set[str]) -> list[DraftSample]:
+        assert record.media is not None
+        reference, digest, _ = record.media.read(0, fetch=False)
+        caption = Draft("caption", completion=record.answers[0][0]["content"], parsed=record.parsed)
+        return [DraftSample([caption], media=reference, media_hash=digest)]
 
-    def encode(self, drafts: list[Draft], kind: str) -> list[Tokens]:
-        return [(ids, ids) for ids in map(self.with_end, plain_ids(self.tokenizer, [draft.text for draft in drafts]))]
+    def prompt_ids(self, record: RowRecord) -> list[int]:
+        """Any text begins the caption."""
+        text = self.plain_draft(self.as_typed(record, set()), []).text
+        return self.typed.plain_ids([text.replace(IMAGE_PLACE, "")])[0]
+
+    def encode_kind(self, drafts: list[Draft], kind: str) -> list[Tokens]:
+        captions = self.typed.plain_ids([draft.completion for draft in drafts])
+        return [(ids, ids) for ids in map(self.with_end, captions, drafts)]
 
 
 class Captions(Modality):
@@ -104,11 +108,10 @@ class Captions(Modality):
     def blank(self, length: int) -> Example:
         return replace(super().blank(length), image=self.black)
 
-    def read_question(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, question: Question) -> Example:
-        """Any text begins the caption."""
+    def read_question(self, encoder: Encoder, question: Question) -> Example:
         if len(question.images) != 1:
             raise UserError("This model captions images: give --image FILE, or rows with one image each.")
-        ids = np.array(plain_ids(tokenizer, [question.text.replace(IMAGE_PLACE, "")])[0], np.int64)
+        ids = np.array(encoder.prompt_ids(question.record), np.int64)
         return Example(ids, ids, image=question.images[0])
 
     def prompt(self, examples: Sequence[Example]) -> Inputs:

@@ -78,6 +78,8 @@ class Modality:
         self, recipe: Recipe, folder: Path | None, tokenizer: Callable[[], PreTrainedTokenizerBase]
     ) -> "Modality":
         """`folder` has the model's files, even in a plan, unless the recipe's `shape` stands in for them."""
+        if recipe.data.image_folder and not self.takes_media:
+            raise UserError("data.image_folder is for a model that reads images, which this job's is not. Remove it.")
         for key in [*recipe.keys_for_images(), *("data.max_images",) * bool(recipe.data.max_images)]:
             raise UserError(
                 f"{key} is for a vision-language model that writes text, which this job's is not. Remove it."
@@ -137,15 +139,12 @@ class Modality:
     def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
         """`collate` will be given these, in this order."""
 
-    def read_question(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, question: Question) -> Example:
+    def read_question(self, encoder: Encoder, question: Question) -> Example:
         """Laid out as the training rows were."""
         if question.images:
             raise UserError("This model reads only text, so --image cannot work.")
-        ids = np.array(self.prompt_ids(tokenizer, question), np.int64)
-        return Example(ids, ids)
-
-    def prompt_ids(self, tokenizer: PreTrainedTokenizerBase, question: Question) -> list[int]:
-        return question.ids(tokenizer)
+        ids = np.array(encoder.prompt_ids(question.record), np.int64)
+        return Example(ids, ids, extras=encoder.extras(ids))
 
     def prompt(self, examples: Sequence[Example]) -> Inputs:
         """The inputs to generate from, padded on the left."""

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto as auto
 
-from safetune.data.encode.encoder import Draft, Encoder, Tokens
-from safetune.data.encode.questions import Question, typed_question
-from safetune.data.sample import IGNORE, Example, Sample
-from safetune.data.schemas.layouts import Layout
-from safetune.data.sources import Table
+from safetune.data.encode.encoder import Draft, DraftSample, Encoder
+from safetune.data.rows import BadRow
+from safetune.data.sample import IGNORE, Example, Sample, Tokens
+from safetune.data.schemas.messages import REASONING_KEYS
+from safetune.data.schemas.record import RowRecord, said
 from safetune.errors import UserError, first_line
 from safetune.modalities.text import Inputs, Modality, padded
-from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.schema import Recipe
+from safetune.recipe.versions import Rules
 
 
 def is_text_to_text(config: PreTrainedConfig) -> bool:
@@ -23,48 +24,54 @@ def is_text_to_text(config: PreTrainedConfig) -> bool:
     return bool(config.is_encoder_decoder) and listed and not decoder_alone
 
 
-def source_ids(tokenizer: PreTrainedTokenizerBase, prompts: list[str]) -> list[list[int]]:
-    if tokenizer.chat_template:
-        return [typed_question(prompt, None).ids(tokenizer) for prompt in prompts]
-    return tokenizer(prompts, verbose=False)["input_ids"]
-
-
 class SourceEncoder(Encoder):
     label_shift, has_source = 0, True  # `collate` shifts the decoder's inputs instead
 
     @staticmethod
     def check(recipe: Recipe, kinds: set[str]) -> None:
-        if kinds != {"prompted"}:
-            cause = "is an encoder-decoder model, so the data needs the roles prompt and completion"
+        if not kinds <= {"prompted", "chat"}:
+            cause = "is an encoder-decoder model, so the data needs the roles prompt and completion, or messages"
             raise UserError(f"{recipe.model.path} {cause}. Name them in data.columns.")
         if recipe.data.packing:
             raise UserError("data.packing: the rows of an encoder-decoder model cannot be packed. Set it to false.")
 
-    def kind(self, table: Table) -> str:
-        return super().kind(table) and "prompted"
+    def samples(self, record: RowRecord, events: set[str]) -> list[DraftSample]:
+        """One for each answer, with all that comes before it as its source."""
+        chat = self.supervised_chat(record)
+        samples = []
+        for at in chat.supervised:
+            answer = chat.messages[at]
+            if answer.keys() & {"tool_calls", *REASONING_KEYS}:
+                raise BadRow(f"message {at + 1}: an encoder-decoder model writes only text. Give its answer as text")
+            source = self._source(replace(record, prompt=chat.messages[:at]))
+            samples.append(DraftSample([Draft("answer", completion=answer["content"], parsed=record.parsed), source]))
+        if not samples:
+            raise BadRow("has no answer that carries loss. Add one")
+        return samples
 
-    def draft(self, values: Json, layout: Layout, path: str, kind: str) -> Draft:
-        whole = super().draft(values, layout, path, kind)
-        return Draft(completion=whole.completion, source=Draft(whole.text))
+    def _source(self, record: RowRecord) -> Draft:
+        if not self.is_chat(record):
+            return Draft("source", self.plain_draft(record, []).text)
+        if self.rules < Rules.CURRENT:  # which joined the system prompt to the question first
+            record = replace(record, prompt=[said("user", self.plain_draft(record, []).text)])
+        return Draft("templated source", self.prompt_text(record, self.tokenizer.chat_template))
 
-    def encode(self, drafts: list[Draft], kind: str) -> list[Tokens]:
-        """The drafts come in twos: an answer, then its source."""
-        if not drafts:
-            return []
+    def prompt_ids(self, record: RowRecord) -> list[int]:
+        """A long one is cut if the training rows were."""
+        [tokens] = self.encode([self._source(self.as_typed(record, set()))])
+        return self.truncated(tokens, self.encoding.max_length)[0] if self.encoding.truncates else tokens[0]
+
+    def encode_kind(self, drafts: list[Draft], kind: str) -> list[Tokens]:
+        if kind != "answer":
+            sources = self.typed.tokenized([draft.text for draft in drafts], add_special_tokens=kind == "source")
+            return [(ids, [IGNORE] * len(ids)) for ids in sources["input_ids"]]
         try:
-            answers = self.tokenizer(text_target=[draft.completion for draft in drafts[::2]], verbose=False)[
-                "input_ids"
-            ]
+            answers = self.typed.tokenized([draft.completion for draft in drafts], "text_target")["input_ids"]
         except Exception as error:  # as for a missing language, each in its own way
             cure = "For a translation model, set src_lang and tgt_lang in its tokenizer_config.json."
             raise UserError(f"model.path: the tokenizer fails on the answers ({first_line(error)}). {cure}") from None
-        answers = [ids if self.end in ids[-2:] else self.with_end(ids) for ids in answers]  # mBART's language is last
-        sources = source_ids(self.tokenizer, [draft.text for draft in drafts[1::2]])
-        return [
-            side
-            for ids, source in zip(answers, sources, strict=True)
-            for side in ((ids, ids), (source, [IGNORE] * len(source)))
-        ]
+        answers = [ids if self.end in ids[-2:] else [*ids, self.end] for ids in answers]  # mBART's language is last
+        return [(ids, ids) for ids in answers]
 
     def truncated(self, tokens: Tokens, limit: int) -> Tokens:
         """The closing token stays, as in the tokenizer's own truncation."""
@@ -119,9 +126,6 @@ class TextToText(Modality):
 
     def filler(self, sample: Sample, with_media: bool = False) -> Sample:
         return sample.filler(replace(self.blank(2), labels=np.full(2, IGNORE)))
-
-    def prompt_ids(self, tokenizer: PreTrainedTokenizerBase, question: Question) -> list[int]:
-        return question.ids(tokenizer) if tokenizer.chat_template else source_ids(tokenizer, [question.text])[0]
 
     def prompt(self, examples: Sequence[Example]) -> Inputs:
         """With a cache that grows as it is used. T5's own has as many blocks as its encoder."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from safetune.data.encode.encoder import Encoder
 from safetune.data.encode.questions import Question
 from safetune.data.images.count import images_to_plan_for
 from safetune.data.images.media import Media
@@ -120,19 +121,17 @@ class VisionLanguage(Modality):
         assert row.media is not None
         return self.blanks.row([image.size for image in row.media.images], len(row.input_ids) + tokens)
 
-    def read_question(self, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, question: Question) -> Example:
+    def read_question(self, encoder: Encoder, question: Question) -> Example:
         if not question.images:
-            return super().read_question(tokenizer, recipe, question)
+            return super().read_question(encoder, question)
         *earlier, last = question.messages
         if not any(map(has_places, question.messages)):  # as `generate --prompt` gives it
             text = last["content"].replace(TYPED, IMAGE_PLACE)
             if (places := text.count(IMAGE_PLACE)) not in (0, len(question.images)):
                 raise BadRow(f"has {places} of {TYPED}, for {len(question.images)} of --image")
             last = last | {"content": text if places else IMAGE_PLACE * len(question.images) + text}
-        template = tokenizer.chat_template or self.processor.template or DEFAULT_TEMPLATE
-        text = replace(question, messages=self.processor.readable(template, [*earlier, last])).rendered(
-            tokenizer, template
-        )
+        template = encoder.tokenizer.chat_template or self.processor.template or DEFAULT_TEMPLATE
+        text = encoder.prompt_text(encoder.as_typed(replace(question.record, prompt=[*earlier, last]), set()), template)
         ids = self.ahead.take([Media(text, list(map(undecoded, question.images)))])["input_ids"][0]
         return Example(ids, ids, media=Media(text, question.images))
 

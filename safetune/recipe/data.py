@@ -9,7 +9,22 @@ from pydantic import Field, field_validator
 from safetune.recipe.section import Section
 
 Role = Literal[
-    "text", "prompt", "completion", "messages", "image", "images", "input_ids", "labels", "chosen", "rejected", "label"
+    "text",
+    "prompt",
+    "completion",
+    "messages",
+    "image",
+    "images",
+    "input_ids",
+    "labels",
+    "chosen",
+    "rejected",
+    "label",
+    "system",
+    "tools",
+    "history",
+    "input",
+    "context",
 ]
 Columns = dict[Role, str]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -58,7 +73,7 @@ class DataSection(Section):
     group_by: str | None = None
     """Rows that share this column's value are held out together."""
     split_seed: int | None = Field(None, ge=0, lt=2**32)
-    """Seeds which rows a fraction holds out. By default `train.seed`."""
+    """Seeds which rows a fraction holds out. By default 0, whatever `train.seed` is."""
     columns: Columns = Field(default={})
     """Role to column, such as `{prompt: mr, completion: ref}`. Columns named as roles need no entry."""
     template: str = "auto"
@@ -72,13 +87,17 @@ class DataSection(Section):
     max_rows: int | None = Field(None, ge=1)
     """Only the first so many rows of each file or hub split in `train`."""
     too_long: Literal["auto", "truncate", "drop"] = "auto"
-    """What to do with longer rows. `auto` truncates, but refuses to lose over 5% of supervised tokens."""
+    """What to do with longer rows. `auto` leaves them out whole, and refuses if they are over 5% of the rows."""
     bad_rows: Literal["refuse", "skip"] = "refuse"
     """`skip` leaves out unreadable rows and counts them."""
     ignore: list[str] = []
     """Columns and keys of messages to leave out on purpose, such as `[images, label, reasoning]`."""
-    special_tokens: Literal["parse", "text"] = "parse"
-    """Whether a special token that is typed in a row, such as `</s>`, becomes that token or stays text."""
+    special_tokens: Literal["auto", "parse", "text"] = "auto"
+    """Whether a typed `</s>` stays `text` or becomes that token. `auto` parses only rows that are templated already."""
+    lossy_answers: Literal["refuse", "allow"] = "refuse"
+    """What to do with an answer that the tokenizer cannot write, as T5's cannot write `{` or a line break."""
+    image_folder: str | None = None
+    """Where the paths of images start. By default the data file's folder, or else the one above it."""
     max_pixels: int | None = Field(None, ge=1024)
     """A larger image is scaled down to this many pixels before a vision-language model's processor takes it."""
     max_images: int | None = Field(None, ge=0)

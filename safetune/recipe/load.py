@@ -21,9 +21,11 @@ from safetune.recipe.foreign import INSTEAD, OTHER_TOOLS_MODELS
 from safetune.recipe.objective import default_rate
 from safetune.recipe.schema import Json, Recipe
 from safetune.recipe.section import Section
+from safetune.recipe.versions import BEFORE_THEY_EXISTED, OLD_DEFAULTS
 
 COMMAND_LINE, MAPPING = "command line", Path("recipe")
 INPUT_PATHS = "model.path model.encoder adapter.init_from data.train data.eval data.test data.template zero.config"
+INPUT_PATHS += " data.image_folder"
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,7 @@ def load_stored_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     values = read_recipe_file(path)
     if "extends" in values:
         raise UserError(f"{path}: a run's recipe has every key resolved, and extends no other.")
-    older = {"model.quantize_experts": False}  # a run that lacks the key was trained on dense experts
-    return _resolve(path, [(path, older), (path, map_text(values, as_literal))], overrides)
+    return _resolve(path, [(path, BEFORE_THEY_EXISTED | OLD_DEFAULTS), (path, map_text(values, as_literal))], overrides)
 
 
 def as_literal(text: str) -> str:

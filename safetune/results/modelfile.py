@@ -6,9 +6,10 @@ from contextlib import suppress
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.encode.questions import Question
+from safetune.data.chat.forms import fitted, render_prompt
 from safetune.data.rows import BadRow
-from safetune.data.schemas.layouts import fill_first_slot
+from safetune.data.schemas.messages import Chat
+from safetune.data.schemas.prompts import fill_first_slot
 from safetune.data.templates import DEFAULT_TEMPLATE
 from safetune.data.tokenizer import start_ids
 from safetune.recipe.data import DataSection
@@ -79,8 +80,9 @@ def _between(tokenizer: PreTrainedTokenizerBase) -> tuple[list[str], str, str, s
 def _rendered(tokenizer: PreTrainedTokenizerBase, roles: list[str], content: str) -> str:
     """A chat in which every message has this content, without the start token, which llama.cpp adds itself."""
     start = "".join(tokenizer.convert_ids_to_tokens(start_ids(tokenizer)))
-    chat = Question([{"role": role, "content": content} for role in roles])
-    return chat.rendered(tokenizer, tokenizer.get_chat_template()).removeprefix(start)
+    template = tokenizer.get_chat_template()
+    chat = fitted(template, Chat([{"role": role, "content": content} for role in roles], None, []))
+    return render_prompt(template, chat, tokenizer.special_tokens_map).removeprefix(start)
 
 
 def _text(text: str) -> str:

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.chat.forms import CALL, QUESTION, form_of, render
+from safetune.data.chat.forms import CALL, QUESTION, fitted, form_of, render
 from safetune.data.chat.stops import any_of
 from safetune.data.rows import BadRow
-from safetune.data.schemas.messages import Message
+from safetune.data.schemas.messages import Chat, Message
 from safetune.recipe.schema import Json
 
 TEXT, THOUGHT = "\uf8f5", "\uf8f6"  # private-use characters, in the place of a reply's text and its reasoning
@@ -63,8 +63,9 @@ class ReplyReader:
     def _render(self, messages: list[Message], tools: list | None, **options: object) -> str:
         template = self.tokenizer.get_chat_template()
         form = form_of(template)
-        shaped = form.shaped([form.with_reasoning_moved(message) for message in messages])
-        return render(template, shaped, tools=tools, **options, **self.tokenizer.special_tokens_map)[0]
+        chat = fitted(template, Chat(messages, tools, []))
+        shaped = form.shaped([form.with_reasoning_moved(message) for message in chat.messages])
+        return render(template, shaped, tools=chat.tools, **options, **self.tokenizer.special_tokens_map)[0]
 
     def written(self, exchange: Exchange) -> str:
         """What a model writes that gives the right reply, reasoning included."""

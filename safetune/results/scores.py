@@ -23,7 +23,16 @@ TITLES = {
 _SPELLINGS = {name.replace("_", ""): name for name in TITLES} | {"exact": "exact_match", "em": "exact_match"}
 _SPELLINGS |= {"rouge": "rouge_l", "json": "valid_json", "loss": "loss"}
 # Beside the figures of `eval`: what they are of.
-COUNTS = "rows", "rows_left_out", "tokens", "prompts", "answers_cut", "max_new_tokens"
+COUNTS = (
+    "rows",
+    "rows_left_out",
+    "left_out_because",
+    "rows_trained_on",
+    "tokens",
+    "prompts",
+    "answers_cut",
+    "max_new_tokens",
+)
 MOST_WRONG = 10  # answers in a report
 # These scripts put no spaces between words. Each character, with its marks, then counts as one.
 UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
@@ -75,12 +84,15 @@ def some_wrong(records: Sequence[Json]) -> list[Json]:
 
 def rows_scored(result: Json) -> str:
     """The sentences that say what the figures of an evaluation are of."""
-    text = f"On {counted(result['rows'], 'held-out row')}"
+    kind = "training row" if result.get("rows_trained_on") else "held-out row"
+    text = f"On {counted(result['rows'], kind)}"
     if "prompts" in result:
         text += f", with {counted(result['prompts'], 'prompt')}"
     text += "."
     if result.get("rows_left_out"):
-        text += f" Left out: {counted(result['rows_left_out'], 'more row')}."
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in result.get("left_out_because", {}).items())
+        text += f" Left out: {counted(result['rows_left_out'], 'more row')}"
+        text += f" ({reasons})." if reasons else "."
     for prefix, whose in ("", "the tuned model"), ("base_", "the base"):
         if cut := result.get(f"{prefix}answers_cut"):
             text += f" Cut at {result['max_new_tokens']:,} tokens: {counted(cut, 'answer')} of {whose}."

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from safetune.data.batches import Batching
-from safetune.data.encode.questions import Question, typed_question
+from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
+from safetune.data.schemas.layouts import Asking, Schema
+from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
 from safetune.modalities.scores import Scores
 from safetune.recipe.schema import SAMPLE_TOKENS, Json
@@ -17,14 +19,44 @@ from safetune.training.tuner import Tuner
 
 def checked_prompt(job: Job, question: Question) -> Example:
     name = f"{question.origin}: the prompt" if question.origin else "The prompt"
+    if _scores_answers(job) and not question.record.answers:
+        cure = "Give it as --completion, in a column completion, or in the one that data.columns.completion names"
+        raise UserError(f"{name} has no answer, and this model was trained to score answers. {cure}.")
     try:
-        prompt = job.modality.read_question(job.tokenizer, job.recipe, question)
+        prompt = job.modality.read_question(job.encoder, question)
     except BadRow as problem:
         raise UserError(f"{name} {problem}.") from None
     size = max(len(prompt.input_ids), job.modality.answer_start(len(prompt.input_ids)))
-    if not (size or job.recipe.adapter.positions_taken) or size + job.modality.generates > job.positions:
-        raise UserError(f"{name} has {size} tokens: {'too many for this model' if size else 'give some text'}.")
+    if not (size or job.recipe.adapter.positions_taken):
+        raise UserError(f"{name} has 0 tokens: give some text.")
+    if size + job.modality.generates > job.positions:
+        can_be_cut = not job.modality.generates or job.modality.row_encoder.has_source
+        cure = "Shorten it, or set data.too_long=truncate" if can_be_cut else "Shorten it"
+        raise UserError(f"{name} has {size} tokens: too many for this model. {cure}.")
     return prompt
+
+
+def _scores_answers(job: Job) -> bool:
+    """Whether a reward model's or classifier's rows had an answer apart from their prompt."""
+    kind, roles = job.recipe.objective.kind, set(job.trained.roles)
+    if kind == "reward":
+        return bool(job.tokenizer.chat_template or "prompt" in roles or job.recipe.data.prompt_template)
+    return kind == "classify" and "completion" in roles
+
+
+def file_questions(job: Job, path: str) -> list[Question]:
+    """The rows of `generate --input`, whose columns have the roles that they had in training."""
+    recipe, roles = job.recipe, set(job.trained.roles)
+    # Older runs did not record their roles.
+    may_be_text = recipe.objective.has_head and not (job.tokenizer.chat_template or recipe.data.prompt_template)
+    asking = Asking(
+        plain_text="text" in roles if roles else may_be_text,
+        with_answers=not roles or bool(roles & {"completion", "messages"}),
+        mappings=[source.columns for source in as_sources(recipe.data.train)],
+    )
+    schema = Schema(recipe.objective.kind, job.rules, job.modality.takes_media, asking, new_files=True)
+    tables = find_tables(path, "--input", recipe.data, schema)
+    return [question for table in tables for question in read_questions(table, recipe, schema.sees_media)]
 
 
 def sample_prompts(job: Job) -> list[Example]:

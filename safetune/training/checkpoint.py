@@ -58,7 +58,9 @@ class Identity(TypedDict, total=False):
     weights: dict[str, dict[str, str]]
     data: str
     raw: str
-    rules: str
+    version: int  # see `Rules`
+    roles: list[str]
+    labels_by_place: bool
     rows: dict[str, int]
     template: str | None
     position: Json  # in a checkpoint: its `TrainState`

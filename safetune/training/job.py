@@ -3,8 +3,8 @@
 import gc
 import inspect
 import json
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -13,9 +13,10 @@ from safetune.cluster.cards import Target
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell, topology
 from safetune.data.batches import Batching
-from safetune.data.corpus import Data, load_data
-from safetune.data.rows import Rules
+from safetune.data.corpus import Data, Trained, load_data
+from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.sample import Example, Sample
+from safetune.data.templates import own_template
 from safetune.data.tokenizer import load_tokenizer
 from safetune.errors import UserError
 from safetune.modalities import modality_of
@@ -33,7 +34,8 @@ from safetune.objectives.preference import Kto, Pairwise
 from safetune.objectives.scoring import Classify, Reward
 from safetune.objectives.sft import Sft
 from safetune.recipe.deepspeed_json import with_batch_for
-from safetune.recipe.schema import Changes, Json, Recipe, size_in_bytes
+from safetune.recipe.schema import Changes, Recipe, size_in_bytes
+from safetune.recipe.versions import Rules
 from safetune.training.batching import batching_for, checkpointed_values, why_not_split
 from safetune.training.proof import Verdict, prove
 from safetune.training.side_files import generation_values
@@ -51,6 +53,23 @@ class Job:
     checkpointed_values: int  # a token's, in the whole model: a plan builds only a few blocks
     templated: bool = False  # whether the rows to train on go through the chat template
     verdict: Verdict | None = None
+    base_template: str | None = None  # the chat template that the base came with
+    rules: Rules = Rules.CURRENT  # a stored run's are those that it began with
+    trained: Trained = field(default_factory=Trained)
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        """The stop tokens of the base's generation config."""
+        stops = generation_values(self.base).get("eos_token_id") or []
+        return tuple(stops) if isinstance(stops, list) else (stops,)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """For prompts, the one that gave the training rows their tokens."""
+        encoding = Encoding(
+            self.recipe, self.rules, self.stops, self.positions, self.base_template, self.modality.processor
+        )
+        return self.modality.encoder_for(self.recipe.objective)(self.tokenizer, encoding)
 
     def changed(self, changes: Changes) -> "Job":
         return replace(self, recipe=self.recipe.changed(changes))
@@ -64,11 +83,12 @@ class Job:
         idle = [key for key in self.recipe.keys_for_images() if not data.most_media]
         if idle:
             raise UserError(f"{idle[0]}: no row has an image. Remove it, or name their column in data.columns.images.")
+        job = replace(self, rules=data.rules, trained=data.trained)
         if self.recipe.objective.kind != "classify":
-            return self.with_media(data.most_media if self.modality.processor else 0)
+            return job.with_media(data.most_media if self.modality.processor else 0)
         recipe = self.recipe.changed({"objective.labels": list(data.labels)})
         base = self.base.with_head(recipe.objective, self.base.text_config.pad_token_id)
-        return replace(self, recipe=recipe, base=base, modality=modality_of(base.config))
+        return replace(job, recipe=recipe, base=base, modality=modality_of(base.config))
 
     @property
     def recipe_to_plan(self) -> Recipe:
@@ -155,7 +175,9 @@ def resolve(recipe: Recipe, target: Target, shape_only: bool = False, resumed_ba
     modality = modality.for_recipe(recipe, base.folder, partial(load_tokenizer, recipe, str(base.folder)))
     _refuse_what_cannot_work(recipe, base, modality, target.ranks)
     objective = _objective(recipe, position_limit(base.config))
-    return Job(recipe, base, modality, objective, tokenizer, checkpointed_values(base.text_config))
+    values = checkpointed_values(base.text_config)
+    base_template = own_template(tokenizer) if tokenizer is not None else None
+    return Job(recipe, base, modality, objective, tokenizer, values, base_template=base_template)
 
 
 def _refuse_what_cannot_work(recipe: Recipe, base: Base, modality: Modality, ranks: int) -> None:
@@ -187,16 +209,33 @@ def _within_free_ram(recipe: Recipe, target: Target) -> Recipe:
 
 
 def read_data(
-    job: Job, progress: bool, rules: Rules = Rules.CURRENT, keep_template: bool = False, only_eval: bool = False
+    job: Job,
+    progress: bool,
+    rules: Rules | None = None,
+    keep_template: bool = False,
+    only_eval: bool = False,
+    new_files: bool = False,
 ) -> Data:
-    """The options are those of `load_data`."""
-    recipe, stops = job.recipe, generation_values(job.base).get("eos_token_id") or []
-    column = recipe.federated.column if recipe.federated and not only_eval else None
-    stops, size = stops if isinstance(stops, list) else [stops], job.base.text_config.vocab_size
-    options: Json = {"stops": stops, "rules": rules, "encoder": job.modality.encoder_for(recipe.objective)}
-    options["processor"] = job.modality.processor
-    options["head_labels"] = labels_at_start(recipe.adapter, job.base)
-    return load_data(recipe, job.tokenizer, size, job.positions, progress, column, keep_template, only_eval, **options)
+    """The options are those of `load_data`. By default the `rules` are the job's."""
+    recipe = job.recipe
+    return load_data(
+        recipe,
+        job.tokenizer,
+        job.base.text_config.vocab_size,
+        job.positions,
+        progress,
+        client_column=recipe.federated.column if recipe.federated and not only_eval else None,
+        keep_template=keep_template,
+        only_eval=only_eval,
+        stops=job.stops,
+        rules=job.rules if rules is None else rules,
+        encoder=job.modality.encoder_for(recipe.objective),
+        processor=job.modality.processor,
+        head_labels=labels_at_start(recipe.adapter, job.base),
+        base_template=job.base_template,
+        trained=job.trained,
+        new_files=new_files,
+    )
 
 
 def find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str, Stored]:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from safetune.cluster.topology import tell
 from safetune.data.corpus import Data
-from safetune.data.rows import Rules
 from safetune.disk import file_digest, remove_folder
 from safetune.errors import UserError
 from safetune.model.fingerprint import ends_fingerprint, weight_digests
 from safetune.recipe.load import KEYS
 from safetune.recipe.schema import Recipe
+from safetune.recipe.versions import Rules, rules_of, stored_settings
 from safetune.run import Run
 from safetune.training.checkpoint import Damaged, Identity, read_state
 from safetune.training.job import Job
@@ -21,10 +21,14 @@ CORRECTED = (
     "The rows are those that this run began with, but their tokens or masks have been corrected since. "
     "It goes on with the corrected ones."
 )
+ANOTHER_DAY = (
+    "The chat template writes today's date, so the rows now have that in place of the day on which the run began."
+)
 # These change how a run is computed, reported or how long it lasts, but not what a step learns.
 FREE_KEYS = ["output", "trackers", "push_to_hub", "samples", "hardware.", "memory.", "zero.", "model.shape"]
 FREE_KEYS += [f"train.{key}" for key in ("micro_batch", "save_every", "eval_every", "keep_checkpoints", "timeout")]
 FREE_KEYS += ["train.steps", "train.epochs", "federated.rounds", "model.kernels", "data.max_images", "data.fetch_urls"]
+FREE_KEYS += ["data.image_folder"]
 # Files may move: these are compared by what they hold.
 BY_CONTENT = "data.train", "data.eval"
 
@@ -37,7 +41,8 @@ def identity_of(job: Job, data: Data) -> Identity:
         flat[key] = flat[key] if isinstance(flat[key], float | None) else "given"
     base = start_identity(recipe)
     flat |= base["settings"] | {"zero.config.scheduler": (recipe.value("zero.config") or {}).get("scheduler")}
-    of_data = Identity(data=data.fingerprint, raw=data.raw, rules=data.rules.value, rows=data.counts)
+    of_data = Identity(data=data.fingerprint, raw=data.raw, version=data.rules.value, rows=data.counts)
+    of_data |= Identity(roles=list(data.trained.roles), labels_by_place=data.trained.labels_by_place)
     return base | of_data | Identity(settings=flat, template=job.tokenizer.chat_template)
 
 
@@ -85,20 +90,25 @@ def newest_checkpoint(run: Run) -> tuple[Path, Identity] | None:
 
 
 def read_data_of(saved: Identity, read: Callable[..., Data]) -> tuple[Data, bool]:
-    """The data of a stored run, and whether it is what the run began with. `read` takes the `rules` to prepare it by.
-
-    The same rows may give other tokens than they did, where a mask has been corrected since.
-    """
-    data = read(rules=Rules(saved.get("rules", Rules.SAME_ROWS.value)))
+    """A stored run's data, and whether it is what the run began with. `read` takes the `rules` to prepare it by."""
+    data = read(rules=rules_of(saved))
     if data.fingerprint == saved["data"]:
         return data, True
-    same = data.raw == saved["raw"] if "raw" in saved else read(rules=Rules.FORMAT_1).fingerprint == saved["data"]
-    return replace(data, notes=[*data.notes, CORRECTED] if same else data.notes), same
+    if "raw" in saved:
+        note = ANOTHER_DAY
+        same = data.raw == saved["raw"] and "strftime_now" in (saved.get("template") or "")
+    else:
+        note = CORRECTED
+        same = read(rules=Rules.FORMAT_1).fingerprint == saved["data"]
+    if not same:
+        return data, False
+    return replace(data, notes=[*data.notes, note]), True
 
 
 def check_same_run(run: Run, saved: Identity, now: Identity, total: int, same_data: bool) -> None:
-    # A key that the checkpoint lacks is newer than it, and had its default then.
-    then = {key: saved["settings"].get(key, KEYS[key].default if key in KEYS else None) for key in now["settings"]}
+    # Any other key that the checkpoint lacks is newer than it, and its default changes nothing.
+    stored = stored_settings(saved)
+    then = {key: stored.get(key, KEYS[key].default if key in KEYS else None) for key in now["settings"]}
     changes = [f"  {key}: {then[key]} -> {value}" for key, value in now["settings"].items() if then[key] != value]
     if not changes and not same_data:
         changes = [f"  {other_rows(saved, now['rows'])}"]

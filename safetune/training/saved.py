@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from safetune.cluster.ranks import Ranks, target_of
-from safetune.data.corpus import Corpus
-from safetune.data.rows import Rules
+from safetune.data.corpus import Corpus, Trained
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import has_tokenizer, open_tokenizer
 from safetune.errors import SafetuneError, UserError
@@ -22,6 +23,7 @@ from safetune.model.fingerprint import digests_of
 from safetune.model.weights.stored import open_file
 from safetune.recipe.load import load_stored_recipe
 from safetune.recipe.schema import Json, ModelSection, Recipe
+from safetune.recipe.versions import Rules, rules_of
 from safetune.run import Run, is_checkpoint, open_run
 from safetune.training.checkpoint import CHECKPOINT_FILES, Identity, TrainState, load_checkpoint, read_state
 from safetune.training.job import Job, read_data, resolve
@@ -52,6 +54,8 @@ class SavedRun:
         self.job = resolve(recipe, target_of(ranks))
         if ranks.from_first(not self.run) and has_tokenizer(folder) and (new := self._added_tokens()):
             self.job = resolve(recipe.changed({"model.new_tokens": new}), target_of(ranks))
+        trained = Trained(self.identity.get("roles", ()), self.identity.get("labels_by_place", True))
+        self.job = replace(self.job, rules=rules_of(self.identity), trained=trained)
         if is_checkpoint(folder):
             self.job = with_targets_of(self.job, folder, ranks)
         if is_checkpoint(folder) or recipe.adapter.method != "none":
@@ -59,7 +63,9 @@ class SavedRun:
 
     def _records(self, recipe: Recipe) -> tuple[Identity, Json]:
         if (run := self.run) is None:
-            return Identity(rules=Rules.CURRENT.value), recipe.changed({"adapter": {}, "data.eval": None}).model_dump()
+            return Identity(version=Rules.CURRENT.value), recipe.changed(
+                {"adapter": {}, "data.eval": None}
+            ).model_dump()
         found: list = [read_state(self.folder)] if is_checkpoint(self.folder) else [run.read("identity.json")]
         found += [Run(checkpoint).read("state.json") for checkpoint in run.checkpoints()]
         identity = next((record for record in found if "settings" in record), Identity())
@@ -123,7 +129,7 @@ class SavedRun:
         if "template" in self.identity:
             tokenizer.chat_template = self.identity["template"]
         else:
-            read_data(replace(job, recipe=self._with_own_data()), self.ranks.first, Rules.SAME_ROWS)  # installs it
+            read_data(replace(job, recipe=self._with_own_data()), self.ranks.first)  # installs it
         return job
 
     def as_base(self, trained: Job | None = None) -> Job:
@@ -135,7 +141,8 @@ class SavedRun:
         changes = {"adapter": {"r": 1} if own.model.pretrained else own.adapter.model_dump(), "federated": None}
         changes |= {"model": own.model.model_dump()} if own.adapter.method == "none" else {}
         job = resolve(trained.recipe.changed(changes), target_of(self.ranks))
-        return replace(job, tokenizer=trained.tokenizer).with_media(trained.modality.most_media)
+        job = replace(job, tokenizer=trained.tokenizer, rules=trained.rules, trained=trained.trained)
+        return job.with_media(trained.modality.most_media)
 
     @contextmanager
     def loaded(self, job: Job, tuned: bool = True) -> Iterator[Tuner]:
@@ -172,14 +179,24 @@ class SavedRun:
             data["test"] = None
         return self.job.recipe.changed({"data": data, "train.seed": self.own.train.seed})
 
+    def _trained_prompts(self) -> np.ndarray | None:
+        def read() -> str | None:
+            hashes = self.run.prompts() if self.run else None
+            return None if hashes is None else hashes[: len(hashes) // 8 * 8].hex()
+
+        written = self.ranks.first_only(read)
+        return None if written is None else np.frombuffer(bytes.fromhex(written), np.int64)
+
     def held_out(self) -> tuple[Job, Corpus]:
         """The rows of `data.eval`. A fraction is drawn again, so the data must be what it was."""
         data, own, progress = self.job.recipe.data, self.own.data, self.ranks.first
         kept = data.template == own.template
         job, fraction = self.as_trained() if kept else self.job, isinstance(data.eval, float)
         named_anew = self.job.recipe.value("data.eval") != self.own.value("data.eval") and not fraction
-        rules = Rules.CURRENT if named_anew else Rules(self.identity.get("rules", Rules.SAME_ROWS.value))
-        found = read_data(job, progress, keep_template=kept, only_eval=not fraction, rules=rules)
+        if named_anew:  # version 0 refused no row, since it had to keep those that it had
+            job = replace(job, rules=max(job.rules, Rules.VERSION_1))
+        job = replace(job, trained=replace(job.trained, prompts=self._trained_prompts()))
+        found = read_data(job, progress, keep_template=kept, only_eval=not fraction, new_files=named_anew)
         job, rows = job.with_media(found.most_media), found.eval
         assert rows is not None
         if not fraction:
@@ -189,7 +206,7 @@ class SavedRun:
             raise UserError(f"data.eval={data.eval} would draw rows that {self.folder} was trained on. {cure}")
         trained = replace(job if kept else self.as_trained(), recipe=self._with_own_data())
         read = partial(read_data, trained, progress, keep_template=True)
-        then, same = read_data_of(self.identity, read) if self.identity else (read(rules=rules), True)
+        then, same = read_data_of(self.identity, read) if self.identity else (read(), True)
         if not same:
             raise UserError(
                 f"data.train is not what {self.folder} was trained on, so its held-out rows cannot be drawn again. "

@@ -2,17 +2,19 @@
 
 import itertools
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from safetune.data.images.places import as_parts, has_places
 from safetune.data.rows import BadRow
-from safetune.data.schemas.messages import REASONING_KEYS, Message
+from safetune.data.schemas.messages import REASONING_KEYS, Chat, Message
 
 INLINE = "inline"
 QUESTION, ANSWER = {"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}
 _FETCH = {"type": "function", "function": {"name": "fetch", "arguments": {"key": "Tick"}}}
 CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_FETCH]}
+SYSTEM = {"role": "system", "content": "Rule"}
 RESULT = {"role": "tool", "content": "Tock"}
 _ARGUMENTS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 TOOLS = [{"type": "function", "function": {"name": "fetch", "description": "Listed", "parameters": _ARGUMENTS}}]
@@ -39,7 +41,6 @@ class Form:
     numbered_calls: bool = False  # calls have ids of nine digits, and results their call's id and name
     reasoning: tuple[str, ...] = ()  # the keys that are read, or `INLINE` for `<think>` in the content
     reasoning_of_calls: tuple[str, ...] = ()
-    lists_tools: bool = False
 
     def with_reasoning_moved(self, message: Message) -> Message:
         """To where the template reads it, if it is not there."""
@@ -115,5 +116,62 @@ def form_of(template: str) -> Form:
     thoughts |= {INLINE: {"content": "<think>Hmm</think>Pong"}} if "</think>" in template else {}
     of_answers = tuple(key for key, more in thoughts.items() if shows(form, [QUESTION, ANSWER | more], "Hmm"))
     of_calls = tuple(key for key, more in thoughts.items() if shows(form, [QUESTION, CALL | more], "Hmm"))
-    lists_tools = shows(form, [QUESTION, ANSWER], "Listed", tools=TOOLS)
-    return replace(form, reasoning=of_answers, reasoning_of_calls=of_calls, lists_tools=lists_tools)
+    return replace(form, reasoning=of_answers, reasoning_of_calls=of_calls)
+
+
+def fitted(template: str, chat: Chat) -> Chat:
+    """The chat with its tools and its system prompt in a place that the template writes."""
+    has_system = bool(chat.messages) and chat.messages[0]["role"] == "system"
+    if not (has_system or chat.tools):
+        return chat
+    for move in _moves_needed(template, has_system, bool(chat.tools)):
+        chat = move(chat)
+    return chat
+
+
+def _tools_into_system(chat: Chat) -> Chat:
+    if not chat.tools:
+        return chat
+    listed = f"Tools:\n{json.dumps(chat.tools, ensure_ascii=False, default=str)}"
+    first, *rest = chat.messages
+    if first["role"] == "system":
+        return Chat([first | {"content": f"{first['content']}\n\n{listed}".lstrip()}, *rest], None, chat.supervised)
+    return Chat([{"role": "system", "content": listed}, first, *rest], None, [at + 1 for at in chat.supervised])
+
+
+def _system_into_question(chat: Chat) -> Chat:
+    if len(chat.messages) < 2 or chat.messages[0]["role"] != "system":
+        return chat
+    system, first, *rest = chat.messages
+    if first["role"] != "user":
+        return replace(chat, messages=[system | {"role": "user"}, first, *rest])
+    joined = "\n\n".join(filter(None, [system["content"], first["content"]]))
+    return Chat([first | {"content": joined}, *rest], chat.tools, [at - 1 for at in chat.supervised])
+
+
+@lru_cache(maxsize=32)
+def _moves_needed(template: str, has_system: bool, has_tools: bool) -> tuple[Callable[[Chat], Chat], ...]:
+    """The fewest after which a trial chat loses nothing, as a prompt and with its answer."""
+    trial = Chat([SYSTEM, QUESTION] if has_system else [QUESTION], TOOLS if has_tools else None, [])
+    words = ["Rule"] * has_system + ["Listed"] * has_tools
+    for moves in (), (_tools_into_system,), (_system_into_question,), (_tools_into_system, _system_into_question):
+        chat = trial
+        for move in moves:
+            chat = move(chat)
+        try:
+            texts = [
+                render(template, form_of(template).shaped(messages), tools=chat.tools, bos_token="", eos_token="")[0]
+                for messages in (chat.messages, [*chat.messages, ANSWER])
+            ]
+        except BadRow:
+            continue
+        if all(word in text for word in words for text in texts):
+            return moves
+    return ()
+
+
+def render_prompt(template: str, chat: Chat, special_tokens: Mapping[str, object]) -> str:
+    """The conversation, and the beginning of the next answer."""
+    form = form_of(template)
+    messages = form.shaped([form.with_reasoning_moved(message) for message in chat.messages])
+    return render(template, messages, tools=chat.tools, add_generation_prompt=True, **special_tokens)[0]

@@ -9,8 +9,8 @@ from typing import Literal
 from safetune.data.schemas.messages import IMAGE_PLACE, REASONING_KEYS, Message
 
 Kind = Literal["content", "reasoning", "call"]
-# Private-use characters around a piece's number. A template that writes JSON may escape them.
-_MARK = re.compile(r"(?:([\uf8f0\uf8f1])|\\u(f8f[01]))(\d+)(?:\uf8f2|\\uf8f2)")
+# Unicode's noncharacters around a piece's number. A template that writes JSON may escape them.
+_MARK = re.compile(r"(?:([\ufdd0\ufdd1])|\\u(fdd[01]))(\d+)(?:\ufdd2|\\ufdd2)")
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ def mark(messages: list[Message]) -> tuple[list[Message], list[Piece]]:
             return text
         number, lead = len(pieces), len(text) - len(text.lstrip())
         pieces.append(Piece(at, kind, len(core)))
-        return f"{text[:lead]}\uf8f0{number}\uf8f2{core}\uf8f1{number}\uf8f2{text[lead + len(core) :]}"
+        return f"{text[:lead]}\ufdd0{number}\ufdd2{core}\ufdd1{number}\ufdd2{text[lead + len(core) :]}"
 
     copies = []
     for at, message in enumerate(messages):
@@ -69,7 +69,7 @@ def unmark(marked: str, pieces: list[Piece]) -> tuple[str, list[Found]]:
     for match in _MARK.finditer(marked):
         parts.append(marked[last : match.start()])
         size, last, number = size + len(parts[-1]), match.end(), int(match[3])
-        if match[1] == "\uf8f0" or match[2] == "f8f0":
+        if match[1] == "\ufdd0" or match[2] == "fdd0":
             opened[number] = size
         elif number in opened and number < len(pieces):
             start, piece = opened.pop(number), pieces[number]

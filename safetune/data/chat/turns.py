@@ -7,6 +7,8 @@ the right side of the mask.
 import itertools
 import json
 import re
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -15,8 +17,9 @@ from transformers import PreTrainedTokenizerBase
 from safetune.data.chat.forms import ANSWER, CALL, form_of, render
 from safetune.data.chat.pieces import Found, Piece, mark, moved, unmark
 from safetune.data.chat.stops import any_of, endings, stop_tokens
-from safetune.data.rows import BadRow, as_text
-from safetune.data.schemas.messages import Chat, Message
+from safetune.data.rows import BadRow, as_text, on_purpose
+from safetune.data.schemas.messages import CALL_TEXT, Chat, Message
+from safetune.recipe.versions import Rules
 
 Span = tuple[int, int]
 ANOTHER = "Give data.template a file that writes it, or `default`"
@@ -41,19 +44,22 @@ class _Rendered:
     text: str = ""
     found: list[Found] = field(default_factory=list)
     markers: list[Span] = field(default_factory=list)
-
-    def lost(self, at: int | None = None) -> list[Piece]:
-        shown = {id(each.piece) for each in self.found}
-        return [p for p in self.pieces if id(p) not in shown and p.at < len(self.messages) and at in (None, p.at)]
+    # By message, so that the work for a turn does not grow with the conversation:
+    places: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # of its pieces in `found`
+    lost: dict[int, list[Piece]] = field(default_factory=lambda: defaultdict(list))
+    # How much of the text that opens a turn is the prompt's. Most turns open alike.
+    prompt_lengths: dict[tuple[str, bool, str], int] = field(default_factory=dict)
 
 
 class TurnFinder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, of_model: list[int], lenient: bool = False) -> None:
-        """`of_model` are the stop tokens of its generation config. If `lenient`, a row is always one sample."""
-        self.template, self.lenient = tokenizer.chat_template, lenient
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, of_model: Sequence[int], rules: Rules) -> None:
+        """`of_model` are the stop tokens of its generation config."""
+        self.template = tokenizer.chat_template
+        self.rules = rules
+        self.lenient = rules is Rules.SAME_ROWS  # then a row is always one sample
         self.form, self.variables = form_of(self.template), tokenizer.special_tokens_map
         self.has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.template))
-        known = [token for token in stop_tokens(tokenizer, of_model) if 0 <= token < len(tokenizer)]
+        known = [token for token in stop_tokens(tokenizer, list(of_model)) if 0 <= token < len(tokenizer)]
         self.stops = any_of(tokenizer.convert_ids_to_tokens(known))
         # Where a turn ends with the next role's token, the last turn needs that token too.
         self.closers = {}
@@ -74,7 +80,7 @@ class TurnFinder:
         messages = [self.form.with_reasoning_moved(message) for message in chat.messages]
         marked, pieces = mark(messages)
         messages, marked = self.form.shaped(messages), self.form.shaped(marked)
-        events = {"no tools"} if chat.tools and not self.form.lists_tools else set()
+        events: set[str] = set()
         samples, waiting, end = list[ChatText](), chat.supervised, len(messages)
         while True:
             rendered = self._rendered(_Rendered(messages[:end], marked[:end], chat.tools, pieces))
@@ -98,16 +104,28 @@ class TurnFinder:
             place = moved(plain, rendered.text)
             found = [Found(each.piece, place(each.start), place(each.end)) for each in found]
         rendered.found = [each for each in found if each.end > each.start]
+        for index, each in enumerate(rendered.found):
+            rendered.places[each.piece.at].append(index)
+        shown = {id(each.piece) for each in rendered.found}
+        for piece in rendered.pieces:
+            if piece.at < len(rendered.messages) and id(piece) not in shown:
+                rendered.lost[piece.at].append(piece)
         return rendered
 
     def _check_inputs(self, rendered: _Rendered, events: set[str]) -> None:
-        for piece in rendered.lost():
+        for piece in itertools.chain.from_iterable(rendered.lost.values()):
             role = rendered.messages[piece.at]["role"]
-            if role == "system":
-                events.add("no system")
+            if role == "system" and self.rules < Rules.CURRENT:
+                events.add("lost")
             elif role != "assistant" or piece.kind == "call":
                 what = "leaves tool calls out" if piece.kind == "call" else f"leaves out this {role} message"
                 self._refuse(piece.at, f"{what}. {ANOTHER}", events)
+        for name in _names_of(rendered.tools or []):
+            if name in rendered.text or json.dumps(name)[1:-1] in rendered.text:
+                continue
+            if self.rules is Rules.CURRENT:
+                raise BadRow(f"the chat template leaves out the tool {name[:40]}. {ANOTHER}. {on_purpose('tools')}")
+            events.add("lost")
 
     def _refuse(self, at: int, cause: str, events: set[str]) -> None:
         if not self.lenient:
@@ -116,13 +134,15 @@ class TurnFinder:
 
     def _supervise(self, rendered: _Rendered, at: int, message: Message, sample: ChatText, events: set[str]) -> bool:
         """Adds the turn's spans to the sample. False if the turn needs a sample of its own."""
-        is_last, lost = at == len(rendered.messages) - 1, {piece.kind for piece in rendered.lost(at)}
+        is_last, lost = at == len(rendered.messages) - 1, {piece.kind for piece in rendered.lost.get(at, ())}
         if lost and not (is_last or self.lenient):
             return False
         if "reasoning" in lost:
             self._refuse(at, f"leaves out its reasoning. {ANOTHER}, or add reasoning to data.ignore", events)
         if "content" in lost and message.get("tool_calls"):
-            events.add("no text beside calls")
+            if self.rules is Rules.CURRENT:
+                self._refuse(at, f"leaves out the text beside its call. {ANOTHER}. {on_purpose(CALL_TEXT)}", events)
+            events.add("lost")
         elif "content" in lost:
             self._refuse(at, f"leaves out this answer. {ANOTHER}", events)
         text, spans = sample.text, []
@@ -148,11 +168,21 @@ class TurnFinder:
 
     def _start(self, rendered: _Rendered, at: int, after: int, first: int) -> int:
         """Where the prompt that a server would send ends: between the piece before, and the turn's `first`."""
-        text = rendered.text
-        if marked := [start for start, end in rendered.markers if start <= first < end and start >= after]:
-            return marked[0]
+        marker = bisect_right(rendered.markers, first, key=lambda span: span[0]) - 1
+        if marker >= 0:
+            start, end = rendered.markers[marker]
+            if after <= start and first < end:
+                return start
         if not at:
             return first
+        previous = rendered.messages[at - 1]
+        opening = previous["role"], "tool_calls" in previous, rendered.text[after:first]
+        if opening not in rendered.prompt_lengths:
+            rendered.prompt_lengths[opening] = self._end_of_prompt(rendered, at, after, first) - after
+        return after + rendered.prompt_lengths[opening]
+
+    def _end_of_prompt(self, rendered: _Rendered, at: int, after: int, first: int) -> int:
+        text = rendered.text
         history = rendered.marked[:at]
         prompt = self._render(history, tools=rendered.tools, add_generation_prompt=True)[0]
         if not self.has_prompt:  # then whatever it writes before a plain answer is the prompt's, if it is not blank
@@ -172,18 +202,26 @@ def _runs(rendered: _Rendered, at: int) -> Iterator[tuple[int, int, int, int]]:
 
     A template may put a tool's result inside the turn, and may repeat a call's name beside its result.
     """
-    seen: set[int] = set()
-    kept = []
-    for each in rendered.found:
-        if each.piece.at != at or id(each.piece) not in seen:
-            kept.append(each)
-        seen.add(id(each.piece))
-    groups = [list(group) for _, group in itertools.groupby(kept, lambda each: each.piece.at == at)]
-    for index, group in enumerate(groups):
-        if group[0].piece.at == at:
-            after = groups[index - 1][-1].end if index else 0
-            before = groups[index + 1][0].start if groups[index + 1 :] else len(rendered.text)
-            yield after, group[0].start, group[-1].end, before
+    found, seen = rendered.found, set()
+    # Places that follow each other differ from their ranks by the same amount.
+    for _, ranked in itertools.groupby(enumerate(rendered.places.get(at, ())), lambda pair: pair[1] - pair[0]):
+        places = [place for _, place in ranked]
+        new = []
+        for place in places:
+            if id(found[place].piece) not in seen:
+                seen.add(id(found[place].piece))
+                new.append(found[place])
+        if new:
+            after = found[places[0] - 1].end if places[0] else 0
+            before = found[places[-1] + 1].start if places[-1] + 1 < len(found) else len(rendered.text)
+            yield after, new[0].start, new[-1].end, before
+
+
+def _names_of(tools: list) -> Iterator[str]:
+    for tool in tools:
+        function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+        if isinstance(function, dict) and isinstance(function.get("name"), str):
+            yield function["name"]
 
 
 def _spellings(value: object) -> Iterator[Sequence[str]]:

@@ -1,64 +1,89 @@
-"""From rows to token ids and labels. Texts are tokenized many at a time, which is far faster."""
+"""From a record to token ids and labels, and to the ids of its prompt alone. Texts are tokenized many at a time."""
 
-import copy
+import json
 import re
 from bisect import bisect_left
-from collections.abc import Set
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import compress
+from itertools import accumulate
 
-from tokenizers import AddedToken, normalizers
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from safetune.data.chat.format1 import Format1Turns
-from safetune.data.chat.stops import any_of
+from safetune.data.chat.forms import fitted, render_prompt
 from safetune.data.chat.turns import Span, TurnFinder
+from safetune.data.encode.typed_tokens import TypedTokens
 from safetune.data.images.pixels import MEDIA
-from safetune.data.images.tokens import ImagePlacer, Shown
-from safetune.data.rows import BadRow, Rules, as_list, as_text, field, filled_text, plain_name
+from safetune.data.images.places import has_places
+from safetune.data.images.processor import Processor
+from safetune.data.images.tokens import Shown
+from safetune.data.rows import BadRow
 from safetune.data.sample import IGNORE, Tokens
-from safetune.data.schemas.columns import is_blank
-from safetune.data.schemas.layouts import LOSS_MASKS, Layout, optional_text, read_prompt
-from safetune.data.schemas.messages import LOSS_FLAGS, REASONING_KEYS, Chat, read_chat
-from safetune.data.sources import Table
-from safetune.data.templates import DEFAULT_TEMPLATE
-from safetune.data.tokenizer import plain_ids, start_ids, with_start
+from safetune.data.schemas.messages import IMAGE_PLACE, LOSS_FLAGS, REASONING_KEYS, Chat, Message, as_chat
+from safetune.data.schemas.record import RowRecord
+from safetune.data.tokenizer import BREAK, start_ids, with_start
 from safetune.errors import UserError
-from safetune.recipe.data import DataSection
-from safetune.recipe.files import map_text
-from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.schema import Recipe
+from safetune.recipe.versions import Rules
 
 ACCOUNTED_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
-BREAK = "\uf8f3"  # a private-use character
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """All that decides a row's tokens, besides the tokenizer."""
+
+    recipe: Recipe
+    rules: Rules = Rules.CURRENT
+    stops: Sequence[int] = ()  # the stop tokens of the model's generation config
+    max_positions: int | None = None
+    base_template: str | None = None  # the chat template that the base came with
+    processor: Processor | None = None  # where rows have images
+
+    @property
+    def max_length(self) -> int:
+        if self.max_positions and self.rules is Rules.CURRENT:
+            return min(self.recipe.data.max_length, self.max_positions)
+        return self.recipe.data.max_length
+
+    @property
+    def truncates(self) -> bool:
+        too_long = self.recipe.data.too_long
+        return too_long == "truncate" or (too_long == "auto" and self.rules < Rules.CURRENT)
 
 
 @dataclass(slots=True)
 class Draft:
-    """A checked row, ready for the tokenizer. Its kind decides which fields are set."""
+    """One sequence, ready for the tokenizer. Its kind decides which fields are set."""
 
+    kind: str  # tokens, chat, prompted or text, or one of a subclass
     text: str = ""
     completion: str = ""
-    spans: list[Span] | None = None
+    spans: Sequence[Span] = ()
     tokens: Tokens | None = None
-    media: bytes = b""  # what the store keeps to find it again
-    media_hash: bytes = b""
-    rejected: "Draft | None" = None  # of a pair, whose chosen side this is
-    label: str | None = None
-    source: "Draft | None" = None  # what an encoder reads, for this answer
+    parsed: bool = False  # its special tokens are meant as such
     shown: Shown | None = None  # a chat's images
 
-    @property
-    def sides(self) -> list["Draft"]:
-        other = self.rejected or self.source
-        return [self, other] if other else [self]
+
+@dataclass(slots=True)
+class DraftSample:
+    """What is stored as one row: a sequence, the two sides of a pair, or an answer and what an encoder reads for it."""
+
+    sides: list[Draft]
+    label: str | None = None
+    media: bytes = b""  # what the store keeps to find a captioner's image again
+    media_hash: bytes = b""
 
 
 class Encoder:
-    """Of rows of text. A modality that reads other rows has a subclass."""
+    """For supervised training of a causal model. Other objectives and modalities have subclasses."""
 
     label_shift = 1  # the output at position i predicts the label at i + label_shift
     has_source = False  # whether a row's second side is an encoder's input
+    writes_answers = True  # else the model gives scores
 
     @staticmethod
     def check(recipe: Recipe, kinds: set[str]) -> None:
@@ -67,29 +92,60 @@ class Encoder:
             cure = "Use a vision-language model, or add model.encoder."
             raise UserError(f"The data has {min(media)}s, but {recipe.model.path} reads only text. {cure}")
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, data: DataSection, stops: list[int], rules: Rules) -> None:
-        """`stops` are the stop tokens of the model's generation config."""
-        self.tokenizer, self.prompt_template, self.stops, self.rules = tokenizer, data.prompt_template, stops, rules
-        self.ignore = set(map(plain_name, data.ignore))
-        if rules is Rules.FORMAT_1:  # which knew one flag, and had no reasoning in its default template
-            is_default = (tokenizer.chat_template or "").endswith(DEFAULT_TEMPLATE)
-            self.ignore = set(map(plain_name, [*LOSS_FLAGS[1:], *(["reasoning_content"] if is_default else [])]))
-        self.ignore |= set() if rules is Rules.CURRENT else {*MEDIA, "train detail"}
-        self.unused_keys: dict[str, None] = {}
-        self.placer: ImagePlacer | None = None  # for a job with images
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self.special, self.keeps_text = any_of(token for token in special if token[1:]), data.special_tokens == "text"
-        if self.keeps_text:
-            self.tokenizer = _reading_broken_tokens(tokenizer)
-        self.start, self.end = start_ids(tokenizer), tokenizer.eos_token_id
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, encoding: Encoding) -> None:
+        self.tokenizer = tokenizer
+        self.encoding = encoding
+        self.rules = encoding.rules
+        self.data = encoding.recipe.data
+        new_tokens = encoding.recipe.model.new_tokens
+        self.typed = TypedTokens(tokenizer, self.data, self.rules, new_tokens, encoding.base_template)
+        self.start = start_ids(tokenizer)
+        self.end = tokenizer.eos_token_id
         if self.end is None:
             self.end = tokenizer.sep_token_id  # BERT's vocabulary, which some captioners use
+        self.unused_keys: dict[str, None] = {}
 
-    def kind(self, table: Table) -> str:
-        kind = table.layout.kind
-        if self.end is None and kind != "tokens":
+    # From a record to drafts. Each raises `BadRow`, and adds to `events` what there is to note.
+
+    def drafts(self, record: RowRecord, events: set[str]) -> list[DraftSample]:
+        if record.tokens:
+            return [DraftSample([Draft("tokens", tokens=record.tokens)])]
+        if self.end is None:
             raise UserError("model.path: the tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
-        return "chat" if kind == "prompted" and self.tokenizer.chat_template else kind
+        return self.samples(self.as_typed(record, events), events)
+
+    def as_typed(self, record: RowRecord, events: set[str]) -> RowRecord:
+        record, found = self.typed.read(record, self.is_chat(record))
+        events |= found
+        return record
+
+    def is_chat(self, record: RowRecord) -> bool:
+        return bool(self.tokenizer.chat_template) and not record.plain
+
+    def samples(self, record: RowRecord, events: set[str]) -> list[DraftSample]:
+        if not self.is_chat(record):
+            return [DraftSample([self.plain_draft(record, record.answers[0])])]
+        return [DraftSample([draft]) for draft in self.chat_drafts(record, self.supervised_chat(record), events)]
+
+    def supervised_chat(self, record: RowRecord) -> Chat:
+        [messages] = record.conversations
+        if not any(message["role"] == "assistant" for message in messages):
+            raise BadRow("has no assistant message to learn from. Add one")
+        return as_chat(messages, record.tools, 0 if record.learns_history else len(record.prompt), self.rules)
+
+    def plain_draft(self, record: RowRecord, answer: list[Message]) -> Draft:
+        """With no chat template, the system prompt and a blank line come first, and the rest is joined as written."""
+        roles = [message["role"] for message in record.prompt + answer]
+        has_more = any(message.keys() & {"tool_calls", *REASONING_KEYS} for message in answer)
+        turns = ["system"] * roles.count("system") + ["user"] * bool(record.prompt) + ["assistant"] * bool(answer)
+        if record.tools or has_more or roles != turns:
+            raise BadRow(
+                "has several turns, tools or reasoning, which need a chat template. Train with data.template: chat"
+            )
+        prompt = "\n\n".join(message["content"] for message in record.prompt)
+        if not record.prompt:
+            return Draft("text", answer[0]["content"], parsed=record.parsed)
+        return Draft("prompted", prompt, answer[0]["content"] if answer else "", parsed=record.parsed)
 
     @cached_property
     def turns(self) -> TurnFinder | Format1Turns:
@@ -97,107 +153,184 @@ class Encoder:
             raise UserError("model.path: chat templates need a tokenizer.json. Add one, or set data.template: none.")
         if self.rules is Rules.FORMAT_1:
             return Format1Turns(self.tokenizer)
-        return TurnFinder(self.tokenizer, self.stops, lenient=self.rules is Rules.SAME_ROWS)
+        return TurnFinder(self.tokenizer, self.encoding.stops, self.rules)
 
-    def drafts(self, values: Json, layout: Layout, path: str, kind: str) -> tuple[list[Draft], Set[str]]:
-        """A row's samples, and what there is to note of them."""
-        values = self.placer.begin_row(values, layout, path) if self.placer else values
-        return self.rows(self.as_typed(values), layout, path, kind)
-
-    def as_typed(self, values: Json) -> Json:
-        """With `data.special_tokens: text`, a row whose special tokens the tokenizer will not know."""
-        if not self.keeps_text:
-            return values
-        return map_text(values, partial(self.special.sub, lambda token: f"{token[0][0]}{BREAK}{token[0][1:]}"))
-
-    def rows(self, values: Json, layout: Layout, path: str, kind: str) -> tuple[list[Draft], Set[str]]:
-        if kind != "chat":
-            return [self.draft(values, layout, path, kind)], frozenset()
-        return self.chat_drafts(read_chat(values, layout, self.prompt_template, self.ignore, self.rules))
-
-    def chat_drafts(self, chat: Chat) -> tuple[list[Draft], Set[str]]:
+    def chat_drafts(self, record: RowRecord, chat: Chat, events: set[str]) -> list[Draft]:
         if isinstance(self.turns, Format1Turns):
             text, spans = self.turns.find(chat)
-            return [Draft(text, spans=spans)], frozenset()
+            return [Draft("chat", text, spans=spans)]
+        self._note_unused_keys(chat)
+        chat, numbers = self._with_media_placed(record, chat)
+        chat = self.fitted(chat, self.turns.template, events)
+        counts = [0, *accumulate(message["content"].count(IMAGE_PLACE) for message in chat.messages)]
+        texts, found = self.turns.find(self._readable(chat, self.turns.template))
+        events |= found
+        drafts = []
+        for each in texts:
+            shown = Shown(record.media, numbers[: counts[each.messages]]) if record.media else None
+            drafts.append(Draft("chat", _with_breaks(each.text), spans=each.spans, shown=shown))
+        return drafts
+
+    def fitted(self, chat: Chat, template: str, events: set[str]) -> Chat:
+        moved = fitted(template, chat) if self.rules is Rules.CURRENT else chat
+        if moved is not chat:
+            events.add("moved")
+        return moved
+
+    def _with_media_placed(self, record: RowRecord, chat: Chat) -> tuple[Chat, list[int]]:
+        return record.media.placed(chat, self.data.max_images) if record.media else (chat, [])
+
+    def _readable(self, chat: Chat, template: str) -> Chat:
+        processor = self.encoding.processor
+        if processor is None or not any(map(has_places, chat.messages)):
+            return chat
+        return replace(chat, messages=processor.readable(template, chat.messages))
+
+    def _note_unused_keys(self, chat: Chat) -> None:
         for message in chat.messages:
             for key in message.keys() - ACCOUNTED_KEYS:
-                idle = key in LOSS_FLAGS or not re.search(rf"\b{re.escape(key)}\b", self.turns.template)
+                idle = key in LOSS_FLAGS or not re.search(rf"\b{re.escape(key)}\b", self.tokenizer.chat_template)
                 if idle and message[key] and (key, message["role"]) != ("name", "tool"):
                     self.unused_keys[f"{key} in {message['role']} messages"] = None
-        if self.placer:
-            samples, events = self.placer.find_turns(chat, self.turns)
-            return [Draft(sample.text, spans=sample.spans, shown=shown) for sample, shown in samples], events
-        texts, events = self.turns.find(chat)
-        return [Draft(each.text, spans=each.spans) for each in texts], events
 
-    def draft(self, values: Json, layout: Layout, path: str, kind: str) -> Draft:
-        columns = layout.columns
+    # From a record to what `generate` and `eval` give the model.
+
+    def prompt_ids(self, record: RowRecord) -> list[int]:
+        """Those that a training row with this prompt begins with."""
+        record = self.as_typed(record, set())
+        if self.is_chat(record):
+            return self.typed.plain_ids([self.prompt_text(record, self.tokenizer.chat_template)])[0]
+        return with_start(self.typed.plain_ids([self.plain_draft(record, []).text])[0], self.start)
+
+    def prompt_text(self, record: RowRecord, template: str) -> str:
+        """Of a record that is `as_typed`."""
+        chat = self.fitted(as_chat(record.prompt, record.tools, 0, self.rules), template, set())
+        return _with_breaks(render_prompt(template, self._readable(chat, template), self.tokenizer.special_tokens_map))
+
+    # From drafts to tokens.
+
+    def encode(self, drafts: list[Draft]) -> list[Tokens]:
+        places = defaultdict(list)
+        for at, draft in enumerate(drafts):
+            places[draft.kind].append(at)
+        encoded: dict[int, Tokens] = {}
+        for kind, own in places.items():
+            encoded.update(zip(own, self.encode_kind([drafts[at] for at in own], kind), strict=True))
+        return [encoded[at] for at in range(len(drafts))]
+
+    def encode_kind(self, drafts: list[Draft], kind: str) -> list[Tokens]:
         if kind == "tokens":
-            return Draft(tokens=_read_tokens(values, columns, masked=self.rules is not Rules.FORMAT_1))
-        if kind == "text":
-            return Draft(as_text(field(values, columns["text"]), columns["text"]))
-        for role in "prompt", "completion", "history", "tools":
-            value = field(values, columns[role]) if role in columns else None
-            if value and value != "[]" and (isinstance(value, list) or role in ("history", "tools")):
-                cure = "Write plain text, or set data.template: chat"
-                raise BadRow(f"field {columns[role]}: holds a list, which needs a chat template. {cure}")
-        prompt = read_prompt(values, layout, self.prompt_template)
-        if system := optional_text(values, columns.get("system")):
-            prompt = f"{system}\n\n{prompt}"
-        return Draft(prompt, filled_text(field(values, columns["completion"]), columns["completion"]))
-
-    def encode(self, drafts: list[Draft], kind: str) -> list[Tokens]:
-        if kind == "tokens" or not drafts:
             return [draft.tokens for draft in drafts if draft.tokens]
         if kind == "chat":
             return self._encode_chats(drafts)
-        texts = [with_start(ids, self.start) for ids in plain_ids(self.tokenizer, [draft.text for draft in drafts])]
-        if kind != "prompted":
-            return [(ids, ids) for ids in map(self.with_end, texts)]
+        if kind == "text":
+            texts = self.typed.plain_ids([self.closed(draft.text, draft) for draft in drafts])
+            ended = [
+                self.with_end(with_start(ids, self.start), draft) for ids, draft in zip(texts, drafts, strict=True)
+            ]
+            return [(ids, ids) for ids in ended]
         # Apart, because a server tokenizes the prompt alone: no token may span the join.
-        answers = map(self.with_end, self._continuations([draft.completion for draft in drafts]))
-        return [(ids + answer, [IGNORE] * len(ids) + answer) for ids, answer in zip(texts, answers, strict=True)]
+        prompts = self.typed.plain_ids([draft.text for draft in drafts])
+        answers = self._continuations([self.closed(draft.completion, draft) for draft in drafts])
+        encoded = []
+        for draft, prompt, answer in zip(drafts, prompts, answers, strict=True):
+            prompt = with_start(prompt, self.start)
+            answer = self.with_end(answer, draft)
+            encoded.append((prompt + answer, [IGNORE] * len(prompt) + answer))
+        return encoded
+
+    def closed(self, text: str, draft: Draft) -> str:
+        """A templated text ends with its stop token. What a template writes after that is never generated."""
+        if draft.parsed and self.rules is Rules.CURRENT and text.rstrip().endswith(tuple(self._stops)):
+            return text.rstrip()
+        return text
+
+    def with_end(self, ids: list[int], draft: Draft) -> list[int]:
+        ends = self._stops.values() if draft.parsed and self.rules is Rules.CURRENT else [self.end]
+        return ids if ids and ids[-1] in ends else [*ids, self.end]
+
+    @cached_property
+    def _stops(self) -> dict[str, int]:
+        known = {self.end, *self.encoding.stops}
+        closes_a_turn = self.typed.any_special.findall(self.typed.turn_mark)[:1]
+        stops = {token: index for token, index in self.typed.ids.items() if index in known or token in closes_a_turn}
+        return stops | {self.tokenizer.convert_ids_to_tokens(self.end): self.end}
 
     def truncated(self, tokens: Tokens, limit: int) -> Tokens:
         return tokens[0][:limit], tokens[1][:limit]
 
-    def with_end(self, ids: list[int]) -> list[int]:
-        return ids if ids[-1:] == [self.end] else [*ids, self.end]
+    def extras(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """More inputs of the model, which follow from a sequence's ids."""
+        return {}
+
+    def refuse_lossy(self, draft: Draft, labels: list[int]) -> None:
+        """A model cannot learn to write what its tokenizer has no token for."""
+        if draft.tokens or self.rules < Rules.CURRENT or not self.writes_answers or self.data.lossy_answers == "allow":
+            return
+        written = draft.completion or "".join(draft.text[start:end] for start, end in draft.spans)
+        unknown = self.tokenizer.unk_token_id
+        if unknown not in (None, self.end, *self.start) and unknown in labels and not draft.parsed:
+            characters = list(dict.fromkeys(written.replace(BREAK, "")))
+            lacking = [
+                each for each, ids in zip(characters, self.typed.plain_ids(characters), strict=True) if unknown in ids
+            ]
+        else:
+            lacking = ["\n"] if "\n" in written.strip() and self._loses_line_breaks else []
+        if lacking:
+            cure = f"Add it with model.new_tokens: {json.dumps(lacking[:10], ensure_ascii=False)}"
+            if self.has_source:
+                cure = "Use a model that can, since an encoder-decoder model takes no model.new_tokens"
+            raise BadRow(
+                f"its answer has {lacking[0]!r}, which this tokenizer cannot write. {cure}. "
+                "To train on what is left of it, set data.lossy_answers: allow"
+            )
+
+    @cached_property
+    def _loses_line_breaks(self) -> bool:
+        with_break, with_space = self.typed.plain_ids(["a\nb", "a b"])
+        return with_break == with_space
 
     def _continuations(self, texts: list[str]) -> list[list[int]]:
         """Ids for the middle of a sequence. SentencePiece would put a space before each text."""
-        lead, alone, joined = plain_ids(self.tokenizer, ["\n", "a", "\na"])
+        lead, alone, joined = self.typed.plain_ids(["\n", "a", "\na"])
         if joined[len(lead) :] == alone:
-            return plain_ids(self.tokenizer, texts)
-        led = plain_ids(self.tokenizer, ["\n" + text for text in texts])
+            return self.typed.plain_ids(texts)
+        led = self.typed.plain_ids(["\n" + text for text in texts])
         return [
-            ids[len(lead) :] if ids[: len(lead)] == lead else plain_ids(self.tokenizer, [text])[0]
+            ids[len(lead) :] if ids[: len(lead)] == lead else self.typed.plain_ids([text])[0]
             for ids, text in zip(led, texts, strict=True)
         ]
 
     def _encode_chats(self, drafts: list[Draft]) -> list[Tokens]:
         texts = [draft.text for draft in drafts]
-        batch = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        batch = self.typed.tokenized(texts, add_special_tokens=False, return_offsets_mapping=True)
         encoded = []
         for draft, ids, offsets in zip(drafts, batch["input_ids"], batch["offset_mapping"], strict=True):
-            labels, places = [IGNORE] * len(ids), partial(_last_visible, draft.text)
-            for span in draft.spans or []:
-                start, end = (bisect_left(offsets, edge, key=places) for edge in span)
+            labels = [IGNORE] * len(ids)
+            place = partial(_last_visible, draft.text)
+            for span in sorted(draft.spans, reverse=True):  # so that a token that is split moves no earlier one
+                start, end = (bisect_left(offsets, edge, key=place) for edge in span)
                 labels[start:end] = ids[start:end]
+                if self.rules is Rules.CURRENT and 0 < start < end and not draft.shown:
+                    joined = draft.text[offsets[start - 1][1] : offsets[start][1]]
+                    self._split_at_the_answer(ids, labels, start, joined, span[0] - offsets[start - 1][1])
             encoded.append((ids, labels))
         return encoded
 
+    def _split_at_the_answer(self, ids: list[int], labels: list[int], at: int, text: str, size: int) -> None:
+        """The token `at` has this `text`, of which the prompt may have the first characters, as `Answer: ` has a space.
 
-def _reading_broken_tokens(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """A copy that drops `BREAK` only after it has looked for special tokens, so that a broken one is plain text."""
-    if not tokenizer.is_fast:
-        raise UserError("data.special_tokens: text needs a tokenizer.json in model.path. Add one.")
-    tokenizer = copy.deepcopy(tokenizer)
-    backend = tokenizer.backend_tokenizer
-    late = [token for token in tokenizer.added_tokens_decoder.values() if token.special and token.normalized]
-    backend.add_special_tokens([AddedToken(**token.__getstate__() | {"normalized": False}) for token in late])
-    backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *filter(None, [backend.normalizer])])
-    return tokenizer
+        A server tokenizes the prompt alone, so the model must learn to go on from that.
+        """
+        if 0 < size < len(text) and ids[at] not in self.typed.ids.values():
+            of_prompt, of_answer = self._continuations([text[:size], text[size:]])
+            ids[at : at + 1] = of_prompt + of_answer
+            labels[at : at + 1] = [IGNORE] * len(of_prompt) + of_answer
+
+
+def _with_breaks(text: str) -> str:
+    """A template that writes JSON may escape the character. Its place is then filled, so that no span moves."""
+    return text.replace(ascii(BREAK)[1:-1], 6 * BREAK)
 
 
 def _last_visible(text: str, offsets: Span) -> int:
@@ -205,37 +338,3 @@ def _last_visible(text: str, offsets: Span) -> int:
     start, end = offsets
     visible = text[start:end].rstrip()
     return (start + len(visible) if visible else end) - 1
-
-
-def _read_tokens(values: Json, columns: dict[str, str], masked: bool) -> Tokens:
-    def whole_numbers(column: str, also: int | None = None) -> list[int]:
-        items = as_list(field(values, column), column)
-        for item in items:
-            if type(item) is not int or (item < 0 and item != also):
-                raise BadRow(f"field {column}: {str(item)[:40]} is not a token id. Write whole numbers from 0")
-        return items
-
-    def given(role: str) -> bool:
-        return role in columns and (role == "labels" or not is_blank(field(values, columns[role])))
-
-    def mask(role: str) -> list:
-        flags = as_list(field(values, columns[role]), columns[role])
-        if len(flags) != len(ids) or not all(flag in (0, 1) for flag in flags):
-            raise BadRow(f"field {columns[role]}: must have a 0 or 1 for each of the {len(ids)} ids. Correct it")
-        return flags
-
-    ids = whole_numbers(columns["input_ids"])
-    if not ids:
-        raise BadRow(f"field {columns['input_ids']}: is empty. Fill it in")
-    labels = whole_numbers(columns["labels"], also=IGNORE) if given("labels") else ids
-    if len(labels) != len(ids):
-        cure = f"Give one for each id, unshifted, and {IGNORE} to ignore it"
-        raise BadRow(f"field {columns['labels']}: has {len(labels)} labels for {len(ids)} ids. {cure}")
-    for role in filter(given, LOSS_MASKS if masked else ()):
-        labels = [label if flag else IGNORE for label, flag in zip(labels, mask(role), strict=True)]
-    if masked and given("attention_mask"):  # what is not attended to is padding
-        real = mask("attention_mask")
-        ids, labels = list(compress(ids, real)), list(compress(labels, real))
-        if not ids:
-            raise BadRow(f"field {columns['attention_mask']}: leaves no token. Correct it")
-    return ids, labels

@@ -4,126 +4,111 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from transformers import PreTrainedTokenizerBase
-
-from safetune.data.chat.forms import form_of, render
-from safetune.data.images.pixels import StoredImage, read_image
-from safetune.data.images.rows import take_any_images
-from safetune.data.rows import BadRow, as_list, as_text, filled_text, parse_json, plain_name
-from safetune.data.rows import field as field_of
-from safetune.data.schemas.columns import ColumnCheck, is_blank
-from safetune.data.schemas.layouts import Layout, fill_first_slot, placeholders, read_prompt
-from safetune.data.schemas.messages import Message, read_context, read_history, read_messages
-from safetune.data.schemas.preference_layouts import holds_messages
+from safetune.data.images.pixels import StoredImage
+from safetune.data.rows import BadRow, as_list, refuse_surrogates
+from safetune.data.schemas.columns import ColumnCheck
+from safetune.data.schemas.messages import Chat, Message, read_messages
+from safetune.data.schemas.prompts import fill_first_slot
+from safetune.data.schemas.record import RecordReader, RowRecord, ignored_keys, said
 from safetune.data.sources import Table
-from safetune.data.tokenizer import plain_ids, start_ids, with_start
 from safetune.errors import UserError
-from safetune.recipe.data import DataSection
-from safetune.recipe.schema import Json, SampleChat
+from safetune.recipe.files import map_text
+from safetune.recipe.schema import Json, Recipe, SampleChat
 
 
 @dataclass(frozen=True)
 class Question:
-    messages: list[Message]
-    tools: list | None = None
+    """A record with its images at hand."""
+
+    record: RowRecord
     images: Sequence[StoredImage] = ()
-    reference: str | None = None
     values: Json = field(default_factory=dict)  # the row as its file has it
     origin: str = ""
-    reply: Message | None = None  # the `reference` as a whole message, with any reasoning and tool calls
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.record.prompt
+
+    @property
+    def tools(self) -> list | None:
+        return self.record.tools
+
+    @property
+    def reply(self) -> Message | None:
+        """The row's own answer, or a pair's chosen one, with any reasoning and tool calls."""
+        return self.record.answers[0][-1] if self.record.answers else None
 
     def with_system(self, system: str | None) -> "Question":
         """A row's own system prompt stays."""
-        has_one = not system or self.messages[0]["role"] == "system"
-        return self if has_one else replace(self, messages=[{"role": "system", "content": system}, *self.messages])
+        if not system or (self.messages and self.messages[0]["role"] == "system"):
+            return self
+        return replace(self, record=replace(self.record, prompt=[said("system", system), *self.messages]))
 
-    @property
-    def text(self) -> str:
-        """For a model with no chat template, as training joins it."""
-        if self.tools or [message["role"] for message in self.messages] not in (["user"], ["system", "user"]):
-            raise BadRow(
-                "has several turns or tools, and this model was trained with no chat template. Give one prompt"
-            )
-        return "\n\n".join(message["content"] for message in self.messages)
-
-    def rendered(self, tokenizer: PreTrainedTokenizerBase, template: str) -> str:
-        form = form_of(template)
-        messages = form.shaped([form.with_reasoning_moved(message) for message in self.messages])
-        return render(template, messages, tools=self.tools, add_generation_prompt=True, **tokenizer.special_tokens_map)[
-            0
+    def sides(self) -> list["Question"]:
+        """One for each of a pair's answers."""
+        return [replace(self, record=replace(self.record, answers=[answer])) for answer in self.record.answers] or [
+            self
         ]
 
-    def ids(self, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-        """Those that a training row with this prompt began with."""
-        if tokenizer.chat_template:
-            return plain_ids(tokenizer, [self.rendered(tokenizer, tokenizer.get_chat_template())])[0]
-        return with_start(plain_ids(tokenizer, [self.text])[0], start_ids(tokenizer))
 
-
-def typed_question(given: SampleChat, prompt_template: str | None) -> Question:
-    """One of `samples`, or the text of `--prompt`."""
+def typed_question(given: SampleChat, prompt_template: str | None, completion: str | None = None) -> Question:
+    """One of `samples`, or the text of `--prompt` and `--completion`."""
+    answers = [[said("assistant", completion)]] if completion else []
     if isinstance(given, str):
-        return Question([{"role": "user", "content": fill_first_slot(prompt_template, given)}])
+        return Question(RowRecord([said("user", fill_first_slot(prompt_template, given))], answers))
     row = given if isinstance(given, dict) else {"messages": given}
     if unknown := row.keys() - {"messages", "tools"}:
         raise BadRow(f"has the key {min(unknown)}. Write a text, a list of messages, or messages and tools")
-    return Question(read_messages(row.get("messages"), "messages", ()), row.get("tools") or None)
+    messages = read_messages(row.get("messages"), "messages", ())
+    tools = as_list(row["tools"], "tools") if row.get("tools") else None
+    return Question(RowRecord(messages, answers, tools, from_messages=True))
 
 
 def read_questions(
-    table: Table, data: DataSection, sees_images: bool, wanted: set[int] | None = None
+    table: Table, recipe: Recipe, sees_media: bool, wanted: set[int] | None = None
 ) -> Iterator[Question]:
-    """`table` was found for the objective `ANSWERS`. `wanted` are the numbers of its rows to read."""
-    columns = ColumnCheck(table.layout, table.names, data, (), {}, lenient=False, for_training=False)
+    """`wanted` are the numbers of the table's rows to read."""
+    data, scores = recipe.data, recipe.objective.has_head
+    ignore = ignored_keys(data, table.layout.rules, default_template=False)
+    reader = RecordReader(data, recipe.objective.kind, ignore, sees_media, asking=True)
+    columns = ColumnCheck(table.layout, table.names, data, (), asking=True)
     for row in table.read():
+        if wanted is not None and row.number not in wanted:
+            continue
         origin = f"{Path(table.path).name} {table.unit} {row.number}"
         try:
-            if wanted is not None and row.number not in wanted:
-                continue
             if row.problem:
                 raise BadRow(row.problem)
-            question = _question(row.values, columns.read(row.values)[0], table.path, data, sees_images, origin)
+            record = reader.read(row.values, columns.read(row.values)[0], table.path)
+            map_text([list(row.values), row.values], _whole_text)  # every column is written out again
+            question = _with_stored_media(record if scores else _with_one_answer(record), recipe, origin)
         except BadRow as problem:
             raise UserError(f"{table.path} {table.unit} {row.number}: {problem}.") from None
-        yield replace(question, values=row.values, origin=origin)
+        yield replace(question, values=row.values)
 
 
-def _question(values: Json, layout: Layout, path: str, data: DataSection, sees_images: bool, origin: str) -> Question:
-    ignore, slots = set(map(plain_name, data.ignore)), placeholders(data.prompt_template or "")
-    values, found = take_any_images(values, layout, ignore, slots, sees_images)
-    messages, reference = _messages(values, layout, data.prompt_template, ignore), None
-    reply = None
-    messages = messages or [{"role": "user", "content": ""}] * bool(found)
-    answer = field_of(values, layout.columns.get("completion", ""))
-    if holds_messages(answer):  # it may repeat the prompt
-        answer = parse_json(answer) if isinstance(answer, str) else answer
-        listed = read_messages([answer] if isinstance(answer, dict) else answer, layout.columns["completion"], ignore)
-        messages = listed if listed[0]["role"] != "assistant" else messages + listed
-    elif not is_blank(answer):
-        reference = as_text(answer, layout.columns["completion"])
-        reply = {"role": "assistant", "content": reference}
-    if messages[1:] and messages[-1]["role"] == "assistant":
-        reply = messages.pop()
-        reference = reply["content"]
+def _whole_text(text: str) -> str:
+    refuse_surrogates(text, "the row")
+    return text
+
+
+def _with_one_answer(record: RowRecord) -> RowRecord:
+    """The model is asked for the last message of the first answer."""
+    messages = record.conversations[0]
+    answers = []
+    if record.answers and messages[-1]["role"] == "assistant":
+        answers = [messages[-1:]]
+        messages = messages[:-1]
     if not messages or messages[-1]["role"] == "assistant":
         raise BadRow("has no prompt before its answer. Add one")
-    chat, numbers = read_context(values, layout, messages, 0), list[int]()
-    if found:
-        chat, numbers = found.placed(chat)
-    sources = [(found.sources[number], found.column) for number in numbers] if found else []
-    stored = [StoredImage(read_image(*each, path, data.fetch_urls)[0], data.max_pixels, origin) for each in sources]
-    return Question(chat.messages, chat.tools, stored, reference, reply=reply)
+    return replace(record, prompt=messages, answers=answers)
 
 
-def _messages(values: Json, layout: Layout, prompt_template: str | None, ignore: set[str]) -> list[Message]:
-    column = layout.columns.get("messages") or layout.columns.get("prompt", "")
-    if "messages" in layout.columns or holds_messages(field_of(values, column)):
-        return read_messages(as_list(field_of(values, column), column), column, ignore)
-    others = [slot for slot in placeholders(prompt_template or "") if slot != "prompt"]
-    if column and others and all(field_of(values, slot) is None for slot in others):  # as `--prompt` fills it
-        text = fill_first_slot(prompt_template, filled_text(field_of(values, column), column))
-    elif column or prompt_template:
-        text = read_prompt(values, layout, prompt_template)
-    else:
-        return []
-    return [*read_history(values, layout.columns.get("history")), {"role": "user", "content": text}]
+def _with_stored_media(record: RowRecord, recipe: Recipe, origin: str) -> Question:
+    shown = record.media
+    if shown is None:
+        return Question(record, origin=origin)
+    chat, numbers = shown.placed(Chat(record.prompt, record.tools, []))
+    references = [shown.read(number, recipe.data.fetch_urls)[0] for number in numbers]
+    stored = [StoredImage(reference, recipe.data.max_pixels, origin) for reference in references]
+    return Question(replace(record, prompt=chat.messages), stored, origin=origin)

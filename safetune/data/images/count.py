@@ -8,8 +8,11 @@ from pathlib import Path
 
 from safetune.data.images.rows import take_images
 from safetune.data.rows import BadRow, plain_name
+from safetune.data.schemas.layouts import Schema
+from safetune.data.schemas.record import with_messages_decoded
 from safetune.data.sources import Table, as_sources, find_tables
-from safetune.disk import cache_folder, read_json, write_json
+from safetune.data.store import data_cache
+from safetune.disk import read_json, write_json
 from safetune.errors import SafetuneError, UserError
 from safetune.recipe.schema import Recipe
 
@@ -23,14 +26,15 @@ def most_images(tables: Sequence[Table], ignore: Sequence[str]) -> int:
 
 def _most_in(table: Table, ignore: list[str]) -> int:
     key = json.dumps([table.version, table.encoding, table.layout, ignore], default=str)
-    path, most = cache_folder("data") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json", 0
+    path = data_cache() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    most = 0
     with suppress(UserError, KeyError):
         return read_json(path)["images"]
     for row in table.read() if table.layout.kind in ("chat", "prompted") else ():
         with suppress(BadRow):  # which tokenizing will tell
-            found = take_images(row.values, table.layout, ignore)[1]
+            found = take_images(with_messages_decoded(row.values, table.layout), table.layout, ignore)[1]
             most = max(most, len(found.sources), found.places and 1)
-    with suppress(SafetuneError, OSError):  # so will that, if the cache cannot be written
+    with suppress(SafetuneError, OSError):  # so will that, if the cache is full
         write_json(path, {"images": most})
     return most
 
@@ -49,10 +53,8 @@ def images_to_plan_for(recipe: Recipe) -> int:
     here = [each for each in sources if "*" in each.path or Path(each.path).expanduser().exists()]
     if here == sources:
         with suppress(UserError):
-            found = (
-                find_tables(each, "data.train", data, objective=recipe.objective.kind, sees_images=True)
-                for each in here
-            )
+            schema = Schema(recipe.objective.kind, sees_media=True)
+            found = (find_tables(each, "data.train", data, schema) for each in here)
             return most_images([table for tables in found for table in tables], data.ignore)
     roles = {role for mapped in (data.columns, *(each.columns for each in sources)) for role in mapped}
     return ANY_NUMBER if recipe.keys_for_images() or roles & {"image", "images"} else 0

@@ -20,6 +20,7 @@ from PIL import Image, ImageCms, ImageOps
 
 from safetune.data.rows import BadRow, filled_text
 from safetune.errors import UserError
+from safetune.recipe.versions import Rules
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -28,7 +29,7 @@ KIND = "image"
 MEDIA = {kind + end for kind in (KIND, "video", "audio") for end in ("", "s", " url", " urls", " path", " paths")}
 MOST_PIXELS, MOST_FETCHED, FETCH_SECONDS = 80_000_000, 2**27, 30
 PATH, BYTES = b"P", b"B"
-_SOURCE_KEYS = "bytes", "path", "url", "image", "image_url", "base64", "source", "data", "src"
+_SOURCE_KEYS = "bytes", "path", "url", "image", "image_url", "base64", "source", "data", "src", "value"
 
 
 class StoredImage(Image.Image):
@@ -66,7 +67,9 @@ def source_in(value: object) -> object:
     return value
 
 
-def read_image(value: object, column: str, table: str, fetch: bool = False) -> tuple[bytes, bytes, Image.Image]:
+def read_image(
+    value: object, column: str, table: str, fetch: bool = False, rules: Rules = Rules.CURRENT
+) -> tuple[bytes, bytes, Image.Image]:
     """A reference to the image, a hash of its content, and its pixels: it is decoded now, so cannot fail hours in."""
     name = "the image"
     try:
@@ -80,11 +83,15 @@ def read_image(value: object, column: str, table: str, fetch: bool = False) -> t
         else:
             name = str(_file(filled_text(source, column).strip(), table))
             reference = PATH + os.fsencode(Path(name).absolute())
-        return reference, hashlib.sha256(_content(reference)).digest(), open_image(reference)
+        file = _opened(reference)
+        if rules is Rules.CURRENT:
+            _refuse_measurements(file, f"field {column}: {name[:200]}")
+        return reference, hashlib.sha256(_content(reference)).digest(), as_shown(file)
     except BadRow:
         raise
     except FileNotFoundError:
-        raise BadRow(f"field {column}: there is no file {name}. Write its path from the data file's folder") from None
+        cure = "Write its path from the data file's folder, or name the images' folder in data.image_folder"
+        raise BadRow(f"field {column}: there is no file {name}. {cure}") from None
     except Image.DecompressionBombError:
         raise BadRow(f"field {column}: {name} has over {MOST_PIXELS:,} pixels, the limit. Scale it down") from None
     except Exception as error:  # each of Pillow's decoders has its own errors
@@ -119,7 +126,11 @@ def _file(name: str, table: str) -> Path:
     name = os.path.expanduser(name)
     # As it is written, as Windows writes it, and with its accents as macOS and the others spell them.
     spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
-    return folder / next((each for each in spellings if os.path.exists(folder / each)), name)
+    for start in folder, folder.absolute().parent:  # data sets often keep their lists in a folder beside the images'
+        for spelling in spellings:
+            if os.path.exists(start / spelling):
+                return start / spelling
+    return folder / name
 
 
 def _content(reference: bytes) -> bytes:
@@ -127,11 +138,26 @@ def _content(reference: bytes) -> bytes:
 
 
 def open_image(reference: bytes) -> Image.Image:
+    return as_shown(_opened(reference))
+
+
+def _opened(reference: bytes) -> Image.Image:
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         file = Image.open(io.BytesIO(_content(reference)))
     if file.width * file.height > MOST_PIXELS:
         raise Image.DecompressionBombError
-    return as_shown(file)
+    return file
+
+
+def _refuse_measurements(file: Image.Image, name: str) -> None:
+    """Such as decibels or heights. Which of them is black, and which white, only their owner knows."""
+    if file.mode not in ("F", "I"):
+        return
+    values = np.asarray(file)
+    white = 255 if file.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        cause = f"has values from {values.min():g} to {values.max():g}, which are no brightness"
+        raise BadRow(f"{name} {cause}. Scale them to 0 to 255")
 
 
 def as_shown(file: Image.Image) -> Image.Image:

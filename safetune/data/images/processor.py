@@ -1,5 +1,6 @@
 """A vision-language model's own processor, which turns images into pixel values and into tokens."""
 
+import copy
 import math
 import shutil
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from safetune.data.images.stand_in import stand_in_processor
 from safetune.data.rows import BadRow
 from safetune.data.schemas.messages import IMAGE_PLACE, Message
 from safetune.data.templates import own_template
+from safetune.data.tokenizer import BREAK, reading_broken_tokens
 from safetune.disk import read_json, write_json
 from safetune.errors import UserError, did_you_mean, first_line
 from safetune.recipe.schema import Json, Recipe
@@ -89,16 +91,25 @@ class Processor:
     def template(self) -> str | None:
         return own_template(self.own)
 
+    @property
+    def template_file(self) -> str | None:
+        """The template in the processor's own file, which rows of text can have without loading the rest."""
+        return read_json(self.folder / "chat_template.json").get("chat_template") if self.folder else None
+
+    @cached_property
+    def _keeping_text(self) -> ProcessorMixin:
+        """For text with a typed special token."""
+        processor = copy.copy(self.own)
+        processor.tokenizer = reading_broken_tokens(self.own.tokenizer)
+        return processor
+
     def begin(self, tokenizer: PreTrainedTokenizerBase, keeps_template: bool) -> None:
         """For data with images. The processor's chat template is the one that knows them."""
         data = self.recipe.data
-        refused = {
-            "packing": data.packing,
-            "template: none": data.template == "none",
-            "special_tokens: text": data.special_tokens == "text",
-        }
-        for option in filter(refused.get, refused):
-            raise UserError(f"data.{option} does not work on rows with images. Remove it.")
+        if data.packing:
+            raise UserError("data.packing does not work on rows with images. Remove it.")
+        if data.template == "none":
+            raise UserError("data.template: none does not work on rows with images. Remove it.")
         if self.template and not (keeps_template and tokenizer.chat_template):
             tokenizer.chat_template = self.template
 
@@ -111,7 +122,8 @@ class Processor:
     def __call__(self, media: Sequence[Media]) -> Arrays:
         """Padded on the right. As arrays, which count as no rank's tensors until they are used."""
         options = {"add_special_tokens": False, "padding": True, "padding_side": "right", "return_tensors": "pt"}
-        inputs = self.own(text=[each.text for each in media], images=[list(each.images) for each in media], **options)
+        processor = self._keeping_text if any(BREAK in each.text for each in media) else self.own
+        inputs = processor(text=[each.text for each in media], images=[list(each.images) for each in media], **options)
         return {key: _as_array(value) if torch.is_tensor(value) else value for key, value in inputs.items()}
 
     def save(self, folder: Path) -> None:

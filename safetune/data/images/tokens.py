@@ -2,28 +2,27 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
-from PIL import Image
 
-from safetune.data.chat.turns import ChatText, TurnFinder
 from safetune.data.images.media import Media, StoredMedia
-from safetune.data.images.pixels import read_image, within
+from safetune.data.images.pixels import within
 from safetune.data.images.processor import Processor
-from safetune.data.images.rows import RowImages, take_images
-from safetune.data.rows import BadRow, plain_name
+from safetune.data.images.rows import RowImages
+from safetune.data.rows import BadRow
 from safetune.data.sample import IGNORE, Tokens
-from safetune.data.schemas.layouts import Layout, placeholders
-from safetune.data.schemas.messages import IMAGE_PLACE, Chat
 from safetune.errors import first_line
-from safetune.recipe.data import DataSection
-from safetune.recipe.schema import Json
+from safetune.recipe.versions import Rules
 
 MOST_THREADS = 8
+BOXES_IN_PIXELS = {"qwen2_5_vl"}  # other families count in thousandths of the image
+ROUNDING = 28  # pixels, to a multiple of which that family's processor rounds each side
+_BOX_OR_POINT = re.compile(r"""(?:bbox|point)_2d["']?\s*:\s*\[([\d.,\s]+)\]""")
 MARGIN = 2  # tokens beside a placeholder, which may merge with the white space that the processor writes there
 
 
@@ -33,33 +32,6 @@ class Shown:
 
     row: RowImages
     numbers: Sequence[int]
-    table: str
-
-    def read(self, number: int, data: DataSection) -> tuple[bytes, bytes, Image.Image]:
-        column = self.row.names.get(number, self.row.column)
-        reference, digest, image = read_image(self.row.sources[number], column, self.table, data.fetch_urls)
-        return reference, digest, within(image, data.max_pixels)
-
-
-class ImagePlacer:
-    """Takes a row's images out before its text is read, and puts their places back once it is a chat."""
-
-    def __init__(self, processor: Processor, data: DataSection) -> None:
-        self.processor, self.most, self.ignore = processor, data.max_images, set(map(plain_name, data.ignore))
-        self.slots = placeholders(data.prompt_template or "")
-
-    def begin_row(self, values: Json, layout: Layout, table: str) -> Json:
-        self.table = table
-        values, self.row = take_images(values, layout, self.ignore, self.slots)
-        return values
-
-    def find_turns(self, chat: Chat, turns: TurnFinder) -> tuple[list[tuple[ChatText, Shown]], set[str]]:
-        chat, numbers = self.row.placed(chat)
-        if self.most is not None and len(numbers) > self.most:
-            raise BadRow(f"has {len(numbers)} images, and data.max_images is {self.most}. Raise that")
-        counts = [0, *accumulate(message["content"].count(IMAGE_PLACE) for message in chat.messages)]
-        samples, events = turns.find(replace(chat, messages=self.processor.readable(turns.template, chat.messages)))
-        return [(each, Shown(self.row, numbers[: counts[each.messages]], self.table)) for each in samples], events
 
 
 @dataclass(frozen=True)
@@ -93,20 +65,36 @@ def expand(processor: Processor, shown: Shown, text: str, ids: list[int], labels
     plain = Expanded(ids, labels, [(0, len(ids), 0)], [text], [], [])
     if not places:
         return plain
-    read = [shown.read(number, data) for number in shown.numbers]
-    references, hashes, images = map(list, zip(*read, strict=True))
+    read = [shown.row.read(number, data.fetch_urls) for number in shown.numbers]
+    references = [reference for reference, _, _ in read]
+    hashes = [digest for _, digest, _ in read]
+    images = [within(image, data.max_pixels) for _, _, image in read]
     try:
-        whole = processor([Media(text, images)])["input_ids"][0]
+        processed = processor([Media(text, images)])
     except Exception as error:  # such as for an image that is too narrow
         sizes = ", ".join(f"{image.width}×{image.height}" for image in images)
         raise BadRow(
             f"the model's processor fails on its images of {sizes} ({first_line(error)}). Replace them"
         ) from None
+    if processor.config.model_type in BOXES_IN_PIXELS and shown.row.rules is Rules.CURRENT:
+        _, height, width = processed["image_grid_thw"].max(axis=0) * processor.own.image_processor.patch_size
+        _refuse_boxes_outside(text, width, height)
+    whole = processed["input_ids"][0]
     new_labels, texts = _aligned(ids, labels, places, whole)
     pieces = [first, *(placeholder + piece for piece in rest)]
     return replace(
         plain, ids=whole.tolist(), labels=new_labels, texts=texts, pieces=pieces, references=references, hashes=hashes
     )
+
+
+def _refuse_boxes_outside(text: str, width: int, height: int) -> None:
+    for match in _BOX_OR_POINT.finditer(text):
+        numbers = [float(number) for number in re.findall(r"\d+(?:\.\d+)?", match[1])]
+        if max(numbers[::2], default=0) > width + ROUNDING or max(numbers[1::2], default=0) > height + ROUNDING:
+            raise BadRow(
+                f"has the box or point [{match[1]}], and the model sees its image at {width}×{height}. This family "
+                "counts in the pixels of the scaled image. Scale the numbers to that, or raise data.max_pixels"
+            )
 
 
 def expand_rows(

@@ -1,5 +1,6 @@
 """Parquet and Arrow files, and the data sets of the `datasets` library."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 BATCH_ROWS = 256
 
 
-def read_columnar(path: Path) -> Iterator[Row]:
+def read_columnar(path: Path, class_names: bool = True) -> Iterator[Row]:
+    """With `class_names`, a column that the `datasets` library wrote as a ClassLabel gives names, not numbers."""
     try:
         with open_bytes(path) if path.suffix.lower() in COMPRESSED else pyarrow.OSFile(str(path)) as opened:
             # Both formats keep their index at the end, and a compressed stream cannot seek.
@@ -26,17 +28,42 @@ def read_columnar(path: Path) -> Iterator[Row]:
             magic = file.read(6)
             file.seek(0)
             if magic.startswith(b"PAR1"):
-                batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(BATCH_ROWS)
+                parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+                schema = parquet.schema_arrow
+                batches = parquet.iter_batches(BATCH_ROWS)
             elif magic == b"ARROW1":
                 reader = pyarrow.ipc.open_file(file)
+                schema = reader.schema
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
+                schema = batches.schema
+            classes = _classes_in(schema) if class_names else {}
             parts = (batch.slice(at, BATCH_ROWS) for batch in batches for at in range(0, len(batch), BATCH_ROWS))
             for number, values in enumerate((values for part in parts for values in part.to_pylist()), 1):
-                yield Row(number, values)
+                yield _with_class_names(number, values, classes)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path}: not a whole Parquet or Arrow file ({error}). Export it again.") from None
+
+
+def _classes_in(schema: pyarrow.Schema) -> dict[str, list[str]]:
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    classes = {}
+    for column, feature in described.get("info", {}).get("features", {}).items():
+        is_class = isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        if is_class and column in schema.names and pyarrow.types.is_integer(schema.field(column).type):
+            classes[column] = feature["names"]
+    return classes
+
+
+def _with_class_names(number: int, values: dict, classes: dict[str, list[str]]) -> Row:
+    """A negative number marks a row that has no label."""
+    for column, names in classes.items():
+        index = values[column]
+        if index is not None and index >= len(names):
+            return Row(number, values, f"field {column}: is {index}, and it has {len(names)} classes. Correct it")
+        values[column] = None if index is None or index < 0 else names[index]
+    return Row(number, values)
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -81,9 +108,6 @@ def _split_name(source: Source, key: str, splits: list[str]) -> str:
 def read_dataset(dataset: "Dataset") -> Iterator[Row]:
     import datasets
 
-    classes = {name: kind for name, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
+    classes = {name: kind.names for name, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
     for number, values in enumerate(dataset, 1):
-        for column, kind in classes.items():
-            index = values[column]
-            values[column] = None if index is None or index < 0 else kind.int2str(index)
-        yield Row(number, values)
+        yield _with_class_names(number, values, classes)

@@ -1,19 +1,17 @@
 """OpenAI and ShareGPT conversations, brought to the form that chat templates read."""
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from safetune.data.images.pixels import MEDIA
-from safetune.data.rows import BadRow, Rules, as_list, as_text, field, filled_text, is_null, parse_json, plain_name
-from safetune.data.schemas.columns import is_blank, on_purpose
-from safetune.data.schemas.layouts import Layout, optional_text, read_prompt
+from safetune.data.rows import BadRow, as_list, as_text, filled_text, is_blank, on_purpose, parse_json, plain_name
 from safetune.recipe.schema import Json
+from safetune.recipe.versions import Rules
 
-MAX_MESSAGES = 1000
-IMAGE_PLACE = "\uf8f4"  # a private-use character, which stands in a message's text where it has an image
+IMAGE_PLACE = "\ufdd4"  # a Unicode noncharacter, which stands in a message's text where it has an image
 ROLES: dict[str, str] = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -28,6 +26,9 @@ PARTS = {
     **dict.fromkeys(["reasoning", "thinking", "think", "reasoning_text"], "reasoning"),
     **dict.fromkeys(["tool_call", "tool_use", "function_call"], "call"),
 }
+CALL_TEXT = "call_text"  # in data.ignore, the text that an assistant writes beside a tool call
+_ROLE_IN_JSON = re.compile(rf"""\s*\[?\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.S)
+_CONTENT_IN_JSON = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 Message = Json
 
 
@@ -38,62 +39,43 @@ class Chat:
     supervised: list[int]  # the places of the assistant's messages, but for those that a loss flag leaves out
 
 
-def read_chat(values: Json, layout: Layout, prompt_template: str | None, ignore: Collection[str], rules: Rules) -> Chat:
-    """The conversation of a chat row, or of a prompt and its completion. `ignore` are keys of messages to drop."""
-    columns, read = layout.columns, partial(read_messages, ignore=ignore)
-    if layout.kind == "chat":
-        messages, first_answer = read(field(values, columns["messages"]), columns["messages"]), 0
-    else:
-        messages = read_history(values, columns.get("history"))
-        if isinstance(prompt := field(values, columns.get("prompt", "")), list):
-            messages += read(prompt, columns["prompt"])
-        else:
-            messages.append({"role": "user", "content": read_prompt(values, layout, prompt_template)})
-        first_answer = len(messages) if isinstance(prompt, list) else 0
-        if isinstance(completion := field(values, columns["completion"]), list):
-            messages += read(completion, columns["completion"])
-        else:
-            messages.append({"role": "assistant", "content": filled_text(completion, columns["completion"])})
-    chat = read_context(values, layout, messages, first_answer, rules)
-    if not any(message["role"] == "assistant" for message in messages):
-        name = columns.get("messages") or columns["completion"]
-        raise BadRow(f"field {name}: has no assistant message to learn from. Add one")
-    return chat
+def holds_messages(value: object, rules: Rules = Rules.CURRENT) -> bool:
+    """A list or a mapping, or text that looks like the JSON of messages."""
+    if not isinstance(value, str):
+        return isinstance(value, list | dict)
+    if not _ROLE_IN_JSON.match(value):
+        return False
+    return rules < Rules.CURRENT or bool(_CONTENT_IN_JSON.search(value))
 
 
-def read_context(
-    values: Json, layout: Layout, messages: list[Message], first_answer: int, rules: Rules = Rules.CURRENT
-) -> Chat:
-    """The messages with the row's system prompt and tools. Answers are supervised from the place `first_answer`."""
-    columns = layout.columns
-    if (system := optional_text(values, columns.get("system"))) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-        first_answer += 1
-    if len(messages) > MAX_MESSAGES:
-        raise BadRow(f"has over {MAX_MESSAGES:,} messages, the limit for one row. Split the conversation")
-    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-    if rules is Rules.FORMAT_1:
-        carrying = [at for at in answers if messages[at].pop("weight", 1) != 0]
-    else:
-        carrying = [at for at in answers if _carries_loss(messages[at], f"message {at + 1}", rules is Rules.CURRENT)]
-    supervised = [at for at in carrying if at >= first_answer]
-    return Chat(messages, _optional_list(values, columns.get("tools")) or None, supervised)
-
-
-def _optional_list(values: Json, column: str | None) -> list:
-    value = field(values, column) if column else None
-    return [] if is_null(value) or value == "" else as_list(value, str(column))
-
-
-def read_history(values: Json, column: str | None) -> list[Message]:
-    """Alpaca's earlier turns: a list of [instruction, answer]."""
+def read_history(value: object, name: str, ignore: Collection[str]) -> list[Message]:
+    """Earlier turns: messages, or Alpaca's list of [instruction, answer]."""
+    turns = [] if is_blank(value) else as_list(value, name)
+    if turns and all(isinstance(turn, dict) for turn in turns):
+        return read_messages(turns, name, ignore)
     messages = []
-    for turn in _optional_list(values, column):
+    for turn in turns:
         if not (isinstance(turn, list) and len(turn) == 2):
-            raise BadRow(f"field {column}: is not a list of [instruction, answer] pairs. Write it as one")
+            raise BadRow(f"field {name}: is not a list of [instruction, answer] pairs. Write it as one")
         for role, text in zip(("user", "assistant"), turn, strict=True):
-            messages.append({"role": role, "content": filled_text(text, str(column))})
+            messages.append({"role": role, "content": filled_text(text, name)})
     return messages
+
+
+def as_chat(messages: list[Message], tools: list | None, first_answer: int, rules: Rules) -> Chat:
+    """Answers are supervised from the place `first_answer`. The chat's messages are copies, without loss flags."""
+    messages = [dict(message) for message in messages]
+    supervised = []
+    for at, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        if rules is Rules.FORMAT_1:
+            carries_loss = message.pop("weight", 1) != 0
+        else:
+            carries_loss = _carries_loss(message, f"message {at + 1}", strict=rules >= Rules.VERSION_1)
+        if carries_loss and at >= first_answer:
+            supervised.append(at)
+    return Chat(messages, tools, supervised)
 
 
 def _carries_loss(message: Message, name: str, strict: bool = True) -> bool:
@@ -154,7 +136,7 @@ def _read_other_keys(message: Message, content: object, name: str, ignore: Colle
             raise BadRow(f"field {name}.{key}: cannot be honoured by this job. {on_purpose(key)}")
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         message["tool_calls"] = _read_calls(calls, f"{name}.tool_calls")
-        return content or ""
+        return "" if plain_name(CALL_TEXT) in ignore else content or ""
     return content or message.pop("refusal", content)
 
 

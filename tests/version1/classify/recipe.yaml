@@ -1,0 +1,128 @@
+output: classify
+trackers: []
+push_to_hub: null
+samples: []
+hardware:
+  gpu: null
+  num_gpus: null
+  gpus_per_node: 8
+  tflops: null
+  link_gb_per_s: null
+  network_gb_per_s: null
+  offload_gb_per_s: null
+  operations_per_s: null
+model:
+  path: model
+  encoder: null
+  pretrained: true
+  revision: null
+  trust_remote_code: false
+  dtype: fp32
+  attn_implementation: auto
+  kernels: auto
+  quantize: none
+  quantize_experts: true
+  double_quant: true
+  new_tokens: []
+  config: {}
+  processor: {}
+  shape: null
+adapter:
+  method: lora
+  r: 2
+  expert_r: null
+  alpha: 32.0
+  dropout: 0.0
+  targets: all-linear
+  target_pattern: null
+  train_tower: false
+  train_projector: false
+  exclude: []
+  modules_to_save: []
+  init_from: null
+  rslora: false
+  init: default
+  lr_ratio: 1.0
+  virtual_tokens: 20
+objective:
+  kind: classify
+  beta: 0.1
+  label_smoothing: 0.0
+  loss_type: sigmoid
+  sft_weight: 0.0
+  simpo_gamma: 0.5
+  desirable_weight: 1.0
+  undesirable_weight: 1.0
+  center_rewards_coefficient: null
+  labels:
+  - even
+  - odd
+  disable_dropout: true
+data:
+  train: classify.jsonl
+  eval: 0.25
+  test: null
+  group_by: null
+  columns: {}
+  template: auto
+  prompt_template: null
+  text_rows: line
+  max_length: 40
+  max_rows: null
+  too_long: truncate
+  bad_rows: refuse
+  ignore: []
+  special_tokens: parse
+  max_pixels: null
+  max_images: null
+  fetch_urls: false
+  packing: false
+  shuffle: true
+train:
+  steps: 4
+  epochs: 1.0
+  global_batch: 3
+  micro_batch: auto
+  micro_batch_tokens: null
+  lr: 0.01
+  schedule: cosine
+  warmup_steps: 0
+  warmup_ratio: 0.0
+  weight_decay: 0.0
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-06
+  clip: 1.0
+  router_aux_loss_coef: 0.0
+  tf32: false
+  seed: 3
+  save_every: 2
+  keep_checkpoints: 2
+  eval_every: 4
+  patience: null
+  timeout: 1800.0
+zero:
+  stage: 3
+  offload_params: false
+  offload_optimizer: false
+  shard_within: world
+  sequence_parallel: 1
+  prefetch: 1.0
+  reuse_distance: 0
+  resident_adapters: null
+  config: null
+memory:
+  checkpointing: true
+  plain_blocks: 0
+  tile_tokens: null
+  attention_tile_tokens: 4096
+  dequantize_once: true
+  offload_activations: false
+  host_budget: 8GiB
+  pairs_apart: null
+  budget: null
+  preflight: false
+  meter: true
+  on_leak: warn
+federated: null
