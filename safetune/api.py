@@ -259,7 +259,7 @@ def sweep(recipe: Given, grid: Overrides, num_gpus: Count = None, cpu: bool = Fa
 
 
 def convert(file: Name, overrides: Overrides = (), num_gpus: Count = None) -> str:
-    """A recipe, as YAML, for an Axolotl, LLaMA-Factory or TRL file. Its comments list what was not carried over.
+    """A recipe, as YAML, for an Axolotl, LLaMA-Factory or TRL file. What cannot be carried over is refused.
 
     `num_gpus` is how many that file was run on, which its global batch depends on.
     """

@@ -25,11 +25,108 @@ AXOLOTL = {
     "gradient_accumulation_steps": 5,
     "learning_rate": "3e-5",
     "val_set_size": 0.1,
-    "optimizer": "lion_8bit",
-    "neftune_noise_alpha": 5,
+    "optimizer": "adamw_bnb_8bit",
     "logging_steps": 1,
-    "made_up\ntrain: 1": "x",
+    "made_up\ntrain: 1": False,
 }
+LEAST = {
+    "axolotl": {"base_model": "acme/small", "adapter": "lora", "lora_target_linear": True},
+    "factory": {"model_name_or_path": "acme/small", "dataset": "rows"},
+    "trl": {"model_name_or_path": "acme/small", "dataset_name": "acme/rows"},
+}
+LEAST["axolotl"]["datasets"] = [{"path": "acme/rows", "type": "chat_template"}]
+MIXTRAL = "acme/Mixtral-8x7B"
+# The tool, the keys as they are typed, and what they mean by that tool's source.
+MEANINGS = [
+    ("axolotl", "rl: simpo, rl_beta: 2", {"objective.sft_weight": 1, "objective.beta": 2}),
+    ("axolotl", "rl: simpo, cpo_alpha: 0", {"objective.sft_weight": 0}),
+    ("axolotl", "rl: dpo, dpo_loss_type: [ipo], trl: {beta: 0.3}", {"objective.kind": "ipo", "objective.beta": 0.3}),
+    ("axolotl", "rl: dpo, dpo_loss_type: [sft, sigmoid], dpo_loss_weights: [0.2, 1]", {"objective.sft_weight": 0.2}),
+    ("axolotl", "warmup_steps: 0, warmup_ratio: 0.1", {"train.warmup_steps": 0, "train.warmup_ratio": 0}),
+    ("axolotl", "warmup_ratio: 0", {"train.warmup_ratio": 0}),
+    ("axolotl", "max_steps: 9000", {"train.warmup_steps": 100}),
+    ("axolotl", "cosine_min_lr_ratio: 1", {"train.schedule": "constant"}),
+    (
+        "axolotl",
+        "reward_model: true, datasets: [{path: a, type: bradley_terry.chat_template}]",
+        {"objective.kind": "reward"},
+    ),
+    ("axolotl", "datasets: [{path: a, type: completion}]", {"data.too_long": "auto"}),
+    (
+        "axolotl",
+        "datasets: [{path: a, type: {format: 'Q: {instruction} A:'}}]",
+        {"data.prompt_template": "Q: {prompt} A:"},
+    ),
+    ("axolotl", "train_on_inputs: true, val_set_size: 50", {"data.supervise": "all", "data.eval": 50}),
+    ("axolotl", "tensor_parallel_size: 2, dp_shard_size: 4", {"train.global_batch": 4, "hardware.num_gpus": 8}),
+    ("axolotl", "processor_type: AutoProcessor", {"adapter.train_tower": True}),
+    ("axolotl", "tokens: [a], special_tokens: {additional_special_tokens: [b]}", {"model.new_tokens": ["a", "b"]}),
+    (
+        "axolotl",
+        "model_config: {output_router_logits: true, router_aux_loss_coef: 0.02}",
+        {"train.router_aux_loss_coef": 0.02},
+    ),
+    (
+        "axolotl",
+        f"base_model: {MIXTRAL}, lora_target_linear: false, lora_target_modules: [q_proj, w1, w2, w3]",
+        {"adapter.targets": ["q_proj"], "adapter.expert_r": 8},
+    ),
+    ("factory", "add_tokens: a, add_special_tokens: 'b, c'", {"model.new_tokens": ["a", "b", "c"]}),
+    ("factory", "stage: pt, packing: false", {"data.packing": False, "data.too_long": "auto"}),
+    ("factory", "packing: false, neat_packing: true", {"data.packing": True, "data.too_long": "auto"}),
+    ("factory", "stage: rm, pref_beta: 0.5, lora_dropout: 0.1", {"objective.disable_dropout": False}),
+    (
+        "factory",
+        "moe_aux_loss_coef: 0.01, disable_shuffling: true",
+        {"train.router_aux_loss_coef": 0.01, "data.shuffle": False},
+    ),
+    ("factory", "freeze_multi_modal_projector: false", {"adapter.train_projector": False}),
+    ("trl", "beta: 0.1, max_length: null", {"data.too_long": "auto", "data.max_length": 4096}),
+    (
+        "trl",
+        "use_peft: true, load_in_4bit: 'false', packing: 'false'",
+        {"model.quantize": "none", "data.packing": False},
+    ),
+    (
+        "trl",
+        "loss_type: [sigmoid, sft], loss_weights: [1.0, 0.5]",
+        {"objective.kind": "dpo", "objective.sft_weight": 0.5},
+    ),
+    (
+        "trl",
+        "beta: 0.1, disable_dropout: false, max_grad_norm: null",
+        {"objective.disable_dropout": False, "train.clip": 0},
+    ),
+    ("trl", "desirable_weight: 2", {"objective.kind": "kto", "data.shuffle": False}),
+    ("trl", "beta: 2.5, gamma_beta_ratio: 0.4", {"objective.simpo_gamma": 1, "objective.sft_weight": 0}),
+    ("trl", "assistant_only_loss: true", {"data.supervise": "answers", "train.router_aux_loss_coef": 0}),
+    ("trl", "completion_only_loss: false", {"data.supervise": "all"}),
+    (
+        "trl",
+        f"model_name_or_path: {MIXTRAL}, use_peft: true, lora_target_modules: all-linear, lora_dropout: 0",
+        {"train.router_aux_loss_coef": 0.001, "adapter.expert_r": 16},
+    ),
+    ("trl", f"model_name_or_path: {MIXTRAL}, router_aux_loss_coef: 0", {"train.router_aux_loss_coef": 0}),
+]
+REFUSALS = [
+    ("axolotl", "neftune_noise_alpha: 5", "neftune_noise_alpha: it may change"),
+    ("axolotl", "optimizer: lion_8bit", "optimizer lion_8bit"),
+    ("axolotl", "lr_scheduler: one_cycle", "one_cycle.*train.schedule"),
+    ("axolotl", "micro_batch_size: 0", "micro_batch_size has a value"),
+    ("axolotl", "datasets: [{path: a, type: chat_template, roles_to_train: [user]}]", "datasets.roles_to_train"),
+    ("axolotl", "base_model: acme/Mistral-7B, chat_template: gemma", "chat_template gemma.*data.template"),
+    ("axolotl", "rl: dpo, trl: {sync_ref_model: true}", "trl.sync_ref_model"),
+    ("factory", "stage: dpo, pref_loss: orpo", "covers the answer alone"),
+    ("factory", "stage: dpo, adapter_name_or_path: sft", "its reference"),
+    ("factory", "enable_thinking: false", "enable_thinking"),
+    ("factory", "mask_history: true", "mask_history"),
+    ("trl", "beta: 0.1, ld_alpha: 0", "ld_alpha"),
+    ("trl", "beta: 0.1, label_smoothing: 0.1", "objective.label_smoothing"),
+    ("trl", "loss_type: hinge", "loss_type: hinge"),
+    ("trl", "loss_type: dft", "loss_type: dft"),
+    ("trl", "cpo_alpha: 0.5", "cpo"),
+    ("trl", "packing: perhaps", "packing has a value"),
+]
 
 
 def converted(tmp_path, values, *overrides, num_gpus=None):
@@ -51,8 +148,8 @@ def test_axolotl(tmp_path):
     assert_has(recipe, {"data.eval": 0.1, "data.max_length": 512, "data.too_long": "drop", "output": "${oc.env:HOME}"})
     assert (recipe.data.train[0].split, recipe.data.train[0].columns) == ("train[:5%]", {"messages": "talk"})
     assert recipe.adapter.target_pattern == AXOLOTL["lora_target_modules"]
-    lost, _, needless = text.partition("Not needed")
-    assert all(key in lost for key in ("lion_8bit", "neftune_noise_alpha", "made_up")) and "logging_steps" in needless
+    remarks, _, needless = text.partition("Not needed")
+    assert "adamw_bnb_8bit" in remarks and "logging_steps" in needless and "made_up" in needless
     shared = converted(tmp_path, AXOLOTL | {"context_parallel_size": 2}, num_gpus=8)[0]
     assert_has(shared, {"train.global_batch": 60, "zero.sequence_parallel": 2})
 
@@ -94,15 +191,72 @@ def test_trl(tmp_path):
         "lora_target_modules": "all-linear",
     }
     given |= {"eval_strategy": "steps", "eval_steps": 50, "max_steps": 70, "warmup_steps": 0.1, "load_in_4bit": True}
-    recipe, text = converted(tmp_path, given)
+    recipe, _ = converted(tmp_path, given)
     assert_has(recipe, {"adapter.dropout": 0.05, "model.double_quant": False, "train.lr": 2e-5, "train.eval_every": 50})
     assert_has(recipe, {"train.steps": 70, "train.warmup_ratio": 0.1, "objective.kind": "sft"})
-    assert recipe.data.eval[0].split == "test" and "only the assistant's turns" in text
+    assert recipe.data.eval[0].split == "test" and recipe.data.supervise == "chats"
     assert_has(converted(tmp_path, given, "objective.kind=dpo")[0], {"objective.kind": "dpo", "train.lr": 1e-6})
 
 
+def typed(tool, keys):
+    return LEAST[tool] | yaml.safe_load(f"{{{keys}}}")
+
+
+@pytest.mark.parametrize(("tool", "keys", "meaning"), MEANINGS, ids=[keys for _, keys, _ in MEANINGS])
+def test_keys_keep_their_meaning(tmp_path, tool, keys, meaning):
+    assert_has(converted(tmp_path, typed(tool, keys))[0], meaning)
+
+
+@pytest.mark.parametrize(("tool", "keys", "message"), REFUSALS, ids=[keys for _, keys, _ in REFUSALS])
+def test_what_safetune_lacks_is_refused(tmp_path, tool, keys, message):
+    with pytest.raises(safetune.UserError, match=message):
+        converted(tmp_path, typed(tool, keys))
+
+
+def test_an_override_settles_a_refusal(tmp_path):
+    given = typed("axolotl", "neftune_noise_alpha: 5, lr_scheduler: one_cycle")
+    recipe, _ = converted(tmp_path, given, "neftune_noise_alpha=null", "train.schedule=linear")
+    assert recipe.train.schedule == "linear"
+
+
+def test_the_handbooks_mixtures(tmp_path):
+    model = {"model_name_or_path": "acme/small", "beta": 0.1, "do_eval": True}
+    mixer = {"dataset_mixer": {"a/b": 1.0, "a/c": 0.25}, "dataset_splits": ["train_prefs", "test_prefs"]}
+    data = converted(tmp_path, model | mixer)[0].data
+    assert [(each.path, each.split) for each in data.train] == [("a/b", "train_prefs"), ("a/c", "train_prefs[:25%]")]
+    assert [(each.path, each.split) for each in data.eval] == [("a/b", "test_prefs"), ("a/c", "test_prefs")]
+    mixture = {"datasets": [{"id": "a/b", "config": "c", "weight": 0.5}], "test_split_size": 1000, "seed": 0}
+    data = converted(tmp_path, model | {"dataset_mixture": mixture})[0].data
+    assert (data.train[0].subset, data.train[0].weight, data.eval) == ("c", 0.5, 1000)
+
+
+def test_a_models_config_wins_over_its_name(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", "router_aux_loss_coef": 0.02}))
+    given = LEAST["axolotl"] | {"base_model": str(tmp_path), "model_config": {"output_router_logits": True}}
+    assert converted(tmp_path, given)[0].train.router_aux_loss_coef == 0.02
+    given = LEAST["trl"] | {"model_name_or_path": str(tmp_path)}
+    assert converted(tmp_path, given)[0].train.router_aux_loss_coef == 0.001
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chatml", "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"),
+        (
+            "llama3",
+            "<s><|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        ),
+    ],
+)
+def test_a_format_that_is_not_the_models_own_is_written_out(tmp_path, name, text):
+    template = converted(tmp_path, LEAST["axolotl"] | {"chat_template": name})[0].data.template
+    chat = [{"role": "user", "content": "Hi"}]
+    options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+    assert byte_tokenizer().apply_chat_template(chat, **options) == text
+
+
 def test_all_that_cannot_be_converted_is_said_at_once(tmp_path):
-    with pytest.raises(safetune.UserError, match=r"(?s)rl: grpo.*gptq.*the type mine\.transform.*neftune_noise_alpha"):
+    with pytest.raises(safetune.UserError, match=r"(?s)rl: grpo.*gptq.*the type mine\.transform"):
         converted(
             tmp_path, AXOLOTL | {"rl": "grpo", "gptq": True, "datasets": [{"path": "a", "type": "mine.transform"}]}
         )

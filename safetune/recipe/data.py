@@ -28,8 +28,14 @@ Role = Literal[
 ]
 Columns = dict[Role, str]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
+RowCount = Annotated[float, Field(ge=2, multiple_of=1)]
 # `{column}`, or a doubled brace, which stands for a single one.
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
+
+
+def is_jinja(template: str) -> bool:
+    """Whether `data.template` is the template itself. Any chat template has a statement, and no file's name does."""
+    return "{%" in template
 
 
 class Source(Section):
@@ -66,9 +72,9 @@ Sources = str | Source | list[str | Source]
 class DataSection(Section):
     train: Sources
     """A file, folder, glob or hub id; a source with `path` and options; or a list of them."""
-    eval: Sources | Fraction | None = None
-    """The same, or a fraction held out of `train`."""
-    test: Sources | Fraction | None = None
+    eval: Sources | Fraction | RowCount | None = None
+    """The same, or a fraction or a number of rows held out of `train`."""
+    test: Sources | Fraction | RowCount | None = None
     """Like `eval`, but measured once, when training ends."""
     group_by: str | None = None
     """Rows that share this column's value are held out together."""
@@ -77,9 +83,11 @@ class DataSection(Section):
     columns: Columns = Field(default={})
     """Role to column, such as `{prompt: mr, completion: ref}`. Columns named as roles need no entry."""
     template: str = "auto"
-    """`auto` (the tokenizer's chat template, if it has one), `none`, `chat`, `default` or a Jinja file."""
+    """`auto` (the tokenizer's template, if it has one), `none`, `chat`, `default`, or Jinja as a file or as text."""
     prompt_template: str | None = None
     """Text around each prompt, such as `"Q: {prompt}\\nA:"`. Any column can be named in braces."""
+    supervise: Literal["answers", "chats", "all"] = "answers"
+    """What `sft` learns. `chats` adds every turn of rows of messages, as TRL does, and `all` every prompt too."""
     text_rows: Literal["line", "paragraph", "file"] = "line"
     """What one row of a plain text file is."""
     max_length: int = Field(1024, ge=2)

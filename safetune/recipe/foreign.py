@@ -39,6 +39,7 @@ _ADVICE = {
     "val_set_size test_datasets": "data.eval",
     "dataset_text_field": "data.columns: {text: COLUMN}",
     "max_seq_length sequence_len cutoff_len": "data.max_length",
+    "train_on_inputs train_on_prompt completion_only_loss assistant_only_loss": "data.supervise",
     "sample_packing": "data.packing",
     "chat_template chat_template_path": "data.template",
     "rl stage": "objective.kind",
@@ -61,7 +62,6 @@ _NEEDLESS = {
     "resume_from_checkpoint": "the same command resumes",
     "load_best_model_at_end": "the run keeps its best evaluation in best/",
     "ref_model precompute_ref_log_probs": "the reference is the model at the start, which is scored once",
-    "train_on_inputs completion_only_loss assistant_only_loss": "prompts are never supervised",
 }
 INSTEAD = {key: f"write {ours}" for keys, ours in _ADVICE.items() for key in keys.split()}
 INSTEAD |= {key: f"remove it, since {why}" for keys, why in _NEEDLESS.items() for key in keys.split()}

@@ -15,6 +15,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from safetune.errors import UserError, did_you_mean
+from safetune.recipe.data import is_jinja
 from safetune.recipe.deepspeed_json import read_deepspeed_json, recipe_values
 from safetune.recipe.files import find_recipe, map_text, parse_yaml, read_recipe_file
 from safetune.recipe.foreign import INSTEAD, OTHER_TOOLS_MODELS
@@ -219,7 +220,7 @@ def _locate(value: object, file: Path | None) -> Any:
         return [_locate(item, file) for item in value]
     if isinstance(value, dict) and "path" in value:
         return {**value, "path": _locate(value["path"], file)}
-    if not isinstance(value, str) or value in ("", "auto", "none", "chat"):
+    if not isinstance(value, str) or value in ("", "auto", "none", "chat") or is_jinja(value):
         return value
     for folder in [Path.cwd(), *([file.parent.absolute()] if file else [])]:
         path = folder / Path(value).expanduser()
