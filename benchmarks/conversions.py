@@ -14,6 +14,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -38,6 +39,7 @@ use_eaft_loss mixture_of_depths kt_weight_path reward_funcs export_dir do_predic
 MIXTURE = r"mixtral|moe|-a\d+(\.\d)?b|deepseek-v[23]|glm-4\.[57]|glm-5"
 
 
+@cache
 def defaults_in(*files: Path) -> dict:
     """Of the fields of their dataclasses and pydantic models, where they are literals other than None."""
     found = {}

@@ -64,7 +64,8 @@ class Run:
         for key in "model.path", "model.encoder", "adapter.init_from", "data.template", *DATA_KEYS:
             for given in paths_in(recipe.value(key)):
                 path = Path(given).resolve()
-                if path.exists() and any(path.is_relative_to((self.folder / name).resolve()) for name in ENTRIES):
+                is_inside = any(path.is_relative_to((self.folder / name).resolve()) for name in ENTRIES)
+                if is_inside and path.exists():
                     raise UserError(f"{key}: {given} is where this run writes. Set another output.")
 
     def is_begun(self) -> bool:

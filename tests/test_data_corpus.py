@@ -389,3 +389,26 @@ def test_preview(capsys):
     preview(data, new_tokenizer(), None, as_json=True)
     _, second = map(json.loads, capsys.readouterr().out.splitlines())
     assert second == {"input_ids": [START, *ids("ab"), END], "labels": [IGNORE, IGNORE, *ids("b"), END]}
+
+
+@pytest.mark.parametrize(("supervise", "of_chat", "of_prompt"), [("answers", 2, 2), ("chats", 7, 2), ("all", 7, 7)])
+def test_prompts_can_be_learnt_too(tmp_path, supervise, of_chat, of_prompt):
+    template = "{% for m in messages %}{{ m.role[0] }}{{ m.content }}</s>{% endfor %}"
+    template += "{{ 'a' if add_generation_prompt }}{# longer than a file's name may be" + 300 * "." + "#}"
+    chat = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "R"}]}
+    for row, learnt in (chat, of_chat), ({"prompt": "Q", "completion": "R"}, of_prompt):
+        (tmp_path / "a.jsonl").write_text(json.dumps(row))
+        recipe = recipe_for(train="a.jsonl", template=template, supervise=supervise)
+        example = load_data(recipe, new_tokenizer(), len(VOCABULARY), None, False).train[0]
+        expected = [START, *ids("uQ"), END, *ids("aR"), END]
+        assert example.input_ids.tolist() == expected
+        assert example.labels.tolist()[1:] == ([IGNORE] * (7 - learnt) + expected[-learnt:])[1:]
+    recipe = recipe_for(train="a.jsonl", supervise="all")
+    example = load_data(recipe, new_tokenizer(), len(VOCABULARY), None, False).train[0]
+    assert example.labels.tolist()[1:] == [*ids("QR"), END]
+
+
+def test_a_number_of_rows_is_held_out(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\n" + "".join(f"q{number},a\n" for number in range(20)))
+    data = load_data(recipe_for(train="a.csv", eval=7, test=0.1), new_tokenizer(), len(VOCABULARY), None, False)
+    assert (len(data.train), len(data.eval), len(data.test)) == (11, 7, 2)

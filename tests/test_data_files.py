@@ -17,11 +17,14 @@ import pytest
 
 from safetune.data.readers import json_files
 from safetune.data.rows import MAX_ROW_CHARS, BadRow, field, filled_text
+from safetune.data.schemas.labels import single_labels
+from safetune.data.schemas.layouts import Schema
 from safetune.data.schemas.prompts import read_prompt
 from safetune.data.sources import find_tables
 from safetune.errors import UserError
 from safetune.recipe.data import DataSection
 from safetune.recipe.load import load_recipe
+from safetune.recipe.versions import Rules
 
 PAIRS = [("Code, please", "007"), ('Café "crème"', "NA"), ("Two\nlines", "1.50")]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -329,3 +332,18 @@ def test_what_the_standard_library_writes_is_read_back(tmp_path, monkeypatch, se
         assert pairs({"path": saved(tmp_path, name, content.encode(encoding)), **quotes}) == expected
     lines = [2 + sum(1 + (a + b).count("\n") for a, b in expected[:at]) for at in range(20)]
     assert [row.number for _, row in read({"path": str(tmp_path / "a.csv"), "quotes": True})] == lines
+
+
+def test_a_stored_run_reads_its_files_as_it_did(tmp_path):
+    saved(tmp_path, "a.csv", table_text([("naïve", "yes")]).encode("cp1252"))
+    saved(tmp_path, "b.csv", table_text([("Вопрос", "да")]).encode("cp1251"))
+    saved(tmp_path, "c.xls", "")
+    tables = find_tables(str(tmp_path), "data.train", DataSection(train="unused"), Schema(rules=Rules.VERSION_1))
+    assert [row.values["prompt"] for table in tables for row in table.read()] == ["naïve", "Вопрос"]
+
+
+@pytest.mark.parametrize("stray", ["maybe.", "\uff4d\uff41\uff59\uff42\uff45"])
+def test_a_label_that_is_typed_another_way_is_no_new_class(stray):
+    with pytest.raises(UserError, match="has both the labels"):
+        single_labels(["maybe", stray, "etc."], [], "data.train")
+    assert single_labels(["maybe", stray], ["maybe", stray], "data.train") == ["maybe", stray]

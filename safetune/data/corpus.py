@@ -202,6 +202,8 @@ def load_data(
     if not only_eval:
         _refuse_idle_options(data, every_table, client_column)
     most_media = most_images(every_table, data.ignore) if processor else 0
+    if data.supervise != "answers" and (encoder is not Encoder or most_media or "tokens" in kinds):
+        raise UserError("data.supervise: prompts are learnt only in a causal model's sft on text. Set it to answers.")
     base_template = base_template or own_template(tokenizer)
     _choose_the_template(recipe, tokenizer, kinds, rules, keep_template, processor, most_media)
     encoding = Encoding(recipe, rules, tuple(stops), max_positions, base_template, processor if most_media else None)

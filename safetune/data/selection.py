@@ -15,7 +15,11 @@ def number_in_order(values: np.ndarray) -> np.ndarray:
 
 
 def hold_out(groups: np.ndarray, fractions: dict[str, float], seed: int) -> dict[str, np.ndarray]:
-    """The rows for each key of `fractions`, and the rest for `train`. Each gets whole groups."""
+    """The rows for each key of `fractions`, and the rest for `train`. Each gets whole groups.
+
+    A value above 1 is a number of rows.
+    """
+    fractions = fractions | {key: count / len(groups) for key, count in fractions.items() if count > 1}
     groups = number_in_order(groups)
     sizes = np.bincount(groups)
     keys = " and ".join(f"data.{key}" for key in fractions)

@@ -12,6 +12,7 @@ from safetune.data.rows import BadRow
 from safetune.data.schemas.messages import Message
 from safetune.data.tokenizer import plain_ids, start_ids
 from safetune.errors import UserError, did_you_mean
+from safetune.recipe.data import is_jinja
 from safetune.recipe.files import read_text
 from safetune.recipe.schema import Recipe
 
@@ -53,6 +54,9 @@ def install_template(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, kinds: 
         template = DEFAULT_TEMPLATE
     elif choice in ("auto", "chat"):
         template = own or (DEFAULT_TEMPLATE if choice == "chat" or "chat" in kinds else None)
+    elif is_jinja(choice):
+        template = choice
+        choice = "the given template"  # for messages
     else:
         template = _read_template(choice)
     if template and (choice != "auto" or kinds & {"chat", "prompted"}):
@@ -87,7 +91,7 @@ def _refuse_unlearned_tokens(tokenizer: PreTrainedTokenizerBase, recipe: Recipe,
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     if unlearned := [token for token in special if token in template and token not in own and token not in learned]:
         raise UserError(
-            f"data.template: {recipe.data.template} uses special tokens that may be untrained in this model. "
+            f"data.template uses special tokens that may be untrained in this model. "
             f"Train their embeddings with model.new_tokens: {[*recipe.model.new_tokens, *unlearned]}."
         )
 

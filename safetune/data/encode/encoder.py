@@ -125,7 +125,13 @@ class Encoder:
     def samples(self, record: RowRecord, events: set[str]) -> list[DraftSample]:
         if not self.is_chat(record):
             return [DraftSample([self.plain_draft(record, record.answers[0])])]
-        return [DraftSample([draft]) for draft in self.chat_drafts(record, self.supervised_chat(record), events)]
+        drafts = self.chat_drafts(record, self.supervised_chat(record), events)
+        is_whole_chat = record.from_messages and record.learns_history  # and not a prompt with its completion
+        if self.data.supervise == "all" or (self.data.supervise == "chats" and is_whole_chat):
+            longest = drafts[-1]
+            end = max((end for _, end in longest.spans), default=0)
+            drafts = [replace(longest, spans=[(0, end)])]
+        return [DraftSample([draft]) for draft in drafts]
 
     def supervised_chat(self, record: RowRecord) -> Chat:
         [messages] = record.conversations
@@ -236,7 +242,10 @@ class Encoder:
         for draft, prompt, answer in zip(drafts, prompts, answers, strict=True):
             prompt = with_start(prompt, self.start)
             answer = self.with_end(answer, draft)
-            encoded.append((prompt + answer, [IGNORE] * len(prompt) + answer))
+            if self.data.supervise == "all":
+                encoded.append((prompt + answer, prompt + answer))
+            else:
+                encoded.append((prompt + answer, [IGNORE] * len(prompt) + answer))
         return encoded
 
     def closed(self, text: str, draft: Draft) -> str:

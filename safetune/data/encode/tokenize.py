@@ -74,7 +74,7 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 def _cache_key(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase) -> str:
     settings = {"prompt_template", "text_rows", "max_length", "too_long", "bad_rows", "ignore", "special_tokens"}
-    settings |= {"max_pixels", "max_images", "fetch_urls", "image_folder", "lossy_answers", "template"}
+    settings |= {"max_pixels", "max_images", "fetch_urls", "image_folder", "lossy_answers", "template", "supervise"}
     encoding, recipe = request.encoding, request.encoding.recipe
     parts = [
         [(str(Path(table.path).absolute()), table.version, table.encoding, table.layout) for table in request.tables],

@@ -52,6 +52,10 @@ def single_labels(found: Sequence[str], listed: Sequence[str], key: str) -> list
         if len(parts) > 1 and name not in listed and (set(parts) <= known or all(map(str.isdecimal, parts))):
             cure = "Keep one. If this is one class's name, list them all in objective.labels."
             raise UserError(f"{key}: has the label {name[:40]}, which is a list, and a row has one label. {cure}")
+        tidy = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        if tidy != name.casefold() and tidy in known and name not in listed:
+            cure = "Spell them alike. If they are two classes, list them all in objective.labels."
+            raise UserError(f"{key}: has both the labels {name[:40]} and {tidy[:40]}. {cure}")
     return list(found)
 
 

@@ -30,9 +30,6 @@ USUAL = {
     "roles_to_train": (["assistant"], ["gpt", "assistant"], ["assistant", "gpt"]),
     "train_on_eos": ("turn",),
     "train_on_eot": ("turn",),
-    "field_tools": ("tools",),
-    "field_system": ("system",),
-    "field_input": ("input",),
     "message_field_training": ("train", "training", "weight"),
     "split_thinking": (True,),
     "chat_template": ("tokenizer_default",),
@@ -206,6 +203,10 @@ def _check_messages(file: SourceFile, path: str, entry: Json) -> None:
 
 def _source(file: SourceFile, path: str, entry: Json) -> str | Json:
     columns = {role: entry.pop(key) for key, role in ROLES.items() if entry.get(key)}
+    for role in "system", "tools":  # a row may lack these, which are found under their own names
+        column = entry.pop(f"field_{role}", role)
+        if column != role:
+            columns[role] = column
     split = entry.pop("split", None)
     files = entry.pop("data_files", [])
     if isinstance(files, str):

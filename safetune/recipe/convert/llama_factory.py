@@ -16,7 +16,7 @@ STAGES = {"sft": "sft", "pt": "sft", "rm": "reward", "kto": "kto"}
 LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "orpo": "orpo", "simpo": "simpo"}
 ROLES = {"prompt": "prompt", "response": "completion", "messages": "messages", "images": "images"}
 ROLES |= {"chosen": "chosen", "rejected": "rejected", "kto_tag": "label"}
-READ_BY_NAME = {"query": ("input", "context"), "history": ("history",), "system": ("system",), "tools": ("tools",)}
+ROLES |= {"query": "input", "history": "history", "system": "system", "tools": "tools"}
 KNOWN_TAGS = {
     "role_tag": ("role", "from"),
     "content_tag": ("content", "value"),
@@ -175,6 +175,7 @@ def _data(file: SourceFile, model: BaseModel, stage: str) -> None:
         file.refuse("tokenized_path", "it is read in place of the data sets. To read those, add tokenized_path=null")
 
     sources = [each for each in file.recipe["data.train"] if isinstance(each, dict)]
+    file.carry("data.image_folder", "media_dir", str)
     pixels = file.take("image_max_pixels", int)
     if any("images" in each.get("columns", ()) for each in sources):
         file.recipe["data.max_pixels"] = pixels or 768 * 768
@@ -213,11 +214,13 @@ def _source(file: SourceFile, name: str, folder: Path, info: Json, stage: str) -
     entry = info[name]
     columns = {}
     for key, column in entry.get("columns", {}).items():
+        if column is None:
+            continue
         if stage == "pt" and key == "prompt":
             columns["text"] = column
         elif key in ROLES:
             columns[ROLES[key]] = column
-        elif column not in (None, *READ_BY_NAME.get(key, ())):
+        else:
             file.refuse(what, f"its column {column} is for {key}, which safetune would not read")
     for key, tag in entry.get("tags", {}).items():
         if tag not in KNOWN_TAGS.get(key, ()):
