@@ -54,14 +54,18 @@ def evaluated_twice(recipe):
 
 
 def routes_in_both_passes(recipe):
-    """For each layer, the experts chosen while routes are counted, and in the forward passes that learn."""
+    """For each layer, the experts chosen while routes are counted, in the passes that learn, and in backward."""
     from safetune.model.experts.load import ExpertLoad
 
-    routes, watch = {"counted": {}, "learnt": {}}, ExpertLoad._watch
+    tuner = None
+    routes, watch = {"counted": {}, "learnt": {}, "recomputed": {}}, ExpertLoad._watch
 
     def watching(load, layer, chosen, weights):
-        if load.real is not None and tuner.model.training:  # so not in a recompute
-            routes["learnt" if load.complete else "counted"].setdefault(layer, []).extend(chosen.tolist())
+        if tuner and tuner.model.training:
+            when = "recomputed" if load.real is None else "learnt" if load.complete else "counted"
+            # A token's weights tell one draw from another even where its experts are the same.
+            seen = zip(chosen.tolist(), weights.tolist(), strict=True)
+            routes[when].setdefault(layer, []).extend([*experts, *own] for experts, own in seen)
         return watch(load, layer, chosen, weights)
 
     with patch.object(ExpertLoad, "_watch", watching):
@@ -132,4 +136,10 @@ def test_kto_is_evaluated_without_dropout(ran):
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_routes_are_counted_with_the_dropout_of_the_pass_that_learns(ran, name):
-    assert ran[1][name]["counted"] and ran[1][name]["counted"] == ran[1][name]["learnt"]
+    routes = ran[1][name]
+    assert len(routes["counted"]) == 2 and bool(routes["recomputed"]) == (name != "no checkpoints")
+    for layer, counted in routes["counted"].items():
+        torch.testing.assert_close(torch.tensor(routes["learnt"][layer]), torch.tensor(counted))
+    for layer, recomputed in routes["recomputed"].items():  # in another order, and some twice
+        apart = torch.tensor(recomputed)[:, None] - torch.tensor(routes["counted"][layer])
+        assert apart.abs().amax(2).amin(1).max() < 1e-5

@@ -14,6 +14,7 @@ import transformers as hf
 from models import byte_tokenizer, token_rows, write_model
 from safetensors.torch import load_file, save_file
 
+import safetune
 from safetune import UserError
 from safetune.model.vocabulary import refuse_untrained_tokens
 from safetune.model.weights.stored import in_memory
@@ -154,6 +155,14 @@ def test_a_checkpoint_in_four_bits_loads_and_takes_the_adapter(ran, tiny):
     assert any(type(module).__module__.startswith("bitsandbytes") for module in loaded.modules())
     # In training mode, since on some CPUs bitsandbytes evaluates in bf16.
     torch.testing.assert_close(loaded.train()(ids).logits, reference(ids).logits, atol=0.02, rtol=0.01)
+
+
+def test_a_checkpoint_in_four_bits_is_merged_as_it_is_stored(ran, tiny, tmp_path):
+    merged = plain.base_model(safetune.merge(ran[0] / "prequantized", tmp_path / "merged"))
+    model = peft.PeftModel.from_pretrained(plain.base_model(tiny("deep"), "nf4"), ran[0] / "prequantized/adapter")
+    assert plain.mean_loss(merged, token_rows(2)) == pytest.approx(plain.mean_loss(model, token_rows(2)), abs=1e-4)
+    with pytest.raises(safetune.UserError, match="only in 4 bits"):
+        safetune.merge(ran[0] / "prequantized", tmp_path / "other", dequantized=False)
 
 
 def test_quantized_bytes_do_not_depend_on_the_ranks(ran, tmp_path):

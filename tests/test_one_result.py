@@ -13,13 +13,10 @@ from models import token_rows, write_rows
 from safetensors.torch import save_file
 
 import safetune
-from safetune.api import _trained
-from safetune.cluster.ranks import ALONE
 from safetune.modalities.text import Modality
 from safetune.recipe.load import load_recipe
-from safetune.results.merge import write_rounded_base
+from safetune.results import gguf
 from safetune.training.card import how_to_use
-from safetune.training.saved import SavedRun
 
 LAYERS = {
     "llama": (["q_proj", "o_proj", "up_proj", "down_proj"], "embed_tokens", "norm"),
@@ -174,11 +171,19 @@ def test_a_run_goes_on_from_pissa_on_four_bits_where_it_ended(ran):
     assert began["base_eval_loss"] == pytest.approx(ended["eval_loss"], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["nf4", "pissa on nf4"])
-def test_the_base_that_gguf_writes_beside_an_adapter_is_the_rounded_one(ran, tmp_path, name):
-    job = SavedRun(*_trained(ran[0] / name, (), False), ALONE).as_trained()
-    write_rounded_base(job, ran[0] / name / "adapter", tmp_path / "base")
-    model = peft.PeftModel.from_pretrained(plain.base_model(tmp_path / "base"), ran[0] / name / "adapter")
+@pytest.mark.parametrize(("name", "apart"), [("nf4", False), ("nf4", True), ("pissa on nf4", True)])
+def test_after_qlora_llama_cpps_converters_are_given_the_trained_model(ran, tmp_path, monkeypatch, name, apart):
+    """In their place, the folders that they would read are kept."""
+
+    def keep(tools, script, folder, *arguments):
+        shutil.copytree(folder, arguments[arguments.index("--outfile") + 1])
+
+    monkeypatch.setattr(gguf, "find_llama_cpp", lambda *given: gguf.LlamaCpp(tmp_path, None))
+    monkeypatch.setattr(gguf.LlamaCpp, "script", keep)
+    folder = safetune.gguf(ran[0] / name, tmp_path / "out", adapter=apart)
+    model = plain.base_model(folder / "model.gguf")
+    if apart:
+        model = peft.PeftModel.from_pretrained(model, folder / "adapter.gguf")
     assert plain.mean_loss(model, held_out(False)) == pytest.approx(ran[1][name]["eval_loss"], abs=1e-5)
 
 

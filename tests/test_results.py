@@ -1,5 +1,6 @@
 """Evaluating, generating and merging, against plain transformers and PEFT."""
 
+import hashlib
 import json
 import math
 import shutil
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 
 import safetune
 from safetune.disk import new_folder
+from safetune.model import fingerprint
 
 NEW = ["<a>", "<b>", "<c>", "<d>", "<e>", "<f>"]  # the tiny models have room for four
 MERGED = {
@@ -153,6 +155,20 @@ def test_merging_into_another_base_is_refused(ran, tiny, tmp_path):
         safetune.merge(ran[0] / "llama", tmp_path / "merged", overrides={"model.path": other})
     moved = shutil.copytree(tiny("llama"), tmp_path / "moved")
     assert safetune.merge(ran[0] / "llama", tmp_path / "merged", overrides={"model.path": moved}).exists()
+
+
+def test_a_folder_stands_for_a_hub_model_only_with_its_weights(ran, tiny, tmp_path, monkeypatch):
+    run = shutil.copytree(ran[0] / "llama", tmp_path / "run")
+    identity = json.loads((run / "identity.json").read_text()) | {"weights": {}}
+    identity["settings"] |= {"model.path": "a/model", "model.revision": "a" * 40}
+    (run / "identity.json").write_text(json.dumps(identity))
+    on_the_hub = {
+        "model.safetensors": hashlib.sha256(Path(tiny("llama"), "model.safetensors").read_bytes()).hexdigest()
+    }
+    monkeypatch.setattr(fingerprint, "listed_digests", lambda model: on_the_hub if model.path == "a/model" else {})
+    other = safetune.merge(run, tmp_path / "merged")
+    with pytest.raises(safetune.UserError, match="not those of a/model"):
+        safetune.merge(run, tmp_path / "again", overrides={"model.path": other})
 
 
 @pytest.mark.parametrize("exists", [False, True])

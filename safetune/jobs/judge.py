@@ -57,7 +57,7 @@ def evaluate(
         reader = ReplyReader(job.tokenizer, stop_tokens(job.tokenizer, generation_values(job.base).get("eos_token_id")))
         decoding = Decoding(max_new_tokens or _room_for_answers(reader, asked))
         references = [list(map(reader.reference, each.exchanges)) for each in asked]
-        records = [
+        records: list[Json] = [
             {"prompt": each.question.messages, "references": own} for each, own in zip(asked, references, strict=True)
         ]
 

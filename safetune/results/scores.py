@@ -61,6 +61,7 @@ def score(name: str, answers: Sequence[str], references: Sequence[Sequence[str]]
         return _rouge_l(answers, references)
     import sacrebleu
 
+    metric: sacrebleu.BLEU | sacrebleu.CHRF
     if name == "bleu":
         answers = list(map(_spaced, answers))
         references = [list(map(_spaced, own)) for own in references]
