@@ -111,15 +111,19 @@ LEARNT = [
 def by_heart(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("scores")
     rows = [{"messages": [{"role": "user", "content": f"a{n}"}, reply]} for n, reply in enumerate(LEARNT)]
-    train, held_out = (write_rows(folder / name, rows) for name in ("train.jsonl", "again.jsonl"))
-    sections = {"adapter": {"method": "none"}, "data": {"template": "default"}, "memory": {"checkpointing": False}}
+    train = write_rows(folder / "train.jsonl", rows)
+    too_long = {"messages": [{"role": "user", "content": "b" * 300}, LEARNT[0]]}
+    held_out = write_rows(folder / "again.jsonl", [*rows, too_long])
+    data = {"template": "default", "max_length": 256, "eval": held_out}
+    sections = {"adapter": {"method": "none"}, "data": data, "memory": {"checkpointing": False}}
     sections["train"] = {"steps": 120, "global_batch": 7, "micro_batch": 7, "lr": 1.5e-2, "schedule": "cosine"}
+    sections["train"]["eval_every"] = 120
     recipe = jobs.write_recipe(folder / "run.yaml", tiny("llama"), train, samples=["a0", "a1"], **sections)
-    run, asked = str(folder / "run"), [f"data.eval={held_out}"]
+    run = str(folder / "run")
     calls = {
         "train": (jobs.train, recipe),
-        "whole": (jobs.judge, run, asked, {"metrics": list(BEST)}),
-        "cut": (jobs.judge, run, asked, {"metrics": ["exact_match"], "max_new_tokens": 25}),
+        "whole": (jobs.judge, run, [], {"metrics": list(BEST)}),
+        "cut": (jobs.judge, run, [], {"metrics": ["exact_match"], "max_new_tokens": 25}),
     }
     return folder / "run", {name: found[0] for name, found in jobs.on_ranks(1, folder, calls).items()}
 
@@ -128,6 +132,12 @@ def test_a_model_that_knows_its_rows_by_heart_scores_the_most(by_heart):
     found = by_heart[1]["whole"]
     assert {name: found[name] for name in BEST} == pytest.approx(BEST), found["answers"]
     assert (found["rows"], found["answers_cut"]) == (7, 0) and len(LONG) > 128
+
+
+def test_the_score_and_the_report_say_how_many_rows_were_left_out(by_heart, monkeypatch):
+    monkeypatch.setattr("safetune.results.report.charts", lambda *arguments: {})
+    assert by_heart[1]["whole"]["rows_left_out"] == 1
+    assert "On 7 training rows. Left out: 1 more row (1 too long)." in safetune.report(by_heart[0]).read_text()
 
 
 def test_cut_answers_are_marked_and_counted_in_samples_too(by_heart):

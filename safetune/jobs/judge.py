@@ -16,7 +16,7 @@ from safetune.jobs.infer import answer_freely
 from safetune.objectives.objective import RowObjective
 from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
 from safetune.results.replies import Exchange, ReplyReader
-from safetune.results.scores import is_exact, score
+from safetune.results.scores import is_exact, row_counts, score
 from safetune.training.answers import checked_prompt
 from safetune.training.job import Job
 from safetune.training.reference import unknown
@@ -84,12 +84,7 @@ def evaluate(
 
     if recipe.objective.kind == "sft":
         found["tokens"] = weight
-    found["rows"] = len(rows)
-    if rows.left_out:
-        found["rows_left_out"] = sum(rows.left_out.values())
-        found["left_out_because"] = rows.left_out
-    if rows.is_trained_on:
-        found["rows_trained_on"] = len(rows)
+    found |= row_counts(rows)
     if metrics:
         found |= {"prompts": len(asked), "max_new_tokens": decoding.max_new_tokens, "answers": records}
     return ranks.from_first(found)

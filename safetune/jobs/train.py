@@ -24,6 +24,7 @@ from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.recipe.versions import as_it_began, as_recorded_then
 from safetune.results.publish import check_can_publish, publish
 from safetune.results.report import CUT, write_report
+from safetune.results.scores import row_counts
 from safetune.run import EVALUATIONS, Run
 from safetune.sizing.child import Plan
 from safetune.sizing.preflight import check_disk, plan_or_refuse
@@ -170,14 +171,18 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
 
 def _save_result(tuner: Prepared, run: Run, state: TrainState) -> None:
     result = run.result(tuner.recipe)
-    step = state.step
     if state.ends_on_best(tuner.recipe.train.patience):
         tuner.ranks.first_only(lambda: export_best(run.folder / "best", result, tuner.tokenizer))
-        step = next((line["step"] for line in run.metrics() if line.get("eval_loss") == state.best_loss), step)
     else:
         tuner.save(result, ours=True)
     if tuner.ranks.first:
-        run.add_evaluations({"result_step": step})
+        run.add_evaluations({"result_step": _result_step(tuner.recipe, run, state)})
+
+
+def _result_step(recipe: Recipe, run: Run, state: TrainState) -> int:
+    if not state.ends_on_best(recipe.train.patience):
+        return state.step
+    return next((line["step"] for line in run.metrics() if line.get("eval_loss") == state.best_loss), state.step)
 
 
 def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
@@ -189,7 +194,7 @@ def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
     data = checked.data
     run.add_evaluations({"longest_row": int(data.train.row_lengths.max())})
     if data.eval:
-        run.add_evaluations({"held_out": {"rows": len(data.eval), "digest": data.eval.content_hash().hex()}})
+        run.add_evaluations({"held_out": row_counts(data.eval) | {"digest": data.eval.content_hash().hex()}})
     if data.trained.prompts is not None:
         run.keep_prompts(data.trained.prompts.tobytes())
 

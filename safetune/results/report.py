@@ -80,10 +80,12 @@ def _verdict(run: Summary, who: str) -> str:
         if before is None
         else f"{'fell' if after < before else 'did not fall: it went'} from {before:.4f} to {after:.4f}"
     )
-    verdict = f"{who} held-out loss {change} in {run.result_step:,} steps."
     held_out = run.evaluations.get("held_out") or {"rows": run.run.read("identity.json").get("rows", {}).get("eval")}
+    verdict = f"{who} held-out loss {change} in {run.result_step:,} steps."
     if held_out.get("rows"):
         verdict += f" {rows_scored(held_out)}"
+    if held_out.get("rows_trained_on"):
+        verdict += " So it shows what was learnt by heart, and not how the model does on new rows."
     if run.result_step < run.figures["step"]:
         verdict += f" It got no lower by step {run.figures['step']:,}, so the result is that earlier step."
     elif best != after:

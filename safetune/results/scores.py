@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from statistics import fmean
 from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import regex
 
 from safetune.errors import UserError, counted, did_you_mean
 from safetune.recipe.schema import Json
+
+if TYPE_CHECKING:
+    from safetune.data.corpus import Corpus
 
 TITLES = {
     "exact_match": "Exact match",
@@ -83,8 +87,19 @@ def some_wrong(records: Sequence[Json]) -> list[Json]:
     return wrong[:: max(len(wrong) // MOST_WRONG, 1)][:MOST_WRONG]
 
 
+def row_counts(rows: "Corpus") -> Json:
+    """What the figures of an evaluation on these rows are of."""
+    counts: Json = {"rows": len(rows)}
+    if rows.left_out:
+        counts["rows_left_out"] = sum(rows.left_out.values())
+        counts["left_out_because"] = rows.left_out
+    if rows.is_trained_on:
+        counts["rows_trained_on"] = len(rows)
+    return counts
+
+
 def rows_scored(result: Json) -> str:
-    """The sentences that say what the figures of an evaluation are of."""
+    """The same in sentences, with the answers that were cut."""
     kind = "training row" if result.get("rows_trained_on") else "held-out row"
     text = f"On {counted(result['rows'], kind)}"
     if "prompts" in result:
