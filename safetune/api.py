@@ -398,6 +398,8 @@ def _weights_of(path: Name, overrides: Overrides) -> tuple[Recipe, Path]:
             raise
         return recipe_of_adapter(folder := Path(path).expanduser().absolute(), _spelt(overrides)), folder
     recipe = load_stored_recipe(run.folder / "recipe.yaml", _spelt(overrides))
+    if Path(recipe.model.path).is_dir():  # a hub model's copy, which is compared by its content
+        recipe = recipe.changed({"model.revision": None})
     # A run whose upload failed has its result, and no finished.json.
     has_result = run.read("finished.json") or "result_step" in run.read(EVALUATIONS)
     finished = [run.result(recipe)] if has_result else []

@@ -162,6 +162,7 @@ def test_a_folder_stands_for_a_hub_model_only_with_its_weights(ran, tiny, tmp_pa
     identity = json.loads((run / "identity.json").read_text()) | {"weights": {}}
     identity["settings"] |= {"model.path": "a/model", "model.revision": "a" * 40}
     (run / "identity.json").write_text(json.dumps(identity))
+    (run / "recipe.yaml").write_text((run / "recipe.yaml").read_text().replace("revision: null", "revision: abc"))
     on_the_hub = {
         "model.safetensors": hashlib.sha256(Path(tiny("llama"), "model.safetensors").read_bytes()).hexdigest()
     }
