@@ -344,6 +344,5 @@ def test_a_stored_run_reads_its_files_as_it_did(tmp_path):
 
 @pytest.mark.parametrize("stray", ["maybe.", "\uff4d\uff41\uff59\uff42\uff45"])
 def test_a_label_that_is_typed_another_way_is_no_new_class(stray):
-    with pytest.raises(UserError, match="has both the labels"):
-        single_labels(["maybe", stray, "etc."], [], "data.train")
+    assert single_labels(["maybe", stray, "etc."], [], "data.train") == ["maybe", "maybe", "etc."]
     assert single_labels(["maybe", stray], ["maybe", stray], "data.train") == ["maybe", stray]

@@ -36,8 +36,10 @@ OPEN = "{% if add_generation_prompt %}<|go|>assistant\n{% endif %}"
 TEMPLATES = {
     "whole": "{% if tools %}<|go|>tools\n{{ tools | tojson(ensure_ascii=True) }}<|stop|>\n{% endif %}" + TURNS + OPEN,
     "no tools": TURNS + OPEN,
+    "own system": "<|go|>system\nHelp<|stop|>\n" + TURNS + OPEN,  # whose start token is its role token, as SmolLM2's is
     "no system": TURNS.replace("in messages", "in messages if m.role != 'system'") + OPEN,
     "refuses a system": "{{ raise_exception('No') if messages[0].role == 'system' }}" + TURNS + OPEN,
+    "opens reasoning": TURNS + OPEN.replace("\n", "\n<think>\n"),
     "none": None,
 }
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "is", "it", "red", "yes", "no", "[", "]", "SEP", "a", "b", "c"]
@@ -78,6 +80,8 @@ def base(tmp_path_factory):
             tokenizer = hf.AutoTokenizer.from_pretrained(folder)
             tokenizer.add_tokens(["<|go|>", "<|stop|>"], special_tokens=True)
             tokenizer.chat_template = TEMPLATES[name]
+            if name == "own system":
+                tokenizer.bos_token = "<|go|>"
             tokenizer.save_pretrained(folder)
         return folder
 
@@ -182,15 +186,15 @@ def test_an_answer_that_is_json_is_learnt_as_written(read, answer, ending):
     assert texts(*read(path, "dpo")) == [SIDES[0].replace("Yes", answer), SIDES[1]]
 
 
-@pytest.mark.parametrize("template", ["auto", "none"])
-def test_rows_that_were_templated_beforehand_are_taken_as_they_are(read, template):
+@pytest.mark.parametrize(("model", "template"), [("whole", "auto"), ("whole", "none"), ("own system", "auto")])
+def test_rows_that_were_templated_beforehand_are_taken_as_they_are(read, model, template):
     prompt = turn("user", "Why?") + "<|go|>assistant\n"
     rows = [{"prompt": prompt, "chosen": "Yes<|stop|>\n", "rejected": "No<|stop|>\n"}]
-    job, data = read(rows, "dpo", template=template)
+    job, data = read(rows, "dpo", model, template=template)
     expected = job.tokenizer([side.rstrip() for side in SIDES]).input_ids
     assert [side.input_ids.tolist() for side in data.train[0].sequences] == expected
     assert prompts(job, "rows.jsonl") == [job.tokenizer(prompt).input_ids]
-    assert read([{"text": SIDES[0]}], template=template)[1].train[0].input_ids.tolist() == expected[0]
+    assert read([{"text": SIDES[0]}], "sft", model, template=template)[1].train[0].input_ids.tolist() == expected[0]
     with pytest.raises(UserError, match=r"data\.template: none"):
         read(rows, "dpo", template="default")
 
@@ -205,6 +209,13 @@ def test_a_typed_special_token_is_text_in_training_and_in_a_prompt(read, model, 
     answer = row.labels[row.labels != -100][:-1].tolist()
     assert job.tokenizer.decode(answer) == text and not {1, 2} & {*answer, *asked[:-1]}
     assert asked == (row.input_ids[: len(asked)] if row.source is None else row.source).tolist()
+
+
+def test_a_prompt_opens_reasoning_only_if_the_training_rows_had_it(read):
+    for answer, ending in ("Yes", "assistant\n"), ("<think>\nHm</think>Yes", "assistant\n<think>\n"):
+        job, data = read([{"prompt": "Why?", "completion": answer}], model="opens reasoning")
+        [row], [given] = data.train, prompts(job, "rows.jsonl")
+        assert given == row.input_ids[row.labels == -100][:-1].tolist() and job.tokenizer.decode(given).endswith(ending)
 
 
 def test_a_token_that_joins_the_prompt_and_the_answer_is_split(read, base, tmp_path):

@@ -146,10 +146,18 @@ def test_labels_are_numbered_alike_however_they_are_spelt_or_ordered():
     assert numbered(["caf\xe9 bar", "cafe\u0301\xa0bar", "pub"]) == (["café bar", "pub"], [0, 0, 1])
     assert numbered([True, "FALSE"]) == (["false", "true"], [1, 0])
     assert numbered([1, 0, "1"], labels=["good", "bad"]) == (["good", "bad"], [1, 0, 1])
+    assert numbered(["bad.", "good", "\uff42ad", "Bad", "U.S."]) == (["Bad", "good", "U.S."], [0, 1, 0, 0, 2])
+    assert numbered(["\uff11", "2.00E+00", "02"]) == (["1", "02", "2"], [0, 2, 1])
     assert numbered(["2,0", "1,0"]) == (["1", "2"], [1, 0])
     assert numbered(["1.10", "1.1", "1.0"], labels=["1.0", "1.1", "1.10"]) == (["1.0", "1.1", "1.10"], [2, 1, 0])
     with pytest.raises(UserError, match="has the label 1, and"):  # a name that is not listed, and no place
         numbered(["good", "bad", "1"], labels=["good", "bad"])
+
+
+@pytest.mark.parametrize(("last", "rows"), [("Total,3", 2), ("Total,2", 3), ("More,3", 3)])
+def test_a_spreadsheets_total_is_no_row(tmp_path, last, rows):
+    (tmp_path / "rows.csv").write_text(f"text,label\nOne,1\nTwo,2\n{last}\n")
+    assert len(read("rows.csv", "classify")[0].train) == rows
 
 
 def test_a_spreadsheet_of_pairs_with_a_title_and_semicolons():

@@ -132,6 +132,7 @@ class Trained:
 
     roles: Sequence[str] = ()  # those that its tables had. Empty if they are unknown
     labels_by_place: bool = True  # whether a number in a row may be a place in `objective.labels`
+    has_reasoning: bool = True  # in any answer
     prompts: np.ndarray | None = None  # see `trained_keys`
 
 
@@ -233,7 +234,8 @@ def load_data(
             roles = sorted(set.union(*(set(table.layout.columns) for table in listed)))
             trained = Trained(roles)
             if rules is Rules.CURRENT:
-                trained = Trained(roles, are_places(found, labels), trained_keys(store.rows[parts["train"]]))
+                prompts = trained_keys(store.rows[parts["train"]])
+                trained = Trained(roles, are_places(found, labels), store.has_reasoning, prompts)
         classes = class_numbers(found, labels, key, trained.labels_by_place)
         for part, rows in parts.items():
             corpus = partial(Corpus, store, listed, encoder=reading, classes=classes)

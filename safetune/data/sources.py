@@ -16,6 +16,7 @@ from safetune.data.readers.csv_files import read_csv
 from safetune.data.readers.json_files import read_json_rows
 from safetune.data.readers.stored_runs import guessed_encoding
 from safetune.data.readers.text_files import COMPRESSED, read_head, read_plain_text, unicode_encoding
+from safetune.data.readers.totals import without_the_total
 from safetune.data.readers.workbooks import choose_sheet, read_sheet
 from safetune.data.rows import Row, plain_name
 from safetune.data.schemas.layouts import Layout, Schema
@@ -159,7 +160,14 @@ def _file_table(path: Path, source: Source, index: int, data: DataSection, schem
         has_roles = schema.is_header(names, columns, data.prompt_template)
         return any([has_roles, has_image_column(names, columns, schema.sees_media)])
 
+    in_cells = kind in ("csv", "workbook")
+
     def read() -> Iterator[Row]:
+        if in_cells and rules is Rules.CURRENT:
+            return without_the_total(every_row())
+        return every_row()
+
+    def every_row() -> Iterator[Row]:
         with _reading(path):
             if kind == "workbook":
                 yield from read_sheet(path, sheet, usable)
@@ -186,7 +194,7 @@ def _file_table(path: Path, source: Source, index: int, data: DataSection, schem
         return None
     # Plain text has no columns, so the mapping that other sources need does not bind it.
     mapped = source.columns if kind == "text" else columns
-    layout = _layout(str(path), names, mapped, data, schema, read, in_cells=kind in ("csv", "workbook"))
+    layout = _layout(str(path), names, mapped, data, schema, read, in_cells)
     return Table(str(path), index, unit, names, layout, version, encoding, read, tuple(notes))
 
 

@@ -74,6 +74,7 @@ class StoreWriter:
         self.media_bytes = 0
         self.labels: dict[str, int] = {}
         self.skipped = 0  # bad rows
+        self.has_reasoning = False
 
     def add(self, row: StoredRow, keys: tuple[int, ...]) -> None:
         """`keys` are the last four of `COLUMNS`."""
@@ -97,12 +98,15 @@ class StoreWriter:
 
 
 class Store:
-    def __init__(self, folder: Path, notes: list[str], raw: str, labels: list[str], skipped: int) -> None:
+    def __init__(
+        self, folder: Path, notes: list[str], raw: str, labels: list[str], skipped: int, has_reasoning: bool
+    ) -> None:
         def mapped(path: Path, dtype: type | np.dtype) -> np.ndarray:
             return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
 
         self.folder, self.notes, self.raw, self.labels = folder, notes, raw, labels
         self.skipped = skipped
+        self.has_reasoning = has_reasoning
         self.rows, self._media = mapped(folder / "rows.bin", RECORD), mapped(folder / "media.bin", np.uint8)
         self._fields = {path.stem: mapped(path, np.int32) for path in folder.glob("*.field")}
 
@@ -138,7 +142,7 @@ def cached_store(key: str, write: Callable[[StoreWriter], list[str]]) -> Store:
             with closing(StoreWriter(private_folder(draft))) as writer:
                 notes = write(writer)
             about: Json = {"notes": notes, "raw": writer.raw.hexdigest(), "labels": list(writer.labels)}
-            about["skipped"] = writer.skipped
+            about |= {"skipped": writer.skipped, "has_reasoning": writer.has_reasoning}
             manifest = {"version": FORMAT, "about": about, "seal": Store(draft, **about).seal()}
             with private_file(draft / "manifest.json") as file:
                 file.write(json.dumps(manifest).encode())

@@ -61,6 +61,7 @@ class Identity(TypedDict, total=False):
     version: int  # see `Rules`
     roles: list[str]
     labels_by_place: bool
+    has_reasoning: bool
     rows: dict[str, int]
     template: str | None
     position: Json  # in a checkpoint: its `TrainState`

@@ -69,6 +69,7 @@ class Job:
         encoding = Encoding(
             self.recipe, self.rules, self.stops, self.positions, self.base_template, self.modality.processor
         )
+        encoding = replace(encoding, opens_reasoning=self.trained.has_reasoning)
         return self.modality.encoder_for(self.recipe.objective)(self.tokenizer, encoding)
 
     def changed(self, changes: Changes) -> "Job":

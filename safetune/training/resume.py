@@ -43,6 +43,7 @@ def identity_of(job: Job, data: Data) -> Identity:
     flat |= base["settings"] | {"zero.config.scheduler": (recipe.value("zero.config") or {}).get("scheduler")}
     of_data = Identity(data=data.fingerprint, raw=data.raw, version=data.rules.value, rows=data.counts)
     of_data |= Identity(roles=list(data.trained.roles), labels_by_place=data.trained.labels_by_place)
+    of_data |= Identity(has_reasoning=data.trained.has_reasoning)
     return base | of_data | Identity(settings=flat, template=job.tokenizer.chat_template)
 
 

@@ -54,7 +54,11 @@ class SavedRun:
         self.job = resolve(recipe, target_of(ranks))
         if ranks.from_first(not self.run) and has_tokenizer(folder) and (new := self._added_tokens()):
             self.job = resolve(recipe.changed({"model.new_tokens": new}), target_of(ranks))
-        trained = Trained(self.identity.get("roles", ()), self.identity.get("labels_by_place", True))
+        trained = Trained(
+            self.identity.get("roles", ()),
+            self.identity.get("labels_by_place", True),
+            self.identity.get("has_reasoning", True),
+        )
         self.job = replace(self.job, rules=rules_of(self.identity), trained=trained)
         if is_checkpoint(folder):
             self.job = with_targets_of(self.job, folder, ranks)

@@ -136,7 +136,9 @@ def _tools_into_system(chat: Chat) -> Chat:
     first, *rest = chat.messages
     if first["role"] == "system":
         return Chat([first | {"content": f"{first['content']}\n\n{listed}".lstrip()}, *rest], None, chat.supervised)
-    return Chat([{"role": "system", "content": listed}, first, *rest], None, [at + 1 for at in chat.supervised])
+    return Chat(
+        [{"role": "system", "content": listed}, first, *rest], None, [at + 1 for at in chat.supervised], added=1
+    )
 
 
 def _system_into_question(chat: Chat) -> Chat:
@@ -146,7 +148,7 @@ def _system_into_question(chat: Chat) -> Chat:
     if first["role"] != "user":
         return replace(chat, messages=[system | {"role": "user"}, first, *rest])
     joined = "\n\n".join(filter(None, [system["content"], first["content"]]))
-    return Chat([first | {"content": joined}, *rest], chat.tools, [at - 1 for at in chat.supervised])
+    return Chat([first | {"content": joined}, *rest], chat.tools, [at - 1 for at in chat.supervised], chat.added - 1)
 
 
 @lru_cache(maxsize=32)

@@ -9,7 +9,7 @@ import json
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
@@ -41,6 +41,7 @@ class _Rendered:
     marked: list[Message]
     tools: list | None
     pieces: list[Piece]
+    added: int
     text: str = ""
     found: list[Found] = field(default_factory=list)
     markers: list[Span] = field(default_factory=list)
@@ -83,7 +84,7 @@ class TurnFinder:
         events: set[str] = set()
         samples, waiting, end = list[ChatText](), chat.supervised, len(messages)
         while True:
-            rendered = self._rendered(_Rendered(messages[:end], marked[:end], chat.tools, pieces))
+            rendered = self._rendered(_Rendered(messages[:end], marked[:end], chat.tools, pieces, chat.added))
             self._check_inputs(rendered, events)
             sample, later = ChatText(rendered.text, [], end), []
             for at in waiting:
@@ -119,7 +120,7 @@ class TurnFinder:
                 events.add("lost")
             elif role != "assistant" or piece.kind == "call":
                 what = "leaves tool calls out" if piece.kind == "call" else f"leaves out this {role} message"
-                self._refuse(piece.at, f"{what}. {ANOTHER}", events)
+                self._refuse(rendered, piece.at, f"{what}. {ANOTHER}", events)
         for name in _names_of(rendered.tools or []):
             if name in rendered.text or json.dumps(name)[1:-1] in rendered.text:
                 continue
@@ -127,9 +128,9 @@ class TurnFinder:
                 raise BadRow(f"the chat template leaves out the tool {name[:40]}. {ANOTHER}. {on_purpose('tools')}")
             events.add("lost")
 
-    def _refuse(self, at: int, cause: str, events: set[str]) -> None:
+    def _refuse(self, rendered: _Rendered, at: int, cause: str, events: set[str]) -> None:
         if not self.lenient:
-            raise BadRow(f"message {at + 1}: the chat template {cause}")
+            raise BadRow(f"message {at + 1 - rendered.added}: the chat template {cause}")
         events.add("lost")
 
     def _supervise(self, rendered: _Rendered, at: int, message: Message, sample: ChatText, events: set[str]) -> bool:
@@ -138,13 +139,15 @@ class TurnFinder:
         if lost and not (is_last or self.lenient):
             return False
         if "reasoning" in lost:
-            self._refuse(at, f"leaves out its reasoning. {ANOTHER}, or add reasoning to data.ignore", events)
+            self._refuse(rendered, at, f"leaves out its reasoning. {ANOTHER}, or add reasoning to data.ignore", events)
         if "content" in lost and message.get("tool_calls"):
             if self.rules is Rules.CURRENT:
-                self._refuse(at, f"leaves out the text beside its call. {ANOTHER}. {on_purpose(CALL_TEXT)}", events)
+                self._refuse(
+                    rendered, at, f"leaves out the text beside its call. {ANOTHER}. {on_purpose(CALL_TEXT)}", events
+                )
             events.add("lost")
         elif "content" in lost:
-            self._refuse(at, f"leaves out this answer. {ANOTHER}", events)
+            self._refuse(rendered, at, f"leaves out this answer. {ANOTHER}", events)
         text, spans = sample.text, []
         for index, (after, start, end, before) in enumerate(_runs(rendered, at)):
             start = start if index else self._start(rendered, at, after, start)
@@ -161,7 +164,7 @@ class TurnFinder:
         written = "".join(text[start:end] for start, end in spans)
         arguments = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
         if not all(any(way in written for way in ways) for ways in _spellings(arguments)):
-            self._refuse(at, f"leaves out a tool call's arguments. {ANOTHER}", events)
+            self._refuse(rendered, at, f"leaves out a tool call's arguments. {ANOTHER}", events)
         sample.text = text
         sample.spans += spans
         return True
@@ -195,6 +198,20 @@ class TurnFinder:
         tail = prompt[found[-1].end if found else 0 :]
         pairs = zip(_TAG_OR_WORD.findall(tail), _TAG_OR_WORD.findall(text[after:first]), strict=False)
         return after + sum(len(same) for same, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def before_a_plain_answer(prompt: str, template: str, chat: Chat, special_tokens: Mapping[str, object]) -> str:
+    """Some templates end a prompt with `<think>`, which training never wrote before an answer with no reasoning."""
+    form = form_of(template)
+    messages = form.shaped([*map(form.with_reasoning_moved, chat.messages), ANSWER])
+    trained = render(template, messages, tools=chat.tools, **special_tokens)[0]
+    if trained.startswith(prompt):
+        return prompt
+    pairs = zip(_TAG_OR_WORD.findall(prompt), _TAG_OR_WORD.findall(trained), strict=False)
+    shared = "".join(same for same, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    # If they part within the conversation, the template rewrites earlier turns, and its prompt stands.
+    conversation = render(template, messages[:-1], tools=chat.tools, **special_tokens)[0]
+    return shared if len(shared) >= len(conversation.rstrip()) else prompt
 
 
 def _runs(rendered: _Rendered, at: int) -> Iterator[tuple[int, int, int, int]]:

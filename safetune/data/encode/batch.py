@@ -112,6 +112,8 @@ class TableEncoder:
             if layout.is_document and not samples[0].sides[0].text.strip():
                 events = {"blank"}
                 samples = []
+            if record.has_reasoning:
+                events.add("reasoning")
             for event in events:
                 self._count(done.tally, event, row.number)
             drafted += [(record, sample, (row.number, group, client)) for sample in samples]

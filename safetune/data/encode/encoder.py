@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from safetune.data.chat.format1 import Format1Turns
 from safetune.data.chat.forms import fitted, render_prompt
-from safetune.data.chat.turns import Span, TurnFinder
+from safetune.data.chat.turns import Span, TurnFinder, before_a_plain_answer
 from safetune.data.encode.typed_tokens import TypedTokens
 from safetune.data.images.pixels import MEDIA
 from safetune.data.images.places import has_places
@@ -42,6 +42,7 @@ class Encoding:
     max_positions: int | None = None
     base_template: str | None = None  # the chat template that the base came with
     processor: Processor | None = None  # where rows have images
+    opens_reasoning: bool = True  # whether a prompt may end as the template has it before an answer that reasons
 
     @property
     def max_length(self) -> int:
@@ -211,7 +212,11 @@ class Encoder:
     def prompt_text(self, record: RowRecord, template: str) -> str:
         """Of a record that is `as_typed`."""
         chat = self.fitted(as_chat(record.prompt, record.tools, 0, self.rules), template, set())
-        return _with_breaks(render_prompt(template, self._readable(chat, template), self.tokenizer.special_tokens_map))
+        chat, names = self._readable(chat, template), self.tokenizer.special_tokens_map
+        text = render_prompt(template, chat, names)
+        if not (self.encoding.opens_reasoning or self.has_source):
+            text = before_a_plain_answer(text, template, chat, names)
+        return _with_breaks(text)
 
     # From drafts to tokens.
 

@@ -131,6 +131,7 @@ def _write(
                     f"learn. {UNPAIRED} Else remove them. {on_purpose(name)}."
                 )
     writer.skipped = tally.events["skipped"]
+    writer.has_reasoning = bool(tally.events["reasoning"])
     return _notes(request, tally, is_empty=not writer.tokens)
 
 

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.chat.forms import ANSWER, QUESTION, form_of, render
+from safetune.data.chat.forms import ANSWER, QUESTION, SYSTEM, form_of, render
 from safetune.data.chat.stops import any_of
 from safetune.data.rows import BadRow, refuse_surrogates
 from safetune.data.schemas.messages import Message
@@ -21,7 +22,7 @@ from safetune.recipe.versions import Rules
 
 REASONING_TAGS = "<think>", "</think>"  # in an answer, they are the row's own way to mark its reasoning
 _STRUCK_OUT = re.compile(r"<s>[^\n\[<]*</s>")  # HTML's tag, which is also many models' start token
-_FIRST_TAG = re.compile(r"<[^<>\s]+>|\[\w+\]|\S+")
+_FIRST_TAG = re.compile(r"<[^<>\s]+>|\[\w+\]|\w+|\S")
 
 
 class TypedTokens:
@@ -126,8 +127,8 @@ class TypedTokens:
             return False
         text = (record.prompt or record.answers[0])[-1]["content"].lstrip()
         start = self.tokenizer.bos_token or ""
-        opening, turn_mark = self._marks_of_the_base
-        if turn_mark and turn_mark in text and text.removeprefix(start).lstrip().startswith(opening):
+        openings, turn_mark = self._marks_of_the_base
+        if turn_mark and turn_mark in text and text.startswith(openings):
             return True
         if applies_template and turn_mark:
             return False
@@ -135,7 +136,7 @@ class TypedTokens:
         # The template is then none that we know.
         without_template = self.data.template == "none"
         first = self.any_special.match(text)
-        if first and first[0] == start:
+        if first and first[0] == start and start not in turn_mark:
             return not _STRUCK_OUT.match(text)
         if first and first[0] != self.tokenizer.eos_token and (without_template or not turn_mark):
             return len(self.any_special.findall(text)) > 1
@@ -154,21 +155,30 @@ class TypedTokens:
         return replace(record, plain=True, parsed=True)
 
     @cached_property
-    def _marks_of_the_base(self) -> tuple[str, str]:
-        """How the base's template begins, and what it writes between a question and its answer. Empty if unknown."""
+    def _marks_of_the_base(self) -> tuple[tuple[str, ...], str]:
+        """How the base's template may begin, and what it writes between a question and its answer."""
         template, names = self.base_template, self.tokenizer.special_tokens_map
         if not template:
-            return "", ""
+            return (), ""
         try:
             whole = render(template, form_of(template).shaped([QUESTION, ANSWER]), **names)[0]
             prompt = render(template, form_of(template).shaped([QUESTION]), add_generation_prompt=True, **names)[0]
         except BadRow:
-            return "", ""
+            return (), ""
         head, _, rest = whole.partition("Ping")
         gap = rest.partition("Pong")[0]
         between = gap[: shared_length([gap, prompt.partition("Ping")[2]])].strip()
-        first = _FIRST_TAG.search(head.removeprefix(self.tokenizer.bos_token or ""))
-        opening = first[0] if first else ""
         # People type such things as `Answer:` too, so a mark must have a special token or a tag.
-        is_telling = self.any_special.search(between) or re.search(r"[<\[].+[>\]]", between)
-        return (opening, between) if is_telling and (opening or between not in self.ids) else ("", "")
+        if between in self.ids and not head.strip():
+            return (), ""
+        if not (self.any_special.search(between) or re.search(r"[<\[].+[>\]]", between)):
+            return (), ""
+        start = self.tokenizer.bos_token or ""
+        heads = [head]
+        with suppress(BadRow):  # from a template that takes no system prompt
+            with_system = render(template, form_of(template).shaped([SYSTEM, QUESTION]), **names)[0]
+            heads.append(with_system.partition(SYSTEM["content"])[0])
+        heads += [each.removeprefix(start) for each in heads]
+        tags = [tag for each in heads for tag in _FIRST_TAG.findall(each)[:1]]
+        openings = tags or [""]
+        return (*openings, *(start + opening for opening in openings)), between

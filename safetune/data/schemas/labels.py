@@ -12,6 +12,7 @@ MOST_LABELS = 10_000
 VERDICTS = dict.fromkeys(["true", "1", "yes", "good", "desirable", "chosen"], "true")
 VERDICTS |= dict.fromkeys(["false", "0", "-1", "no", "bad", "undesirable", "rejected"], "false")
 _WHOLE_WITH_A_COMMA = re.compile(r"-?\d+,0+")
+_WITH_AN_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d?")
 _LIST_IN_A_CELL = re.compile(r"""\[\s*(["'\d].*)?\]|[({]\s*(["'].*|\d+\s*,.*)[)}]""")
 
 
@@ -26,6 +27,10 @@ def read_label(value: object, column: str, listed: Sequence[str] = (), rules: Ru
             return name
         if _LIST_IN_A_CELL.fullmatch(name):
             raise BadRow(f"field {column}: is a list, and a row has one label. Keep one")
+        if name.isdecimal():
+            return unicodedata.normalize("NFKC", name)
+        if _WITH_AN_EXPONENT.fullmatch(name):
+            name = f"{float(name):f}"
     number = re.fullmatch(r"(-?\d+)[.,](\d+)", name)
     if number and int(number[2]):
         cause = f"{name[:40]} is a fraction or two labels, and a row has one label, the name of its class"
@@ -36,10 +41,10 @@ def read_label(value: object, column: str, listed: Sequence[str] = (), rules: Ru
 
 
 def read_verdict(value: object, column: str) -> str:
-    name = re.sub(",0+$", "", read_label(value, column))
-    if name.casefold() not in VERDICTS:
+    name = _plain_spelling(re.sub(",0+$", "", read_label(value, column)))
+    if name not in VERDICTS:
         raise BadRow(f"field {column}: {name[:40]!r} does not say whether the answer is desirable. Write true or false")
-    return VERDICTS[name.casefold()]
+    return VERDICTS[name]
 
 
 def single_labels(found: Sequence[str], listed: Sequence[str], key: str) -> list[str]:
@@ -52,11 +57,13 @@ def single_labels(found: Sequence[str], listed: Sequence[str], key: str) -> list
         if len(parts) > 1 and name not in listed and (set(parts) <= known or all(map(str.isdecimal, parts))):
             cure = "Keep one. If this is one class's name, list them all in objective.labels."
             raise UserError(f"{key}: has the label {name[:40]}, which is a list, and a row has one label. {cure}")
-        tidy = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
-        if tidy != name.casefold() and tidy in known and name not in listed:
-            cure = "Spell them alike. If they are two classes, list them all in objective.labels."
-            raise UserError(f"{key}: has both the labels {name[:40]} and {tidy[:40]}. {cure}")
-    return list(found)
+    # A full stop after a name, or full-width letters, make no other class.
+    plain = {name.casefold(): name for name in reversed([*listed, *found])}
+    return [name if name in listed else plain.get(_plain_spelling(name), name) for name in found]
+
+
+def _plain_spelling(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).removesuffix(".").casefold()
 
 
 def in_order(names: Iterable[str], head_labels: Sequence[str] = ()) -> list[str]:

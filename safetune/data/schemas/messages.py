@@ -37,6 +37,7 @@ class Chat:
     messages: list[Message]
     tools: list | None
     supervised: list[int]  # the places of the assistant's messages, but for those that a loss flag leaves out
+    added: int = 0  # how many more messages it has at its beginning than its row, for errors
 
 
 def holds_messages(value: object, rules: Rules = Rules.CURRENT) -> bool:

@@ -10,7 +10,14 @@ from safetune.data.rows import BadRow, as_list, as_text, filled_text, is_blank, 
 from safetune.data.sample import Tokens
 from safetune.data.schemas.labels import read_label, read_verdict
 from safetune.data.schemas.layouts import ANSWER_ROLES, Layout, message_columns
-from safetune.data.schemas.messages import LOSS_FLAGS, Message, holds_messages, read_history, read_messages
+from safetune.data.schemas.messages import (
+    LOSS_FLAGS,
+    REASONING_KEYS,
+    Message,
+    holds_messages,
+    read_history,
+    read_messages,
+)
 from safetune.data.schemas.prompts import (
     context_of,
     fill_first_slot,
@@ -43,6 +50,11 @@ class RowRecord:
     one_text: bool = False  # the row has each answer and the prompt as one text
     from_messages: bool = False  # else its prompt was given as text
     parsed: bool = False  # its special tokens are meant as such
+
+    @property
+    def has_reasoning(self) -> bool:
+        messages = [message for answer in self.answers for message in answer if message["role"] == "assistant"]
+        return any("</think>" in message["content"] or message.keys() & set(REASONING_KEYS) for message in messages)
 
     @property
     def conversations(self) -> list[list[Message]]:
