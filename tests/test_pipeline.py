@@ -245,6 +245,7 @@ def test_no_held_out_prompt_is_trained_on(read):
     assert not {(line - 1) // 2 for line in lines(data.train)} & {(line - 1) // 2 for line in lines(data.eval)}
     greeted = [{"messages": [said("user", "Hi"), GOOD, said("user", f"Say {n}"), BAD]} for n in range(20)]
     assert len(read(greeted, eval=0.25)[1].eval) == 5
+    assert read(rows[:1] * 8, eval=0.25)[1].eval.is_trained_on
 
 
 def test_a_held_out_file_is_not_trained_on_and_what_is_not_measured_is_counted(read):

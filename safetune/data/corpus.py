@@ -324,9 +324,10 @@ def _drawn(store: Store, tables: list[Table], recipe: Recipe, rules: Rules) -> d
         groups, seed = rows["group"], recipe.train.seed
         if rules is Rules.CURRENT:
             seed = 0
-            if not data.group_by:
+            keys = question_keys(rows)
+            if not data.group_by and keys.min() != keys.max():  # copies of one row can only be drawn one by one
                 _, first_piece, own_row = np.unique(groups, return_index=True, return_inverse=True)
-                groups = question_keys(rows)[first_piece][own_row]  # the samples of one row stay together
+                groups = keys[first_piece][own_row]  # the samples of one row stay together
         parts = hold_out(groups, fractions, seed if data.split_seed is None else data.split_seed)
     train = parts["train"][rows["length"][parts["train"]] > 0]
     if not len(train):

@@ -27,7 +27,9 @@ def hold_out(groups: np.ndarray, fractions: dict[str, float], seed: int) -> dict
         raise UserError(f"{keys}: together they hold out every row. Lower them.")
     if len(sizes) <= len(fractions):
         cure = "Add data, change data.group_by, or name a separate file."
-        raise UserError(f"{keys}: data.train has only {len(sizes)} row(s) or group(s), too few to hold any out. {cure}")
+        raise UserError(
+            f"{keys}: data.train has only {len(sizes)} row(s), prompt(s) or group(s), too few to hold any out. {cure}"
+        )
     left = np.random.default_rng([seed, 0]).permutation(len(sizes))
     rows = {}
     for done, (key, fraction) in enumerate(fractions.items()):
