@@ -19,6 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from safetune.cluster.device import CPU, seeded
+from safetune.compat.transformers import use_checked_grouped_mm
 from safetune.errors import UserError, first_line
 from safetune.modalities.text import Modality
 from safetune.model.adapters.config import adapter_config, add_adapters
@@ -74,6 +75,7 @@ class LossAndGradients:
 
 def prove(recipe: Recipe, base: Base, modality: Modality | None = None) -> Verdict:
     """Raises `UserError` for a model that sees ahead, or that is wrong even with no saver."""
+    use_checked_grouped_mm()  # or experts of an odd width would have no thin copy
     with seeded(CPU, 0), torch.enable_grad():
         verdict = _on_text(recipe, base)
         return _on_media(recipe, base, modality, verdict) if modality and modality.most_media else verdict
