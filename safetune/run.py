@@ -20,6 +20,7 @@ from safetune.recipe.schema import Json, Recipe
 
 EVALUATIONS = "evaluations.json"  # the answers to `samples`, and the scores of `eval`
 GIVEN_ROWS = "given_rows"  # the folder for rows that a program gave from memory
+PROMPTS = "trained_prompts.bin"  # hashes, by which `eval` knows a prompt that was trained on
 RESULTS = "adapter", "model", "best"
 REHEARSAL = "metrics.jsonl", "memory.json", "report.html"
 ENTRIES = (
@@ -31,6 +32,7 @@ ENTRIES = (
     "finished.json",
     "reference_scores.json",
     EVALUATIONS,
+    PROMPTS,
 )
 ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 DATA_KEYS = "data.train", "data.eval", "data.test"
@@ -60,9 +62,10 @@ class Run:
     def refuse_inputs_inside(self, recipe: Recipe) -> None:
         """A run replaces its entries, and --fresh moves them."""
         for key in "model.path", "model.encoder", "adapter.init_from", "data.template", *DATA_KEYS:
-            for given in _paths(recipe.value(key)):
+            for given in paths_in(recipe.value(key)):
                 path = Path(given).resolve()
-                if path.exists() and any(path.is_relative_to((self.folder / name).resolve()) for name in ENTRIES):
+                is_inside = any(path.is_relative_to((self.folder / name).resolve()) for name in ENTRIES)
+                if is_inside and path.exists():
                     raise UserError(f"{key}: {given} is where this run writes. Set another output.")
 
     def is_begun(self) -> bool:
@@ -137,16 +140,28 @@ class Run:
         write_text(self.folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         return original
 
+    def keep_prompts(self, hashes: bytes) -> None:
+        draft = self.folder / f".{PROMPTS}{DRAFT}"
+        with explaining_a_failed_write(draft):
+            draft.write_bytes(hashes)
+            draft.replace(self.folder / PROMPTS)
+
+    def prompts(self) -> bytes | None:
+        """None for a run of version 1 or before."""
+        path = self.folder / PROMPTS
+        return path.read_bytes() if path.is_file() else None
+
     def log(self, line: Json) -> None:
         with explaining_a_failed_write(path := self.folder / "metrics.jsonl"), path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
-    def keep_answers(self, step: int, prompts: Sequence[object], answers: Sequence[str]) -> None:
+    def keep_answers(self, step: int, prompts: Sequence[object], answers: Sequence[Json]) -> None:
         earlier = [each for each in self.read(EVALUATIONS).get("samples", ()) if each["step"] != step]
-        new = [
-            {"step": step, "prompt": prompt, "answer": answer} for prompt, answer in zip(prompts, answers, strict=True)
-        ]
-        self.write(EVALUATIONS, {"samples": earlier + new})
+        new = [{"step": step, "prompt": prompt, **answer} for prompt, answer in zip(prompts, answers, strict=True)]
+        self.add_evaluations({"samples": earlier + new})
+
+    def add_evaluations(self, values: Json) -> None:
+        self.write(EVALUATIONS, self.read(EVALUATIONS) | values)
 
     def sync_log(self) -> None:
         with explaining_a_failed_write(path := self.folder / "metrics.jsonl"), path.open("a") as file:
@@ -181,10 +196,10 @@ def _is_resolved(recipe: Path) -> bool:
     return text.startswith(b"output: ") and b"\nfederated:" in text and not re.search(rb"(?m)^ *#", text)
 
 
-def _paths(value: object) -> list[str]:
+def paths_in(value: object) -> list[str]:
     if isinstance(value, list):
-        return [path for item in value for path in _paths(item)]
-    return _paths(value["path"]) if isinstance(value, dict) else [value] if isinstance(value, str) else []
+        return [path for item in value for path in paths_in(item)]
+    return paths_in(value["path"]) if isinstance(value, dict) else [value] if isinstance(value, str) else []
 
 
 def written_by_runs(files: Iterable[Path]) -> set[Path]:

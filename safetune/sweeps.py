@@ -11,7 +11,9 @@ from pathlib import Path
 from safetune.cluster.topology import tell
 from safetune.errors import SafetuneError, UserError
 from safetune.recipe.schema import Json, Recipe
-from safetune.results.summary import Summary, ranked
+from safetune.results.output_files import checked_output
+from safetune.results.report import is_report
+from safetune.results.summary import Summary, group_names, ranked
 from safetune.run import Run
 
 MOST_RUNS = 1000
@@ -65,6 +67,7 @@ def run_sweep(
     if not recipes:
         raise UserError(next(iter(errors.values())))
     folder = Path(_own_output(load, fixed, recipes))
+    checked_output(report_of(folder), is_report)
     for number, (name, recipe) in enumerate(recipes.items(), 1):
         tell(f"\nRun {number} of {len(recipes)}: {name}")
         try:
@@ -76,17 +79,25 @@ def run_sweep(
             tell(f"{name} failed, and the sweep goes on: {error}")
     settings = dict(zip(_names(points), points, strict=True))
     done = ranked([Summary.of(Run(folder / name)) for name in recipes if name not in errors])
+    groups = group_names(done)
     records = [
         {
             "run": str(each.run.folder),
             **{key: _value(recipes[each.run.folder.name], key) for key in varied},
             **each.figures,
+            **({"group": group} if group else {}),
         }
-        for each in done
+        for each, group in zip(done, groups, strict=True)
     ]
     return folder, records + [
         {"run": str(folder / name), **settings[name], "error": error} for name, error in errors.items()
     ]
+
+
+def report_of(folder: Path) -> Path:
+    if Run(folder).is_begun():  # a run's own report stays
+        return folder / "sweep.html"
+    return folder / "report.html"
 
 
 def _own_output(load: Callable[[list[str]], Recipe], fixed: list[str], recipes: dict[str, Recipe]) -> str:

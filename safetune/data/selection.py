@@ -15,7 +15,11 @@ def number_in_order(values: np.ndarray) -> np.ndarray:
 
 
 def hold_out(groups: np.ndarray, fractions: dict[str, float], seed: int) -> dict[str, np.ndarray]:
-    """The rows for each key of `fractions`, and the rest for `train`. Each gets whole groups."""
+    """The rows for each key of `fractions`, and the rest for `train`. Each gets whole groups.
+
+    A value above 1 is a number of rows.
+    """
+    fractions = fractions | {key: count / len(groups) for key, count in fractions.items() if count > 1}
     groups = number_in_order(groups)
     sizes = np.bincount(groups)
     keys = " and ".join(f"data.{key}" for key in fractions)
@@ -23,7 +27,9 @@ def hold_out(groups: np.ndarray, fractions: dict[str, float], seed: int) -> dict
         raise UserError(f"{keys}: together they hold out every row. Lower them.")
     if len(sizes) <= len(fractions):
         cure = "Add data, change data.group_by, or name a separate file."
-        raise UserError(f"{keys}: data.train has only {len(sizes)} row(s) or group(s), too few to hold any out. {cure}")
+        raise UserError(
+            f"{keys}: data.train has only {len(sizes)} row(s), prompt(s) or group(s), too few to hold any out. {cure}"
+        )
     left = np.random.default_rng([seed, 0]).permutation(len(sizes))
     rows = {}
     for done, (key, fraction) in enumerate(fractions.items()):

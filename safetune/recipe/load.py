@@ -15,15 +15,18 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from safetune.errors import UserError, did_you_mean
+from safetune.recipe.data import is_jinja
 from safetune.recipe.deepspeed_json import read_deepspeed_json, recipe_values
 from safetune.recipe.files import find_recipe, map_text, parse_yaml, read_recipe_file
 from safetune.recipe.foreign import INSTEAD, OTHER_TOOLS_MODELS
 from safetune.recipe.objective import default_rate
 from safetune.recipe.schema import Json, Recipe
 from safetune.recipe.section import Section
+from safetune.recipe.versions import BEFORE_THEY_EXISTED, OLD_DEFAULTS
 
 COMMAND_LINE, MAPPING = "command line", Path("recipe")
 INPUT_PATHS = "model.path model.encoder adapter.init_from data.train data.eval data.test data.template zero.config"
+INPUT_PATHS += " data.image_folder"
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,7 @@ def load_stored_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     values = read_recipe_file(path)
     if "extends" in values:
         raise UserError(f"{path}: a run's recipe has every key resolved, and extends no other.")
-    older = {"model.quantize_experts": False}  # a run that lacks the key was trained on dense experts
-    return _resolve(path, [(path, older), (path, map_text(values, as_literal))], overrides)
+    return _resolve(path, [(path, BEFORE_THEY_EXISTED | OLD_DEFAULTS), (path, map_text(values, as_literal))], overrides)
 
 
 def as_literal(text: str) -> str:
@@ -218,7 +220,7 @@ def _locate(value: object, file: Path | None) -> Any:
         return [_locate(item, file) for item in value]
     if isinstance(value, dict) and "path" in value:
         return {**value, "path": _locate(value["path"], file)}
-    if not isinstance(value, str) or value in ("", "auto", "none", "chat"):
+    if not isinstance(value, str) or value in ("", "auto", "none", "chat") or is_jinja(value):
         return value
     for folder in [Path.cwd(), *([file.parent.absolute()] if file else [])]:
         path = folder / Path(value).expanduser()

@@ -1,14 +1,17 @@
 """From questions to checked prompts, and from those to the model's answers as text."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from safetune.data.batches import Batching
-from safetune.data.questions import Question, typed_question
+from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
+from safetune.data.schemas.layouts import Asking, Schema
+from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
 from safetune.modalities.scores import Scores
-from safetune.recipe.schema import SAMPLE_TOKENS
+from safetune.recipe.schema import SAMPLE_TOKENS, Json
 from safetune.training.job import Job
 from safetune.training.sampling import Decoding, answer_all
 from safetune.training.tuner import Tuner
@@ -16,14 +19,44 @@ from safetune.training.tuner import Tuner
 
 def checked_prompt(job: Job, question: Question) -> Example:
     name = f"{question.origin}: the prompt" if question.origin else "The prompt"
+    if _scores_answers(job) and not question.record.answers:
+        cure = "Give it as --completion, in a column completion, or in the one that data.columns.completion names"
+        raise UserError(f"{name} has no answer, and this model was trained to score answers. {cure}.")
     try:
-        prompt = job.modality.read_question(job.tokenizer, job.recipe, question)
+        prompt = job.modality.read_question(job.encoder, question)
     except BadRow as problem:
         raise UserError(f"{name} {problem}.") from None
     size = max(len(prompt.input_ids), job.modality.answer_start(len(prompt.input_ids)))
-    if not (size or job.recipe.adapter.positions_taken) or size + job.modality.generates > job.positions:
-        raise UserError(f"{name} has {size} tokens: {'too many for this model' if size else 'give some text'}.")
+    if not (size or job.recipe.adapter.positions_taken):
+        raise UserError(f"{name} has 0 tokens: give some text.")
+    if size + job.modality.generates > job.positions:
+        can_be_cut = not job.modality.generates or job.modality.row_encoder.has_source
+        cure = "Shorten it, or set data.too_long=truncate" if can_be_cut else "Shorten it"
+        raise UserError(f"{name} has {size} tokens: too many for this model. {cure}.")
     return prompt
+
+
+def _scores_answers(job: Job) -> bool:
+    """Whether a reward model's or classifier's rows had an answer apart from their prompt."""
+    kind, roles = job.recipe.objective.kind, set(job.trained.roles)
+    if kind == "reward":
+        return bool(job.tokenizer.chat_template or "prompt" in roles or job.recipe.data.prompt_template)
+    return kind == "classify" and "completion" in roles
+
+
+def file_questions(job: Job, path: str) -> list[Question]:
+    """The rows of `generate --input`, whose columns have the roles that they had in training."""
+    recipe, roles = job.recipe, set(job.trained.roles)
+    # Older runs did not record their roles.
+    may_be_text = recipe.objective.has_head and not (job.tokenizer.chat_template or recipe.data.prompt_template)
+    asking = Asking(
+        plain_text="text" in roles if roles else may_be_text,
+        with_answers=not roles or bool(roles & {"completion", "messages"}),
+        mappings=[source.columns for source in as_sources(recipe.data.train)],
+    )
+    schema = Schema(recipe.objective.kind, job.rules, job.modality.takes_media, asking, new_files=True)
+    tables = find_tables(path, "--input", recipe.data, schema)
+    return [question for table in tables for question in read_questions(table, recipe, schema.sees_media)]
 
 
 def sample_prompts(job: Job) -> list[Example]:
@@ -36,19 +69,33 @@ def sample_prompts(job: Job) -> list[Example]:
     return prompts
 
 
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    cut: bool = False  # it ran out of tokens before the model ended it
+
+    def as_record(self, prefix: str = "") -> Json:
+        record: Json = {f"{prefix}answer": self.text}
+        if self.cut:
+            record[f"{prefix}answer_cut"] = True
+        return record
+
+
 def answer_texts(
     tuner: Tuner, prompts: Sequence[Example], decoding: Decoding, batching: Batching, title: str | None = None
-) -> list[str]:
+) -> list[Generated]:
     """A classifier gives its label, and a reward model its score."""
     if isinstance(modality := tuner.job.modality, Scores):
-        return [modality.described(scores[0]) for scores in tuner.predict(prompts)]
-    stops, skips = tuner.end_tokens, not modality.decoder_only  # such as the start token that BART writes first
-    answers = (
-        [token for token in new if token not in stops] for new in answer_all(tuner, prompts, decoding, batching, title)
-    )
-    return [tuner.tokenizer.decode(ids, skip_special_tokens=skips).strip() for ids in answers]
+        return [Generated(modality.described(scores[0])) for scores in tuner.predict(prompts)]
+    stops = set(tuner.end_tokens)
+    skips = not modality.decoder_only  # such as the start token that BART writes first
+    answers = []
+    for new in answer_all(tuner, prompts, decoding, batching, title):
+        text = tuner.tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=skips)
+        answers.append(Generated(text.strip(), cut=stops.isdisjoint(new)))
+    return answers
 
 
-def answer_samples(tuner: Tuner) -> list[str]:
+def answer_samples(tuner: Tuner) -> list[Generated]:
     """One at a time on each rank, as the plan takes them."""
     return answer_texts(tuner, sample_prompts(tuner.job), Decoding(SAMPLE_TOKENS), Batching(1))

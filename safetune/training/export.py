@@ -8,13 +8,24 @@ from pathlib import Path
 import deepspeed
 import peft
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from safetune.compat.deepspeed import full_shape, is_resident
-from safetune.disk import LazyTensor, TensorFiles, contents, is_empty, new_folder, read_tensors, write_tensors
+from safetune.disk import (
+    LazyTensor,
+    TensorFiles,
+    contents,
+    is_empty,
+    new_folder,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
 from safetune.errors import UserError
 from safetune.model.adapters import pissa
 from safetune.model.adapters.tensors import ADAPTER_FILE
 from safetune.model.weights.saving import TunedWeights
+from safetune.recipe.adapter_folder import SETTINGS_FILE, settings_to_keep
 from safetune.training import side_files
 from safetune.training.card import model_card
 from safetune.training.tuner import Tuner
@@ -31,6 +42,7 @@ def export(tuner: Tuner, target: Path, ours: bool) -> None:
                 config, files = _adapter(tuner)
                 write_tensors(folder, files)
                 config.save_pretrained(str(folder))
+                write_json(folder / SETTINGS_FILE, settings_to_keep(tuner.recipe))
             else:
                 side_files.write_model(job.base, _whole_model(tuner), folder)
             side_files.write_serving_files(job.base, job.modality, job.tokenizer, folder)
@@ -39,6 +51,16 @@ def export(tuner: Tuner, target: Path, ours: bool) -> None:
     else:
         gather_result(tuner)
     tuner.ranks.gather(None)  # so that the folder exists when any rank returns
+
+
+def export_best(best: Path, target: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Make a run's best evaluation its result."""
+    if not any(best.glob("*.safetensors")):
+        cure = "Put it back, use a checkpoint, or pass --fresh to train again."
+        raise UserError(f"This run stopped for want of progress, so its result is {best}, which is gone. {cure}")
+    with new_folder(target) as folder:
+        side_files.copy_files(best, side_files.files_of_result(best, tokenizer), folder)
+        _keep_other_files(target, folder)
 
 
 def gather_result(tuner: Tuner) -> None:
