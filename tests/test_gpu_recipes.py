@@ -39,6 +39,7 @@ def smaller(name, inputs, folder):
         "data.train": inputs.rows_file(kind_of_rows(recipe), 64 if recipe.zero.config else 32),
         "data.columns": "{}",
         "data.max_length": LENGTH,
+        "data.too_long": "truncate",
         "output": folder / name,
     }
     changes |= {f"data.{part}": 0.1 for part in ("eval", "test") if recipe.value(f"data.{part}")}
@@ -47,7 +48,7 @@ def smaller(name, inputs, folder):
     else:
         changes["train.steps"] = 2
     if recipe.zero.config:  # whose batch is 64 rows on two ranks
-        changes |= {"data.max_length": 32, "data.too_long": "truncate"}
+        changes["data.max_length"] = 32
     elif not recipe.federated:
         changes["train.global_batch"] = 2 * ranks
     if recipe.train.micro_batch_tokens:
