@@ -263,6 +263,22 @@ def test_the_rows_that_a_fraction_holds_out_do_not_depend_on_the_length(read):
     assert short.left_out == {"too long": len(whole) - len(short)} and len(short) < len(whole)
 
 
+@pytest.mark.parametrize(
+    ("question", "context", "expected"),
+    [
+        ("Why?", "Yes", "Why?\n\nYes"),
+        ("Add 15 and 2.5 to", 5, "Add 15 and 2.5 to\n\n5"),
+        ("Is 'a  cat' red?", "a cat", "Is 'a  cat' red?"),
+        ("请翻译你好吗", "你好", "请翻译你好吗"),
+    ],
+)
+def test_a_context_joins_the_question_unless_the_prompt_has_its_words(read, question, context, expected):
+    asked = said("user", question)
+    sides = [turn("user", expected) + turn("assistant", answer) for answer in ("Yes", "No")]
+    assert texts(*read([{"messages": [asked, GOOD], "input": context}])) == sides[:1]
+    assert texts(*read([{"chosen": [asked, GOOD], "rejected": [asked, BAD], "context": context}], "dpo")) == sides
+
+
 def test_swapped_names_of_columns_are_other_data(read):
     job, data = read([{"prompt": "a", "completion": "b"}])
     swapped = read([{"completion": "a", "prompt": "b"}])[1]

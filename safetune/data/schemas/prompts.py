@@ -8,6 +8,9 @@ from safetune.recipe.data import PLACEHOLDER
 from safetune.recipe.schema import Json
 
 CONTEXT_ROLES = "instruction", "input", "context"
+# Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese put no spaces between words, so each character counts as one.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"\d+(?:[.,]\d+)+|[^\W_{_UNSPACED}]+|\S")
 
 
 def placeholders(prompt_template: str) -> list[str]:
@@ -41,8 +44,12 @@ def optional_text(values: Json, column: str | None) -> str:
 
 
 def is_within(part: str, text: str) -> bool:
-    """White space apart."""
-    return "".join(part.split()) in "".join(text.split())
+    """As whole words, whatever white space is between them: 5 is not within 15 or 2.5."""
+    words = " ".join(_WORD.findall(part))
+    if not words:
+        return True
+    all_words = " ".join(_WORD.findall(text))
+    return f" {words} " in f" {all_words} "
 
 
 def context_of(values: Json, columns: Mapping[str, str]) -> dict[str, str]:

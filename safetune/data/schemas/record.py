@@ -176,8 +176,21 @@ class RecordReader:
                 answer = (prompt or whole[:-1]) + answer
             elif answer[: len(prompt)] != prompt:
                 answer = prompt + answer
-            conversations.append(answer if prompt else self._with_context(answer, values, layout))
+            conversations.append(answer)
+        if not prompt:
+            conversations = self._each_with_context(conversations, values, layout)
         return conversations, len(prompt) or len(conversations[0]) - 1
+
+    def _each_with_context(
+        self, conversations: list[list[Message]], values: Json, layout: Layout
+    ) -> list[list[Message]]:
+        """It joins the prompt that they share, so that the sides of a pair still share it."""
+        size = shared_length([messages[:-1] for messages in conversations])
+        shared = conversations[0][:size]
+        if not any(message["role"] == "user" for message in shared):
+            return [self._with_context(messages, values, layout) for messages in conversations]
+        prompt = self._with_context(shared, values, layout)
+        return [prompt + messages[size:] for messages in conversations]
 
     def _prompt(self, values: Json, layout: Layout) -> list[Message]:
         columns, template = layout.columns, self.data.prompt_template
@@ -201,18 +214,19 @@ class RecordReader:
         return [said("user", read_prompt(values, columns, template, once=layout.rules is Rules.CURRENT))]
 
     def _with_context(self, messages: list[Message], values: Json, layout: Layout) -> list[Message]:
-        """It joins the last question, unless the conversation has it already."""
+        """It joins the last question, unless the prompt has it already. What answers that question is no prompt."""
         context = context_of(values, layout.columns) if layout.rules is Rules.CURRENT else {}
-        missing = {role: text for role, text in context.items() if not is_within(text, _text_of(messages))}
+        questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        last = max(questions, default=0)
+        given = messages[:last] + [message for message in messages[last:] if message["role"] != "assistant"]
+        missing = {role: text for role, text in context.items() if not is_within(text, _text_of(given))}
         if not missing:
             return messages
-        questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
         if not questions:
             name = layout.columns[min(missing)]
             raise BadRow(f"field {name}: the conversation has no question for it to join. {on_purpose(name)}")
-        at = questions[-1]
-        joined = messages[at] | {"content": with_context(messages[at]["content"], missing)}
-        return [*messages[:at], joined, *messages[at + 1 :]]
+        joined = messages[last] | {"content": with_context(messages[last]["content"], missing)}
+        return [*messages[:last], joined, *messages[last + 1 :]]
 
     def _messages(self, value: object, column: str, speaker: str) -> list[Message]:
         if isinstance(value, dict):
