@@ -279,6 +279,28 @@ def test_a_context_joins_the_question_unless_the_prompt_has_its_words(read, ques
     assert texts(*read([{"chosen": [asked, GOOD], "rejected": [asked, BAD], "context": context}], "dpo")) == sides
 
 
+@pytest.mark.parametrize(("kind", "label"), [("sft", {}), ("kto", {"label": True}), ("classify", {"label": "x"})])
+def test_a_response_beside_a_chat_is_its_last_answer(read, kind, label):
+    chat = [ASKED, BAD, ASKED]
+    rows = [{"messages": chat, "response": "Yes"}, {"messages": [*chat, GOOD], "response": "Yes"}]
+    rows += [{"messages": [*chat, GOOD], "response": first} for first in ("No", None)]
+    rows = [row | label for row in rows]
+    if kind == "classify":
+        rows[-1]["label"] = "y"
+    job, data = read(rows, kind)
+    assert texts(job, data) == [SIDES[1] + SIDES[0]] * 4
+    assert len(set(map(tuple, prompts(job, "rows.jsonl")))) == 1
+
+    rows[1]["response"] = "Maybe"
+    with pytest.raises(UserError, match=r"line 2: field response: .*data\.ignore"):
+        read(rows, kind)
+    assert texts(*read(rows[1:], kind, ignore=["response"])) == [SIDES[1] + SIDES[0]] * 3
+
+
+def test_an_answer_beside_a_chat_may_have_any_name(read):
+    assert texts(*read([{"messages": [ASKED], "reply": "Yes"}], columns={"completion": "reply"})) == SIDES[:1]
+
+
 def test_swapped_names_of_columns_are_other_data(read):
     job, data = read([{"prompt": "a", "completion": "b"}])
     swapped = read([{"completion": "a", "prompt": "b"}])[1]

@@ -76,6 +76,8 @@ class ColumnCheck:
         columns = {}
         for role, name in self.layout.with_side_columns(names).columns.items():
             is_optional = role in BESIDE_A_PROMPT or role in BESIDE_IDS
+            if role == "completion" and "messages" in self.layout.columns:
+                is_optional = True
             if not (is_optional and plain_name(name) in self.ignored):
                 columns[role] = name
         taken = self.others | set(map(plain_name, columns.values()))

@@ -83,6 +83,8 @@ class Layout:
             return BESIDE_IDS
         if not self.has_a_prompt:
             return {}
+        if self.rules is Rules.CURRENT and "messages" in self.columns and "chosen" not in self.columns:
+            return BESIDE_A_PROMPT | {"completion": USUAL_NAMES["completion"]}
         if self.rules is Rules.CURRENT:
             return BESIDE_A_PROMPT
         roles = {} if self.kind == "text" else {"system": ["system"], "tools": ["tools"]}
@@ -177,6 +179,8 @@ class Schema:
             shapes = sorted(shapes, key=lambda shape: "prompt" not in shape)
         for shape in shapes:
             allowed = {*shape, *_mappable_beside(shape)}
+            if "messages" in shape and "rejected" not in shape and ("messages" in mapped or "prompt" not in available):
+                allowed.add("completion")
             if set(shape) <= available and mapped.keys() <= allowed:
                 found = {role: name for role, name in columns.items() if role in shape or role in mapped}
                 if shape == ("messages", "rejected"):  # ms-swift's pair: the chat ends with the chosen answer

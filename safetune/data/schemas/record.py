@@ -135,7 +135,9 @@ class RecordReader:
         answers = []
         for role in ANSWER_ROLES:
             value = self._value(values, layout, role)
-            if role in layout.columns and not (self.asking and is_blank(value)):
+            if role == "completion" and "messages" in layout.columns:
+                answers += self._answers_beside_a_chat(values, layout)
+            elif role in layout.columns and not (self.asking and is_blank(value)):
                 answers.append(self._messages(value, layout.columns[role], "assistant"))
 
         no_prompt = [said("user", "")] if has_media and self.asking else []  # the media are all that is asked
@@ -155,6 +157,26 @@ class RecordReader:
         if len(conversations) > 1:  # each keeps at least its last message as its answer
             prompt_size = shared_length([messages[:-1] for messages in conversations])
         return conversations, prompt_size
+
+    def _answers_beside_a_chat(self, values: Json, layout: Layout) -> list[list[Message]]:
+        """The row's completion, unless it has none, or it only repeats an answer of a finished chat."""
+        value = self._value(values, layout, "completion")
+        if is_blank(value):
+            return []
+        name = layout.columns["completion"]
+        try:
+            answer = self._messages(value, name, "assistant")
+        except BadRow as problem:
+            raise BadRow(f"{problem}. {on_purpose(name)}") from None
+        chat = self._prompt(values, layout)
+        is_finished = chat[-1]["role"] == "assistant"
+        if not is_finished and answer[0]["role"] == "assistant":
+            return [answer]
+        own_answers = [message for message in chat if message["role"] == "assistant"]
+        without_reasoning = answer[-1]["content"].rpartition("</think>")[2]
+        if is_finished and is_within(without_reasoning, _text_of(own_answers)):
+            return []
+        raise BadRow(f"field {name}: is neither the chat's next answer nor one that it has. {on_purpose(name)}")
 
     def _answers_with_prompts(
         self, values: Json, layout: Layout, answers: list[list[Message]]
