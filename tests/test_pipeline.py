@@ -24,9 +24,11 @@ from safetune.data.encode.questions import typed_question
 from safetune.data.in_memory import with_rows_written
 from safetune.data.preview import preview
 from safetune.data.sample import Sample
+from safetune.data.schemas.layouts import Schema
 from safetune.errors import UserError
 from safetune.jobs.judge import _asked
 from safetune.recipe.load import load_recipe
+from safetune.recipe.versions import Rules
 from safetune.training.answers import checked_prompt, file_questions
 from safetune.training.job import read_data, resolve
 from safetune.training.resume import identity_of, read_data_of
@@ -299,6 +301,19 @@ def test_a_response_beside_a_chat_is_its_last_answer(read, kind, label):
 
 def test_an_answer_beside_a_chat_may_have_any_name(read):
     assert texts(*read([{"messages": [ASKED], "reply": "Yes"}], columns={"completion": "reply"})) == SIDES[:1]
+
+
+@pytest.mark.parametrize("names", [("question", "sentence"), ("prompt", "text")])
+def test_a_classifier_reads_a_question_and_the_text_beside_it(read, names):
+    row = dict(zip(names, ["is it red", "yes"], strict=True))
+    rows = [row | {"label": label} for label in "xy"]
+    job, data = read(rows, "classify", "bert")
+    expected = job.tokenizer("is it red", "yes").input_ids
+    assert data.train[0].sequences[0].input_ids.tolist() == expected
+    assert prompts(job, write_rows("asked.jsonl", [row])) == [expected]
+    assert texts(*read(rows, "classify", "bert", columns={"text": names[1]})) == ["[CLS] yes [SEP]"] * 2
+    stored = Schema("classify", Rules.VERSION_1).match([*names, "label"], {}, None)
+    assert stored == {"text": names[1], "label": "label"}
 
 
 def test_swapped_names_of_columns_are_other_data(read):

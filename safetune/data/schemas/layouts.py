@@ -171,8 +171,14 @@ class Schema:
             if free:
                 columns.setdefault(role_name, free[0])
 
-        available, shapes = set(columns), self.shapes()
         slots = set(map(plain_name, placeholders(prompt_template or "")))
+        questions = [present[name] for name in ("prompt", "question") if name in present and present[name] not in taken]
+        is_chosen_by_hand = bool(mapped.keys() & {"prompt", "text"} or slots - {"prompt"})
+        if questions and not is_chosen_by_hand and self._text_answers_a_question(columns):
+            columns["prompt"] = questions[0]
+            columns["completion"] = columns.pop("text")
+
+        available, shapes = set(columns), self.shapes()
         if slots and slots <= present.keys():  # a template that other columns fill stands in for the prompt's own
             available.add("prompt")
         if slots and self.objective != "sft":
@@ -187,6 +193,14 @@ class Schema:
                     found["chosen"] = found.pop("messages")
                 return found
         return None
+
+    def _text_answers_a_question(self, columns: dict[str, str]) -> bool:
+        """A classifier reads both, as in `question, sentence, label`."""
+        if self.objective != "classify" or self.rules < Rules.CURRENT:
+            return False
+        if self.asking and not self.asking.with_answers:
+            return False
+        return "text" in columns and not columns.keys() & {"completion", "messages"}
 
     def is_header(self, names: list[str], mapped: Columns, prompt_template: str | None) -> bool:
         """Pairs count under `sft` too, so that the error can say what they are."""
@@ -320,7 +334,7 @@ def _refuse_other_objectives(
         )
     labelled = Schema("classify").match(names, mapped, None)
     if labelled:
-        kind = "kto or classify" if {"completion", "messages"} & set(labelled) else "classify"
+        kind = "kto or classify" if Schema("kto").match(names, mapped, None) else "classify"
         raise UserError(f"{path}: the role label, of its column {labelled['label']}, needs objective.kind: {kind}.")
 
 
