@@ -316,6 +316,15 @@ def test_a_classifier_reads_a_question_and_the_text_beside_it(read, names):
     assert stored == {"text": names[1], "label": "label"}
 
 
+@pytest.mark.parametrize(
+    ("model", "row", "column"),
+    [("none", {}, "text"), ("none", {"prompt": "b"}, "completion"), ("t5", {"prompt": "b"}, "completion")],
+)
+def test_with_no_template_an_answer_may_end_with_its_end_token(read, model, row, column):
+    typed, clean = read([row | {column: "a</s>"}, row | {column: "a"}], model=model)[1].train
+    assert typed.labels.tolist() == clean.labels.tolist()
+
+
 def test_swapped_names_of_columns_are_other_data(read):
     job, data = read([{"prompt": "a", "completion": "b"}])
     swapped = read([{"completion": "a", "prompt": "b"}])[1]

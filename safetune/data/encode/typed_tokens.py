@@ -61,7 +61,7 @@ class TypedTokens:
 
         prompt = [self._message_as_text(message) for message in record.prompt]
         answers = [[self._message_as_text(message) for message in answer] for answer in record.answers]
-        if self.mode == "auto" and self.data.template == "none":
+        if self.mode == "auto" and self.rules is Rules.CURRENT and not applies_template:
             answers = [self._with_its_end_token(answer) for answer in answers]
         kept = replace(record, prompt=prompt, answers=answers, tools=map_text(record.tools, self.as_text))
         return kept, {"special"} if self.mode == "auto" and kept != record else set()
@@ -117,6 +117,8 @@ class TypedTokens:
     def _with_its_end_token(self, answer: list[Message]) -> list[Message]:
         """With no template, people write the end token after an answer themselves."""
         end, text = self.tokenizer.eos_token, answer[-1]["content"].rstrip()
+        if _STRUCK_OUT.search(text.replace(BREAK, "")):
+            return answer
         if end and text.count(BREAK) == 1 and text.endswith(self.as_text(end)):
             return [*answer[:-1], answer[-1] | {"content": text.replace(BREAK, "")}]
         return answer
