@@ -325,6 +325,20 @@ def test_with_no_template_an_answer_may_end_with_its_end_token(read, model, row,
     assert typed.labels.tolist() == clean.labels.tolist()
 
 
+def test_a_trained_greeting_does_not_take_the_chats_that_open_with_it(read):
+    hello = {"messages": [said("user", "Hi"), GOOD]}
+    chats = [{"messages": [*hello["messages"], said("user", f"Say {n}"), BAD]} for n in range(20)]
+    held_out = write_rows("held.jsonl", [hello, chats[0], chats[19]])
+    assert lines(read([hello, *chats[:10]], eval=held_out)[1].eval) == [3]
+    held_out = write_rows("held.jsonl", [hello, *chats[:4]])
+    assert lines(read([hello, {"messages": [ASKED, GOOD]}], eval=held_out)[1].eval) == [2, 3, 4, 5]
+    drawn = read([hello, *chats], eval=0.25)[1].eval
+    assert len(drawn) == 5 and not drawn.is_trained_on
+
+    followed_up = write_rows("held.jsonl", [{"messages": [ASKED, GOOD, ASKED, BAD]}, chats[19]])
+    assert lines(read([hello, {"messages": [ASKED, GOOD]}, *chats[:10]], eval=followed_up)[1].eval) == [2]
+
+
 def test_swapped_names_of_columns_are_other_data(read):
     job, data = read([{"prompt": "a", "completion": "b"}])
     swapped = read([{"completion": "a", "prompt": "b"}])[1]

@@ -352,7 +352,9 @@ def _held_out(
     left_out = {"too long": len(rows) - len(kept)}
     if len(rows) == len(store.rows):  # else they are drawn from the training rows that could be read
         left_out["bad"] = store.skipped
-    seen = np.zeros(len(kept), bool) if trained.prompts is None else were_trained_on(store.rows[kept], trained.prompts)
+    seen = np.zeros(len(kept), bool)
+    if trained.prompts is not None:
+        seen = were_trained_on(store.rows, trained.prompts)[kept]
     if seen.all():  # then it is the training rows that the user wants measured
         notes.append(f"{key}: all its prompts are in data.train, so its scores show what is learnt by heart.")
     elif seen.any():

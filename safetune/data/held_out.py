@@ -54,22 +54,35 @@ def question_keys(rows: np.ndarray) -> np.ndarray:
 
     A chat's first answer is learnt too, so chats that open alike ask the same, unless they open with a greeting.
     """
-    prompts, openings = rows["prompt"], rows["opening"]
-    distinct, first = np.unique(prompts, return_index=True)
-    if len(distinct) == 1:  # such as "Write a poem.", or an instruction that is all the rows have. Their answers differ
+    if _have_one_prompt(rows):
         return np.array(rows["content"])
-    shared, counts = np.unique(openings[first], return_counts=True)
+    return np.where(_open_with_a_greeting(rows), rows["prompt"], rows["opening"])
+
+
+def _have_one_prompt(rows: np.ndarray) -> bool:
+    """Such as "Write a poem.", or an instruction that is all the rows have. Their answers differ."""
+    return len(np.unique(rows["prompt"])) == 1
+
+
+def _open_with_a_greeting(rows: np.ndarray) -> np.ndarray:
+    distinct, first = np.unique(rows["prompt"], return_index=True)
+    shared, counts = np.unique(rows["opening"][first], return_counts=True)
     greetings = shared[counts > max(GREETING_PROMPTS, GREETING_SHARE * len(distinct))]
-    return np.where(np.isin(openings, greetings), prompts, openings)
+    return np.isin(rows["opening"], greetings)
 
 
 def trained_keys(rows: np.ndarray) -> np.ndarray:
-    """All that `were_trained_on` needs to know of the training rows."""
-    keys = question_keys(rows)
-    if len(np.unique(rows["prompt"])) == 1:
-        return np.unique(keys)
-    return np.union1d(keys, rows["prompt"])
+    """All that `were_trained_on` needs to know of the training rows.
+
+    An opening has its bits inverted, so that a row which asks only "Hi" is not taken for all chats that open so.
+    """
+    if _have_one_prompt(rows):
+        return np.unique(rows["content"])
+    openings = rows["opening"][~_open_with_a_greeting(rows)]
+    return np.union1d(rows["prompt"], np.invert(openings))
 
 
 def were_trained_on(rows: np.ndarray, trained: np.ndarray) -> np.ndarray:
-    return np.isin(rows["prompt"], trained) | np.isin(rows["opening"], trained) | np.isin(rows["content"], trained)
+    """`rows` are all of a store's, since it takes them all to tell a greeting."""
+    opens_alike = np.isin(np.invert(rows["opening"]), trained) & ~_open_with_a_greeting(rows)
+    return opens_alike | np.isin(rows["prompt"], trained) | np.isin(rows["content"], trained)
