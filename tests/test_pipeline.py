@@ -339,6 +339,18 @@ def test_a_trained_greeting_does_not_take_the_chats_that_open_with_it(read):
     assert lines(read([hello, {"messages": [ASKED, GOOD]}, *chats[:10]], eval=followed_up)[1].eval) == [2]
 
 
+def test_a_fraction_never_takes_a_prompt_that_is_far_too_common(read):
+    rows = [{"prompt": f"Say {n % 2}", "completion": str(n)} for n in range(40)]
+    with pytest.raises(UserError, match=r"data\.eval: .*2 prompts.*data\.group_by"):
+        read(rows, eval=0.05)
+    assert read(rows, eval=0.05, group_by="completion")[1].counts == {"train": 38, "eval": 2}
+    assert read(rows, eval=0.5)[1].counts == {"train": 20, "eval": 20}
+    rows += [{"prompt": f"Rare {n}", "completion": "a"} for n in range(2)]
+    for seed in range(4):
+        _, data = read(rows, eval=0.05, split_seed=seed)
+        assert lines(data.train) == list(range(1, 41)) and lines(data.eval) == [41, 42]
+
+
 def test_swapped_names_of_columns_are_other_data(read):
     job, data = read([{"prompt": "a", "completion": "b"}])
     swapped = read([{"completion": "a", "prompt": "b"}])[1]

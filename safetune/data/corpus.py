@@ -322,13 +322,14 @@ def _drawn(store: Store, tables: list[Table], recipe: Recipe, rules: Rules) -> d
     parts = {"train": np.arange(len(rows))}
     if fractions:
         groups, seed = rows["group"], recipe.train.seed
+        own_row = None
         if rules is Rules.CURRENT:
             seed = 0
             keys = question_keys(rows)
             if not data.group_by and keys.min() != keys.max():  # copies of one row can only be drawn one by one
                 _, first_piece, own_row = np.unique(groups, return_index=True, return_inverse=True)
                 groups = keys[first_piece][own_row]  # the samples of one row stay together
-        parts = hold_out(groups, fractions, seed if data.split_seed is None else data.split_seed)
+        parts = hold_out(groups, fractions, seed if data.split_seed is None else data.split_seed, own_row)
     train = parts["train"][rows["length"][parts["train"]] > 0]
     if not len(train):
         raise UserError("data.train: every row that is not held out is too long. Raise data.max_length.")
