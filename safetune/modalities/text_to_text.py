@@ -65,8 +65,11 @@ class SourceEncoder(Encoder):
         if kind != "answer":
             sources = self.typed.tokenized([draft.text for draft in drafts], add_special_tokens=kind == "source")
             return [(ids, [IGNORE] * len(ids)) for ids in sources["input_ids"]]
+        texts = [draft.completion for draft in drafts]
+        if self.rules is Rules.CURRENT:  # the tokenizer adds the end token, so a typed one would be there twice
+            texts = [text.removesuffix(self.tokenizer.eos_token or "") for text in texts]
         try:
-            answers = self.typed.tokenized([draft.completion for draft in drafts], "text_target")["input_ids"]
+            answers = self.typed.tokenized(texts, "text_target")["input_ids"]
         except Exception as error:  # as for a missing language, each in its own way
             cure = "For a translation model, set src_lang and tgt_lang in its tokenizer_config.json."
             raise UserError(f"model.path: the tokenizer fails on the answers ({first_line(error)}). {cure}") from None
