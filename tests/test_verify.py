@@ -91,12 +91,15 @@ def test_every_check_holds_on_cards(tmp_path):
         ("h100", 1, "none", 32, 32),
         ("rtx4090", 1, "none", 32, 32),
         ("rtx3080", 1, "none", 12, 5),
-        ("rtx3080", 8, "none", 32, 5),
+        ("rtx3080", 8, "none", 32, 4),
         ("rtx3080", 1, "nf4", 32, 17),
     ],
 )
 def test_the_measured_job_has_the_blocks_that_fit(card, ranks, quantize, ours, beside_plain_peft):
-    """Of a 3080's 9,060 MiB for tensors, 5,556 are left for blocks of 456, and beside plain PEFT 2,556."""
+    """Of a 3080's 9,060 MiB for tensors, 5,556 are left for blocks of 456, and beside plain PEFT 2,556.
+
+    On several ranks NCCL takes 476 of them.
+    """
     target = named_card(card, ranks)
     assert [blocks_that_fit(target, quantize, plain) for plain in (False, True)] == [ours, beside_plain_peft]
 
