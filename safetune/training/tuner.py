@@ -138,6 +138,8 @@ class Tuner:
         """Meet the worst micro-batch now. It has weight zero, so the next step's gradient is unchanged."""
         # A short pass comes first: the peak is higher once gradients accumulate and ZeRO prefetches.
         for lengths in [2], *self.job.worst_lengths(self.ranks.size, length):
+            if self.job.modality.row_encoder.has_source and len(lengths) > 1 and lengths[-1] > 2:
+                lengths = [*lengths[:-1], lengths[-1] - 1]  # padding gives each row a mask of its own
             samples = list(map(self.job.worst_case, lengths))
             self.passes.accumulate(
                 self.job.objective, MicroBatch([], samples, self.passes.sides(samples)), 0.0, last=False
