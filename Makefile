@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu test-versions lint
+.PHONY: install demo test test-long test-gpu test-versions lint
 
 install: .venv/installed
 
@@ -15,6 +15,10 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
+
+# What CI has no time for: other launchers, kills at random moments, the notebook and all of `safetune verify`.
+test-long: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "long and not gpu" --numprocesses 2 --dist loadfile
 
 # On real cards where there are any, and else on simulated ones. `make test` runs only the quick ones.
 test-gpu: install

@@ -32,7 +32,10 @@ def assert_saved_to_the_last_step(run):
     assert read_state(Run(run).checkpoints()[0])["position"]["step"] == steps[-1]
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGUSR1, 1), (signal.SIGINT, 1)])
+@pytest.mark.parametrize(
+    ("number", "ranks"),
+    [(signal.SIGTERM, 2), pytest.param(signal.SIGUSR1, 1, marks=pytest.mark.long), (signal.SIGINT, 1)],
+)
 def test_a_signal_saves_and_exits(endless, number, ranks):
     job = endless[1](*OURS[:3], ranks)
     job.after_step()
@@ -42,6 +45,7 @@ def test_a_signal_saves_and_exits(endless, number, ranks):
     assert_saved_to_the_last_step(endless[0])
 
 
+@pytest.mark.long
 def test_a_signal_saves_through_deepspeeds_launcher(endless):
     job = endless[1](*DEEPSPEED)
     job.after_step()
@@ -61,7 +65,10 @@ def test_a_second_job_is_refused_and_a_second_ctrl_c_exits_at_once(endless):
     assert job.ended(5)[0] == 130
 
 
-@pytest.mark.parametrize(("launcher", "cause"), [(OURS, "Rank 1 was killed by SIGKILL"), (DEEPSPEED, "Rank 1 died")])
+@pytest.mark.parametrize(
+    ("launcher", "cause"),
+    [(OURS, "Rank 1 was killed by SIGKILL"), pytest.param(DEEPSPEED, "Rank 1 died", marks=pytest.mark.long)],
+)
 def test_a_dead_rank_ends_the_job_within_30_s(endless, launcher, cause):
     job = endless[1](*launcher)
     job.before = len(jobs.metrics(endless[0]))

@@ -21,6 +21,7 @@ def assert_plain_losses(run, tiny, steps=4):
     assert [line["loss"] for line in jobs.metrics(run)] == pytest.approx([loss for loss, _ in expected], rel=1e-3)
 
 
+@pytest.mark.long
 def test_two_deepspeed_launches_share_a_machine_and_need_no_compiler(tmp_path, tiny, rows_file):
     (tmp_path / "bin").mkdir()
     for compiler in "gcc", "g++", "c++", "cc", "ninja":
@@ -64,6 +65,7 @@ def test_two_nodes_with_separate_disks_train_and_resume(tmp_path, tiny, rows_fil
     assert_plain_losses(tmp_path / "0/run", tiny)
 
 
+@pytest.mark.long
 def test_a_hostfile_starts_each_node_with_the_overrides_as_typed(tmp_path, tiny, rows_file):
     """ssh and pdsh are stand-ins that run each node's command on this machine."""
     (tmp_path / "hosts").write_text("one slots=1\ntwo slots=1\n")

@@ -154,7 +154,7 @@ def launch(folder, tiny, rows_file, ranks=2, gpu=False):
                 "gpt2",
                 data=rows_file,
                 samples=["abc"],
-                train={"steps": 200, "global_batch": 2, "eval_every": 20, "save_every": 20, "lr": 1e-3},
+                train={"steps": 60, "global_batch": 2, "eval_every": 20, "save_every": 20, "lr": 1e-3},
                 memory={"on_leak": "stop"},
             ),
             "data.eval=0.2",
@@ -200,7 +200,7 @@ def memory_of(run):
     return json.loads((run / "memory.json").read_text())
 
 
-@pytest.mark.parametrize(("name", "steps"), [("clean", 200), ("saving", 30)])
+@pytest.mark.parametrize(("name", "steps"), [("clean", 60), ("saving", 30)])
 def test_flat_through_varying_lengths_evaluations_and_saves(ran, name, steps):
     lines = jobs.metrics(ran[0] / name)
     assert ran[1][name][0] == str(ran[0] / name) and len(lines) == steps

@@ -31,6 +31,7 @@ def mapping(tiny, output, rows=ROWS):
     return values | {"train": {"steps": 2, "global_batch": 2, "schedule": "constant"}, "memory.preflight": False}
 
 
+@pytest.mark.long
 def test_the_notebook_goes_from_a_data_frame_to_scores(tiny, tmp_path):
     text = (
         (jobs.ROOT / "examples/notebook.ipynb")

@@ -219,6 +219,7 @@ def test_lasting_failures_stop_the_run_and_name_the_rows(ran):
     assert "5 steps in a row" in (error := ran[1]["lasting"]["error"]) and "these rows: bad.jsonl line 30." in error
 
 
+@pytest.mark.long
 def test_kills_at_random_moments(tmp_path):
     script = jobs.ROOT / "benchmarks/kills.py"
     done = subprocess.run(

@@ -65,6 +65,7 @@ def assert_every_check_holds(said, record, folder, skipped=()):
     assert [path.name for path in folder.iterdir()] == ["record.json"]
 
 
+@pytest.mark.long
 def test_every_check_holds(tmp_path):
     said, record = verify(tmp_path, "--cpu", "--num_gpus=2")
     assert_every_check_holds(said, record, tmp_path)
