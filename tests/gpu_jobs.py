@@ -80,7 +80,7 @@ JOBS = {
     "images, tower adapted": GpuJob(
         2, ("adapter.train_tower=true",), excused=FAMILYS_OWN + ITS_BACKWARD, model=QWEN_VL, rows="images"
     ),
-    "encoder-decoder": GpuJob(2, model=T5, rows="answers"),
+    "encoder-decoder": GpuJob(2, excused=FAMILYS_OWN, model=T5, rows="answers"),
     "one rank": GpuJob(1, EVERYTHING, waits=7),
     "one rank, qlora": GpuJob(1, (NF4,), waits=7),
     "one rank, full tuning": GpuJob(1, (FULL,)),
