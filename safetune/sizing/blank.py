@@ -95,12 +95,12 @@ class RehearsalOutput:
 
 
 def blank_run(
-    job: Job, ranks: Ranks, meter: Meter, after_step: Callable[[], None] = lambda: None
+    job: Job, ranks: Ranks, meter: Meter, after_step: Callable[[], None] = lambda: None, micro_batches: int = 1
 ) -> tuple[list[Json], RankMemory]:
     """Load, train, evaluate and save, writing nothing. Returns each step's memory fields, and the meter's summary."""
-    # More micro-batches than one add time and no memory.
+    # Below stage 3, a second micro-batch begins with the first one's gradient held. More add time and no memory.
     batch = len(job.worst_lengths(ranks.size, job.recipe.data.max_length)[0]) * ranks.size // job.batching.shared_by
-    batch = max(batch, 2 if job.recipe.objective.kind == "kto" else 1)
+    batch = max(micro_batches * batch, 2 if job.recipe.objective.kind == "kto" else 1)
     short: Changes = {"train.global_batch": batch, "train.steps": STEPS}
     short |= dict.fromkeys(["train.save_every", "train.eval_every", "train.patience"])
     if rounds := job.recipe.federated:

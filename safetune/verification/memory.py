@@ -21,7 +21,7 @@ def check_plan(name: str, quantize: str, small: Recipe, ranks: Ranks, used_befor
     resolved = shape_only_job(job.recipe, target_of(ranks))
     meter = Meter(ranks.device)
     with process_peak(meter, used_before) as process:
-        _, measured = blank_run(resolved, ranks, meter)
+        _, measured = blank_run(resolved, ranks, meter, micro_batches=2)  # as a plan assumes
 
     planned = job.plan["peak_mib"]
     tensors = measured["peak_mib"] - workspaces
