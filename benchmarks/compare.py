@@ -38,16 +38,22 @@ COLOURS = {
 
 def measure(job: str, side: str, gpus: int, objective: str = "sft") -> dict:
     ranks, offload = gpus or 8, f"memory.offload_activations={'offloading' in side}"
-    recipe = load_recipe(JOBS[job], ["model.dtype=bf16", f"train.global_batch={ranks}", "data.eval=null", offload])
+    recipe = load_recipe(
+        JOBS[job], ["model.dtype=bf16", f"train.global_batch={ranks}", "data.eval=null", offload]
+    )
     recipe = recipe.changed({"train.steps": 3, "objective.kind": objective})
     target = named_card("a100-80", ranks)
     request = {"recipe": recipe.model_dump(), "cpu": not gpus}
     try:
         if side.startswith("peer"):
             request |= {"target": asdict(target), "tuned": "tuned" in side}
-            record = run_children("peer", request, gpus or 1, {"PYTHONPATH": str(HERE), "THP_MEM_ALLOC_ENABLE": "0"})
+            record = run_children(
+                "peer", request, gpus or 1, {"PYTHONPATH": str(HERE), "THP_MEM_ALLOC_ENABLE": "0"}
+            )
         elif gpus:
-            record = run_children("safetune.jobs", request | {"verb": "measure", "options": {}}, gpus, {})
+            record = run_children(
+                "safetune.jobs", request | {"verb": "measure", "options": {}}, gpus, {}
+            )
         else:
             record = in_child("rehearse", recipe, target)
     except SafetuneError as error:
@@ -61,12 +67,19 @@ def draw(results: dict, path: Path) -> None:
     for place, (side, colour) in enumerate(COLOURS.items()):
         peaks = [results[job].get(side, {}).get("peak_mib", 0) / 1024 for job in results]
         bars = axes.bar(
-            [index + (place - 1.5) * 0.21 for index in range(len(results))], peaks, 0.2, color=colour, label=side
+            [index + (place - 1.5) * 0.21 for index in range(len(results))],
+            peaks,
+            0.2,
+            color=colour,
+            label=side,
         )
         axes.bar_label(bars, [f"{peak:.1f}" if peak else "" for peak in peaks], fontsize=8)
     axes.set_xticks(range(len(results)), results)
     axes.set_ylabel("peak GiB of tensors, one rank")
-    axes.set_title("Llama on 8 ranks, 2,048 tokens each. Rehearsed on a CPU, not measured on GPUs.", fontsize=10)
+    axes.set_title(
+        "Llama on 8 ranks, 2,048 tokens each. Rehearsed on a CPU, not measured on GPUs.",
+        fontsize=10,
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
     figure.savefig(path, dpi=110, metadata={"Software": None})

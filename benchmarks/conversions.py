@@ -28,8 +28,18 @@ from safetune.training.schedule import learning_rates
 
 STEPS = 1000
 # transformers' TrainingArguments, on which all of them build.
-TRAINER = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "learning_rate": 5e-5, "seed": 42}
-TRAINER |= {"num_train_epochs": 3, "lr_scheduler_type": "linear", "weight_decay": 0, "max_grad_norm": 1}
+TRAINER = {
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "learning_rate": 5e-5,
+    "seed": 42,
+}
+TRAINER |= {
+    "num_train_epochs": 3,
+    "lr_scheduler_type": "linear",
+    "weight_decay": 0,
+    "max_grad_norm": 1,
+}
 TRAINER |= {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
 # Keys for which safetune has nothing, when they are on.
 LACKING = """qat relora lisa_n_layers peft fp8 gptq use_eaft use_onebitllms process_reward_model
@@ -44,8 +54,12 @@ def defaults_in(*files: Path) -> dict:
     """Of the fields of their dataclasses and pydantic models, where they are literals other than None."""
     found = {}
     for file in files:
-        classes = [node for node in ast.parse(file.read_text()).body if isinstance(node, ast.ClassDef)]
-        for field in (node for each in classes for node in each.body if isinstance(node, ast.AnnAssign)):
+        classes = [
+            node for node in ast.parse(file.read_text()).body if isinstance(node, ast.ClassDef)
+        ]
+        for field in (
+            node for each in classes for node in each.body if isinstance(node, ast.AnnAssign)
+        ):
             value = field.value
             if isinstance(value, ast.Call):
                 value = next((word.value for word in value.keywords if word.arg == "default"), None)
@@ -58,18 +72,26 @@ def rates(keys: dict, name: str, warmup: float, options: dict) -> list[float]:
     if warmup < 1:
         warmup = math.ceil(warmup * STEPS)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    factor = get_scheduler(name, optimizer, warmup, STEPS, scheduler_specific_kwargs=options).lr_lambdas[0]
+    factor = get_scheduler(
+        name, optimizer, warmup, STEPS, scheduler_specific_kwargs=options
+    ).lr_lambdas[0]
     return [float(keys["learning_rate"]) * factor(step) for step in range(STEPS)]
 
 
 def trainers_meaning(keys: dict) -> dict:
     meaning = {"train.weight_decay": keys["weight_decay"], "train.clip": keys["max_grad_norm"]}
-    meaning |= {"train.betas": [keys["adam_beta1"], keys["adam_beta2"]], "train.eps": float(keys["adam_epsilon"])}
+    meaning |= {
+        "train.betas": [keys["adam_beta1"], keys["adam_beta2"]],
+        "train.eps": float(keys["adam_epsilon"]),
+    }
     meaning["train.seed"] = keys["seed"]
     if keys.get("max_steps", -1) > 0:
         meaning["train.steps"] = keys["max_steps"]
     else:
-        meaning |= {"train.steps": None, "train.epochs": keys.get("num_epochs", keys["num_train_epochs"])}
+        meaning |= {
+            "train.steps": None,
+            "train.epochs": keys.get("num_epochs", keys["num_train_epochs"]),
+        }
     return meaning
 
 
@@ -90,23 +112,33 @@ def axolotl_lacks(keys: dict) -> bool:
     adapts_experts = keys.get("lora_target_parameters") or (
         re.search(MIXTURE, model) and "qwen3.5" not in model and ({"w1", "down_proj"} & set(names))
     )
-    adapts_experts = adapts_experts or (keys.get("lora_target_linear") and re.search("qwen1.5-moe|deepseek-v", model))
+    adapts_experts = adapts_experts or (
+        keys.get("lora_target_linear") and re.search("qwen1.5-moe|deepseek-v", model)
+    )
     return any(
         [
             not all(re.fullmatch(known, kind) for kind in types),
             keys.get("rl") not in (None, "dpo", "ipo", "orpo", "simpo", "kto"),
             "adamw" not in keys["optimizer"],
             keys["lr_scheduler"] not in ("cosine", "linear", "constant", "constant_with_warmup"),
-            any(each.get("data_files") or each.get("drop_system_message") for each in keys.get("datasets", [])),
+            any(
+                each.get("data_files") or each.get("drop_system_message")
+                for each in keys.get("datasets", [])
+            ),
             adapts_experts and keys["lora_dropout"],
             keys.get("lora_target_linear") and {"embed_tokens", "lm_head"} & set(names),
             keys.get("tokenizer_config"),
             # Naming the language model and its head asks for what safetune does by default.
             "unfrozen_parameters" in keys
             and not re.search(r"language_model.*lm_head", str(keys["unfrozen_parameters"])),
-            keys.get("model_config", {}).get("output_router_logits"),  # without its config.json, no weight is known
-            keys.get("early_stopping_patience") and keys.get("val_set_size") and keys.get("evals_per_epoch", 1) > 1,
-            "alpaca" in types and "<|e" in keys.get("special_tokens", {}).get("eos_token", "").replace("<|end", ""),
+            keys.get("model_config", {}).get(
+                "output_router_logits"
+            ),  # without its config.json, no weight is known
+            keys.get("early_stopping_patience")
+            and keys.get("val_set_size")
+            and keys.get("evals_per_epoch", 1) > 1,
+            "alpaca" in types
+            and "<|e" in keys.get("special_tokens", {}).get("eos_token", "").replace("<|end", ""),
             isinstance(keys.get("tokens"), dict),
         ]
     )
@@ -116,7 +148,11 @@ def axolotl(given: dict, path: Path, checkout: Path) -> dict | None:
     """What the file would train, or None if safetune lacks some of that."""
     schemas = checkout / "src/axolotl/utils/schemas"
     given = {key: value for key, value in given.items() if value is not None}
-    keys = TRAINER | defaults_in(*(schemas / f"{name}.py" for name in ("config", "training", "peft"))) | given
+    keys = (
+        TRAINER
+        | defaults_in(*(schemas / f"{name}.py" for name in ("config", "training", "peft")))
+        | given
+    )
     if axolotl_lacks(keys):
         return None
     entries = keys.get("datasets") or keys["pretraining_dataset"]
@@ -133,7 +169,9 @@ def axolotl(given: dict, path: Path, checkout: Path) -> dict | None:
     if any(each.get("type") not in (None, "completion", "pretrain") for each in entries):
         meaning["data.supervise"] = {True: "all", False: "answers"}[keys["train_on_inputs"]]
     rows = keys.get("batch_size") or keys["micro_batch_size"] * keys["gradient_accumulation_steps"]
-    meaning["train.global_batch"] = rows * keys.get("dp_shard_size", 1) * keys.get("dp_replicate_size", 1)
+    meaning["train.global_batch"] = (
+        rows * keys.get("dp_shard_size", 1) * keys.get("dp_replicate_size", 1)
+    )
     meaning["quantized"] = keys["load_in_4bit"] or keys.get("adapter") == "qlora"
     meaning["objective.beta"] = keys.get("rl_beta") or keys.get("orpo_alpha") or 0.1
     meaning["objective.desirable_weight"] = keys.get("kto_desirable_weight", 1)
@@ -162,34 +200,65 @@ def axolotl(given: dict, path: Path, checkout: Path) -> dict | None:
 
 
 def transformers_meaning(keys: dict) -> dict:
-    meaning = trainers_meaning(keys) | {"model.path": keys["model_name_or_path"], "adapter.method": "none"}
+    meaning = trainers_meaning(keys) | {
+        "model.path": keys["model_name_or_path"],
+        "adapter.method": "none",
+    }
     rows = keys["per_device_train_batch_size"] * keys["gradient_accumulation_steps"]
     meaning["train.global_batch"] = rows * keys.get("num_processes", keys.get("ray_num_workers", 1))
     warmup = keys.get("warmup_steps") or keys.get("warmup_ratio", 0)
-    return meaning | {"rates": rates(keys, keys["lr_scheduler_type"], warmup, keys.get("lr_scheduler_kwargs", {}))}
+    return meaning | {
+        "rates": rates(keys, keys["lr_scheduler_type"], warmup, keys.get("lr_scheduler_kwargs", {}))
+    }
 
 
 def llama_factory(given: dict, path: Path, checkout: Path) -> dict | None:
     arguments = checkout / "src/llamafactory/hparams"
-    keys = TRAINER | defaults_in(*(arguments / f"{name}_args.py" for name in ("data", "finetuning", "model"))) | given
-    if not keys.get("do_train") or keys["finetuning_type"] not in ("lora", "full") or keys["dataset_dir"] != "data":
+    keys = (
+        TRAINER
+        | defaults_in(*(arguments / f"{name}_args.py" for name in ("data", "finetuning", "model")))
+        | given
+    )
+    if (
+        not keys.get("do_train")
+        or keys["finetuning_type"] not in ("lora", "full")
+        or keys["dataset_dir"] != "data"
+    ):
         return None
     info = json.loads((checkout / "data/dataset_info.json").read_text())
     entries = [info.get(name.strip(), {}) for name in keys["dataset"].split(",")]
     if any(not each or {"videos", "audios"} & each.get("columns", {}).keys() for each in entries):
         return None
-    kinds = {"sft": "sft", "pt": "sft", "rm": "reward", "kto": "kto", "dpo": {"sigmoid": "dpo"}.get(keys["pref_loss"])}
-    meaning = transformers_meaning(keys) | {"objective.kind": kinds[keys["stage"]], "objective.beta": keys["pref_beta"]}
-    paths = [each.get("hf_hub_url") or str(checkout / "data" / each["file_name"]) for each in entries]
-    meaning["data"] = [(name, each.get("subset"), each.get("split"), 1) for name, each in zip(paths, entries)]  # noqa: B905
+    kinds = {
+        "sft": "sft",
+        "pt": "sft",
+        "rm": "reward",
+        "kto": "kto",
+        "dpo": {"sigmoid": "dpo"}.get(keys["pref_loss"]),
+    }
+    meaning = transformers_meaning(keys) | {
+        "objective.kind": kinds[keys["stage"]],
+        "objective.beta": keys["pref_beta"],
+    }
+    paths = [
+        each.get("hf_hub_url") or str(checkout / "data" / each["file_name"]) for each in entries
+    ]
+    meaning["data"] = [
+        (name, each.get("subset"), each.get("split"), 1) for name, each in zip(paths, entries)
+    ]
     meaning |= {"data.max_length": keys["cutoff_len"], "data.max_rows": keys.get("max_samples")}
-    meaning |= {"data.packing": keys.get("packing", keys["stage"] == "pt"), "data.supervise": "answers"}
+    meaning |= {
+        "data.packing": keys.get("packing", keys["stage"] == "pt"),
+        "data.supervise": "answers",
+    }
     meaning["quantized"] = keys.get("quantization_bit") == 4
     meaning["adapter.train_tower"] = not keys["freeze_vision_tower"]
     if keys["finetuning_type"] == "lora":
         targets = keys["lora_target"].replace("all", "all-linear")
         rank = keys["lora_rank"]
-        meaning |= lora_meaning(rank, keys.get("lora_alpha", 2 * rank), keys["lora_dropout"], targets)
+        meaning |= lora_meaning(
+            rank, keys.get("lora_alpha", 2 * rank), keys["lora_dropout"], targets
+        )
         meaning |= {"adapter.method": "lora", "adapter.lr_ratio": keys.get("loraplus_lr_ratio", 1)}
         meaning["adapter.init"] = {True: "pissa", False: "default"}[keys["pissa_init"]]
     return meaning
@@ -197,34 +266,54 @@ def llama_factory(given: dict, path: Path, checkout: Path) -> dict | None:
 
 def trl(given: dict, path: Path, checkout: Path) -> dict | None:
     """The trainer is the one that the file is published for."""
-    kind = re.findall("sft|dpo|orpo|kto|reward|grpo|rloo", f"sft {path.parent.name} {path.name}")[-1]
+    kind = re.findall("sft|dpo|orpo|kto|reward|grpo|rloo", f"sft {path.parent.name} {path.name}")[
+        -1
+    ]
     entries = given.get("dataset_mixture", {}).get("datasets") or given.get("datasets") or []
     has_options = any("chat_template_kwargs" in each.get("columns", []) for each in entries)
     if kind in ("grpo", "rloo") or has_options or given.get("loss_type", "sigmoid") != "sigmoid":
         return None
-    if given.get("lr_scheduler_type") == "inverse_sqrt" or "adamw" not in given.get("optim", "adamw"):
+    if given.get("lr_scheduler_type") == "inverse_sqrt" or "adamw" not in given.get(
+        "optim", "adamw"
+    ):
         return None
     [config] = checkout.glob(f"trl/**/{kind}_config.py")
     keys = TRAINER | defaults_in(checkout / "trl/trainer/model_config.py", config) | given
-    meaning = transformers_meaning(keys) | {"objective.kind": kind, "objective.beta": keys.get("beta", 0.1)}
+    meaning = transformers_meaning(keys) | {
+        "objective.kind": kind,
+        "objective.beta": keys.get("beta", 0.1),
+    }
     meaning["data"] = [
-        (each.get("id") or each["path"], each.get("config"), each.get("split"), each.get("weight", 1))
+        (
+            each.get("id") or each["path"],
+            each.get("config"),
+            each.get("split"),
+            each.get("weight", 1),
+        )
         for each in entries
     ]
     if "dataset_mixer" in keys:
-        meaning["data"] = [(name, None, keys["dataset_splits"][0], 1) for name in keys["dataset_mixer"]]
+        meaning["data"] = [
+            (name, None, keys["dataset_splits"][0], 1) for name in keys["dataset_mixer"]
+        ]
     elif entries:
         meaning["data.eval"] = keys.get("dataset_mixture", {}).get("test_split_size")
     else:
-        meaning["data"] = [(keys["dataset_name"], keys.get("dataset_config"), keys.get("dataset_train_split"), 1)]
-    meaning["data.max_length"] = given.get("max_length") or given.get("max_seq_length") or keys["max_length"]
+        meaning["data"] = [
+            (keys["dataset_name"], keys.get("dataset_config"), keys.get("dataset_train_split"), 1)
+        ]
+    meaning["data.max_length"] = (
+        given.get("max_length") or given.get("max_seq_length") or keys["max_length"]
+    )
     meaning |= {"data.packing": keys.get("packing", False), "quantized": keys["load_in_4bit"]}
     meaning["data.shuffle"] = keys.get("train_sampling_strategy") != "sequential"
     meaning["data.template"] = keys.get("chat_template", "auto")
     if kind == "sft":
         meaning["data.supervise"] = {True: "answers", False: "chats"}[keys["assistant_only_loss"]]
     if keys["use_peft"]:
-        meaning |= lora_meaning(keys["lora_r"], keys["lora_alpha"], keys["lora_dropout"], keys["lora_target_modules"])
+        meaning |= lora_meaning(
+            keys["lora_r"], keys["lora_alpha"], keys["lora_dropout"], keys["lora_target_modules"]
+        )
         meaning["adapter.method"] = "lora"
     return meaning
 
@@ -232,18 +321,31 @@ def trl(given: dict, path: Path, checkout: Path) -> dict | None:
 def differences(meaning: dict, text: str) -> list[str]:
     recipe = load_recipe(yaml.safe_load(text))
     found = {key: recipe.value(key) for key in meaning if "." in key}
-    found["data"] = [(each.path, each.subset, each.split, each.weight) for each in as_sources(recipe.data.train)]
+    found["data"] = [
+        (each.path, each.subset, each.split, each.weight) for each in as_sources(recipe.data.train)
+    ]
     found["quantized"] = recipe.model.quantize != "none"
     found["targets"] = recipe.adapter.targets
-    if recipe.adapter.expert_r and isinstance(meaning.get("targets"), list):  # which stands for the experts' layers
-        found["targets"] = [name for name in meaning["targets"] if name in found["targets"] or "_attn" not in name]
-    wrong = [f"{key} is {found[key]}, not {value}" for key, value in meaning.items() if found.get(key, value) != value]
+    if recipe.adapter.expert_r and isinstance(
+        meaning.get("targets"), list
+    ):  # which stands for the experts' layers
+        found["targets"] = [
+            name for name in meaning["targets"] if name in found["targets"] or "_attn" not in name
+        ]
+    wrong = [
+        f"{key} is {found[key]}, not {value}"
+        for key, value in meaning.items()
+        if found.get(key, value) != value
+    ]
     rate = learning_rates(recipe, STEPS)
     # DeepSpeed's schedule with a floor is two steps behind transformers'.
     tolerance = 1e-9
     if recipe.zero.config:
         tolerance = 0.07
-    if any(abs(rate(step) - wanted) > tolerance * recipe.train.lr for step, wanted in enumerate(meaning["rates"])):
+    if any(
+        abs(rate(step) - wanted) > tolerance * recipe.train.lr
+        for step, wanted in enumerate(meaning["rates"])
+    ):
         wrong.append("the rates differ")
     if recipe.data.too_long == "truncate":
         wrong.append("answers are cut")
@@ -255,7 +357,9 @@ def verdict(path: Path, given: dict, meaning: dict | None) -> tuple[str, str]:
     try:
         text = safetune.convert(path)
     except safetune.UserError as error:
-        causes = " ".join(line.strip().partition(": ")[0] for line in str(error).splitlines()[1:]) or str(error)
+        causes = " ".join(
+            line.strip().partition(": ")[0] for line in str(error).splitlines()[1:]
+        ) or str(error)
         if lacks:
             return "refused", causes
         return "WRONGLY REFUSED", str(error)
@@ -269,7 +373,9 @@ def verdict(path: Path, given: dict, meaning: dict | None) -> tuple[str, str]:
 
 def files_in_manual(checkout: Path, folder: Path) -> list[Path]:
     """TRL publishes its files in its manual, each under its name."""
-    blocks = re.findall(r"(?s)```yaml\n# (\w+\.yaml)\n(.*?)```", (checkout / "docs/source/clis.md").read_text())
+    blocks = re.findall(
+        r"(?s)```yaml\n# (\w+\.yaml)\n(.*?)```", (checkout / "docs/source/clis.md").read_text()
+    )
     paths = [folder / f"{number}_{name}" for number, (name, _) in enumerate(blocks)]
     for path, (_, text) in zip(paths, blocks, strict=True):
         path.write_text(text)
@@ -280,14 +386,22 @@ def main(axolotls: Path, factorys: Path, trls: Path, handbooks: Path, scratch: P
     tools = [
         ("Axolotl", axolotl, axolotls, axolotls.glob("examples/**/*.y*ml")),
         ("LLaMA-Factory", llama_factory, factorys, factorys.glob("examples/**/*.y*ml")),
-        ("TRL", trl, trls, [*trls.glob("examples/cli_configs/*.yaml"), *files_in_manual(trls, scratch)]),
+        (
+            "TRL",
+            trl,
+            trls,
+            [*trls.glob("examples/cli_configs/*.yaml"), *files_in_manual(trls, scratch)],
+        ),
         ("Handbook", trl, trls, handbooks.glob("recipes/**/*.yaml")),
     ]
     counts = {name: Counter() for name, *_ in tools}
     for name, meaning_of, checkout, paths in tools:
         for path in sorted(paths):
             given = yaml.safe_load(path.read_text())
-            if not isinstance(given, dict) or not given.keys() & {"base_model", "model_name_or_path"}:
+            if not isinstance(given, dict) or not given.keys() & {
+                "base_model",
+                "model_name_or_path",
+            }:
                 continue
             outcome, cause = verdict(path, given, meaning_of(given, path, checkout))
             counts[name][outcome] += 1

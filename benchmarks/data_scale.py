@@ -53,7 +53,9 @@ def measure(name: str, path: Path, cores: int) -> Measured:
     tokenizer = AutoTokenizer.from_pretrained(name)
 
     def prepare(rows: Path):
-        recipe = Recipe.model_validate({"model": {"path": name}, "data": {"train": str(rows), "max_length": 10**6}})
+        recipe = Recipe.model_validate(
+            {"model": {"path": name}, "data": {"train": str(rows), "max_length": 10**6}}
+        )
         return load_data(recipe, tokenizer, len(tokenizer), None, progress=False)
 
     with tempfile.TemporaryDirectory() as cache:
@@ -62,16 +64,28 @@ def measure(name: str, path: Path, cores: int) -> Measured:
         began, cpu_began = time.perf_counter(), sum(os.times()[:4])
         data = prepare(path)
         seconds, cpu_seconds = time.perf_counter() - began, sum(os.times()[:4]) - cpu_began
-        peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        return Measured(seconds, cpu_seconds, peak / 2**10, int(data.train.lengths.sum()), data.fingerprint)
+        peak = max(
+            resource.getrusage(who).ru_maxrss
+            for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        )
+        return Measured(
+            seconds, cpu_seconds, peak / 2**10, int(data.train.lengths.sum()), data.fingerprint
+        )
 
 
 def in_a_new_process(name: str, chats: int, turns: int, cores: int) -> Measured:
     spawning = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1, spawning) as pool:
-        found = pool.submit(measure, name, write_chats(Path(scratch, "rows.jsonl"), chats, turns), cores).result()
-    times = f"{found.seconds:.1f} s, {found.cpu_seconds:.1f} s of CPU, peak {found.peak_mib:.0f} MiB"
-    print(f"{chats:,} chats of {turns} turn(s) on {cores} core(s): {found.tokens:,} tokens, {times}", flush=True)
+        found = pool.submit(
+            measure, name, write_chats(Path(scratch, "rows.jsonl"), chats, turns), cores
+        ).result()
+    times = (
+        f"{found.seconds:.1f} s, {found.cpu_seconds:.1f} s of CPU, peak {found.peak_mib:.0f} MiB"
+    )
+    print(
+        f"{chats:,} chats of {turns} turn(s) on {cores} core(s): {found.tokens:,} tokens, {times}",
+        flush=True,
+    )
     return found
 
 
@@ -87,10 +101,15 @@ def main() -> None:
         if part == "cores":
             one, two = (in_a_new_process(arguments.tokenizer, size, 1, cores) for cores in (1, 2))
             gain, same = one.seconds / two.seconds, one.fingerprint == two.fingerprint
-            print(f"Two cores are {gain:.2f} times as fast as one, with {'the same' if same else 'OTHER'} tokens.")
+            print(
+                f"Two cores are {gain:.2f} times as fast as one, with {'the same' if same else 'OTHER'} tokens."
+            )
             holds &= same and gain >= LEAST_GAIN
         else:
-            small, large = (in_a_new_process(arguments.tokenizer, chats, turns, 1) for chats, turns in grown[part])
+            small, large = (
+                in_a_new_process(arguments.tokenizer, chats, turns, 1)
+                for chats, turns in grown[part]
+            )
             growth = large.cpu_seconds / small.cpu_seconds
             print(f"Ten times the {part} take {growth:.1f} times the CPU time.")
             holds &= growth <= MOST_GROWTH

@@ -24,8 +24,16 @@ import transformers  # noqa: E402
 from transformers.models.auto import modeling_auto  # noqa: E402
 
 RESULTS = ROOT / "benchmarks/results"
-FILES = {"tokens": "families.json", "images": "families_on_images.json", "prompts": "families_text_to_text.json"}
-TITLES = {"tokens": "On rows of text", "images": "On chats with images", "prompts": "Encoder-decoder text models"}
+FILES = {
+    "tokens": "families.json",
+    "images": "families_on_images.json",
+    "prompts": "families_text_to_text.json",
+}
+TITLES = {
+    "tokens": "On rows of text",
+    "images": "On chats with images",
+    "prompts": "Encoder-decoder text models",
+}
 HEADING = """# Model families
 
 This page is written by `benchmarks/families.py`, with transformers {version}. Each causal, image-text-to-text
@@ -50,12 +58,18 @@ def outcome(reads: str, family: str) -> list[str]:
             for result in "run", "merged":
                 shutil.rmtree(folder / result, ignore_errors=True)
             data = {"max_length": 2048} if reads == "images" else {}
-            recipe = families.write_job(folder, adapter=adapter, data=data, memory={"preflight": not adapter})
+            recipe = families.write_job(
+                folder, adapter=adapter, data=data, memory={"preflight": not adapter}
+            )
             try:
-                ran = jobs.on_ranks(2, folder, {"job": (families.train_and_evaluate, recipe)})["job"][0]
+                ran = jobs.on_ranks(2, folder, {"job": (families.train_and_evaluate, recipe)})[
+                    "job"
+                ][0]
             except Exception as error:
                 return ["crashes", str(error)]
-            status, remark = forks.call(partial(families.judge, excuse_unstable=True, reads=reads), str(folder), ran)
+            status, remark = forks.call(
+                partial(families.judge, excuse_unstable=True, reads=reads), str(folder), ran
+            )
             if status == "refused" and adapter:
                 return ["works", f"Only with a frozen tower. {remark}"]
             if status != "works":
@@ -64,18 +78,32 @@ def outcome(reads: str, family: str) -> list[str]:
 
 
 def section(results: dict[str, list[str]]) -> str:
-    text, titles = "", {"works": "Work", "refused": "Refused before loading", "wrong": "Wrong", "crashes": "Crash"}
-    for status, title in (titles | {"not shrunken": "Not tried: no small copy runs in plain transformers"}).items():
+    text, titles = (
+        "",
+        {
+            "works": "Work",
+            "refused": "Refused before loading",
+            "wrong": "Wrong",
+            "crashes": "Crash",
+        },
+    )
+    for status, title in (
+        titles | {"not shrunken": "Not tried: no small copy runs in plain transformers"}
+    ).items():
         by_remark: dict[str, list[str]] = {}
         for family, (found, remark) in sorted(results.items()):
             if found == status:
-                by_remark.setdefault("" if status == "not shrunken" else remark.replace(f" ({family})", ""), []).append(
-                    family
-                )
+                by_remark.setdefault(
+                    "" if status == "not shrunken" else remark.replace(f" ({family})", ""), []
+                ).append(family)
         if count := sum(map(len, by_remark.values())):
             text += f"### {title} ({count})\n\n| Families | Remark |\n| --- | --- |\n"
             text += (
-                "".join(f"| {', '.join(names)} | {remark} |\n" for remark, names in sorted(by_remark.items())) + "\n"
+                "".join(
+                    f"| {', '.join(names)} | {remark} |\n"
+                    for remark, names in sorted(by_remark.items())
+                )
+                + "\n"
             )
     return text
 
@@ -88,7 +116,11 @@ def listed(reads: str) -> list[str]:
             for name in sorted(families.TEXT_TO_TEXT)
             if getattr(transformers.CONFIG_MAPPING[name], "is_encoder_decoder", False)
         ]
-    return sorted(seeing if reads == "images" else seeing | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys())
+    return sorted(
+        seeing
+        if reads == "images"
+        else seeing | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
+    )
 
 
 def stored(reads: str) -> dict[str, list[str]]:
@@ -101,15 +133,26 @@ def main(kinds: list[str], names: list[str]) -> None:
     for reads in kinds:
         results, tried = stored(reads) if names else {}, names or listed(reads)
         with ThreadPoolExecutor(2) as pool:
-            for family, (status, remark) in zip(tried, pool.map(partial(outcome, reads), tried), strict=True):
+            for family, (status, remark) in zip(
+                tried, pool.map(partial(outcome, reads), tried), strict=True
+            ):
                 print(f"{family:30} {status:13} {remark}", flush=True)
                 results[family] = [status, remark.strip().splitlines()[-1] if remark else ""]
-                lines = (f" {json.dumps(name)}: {json.dumps(found)}" for name, found in sorted(results.items()))
+                lines = (
+                    f" {json.dumps(name)}: {json.dumps(found)}"
+                    for name, found in sorted(results.items())
+                )
                 (RESULTS / FILES[reads]).write_text("{\n" + ",\n".join(lines) + "\n}\n")
     page = HEADING.format(version=transformers.__version__)
     page += "".join(f"## {title}\n\n{section(stored(reads))}" for reads, title in TITLES.items())
     (ROOT / "docs/families.md").write_text(page.rstrip() + "\n")
-    sys.exit(any(status in ("wrong", "crashes") for reads in kinds for status, _ in stored(reads).values()))
+    sys.exit(
+        any(
+            status in ("wrong", "crashes")
+            for reads in kinds
+            for status, _ in stored(reads).values()
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -34,7 +34,9 @@ def write_base(family: str, folder: Path) -> str | None:
     if family not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return families.write_family(family, folder)
     try:
-        model = hf.AutoModelForMaskedLM.from_config(thin_config(hf.AutoConfig.for_model(family), shallow=True))
+        model = hf.AutoModelForMaskedLM.from_config(
+            thin_config(hf.AutoConfig.for_model(family), shallow=True)
+        )
         model(input_ids=torch.arange(3, 20)[None])
     except Exception as error:
         return str(error)
@@ -58,7 +60,10 @@ def compare(folder: Path) -> None:
     model = peft.PeftModel.from_pretrained(base, folder / "start/adapter", is_trainable=True)
     batches = [[batch] for batch in plain.in_batches(formulas.LABELLED, 5, 2)]
     steps = plain.train(
-        model, batches, 1e-3, loss=lambda model, rows: (formulas.loss_of(model, None, rows, CLASSIFY)[0], 1)
+        model,
+        batches,
+        1e-3,
+        loss=lambda model, rows: (formulas.loss_of(model, None, rows, CLASSIFY)[0], 1),
     )
     found = [(line["loss"], line["grad_norm"]) for line in jobs.metrics(folder / "run")]
     torch.testing.assert_close(torch.tensor(found), torch.tensor(steps), rtol=1e-3, atol=0)
@@ -70,9 +75,17 @@ def compare(folder: Path) -> None:
 def outcome(family: str, folder: Path) -> str:
     if problem := forks.call(write_base, family, folder / "base"):
         return f"not shrunken: {problem}"
-    rows, train = write_rows(folder / "rows.jsonl", formulas.LABELLED), {"steps": 2, "micro_batch": "auto", "lr": 1e-3}
+    rows, train = (
+        write_rows(folder / "rows.jsonl", formulas.LABELLED),
+        {"steps": 2, "micro_batch": "auto", "lr": 1e-3},
+    )
     recipe = jobs.write_recipe(
-        folder / "run.yaml", folder / "base", rows, objective=CLASSIFY, train=train, data={"max_length": 32}
+        folder / "run.yaml",
+        folder / "base",
+        rows,
+        objective=CLASSIFY,
+        train=train,
+        data={"max_length": 32},
     )
     calls = {"start": (jobs.train, recipe, "train.lr=0", f"output={folder / 'start'}")}
     calls["run"] = jobs.train, recipe, "memory.preflight=true"

@@ -24,7 +24,10 @@ tokenizer = hf.AutoTokenizer.from_pretrained(MODEL)
 
 
 def as_tokens(row: dict) -> dict:
-    prompt, answer = tokenizer.encode(row["mr"]), [*tokenizer.encode(row["ref"]), tokenizer.eos_token_id]
+    prompt, answer = (
+        tokenizer.encode(row["mr"]),
+        [*tokenizer.encode(row["ref"]), tokenizer.eos_token_id],
+    )
     return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
@@ -64,8 +67,12 @@ def main(source: Path, folder: Path) -> None:
 
     report("untuned", model := hf.AutoModelForCausalLM.from_pretrained(MODEL))
     torch.manual_seed(0)
-    model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-4, weight_decay=0)
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    ).train()
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], 5e-4, weight_decay=0
+    )
     order = draw.sample(seen, 320)
     for start in range(0, 320, 8):
         loss_on(model, order[start : start + 8]).backward()
@@ -87,10 +94,14 @@ def main(source: Path, folder: Path) -> None:
         "federated": [*ours, "federated={clients: 20, per_round: 2, rounds: 4, local_steps: 5}"],
     }
     for name, command in commands.items():
-        subprocess.run([*command, f"output={name}"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [*command, f"output={name}"], cwd=folder, check=True, stdout=subprocess.DEVNULL
+        )
         report(
             name,
-            peft.PeftModel.from_pretrained(hf.AutoModelForCausalLM.from_pretrained(MODEL), folder / name / "adapter"),
+            peft.PeftModel.from_pretrained(
+                hf.AutoModelForCausalLM.from_pretrained(MODEL), folder / name / "adapter"
+            ),
         )
 
 

@@ -17,7 +17,12 @@ from pathlib import Path
 from safetune.cluster.launch import leave_outcome, run_children, start_as_child
 from safetune.cluster.topology import topology
 
-SHAPE = {"hidden_size": 16, "intermediate_size": 43, "num_hidden_layers": 32, "num_attention_heads": 2}
+SHAPE = {
+    "hidden_size": 16,
+    "intermediate_size": 43,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 2,
+}
 SHAPE |= {"model_type": "llama", "vocab_size": 64}
 IDS, REPEATS = list(range(3, 15)), 15
 
@@ -38,13 +43,19 @@ def on_a_rank(overrides: list[str], profile: bool) -> dict[str, list[float]]:
     from safetune.training.tuner import Tuner
 
     with tempfile.TemporaryDirectory() as folder:
-        values = {"model": {"path": "thin", "shape": SHAPE}, "data": {"train": "none/none"}, "memory": {"meter": False}}
+        values = {
+            "model": {"path": "thin", "shape": SHAPE},
+            "data": {"train": "none/none"},
+            "memory": {"meter": False},
+        }
         Path(folder, "job.yaml").write_text(json.dumps(values))
         recipe, ranks = load_recipe(Path(folder, "job.yaml"), overrides), join(600)
     job = shape_only_job(recipe, target_of(ranks))
     base = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**SHAPE))
     enable_checkpointing(base)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")).train()
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    ).train()
     trained, batch = [p for p in model.parameters() if p.requires_grad], torch.tensor([IDS])
     optimizer, tuner = torch.optim.AdamW(trained, fused=True), Tuner(job, ranks)
 
@@ -69,17 +80,24 @@ def on_a_rank(overrides: list[str], profile: bool) -> dict[str, list[float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    request, env = {"overrides": options.overrides, "profile": options.profile}, {"OMP_NUM_THREADS": "1"}
+    request, env = (
+        {"overrides": options.overrides, "profile": options.profile},
+        {"OMP_NUM_THREADS": "1"},
+    )
     seconds = run_children("benchmarks.host_time", request, options.ranks, env)
     ratios = [ours / plain for ours, plain in zip(seconds["ours"], seconds["plain"], strict=True)]
     ours, plain = (1000 * statistics.median(seconds[side]) for side in ("ours", "plain"))
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"{ours:.0f} ms against {plain:.0f}: {statistics.median(ratios):.2f} times plain PEFT's ({spread})")
+    print(
+        f"{ours:.0f} ms against {plain:.0f}: {statistics.median(ratios):.2f} times plain PEFT's ({spread})"
+    )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,11 @@ TINY = Path(__file__).parent.parent / "tests/format1"
 
 def steps_in(run: Path) -> list[int]:
     path = run / "metrics.jsonl"
-    return [json.loads(line)["step"] for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    return (
+        [json.loads(line)["step"] for line in path.read_text().split("\n")[:-1]]
+        if path.exists()
+        else []
+    )
 
 
 def main(kills: int, ranks: int, folder: Path) -> None:
@@ -38,10 +42,14 @@ def main(kills: int, ranks: int, folder: Path) -> None:
         *settings.split(),
         f"--num_gpus={ranks}",
     ]
-    subprocess.run([*command, f"output={folder / 'unbroken'}"], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [*command, f"output={folder / 'unbroken'}"], check=True, stdout=subprocess.DEVNULL
+    )
     inside = 0
     for kill in range(kills):
-        job = subprocess.Popen([*command, f"output={run}"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        job = subprocess.Popen(
+            [*command, f"output={run}"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
         assert job.stdout.readline().startswith(b"step"), f"it did not resume after kill {kill}"
         family = psutil.Process(job.pid).children(recursive=True)
         first_rank = min(family, key=lambda process: process.pid)
@@ -59,9 +67,14 @@ def main(kills: int, ranks: int, folder: Path) -> None:
         steps = steps_in(run)
         assert steps == list(range(1, len(steps) + 1)) and len(steps) < total
     subprocess.run([*command, f"output={run}"], check=True, stdout=subprocess.DEVNULL)
-    adapters = {(folder / name / "adapter/adapter_model.safetensors").read_bytes() for name in ("killed", "unbroken")}
+    adapters = {
+        (folder / name / "adapter/adapter_model.safetensors").read_bytes()
+        for name in ("killed", "unbroken")
+    }
     assert len(adapters) == 1 and steps_in(run) == list(range(1, total + 1))
-    print(f"{kills} kills, {inside} inside a save: the same adapter, and each of {total} steps once.")
+    print(
+        f"{kills} kills, {inside} inside a save: the same adapter, and each of {total} steps once."
+    )
 
 
 if __name__ == "__main__":

@@ -41,10 +41,15 @@ def serving(command: list, folder: Path) -> Iterator[tuple[str, dict]]:
         "HOME": str(folder),
         "OLLAMA_NO_CLOUD": "1",
     }
-    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
         try:
             for _ in range(600):
-                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models"):
+                with (
+                    suppress(OSError),
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/models"),
+                ):
                     break
                 time.sleep(0.1)
             yield f"http://127.0.0.1:{port}/v1/chat/completions", env
@@ -83,18 +88,26 @@ def main(checkout: Path, folder: Path) -> None:
             asked, add_generation_prompt=True, return_dict=False
         )
     )
-    for name, options in {"merged": {}, "adapter": {"adapter": True}, "q4_k_m": {"quantize": "q4_k_m"}}.items():
+    for name, options in {
+        "merged": {},
+        "adapter": {"adapter": True},
+        "q4_k_m": {"quantize": "q4_k_m"},
+    }.items():
         shutil.rmtree(folder / name, ignore_errors=True)
         files = safetune.gguf(run, folder / name, checkout, **options)
         lora = ["--lora", files / "adapter.gguf"] if name == "adapter" else []
         with serving(
-            ["llama-server", "--jinja", "-t", "1", "-c", "512", "-m", files / "model.gguf", *lora], folder
+            ["llama-server", "--jinja", "-t", "1", "-c", "512", "-m", files / "model.gguf", *lora],
+            folder,
         ) as (url, _):
             right.append(is_right(f"llama.cpp, {name}", url, tokens))
         if shutil.which("ollama"):
             with serving(["ollama", "serve"], folder) as (url, env):
                 subprocess.run(
-                    ["ollama", "create", "tuned", "-f", files / "Modelfile"], env=env, check=True, capture_output=True
+                    ["ollama", "create", "tuned", "-f", files / "Modelfile"],
+                    env=env,
+                    check=True,
+                    capture_output=True,
                 )
                 right.append(is_right(f"Ollama, {name}", url, tokens))
     sys.exit(not all(right))

@@ -23,13 +23,23 @@ SIDES = {"TRL, tuned": "#7d8694", "safetune": "#2374d8", "safetune, offloading":
 
 
 def peak_mib(side: str, length: int) -> float:
-    same = ["model.dtype=bf16", "train.global_batch=1", "train.steps=2", "data.eval=null", f"data.max_length={length}"]
-    recipe = load_recipe("llama3_1_8b_qlora_128k", [*same, f"memory.offload_activations={'offloading' in side}"])
+    same = [
+        "model.dtype=bf16",
+        "train.global_batch=1",
+        "train.steps=2",
+        "data.eval=null",
+        f"data.max_length={length}",
+    ]
+    recipe = load_recipe(
+        "llama3_1_8b_qlora_128k", [*same, f"memory.offload_activations={'offloading' in side}"]
+    )
     target = named_card("a100-80", 1)
     if side.startswith("safetune"):
         return plan_in_child(recipe, target)["peak_mib"]
     request = {"recipe": recipe.model_dump(), "cpu": True, "target": asdict(target), "tuned": True}
-    return run_children("peer", request, 1, {"PYTHONPATH": str(HERE), "THP_MEM_ALLOC_ENABLE": "0"})["peak_mib"]
+    return run_children("peer", request, 1, {"PYTHONPATH": str(HERE), "THP_MEM_ALLOC_ENABLE": "0"})[
+        "peak_mib"
+    ]
 
 
 def draw(results: dict[str, list[float]], path: Path) -> None:
@@ -38,10 +48,19 @@ def draw(results: dict[str, list[float]], path: Path) -> None:
     for side, colour in SIDES.items():
         peaks = [peak / 1024 for peak in results[side]]
         axes.plot(LENGTHS, peaks, "o-", color=colour, label=side)
-        axes.annotate(f"{peaks[-1]:.1f}", (LENGTHS[-1], peaks[-1]), (6, -3), textcoords="offset points", fontsize=8)
+        axes.annotate(
+            f"{peaks[-1]:.1f}",
+            (LENGTHS[-1], peaks[-1]),
+            (6, -3),
+            textcoords="offset points",
+            fontsize=8,
+        )
     axes.set_xticks(LENGTHS[1:], [f"{length:,}" for length in LENGTHS[1:]])
     axes.set(xlabel="tokens in the row", ylabel="peak GiB of tensors", ylim=0)
-    axes.set_title("Llama 3.1 8B, nf4, r=32, one card. Rehearsed or planned on a CPU, not on a GPU.", fontsize=10)
+    axes.set_title(
+        "Llama 3.1 8B, nf4, r=32, one card. Rehearsed or planned on a CPU, not on a GPU.",
+        fontsize=10,
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
     figure.savefig(path, dpi=110, metadata={"Software": None})

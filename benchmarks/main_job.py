@@ -49,12 +49,16 @@ def killed_resumed_and_merged(name, rows, folder):
     _, said = job.ended(120)
     resumed = to_the_end(*command, env=on_cards())
     assert "Resuming from" in resumed, resumed
-    said += resumed + to_the_end("safetune", "merge", run, folder / f"{name}-merged", env=on_cards())
+    said += resumed + to_the_end(
+        "safetune", "merge", run, folder / f"{name}-merged", env=on_cards()
+    )
 
     lines = jobs.metrics(run)
     assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
     losses = f"held-out loss {lines[0]['base_eval_loss']:.3f} -> {lines[-1]['eval_loss']:.3f}"
-    print(f"{name}: {losses}, peak {max(line['peak_mib'] for line in lines):.0f} MiB, {said.count(RACE)} races")
+    print(
+        f"{name}: {losses}, peak {max(line['peak_mib'] for line in lines):.0f} MiB, {said.count(RACE)} races"
+    )
     print(*(line for line in said.splitlines() if "Planned peak" in line), sep="\n", flush=True)
 
 
@@ -62,7 +66,13 @@ def beside_the_cpu(rows, folder):
     losses = {}
     for name, flags in {"cards": [], "cpu": ["--cpu", "--num_gpus=2"]}.items():
         run = folder / f"fp32-{name}"
-        said = to_the_end(*LAUNCHERS["safetune"], *overrides(rows, run, 4), "model.dtype=fp32", *flags, env=on_cards())
+        said = to_the_end(
+            *LAUNCHERS["safetune"],
+            *overrides(rows, run, 4),
+            "model.dtype=fp32",
+            *flags,
+            env=on_cards(),
+        )
         assert RACE not in said, said
         lines = jobs.metrics(run)
         losses[name] = [*(line["loss"] for line in lines), lines[-1]["eval_loss"]]

@@ -46,10 +46,19 @@ TRAINERS = {
 # Ours, and the same in TRL's words.
 SETTINGS = [
     ({"kind": "dpo"}, {}),
-    ({"kind": "dpo", "sft_weight": 0.5}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.5]}),
-    ({"kind": "dpo", "loss_type": "robust", "label_smoothing": 0.2}, {"loss_type": ["robust"], "label_smoothing": 0.2}),
+    (
+        {"kind": "dpo", "sft_weight": 0.5},
+        {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.5]},
+    ),
+    (
+        {"kind": "dpo", "loss_type": "robust", "label_smoothing": 0.2},
+        {"loss_type": ["robust"], "label_smoothing": 0.2},
+    ),
     ({"kind": "ipo"}, {"loss_type": ["ipo"]}),
-    ({"kind": "simpo", "label_smoothing": 0.1}, {"loss_type": "simpo", "cpo_alpha": 0.0, "label_smoothing": 0.1}),
+    (
+        {"kind": "simpo", "label_smoothing": 0.1},
+        {"loss_type": "simpo", "cpo_alpha": 0.0, "label_smoothing": 0.1},
+    ),
     ({"kind": "simpo", "sft_weight": 1.0}, {"loss_type": "simpo"}),
     ({"kind": "orpo"}, {}),
     ({"kind": "kto", "undesirable_weight": 1.5}, {"undesirable_weight": 1.5}),
@@ -63,9 +72,13 @@ class InOrder:
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-def ours(folder: Path, name: str, recipe: dict, ranks: int = 1, overrides: tuple = ()) -> tuple[list[dict], float]:
+def ours(
+    folder: Path, name: str, recipe: dict, ranks: int = 1, overrides: tuple = ()
+) -> tuple[list[dict], float]:
     """Each step's metrics, and the peak."""
-    (path := folder / f"{name}.yaml").write_text(json.dumps(recipe | {"output": str(folder / name)}))
+    (path := folder / f"{name}.yaml").write_text(
+        json.dumps(recipe | {"output": str(folder / name)})
+    )
     run = safetune.train(path, overrides, ranks, fresh=True)
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return lines, json.loads((run / "memory.json").read_text())["peak_mib"]
@@ -76,22 +89,33 @@ def theirs(
 ) -> tuple[list[dict], float]:
     """`start` is our adapter before any update. A language model's has B = 0, so the base is the reference."""
     kind, path, train = recipe["objective"]["kind"], recipe["model"]["path"], recipe["train"]
-    (trainer_class, config_class), tokenizer, meter = TRAINERS[kind], hf.AutoTokenizer.from_pretrained(path), Meter(CPU)
+    (trainer_class, config_class), tokenizer, meter = (
+        TRAINERS[kind],
+        hf.AutoTokenizer.from_pretrained(path),
+        Meter(CPU),
+    )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if kind in ("simpo", "orpo"):  # these two would add a start token that the tokenizer does not
         tokenizer.bos_token = None
     labels, more = sorted({row["label"] for row in rows}) if kind == "classify" else ["reward"], {}
     if kind in ("reward", "classify"):
-        base = hf.AutoModelForSequenceClassification.from_pretrained(path, num_labels=len(labels), dtype=torch.float32)
+        base = hf.AutoModelForSequenceClassification.from_pretrained(
+            path, num_labels=len(labels), dtype=torch.float32
+        )
     else:
         base = hf.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-    for parameter in base.parameters():  # the meter does not see weights that are mapped from their file
+    for (
+        parameter
+    ) in base.parameters():  # the meter does not see weights that are mapped from their file
         parameter.data = parameter.data.clone()
     if kind == "classify":
         rows, held_out = (
-            [{**tokenizer(r["text"]), "label": labels.index(r["label"])} for r in part] for part in (rows, held_out)
+            [{**tokenizer(r["text"]), "label": labels.index(r["label"])} for r in part]
+            for part in (rows, held_out)
         )
-        more["compute_metrics"] = lambda found: {"accuracy": (found.predictions.argmax(1) == found.label_ids).mean()}
+        more["compute_metrics"] = lambda found: {
+            "accuracy": (found.predictions.argmax(1) == found.label_ids).mean()
+        }
     arguments = config_class(
         output_dir=str(start.with_name("theirs")),
         **{
@@ -99,12 +123,28 @@ def theirs(
             "max_steps": train["steps"],
             "learning_rate": train["lr"],
         },
-        **{"lr_scheduler_type": train["schedule"], "adam_epsilon": train.get("eps", 1e-8), "logging_steps": 1},
-        **{"use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": [], "disable_tqdm": True},
+        **{
+            "lr_scheduler_type": train["schedule"],
+            "adam_epsilon": train.get("eps", 1e-8),
+            "logging_steps": 1,
+        },
+        **{
+            "use_cpu": True,
+            "bf16": False,
+            "save_strategy": "no",
+            "report_to": [],
+            "disable_tqdm": True,
+        },
         **options,
     )
-    sets = {"train_dataset": datasets.Dataset.from_list(rows), "eval_dataset": datasets.Dataset.from_list(held_out)}
-    shuffle, datasets.Dataset.shuffle = datasets.Dataset.shuffle, lambda rows, **_: rows  # KTO's trainer would
+    sets = {
+        "train_dataset": datasets.Dataset.from_list(rows),
+        "eval_dataset": datasets.Dataset.from_list(held_out),
+    }
+    shuffle, datasets.Dataset.shuffle = (
+        datasets.Dataset.shuffle,
+        lambda rows, **_: rows,
+    )  # KTO's trainer would
     model = peft.PeftModel.from_pretrained(base, start, is_trainable=True)
     trainer = type("Ordered", (InOrder, trainer_class), {})(
         model, args=arguments, processing_class=tokenizer, **sets, **more
@@ -112,7 +152,11 @@ def theirs(
     datasets.Dataset.shuffle = shuffle
     trainer.remove_callback(hf.PrinterCallback)
     meter.enter("steps")
-    trainer.add_callback(type("Read", (hf.TrainerCallback,), {"on_step_end": lambda *_, **__: meter.enter("steps")})())
+    trainer.add_callback(
+        type(
+            "Read", (hf.TrainerCallback,), {"on_step_end": lambda *_, **__: meter.enter("steps")}
+        )()
+    )
     trainer.train()
     lines = [line for line in trainer.state.log_history if "grad_norm" in line]
     peak = meter.summary()["peak_mib"]
@@ -133,17 +177,31 @@ def losses(folder: Path) -> None:
             "model": {"path": model, "dtype": "fp32"},
             "objective": objective,
             "data": {"train": write_rows(folder / "rows.jsonl", rows), "shuffle": False},
-            "train": {"steps": steps, "global_batch": 5, "lr": 1e-3, "schedule": "constant", "eps": 1e-6},
+            "train": {
+                "steps": steps,
+                "global_batch": 5,
+                "lr": 1e-3,
+                "schedule": "constant",
+                "eps": 1e-6,
+            },
             "memory": {"preflight": False},
         }
         expected, _ = theirs(recipe, start_of(folder, recipe), rows, rows, options)
         errors = {"loss": 0.0, "grad_norm": 0.0}
         for ranks, size in (1, "auto"), (3, 1):
             for line, wanted in zip(
-                ours(folder, "run", recipe, ranks, (f"train.micro_batch={size}",))[0], expected, strict=True
+                ours(folder, "run", recipe, ranks, (f"train.micro_batch={size}",))[0],
+                expected,
+                strict=True,
             ):
-                errors = {key: max(error, abs(line[key] / wanted[key] - 1)) for key, error in errors.items()}
-        print(f"RESULT {objective}: loss {errors['loss']:.1e}, gradient norm {errors['grad_norm']:.1e}", flush=True)
+                errors = {
+                    key: max(error, abs(line[key] / wanted[key] - 1))
+                    for key, error in errors.items()
+                }
+        print(
+            f"RESULT {objective}: loss {errors['loss']:.1e}, gradient norm {errors['grad_norm']:.1e}",
+            flush=True,
+        )
 
 
 def from_e2e(kind: str, source: Path) -> tuple[list[dict], list[dict]]:
@@ -161,7 +219,8 @@ def from_e2e(kind: str, source: Path) -> tuple[list[dict], list[dict]]:
 
     parts = [[row for row in rows if (row["mr"] in unseen) == side] for side in (False, True)]
     return tuple(
-        [made(row, part) for row in draw.sample(part, size)] for part, size in zip(parts, (2400, HELD_OUT), strict=True)
+        [made(row, part) for row in draw.sample(part, size)]
+        for part, size in zip(parts, (2400, HELD_OUT), strict=True)
     )
 
 
@@ -171,10 +230,15 @@ def learn(kind: str, folder: Path, source: Path) -> None:
         {"dpo": (20, 2e-4), "reward": (100, 1e-3)}.get(kind, (150, 5e-4)),
     )
     recipe = {
-        "model": {"path": "distilbert/distilbert-base-uncased" if kind == "classify" else "distilbert/distilgpt2"},
+        "model": {
+            "path": "distilbert/distilbert-base-uncased"
+            if kind == "classify"
+            else "distilbert/distilgpt2"
+        },
         "objective": {"kind": kind},
         "data": {
-            name: write_rows(folder / f"{name}.jsonl", part) for name, part in (("train", rows), ("eval", held_out))
+            name: write_rows(folder / f"{name}.jsonl", part)
+            for name, part in (("train", rows), ("eval", held_out))
         }
         | {"shuffle": False, "max_length": 256},
         "train": {"steps": steps, "global_batch": BATCH, "lr": lr, "schedule": "linear"},
@@ -191,7 +255,10 @@ def learn(kind: str, folder: Path, source: Path) -> None:
             for key, value in lines[-1].items()
             if re.fullmatch("eval_.*accurac(y|ies)", key) and "token" not in key
         )
-        print(f"RESULT {side}: {accuracy:.1%}, {sum(os.times()[:4]) - began:.0f} s, {peak:.0f} MiB", flush=True)
+        print(
+            f"RESULT {side}: {accuracy:.1%}, {sum(os.times()[:4]) - began:.0f} s, {peak:.0f} MiB",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,11 @@ def allocating() -> float:
     return (time.process_time() - began) / (2 * TRIES)
 
 
-job.meter.enter, compat._disable_profiler, began = timed(job.meter.enter), counted, time.process_time()
+job.meter.enter, compat._disable_profiler, began = (
+    timed(job.meter.enter),
+    counted,
+    time.process_time(),
+)
 for step in range(STEPS):  # the third is an audit
     job.step([{"input_ids": list(range(100, 164))}] * 4)
     timed(guard.check)(step)
@@ -48,4 +52,6 @@ total, count, recorded = time.process_time() - began, sum(events), allocating()
 job.meter.gauge.close()
 job.meter.gauge.counting.value = False
 cost = sum(spent) + count * (recorded - allocating())
-print(f"{cost / total:.2%} of a {total / STEPS:.1f} s step of 256 tokens, with {count // STEPS:,} events a step")
+print(
+    f"{cost / total:.2%} of a {total / STEPS:.1f} s step of 256 tokens, with {count // STEPS:,} events a step"
+)

@@ -36,20 +36,38 @@ def drawn(folder: Path, index: int) -> dict:
         Image.new("RGB", (width, height), "white"),
     )
     pen = ImageDraw.Draw(image)
-    (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, left + size, top + size), colour)
+    (pen.ellipse if shape == "circle" else pen.rectangle)(
+        (left, top, left + size, top + size), colour
+    )
     image.save(folder / f"{index}.png")
-    question, answer = ("Which colour?", f"colour={colour}") if index // 6 % 2 else ("Which shape?", f"shape={shape}")
+    question, answer = (
+        ("Which colour?", f"colour={colour}")
+        if index // 6 % 2
+        else ("Which shape?", f"shape={shape}")
+    )
     return {"images": [f"{index}.png"], "prompt": question, "completion": answer}
 
 
 @torch.no_grad()
-def right_answers(path: str | Path, processor: hf.ProcessorMixin, rows: list[dict], folder: Path) -> int:
+def right_answers(
+    path: str | Path, processor: hf.ProcessorMixin, rows: list[dict], folder: Path
+) -> int:
     model, right = hf.AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32), 0
     for row in rows:
-        parts = [{"type": "image", "path": str(folder / row["images"][0])}, {"type": "text", "text": row["prompt"]}]
-        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        parts = [
+            {"type": "image", "path": str(folder / row["images"][0])},
+            {"type": "text", "text": row["prompt"]},
+        ]
+        options = {
+            "add_generation_prompt": True,
+            "tokenize": True,
+            "return_dict": True,
+            "return_tensors": "pt",
+        }
         inputs = processor.apply_chat_template([{"role": "user", "content": parts}], **options)
-        new = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        new = model.generate(**inputs, max_new_tokens=8, do_sample=False)[
+            0, inputs["input_ids"].shape[1] :
+        ]
         right += processor.decode(new, skip_special_tokens=True).strip() == row["completion"]
     return right
 
@@ -66,8 +84,12 @@ def main(folder: Path) -> None:
     )
     merged = safetune.merge(run, folder / "merged")
     processor = hf.AutoProcessor.from_pretrained(merged)
-    print(f"Merged, in plain transformers: {right_answers(merged, processor, rows[TRAINED:], folder)} of {HELD_OUT}.")
-    print(f"The base: {right_answers(MODEL, processor, rows[TRAINED : TRAINED + 12], folder)} of 12.")
+    print(
+        f"Merged, in plain transformers: {right_answers(merged, processor, rows[TRAINED:], folder)} of {HELD_OUT}."
+    )
+    print(
+        f"The base: {right_answers(MODEL, processor, rows[TRAINED : TRAINED + 12], folder)} of 12."
+    )
 
 
 if __name__ == "__main__":

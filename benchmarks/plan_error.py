@@ -26,18 +26,27 @@ def draw_job(draw: random.Random, real: bool) -> dict:
     family = draw.choice(["llama", "gpt2", "qwen2", "gemma2", "mistral", "gpt_neox"])
     hidden = draw.choice([256, 384] if real else [1024, 2048, 3072, 4096])
     shape = {"model_type": family, "hidden_size": hidden, "num_attention_heads": hidden // 64}
-    shape |= {"num_hidden_layers": draw.randint(7, 8 if real else 16), "max_position_embeddings": 4096}
+    shape |= {
+        "num_hidden_layers": draw.randint(7, 8 if real else 16),
+        "max_position_embeddings": 4096,
+    }
     shape["vocab_size"] = draw.choice([4001, 16000] if real else [32000, 50257, 128256])
     if family != "gpt2":
         shape |= {"intermediate_size": hidden * draw.choice([5, 7, 8]) // 2, "head_dim": 64}
         shape["num_key_value_heads"] = draw.choice([2, hidden // 64])
     some = {"gpt2": ["c_attn"], "gpt_neox": ["query_key_value"]}.get(family, ["q_proj", "v_proj"])
-    ranks, rows = (draw.choice([1, 2, 3] if real else [1, 2, 4, 8, 16]), draw.choice([1, 2] if real else [1, 2, 4]))
+    ranks, rows = (
+        draw.choice([1, 2, 3] if real else [1, 2, 4, 8, 16]),
+        draw.choice([1, 2] if real else [1, 2, 4]),
+    )
     return {
         "hardware": {"gpu": None if real else "a100-80", "num_gpus": ranks},
         "model": {"path": "model", "shape": shape, "quantize": draw.choice(["none", "nf4"])},
         "adapter": {"r": draw.choice([4, 16, 64]), "targets": draw.choice(["all-linear", some])},
-        "data": {"train": "rows.jsonl", "max_length": draw.choice([128, 384] if real else [256, 1024, 2048, 4096])},
+        "data": {
+            "train": "rows.jsonl",
+            "max_length": draw.choice([128, 384] if real else [256, 1024, 2048, 4096]),
+        },
         "train": {"steps": 3, "micro_batch": rows, "global_batch": rows * ranks},
         "memory": {"preflight": False},
     }
@@ -46,11 +55,13 @@ def draw_job(draw: random.Random, real: bool) -> dict:
 def write_model_and_rows(job: dict, folder: Path) -> None:
     import transformers as hf
 
-    hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**job["model"]["shape"])).save_pretrained(
-        folder / "model"
-    )
+    hf.AutoModelForCausalLM.from_config(
+        hf.AutoConfig.for_model(**job["model"]["shape"])
+    ).save_pretrained(folder / "model")
     hf.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder / "model")
-    (folder / "rows.jsonl").write_text((json.dumps({"input_ids": [5] * job["data"]["max_length"]}) + "\n") * 18)
+    (folder / "rows.jsonl").write_text(
+        (json.dumps({"input_ids": [5] * job["data"]["max_length"]}) + "\n") * 18
+    )
 
 
 def error_of(job: dict, real: bool, meter: str | None, folder: Path) -> tuple[float, float]:
@@ -60,12 +71,23 @@ def error_of(job: dict, real: bool, meter: str | None, folder: Path) -> tuple[fl
     ranks = job["hardware"]["num_gpus"]
     target = cpu_ranks(ranks) if real else named_card("a100-80", ranks)
     planned = plan_in_child(load_recipe(folder / "job.yaml"), target)["peak_mib"]
-    command = [sys.executable, "-m", "safetune", *(["train", "--cpu"] if real else ["rehearse"]), "job.yaml"]
+    command = [
+        sys.executable,
+        "-m",
+        "safetune",
+        *(["train", "--cpu"] if real else ["rehearse"]),
+        "job.yaml",
+    ]
     subprocess.run(
-        [meter, "--json", "outside.json", *command] if meter else command, cwd=folder, check=True, capture_output=True
+        [meter, "--json", "outside.json", *command] if meter else command,
+        cwd=folder,
+        check=True,
+        capture_output=True,
     )
     if meter:
-        return planned, max(process["tensor_mib"] for process in json.loads((folder / "outside.json").read_text()))
+        return planned, max(
+            process["tensor_mib"] for process in json.loads((folder / "outside.json").read_text())
+        )
     return planned, json.loads((folder / "run/memory.json").read_text())["peak_mib"]
 
 
@@ -81,5 +103,8 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             planned, measured = error_of(job, real, arguments.meter, Path(scratch))
         errors.append(planned / measured - 1)
-        print(f"{errors[-1]:+.2%}  planned {planned:,.1f}  measured {measured:,.1f}  {json.dumps(job)}", flush=True)
+        print(
+            f"{errors[-1]:+.2%}  planned {planned:,.1f}  measured {measured:,.1f}  {json.dumps(job)}",
+            flush=True,
+        )
     print(f"Worst of {len(errors)}: {max(errors, key=abs):+.2%}")

@@ -23,7 +23,11 @@ FAULTS = {
         "with beside_compute(self.stream) as self.waits:",
         "self.waits = []\n        with torch.cuda.stream(self.stream):",
     ),
-    "no wait for a collective": ("zero/units.py", "    return work.wait\n", "    return lambda: work\n"),
+    "no wait for a collective": (
+        "zero/units.py",
+        "    return work.wait\n",
+        "    return lambda: work\n",
+    ),
     "a tensor left on the CPU": (
         "objectives/policy.py",
         "self.on_device(labels[places[fed.here]])",
@@ -47,13 +51,28 @@ def is_found(name):
         source = path.read_text()
         assert source.count(right) == 1, f"{file} has changed, so this fault must be planted anew"
         path.write_text(source.replace(right, wrong))
-        command = [sys.executable, "-m", "pytest", "-q", "--exitfirst", "--tb=short", "tests/test_gpu_jobs.py"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--exitfirst",
+            "--tb=short",
+            "tests/test_gpu_jobs.py",
+        ]
         env = os.environ | {"PYTHONPATH": scratch, "CI": "true"}
         done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
     found = done.returncode == 1
     causes = [line[1:].strip() for line in done.stdout.splitlines() if line.startswith("E ")]
-    telling = [line for line in causes if any(word in line for word in ("order them", "Error:", "moves without"))]
-    print(f"{'found ' if found else 'MISSED'} {name}: {telling[-1][:300] if telling else ''}", flush=True)
+    telling = [
+        line
+        for line in causes
+        if any(word in line for word in ("order them", "Error:", "moves without"))
+    ]
+    print(
+        f"{'found ' if found else 'MISSED'} {name}: {telling[-1][:300] if telling else ''}",
+        flush=True,
+    )
     return found
 
 

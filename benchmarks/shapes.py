@@ -19,15 +19,23 @@ RECIPE = {
     "data": {"train": "train.jsonl"},
     "train": {"steps": 40, "global_batch": 6, "micro_batch": 3, "lr": 5e-4, "warmup_steps": 3},
 }
-CAPTIONS = [(colour, shape) for colour in ("red", "green", "blue") for shape in ("circle", "square")]
+CAPTIONS = [
+    (colour, shape) for colour in ("red", "green", "blue") for shape in ("circle", "square")
+]
 
 
 def drawn(folder: Path, index: int) -> dict:
     draw, (colour, shape) = random.Random(index), CAPTIONS[index % len(CAPTIONS)]
     size = draw.randint(90, 150)
-    left, top, image = (draw.randint(5, 219 - size), draw.randint(5, 219 - size), Image.new("RGB", (224, 224), "white"))
+    left, top, image = (
+        draw.randint(5, 219 - size),
+        draw.randint(5, 219 - size),
+        Image.new("RGB", (224, 224), "white"),
+    )
     pen = ImageDraw.Draw(image)
-    (pen.ellipse if shape == "circle" else pen.rectangle)((left, top, left + size, top + size), colour)
+    (pen.ellipse if shape == "circle" else pen.rectangle)(
+        (left, top, left + size, top + size), colour
+    )
     image.save(folder / f"{index}.png")
     return {"image": f"{index}.png", "completion": f"{colour} {shape}"}
 
@@ -38,14 +46,23 @@ def main(folder: Path) -> None:
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:240]))
     (folder / "shapes.yaml").write_text(json.dumps(RECIPE | {"output": str(folder / "run")}))
     run = safetune.train(folder / "shapes.yaml", num_gpus=2)
-    print(f"generate: {safetune.generate(run, image=folder / rows[-1]['image'])!r} for a {rows[-1]['completion']}")
+    print(
+        f"generate: {safetune.generate(run, image=folder / rows[-1]['image'])!r} for a {rows[-1]['completion']}"
+    )
     merged = safetune.merge(run, folder / "merged")
-    model, tokenizer = (hf.VisionEncoderDecoderModel.from_pretrained(merged), hf.AutoTokenizer.from_pretrained(merged))
+    model, tokenizer = (
+        hf.VisionEncoderDecoderModel.from_pretrained(merged),
+        hf.AutoTokenizer.from_pretrained(merged),
+    )
     pixels = hf.ViTImageProcessor.from_pretrained(merged)(
         [Image.open(folder / row["image"]) for row in rows[240:]], return_tensors="pt"
     )
-    captions = tokenizer.batch_decode(model.generate(**pixels, max_new_tokens=6), skip_special_tokens=True)
-    right = sum(caption == row["completion"] for caption, row in zip(captions, rows[240:], strict=True))
+    captions = tokenizer.batch_decode(
+        model.generate(**pixels, max_new_tokens=6), skip_special_tokens=True
+    )
+    right = sum(
+        caption == row["completion"] for caption, row in zip(captions, rows[240:], strict=True)
+    )
     print(f"The merged model is right on {right} of {len(captions)} new images.")
 
 

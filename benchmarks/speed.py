@@ -36,14 +36,22 @@ EPOCH_SIDES = {
 
 def write_job(folder: Path, model: str, rows: list[dict], **train: object) -> Path:
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    recipe = {"model": {"path": model, "dtype": "fp32"}, "data": {"train": "rows.jsonl"}, "train": train}
+    recipe = {
+        "model": {"path": model, "dtype": "fp32"},
+        "data": {"train": "rows.jsonl"},
+        "train": train,
+    }
     (folder / "job.yaml").write_text(json.dumps(recipe))
     return folder / "job.yaml"
 
 
 def run_peer(job: Path, overrides: list[str], **options: bool) -> tuple[list[float], float]:
     """Each step's seconds, and the peak in MiB."""
-    request = {"recipe": load_recipe(job, overrides).model_dump(), "cpu": not visible_gpus(), **options}
+    request = {
+        "recipe": load_recipe(job, overrides).model_dump(),
+        "cpu": not visible_gpus(),
+        **options,
+    }
     record = run_children("peer", request, RANKS, {"PYTHONPATH": str(HERE)})
     return record["seconds"], record["peak_mib"]
 
@@ -55,11 +63,21 @@ def run_ours(job: Path, overrides: list[str]) -> tuple[list[float], float]:
 
 def steps(options: argparse.Namespace, folder: Path) -> None:
     draw, count = random.Random(0), options.steps * RANKS
-    rows = [{"input_ids": [draw.randrange(3, 250) for _ in range(options.tokens)]} for _ in range(count)]
+    rows = [
+        {"input_ids": [draw.randrange(3, 250) for _ in range(options.tokens)]} for _ in range(count)
+    ]
     job = write_job(folder, options.model, rows, steps=options.steps, global_batch=RANKS)
-    same = [f"data.max_length={options.tokens}", f"model.quantize={options.quantize}", f"output={folder / 'run'}"]
+    same = [
+        f"data.max_length={options.tokens}",
+        f"model.quantize={options.quantize}",
+        f"output={folder / 'run'}",
+    ]
     same += [f"adapter.expert_r={options.expert_r}"]
-    launches: dict[str, list] = {"tuned peer": [], "safetune": [], "safetune in the peer's memory": []}
+    launches: dict[str, list] = {
+        "tuned peer": [],
+        "safetune": [],
+        "safetune in the peer's memory": [],
+    }
     for _ in range(options.repeats):
         peer, ours, budgeted = launches.values()
         peer.append(run_peer(job, same, tuned=True))
@@ -67,7 +85,9 @@ def steps(options: argparse.Namespace, folder: Path) -> None:
         budgeted.append(run_ours(job, [*same, f"memory.budget={peer[-1][1]:.0f}MiB"]))
     for side, results in launches.items():
         times = [statistics.mean(seconds[1:]) for seconds, _ in results]
-        ratios = [statistics.mean(theirs[1:]) / own for (theirs, _), own in zip(peer, times, strict=True)]
+        ratios = [
+            statistics.mean(theirs[1:]) / own for (theirs, _), own in zip(peer, times, strict=True)
+        ]
         print(
             f"{side}: {statistics.median(times):.1f} s a step, {max(peak for _, peak in results):,.0f} MiB, "
             f"{statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
@@ -85,7 +105,11 @@ def epoch(options: argparse.Namespace, folder: Path) -> None:
     job = write_job(folder, MODEL, [as_tokens(row) for row in seen], lr=5e-4, schedule="linear")
     for index, side in enumerate(options.sides):
         overrides = [*EPOCH_SIDES[side], f"output={folder / str(index)}"]
-        seconds, peak = run_peer(job, overrides, tuned=False, save=True) if "peer" in side else run_ours(job, overrides)
+        seconds, peak = (
+            run_peer(job, overrides, tuned=False, save=True)
+            if "peer" in side
+            else run_ours(job, overrides)
+        )
         model = peft.PeftModel.from_pretrained(
             hf.AutoModelForCausalLM.from_pretrained(MODEL), folder / f"{index}/adapter"
         )
@@ -99,7 +123,9 @@ def epoch(options: argparse.Namespace, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     commands = parser.add_subparsers(required=True)
     (command := commands.add_parser("steps")).set_defaults(measure=steps)
     command.add_argument("model")

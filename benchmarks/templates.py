@@ -30,7 +30,10 @@ TOOLS = [
         "function": {
             "name": "stock",
             "description": "Counts T9x parts",
-            "parameters": {"type": "object", "properties": {"part": {"type": "string", "description": "Its name"}}},
+            "parameters": {
+                "type": "object",
+                "properties": {"part": {"type": "string", "description": "Its name"}},
+            },
         },
     }
 ]
@@ -48,7 +51,11 @@ def said(role: str, content: str | None, **more: object) -> dict:
 
 
 def call(word: str, number: int) -> dict:
-    return {"id": f"call_{number}", "type": "function", "function": {"name": "stock", "arguments": {"part": word}}}
+    return {
+        "id": f"call_{number}",
+        "type": "function",
+        "function": {"name": "stock", "arguments": {"part": word}},
+    }
 
 
 ASKED, ANSWERED = said("user", "Uone"), said("assistant", "Aone")
@@ -58,7 +65,12 @@ ROWS = {
     "plain turns": {"messages": TURNS},
     "system prompt": {"messages": [said("system", "Sone"), *TURNS]},
     "tools": {
-        "messages": [ASKED, said("assistant", None, tool_calls=[call("Cone", 1)]), RESULT, *TURNS[1:]],
+        "messages": [
+            ASKED,
+            said("assistant", None, tool_calls=[call("Cone", 1)]),
+            RESULT,
+            *TURNS[1:],
+        ],
         "tools": TOOLS,
     },
     "system prompt and tools": {"messages": [said("system", "Sone"), *TURNS], "tools": TOOLS},
@@ -72,7 +84,10 @@ ROWS = {
         ],
         "tools": TOOLS,
     },
-    "a last call": {"messages": [ASKED, said("assistant", None, tool_calls=[call("Cone", 1)])], "tools": TOOLS},
+    "a last call": {
+        "messages": [ASKED, said("assistant", None, tool_calls=[call("Cone", 1)])],
+        "tools": TOOLS,
+    },
     "reasoning in a key": {
         "messages": [
             ASKED,
@@ -94,23 +109,31 @@ ROWS = {
 
 def was_right_in_format_1(row: dict, tokenizer: object, stops: list[str]) -> bool:
     try:
-        return not faults_in(prepared([row], tokenizer, stops, rules=Rules.FORMAT_1), tokenizer, row, stops)
+        return not faults_in(
+            prepared([row], tokenizer, stops, rules=Rules.FORMAT_1), tokenizer, row, stops
+        )
     except UserError:
         return False
 
 
 def twins_runs(twin: str, tokenizer: object, row: dict) -> list[str] | None:
     form = form_of(twin)
-    messages = form.shaped([form.with_reasoning_moved(m | {"content": m["content"] or ""}) for m in row["messages"]])
+    messages = form.shaped(
+        [form.with_reasoning_moved(m | {"content": m["content"] or ""}) for m in row["messages"]]
+    )
     try:
-        text, spans = render_with(tokenizer, twin, messages, tools=row.get("tools"), return_assistant_tokens_mask=True)
+        text, spans = render_with(
+            tokenizer, twin, messages, tools=row.get("tools"), return_assistant_tokens_mask=True
+        )
     except Exception:
         return None
     return [text[start:end] for start, end in spans]
 
 
 def difference(ours: list[list[str]], theirs: list[str], stops: list[str]) -> str:
-    one, other = ("".join(re.sub(r"\s", "", run) for run in runs) for runs in (sum(ours, []), theirs))  # noqa: RUF017
+    one, other = (
+        "".join(re.sub(r"\s", "", run) for run in runs) for runs in (sum(ours, []), theirs)
+    )
     if one == other:
         return "the same, white space apart"
     if len(ours) > 1:
@@ -125,12 +148,18 @@ def difference(ours: list[list[str]], theirs: list[str], stops: list[str]) -> st
 
 def main() -> None:
     given = [word for word in sys.argv[1:] if not word.startswith("--")]
-    folder = Path(given[0]) if given else Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    folder = (
+        Path(given[0])
+        if given
+        else Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    )
     counts: dict[str, Counter] = {name: Counter() for name in ROWS}
     compared: Counter[str] = Counter()
     os.chdir(scratch := tempfile.mkdtemp())
     os.environ["SAFETUNE_CACHE"] = scratch
-    for path in sorted(path for path in folder.glob("*.jinja") if not path.stem.endswith("_training")):
+    for path in sorted(
+        path for path in folder.glob("*.jinja") if not path.stem.endswith("_training")
+    ):
         template, twin = path.read_text(), path.with_stem(f"{path.stem}_training")
         own = [stop for family, stop in OWN_STOPS.items() if path.stem.startswith(family)]
         stops = ["</s>", *(stop for stop in (*STOPS.split(), *own) if stop in template)]
@@ -143,21 +172,30 @@ def main() -> None:
                 if was_right_in_format_1(row, tokenizer, stops):
                     counts[name]["needless"] += 1
                     print(f"{path.stem}, {name}: NEEDLESSLY refused")
-                print(f"{path.stem}, {name}: refused: {str(error)[-230:]}") if "--show" in sys.argv else None
+                print(
+                    f"{path.stem}, {name}: refused: {str(error)[-230:]}"
+                ) if "--show" in sys.argv else None
                 continue
             if faults := faults_in(data, tokenizer, row, stops):
                 print(f"{path.stem}, {name}: WRONG: {'; '.join(faults)}")
             moved = any("stand in the first message" in note for note in data.notes)
             counts[name]["wrong" if faults else "moved" if moved else "right"] += 1
-            if twin.exists() and (theirs := twins_runs(twin.read_text(), tokenizer, row)) is not None:
+            if (
+                twin.exists()
+                and (theirs := twins_runs(twin.read_text(), tokenizer, row)) is not None
+            ):
                 ours = [supervised_runs(example, tokenizer) for example in data.train]
                 compared[kind := difference(ours, theirs, stops)] += 1
                 if "--show" in sys.argv and not kind.startswith(("the same", "we give")):
                     print(f"{path.stem}, {name}: {kind}:\n    {ours[0]}\n    {theirs}")
-    print("| Rows | Right | Right, with the system prompt or tools moved | Refused | Silently wrong |")
+    print(
+        "| Rows | Right | Right, with the system prompt or tools moved | Refused | Silently wrong |"
+    )
     print("| --- | --- | --- | --- | --- |")
     for name, count in counts.items():
-        print(f"| {name} | {count['right']} | {count['moved']} | {count['refused']} | {count['wrong']} |")
+        print(
+            f"| {name} | {count['right']} | {count['moved']} | {count['refused']} | {count['wrong']} |"
+        )
     print(*(f"{count:4} beside a twin: {kind}" for kind, count in compared.most_common()), sep="\n")
     sys.exit(any(count["wrong"] + count["needless"] for count in counts.values()))
 

@@ -37,9 +37,13 @@ def main(source: Path, folder: Path) -> None:
 
     report("untuned", model := hf.AutoModelForSeq2SeqLM.from_pretrained(MODEL))
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="SEQ_2_SEQ_LM")
+    config = peft.LoraConfig(
+        r=16, lora_alpha=32, target_modules="all-linear", task_type="SEQ_2_SEQ_LM"
+    )
     model, order = peft.get_peft_model(model, config).train(), draw.sample(seen, 320)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], RATE, weight_decay=0)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], RATE, weight_decay=0
+    )
     for start in range(0, 320, 8):
         loss_on(model, order[start : start + 8]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -57,7 +61,12 @@ def main(source: Path, folder: Path) -> None:
     }
     (folder / "e2e.yaml").write_text(json.dumps(recipe))
     run = safetune.train(folder / "e2e.yaml", num_gpus=2)
-    report("safetune", peft.PeftModel.from_pretrained(hf.AutoModelForSeq2SeqLM.from_pretrained(MODEL), run / "adapter"))
+    report(
+        "safetune",
+        peft.PeftModel.from_pretrained(
+            hf.AutoModelForSeq2SeqLM.from_pretrained(MODEL), run / "adapter"
+        ),
+    )
     print(f"{held_out[0]['mr']}\n{safetune.generate(run, held_out[0]['mr'])}")
 
 

@@ -28,7 +28,11 @@ class PolicyGradient:
 
     def loss(self, policy: Policy, samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
         log_probs = policy.log_probs([sample.sequences[0] for sample in samples]).sum(1)
-        return {"loss": -(policy.values([sample.targets["advantage"] for sample in samples]) * log_probs).sum()}
+        return {
+            "loss": -(
+                policy.values([sample.targets["advantage"] for sample in samples]) * log_probs
+            ).sum()
+        }
 
     def worst_case(self, longest: Example) -> Sample:
         return Sample([longest], {"advantage": 0.0})
@@ -37,13 +41,20 @@ class PolicyGradient:
 tuner = safetune.prepare(sys.argv[1], sys.argv[2:])
 prompts = [tuner.tokenizer.encode(prompt) for prompt in PROMPTS for _ in range(ANSWERS_A_PROMPT)]
 for step in range(1, (tuner.recipe.train.steps or 30) + 1):
-    answers = tuner.sample(prompts, ANSWER_TOKENS)  # the ranks share this work, and each gets every answer
-    rewards = np.array([reward(tuner.tokenizer.decode(answer, skip_special_tokens=True)) for answer in answers])
+    answers = tuner.sample(
+        prompts, ANSWER_TOKENS
+    )  # the ranks share this work, and each gets every answer
+    rewards = np.array(
+        [reward(tuner.tokenizer.decode(answer, skip_special_tokens=True)) for answer in answers]
+    )
     # An answer is compared with the others to the same prompt, so no model of values is needed.
     by_prompt = rewards.reshape(-1, ANSWERS_A_PROMPT)
     advantages = (by_prompt - by_prompt.mean(1, keepdims=True)).ravel()
     samples = [
-        Sample([Example(np.array(prompt + answer), np.array([IGNORE] * len(prompt) + answer))], {"advantage": value})
+        Sample(
+            [Example(np.array(prompt + answer), np.array([IGNORE] * len(prompt) + answer))],
+            {"advantage": value},
+        )
         for prompt, answer, value in zip(prompts, answers, advantages, strict=True)
     ]
     result = tuner.step(samples, lr=tuner.recipe.train.lr, objective=PolicyGradient())

@@ -26,7 +26,9 @@ class Dpo:
         return 1  # so a step's loss is the mean over its pairs
 
     def loss(self, policy: Policy, samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
-        log_probs = policy.log_probs([each for pair in samples for each in pair.sequences])  # [2 × pairs, tokens]
+        log_probs = policy.log_probs(
+            [each for pair in samples for each in pair.sequences]
+        )  # [2 × pairs, tokens]
         chosen, rejected = log_probs.sum(1).view(-1, 2).unbind(1)
         reference = log_probs.new_tensor([pair.targets["reference"] for pair in samples])
         margins = self.beta * (chosen - rejected - reference)
@@ -38,16 +40,24 @@ class Dpo:
 
 def sequence(prompt: str, answer: str) -> Example:
     asked = tuner.tokenizer.encode(prompt)
-    answered = [*tuner.tokenizer.encode(answer, add_special_tokens=False), tuner.tokenizer.eos_token_id]
+    answered = [
+        *tuner.tokenizer.encode(answer, add_special_tokens=False),
+        tuner.tokenizer.eos_token_id,
+    ]
     return Example(np.array(asked + answered), np.array([IGNORE] * len(asked) + answered))
 
 
 tuner = safetune.prepare(sys.argv[1], sys.argv[3:])
 rows = map(json.loads, Path(sys.argv[2]).read_text().splitlines())
-pairs = [Sample([sequence(row["prompt"], row[side]) for side in ("chosen", "rejected")]) for row in rows]
+pairs = [
+    Sample([sequence(row["prompt"], row[side]) for side in ("chosen", "rejected")]) for row in rows
+]
 # The reference policy is the model as it starts, so it is scored once and needs no memory of its own.
 margins = [chosen - rejected for chosen, rejected in tuner.score(pairs)]
-pairs = [Sample(pair.sequences, {"reference": margin}) for pair, margin in zip(pairs, margins, strict=True)]
+pairs = [
+    Sample(pair.sequences, {"reference": margin})
+    for pair, margin in zip(pairs, margins, strict=True)
+]
 size = tuner.recipe.train.global_batch
 for start in range(0, len(pairs), size):
     result = tuner.step(pairs[start : start + size], lr=tuner.recipe.train.lr, objective=Dpo())

@@ -33,7 +33,9 @@ if TYPE_CHECKING:
     from safetune.training.prepared import Prepared
 
 Name = str | Path
-Given = Name | Mapping[str, Any]  # a recipe. In a mapping, a source of data may be the rows themselves
+Given = (
+    Name | Mapping[str, Any]
+)  # a recipe. In a mapping, a source of data may be the rows themselves
 Overrides = Sequence[str] | Mapping[str, Any]  # each `key=value`, or values by their dotted keys
 Count = int | None
 
@@ -52,7 +54,9 @@ def train(
     loaded = with_rows_kept(_load(recipe, overrides))
     if hostfile:
         flags = [flag for flag, given in (("--fresh", fresh), ("--cpu", cpu)) if given]
-        _on_several_nodes(hostfile, num_gpus, [str(find_recipe(str(recipe))), *_spelt(overrides), *flags])
+        _on_several_nodes(
+            hostfile, num_gpus, [str(find_recipe(str(recipe))), *_spelt(overrides), *flags]
+        )
     else:
         _launch("train", loaded, num_gpus, cpu, fresh=fresh)
     return Path(loaded.output)
@@ -67,13 +71,17 @@ def prepare(recipe: Given, overrides: Overrides = ()) -> "Prepared":
     return prepare_here(loaded)
 
 
-def plan(recipe: Given, overrides: Overrides = (), num_gpus: Count = None, gpu: str | None = None) -> Plan:
+def plan(
+    recipe: Given, overrides: Overrides = (), num_gpus: Count = None, gpu: str | None = None
+) -> Plan:
     """One rank's peak and its parts, and whether they fit, from the model's shape alone.
 
     In place of a recipe it takes a model's hub id or folder, and plans the defaults for it.
     """
     loaded = (
-        _load(recipe, overrides) if isinstance(recipe, Mapping) else _recipe_or_model(str(recipe), _spelt(overrides))
+        _load(recipe, overrides)
+        if isinstance(recipe, Mapping)
+        else _recipe_or_model(str(recipe), _spelt(overrides))
     )
     return plan_in_child(loaded, _target(loaded, num_gpus, gpu), limits=True)
 
@@ -86,7 +94,9 @@ def rehearse(recipe: Given, overrides: Overrides = (), num_gpus: Count = None) -
         run = Run(run.folder / "rehearsal")
     with run.lock():
         record = in_child("rehearse", within_budget(loaded, target), target)
-        (run.folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in record.pop("metrics")))
+        (run.folder / "metrics.jsonl").write_text(
+            "".join(json.dumps(line) + "\n" for line in record.pop("metrics"))
+        )
         run.write("memory.json", record)
     return record | {"folder": str(run.folder)}
 
@@ -95,16 +105,22 @@ def baseline(names: Sequence[str] = (), update: bool = False) -> bool:
     """Measure recipes again and print the difference from their stored figures. True if all hold."""
     from safetune.sizing.baselines import check_baselines
 
-    return check_baselines(names, update, lambda recipe: _launch("measure", recipe, recipe.hardware.num_gpus, False))
+    return check_baselines(
+        names, update, lambda recipe: _launch("measure", recipe, recipe.hardware.num_gpus, False)
+    )
 
 
-def preview(recipe: Given, overrides: Overrides = (), rows: int | None = None, as_json: bool = False) -> None:
+def preview(
+    recipe: Given, overrides: Overrides = (), rows: int | None = None, as_json: bool = False
+) -> None:
     """Print rows as the model sees them."""
     loaded = _load(recipe, overrides)
     from safetune.data.preview import preview as show_rows
-    from safetune.training.job import read_data, resolve
+    from safetune.resolve.job import read_data, resolve
 
-    job = resolve(loaded.changed({"zero.config": None}), cpu_ranks(1))  # its batch may be meant for other ranks
+    job = resolve(
+        loaded.changed({"zero.config": None}), cpu_ranks(1)
+    )  # its batch may be meant for other ranks
     job.with_data(data := read_data(job, progress=True))  # for its refusals
     show_rows(data, job.tokenizer, rows, as_json, job.modality.row_encoder.label_shift)
 
@@ -130,7 +146,9 @@ def evaluate(
     if recipe.data.eval is None:
         raise UserError(f"{run} has no rows to evaluate. Add data.eval=FILE.")
     if _answers_file(output, recipe) and not names:
-        raise UserError("--output is for the answers that a metric scores. Add one, such as --metric exact_match.")
+        raise UserError(
+            "--output is for the answers that a metric scores. Add one, such as --metric exact_match."
+        )
     options = {"base": base, "metrics": names, "max_new_tokens": max_new_tokens}
     result = _launch("eval", recipe, num_gpus, cpu, checkpoint=checkpoint, **options)
     answers = result.pop("answers", [])
@@ -167,7 +185,9 @@ def generate(
     """
     if isinstance(input, list | tuple):
         input = [
-            row if isinstance(row, Mapping) else {"prompt" if isinstance(row, str) else "messages": row}
+            row
+            if isinstance(row, Mapping)
+            else {"prompt" if isinstance(row, str) else "messages": row}
             for row in input
         ]
     rows, typed = with_rows_written(input, "data.eval"), any([prompt, image, completion])
@@ -178,7 +198,8 @@ def generate(
         "--temperature must be 0 or more, and --top-p above 0 and at most 1.": not (
             temperature >= 0 and 0 < top_p <= 1
         ),
-        "--top-p and --seed are for sampling, so give a --temperature.": (top_p < 1 or seed) and not temperature,
+        "--top-p and --seed are for sampling, so give a --temperature.": (top_p < 1 or seed)
+        and not temperature,
     }
     for fault in filter(faults.get, faults):
         raise UserError(fault)
@@ -206,7 +227,11 @@ def generate(
 
 
 def merge(
-    run: Name, folder: Name, dequantized: bool | None = None, trust_remote_code: bool = False, overrides: Overrides = ()
+    run: Name,
+    folder: Name,
+    dequantized: bool | None = None,
+    trust_remote_code: bool = False,
+    overrides: Overrides = (),
 ) -> Path:
     """Write base plus adapter as a plain transformers checkpoint.
 
@@ -234,7 +259,11 @@ def gguf(
     recipe = with_consent(recipe, source, trust_remote_code)
     from safetune.results.gguf import write_gguf
 
-    print(write_gguf(recipe, source, Path(folder).expanduser().absolute(), llama_cpp, adapter, quantize))
+    print(
+        write_gguf(
+            recipe, source, Path(folder).expanduser().absolute(), llama_cpp, adapter, quantize
+        )
+    )
     return Path(folder)
 
 
@@ -273,7 +302,10 @@ def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
     from safetune.results.report import is_report, write_report
 
     names = [runs] if isinstance(runs, str | Path) else runs
-    opened = [Run(Path(name)) if Path(name, "memory.json").exists() else open_run(name)[0] for name in names]
+    opened = [
+        Run(Path(name)) if Path(name, "memory.json").exists() else open_run(name)[0]
+        for name in names
+    ]
     path = Path(output or (opened[0].folder if len(opened) == 1 else Path()) / "report.html")
     path = path / "report.html" if path.is_dir() else path
     write_report(opened, checked_output(path, is_report))
@@ -282,11 +314,16 @@ def report(runs: Name | Sequence[Name], output: Name | None = None) -> Path:
 
 def show(recipe: Given, overrides: Overrides = ()) -> str:
     """The recipe with every key resolved, as YAML."""
-    return to_yaml(_load(recipe, overrides).model_dump(), "utf" not in (sys.stdout.encoding or "utf").lower())
+    return to_yaml(
+        _load(recipe, overrides).model_dump(), "utf" not in (sys.stdout.encoding or "utf").lower()
+    )
 
 
 def verify(
-    num_gpus: Count = None, output: Name = "safetune-verify.json", checks: Sequence[str] = (), cpu: bool = False
+    num_gpus: Count = None,
+    output: Name = "safetune-verify.json",
+    checks: Sequence[str] = (),
+    cpu: bool = False,
 ) -> Json:
     """Check this machine against plain PEFT, and print a table. Returns what it writes to `output`."""
     from safetune.verification.driver import verify as verify_here
@@ -303,13 +340,18 @@ def _is_verify_record(path: Path) -> bool:
 
 
 def _load(recipe: Given, overrides: Overrides) -> Recipe:
-    return load_recipe(with_rows_written(recipe) if isinstance(recipe, Mapping) else recipe, _spelt(overrides))
+    return load_recipe(
+        with_rows_written(recipe) if isinstance(recipe, Mapping) else recipe, _spelt(overrides)
+    )
 
 
 def _spelt(overrides: Overrides) -> list[str]:
     if not isinstance(overrides, Mapping):
         return list(overrides)
-    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in with_rows_written(overrides).items()]
+    return [
+        f"{key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in with_rows_written(overrides).items()
+    ]
 
 
 def _answers_file(output: Name | None, recipe: Recipe, rows: str | None = None) -> Path | None:
@@ -332,7 +374,9 @@ def _keep_scores(run: Run, before: Json, scores: Json) -> None:
 def _finished(run: Run) -> Json:
     """Tells one finished result from another in the same folder. Empty while there is none."""
     with suppress(OSError):
-        return run.read("finished.json") | {"written": (run.folder / "finished.json").stat().st_mtime_ns}
+        return run.read("finished.json") | {
+            "written": (run.folder / "finished.json").stat().st_mtime_ns
+        }
     return {}
 
 
@@ -344,16 +388,30 @@ def _answer_length(run: Name) -> int:
 
 
 def _launch(verb: str, recipe: Recipe, num_gpus: Count, cpu: bool, **options: object) -> Any:
-    written_for = (recipe.hardware.gpu, recipe.hardware.num_gpus) if verb == "train" else (None, None)
+    written_for = (
+        (recipe.hardware.gpu, recipe.hardware.num_gpus) if verb == "train" else (None, None)
+    )
     count, cpu = choose_ranks(*written_for, num_gpus, cpu)
     request: Request = {"verb": verb, "recipe": recipe.model_dump(), "cpu": cpu, "options": options}
-    return run_as_rank(request) if topology().launched else run_children("safetune.jobs", request, count, {})
+    return (
+        run_as_rank(request)
+        if topology().launched
+        else run_children("safetune.jobs", request, count, {})
+    )
 
 
 def _on_several_nodes(hostfile: Name, num_gpus: Count, arguments: list[str]) -> None:
     if not Path(hostfile).is_file():
-        raise UserError(f"--hostfile: there is no file {hostfile}. It has a line `HOST slots=GPUS` for each node.")
-    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", f"--hostfile={hostfile}", "--no_local_rank"]
+        raise UserError(
+            f"--hostfile: there is no file {hostfile}. It has a line `HOST slots=GPUS` for each node."
+        )
+    launcher = [
+        sys.executable,
+        "-m",
+        "deepspeed.launcher.runner",
+        f"--hostfile={hostfile}",
+        "--no_local_rank",
+    ]
     launcher += [f"--num_gpus={num_gpus}"] if num_gpus else []
     # As one plain word: DeepSpeed passes the arguments to each node's shell without quoting them.
     packed = base64.urlsafe_b64encode(json.dumps(arguments).encode()).decode()
@@ -373,7 +431,11 @@ def _recipe_or_model(name: str, overrides: Sequence[str]) -> Recipe:
         try:
             model_folder(recipe.model)
         except UserError as no_model:
-            raise no_model if "/" in name else UserError(f"{no_recipe}\nNor is it a model. {no_model}") from None
+            raise (
+                no_model
+                if "/" in name
+                else UserError(f"{no_recipe}\nNor is it a model. {no_model}")
+            ) from None
         return recipe
     return load_recipe(path, overrides)
 
@@ -396,7 +458,9 @@ def _weights_of(path: Name, overrides: Overrides) -> tuple[Recipe, Path]:
     except UserError:
         if not is_adapter(path):
             raise
-        return recipe_of_adapter(folder := Path(path).expanduser().absolute(), _spelt(overrides)), folder
+        return recipe_of_adapter(
+            folder := Path(path).expanduser().absolute(), _spelt(overrides)
+        ), folder
     recipe = load_stored_recipe(run.folder / "recipe.yaml", _spelt(overrides))
     if Path(recipe.model.path).is_dir():  # a hub model's copy, which is compared by its content
         recipe = recipe.changed({"model.revision": None})
@@ -411,12 +475,16 @@ def _weights_of(path: Name, overrides: Overrides) -> tuple[Recipe, Path]:
     raise UserError(f"{run.folder} has saved nothing yet.")
 
 
-def _trained(path: Name, overrides: Overrides, trust_remote_code: bool) -> tuple[Recipe, str | None]:
+def _trained(
+    path: Name, overrides: Overrides, trust_remote_code: bool
+) -> tuple[Recipe, str | None]:
     """A recipe that loads a run's weights, and the checkpoint to load on top, if any."""
     recipe, folder = _weights_of(path, overrides)
     recipe = recipe.changed({"data.packing": False})
     if not is_checkpoint(folder) and recipe.adapter.method == "none":
-        model = recipe.model.model_dump(include={"dtype", "trust_remote_code"}) | {"path": str(folder)}
+        model = recipe.model.model_dump(include={"dtype", "trust_remote_code"}) | {
+            "path": str(folder)
+        }
         recipe = recipe.changed({"model": model})
     elif not is_checkpoint(folder):
         recipe = recipe.changed({"adapter.init_from": str(folder)})

@@ -7,8 +7,18 @@ from safetune.disk import read_json
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe
 
-LOADERS: tuple[str, ...] = "AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoTokenizer"
-LOADERS += "AutoModelForSeq2SeqLM", "AutoModelForSequenceClassification", "AutoProcessor", "AutoImageProcessor"
+LOADERS: tuple[str, ...] = (
+    "AutoConfig",
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoTokenizer",
+)
+LOADERS += (
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification",
+    "AutoProcessor",
+    "AutoImageProcessor",
+)
 CURE = "Read it, then pass --trust-remote-code."
 
 
@@ -19,7 +29,9 @@ def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
         return recipe.changed({"model.trust_remote_code": True})
     for key, value in {"attn_implementation": model.attn_implementation, **model.config}.items():
         if key == "auto_map" or ("implementation" in key and "/" in str(value)):
-            raise UserError(f"This run's recipe names code to fetch and run: {key} is {value}. {CURE}")
+            raise UserError(
+                f"This run's recipe names code to fetch and run: {key} is {value}. {CURE}"
+            )
     if not model.trust_remote_code:
         return recipe
     from safetune.model.base import encoder_section
@@ -28,7 +40,9 @@ def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
     folders = {saved, model_folder(model), model_folder(encoder_section(model))}
     files = [file for folder in folders for file in _code_in(folder)]
     if new := [file for file in files if not _ran_before(file)]:
-        raise UserError(f"This run's model comes with code that you have not run before: {new[0]}. {CURE}")
+        raise UserError(
+            f"This run's model comes with code that you have not run before: {new[0]}. {CURE}"
+        )
     return recipe.changed({"model.trust_remote_code": bool(files)})
 
 
@@ -37,13 +51,24 @@ def _code_in(folder: Path) -> list[Path]:
     from transformers.dynamic_module_utils import get_relative_import_files
 
     files = []
-    for name in "config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json":
+    for name in (
+        "config.json",
+        "tokenizer_config.json",
+        "processor_config.json",
+        "preprocessor_config.json",
+    ):
         classes = read_json(folder / name).get("auto_map") or {}
-        named = [classes.get(loader) for loader in LOADERS] if isinstance(classes, dict) else [classes]
-        for reference in [each for item in named for each in (item if isinstance(item, list) else [item]) if each]:
+        named = (
+            [classes.get(loader) for loader in LOADERS] if isinstance(classes, dict) else [classes]
+        )
+        for reference in [
+            each for item in named for each in (item if isinstance(item, list) else [item]) if each
+        ]:
             file = folder / f"{reference.rpartition('.')[0]}.py"
             if "--" in reference or not file.is_file():
-                raise UserError(f"This run's model names code that lies elsewhere: {reference}. {CURE}")
+                raise UserError(
+                    f"This run's model names code that lies elsewhere: {reference}. {CURE}"
+                )
             files += [file, *map(Path, get_relative_import_files(file))]
     return files
 
@@ -52,4 +77,6 @@ def _ran_before(file: Path) -> bool:
     """transformers copies each file into its cache before it imports it, and only once it is trusted."""
     from transformers.utils import HF_MODULES_CACHE
 
-    return any(filecmp.cmp(file, copy, shallow=False) for copy in Path(HF_MODULES_CACHE).rglob(file.name))
+    return any(
+        filecmp.cmp(file, copy, shallow=False) for copy in Path(HF_MODULES_CACHE).rglob(file.name)
+    )

@@ -29,8 +29,17 @@ def explaining_a_failed_write(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST):
-            raise UserError(f"{path} cannot be written ({error.strerror}). Choose another place.") from None
+        if error.errno in (
+            errno.EACCES,
+            errno.EPERM,
+            errno.EROFS,
+            errno.ENOTDIR,
+            errno.EISDIR,
+            errno.EEXIST,
+        ):
+            raise UserError(
+                f"{path} cannot be written ({error.strerror}). Choose another place."
+            ) from None
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise SafetuneError(
@@ -70,7 +79,9 @@ def new_folder(target: Path, replace: bool = True) -> Iterator[Path]:
 
 def _refuse_unless_empty(target: Path) -> None:
     if target.exists() and not (target.is_dir() and is_empty(target)):
-        raise UserError(f"{target} exists and is not empty. This command never overwrites: give a new folder.")
+        raise UserError(
+            f"{target} exists and is not empty. This command never overwrites: give a new folder."
+        )
 
 
 @contextmanager
@@ -83,7 +94,9 @@ def _claimed(draft: Path, target: Path) -> Iterator[None]:
             descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, descriptor)
             _lock(descriptor)
-            if not os.path.samestat(os.fstat(descriptor), draft.stat()):  # its owner has finished, and moved it
+            if not os.path.samestat(
+                os.fstat(descriptor), draft.stat()
+            ):  # its owner has finished, and moved it
                 raise busy
         except (BlockingIOError, FileNotFoundError):
             raise busy from None
@@ -116,7 +129,9 @@ def is_empty(folder: Path) -> bool:
 
 def _move_into(draft: Path, target: Path) -> None:
     """The config goes last, so that nothing loads the folder before it is whole."""
-    stale = [path for path in contents(target) if path.is_file() and not (draft / path.name).exists()]
+    stale = [
+        path for path in contents(target) if path.is_file() and not (draft / path.name).exists()
+    ]
     for path in sorted(draft.iterdir(), key=lambda path: path.name.endswith("config.json")):
         shutil.rmtree(target / path.name, ignore_errors=True)
         path.replace(target / path.name)
@@ -212,7 +227,9 @@ def write_tensors(folder: Path, files: TensorFiles) -> None:
         with open(folder / name, "wb") as file:
             file.write(safetensors_header({key: tensor[:2] for key, tensor in tensors.items()}))
             for _, dtype, read in tensors.values():
-                file.write(read().to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
+                file.write(
+                    read().to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data
+                )
 
 
 def read_tensors(files: TensorFiles) -> None:

@@ -23,12 +23,20 @@ Grid = Sequence[str] | Mapping[str, object]
 def choices(grid: Grid) -> dict[str, list[str]]:
     """Each key's values, as an override spells them."""
     if isinstance(grid, Mapping):
-        listed = {key: values if isinstance(values, list | tuple) else [values] for key, values in grid.items()}
-        return {key: [v if isinstance(v, str) else json.dumps(v) for v in values] for key, values in listed.items()}
+        listed = {
+            key: values if isinstance(values, list | tuple) else [values]
+            for key, values in grid.items()
+        }
+        return {
+            key: [v if isinstance(v, str) else json.dumps(v) for v in values]
+            for key, values in listed.items()
+        }
     found: dict[str, list[str]] = {}
     for key, equals, values in (text.partition("=") for text in grid):
         if not equals or key.strip() in found:
-            raise UserError(f"sweep: {key} is given twice." if equals else f"sweep: {key!r} is not key=a,b,c.")
+            raise UserError(
+                f"sweep: {key} is given twice." if equals else f"sweep: {key!r} is not key=a,b,c."
+            )
         found[key.strip()] = list(dict.fromkeys(_split(values)))
     return found
 
@@ -57,7 +65,9 @@ def run_sweep(
         raise UserError(
             f"sweep: give keys other than output several values, as in train.lr=1e-4,2e-4. At most {MOST_RUNS:,} runs."
         )
-    points = [dict(zip(varied, chosen, strict=True)) for chosen in itertools.product(*varied.values())]
+    points = [
+        dict(zip(varied, chosen, strict=True)) for chosen in itertools.product(*varied.values())
+    ]
     recipes, errors = {}, {}
     for name, point in zip(_names(points), points, strict=True):
         try:
@@ -90,7 +100,8 @@ def run_sweep(
         for each, group in zip(done, groups, strict=True)
     ]
     return folder, records + [
-        {"run": str(folder / name), **settings[name], "error": error} for name, error in errors.items()
+        {"run": str(folder / name), **settings[name], "error": error}
+        for name, error in errors.items()
     ]
 
 
@@ -100,7 +111,9 @@ def report_of(folder: Path) -> Path:
     return folder / "report.html"
 
 
-def _own_output(load: Callable[[list[str]], Recipe], fixed: list[str], recipes: dict[str, Recipe]) -> str:
+def _own_output(
+    load: Callable[[list[str]], Recipe], fixed: list[str], recipes: dict[str, Recipe]
+) -> str:
     """The recipe's own, which may interpolate a key that varies."""
     try:
         return load(fixed).output
@@ -121,6 +134,8 @@ def _names(points: list[dict[str, str]]) -> list[str]:
 
     def word(key: str, value: str) -> str:
         safe = re.sub(r"[^\w.+-]+", "_", value).strip("_")[-40:]
-        return f"{key.rpartition('.')[2]}={safe}" + (f"-{zlib.crc32(value.encode()):08x}" if safe != value else "")
+        return f"{key.rpartition('.')[2]}={safe}" + (
+            f"-{zlib.crc32(value.encode()):08x}" if safe != value else ""
+        )
 
     return [",".join(word(key, point[key]) for key in sorted(point)) for point in points]

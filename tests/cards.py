@@ -36,7 +36,9 @@ def environment(card=USUAL, count=MOST_RANKS):
     if REAL:
         return {}
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    others = [folder for folder in inherited if folder and not Path(folder, "simulated_gpu").is_dir()]
+    others = [
+        folder for folder in inherited if folder and not Path(folder, "simulated_gpu").is_dir()
+    ]
     return {
         "PYTHONPATH": os.pathsep.join([str(SIMULATOR), *others]),
         "SIMULATED_GPU_CARD": card,

@@ -31,7 +31,13 @@ def prepared(rows, tokenizer, stops=("</s>",), **options):
     data = {"train": write_rows("rows.jsonl", rows), "max_length": 10**5} | options
     recipe = Recipe.model_validate({"model": {"path": "unused"}, "data": data})
     return load_data(
-        recipe, tokenizer, len(tokenizer), None, False, stops=tokenizer.convert_tokens_to_ids(list(stops)), **rules
+        recipe,
+        tokenizer,
+        len(tokenizer),
+        None,
+        False,
+        stops=tokenizer.convert_tokens_to_ids(list(stops)),
+        **rules,
     )
 
 
@@ -43,10 +49,16 @@ def supervised_runs(example, tokenizer):
 def faults_in(data, tokenizer, row, stops):
     runs = [run for example in data.train for run in supervised_runs(example, tokenizer)]
     learnt = re.findall(WORD, " ".join(runs))
-    shown = re.findall(WORD, " ".join(tokenizer.decode(example.input_ids) for example in data.train))
+    shown = re.findall(
+        WORD, " ".join(tokenizer.decode(example.input_ids) for example in data.train)
+    )
     notes, faults = " ".join(data.notes), []
     # Where a row is cut into turns, what follows the last supervised one can teach nothing.
-    last = max(at for at, m in enumerate(row["messages"]) if m["role"] == "assistant" and m.get("weight", 1))
+    last = max(
+        at
+        for at, m in enumerate(row["messages"])
+        if m["role"] == "assistant" and m.get("weight", 1)
+    )
     for message in row["messages"][: last + 1 if "a sample for each turn" in notes else None]:
         for word in re.findall(WORD, json.dumps(message)):
             wanted = int(word[0] in "ACR" and message.get("weight", 1) != 0)
@@ -54,8 +66,14 @@ def faults_in(data, tokenizer, row, stops):
                 faults.append(f"{word} is supervised {learnt.count(word)} times")
             if word not in shown and (wanted or word[0] not in "AR"):
                 faults.append(f"{word} is not shown")
-    faults += [f"{word} is not shown" for word in re.findall(WORD, json.dumps(row.get("tools"))) if word not in shown]
-    ends = tokenizer.convert_ids_to_tokens(stop_tokens(tokenizer, tokenizer.convert_tokens_to_ids(list(stops))))
+    faults += [
+        f"{word} is not shown"
+        for word in re.findall(WORD, json.dumps(row.get("tools")))
+        if word not in shown
+    ]
+    ends = tokenizer.convert_ids_to_tokens(
+        stop_tokens(tokenizer, tokenizer.convert_tokens_to_ids(list(stops)))
+    )
     for run in runs:
         if not run.endswith(tuple(ends)):
             faults.append(f"{run!r} has no stop")

@@ -33,7 +33,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real_gpu") and not cards.REAL:
         pytest.skip("needs a real card")
-    needs_simulator = item.get_closest_marker("simulated") or (item.get_closest_marker("gpu") and not cards.REAL)
+    needs_simulator = item.get_closest_marker("simulated") or (
+        item.get_closest_marker("gpu") and not cards.REAL
+    )
     if needs_simulator and (cause := cards.why_no_simulator()):
         if os.environ.get("CI") and not cards.REAL:
             pytest.fail(f"CI must run the GPU tests, but {cause}.")

@@ -12,7 +12,17 @@ import pyarrow.parquet
 from models import write_rows
 
 OBJECTIVES = "sft", "dpo", "kto", "reward", "classify"
-LAYOUTS = "prompt", "Alpaca", "mapped", "lists", "messages", "ShareGPT", "whole chats", "ms-swift", "OpenAI"
+LAYOUTS = (
+    "prompt",
+    "Alpaca",
+    "mapped",
+    "lists",
+    "messages",
+    "ShareGPT",
+    "whole chats",
+    "ms-swift",
+    "OpenAI",
+)
 FORMATS = "jsonl", "csv", "parquet", "xlsx"
 
 
@@ -34,12 +44,16 @@ def draw_rows(draw, objectives=OBJECTIVES, image=None):
     objective = draw.choice(objectives)
     is_pair = objective in ("dpo", "reward")
     layout = draw.choice(LAYOUTS if is_pair else LAYOUTS[:6])
-    pieces = {piece for piece in ("system", "history", "context", "tools", "typed") if draw.random() < 0.4}
+    pieces = {
+        piece for piece in ("system", "history", "context", "tools", "typed") if draw.random() < 0.4
+    }
     numbers = itertools.count()
     rows = [_row(objective, layout, pieces, image, label, numbers) for label in (True, False)]
     columns = {}
     if layout == "mapped":
-        columns = {"prompt": "ask"} | {role: f"the {role}" for role in ("system", "context") if role in pieces}
+        columns = {"prompt": "ask"} | {
+            role: f"the {role}" for role in ("system", "context") if role in pieces
+        }
     return Drawn(objective, [row for row, _, _ in rows], columns, pieces, *rows[0][1:])
 
 
@@ -60,8 +74,14 @@ def _row(objective, layout, pieces, image, label, numbers):
     elif "history" in pieces:
         earlier += [said("user", word()), said("assistant", word())]
     if "context" in pieces:
-        row[{"mapped": "the context", "Alpaca": "input", "prompt": "input"}.get(layout, "context")] = word()
-    tools = [{"type": "function", "function": {"name": "look", "description": word()}}] if "tools" in pieces else None
+        row[
+            {"mapped": "the context", "Alpaca": "input", "prompt": "input"}.get(layout, "context")
+        ] = word()
+    tools = (
+        [{"type": "function", "function": {"name": "look", "description": word()}}]
+        if "tools" in pieces
+        else None
+    )
     if tools and layout != "OpenAI":
         row["tools"] = tools
     if image:
@@ -73,7 +93,9 @@ def _row(objective, layout, pieces, image, label, numbers):
     texts = {role: word(answers) for role in roles}
     lists = {role: [said("assistant", text)] for role, text in texts.items()}
     if layout in ("prompt", "Alpaca", "mapped"):
-        row |= {{"prompt": "prompt", "Alpaca": "instruction", "mapped": "ask"}[layout]: question} | texts
+        row |= {
+            {"prompt": "prompt", "Alpaca": "instruction", "mapped": "ask"}[layout]: question
+        } | texts
     elif layout == "lists":
         row |= {"prompt": chat} | lists
     elif layout == "whole chats":
@@ -87,7 +109,9 @@ def _row(objective, layout, pieces, image, label, numbers):
         chat += lists.pop("completion", [])
         if layout == "ShareGPT":
             speakers = {"user": "human", "assistant": "gpt"}
-            row["conversations"] = [{"from": speakers[each["role"]], "value": each["content"]} for each in chat]
+            row["conversations"] = [
+                {"from": speakers[each["role"]], "value": each["content"]} for each in chat
+            ]
         else:
             row["messages"] = chat
         row |= lists
@@ -99,7 +123,10 @@ def _row(objective, layout, pieces, image, label, numbers):
 def save_rows(rows, path):
     """In the format that the path's ending names. A cell holds a list as JSON."""
     path = Path(path)
-    cells = [[json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row.values()] for row in rows]
+    cells = [
+        [json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row.values()]
+        for row in rows
+    ]
     if path.suffix == ".jsonl":
         write_rows(path, rows)
     elif path.suffix == ".parquet":

@@ -82,7 +82,9 @@ def _start(command, env, **options):
 def stand_in_for_processes():
     from safetune.cluster import launch
 
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    )
     CONTEXT.set_forkserver_preload(["preloaded"])
     launch.subprocess = SimpleNamespace(Popen=_start, DEVNULL=subprocess.DEVNULL)
 

@@ -11,7 +11,12 @@ from thin_models import thin_shape, write_thin_model
 
 LENGTH = 256
 # Shipped recipes, whose models these jobs borrow.
-LLAMA, GPT2, QWEN_MOE, GPT_OSS = "llama3_1_8b_qlora", "gpt2_lora", "qwen3_30b_a3b_qlora", "gpt_oss_20b_lora"
+LLAMA, GPT2, QWEN_MOE, GPT_OSS = (
+    "llama3_1_8b_qlora",
+    "gpt2_lora",
+    "qwen3_30b_a3b_qlora",
+    "gpt_oss_20b_lora",
+)
 GEMMA, QWEN_VL, T5 = "gemma3_27b_qlora", "qwen2_5_vl_7b_qlora", "flan_t5_xxl_lora"
 
 NF4, FP16, FULL = "model.quantize=nf4", "model.dtype=fp16", "adapter.method=none"
@@ -20,11 +25,17 @@ WEIGHTS = "zero.offload_params=true"
 OPTIMIZER = "zero.offload_optimizer=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
-EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"  # evaluating, generating and saving too
+EVERYTHING = (
+    "data.eval=0.25",
+    "samples=[abc]",
+    "train.save_every=2",
+)  # evaluating, generating and saving too
 # Packed experts wait for their router, and but on the newest cards torch's grouped product waits for its offsets.
 EXPERTS = "safetune/model/experts/", "transformers/integrations/moe.py"
 FAMILYS_OWN = ("transformers/",)  # where it places images among the tokens, or makes its own masks
-ITS_BACKWARD = ("deepspeed/runtime/engine.py",)  # where backward is called, and so where its waits are counted
+ITS_BACKWARD = (
+    "deepspeed/runtime/engine.py",
+)  # where backward is called, and so where its waits are counted
 
 
 @dataclass(frozen=True)
@@ -42,12 +53,16 @@ class GpuJob:
 
 JOBS = {
     "lora": GpuJob(2, EVERYTHING, quick=True),
-    "qlora with every offload": GpuJob(2, (NF4, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7, quick=True),
+    "qlora with every offload": GpuJob(
+        2, (NF4, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7, quick=True
+    ),
     "stage 2, optimizer offloaded": GpuJob(2, ("zero.stage=2", OPTIMIZER), waits=8, quick=True),
     "full tuning in fp16, split rows": GpuJob(
         2, (FULL, FP16, NO_SKIPPED_STEP, "zero.sequence_parallel=2"), waits=5, quick=True
     ),
-    "dpo": GpuJob(2, ("objective.kind=dpo", ACTIVATIONS, "memory.host_budget=1MiB"), rows="pairs", quick=True),
+    "dpo": GpuJob(
+        2, ("objective.kind=dpo", ACTIVATIONS, "memory.host_budget=1MiB"), rows="pairs", quick=True
+    ),
     "experts in nf4": GpuJob(2, (NF4, EXPERT_LORA), excused=EXPERTS, model=QWEN_MOE, quick=True),
     "images": GpuJob(2, excused=FAMILYS_OWN, model=GEMMA, rows="images", quick=True),
     "qlora": GpuJob(2, (NF4,)),
@@ -56,12 +71,19 @@ JOBS = {
     "activations offloaded": GpuJob(2, (ACTIVATIONS,)),
     "weights offloaded": GpuJob(2, (WEIGHTS, *EVERYTHING), waits=5),
     "optimizer offloaded": GpuJob(2, (OPTIMIZER,), waits=8),
-    "weights offloaded, by DeepSpeed's hooks": GpuJob(2, (WEIGHTS, "zero.reuse_distance=10"), waits=5),
+    "weights offloaded, by DeepSpeed's hooks": GpuJob(
+        2, (WEIGHTS, "zero.reuse_distance=10"), waits=5
+    ),
     # DeepSpeed then holds memory by `record_stream`, which no plan can know. The simulated card takes the worst case.
     "with overlap_comm": GpuJob(
-        2, (WEIGHTS, "zero.config={zero_optimization: {overlap_comm: true}}"), excused=("deepspeed/",), tolerance=0.15
+        2,
+        (WEIGHTS, "zero.config={zero_optimization: {overlap_comm: true}}"),
+        excused=("deepspeed/",),
+        tolerance=0.15,
     ),
-    "full tuning at stage 2, optimizer offloaded": GpuJob(2, (FULL, "zero.stage=2", OPTIMIZER), waits=8),
+    "full tuning at stage 2, optimizer offloaded": GpuJob(
+        2, (FULL, "zero.stage=2", OPTIMIZER), waits=8
+    ),
     "packs on a mixture in fp16": GpuJob(
         2, (FP16, NO_SKIPPED_STEP, "data.packing=true"), waits=5, excused=EXPERTS, model=QWEN_MOE
     ),
@@ -78,7 +100,11 @@ JOBS = {
     "reward model": GpuJob(2, ("objective.kind=reward",), rows="pairs"),
     "dropout": GpuJob(2, ("adapter.dropout=0.1",), model=GPT2),
     "images, tower adapted": GpuJob(
-        2, ("adapter.train_tower=true",), excused=FAMILYS_OWN + ITS_BACKWARD, model=QWEN_VL, rows="images"
+        2,
+        ("adapter.train_tower=true",),
+        excused=FAMILYS_OWN + ITS_BACKWARD,
+        model=QWEN_VL,
+        rows="images",
     ),
     "encoder-decoder": GpuJob(2, excused=FAMILYS_OWN, model=T5, rows="answers"),
     "one rank": GpuJob(1, EVERYTHING, waits=7),
@@ -110,7 +136,9 @@ class Inputs:
         self._names = {}
 
     def model(self, recipe_name):
-        shape = json.dumps(thin_shape(recipe_name) | {"max_position_embeddings": 1024}, sort_keys=True)
+        shape = json.dumps(
+            thin_shape(recipe_name) | {"max_position_embeddings": 1024}, sort_keys=True
+        )
         return self._model(shape, self._names.setdefault(shape, recipe_name))
 
     def _write_rows(self, kind, count=32):
@@ -128,9 +156,14 @@ class Inputs:
             rows = [_tokens(draw, length) for length in [LENGTH] * 4 + [4] * 16 * count]
         elif kind == "pairs":
             sides = "chosen", "rejected"
-            rows = [{"prompt": _text(draw, 20)} | {side: _text(draw, n - 22) for side in sides} for n in lengths]
+            rows = [
+                {"prompt": _text(draw, 20)} | {side: _text(draw, n - 22) for side in sides}
+                for n in lengths
+            ]
         elif kind == "answers":
-            rows = [{"prompt": _text(draw, n - 1), "completion": _text(draw, n - 1)} for n in lengths]
+            rows = [
+                {"prompt": _text(draw, n - 1), "completion": _text(draw, n - 1)} for n in lengths
+            ]
         else:
             assert kind == "captions"
             seeing.picture(0).save(self.folder / "picture.png")

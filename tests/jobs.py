@@ -20,14 +20,23 @@ BIN = Path(sys.executable).parent
 SMALL = {
     "adapter": {"r": 4},
     "data": {"shuffle": False},
-    "train": {"steps": 4, "global_batch": 5, "micro_batch": 2, "lr": 1e-2, "schedule": "constant", "eps": 1e-6},
+    "train": {
+        "steps": 4,
+        "global_batch": 5,
+        "micro_batch": 2,
+        "lr": 1e-2,
+        "schedule": "constant",
+        "eps": 1e-6,
+    },
     "memory": {"preflight": False},
 }
 
 
 def write_recipe(path, model, data, /, **sections):
     """A small job whose output is the recipe's path without its suffix."""
-    values = {name: dict(section) for name, section in SMALL.items()} | {"model": {"path": str(model), "dtype": "fp32"}}
+    values = {name: dict(section) for name, section in SMALL.items()} | {
+        "model": {"path": str(model), "dtype": "fp32"}
+    }
     values["data"]["train"], values["output"] = str(data), str(Path(path).with_suffix(""))
     if sections.get("adapter", {}).get("method", "lora") not in ("lora", "dora"):
         values["adapter"] = {}
@@ -51,7 +60,9 @@ class Background:
         self.run, self.log, self.before = Path(run), Path(f"{run}.log"), len(metrics(run))
         with self.log.open("w") as log:
             words = [BIN / command[0], *map(str, command[1:])]
-            self.process = subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True, **options)
+            self.process = subprocess.Popen(
+                words, stdout=log, stderr=log, start_new_session=True, **options
+            )
 
     def after_step(self, step=None, seconds=300):
         """Wait for a step, by default for two more than the run had. Returns the ranks' processes."""
@@ -106,7 +117,10 @@ def on_ranks(count, folder, calls, gpu=False):
     from safetune import SafetuneError
     from safetune.cluster.launch import run_children
 
-    listed = [[f"{function.__module__}:{function.__name__}", *arguments] for function, *arguments in calls.values()]
+    listed = [
+        [f"{function.__module__}:{function.__name__}", *arguments]
+        for function, *arguments in calls.values()
+    ]
     if gpu:
         env = cards.environment(cards.USUAL if gpu is True else gpu, count)
     else:
@@ -119,7 +133,9 @@ def on_ranks(count, folder, calls, gpu=False):
         for file in files:
             file.write_text("")
         try:
-            run_children("jobs", {"calls": listed[len(results) :], "folder": str(folder)}, count, env)
+            run_children(
+                "jobs", {"calls": listed[len(results) :], "folder": str(folder)}, count, env
+            )
         except SafetuneError as error:
             crashes = [[Crash(error=str(error), code=None)] * count]
         lines = zip(*(file.read_text().splitlines() for file in files), strict=False)
@@ -185,16 +201,36 @@ def generate(run, prompt, image=None, completion=None, options=None):
 
 def _proven_once(prove):
     """Most jobs of a launch are on one model."""
-    from safetune.training.batching import may_tile_rows
+    from safetune.resolve.batching import may_tile_rows
 
     verdicts = {}
 
     def remembered(recipe, base, modality):
         adapter = recipe.adapter.model_dump(
-            include={"method", "targets", "target_pattern", "exclude", "modules_to_save", "expert_r"}
+            include={
+                "method",
+                "targets",
+                "target_pattern",
+                "exclude",
+                "modules_to_save",
+                "expert_r",
+            }
         )
-        key = str([recipe.model.path, recipe.model.attn_implementation, recipe.memory.checkpointing, adapter])
-        key += str([recipe.train.micro_batch == "auto", may_tile_rows(recipe), recipe.adapter.positions_taken])
+        key = str(
+            [
+                recipe.model.path,
+                recipe.model.attn_implementation,
+                recipe.memory.checkpointing,
+                adapter,
+            ]
+        )
+        key += str(
+            [
+                recipe.train.micro_batch == "auto",
+                may_tile_rows(recipe),
+                recipe.adapter.positions_taken,
+            ]
+        )
         key += str([base.config.problem_type, modality.most_media, recipe.keys_for_images()])
         if key not in verdicts:
             verdicts[key] = prove(recipe, base, modality)
@@ -213,7 +249,7 @@ if __name__ == "__main__":
     with importing_libraries():
         # Charts take longer than these jobs. The tests of the command draw them.
         importlib.import_module("safetune.jobs.train").write_report = lambda runs, path: None
-        setup = importlib.import_module("safetune.training.job")
+        setup = importlib.import_module("safetune.resolve.job")
         import cards
         import forks
     forks.stand_in_for_processes()  # for the plans of a rank that was not forked itself

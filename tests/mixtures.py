@@ -13,10 +13,14 @@ from safetensors.torch import load_file, save_file
 SIZES = LLAMA | {"hidden_size": 64, "intermediate_size": 32, "num_experts_per_tok": 2}
 QWEN = SIZES | {"moe_intermediate_size": 32, "num_experts": 11}
 CONFIGS = {
-    "mixtral": lambda: hf.MixtralConfig(**SIZES | {"intermediate_size": 35, "hidden_size": 40}, num_local_experts=5),
+    "mixtral": lambda: hf.MixtralConfig(
+        **SIZES | {"intermediate_size": 35, "hidden_size": 40}, num_local_experts=5
+    ),
     "qwen3_moe": lambda: hf.Qwen3MoeConfig(**QWEN, norm_topk_prob=True),
     "qwen2_moe": lambda: hf.Qwen2MoeConfig(**QWEN, shared_expert_intermediate_size=48),
-    "gpt_oss": lambda: hf.GptOssConfig(**SIZES, num_local_experts=11, head_dim=16, sliding_window=7),
+    "gpt_oss": lambda: hf.GptOssConfig(
+        **SIZES, num_local_experts=11, head_dim=16, sliding_window=7
+    ),
 }
 
 
@@ -41,7 +45,9 @@ def rows_apart(rows):
         {t: t if t < 0 else 3 + t % 40 + 200 * (at % 2) for t in (*row["input_ids"], -100)}
         for at, row in enumerate(rows)
     ]
-    return [{key: [to[t] for t in row[key]] for key in row} for row, to in zip(rows, moved, strict=True)]
+    return [
+        {key: [to[t] for t in row[key]] for key in row} for row, to in zip(rows, moved, strict=True)
+    ]
 
 
 def _rewrite(folder, tensors, quantization):
@@ -55,9 +61,18 @@ def in_mxfp4(folder):
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name, tensor in tensors.items() if tensor.dim() == 3]:
         experts, inputs, outputs = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        tensors[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
-    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        tensors[f"{name}_blocks"] = torch.randint(
+            256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+        )
+        tensors[f"{name}_scales"] = torch.randint(
+            120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8
+        )
+    kept = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
     return _rewrite(folder, tensors, {"quant_method": "mxfp4", "modules_to_not_convert": kept})
 
 
@@ -66,30 +81,43 @@ def in_fp8(folder, block=(8, 16)):
     for name in [name for name in tensors if name.endswith(("_proj.weight", "_proj"))]:
         *experts, rows, columns = tensors[name].shape
         scales = 0.002 + 0.004 * torch.rand(*experts, -(-rows // block[0]), -(-columns // block[1]))
-        each = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :columns]
-        tensors[name], tensors[f"{name}_scale_inv"] = (tensors[name] / each).to(torch.float8_e4m3fn), scales
+        each = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[
+            ..., :rows, :columns
+        ]
+        tensors[name], tensors[f"{name}_scale_inv"] = (
+            (tensors[name] / each).to(torch.float8_e4m3fn),
+            scales,
+        )
     return _rewrite(
-        folder, tensors, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+        folder,
+        tensors,
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block},
     )
 
 
 def reference(folder, model=None):
     """Through transformers' own loop over experts. `model` is that section of a recipe."""
     model, options = model or {}, {"dtype": torch.float32, "experts_implementation": "eager"}
-    method = getattr(hf.AutoConfig.from_pretrained(folder), "quantization_config", {}).get("quant_method")
+    method = getattr(hf.AutoConfig.from_pretrained(folder), "quantization_config", {}).get(
+        "quant_method"
+    )
     if method:
-        options["quantization_config"] = {"fp8": hf.FineGrainedFP8Config, "mxfp4": hf.Mxfp4Config}[method](
-            dequantize=True
-        )
+        options["quantization_config"] = {"fp8": hf.FineGrainedFP8Config, "mxfp4": hf.Mxfp4Config}[
+            method
+        ](dequantize=True)
     base = hf.AutoModelForCausalLM.from_pretrained(folder, **options).float()
     if kind := model.get("quantize"):
         import bitsandbytes.functional as bnb
 
         linear = [module for module in base.model.modules() if isinstance(module, torch.nn.Linear)]
         plain.round_to_four_bits(linear, kind, double := model.get("double_quant", True))
-        for stack in base.parameters() if model.get("quantize_experts", True) and method != "mxfp4" else ():
+        for stack in (
+            base.parameters() if model.get("quantize_experts", True) and method != "mxfp4" else ()
+        ):
             if stack.dim() == 3:
-                packed = bnb.quantize_4bit(stack.data.view(1, -1), quant_type=kind, compress_statistics=double)
+                packed = bnb.quantize_4bit(
+                    stack.data.view(1, -1), quant_type=kind, compress_statistics=double
+                )
                 stack.data = bnb.dequantize_4bit(*packed).view(stack.shape)
     return base
 

@@ -19,32 +19,63 @@ LLAMA = TOKENS | {
     "max_position_embeddings": 512,
     "initializer_range": 0.1,
 }
-GPT2 = TOKENS | {"n_embd": 35, "n_layer": 2, "n_head": 5, "n_positions": 127, "initializer_range": 0.1}
+GPT2 = TOKENS | {
+    "n_embd": 35,
+    "n_layer": 2,
+    "n_head": 5,
+    "n_positions": 127,
+    "initializer_range": 0.1,
+}
 GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 VIT = {"hidden_size": 28, "intermediate_size": 47, "num_hidden_layers": 2, "num_attention_heads": 2}
 VIT |= {"image_size": 16, "patch_size": 8}
-T5 = TOKENS | {"d_model": 40, "d_ff": 67, "d_kv": 10, "num_heads": 4, "num_layers": 2, "dropout_rate": 0.0}
+T5 = TOKENS | {
+    "d_model": 40,
+    "d_ff": 67,
+    "d_kv": 10,
+    "num_heads": 4,
+    "num_layers": 2,
+    "dropout_rate": 0.0,
+}
 T5 |= {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**LLAMA),
     "gpt2": lambda: hf.GPT2Config(**GPT2),
-    "gpt2 with dropout": lambda: hf.GPT2Config(**GPT2 | dict.fromkeys(["resid_pdrop", "attn_pdrop"], 0.2)),
+    "gpt2 with dropout": lambda: hf.GPT2Config(
+        **GPT2 | dict.fromkeys(["resid_pdrop", "attn_pdrop"], 0.2)
+    ),
     "qwen2": lambda: hf.Qwen2Config(**LLAMA, tie_word_embeddings=True),
     "qwen3": lambda: hf.Qwen3Config(**LLAMA, head_dim=16),
-    "gemma2": lambda: hf.Gemma2Config(**LLAMA, head_dim=10, final_logit_softcapping=1.5, sliding_window=9),
+    "gemma2": lambda: hf.Gemma2Config(
+        **LLAMA, head_dim=10, final_logit_softcapping=1.5, sliding_window=9
+    ),
     "mistral": lambda: hf.MistralConfig(**LLAMA, sliding_window=7),
     "mixtral": lambda: hf.MixtralConfig(**LLAMA | {"intermediate_size": 68}, num_local_experts=3),
-    "qwen3_moe": lambda: hf.Qwen3MoeConfig(**LLAMA, moe_intermediate_size=12, num_experts=3, num_experts_per_tok=2),
-    "gpt_oss": lambda: hf.GptOssConfig(**LLAMA | {"intermediate_size": 12}, head_dim=10, num_local_experts=5),
+    "qwen3_moe": lambda: hf.Qwen3MoeConfig(
+        **LLAMA, moe_intermediate_size=12, num_experts=3, num_experts_per_tok=2
+    ),
+    "gpt_oss": lambda: hf.GptOssConfig(
+        **LLAMA | {"intermediate_size": 12}, head_dim=10, num_local_experts=5
+    ),
     "granite": lambda: hf.GraniteConfig(**LLAMA, logits_scaling=3.0, residual_multiplier=0.5),
-    "neox": lambda: hf.GPTNeoXConfig(**LLAMA, rope_parameters={"partial_rotary_factor": 0.4, "rope_type": "default"}),
+    "neox": lambda: hf.GPTNeoXConfig(
+        **LLAMA, rope_parameters={"partial_rotary_factor": 0.4, "rope_type": "default"}
+    ),
     "bloom": lambda: hf.BloomConfig(**TOKENS, hidden_size=40, n_layer=2, n_head=4),
     "opt": lambda: hf.OPTConfig(**LLAMA, ffn_dim=67, word_embed_proj_dim=40, dropout=0.0),
     "wide vocabulary": lambda: hf.Qwen2Config(
-        **LLAMA | {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 20, "vocab_size": 8000},
+        **LLAMA
+        | {
+            "hidden_size": 128,
+            "intermediate_size": 512,
+            "num_hidden_layers": 20,
+            "vocab_size": 8000,
+        },
         tie_word_embeddings=True,
     ),
-    "deep": lambda: hf.LlamaConfig(**LLAMA | {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6}),
+    "deep": lambda: hf.LlamaConfig(
+        **LLAMA | {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 6}
+    ),
 }
 BERT = LLAMA | {"pad_token_id": 0, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 ENCODERS = {"bert": lambda: hf.BertConfig(**BERT), "roberta": lambda: hf.RobertaConfig(**BERT)}
@@ -54,10 +85,15 @@ def byte_tokenizer(closes=False):
     """If it `closes`, it adds its end token to each text, as T5's does."""
     symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer, core.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     if closes:
         core.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+    )
 
 
 def write_model(family, folder, **options):
@@ -68,14 +104,20 @@ def write_model(family, folder, **options):
         model = hf.AutoModelForMaskedLM.from_config(ENCODERS[family]())  # which has no pooler
     elif family == "t5":
         model = hf.T5ForConditionalGeneration(hf.T5Config(**T5, tie_word_embeddings=False))
-        model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn(VOCABULARY, 40))  # as Flan-T5 has one
+        model.lm_head.weight = torch.nn.Parameter(
+            0.2 * torch.randn(VOCABULARY, 40)
+        )  # as Flan-T5 has one
     elif family == "captioner":
-        config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2))
+        config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+            hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2)
+        )
         config.decoder_start_token_id, config.pad_token_id = 1, 2
         model = hf.VisionEncoderDecoderModel(config)
     else:
         model = hf.AutoModelForCausalLM.from_config(CONFIGS[family]())
-    for parameter in model.parameters():  # biases and norms start constant, which would hide a misplaced slice
+    for (
+        parameter
+    ) in model.parameters():  # biases and norms start constant, which would hide a misplaced slice
         if parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, **options)
@@ -83,7 +125,10 @@ def write_model(family, folder, **options):
     tokenizer.pad_token = "<unk>" if family in ENCODERS else None
     tokenizer.save_pretrained(folder)
     if family in ("vit", "captioner"):
-        processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
+        processor = {
+            "image_processor_type": "ViTImageProcessor",
+            "size": {"height": 16, "width": 16},
+        }
         Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
     return str(folder)
 

@@ -9,9 +9,15 @@ from safetensors.torch import load_file
 def base_model(folder, quantize=None, double=True):
     """With `quantize`, the linear layers hold what bitsandbytes makes of them."""
     model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear | hf.Conv1D)]
+    layers = [
+        module for module in model.modules() if isinstance(module, torch.nn.Linear | hf.Conv1D)
+    ]
     if quantize:
-        round_to_four_bits([layer for layer in layers if layer is not model.get_output_embeddings()], quantize, double)
+        round_to_four_bits(
+            [layer for layer in layers if layer is not model.get_output_embeddings()],
+            quantize,
+            double,
+        )
     return model
 
 
@@ -21,14 +27,21 @@ def round_to_four_bits(layers, kind, double):
     for layer in layers:
         conv = isinstance(layer, hf.Conv1D)
         weight = (layer.weight.data.T if conv else layer.weight.data).contiguous()
-        packed, state = bnb.quantize_4bit(weight.view(1, -1), quant_type=kind, compress_statistics=double)
+        packed, state = bnb.quantize_4bit(
+            weight.view(1, -1), quant_type=kind, compress_statistics=double
+        )
         rounded = bnb.dequantize_4bit(packed, state).view(weight.shape)
         layer.weight.data = rounded.T.contiguous() if conv else rounded
 
 
 def adapted(model, config=None, seed=0, **lora):
     torch.manual_seed(seed)
-    options = {"r": 4, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | lora
+    options = {
+        "r": 4,
+        "lora_alpha": 32,
+        "target_modules": "all-linear",
+        "task_type": "CAUSAL_LM",
+    } | lora
     return peft.get_peft_model(model, config or peft.LoraConfig(**options))
 
 
@@ -45,7 +58,17 @@ def mean_loss(model, rows, loss=summed_loss):
     return float(sum(loss for loss, _ in pairs) / sum(count for _, count in pairs))
 
 
-def train(model, batches, lr=1e-2, clip=1.0, schedule="constant", warmup=0, decay=0.0, b_ratio=1, loss=summed_loss):
+def train(
+    model,
+    batches,
+    lr=1e-2,
+    clip=1.0,
+    schedule="constant",
+    warmup=0,
+    decay=0.0,
+    b_ratio=1,
+    loss=summed_loss,
+):
     """Returns each step's loss and gradient norm."""
     named = [(name, p) for name, p in model.train().named_parameters() if p.requires_grad]
     groups = [{"params": [p], "lr": lr * (b_ratio if "lora_B" in name else 1)} for name, p in named]
@@ -55,7 +78,9 @@ def train(model, batches, lr=1e-2, clip=1.0, schedule="constant", warmup=0, deca
         pairs = [loss(model, row) for row in batch]
         mean = sum(value for value, _ in pairs) / sum(count for _, count in pairs)
         mean.backward()
-        steps.append((mean.item(), torch.nn.utils.clip_grad_norm_([p for _, p in named], clip).item()))
+        steps.append(
+            (mean.item(), torch.nn.utils.clip_grad_norm_([p for _, p in named], clip).item())
+        )
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
@@ -81,4 +106,7 @@ def adapter_in(folder):
 
 
 def adapter_of(model):
-    return {name: t.detach() for name, t in peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()}
+    return {
+        name: t.detach()
+        for name, t in peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()
+    }

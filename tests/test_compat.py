@@ -28,7 +28,9 @@ def engine_for(*overrides, resident=False):
     ranks, recipe = jobs.ranks_here(), default_recipe("unused", ["model.dtype=fp32", *overrides])
     model = nn.Sequential(*(nn.Linear(3, 5, bias=False) for _ in range(3)))
     for layer in model:
-        layer.weight.data = VALUES.to(torch.float16 if recipe.model.dtype == "fp16" else torch.float32, copy=True)
+        layer.weight.data = VALUES.to(
+            torch.float16 if recipe.model.dtype == "fp16" else torch.float32, copy=True
+        )
     whole = set(model.parameters() if resident else ())
     config = deepspeed_config(recipe, [model], whole, False, ranks.size)
     list(give_storage(list(model.parameters()), whole, config, ranks.device))
@@ -48,15 +50,25 @@ def is_whole(layer):
 
 def a_shard_is_an_even_slice_with_padding():
     weight, rank = engine_for()[1][0].weight, dist.get_rank()
-    assert zero.is_sharded(weight) and zero.shard_of(weight).numel() == 8 and zero.full_shape(weight) == (5, 3)
+    assert (
+        zero.is_sharded(weight)
+        and zero.shard_of(weight).numel() == 8
+        and zero.full_shape(weight) == (5, 3)
+    )
     start, part = zero.local_part(weight)
-    assert start == 8 * rank and torch.equal(part, VALUES.view(-1).split(8)[rank]) and not zero.is_resident(weight)
+    assert (
+        start == 8 * rank
+        and torch.equal(part, VALUES.view(-1).split(8)[rank])
+        and not zero.is_resident(weight)
+    )
 
 
 def resident_weights_come_in_one_gather_and_stay_until_released():
     (engine, model), gathers = engine_for(resident=True), []
     zero.release_all(engine)
-    zero.replace_all_gather(lambda *args, **more: gathers.append(1) or zero._gather_by_broadcasts(*args, **more))
+    zero.replace_all_gather(
+        lambda *args, **more: gathers.append(1) or zero._gather_by_broadcasts(*args, **more)
+    )
     zero.gather_together(list(model.parameters()))
     with torch.no_grad():
         engine(lambda: model[0](torch.ones(3)))
@@ -71,7 +83,9 @@ def in_a_unit_ranks_may_call_children_unlike_often():
     zero.gather_as_one(model)
     with torch.no_grad():
         output = engine(lambda: model(torch.ones(3)))
-    assert torch.equal(output, (1 + dist.get_rank()) * VALUES.sum(1)) and not any(map(is_whole, model))
+    assert torch.equal(output, (1 + dist.get_rank()) * VALUES.sum(1)) and not any(
+        map(is_whole, model)
+    )
 
 
 def a_weight_that_a_recompute_gathers_stays_for_backward():
@@ -87,7 +101,9 @@ def a_weight_that_a_recompute_gathers_stays_for_backward():
 def a_forgotten_trace_prefetches_nothing():
     (engine, model), seen = engine_for("zero.prefetch=9"), []
     second = model[1].weight  # asked for inside a pass, it would be fetched
-    model[0].register_forward_pre_hook(lambda *_: seen.append(second.ds_status.name != "NOT_AVAILABLE"))
+    model[0].register_forward_pre_hook(
+        lambda *_: seen.append(second.ds_status.name != "NOT_AVAILABLE")
+    )
     for _ in range(3):
         take_a_step(engine, model)
     zero.forget_trace(engine)
@@ -96,12 +112,18 @@ def a_forgotten_trace_prefetches_nothing():
 
 
 def the_optimizers_parts_make_up_each_weight():
-    for overrides in *([f"zero.stage={stage}"] for stage in range(4)), ["zero.stage=0", "model.dtype=fp16"]:
+    for overrides in (
+        *([f"zero.stage={stage}"] for stage in range(4)),
+        ["zero.stage=0", "model.dtype=fp16"],
+    ):
         engine, model = engine_for(*overrides)
         whole = torch.zeros(15)
         if found := zero.master_part(engine, model[1].weight):
             start, flat, span = found
-            assert any(flat is tensor for tensor in zero.stepped_tensors(engine)) and flat.dtype == torch.float32
+            assert (
+                any(flat is tensor for tensor in zero.stepped_tensors(engine))
+                and flat.dtype == torch.float32
+            )
             whole[start:][: span.stop - span.start] = flat.detach().view(-1)[span]
         dist.all_reduce(whole, dist.ReduceOp.MAX)
         assert torch.equal(whole, VALUES.view(-1)), overrides
@@ -125,7 +147,9 @@ def the_loss_scale_is_live():
 
 def a_destroyed_engine_gives_up_its_shards():
     engine, _ = engine_for()
-    shard = torch.multiprocessing.reductions.StorageWeakRef(zero.stepped_tensors(engine)[0].untyped_storage())
+    shard = torch.multiprocessing.reductions.StorageWeakRef(
+        zero.stepped_tensors(engine)[0].untyped_storage()
+    )
     engine.destroy()
     assert not shard.expired()
     zero.free_storage(engine)
@@ -136,7 +160,10 @@ def collectives_are_counted():
     before = collectives_entered(), collectives_entered(dist.group.WORLD)
     dist.all_reduce(torch.ones(1))
     jobs.ranks_here().gather(None)  # two, in another group
-    assert (collectives_entered(), collectives_entered(dist.group.WORLD)) == (before[0] + 3, before[1] + 1)
+    assert (collectives_entered(), collectives_entered(dist.group.WORLD)) == (
+        before[0] + 3,
+        before[1] + 1,
+    )
 
 
 ON_RANKS = [
@@ -155,7 +182,9 @@ ON_RANKS = [
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
-    return jobs.on_ranks(2, tmp_path_factory.mktemp("compat"), {check: (check,) for check in ON_RANKS})
+    return jobs.on_ranks(
+        2, tmp_path_factory.mktemp("compat"), {check: (check,) for check in ON_RANKS}
+    )
 
 
 @pytest.mark.parametrize("check", ON_RANKS)
@@ -202,25 +231,43 @@ def test_what_transformers_keeps_wide_and_overlooks_is_what_it_loads_so(tiny):
         tiny("llama"), dtype=torch.float16, num_hidden_layers=1, output_loading_info=True
     )
     wide = [name.split(".")[-2] for name, p in model.named_parameters() if p.dtype == torch.float32]
-    assert wide == transformers.kept_in_fp32(model, torch.float16) == transformers.never_quantized(model) != []
-    assert not report["unexpected_keys"] and r"layers\.1\." in transformers.ignored_on_load(model, "unexpected")
+    assert (
+        wide
+        == transformers.kept_in_fp32(model, torch.float16)
+        == transformers.never_quantized(model)
+        != []
+    )
+    assert not report["unexpected_keys"] and r"layers\.1\." in transformers.ignored_on_load(
+        model, "unexpected"
+    )
 
 
 def test_a_models_own_initialisation_attention_and_checkpointing():
-    model, layer, calls = hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA)).train(), nn.Linear(99, 99), []
+    model, layer, calls = (
+        hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA)).train(),
+        nn.Linear(99, 99),
+        [],
+    )
     transformers.initialise(model, layer)
     assert layer.weight.std().item() == pytest.approx(LLAMA["initializer_range"], rel=0.1)
-    hf.AttentionInterface.register("counted", lambda module, query, *_, **__: (calls.append(1) or query, None))
+    hf.AttentionInterface.register(
+        "counted", lambda module, query, *_, **__: (calls.append(1) or query, None)
+    )
     transformers.set_attention(model.config, "counted")
     transformers.enable_checkpointing(model)
     model(torch.tensor([[5, 6]]), use_cache=False).logits.sum().backward()
-    assert transformers.attention_of(model.config) == "counted" and len(calls) == 2 * LLAMA["num_hidden_layers"]
+    assert (
+        transformers.attention_of(model.config) == "counted"
+        and len(calls) == 2 * LLAMA["num_hidden_layers"]
+    )
 
 
 def test_peft_refuses_only_what_mambas_kernels_read():
     model = hf.MambaForCausalLM(hf.MambaConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1))
     assert [peft.peft_refuses(model, name) for name in ("out_proj", "in_proj")] == [True, False]
-    assert not peft.peft_loses(model, ["backbone.layers.0.mixer.in_proj"])  # test_families.py has one that it loses
+    assert not peft.peft_loses(
+        model, ["backbone.layers.0.mixer.in_proj"]
+    )  # test_families.py has one that it loses
 
 
 def test_a_data_sets_fingerprint_follows_its_rows():

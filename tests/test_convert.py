@@ -16,7 +16,14 @@ from safetune.results.modelfile import modelfile
 
 AXOLOTL = {
     "base_model": "some/model",
-    "datasets": [{"path": "some/chats", "type": "chat_template", "split": "train[:5%]", "field_messages": "talk"}],
+    "datasets": [
+        {
+            "path": "some/chats",
+            "type": "chat_template",
+            "split": "train[:5%]",
+            "field_messages": "talk",
+        }
+    ],
     "adapter": "qlora",
     "lora_r": 12,
     "lora_alpha": "6",
@@ -40,9 +47,21 @@ MIXTRAL = "acme/Mixtral-8x7B"
 MEANINGS = [
     ("axolotl", "rl: simpo, rl_beta: 2", {"objective.sft_weight": 1, "objective.beta": 2}),
     ("axolotl", "rl: simpo, cpo_alpha: 0", {"objective.sft_weight": 0}),
-    ("axolotl", "rl: dpo, dpo_loss_type: [ipo], trl: {beta: 0.3}", {"objective.kind": "ipo", "objective.beta": 0.3}),
-    ("axolotl", "rl: dpo, dpo_loss_type: [sft, sigmoid], dpo_loss_weights: [0.2, 1]", {"objective.sft_weight": 0.2}),
-    ("axolotl", "warmup_steps: 0, warmup_ratio: 0.1", {"train.warmup_steps": 0, "train.warmup_ratio": 0}),
+    (
+        "axolotl",
+        "rl: dpo, dpo_loss_type: [ipo], trl: {beta: 0.3}",
+        {"objective.kind": "ipo", "objective.beta": 0.3},
+    ),
+    (
+        "axolotl",
+        "rl: dpo, dpo_loss_type: [sft, sigmoid], dpo_loss_weights: [0.2, 1]",
+        {"objective.sft_weight": 0.2},
+    ),
+    (
+        "axolotl",
+        "warmup_steps: 0, warmup_ratio: 0.1",
+        {"train.warmup_steps": 0, "train.warmup_ratio": 0},
+    ),
     ("axolotl", "warmup_ratio: 0", {"train.warmup_ratio": 0}),
     ("axolotl", "max_steps: 9000", {"train.warmup_steps": 100}),
     ("axolotl", "cosine_min_lr_ratio: 1", {"train.schedule": "constant"}),
@@ -57,10 +76,22 @@ MEANINGS = [
         "datasets: [{path: a, type: {format: 'Q: {instruction} A:'}}]",
         {"data.prompt_template": "Q: {prompt} A:"},
     ),
-    ("axolotl", "train_on_inputs: true, val_set_size: 50", {"data.supervise": "all", "data.eval": 50}),
-    ("axolotl", "tensor_parallel_size: 2, dp_shard_size: 4", {"train.global_batch": 4, "hardware.num_gpus": 8}),
+    (
+        "axolotl",
+        "train_on_inputs: true, val_set_size: 50",
+        {"data.supervise": "all", "data.eval": 50},
+    ),
+    (
+        "axolotl",
+        "tensor_parallel_size: 2, dp_shard_size: 4",
+        {"train.global_batch": 4, "hardware.num_gpus": 8},
+    ),
     ("axolotl", "processor_type: AutoProcessor", {"adapter.train_tower": True}),
-    ("axolotl", "tokens: [a], special_tokens: {additional_special_tokens: [b]}", {"model.new_tokens": ["a", "b"]}),
+    (
+        "axolotl",
+        "tokens: [a], special_tokens: {additional_special_tokens: [b]}",
+        {"model.new_tokens": ["a", "b"]},
+    ),
     (
         "axolotl",
         "model_config: {output_router_logits: true, router_aux_loss_coef: 0.02}",
@@ -73,8 +104,16 @@ MEANINGS = [
     ),
     ("factory", "add_tokens: a, add_special_tokens: 'b, c'", {"model.new_tokens": ["a", "b", "c"]}),
     ("factory", "stage: pt, packing: false", {"data.packing": False, "data.too_long": "auto"}),
-    ("factory", "packing: false, neat_packing: true", {"data.packing": True, "data.too_long": "auto"}),
-    ("factory", "stage: rm, pref_beta: 0.5, lora_dropout: 0.1", {"objective.disable_dropout": False}),
+    (
+        "factory",
+        "packing: false, neat_packing: true",
+        {"data.packing": True, "data.too_long": "auto"},
+    ),
+    (
+        "factory",
+        "stage: rm, pref_beta: 0.5, lora_dropout: 0.1",
+        {"objective.disable_dropout": False},
+    ),
     (
         "factory",
         "moe_aux_loss_coef: 0.01, disable_shuffling: true",
@@ -98,23 +137,43 @@ MEANINGS = [
         {"objective.disable_dropout": False, "train.clip": 0},
     ),
     ("trl", "desirable_weight: 2", {"objective.kind": "kto", "data.shuffle": False}),
-    ("trl", "beta: 2.5, gamma_beta_ratio: 0.4", {"objective.simpo_gamma": 1, "objective.sft_weight": 0}),
-    ("trl", "assistant_only_loss: true", {"data.supervise": "answers", "train.router_aux_loss_coef": 0}),
+    (
+        "trl",
+        "beta: 2.5, gamma_beta_ratio: 0.4",
+        {"objective.simpo_gamma": 1, "objective.sft_weight": 0},
+    ),
+    (
+        "trl",
+        "assistant_only_loss: true",
+        {"data.supervise": "answers", "train.router_aux_loss_coef": 0},
+    ),
     ("trl", "completion_only_loss: false", {"data.supervise": "all"}),
     (
         "trl",
         f"model_name_or_path: {MIXTRAL}, use_peft: true, lora_target_modules: all-linear, lora_dropout: 0",
         {"train.router_aux_loss_coef": 0.001, "adapter.expert_r": 16},
     ),
-    ("trl", f"model_name_or_path: {MIXTRAL}, router_aux_loss_coef: 0", {"train.router_aux_loss_coef": 0}),
+    (
+        "trl",
+        f"model_name_or_path: {MIXTRAL}, router_aux_loss_coef: 0",
+        {"train.router_aux_loss_coef": 0},
+    ),
 ]
 REFUSALS = [
     ("axolotl", "neftune_noise_alpha: 5", "neftune_noise_alpha: it may change"),
     ("axolotl", "optimizer: lion_8bit", "optimizer lion_8bit"),
     ("axolotl", "lr_scheduler: one_cycle", "one_cycle.*train.schedule"),
     ("axolotl", "micro_batch_size: 0", "micro_batch_size has a value"),
-    ("axolotl", "datasets: [{path: a, type: chat_template, roles_to_train: [user]}]", "datasets.roles_to_train"),
-    ("axolotl", "base_model: acme/Mistral-7B, chat_template: gemma", "chat_template gemma.*data.template"),
+    (
+        "axolotl",
+        "datasets: [{path: a, type: chat_template, roles_to_train: [user]}]",
+        "datasets.roles_to_train",
+    ),
+    (
+        "axolotl",
+        "base_model: acme/Mistral-7B, chat_template: gemma",
+        "chat_template gemma.*data.template",
+    ),
     ("axolotl", "rl: dpo, trl: {sync_ref_model: true}", "trl.sync_ref_model"),
     ("factory", "stage: dpo, pref_loss: orpo", "covers the answer alone"),
     ("factory", "stage: dpo, adapter_name_or_path: sft", "its reference"),
@@ -131,7 +190,9 @@ REFUSALS = [
 
 def converted(tmp_path, values, *overrides, num_gpus=None):
     (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(values))
-    (tmp_path / "ours.yaml").write_text(text := safetune.convert(tmp_path / "theirs.yaml", overrides, num_gpus))
+    (tmp_path / "ours.yaml").write_text(
+        text := safetune.convert(tmp_path / "theirs.yaml", overrides, num_gpus)
+    )
     return load_recipe(tmp_path / "ours.yaml"), text
 
 
@@ -143,10 +204,27 @@ def test_axolotl(tmp_path):
     recipe, text = converted(tmp_path, AXOLOTL | {"output_dir": "${oc.env:HOME}"}, num_gpus=4)
     assert_has(
         recipe,
-        {"model.quantize": "nf4", "adapter.r": 12, "adapter.alpha": 6, "train.global_batch": 60, "train.lr": 3e-5},
+        {
+            "model.quantize": "nf4",
+            "adapter.r": 12,
+            "adapter.alpha": 6,
+            "train.global_batch": 60,
+            "train.lr": 3e-5,
+        },
     )
-    assert_has(recipe, {"data.eval": 0.1, "data.max_length": 512, "data.too_long": "drop", "output": "${oc.env:HOME}"})
-    assert (recipe.data.train[0].split, recipe.data.train[0].columns) == ("train[:5%]", {"messages": "talk"})
+    assert_has(
+        recipe,
+        {
+            "data.eval": 0.1,
+            "data.max_length": 512,
+            "data.too_long": "drop",
+            "output": "${oc.env:HOME}",
+        },
+    )
+    assert (recipe.data.train[0].split, recipe.data.train[0].columns) == (
+        "train[:5%]",
+        {"messages": "talk"},
+    )
     assert recipe.adapter.target_pattern == AXOLOTL["lora_target_modules"]
     remarks, _, needless = text.partition("Not needed")
     assert "adamw_bnb_8bit" in remarks and "logging_steps" in needless and "made_up" in needless
@@ -157,8 +235,15 @@ def test_axolotl(tmp_path):
 def test_llama_factory_finds_its_data_sets(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/pairs.json").write_text("[]")
-    info = {"mine": {"file_name": "pairs.json", "columns": {"prompt": "q", "chosen": "good", "rejected": "bad"}}}
-    (tmp_path / "data/dataset_info.json").write_text(json.dumps(info | {"far": {"hf_hub_url": "a/b", "subset": "c"}}))
+    info = {
+        "mine": {
+            "file_name": "pairs.json",
+            "columns": {"prompt": "q", "chosen": "good", "rejected": "bad"},
+        }
+    }
+    (tmp_path / "data/dataset_info.json").write_text(
+        json.dumps(info | {"far": {"hf_hub_url": "a/b", "subset": "c"}})
+    )
     given = {
         "model_name_or_path": "some/model",
         "stage": "dpo",
@@ -167,13 +252,23 @@ def test_llama_factory_finds_its_data_sets(tmp_path):
         "lora_rank": 4,
     }
     recipe, _ = converted(
-        tmp_path, given | {"lora_target": "q_proj,k_proj", "gradient_accumulation_steps": 2, "max_samples": 9}
+        tmp_path,
+        given
+        | {"lora_target": "q_proj,k_proj", "gradient_accumulation_steps": 2, "max_samples": 9},
     )
     assert_has(
         recipe,
-        {"objective.kind": "ipo", "adapter.alpha": 8, "adapter.targets": ["q_proj", "k_proj"], "data.max_rows": 9},
+        {
+            "objective.kind": "ipo",
+            "adapter.alpha": 8,
+            "adapter.targets": ["q_proj", "k_proj"],
+            "data.max_rows": 9,
+        },
     )
-    assert_has(recipe, {"train.global_batch": 16, "train.lr": 5e-5, "train.epochs": 3, "train.schedule": "linear"})
+    assert_has(
+        recipe,
+        {"train.global_batch": 16, "train.lr": 5e-5, "train.epochs": 3, "train.schedule": "linear"},
+    )
     mine, far = recipe.data.train
     assert (mine.path, mine.columns, far.path, far.subset) == (
         str(tmp_path / "data/pairs.json"),
@@ -190,24 +285,45 @@ def test_trl(tmp_path):
         "use_peft": True,
         "lora_target_modules": "all-linear",
     }
-    given |= {"eval_strategy": "steps", "eval_steps": 50, "max_steps": 70, "warmup_steps": 0.1, "load_in_4bit": True}
+    given |= {
+        "eval_strategy": "steps",
+        "eval_steps": 50,
+        "max_steps": 70,
+        "warmup_steps": 0.1,
+        "load_in_4bit": True,
+    }
     recipe, _ = converted(tmp_path, given)
-    assert_has(recipe, {"adapter.dropout": 0.05, "model.double_quant": False, "train.lr": 2e-5, "train.eval_every": 50})
+    assert_has(
+        recipe,
+        {
+            "adapter.dropout": 0.05,
+            "model.double_quant": False,
+            "train.lr": 2e-5,
+            "train.eval_every": 50,
+        },
+    )
     assert_has(recipe, {"train.steps": 70, "train.warmup_ratio": 0.1, "objective.kind": "sft"})
     assert recipe.data.eval[0].split == "test" and recipe.data.supervise == "chats"
-    assert_has(converted(tmp_path, given, "objective.kind=dpo")[0], {"objective.kind": "dpo", "train.lr": 1e-6})
+    assert_has(
+        converted(tmp_path, given, "objective.kind=dpo")[0],
+        {"objective.kind": "dpo", "train.lr": 1e-6},
+    )
 
 
 def typed(tool, keys):
     return LEAST[tool] | yaml.safe_load(f"{{{keys}}}")
 
 
-@pytest.mark.parametrize(("tool", "keys", "meaning"), MEANINGS, ids=[keys for _, keys, _ in MEANINGS])
+@pytest.mark.parametrize(
+    ("tool", "keys", "meaning"), MEANINGS, ids=[keys for _, keys, _ in MEANINGS]
+)
 def test_keys_keep_their_meaning(tmp_path, tool, keys, meaning):
     assert_has(converted(tmp_path, typed(tool, keys))[0], meaning)
 
 
-@pytest.mark.parametrize(("tool", "keys", "message"), REFUSALS, ids=[keys for _, keys, _ in REFUSALS])
+@pytest.mark.parametrize(
+    ("tool", "keys", "message"), REFUSALS, ids=[keys for _, keys, _ in REFUSALS]
+)
 def test_what_safetune_lacks_is_refused(tmp_path, tool, keys, message):
     with pytest.raises(safetune.UserError, match=message):
         converted(tmp_path, typed(tool, keys))
@@ -221,18 +337,36 @@ def test_an_override_settles_a_refusal(tmp_path):
 
 def test_the_handbooks_mixtures(tmp_path):
     model = {"model_name_or_path": "acme/small", "beta": 0.1, "do_eval": True}
-    mixer = {"dataset_mixer": {"a/b": 1.0, "a/c": 0.25}, "dataset_splits": ["train_prefs", "test_prefs"]}
+    mixer = {
+        "dataset_mixer": {"a/b": 1.0, "a/c": 0.25},
+        "dataset_splits": ["train_prefs", "test_prefs"],
+    }
     data = converted(tmp_path, model | mixer)[0].data
-    assert [(each.path, each.split) for each in data.train] == [("a/b", "train_prefs"), ("a/c", "train_prefs[:25%]")]
-    assert [(each.path, each.split) for each in data.eval] == [("a/b", "test_prefs"), ("a/c", "test_prefs")]
-    mixture = {"datasets": [{"id": "a/b", "config": "c", "weight": 0.5}], "test_split_size": 1000, "seed": 0}
+    assert [(each.path, each.split) for each in data.train] == [
+        ("a/b", "train_prefs"),
+        ("a/c", "train_prefs[:25%]"),
+    ]
+    assert [(each.path, each.split) for each in data.eval] == [
+        ("a/b", "test_prefs"),
+        ("a/c", "test_prefs"),
+    ]
+    mixture = {
+        "datasets": [{"id": "a/b", "config": "c", "weight": 0.5}],
+        "test_split_size": 1000,
+        "seed": 0,
+    }
     data = converted(tmp_path, model | {"dataset_mixture": mixture})[0].data
     assert (data.train[0].subset, data.train[0].weight, data.eval) == ("c", 0.5, 1000)
 
 
 def test_a_models_config_wins_over_its_name(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", "router_aux_loss_coef": 0.02}))
-    given = LEAST["axolotl"] | {"base_model": str(tmp_path), "model_config": {"output_router_logits": True}}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "mixtral", "router_aux_loss_coef": 0.02})
+    )
+    given = LEAST["axolotl"] | {
+        "base_model": str(tmp_path),
+        "model_config": {"output_router_logits": True},
+    }
     assert converted(tmp_path, given)[0].train.router_aux_loss_coef == 0.02
     given = LEAST["trl"] | {"model_name_or_path": str(tmp_path)}
     assert converted(tmp_path, given)[0].train.router_aux_loss_coef == 0.001
@@ -258,14 +392,20 @@ def test_a_format_that_is_not_the_models_own_is_written_out(tmp_path, name, text
 def test_all_that_cannot_be_converted_is_said_at_once(tmp_path):
     with pytest.raises(safetune.UserError, match=r"(?s)rl: grpo.*gptq.*the type mine\.transform"):
         converted(
-            tmp_path, AXOLOTL | {"rl": "grpo", "gptq": True, "datasets": [{"path": "a", "type": "mine.transform"}]}
+            tmp_path,
+            AXOLOTL
+            | {"rl": "grpo", "gptq": True, "datasets": [{"path": "a", "type": "mine.transform"}]},
         )
-    with pytest.raises(safetune.UserError, match="micro_batch_size has a value that Axolotl would not take"):
+    with pytest.raises(
+        safetune.UserError, match="micro_batch_size has a value that Axolotl would not take"
+    ):
         converted(tmp_path, AXOLOTL | {"micro_batch_size": "many"})
 
 
 def test_a_recipes_mistakes_are_all_reported_at_once(tmp_path):
-    with pytest.raises(safetune.UserError, match=r"(?s)4 mistakes.*train\.rl.*data\.evl.*model\.dtype.*adapter\.r "):
+    with pytest.raises(
+        safetune.UserError, match=r"(?s)4 mistakes.*train\.rl.*data\.evl.*model\.dtype.*adapter\.r "
+    ):
         load_recipe("quickstart", ["train.rl=1", "adapter.r=0", "data.evl=1", "model.dtype=half"])
     (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(AXOLOTL))
     with pytest.raises(safetune.UserError, match=r"(?s)learning_rate.*lora_r\..*safetune convert"):
@@ -274,16 +414,23 @@ def test_a_recipes_mistakes_are_all_reported_at_once(tmp_path):
 
 def test_a_pattern_and_a_number_of_rows_choose_as_they_say(tiny, rows_file, tmp_path):
     recipe = {"output": tmp_path / "run", "model.path": tiny("llama"), "memory.preflight": False}
-    recipe |= {"data": {"train": rows_file, "max_rows": 3}, "adapter.target_pattern": r".*\.1\.self_attn\.(q|v)_proj"}
+    recipe |= {
+        "data": {"train": rows_file, "max_rows": 3},
+        "adapter.target_pattern": r".*\.1\.self_attn\.(q|v)_proj",
+    }
     run = safetune.train(recipe)
-    model = plain.adapted(plain.base_model(tiny("llama")), target_modules=recipe["adapter.target_pattern"])
+    model = plain.adapted(
+        plain.base_model(tiny("llama")), target_modules=recipe["adapter.target_pattern"]
+    )
     assert plain.adapter_in(run / "adapter").keys() == plain.adapter_of(model).keys()
     assert json.loads((run / "identity.json").read_text())["rows"] == {"train": 3}
 
 
 def test_an_adapter_for_llama_cpp_needs_only_alpha_over_each_rank(tiny, tmp_path):
     patterns = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 3}}
-    model = plain.adapted(plain.base_model(tiny("llama")), init_lora_weights=False, use_rslora=True, **patterns)
+    model = plain.adapted(
+        plain.base_model(tiny("llama")), init_lora_weights=False, use_rslora=True, **patterns
+    )
     model.save_pretrained(tmp_path / "theirs")
     write_plain_lora(tmp_path / "theirs", tmp_path / "plain")
     found = plain.adapter_in(tmp_path / "plain")
@@ -298,9 +445,20 @@ def test_an_adapter_for_llama_cpp_needs_only_alpha_over_each_rank(tiny, tmp_path
 
 def test_a_modelfile_keeps_a_users_text_as_text():
     tokenizer = byte_tokenizer()
-    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]"
+    tokenizer.chat_template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]"
+    )
     text = modelfile(tokenizer, 'Q """ {{{{ .System }}}}\n{prompt}', [2], True)
     first, adapter, template, _, stop = text.splitlines()
-    assert (first, adapter, stop) == ("FROM ./model.gguf", "ADAPTER ./adapter.gguf", 'PARAMETER stop "</s>"')
-    assert template.count('"""') == 2 and r'{{ "Q \"\"\" {{ .System }}\n" }}{{ .Content }}' in template
-    assert '{{ if .System }}{{ "[system]" }}{{ .System }}{{ "</s>[user]" }}{{ else }}{{ "[user]" }}' in template
+    assert (first, adapter, stop) == (
+        "FROM ./model.gguf",
+        "ADAPTER ./adapter.gguf",
+        'PARAMETER stop "</s>"',
+    )
+    assert (
+        template.count('"""') == 2 and r'{{ "Q \"\"\" {{ .System }}\n" }}{{ .Content }}' in template
+    )
+    assert (
+        '{{ if .System }}{{ "[system]" }}{{ .System }}{{ "</s>[user]" }}{{ else }}{{ "[user]" }}'
+        in template
+    )

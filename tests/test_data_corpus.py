@@ -36,11 +36,15 @@ def ids(text):
 def new_tokenizer(sentencepiece=False):
     backend = Tokenizer(models.BPE({token: at for at, token in enumerate(VOCABULARY)}, []))
     backend.decoder = decoders.Fuse()
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
+    backend.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", START)]
+    )
     backend.add_special_tokens(VOCABULARY[:3])
     if sentencepiece:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>"
+    )
 
 
 def recipe_for(new_tokens=(), seed=0, **data):
@@ -64,14 +68,22 @@ def writes(monkeypatch):
 
 def write(name, content):
     with open(name, "w") as file:
-        file.write(content if isinstance(content, str) else "".join(json.dumps(row) + "\n" for row in content))
+        file.write(
+            content
+            if isinstance(content, str)
+            else "".join(json.dumps(row) + "\n" for row in content)
+        )
     return name
 
 
-def load(rows=None, tokenizer=None, max_positions=None, client_column=None, encoder=Encoder, **options):
+def load(
+    rows=None, tokenizer=None, max_positions=None, client_column=None, encoder=Encoder, **options
+):
     recipe = recipe_for(**({"train": write("train.jsonl", rows)} if rows else {}), **options)
     tokenizer = tokenizer or new_tokenizer()
-    return load_data(recipe, tokenizer, len(tokenizer), max_positions, False, client_column, encoder=encoder)
+    return load_data(
+        recipe, tokenizer, len(tokenizer), max_positions, False, client_column, encoder=encoder
+    )
 
 
 def pair(prompt, completion, **more):
@@ -124,7 +136,10 @@ def test_the_saved_tokenizer_gives_the_ids_of_training(template):
     assert expected[0] == START and expected.count(START) == 1
     assert example.input_ids.tolist()[: len(expected)] == expected
     encoder = Encoder(served, Encoding(recipe_for(train="unused", **options)))
-    assert encoder.prompt_ids(typed_question("{{ 7*7 }}", options["prompt_template"]).record) == expected
+    assert (
+        encoder.prompt_ids(typed_question("{{ 7*7 }}", options["prompt_template"]).record)
+        == expected
+    )
 
 
 _OPEN = "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -132,7 +147,8 @@ TEMPLATES = {
     "plain": "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>\n{% endfor %}" + _OPEN,
     "no generation prompt": "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}",
     "markers": "{% for m in messages %}{{ m.role }}: {% if m.role == 'assistant' %}{% generation %}"
-    "{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}</s>{% endfor %}" + _OPEN,
+    "{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
+    + _OPEN,
     "rewrites the past": "{{ messages | length }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>"
     "{% endfor %}" + _OPEN,
 }
@@ -155,12 +171,19 @@ def test_an_end_token_that_swallows_white_space_is_supervised():
     tokenizer = new_tokenizer()
     tokenizer.add_tokens([AddedToken("<|stop|>", rstrip=True, special=True)], special_tokens=True)
     tokenizer.chat_template = TEMPLATES["plain"].replace("</s>", "<|stop|>")
-    assert answers(load([chat("a", "b", "c", "d")], tokenizer).train[0], tokenizer) == ["b<|stop|>", "d<|stop|>"]
+    assert answers(load([chat("a", "b", "c", "d")], tokenizer).train[0], tokenizer) == [
+        "b<|stop|>",
+        "d<|stop|>",
+    ]
 
 
 def test_a_template_with_no_end_token_gets_one():
     tokenizer = new_tokenizer()
-    data = load([chat("a", "b")], tokenizer, template=write("a.jinja", TEMPLATES["plain"].replace("</s>", "")))
+    data = load(
+        [chat("a", "b")],
+        tokenizer,
+        template=write("a.jinja", TEMPLATES["plain"].replace("</s>", "")),
+    )
     assert answers(data.train[0], tokenizer) == ["b</s>"]
 
 
@@ -192,7 +215,12 @@ def test_openai_and_sharegpt_tool_calls_agree():
         {"role": "tool", "content": "3"},
         {"role": "assistant", "content": "Three"},
     ]
-    turns = [("human", "Sum"), ("function_call", json.dumps(call)), ("observation", "3"), ("gpt", "Three")]
+    turns = [
+        ("human", "Sum"),
+        ("function_call", json.dumps(call)),
+        ("observation", "3"),
+        ("gpt", "Three"),
+    ]
     sharegpt = [{"from": speaker, "value": value} for speaker, value in turns]
     files = [
         write("a.jsonl", [{"messages": openai, "tools": [{"name": "add"}]}]),
@@ -201,7 +229,10 @@ def test_openai_and_sharegpt_tool_calls_agree():
     tokenizer = new_tokenizer()
     one, other = load(None, tokenizer, train=files).train
     assert one.input_ids.tolist() == other.input_ids.tolist()
-    assert answers(one, tokenizer) == ['Call: {"name": "add", "arguments": {"a": 1.5}}</s>', "Three</s>"]
+    assert answers(one, tokenizer) == [
+        'Call: {"name": "add", "arguments": {"a": 1.5}}</s>',
+        "Three</s>",
+    ]
     with pytest.raises(UserError, match="leaves tool calls out"):
         load([{"messages": openai}], template=write("a.jinja", TEMPLATES["plain"]))
 
@@ -237,7 +268,9 @@ def test_long_rows_are_truncated_or_dropped_and_counted():
     with pytest.raises(UserError, match=r"2 of 3 rows are too long.*Raise data\.max_length to 12"):
         load(rows, max_length=6)
     few = load(rows + rows[:1] * 100, max_length=6)
-    assert [example.input_ids[-1] for example in few.train] == [END] * 101 and "over 6 tokens: 2" in few.notes[0]
+    assert [example.input_ids[-1] for example in few.train] == [
+        END
+    ] * 101 and "over 6 tokens: 2" in few.notes[0]
 
 
 @pytest.mark.parametrize("length", range(5, 16))
@@ -245,12 +278,16 @@ def test_long_text_is_split_and_each_token_predicted_once(length):
     text = "abcdefghijklmnop"[:length]
     data = load([{"text": text}], max_length=6, eval=write("b.txt", "short"))
     assert [label for example in data.train for label in example.labels[1:]] == [*ids(text), END]
-    assert all(example.input_ids[0] == START and len(example.input_ids) <= 6 for example in data.train)
+    assert all(
+        example.input_ids[0] == START and len(example.input_ids) <= 6 for example in data.train
+    )
 
 
 def test_bad_rows_are_refused_or_skipped():
     rows = [pair("a", "b"), pair("a", None), [1], pair("c", 7)]
-    with pytest.raises(UserError, match=r"train\.jsonl line 2: field completion: is missing or null"):
+    with pytest.raises(
+        UserError, match=r"train\.jsonl line 2: field completion: is missing or null"
+    ):
         load(rows)
     data = load(rows, bad_rows="skip")
     assert origins(data.train) == ["train.jsonl line 1", "train.jsonl line 4"]
@@ -263,7 +300,11 @@ def test_bad_rows_are_refused_or_skipped():
         ({"input_ids": [1, 100]}, {}, "line 1: field input_ids: has token id 100"),
         ({"input_ids": [1, 2], "labels": [1]}, {}, "1 labels for 2 ids"),
         ({"input_ids": [1, -1]}, {}, "-1 is not a token id"),
-        (pair("a" * 9, "b"), {"max_length": 5, "too_long": "truncate"}, "no row with a supervised token"),
+        (
+            pair("a" * 9, "b"),
+            {"max_length": 5, "too_long": "truncate"},
+            "no row with a supervised token",
+        ),
         (pair("a" * 9, "b"), {"max_positions": 8}, "has 12 tokens, and the model only 8 positions"),
         (chat("a"), {}, "no assistant message"),
         (chat("a", "b"), {"template": "none"}, "need a template"),
@@ -274,7 +315,11 @@ def test_bad_rows_are_refused_or_skipped():
         ({"text": "a"}, {"eval": 0.5, "group_by": "txt"}, "Did you mean text"),
         ({"text": "a"}, {"eval": {"path": "train.jsonl", "weight": 2}}, "cannot have a weight"),
         ({"text": "a"}, {"packing": True, "client_column": "text"}, "data.packing"),
-        ({"image": "a.png", "completion": "a"}, {"packing": True, "encoder": CaptionEncoder}, "cannot be packed"),
+        (
+            {"image": "a.png", "completion": "a"},
+            {"packing": True, "encoder": CaptionEncoder},
+            "cannot be packed",
+        ),
         ({"image": "a.png", "completion": "a"}, {}, "reads only text"),
     ],
 )
@@ -287,7 +332,8 @@ def test_held_out_rows_are_seeded_and_grouped():
     rows = [pair("q", str(at), user=at % 20) for at in range(100)]
     data = load(rows, eval=0.1, test=0.2, group_by="user", client_column="user")
     users = [
-        {(int(origin.split()[-1]) - 1) % 20 for origin in origins(part)} for part in (data.train, data.eval, data.test)
+        {(int(origin.split()[-1]) - 1) % 20 for origin in origins(part)}
+        for part in (data.train, data.eval, data.test)
     ]
     assert [len(part) for part in users] == [14, 2, 4] and len(set.union(*users)) == 20
     assert data.train.groups.tolist() == list(range(14)) * 5
@@ -296,7 +342,9 @@ def test_held_out_rows_are_seeded_and_grouped():
 
 
 def test_weights_repeat_or_sample_after_holding_out():
-    files = [write(f"{name}.txt", "".join(f"{name}{line}\n" for line in range(10))) for name in "ab"]
+    files = [
+        write(f"{name}.txt", "".join(f"{name}{line}\n" for line in range(10))) for name in "ab"
+    ]
     sources = [{"path": files[0], "weight": 2}, {"path": files[1], "weight": 0.5}]
     found = origins(load(train=sources).train)
     assert found[:20] == [f"a.txt line {line}" for line in range(1, 11)] * 2
@@ -322,16 +370,29 @@ def test_a_pack_restarts_positions_and_ignores_first_tokens():
     [example] = data.train
     assert example.position_ids.tolist() == [0, 1, 2, 3, 0, 1, 2]
     assert example.labels.tolist() == [IGNORE, *ids("ab"), END, IGNORE, *ids("c"), END]
-    assert data.train.lengths.tolist() == [7] and len(data.eval) == 2 and "wastes 12.5%" in data.notes[-1]
+    assert (
+        data.train.lengths.tolist() == [7]
+        and len(data.eval) == 2
+        and "wastes 12.5%" in data.notes[-1]
+    )
 
 
 def test_the_cache_follows_content_template_and_tokenizer(writes):
     rows = [pair("a", "b"), pair("a", None)]
     options = {"bad_rows": "skip", "template": write("a.jinja", TEMPLATES["plain"])}
     first, second = load(rows, **options), load(rows, **options)
-    assert len(writes) == 1 and (first.notes, first.fingerprint) == (second.notes, second.fingerprint)
-    assert load(train=write("moved.csv", "prompt,completion\na,b"), **options).fingerprint == first.fingerprint
-    changed = [load([pair("a", "c"), rows[1]], **options), load(rows, new_tokenizer(True), **options)]
+    assert len(writes) == 1 and (first.notes, first.fingerprint) == (
+        second.notes,
+        second.fingerprint,
+    )
+    assert (
+        load(train=write("moved.csv", "prompt,completion\na,b"), **options).fingerprint
+        == first.fingerprint
+    )
+    changed = [
+        load([pair("a", "c"), rows[1]], **options),
+        load(rows, new_tokenizer(True), **options),
+    ]
     write("a.jinja", TEMPLATES["no generation prompt"])
     changed.append(load(rows, **options))
     assert len(writes) == 5 and len({data.fingerprint for data in [first, *changed]}) == 4
@@ -341,7 +402,9 @@ def test_ranks_tokenize_once_and_a_damaged_cache_is_rebuilt(writes, tmp_path):
     write("a.txt", "some text\n" * 2000)
     with ThreadPoolExecutor(3) as pool:
         tokenizers = [new_tokenizer() for _ in range(3)]
-        prints = set(pool.map(lambda tokenizer: load(None, tokenizer, train="a.txt").fingerprint, tokenizers))
+        prints = set(
+            pool.map(lambda tokenizer: load(None, tokenizer, train="a.txt").fingerprint, tokenizers)
+        )
     assert len(writes) == len(prints) == 1
     os.truncate(next(tmp_path.glob("cache/data/*/input_ids.field")), 8)
     assert load(train="a.txt").train[-1].input_ids.tolist() == [START, *ids("some text"), END]
@@ -350,7 +413,10 @@ def test_ranks_tokenize_once_and_a_damaged_cache_is_rebuilt(writes, tmp_path):
 def test_images_beside_the_file_or_in_it(tmp_path):
     (tmp_path / "set").mkdir()
     Image.new("L", (3, 2), 9).save("set/a.png")
-    row = {"image": {"bytes": (tmp_path / "set/a.png").read_bytes(), "path": None}, "completion": "hi"}
+    row = {
+        "image": {"bytes": (tmp_path / "set/a.png").read_bytes(), "path": None},
+        "completion": "hi",
+    }
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "set/b.parquet")
     write("set/a.csv", "image,completion\na.png,hi\n")
     data = load(train="set", encoder=CaptionEncoder)
@@ -388,13 +454,20 @@ def test_preview(capsys):
     assert "<s>[/bold] :cat:⟦yes</s>⟧" in shown and "line 2" not in shown and "min 4" in shown
     preview(data, new_tokenizer(), None, as_json=True)
     _, second = map(json.loads, capsys.readouterr().out.splitlines())
-    assert second == {"input_ids": [START, *ids("ab"), END], "labels": [IGNORE, IGNORE, *ids("b"), END]}
+    assert second == {
+        "input_ids": [START, *ids("ab"), END],
+        "labels": [IGNORE, IGNORE, *ids("b"), END],
+    }
 
 
-@pytest.mark.parametrize(("supervise", "of_chat", "of_prompt"), [("answers", 2, 2), ("chats", 7, 2), ("all", 7, 7)])
+@pytest.mark.parametrize(
+    ("supervise", "of_chat", "of_prompt"), [("answers", 2, 2), ("chats", 7, 2), ("all", 7, 7)]
+)
 def test_prompts_can_be_learnt_too(tmp_path, supervise, of_chat, of_prompt):
     template = "{% for m in messages %}{{ m.role[0] }}{{ m.content }}</s>{% endfor %}"
-    template += "{{ 'a' if add_generation_prompt }}{# longer than a file's name may be" + 300 * "." + "#}"
+    template += (
+        "{{ 'a' if add_generation_prompt }}{# longer than a file's name may be" + 300 * "." + "#}"
+    )
     chat = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "R"}]}
     for row, learnt in (chat, of_chat), ({"prompt": "Q", "completion": "R"}, of_prompt):
         (tmp_path / "a.jsonl").write_text(json.dumps(row))
@@ -409,6 +482,10 @@ def test_prompts_can_be_learnt_too(tmp_path, supervise, of_chat, of_prompt):
 
 
 def test_a_number_of_rows_is_held_out(tmp_path):
-    (tmp_path / "a.csv").write_text("prompt,completion\n" + "".join(f"q{number},a\n" for number in range(20)))
-    data = load_data(recipe_for(train="a.csv", eval=7, test=0.1), new_tokenizer(), len(VOCABULARY), None, False)
+    (tmp_path / "a.csv").write_text(
+        "prompt,completion\n" + "".join(f"q{number},a\n" for number in range(20))
+    )
+    data = load_data(
+        recipe_for(train="a.csv", eval=7, test=0.1), new_tokenizer(), len(VOCABULARY), None, False
+    )
     assert (len(data.train), len(data.eval), len(data.test)) == (11, 7, 2)

@@ -51,7 +51,11 @@ def saved(folder, name, content):
 
 def read(train, **options):
     data = DataSection.model_validate({"train": train, **options})
-    return [(table, row) for table in find_tables(data.train, "data.train", data) for row in table.read()]
+    return [
+        (table, row)
+        for table in find_tables(data.train, "data.train", data)
+        for row in table.read()
+    ]
 
 
 def pairs(train, **options):
@@ -60,7 +64,12 @@ def pairs(train, **options):
         if row.problem:
             raise BadRow(f"line {row.number}: {row.problem}")
         prompt = read_prompt(row.values, table.layout.columns, options.get("prompt_template"))
-        found.append((prompt, filled_text(field(row.values, table.layout.columns["completion"]), "completion")))
+        found.append(
+            (
+                prompt,
+                filled_text(field(row.values, table.layout.columns["completion"]), "completion"),
+            )
+        )
     return found
 
 
@@ -125,26 +134,42 @@ def test_data_sets_with_subsets_and_splits(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     (repository := tmp_path / "repository").mkdir()
     whole.to_parquet(repository / "rows.parquet")
-    card = {"configs": [{"config_name": "small", "data_files": [{"split": "train", "path": "rows.parquet"}]}]}
+    card = {
+        "configs": [
+            {"config_name": "small", "data_files": [{"split": "train", "path": "rows.parquet"}]}
+        ]
+    }
     saved(repository, "README.md", f"---\n{json.dumps(card)}\n---\n")
     assert pairs({"path": str(repository), "subset": "small", "split": "train[:2]"}) == PAIRS[:2]
 
 
 @pytest.mark.parametrize("context, answer", [("input", "output"), ("context", "response")])
 def test_alpaca_and_dolly_need_no_mapping(tmp_path, context, answer):
-    rows = [{"instruction": "Sum {x}", context: text, answer: "3", "text": "?"} for text in ("1 2", "", None)]
+    rows = [
+        {"instruction": "Sum {x}", context: text, answer: "3", "text": "?"}
+        for text in ("1 2", "", None)
+    ]
     path = saved(tmp_path, "a.json", json.dumps(rows))
     assert pairs(path) == [("Sum {x}\n\n1 2", "3"), ("Sum {x}", "3"), ("Sum {x}", "3")]
     template = f"{{{{Q}}}} {{instruction}}|{{{context}}}"
-    assert [prompt for prompt, _ in pairs(path, prompt_template=template)[:2]] == ["{Q} Sum {x}|1 2", "{Q} Sum {x}|"]
+    assert [prompt for prompt, _ in pairs(path, prompt_template=template)[:2]] == [
+        "{Q} Sum {x}|1 2",
+        "{Q} Sum {x}|",
+    ]
 
 
 def test_typed_tables_and_named_encodings(tmp_path):
     assert pairs(saved(tmp_path, "a.csv", 'prompt, completion\na, "b, c"\n')) == [("a", "b, c")]
-    assert pairs(saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" he said\tb\n')) == [('"Hi" he said', "b")]
+    assert pairs(saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" he said\tb\n')) == [
+        ('"Hi" he said', "b")
+    ]
     path = saved(tmp_path, "b.csv", "prompt,completion\nПривет,мир\n".encode("cp1251"))
     assert pairs({"path": path, "encoding": "cp1251"}) == [("Привет", "мир")]
-    damaged = saved(tmp_path, "c.csv", ("prompt,completion\n" + "un café,du thé\n" * 20).encode() + b"a\xffb,c\n")
+    damaged = saved(
+        tmp_path,
+        "c.csv",
+        ("prompt,completion\n" + "un café,du thé\n" * 20).encode() + b"a\xffb,c\n",
+    )
     with pytest.raises(UserError, match="line 22: is not UTF-8"):
         pairs(damaged)
     with pytest.raises(BadRow, match="as UTF-8"):  # which data.bad_rows can skip
@@ -153,7 +178,13 @@ def test_typed_tables_and_named_encodings(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Győr", "cp1250"), ("Привет", "koi8-r"), ("Привет", "cp866"), ("こんにちは", "euc_jp"), ("naïve", "cp1252")],
+    [
+        ("Győr", "cp1250"),
+        ("Привет", "koi8-r"),
+        ("Привет", "cp866"),
+        ("こんにちは", "euc_jp"),
+        ("naïve", "cp1252"),
+    ],
 )
 def test_a_code_page_is_asked_for_and_never_guessed(tmp_path, text, encoding):
     # Among English rows, chardet takes one foreign word for Windows-1252, whatever it is in.
@@ -162,20 +193,34 @@ def test_a_code_page_is_asked_for_and_never_guessed(tmp_path, text, encoding):
     with pytest.raises(UserError, match=r"line 17: is not UTF-8.*encoding: "):
         pairs(path)
     assert pairs({"path": path, "encoding": encoding}) == rows
-    recipe = saved(tmp_path, "a.yaml", f"model: {{path: a}}\ndata: {{train: b}}\nsamples: [{text}]\n".encode(encoding))
+    recipe = saved(
+        tmp_path,
+        "a.yaml",
+        f"model: {{path: a}}\ndata: {{train: b}}\nsamples: [{text}]\n".encode(encoding),
+    )
     with pytest.raises(UserError, match="line 3: its encoding"):
         load_recipe(recipe)
 
 
 def test_the_refusal_shows_the_text_in_the_likeliest_encoding(tmp_path):
-    path = saved(tmp_path, "a.csv", table_text([("Какая столица у Франции?", "Это Париж")]).encode("koi8-r"))
+    path = saved(
+        tmp_path, "a.csv", table_text([("Какая столица у Франции?", "Это Париж")]).encode("koi8-r")
+    )
     with pytest.raises(UserError, match=r"Какая столица.*encoding: koi8-r"):
         pairs(path)
 
 
 @pytest.mark.parametrize(
     "broken",
-    ['{"prompt": "cut', '{"prompt": "a",', '{"prompt": [', "words", '{"a": 1, "a": 2}', "{'prompt': 'a'}", "7"],
+    [
+        '{"prompt": "cut',
+        '{"prompt": "a",',
+        '{"prompt": [',
+        "words",
+        '{"a": 1, "a": 2}',
+        "{'prompt': 'a'}",
+        "7",
+    ],
 )
 def test_a_broken_json_line_is_one_bad_row_wherever_it_stands(tmp_path, monkeypatch, broken):
     monkeypatch.setattr(json_files, "CHUNK_CHARS", 5)
@@ -191,7 +236,12 @@ def test_quotes_that_would_join_the_rows_of_a_tsv(tmp_path):
     path = saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"I am here\ta\nb\tc\n12"\td\ne\tf\n')
     with pytest.raises(UserError, match=r"lines 2 to 4.*quotes: false"):
         pairs(path)
-    assert pairs({"path": path, "quotes": False}) == [('"I am here', "a"), ("b", "c"), ('12"', "d"), ("e", "f")]
+    assert pairs({"path": path, "quotes": False}) == [
+        ('"I am here', "a"),
+        ("b", "c"),
+        ('12"', "d"),
+        ("e", "f"),
+    ]
     assert len(pairs({"path": path, "quotes": True})) == 2
 
 
@@ -208,23 +258,46 @@ def workbook(path, **sheets):
 
 def test_a_workbooks_cells_are_read_as_shown(tmp_path):
     values = [7, 1.5, 0.25, 0.1 + 0.2, True, datetime.datetime(2024, 2, 1), 1234.5, "007"]
-    rows = [["Our tickets"], [], [None, " Prompt", "COMPLETION"], *([None, "q", value] for value in values), []]
+    rows = [
+        ["Our tickets"],
+        [],
+        [None, " Prompt", "COMPLETION"],
+        *([None, "q", value] for value in values),
+        [],
+    ]
     book = workbook(tmp_path / "a.xlsx", Notes=[["Read me"]], Rows=rows)
     for number, shown in (4, "000"), (5, "0.00"), (6, "0%"), (10, "#,##0.00"):
         book["Rows"].cell(number, 3).number_format = shown
     book.save(path := str(tmp_path / "a.xlsx"))
-    assert [text for _, text in pairs(path)] == ["007", "1.50", "25%", "0.3", "TRUE", "2024-02-01", "1,234.50", "007"]
+    assert [text for _, text in pairs(path)] == [
+        "007",
+        "1.50",
+        "25%",
+        "0.3",
+        "TRUE",
+        "2024-02-01",
+        "1,234.50",
+        "007",
+    ]
     [(table, row), *_] = read(path)
     assert row.number == 4 and "not Notes" in table.notes[0]
 
 
 def test_a_workbooks_sheet_is_chosen_or_asked_for(tmp_path):
     header, path = ["prompt", "completion"], str(tmp_path / "a.xlsx")
-    workbook(path, Old=[header, ["a", "b"]], New=[header, *PAIRS], Broken=[header, ["a", "#N/A"], ["a", "=1+1"]])
+    workbook(
+        path,
+        Old=[header, ["a", "b"]],
+        New=[header, *PAIRS],
+        Broken=[header, ["a", "#N/A"], ["a", "=1+1"]],
+    )
     with pytest.raises(UserError, match="the sheets Old, New, Broken all have"):
         pairs(path)
     assert pairs({"path": path, "sheet": "new"}) == pairs({"path": path, "sheet": 2}) == PAIRS
-    assert [row.values["completion"] for _, row in read({"path": path, "sheet": "Broken"})] == [None, ""]
+    assert [row.values["completion"] for _, row in read({"path": path, "sheet": "Broken"})] == [
+        None,
+        "",
+    ]
     with pytest.raises(UserError, match="Did you mean New"):
         pairs({"path": path, "sheet": "Nwe"})
     with pytest.raises(UserError, match="sheet has no meaning"):
@@ -248,8 +321,12 @@ def test_a_folder_gives_its_workbooks_and_linked_folders_once(tmp_path):
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_wrapper_may_be_larger_than_a_row(tmp_path, indent):
     records = [{"prompt": "a" * 2**20, "completion": str(number)} for number in range(33)]
-    text = json.dumps({"version": 12, "tags": ["x"], "data": records, "more": {"a": [1]}}, indent=indent)
-    assert [answer for _, answer in pairs(saved(tmp_path, "a.json", text))] == list(map(str, range(33)))
+    text = json.dumps(
+        {"version": 12, "tags": ["x"], "data": records, "more": {"a": [1]}}, indent=indent
+    )
+    assert [answer for _, answer in pairs(saved(tmp_path, "a.json", text))] == list(
+        map(str, range(33))
+    )
 
 
 @pytest.mark.parametrize(
@@ -316,7 +393,10 @@ def test_what_the_standard_library_writes_is_read_back(tmp_path, monkeypatch, se
     generator = random.Random(seed)
 
     def text():
-        return "".join(generator.choices("ab ,;\t|\"'\n\\{}[]é漢😀\u2028", k=generator.randrange(12))) + "x"
+        return (
+            "".join(generator.choices("ab ,;\t|\"'\n\\{}[]é漢😀\u2028", k=generator.randrange(12)))
+            + "x"
+        )
 
     expected = [(text(), text()) for _ in range(20)]
     records = [{"prompt": a, "completion": b, "seen": False} for a, b in expected]
@@ -328,17 +408,25 @@ def test_what_the_standard_library_writes_is_read_back(tmp_path, monkeypatch, se
     }
     for name, content in files.items():
         content = content.replace("\n", generator.choice(["\n", "\r\n"]))
-        quotes = {"quotes": True} if name == "a.csv" else {}  # cells with tabs and line ends could be rows
-        assert pairs({"path": saved(tmp_path, name, content.encode(encoding)), **quotes}) == expected
+        quotes = (
+            {"quotes": True} if name == "a.csv" else {}
+        )  # cells with tabs and line ends could be rows
+        assert (
+            pairs({"path": saved(tmp_path, name, content.encode(encoding)), **quotes}) == expected
+        )
     lines = [2 + sum(1 + (a + b).count("\n") for a, b in expected[:at]) for at in range(20)]
-    assert [row.number for _, row in read({"path": str(tmp_path / "a.csv"), "quotes": True})] == lines
+    assert [
+        row.number for _, row in read({"path": str(tmp_path / "a.csv"), "quotes": True})
+    ] == lines
 
 
 def test_a_stored_run_reads_its_files_as_it_did(tmp_path):
     saved(tmp_path, "a.csv", table_text([("naïve", "yes")]).encode("cp1252"))
     saved(tmp_path, "b.csv", table_text([("Вопрос", "да")]).encode("cp1251"))
     saved(tmp_path, "c.xls", "")
-    tables = find_tables(str(tmp_path), "data.train", DataSection(train="unused"), Schema(rules=Rules.VERSION_1))
+    tables = find_tables(
+        str(tmp_path), "data.train", DataSection(train="unused"), Schema(rules=Rules.VERSION_1)
+    )
     assert [row.values["prompt"] for table in tables for row in table.read()] == ["naïve", "Вопрос"]
 
 

@@ -9,10 +9,10 @@ import jobs
 import pytest
 
 from safetune import SafetuneError
+from safetune.checkpoint.files import read_state
 from safetune.cluster.launch import run_children
 from safetune.recipe.load import load_recipe
 from safetune.run import Run
-from safetune.training.checkpoint import read_state
 
 OURS = "safetune", "train", "--num_gpus", 2
 DEEPSPEED = "deepspeed", "--num_gpus", 2, jobs.ROOT / "launch/train.py"
@@ -22,7 +22,9 @@ DEEPSPEED = "deepspeed", "--num_gpus", 2, jobs.ROOT / "launch/train.py"
 def endless(tmp_path_factory, tiny, rows_file):
     """One run, which each test resumes and disturbs."""
     run = tmp_path_factory.mktemp("failures") / "run"
-    recipe = jobs.write_recipe(f"{run}.yaml", tiny("llama"), rows_file, train={"steps": 10**6, "lr": 1e-4})
+    recipe = jobs.write_recipe(
+        f"{run}.yaml", tiny("llama"), rows_file, train={"steps": 10**6, "lr": 1e-4}
+    )
     return run, lambda *command, overrides=(): jobs.Background(run, *command, recipe, *overrides)
 
 
@@ -34,14 +36,20 @@ def assert_saved_to_the_last_step(run):
 
 @pytest.mark.parametrize(
     ("number", "ranks"),
-    [(signal.SIGTERM, 2), pytest.param(signal.SIGUSR1, 1, marks=pytest.mark.long), (signal.SIGINT, 1)],
+    [
+        (signal.SIGTERM, 2),
+        pytest.param(signal.SIGUSR1, 1, marks=pytest.mark.long),
+        (signal.SIGINT, 1),
+    ],
 )
 def test_a_signal_saves_and_exits(endless, number, ranks):
     job = endless[1](*OURS[:3], ranks)
     job.after_step()
     os.killpg(job.process.pid, number)
     code, output = job.ended()
-    assert code == 128 + number and output.count(f"Stopped by {number.name}. Saved step-") == 1, output
+    assert code == 128 + number and output.count(f"Stopped by {number.name}. Saved step-") == 1, (
+        output
+    )
     assert_saved_to_the_last_step(endless[0])
 
 
@@ -67,7 +75,10 @@ def test_a_second_job_is_refused_and_a_second_ctrl_c_exits_at_once(endless):
 
 @pytest.mark.parametrize(
     ("launcher", "cause"),
-    [(OURS, "Rank 1 was killed by SIGKILL"), pytest.param(DEEPSPEED, "Rank 1 died", marks=pytest.mark.long)],
+    [
+        (OURS, "Rank 1 was killed by SIGKILL"),
+        pytest.param(DEEPSPEED, "Rank 1 died", marks=pytest.mark.long),
+    ],
 )
 def test_a_dead_rank_ends_the_job_within_30_s(endless, launcher, cause):
     job = endless[1](*launcher)
@@ -90,10 +101,24 @@ def test_a_full_disk_keeps_the_last_checkpoint(endless):
 
 
 def failure(tmp_path, tiny, rows_file, fault, phase, **train):
-    recipe = load_recipe(jobs.write_recipe(tmp_path / "run.yaml", tiny("llama"), rows_file, train={"steps": 1} | train))
-    request = {"verb": "train", "recipe": recipe.model_dump(), "cpu": True, "options": {"fresh": False}}
+    recipe = load_recipe(
+        jobs.write_recipe(
+            tmp_path / "run.yaml", tiny("llama"), rows_file, train={"steps": 1} | train
+        )
+    )
+    request = {
+        "verb": "train",
+        "recipe": recipe.model_dump(),
+        "cpu": True,
+        "options": {"fresh": False},
+    }
     with pytest.raises(SafetuneError) as caught:
-        run_children("faulty", request | {"fault": fault, "phase": phase}, 2, {"PYTHONPATH": str(jobs.ROOT / "tests")})
+        run_children(
+            "faulty",
+            request | {"fault": fault, "phase": phase},
+            2,
+            {"PYTHONPATH": str(jobs.ROOT / "tests")},
+        )
     return str(caught.value)
 
 

@@ -50,10 +50,15 @@ REFUSED = {
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
     folder, calls = tmp_path_factory.mktemp("families"), {}
-    for name, (family, changes, adapter) in (WORK | {name: (name, {}, {}) for name in REFUSED}).items():
+    for name, (family, changes, adapter) in (
+        WORK | {name: (name, {}, {}) for name in REFUSED}
+    ).items():
         assert families.write_family(family, folder / name / "base", changes, depth=2) is None
         memory = {"preflight": False, "meter": False}
-        calls[name] = families.train_and_evaluate, families.write_job(folder / name, adapter=adapter, memory=memory)
+        calls[name] = (
+            families.train_and_evaluate,
+            families.write_job(folder / name, adapter=adapter, memory=memory),
+        )
     return folder, {name: outcome[0] for name, outcome in jobs.on_ranks(2, folder, calls).items()}
 
 
@@ -79,16 +84,28 @@ def test_what_is_no_causal_model_is_refused_by_train_and_by_plan(ran, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["shared keys, with towers", "router, with a tower", "renamed tensors", "a text-only class besides"]
+    "name",
+    [
+        "shared keys, with towers",
+        "router, with a tower",
+        "renamed tensors",
+        "a text-only class besides",
+    ],
 )
 def test_adapters_are_on_the_language_model_only(ran, name):
-    assert all("language_model" in key and "router" not in key for key in adapted(ran, name).split())
+    assert all(
+        "language_model" in key and "router" not in key for key in adapted(ran, name).split()
+    )
 
 
 def test_routed_experts_have_adapters_unless_excluded(ran):
     assert "layers.0.mlp.experts.lora_A" in adapted(ran, "shared and routed experts")
     left = adapted(ran, "experts left out")
-    assert "layers.1.mlp.shared_expert.down_proj" in left and ".experts." not in left and "layers.0." not in left
+    assert (
+        "layers.1.mlp.shared_expert.down_proj" in left
+        and ".experts." not in left
+        and "layers.0." not in left
+    )
 
 
 def test_a_merged_multimodal_model_names_the_class_of_its_base(ran):

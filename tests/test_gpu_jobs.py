@@ -45,7 +45,9 @@ def assert_learnt_with_few_waits(name, run, results):
     lines = jobs.metrics(run)
     assert len(lines) == 3 and all(line["grad_norm"] > 0 for line in lines)
     for result in results:
-        waits = {line: count for line, count in result["waits"].items() if not is_excused(name, line)}
+        waits = {
+            line: count for line, count in result["waits"].items() if not is_excused(name, line)
+        }
         assert sum(waits.values()) <= JOBS[name].waits, waits
 
 
@@ -84,4 +86,7 @@ def test_waits_do_not_grow_with_blocks_or_micro_batches(tmp_path):
             calls[name, blocks] = (watched.train, recipe, "model.dtype=bf16", *overrides)
     results = jobs.on_ranks(2, tmp_path, calls, gpu=True)
     for name in settings:
-        assert results[name, 2][0]["waits"] and results[name, 2][0]["waits"] == results[name, 6][0]["waits"]
+        assert (
+            results[name, 2][0]["waits"]
+            and results[name, 2][0]["waits"] == results[name, 6][0]["waits"]
+        )

@@ -86,7 +86,9 @@ def compiled_in_generation(recipe):
 
     job = safetune.prepare(recipe)
     job.sharded.inner.generation_config.cache_implementation = "static"
-    with patch.object(transformers.PreTrainedModel, "get_compiled_call", return_value=job.model) as compiled_call:
+    with patch.object(
+        transformers.PreTrainedModel, "get_compiled_call", return_value=job.model
+    ) as compiled_call:
         job.generate([5, 6, 7], 3)
     job.close()
     return compiled_call.called
@@ -112,11 +114,13 @@ def flash_backward_of(lengths):
     from safetune.model.attention.blocks import BlockKernel
     from safetune.model.attention.flash import FlashKernel
     from safetune.model.attention.function import Attention
-    from safetune.model.attention.visible import Spans
+    from safetune.model.attention.metadata import Spans
     from safetune.sizing.rehearsal import _flash_backward
 
     spans = Spans(lengths, lengths, None, jobs.ranks_here().device)
-    grad, *states = (torch.randn(sum(lengths), heads, 40, device="cuda").bfloat16() for heads in (8, 8, 2, 2))
+    grad, *states = (
+        torch.randn(sum(lengths), heads, 40, device="cuda").bfloat16() for heads in (8, 8, 2, 2)
+    )
 
     def gradients(kernel, dtype):
         leaves = [each.to(dtype).detach().requires_grad_() for each in states]
@@ -131,7 +135,11 @@ def flash_backward_of(lengths):
     counted = watched.Peak()
     _flash_backward(SimpleNamespace(counts=Counter(), repeats=1), spans, 0.2, grad, *states)
     counted_mib = counted.mib
-    return {"error": float((found - expected).norm() / expected.norm()), "mib": mib, "counted": counted_mib}
+    return {
+        "error": float((found - expected).norm() / expected.norm()),
+        "mib": mib,
+        "counted": counted_mib,
+    }
 
 
 @pytest.fixture(scope="module")
@@ -141,16 +149,39 @@ def ran(tmp_path_factory, tiny, rows_file):
     def recipe(name):
         return jobs.write_recipe(folder / f"{name}.yaml", tiny("llama"), rows_file)
 
-    overflowing = "model.dtype=fp16", "zero.config={fp16: {initial_scale_power: 30}}", "train.steps=1"
+    overflowing = (
+        "model.dtype=fp16",
+        "zero.config={fp16: {initial_scale_power: 30}}",
+        "train.steps=1",
+    )
     calls = {
         "begun": (jobs.train, recipe("resumed"), *OFFLOADED, "train.steps=2"),
         "resumed": (jobs.train, recipe("resumed"), *OFFLOADED),
-        "stage 0 overflows": (jobs.train, recipe("stage 0 overflows"), "zero.stage=0", *overflowing),
-        "stage 2 overflows": (jobs.train, recipe("stage 2 overflows"), "zero.stage=2", OPTIMIZER, *overflowing),
+        "stage 0 overflows": (
+            jobs.train,
+            recipe("stage 0 overflows"),
+            "zero.stage=0",
+            *overflowing,
+        ),
+        "stage 2 overflows": (
+            jobs.train,
+            recipe("stage 2 overflows"),
+            "zero.stage=2",
+            OPTIMIZER,
+            *overflowing,
+        ),
         "compiled": (compiled_in_generation, recipe("compiled")),
-        "refused": (train_on_a_full_card, recipe("refused"), "memory.preflight=true", "data.max_length=40"),
+        "refused": (
+            train_on_a_full_card,
+            recipe("refused"),
+            "memory.preflight=true",
+            "data.max_length=40",
+        ),
         **{phase: (train_until_full, phase, recipe(phase), "samples=[abc]") for phase in PHASES},
-        **{f"{phase}, answering": (answer_until_full, phase, str(folder / "resumed")) for phase in PHASES[::2]},
+        **{
+            f"{phase}, answering": (answer_until_full, phase, str(folder / "resumed"))
+            for phase in PHASES[::2]
+        },
     }
     if not cards.REAL:
         calls["pageable"] = (train_with_little_pinned, recipe("pageable"), *OFFLOADED)
@@ -164,7 +195,9 @@ def ran(tmp_path_factory, tiny, rows_file):
 
 @pytest.fixture(scope="module")
 def plain_losses(tiny):
-    steps = plain.train(plain.adapted(plain.base_model(tiny("llama"))), plain.in_batches(token_rows(), 5, 4))
+    steps = plain.train(
+        plain.adapted(plain.base_model(tiny("llama"))), plain.in_batches(token_rows(), 5, 4)
+    )
     return pytest.approx([loss for loss, _ in steps], rel=1e-4)
 
 
@@ -194,7 +227,10 @@ def test_a_plan_refuses_a_job_that_the_free_memory_cannot_hold(ran):
 @pytest.mark.parametrize("name", [*PHASES, "load, answering", "generate, answering"])
 def test_running_out_is_explained(ran, name):
     message = ran[1][name]["error"]
-    assert message.startswith(f"Rank 0 ran out of memory in phase {name.partition(',')[0]}.") and "Try: " in message
+    assert (
+        message.startswith(f"Rank 0 ran out of memory in phase {name.partition(',')[0]}.")
+        and "Try: " in message
+    )
     assert ("--max-new-tokens" in message) == (name == "generate, answering")
 
 
@@ -218,5 +254,7 @@ def test_the_flash_kernels_scratch_is_counted_and_does_not_grow_with_the_rows(ra
 @pytest.mark.long
 @pytest.mark.simulated
 def test_the_simulated_card_finds_each_kind_of_fault():
-    done = subprocess.run([sys.executable, cards.SIMULATOR / "selftest.py"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, cards.SIMULATOR / "selftest.py"], capture_output=True, text=True
+    )
     assert done.returncode == 0 and "All checks hold." in done.stdout, done.stdout + done.stderr

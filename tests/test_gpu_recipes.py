@@ -13,13 +13,17 @@ from safetune.recipe.files import shipped_recipes
 from safetune.recipe.load import load_recipe
 
 pytestmark = [pytest.mark.gpu, pytest.mark.long]
-RECIPES = {path.stem: recipe for path in shipped_recipes() if (recipe := load_recipe(path)).hardware.gpu}
+RECIPES = {
+    path.stem: recipe for path in shipped_recipes() if (recipe := load_recipe(path)).hardware.gpu
+}
 SIMULATED_AS = {"a100-40": "a100-40gb", "a100-80": "a100-80gb", "16GiB": "rtx4080"}
 
 
 def cards_for(recipe):
     """How many, and of which kind."""
-    return cards.ranks(min(recipe.hardware.num_gpus, 2)), SIMULATED_AS.get(recipe.hardware.gpu, recipe.hardware.gpu)
+    return cards.ranks(min(recipe.hardware.num_gpus, 2)), SIMULATED_AS.get(
+        recipe.hardware.gpu, recipe.hardware.gpu
+    )
 
 
 def kind_of_rows(recipe):
@@ -44,7 +48,12 @@ def smaller(name, inputs, folder):
     }
     changes |= {f"data.{part}": 0.1 for part in ("eval", "test") if recipe.value(f"data.{part}")}
     if recipe.federated:
-        changes |= {"federated.clients": 2, "federated.per_round": 2, "federated.rounds": 1, "federated.local_steps": 1}
+        changes |= {
+            "federated.clients": 2,
+            "federated.per_round": 2,
+            "federated.rounds": 1,
+            "federated.local_steps": 1,
+        }
     else:
         changes["train.steps"] = 2
     if recipe.zero.config:  # whose batch is 64 rows on two ranks
@@ -53,7 +62,9 @@ def smaller(name, inputs, folder):
         changes["train.global_batch"] = 2 * ranks
     if recipe.train.micro_batch_tokens:
         changes["train.micro_batch_tokens"] = 2 * LENGTH
-    if recipe.data.max_length > recipe.memory.attention_tile_tokens:  # so that its rows still go in tiles
+    if (
+        recipe.data.max_length > recipe.memory.attention_tile_tokens
+    ):  # so that its rows still go in tiles
         changes["memory.attention_tile_tokens"] = LENGTH // 4
     if recipe.zero.sequence_parallel > 1:
         changes["zero.sequence_parallel"] = ranks

@@ -57,11 +57,24 @@ RATE_LIMIT = {"RateLimit": '"api";r=0;t=55'}  # no requests are left for 55 seco
 SHARDS = [f"model.safetensors-0000{n}-of-00002.safetensors" for n in (1, 2)]
 FILES = {
     **dict.fromkeys(["config.json", "tokenizer.json", "all_results.json"], b"{}"),
-    "model.safetensors.index.json": json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode(),
-    **dict.fromkeys([*SHARDS, "consolidated.safetensors", "model-unlisted.safetensors", "pytorch_model.bin"], b"12345"),
+    "model.safetensors.index.json": json.dumps(
+        {"weight_map": dict(zip("ab", SHARDS, strict=True))}
+    ).encode(),
+    **dict.fromkeys(
+        [*SHARDS, "consolidated.safetensors", "model-unlisted.safetensors", "pytorch_model.bin"],
+        b"12345",
+    ),
 }
 DOWNLOADED = " ".join(
-    sorted(["all_results.json", "config.json", "model.safetensors.index.json", "tokenizer.json", *SHARDS])
+    sorted(
+        [
+            "all_results.json",
+            "config.json",
+            "model.safetensors.index.json",
+            "tokenizer.json",
+            *SHARDS,
+        ]
+    )
 )
 
 
@@ -81,15 +94,25 @@ class Hub(BaseHTTPRequestHandler):
         elif self.path.startswith("/api/models/me/tuned") and self.private is not None:
             self.answer(200, {"id": "me/tuned", "private": self.private})
         elif "/a/model" not in self.path:
-            self.answer(401, {}, {"X-Error-Code": "GatedRepo" if "gated" in self.path else "RepoNotFound"})
+            self.answer(
+                401, {}, {"X-Error-Code": "GatedRepo" if "gated" in self.path else "RepoNotFound"}
+            )
         elif self.path.startswith("/api/"):
             files = [{"rfilename": name, "size": len(content)} for name, content in FILES.items()]
             for file in [file for file in files if file["rfilename"] in SHARDS]:
-                file["lfs"] = {"size": 5, "sha256": hashlib.sha256(b"12345").hexdigest(), "pointerSize": 1}
+                file["lfs"] = {
+                    "size": 5,
+                    "sha256": hashlib.sha256(b"12345").hexdigest(),
+                    "pointerSize": 1,
+                }
             self.answer(200, {"id": "a/model", "sha": COMMIT, "siblings": files})
         else:
             name = self.path.rpartition("/")[2]
-            self.answer(200, FILES[name], {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(name.encode()).hexdigest()})
+            self.answer(
+                200,
+                FILES[name],
+                {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(name.encode()).hexdigest()},
+            )
 
     do_HEAD = do_GET
 
@@ -97,7 +120,15 @@ class Hub(BaseHTTPRequestHandler):
         self.posted[self.path] = self.rfile.read(int(self.headers["Content-Length"])).decode()
         home = f"http://{self.headers['Host']}/me/tuned"
         files = [{"path": "weights.txt", "uploadMode": "regular", "shouldIgnore": False}]
-        self.answer(200, {"url": home, "files": files, "commitUrl": f"{home}/commit/{COMMIT}", "commitOid": COMMIT})
+        self.answer(
+            200,
+            {
+                "url": home,
+                "files": files,
+                "commitUrl": f"{home}/commit/{COMMIT}",
+                "commitOid": COMMIT,
+            },
+        )
 
     def answer(self, status, body, headers=()):
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -129,7 +160,9 @@ def run(code, argument, port, home):
         "HF_TOKEN": "none",
         "HF_HUB_DISABLE_XET": "1",
     }
-    done = subprocess.run([sys.executable, "-c", code, argument], env=env, capture_output=True, text=True, timeout=60)
+    done = subprocess.run(
+        [sys.executable, "-c", code, argument], env=env, capture_output=True, text=True, timeout=60
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -162,7 +195,9 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(port, tmp_path):
     assert Hub.seen["GET", "/api/models/a/model/revision/refs%2Fpr%2F1?blobs=true"] == 3
 
 
-@pytest.mark.parametrize(("status", "word", "cause"), [(429, "-of-", "limiting requests"), (503, "", "is failing")])
+@pytest.mark.parametrize(
+    ("status", "word", "cause"), [(429, "-of-", "limiting requests"), (503, "", "is failing")]
+)
 def test_a_hub_that_stays_busy_is_the_cause(port, tmp_path, status, word, cause):
     Hub.trouble = status, 99, word
     said = run(FIND, "a/model", port, tmp_path)
@@ -172,7 +207,9 @@ def test_a_hub_that_stays_busy_is_the_cause(port, tmp_path, status, word, cause)
 @pytest.mark.parametrize("status", [403, 404])
 def test_a_mirror_may_lack_a_file_that_no_model_reads(port, tmp_path, status):
     Hub.trouble = status, 99, "all_results"
-    assert run(FIND, "a/model", port, tmp_path) == "10 " + DOWNLOADED.removeprefix("all_results.json ")
+    assert run(FIND, "a/model", port, tmp_path) == "10 " + DOWNLOADED.removeprefix(
+        "all_results.json "
+    )
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", SHARDS[1]])
@@ -184,11 +221,16 @@ def test_a_file_of_the_model_that_is_listed_and_not_served_is_named(port, tmp_pa
 def test_an_unreachable_hub(tmp_path):
     with socket.socket() as closed:  # bound, and not listening
         closed.bind(("127.0.0.1", 0))
-        assert "the hub cannot be reached" in run(FIND, "a/model", closed.getsockname()[1], tmp_path)
+        assert "the hub cannot be reached" in run(
+            FIND, "a/model", closed.getsockname()[1], tmp_path
+        )
 
 
 def test_a_hub_models_weights_are_known_without_downloading_them(port, tmp_path):
-    assert run(COMPARE, "a/model", port, tmp_path).split() == [hashlib.sha256(b"12345").hexdigest()] * 2
+    assert (
+        run(COMPARE, "a/model", port, tmp_path).split()
+        == [hashlib.sha256(b"12345").hexdigest()] * 2
+    )
     assert not [path for _, path in Hub.seen if "-of-" in path]
 
 
@@ -214,4 +256,6 @@ def test_a_public_repository_is_refused_before_training_and_before_the_upload(po
 
 def test_the_recipe_may_say_that_the_repository_is_public(port, tmp_path):
     Hub.private = False
-    assert push(port, tmp_path, "push_to_hub=me/tuned", "push_to_hub_public=true").startswith("Pushed to")
+    assert push(port, tmp_path, "push_to_hub=me/tuned", "push_to_hub_public=true").startswith(
+        "Pushed to"
+    )

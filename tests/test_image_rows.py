@@ -24,7 +24,7 @@ from safetune.cluster.cards import cpu_ranks
 from safetune.data.images import pixels as images
 from safetune.data.images.media import StoredMedia, pack_media, unpack_media
 from safetune.recipe.load import load_recipe
-from safetune.training.job import read_data, resolve
+from safetune.resolve.job import read_data, resolve
 
 A, B = seeing.picture(0), seeing.picture(1)
 
@@ -39,7 +39,10 @@ def data_url(image):
 
 
 def said(*contents, keys=("role", "content"), roles=("user", "assistant")):
-    return [dict(zip(keys, (roles[at % 2], content), strict=True)) for at, content in enumerate(contents)]
+    return [
+        dict(zip(keys, (roles[at % 2], content), strict=True))
+        for at, content in enumerate(contents)
+    ]
 
 
 def text(words):
@@ -51,7 +54,10 @@ def bases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bases")
     for family in "qwen2_5_vl", "gemma3", "t5":
         assert not families.write_family(
-            family, folder / family / "base", depth=2, reads="prompts" if family == "t5" else "images"
+            family,
+            folder / family / "base",
+            depth=2,
+            reads="prompts" if family == "t5" else "images",
         )
     return folder
 
@@ -67,7 +73,11 @@ def read(bases, tmp_path, monkeypatch):
     def read(rows, family="qwen2_5_vl", sections=None, **data):
         path = rows if isinstance(rows, str) else write_rows("set/rows.jsonl", rows)
         recipe = jobs.write_recipe(
-            tmp_path / "r.yaml", bases / family / "base", tmp_path / path, data=data, **sections or {}
+            tmp_path / "r.yaml",
+            bases / family / "base",
+            tmp_path / path,
+            data=data,
+            **sections or {},
         )
         job = resolve(load_recipe(recipe), cpu_ranks(1))
         job.with_data(found := read_data(job, False))
@@ -78,10 +88,15 @@ def read(bases, tmp_path, monkeypatch):
 
 def assert_is(example, bases, messages, pictures, family="qwen2_5_vl"):
     processor = seeing.load_processor(bases / family / "base")
-    assert example.input_ids.tolist() == seeing.inputs_of(processor, messages, pictures)["input_ids"][0].tolist()
+    assert (
+        example.input_ids.tolist()
+        == seeing.inputs_of(processor, messages, pictures)["input_ids"][0].tolist()
+    )
     answers = "".join(message["content"][0]["text"] + "</s>" for message in messages[1::2])
     assert processor.tokenizer.decode(example.labels[example.labels != -100]) == answers
-    assert [image.tobytes() for image in example.media.images] == [image.tobytes() for image in pictures]
+    assert [image.tobytes() for image in example.media.images] == [
+        image.tobytes() for image in pictures
+    ]
 
 
 SLOT = {"type": "image"}
@@ -97,7 +112,9 @@ LAYOUTS = {
     },
     "LLaMA-Factory": {"messages": said("<image><image>Same?", "No")} | BOTH,
     "ShareGPT": {
-        "conversations": said("<image><image>Same?", "No", keys=("from", "value"), roles=("human", "gpt")),
+        "conversations": said(
+            "<image><image>Same?", "No", keys=("from", "value"), roles=("human", "gpt")
+        ),
         "image": BOTH["images"],
     },
     "Alpaca": {"instruction": "<image><image>Same?", "input": "", "output": "No"} | BOTH,
@@ -111,8 +128,14 @@ LAYOUTS = {
             "No",
         )
     },
-    "transformers": {"messages": said([SLOT | {"path": "a.png"}, SLOT | {"image": "b.png"}, text("Same?")], "No")},
-    "as other systems spell a path": {"prompt": "Same?", "completion": "No", "images": [".\\a.png", "e\u0301.png"]},
+    "transformers": {
+        "messages": said([SLOT | {"path": "a.png"}, SLOT | {"image": "b.png"}, text("Same?")], "No")
+    },
+    "as other systems spell a path": {
+        "prompt": "Same?",
+        "completion": "No",
+        "images": [".\\a.png", "e\u0301.png"],
+    },
     "bare base64": {
         "prompt": "Same?",
         "completion": "No",
@@ -132,20 +155,30 @@ def test_each_layout_gives_what_the_processor_does(read, bases, name):
 def test_tables_and_image_columns(read, bases, kind):
     rows = {"Question": ["Same?", "Why?"], "Answer": ["No", "So"], "Photos": [BOTH["images"], []]}
     if kind in ("csv", "xlsx"):
-        getattr(pandas.DataFrame(rows), "to_csv" if kind == "csv" else "to_excel")(f"set/rows.{kind}", index=False)
+        getattr(pandas.DataFrame(rows), "to_csv" if kind == "csv" else "to_excel")(
+            f"set/rows.{kind}", index=False
+        )
     else:
         features = datasets.Features(
-            dict.fromkeys(rows, datasets.Value("string")) | {"Photos": datasets.List(datasets.Image())}
+            dict.fromkeys(rows, datasets.Value("string"))
+            | {"Photos": datasets.List(datasets.Image())}
         )
         table = datasets.Dataset.from_dict(rows | {"Photos": [[A, B], []]}, features)
         (table.to_parquet if kind == "parquet" else table.save_to_disk)(f"set/rows.{kind}")
-    data = read(f"set/rows.{kind}", columns={"prompt": "Question", "completion": "Answer", "images": "Photos"})
+    data = read(
+        f"set/rows.{kind}",
+        columns={"prompt": "Question", "completion": "Answer", "images": "Photos"},
+    )
     assert_is(data.train[0], bases, PLAIN, [A, B])
     assert data.train[1].media is None
 
 
 def test_an_image_may_be_the_whole_prompt(read, bases):
-    data = read([{"image": "a.png", "text": "A blur"}], "gemma3", columns={"image": "image", "completion": "text"})
+    data = read(
+        [{"image": "a.png", "text": "A blur"}],
+        "gemma3",
+        columns={"image": "image", "completion": "text"},
+    )
     assert_is(data.train[0], bases, said([SLOT], [text("A blur")]), [A], "gemma3")
 
 
@@ -155,12 +188,18 @@ def test_random_chats_at_random_limits_are_never_cut_through_an_image(read, base
 
     def turn():
         parts = [
-            draw.choice([SLOT, text(draw.choice(["a", "\n", "so so", "Yes"]) + ".")]) for _ in range(draw.randint(1, 3))
+            draw.choice([SLOT, text(draw.choice(["a", "\n", "so so", "Yes"]) + ".")])
+            for _ in range(draw.randint(1, 3))
         ]
         return parts, [text(draw.choice(["Yes", "a", "Yes Yes"]))]
 
-    chats = [said(*(content for _ in range(draw.randint(1, 3)) for content in turn())) for _ in range(12)]
-    pictures = [[draw.choice([A, B]) for m in chat for part in m["content"] if part == SLOT] for chat in chats]
+    chats = [
+        said(*(content for _ in range(draw.randint(1, 3)) for content in turn())) for _ in range(12)
+    ]
+    pictures = [
+        [draw.choice([A, B]) for m in chat for part in m["content"] if part == SLOT]
+        for chat in chats
+    ]
     rows = [
         {"messages": chat, "images": ["a.png" if p is A else "b.png" for p in own]}
         for chat, own in zip(chats, pictures, strict=True)
@@ -175,7 +214,11 @@ def test_random_chats_at_random_limits_are_never_cut_through_an_image(read, base
             full, kept = whole[row.origin], len(row.input_ids)
             assert kept <= limit and row.input_ids.tolist() == full.input_ids[:kept].tolist()
             assert (row.labels != -100).sum() == (full.labels[:limit] != -100).sum()
-            shown = processor(text=[row.media.text], images=[row.media.images])["input_ids"][0] if row.media else []
+            shown = (
+                processor(text=[row.media.text], images=[row.media.images])["input_ids"][0]
+                if row.media
+                else []
+            )
             assert list(shown).count(token) == (row.input_ids == token).sum()
 
 
@@ -188,15 +231,27 @@ ASKED = {"prompt": "What?", "completion": "So", "images": ["a.png"]}
         (ASKED | {"images": ["c.png"]}, {}, r"line 2: field images: there is no file .*c\.png"),
         (ASKED | {"images": ["cut.png"]}, {}, r"line 2: .*cut\.png is not a readable image"),
         (ASKED | {"images": ["huge.png"]}, {}, r"line 2: .*huge\.png has over 80,000,000 pixels"),
-        (ASKED | {"images": ["thin.png"]}, {}, "line 2: the model's processor fails on its images of 3000×2"),
+        (
+            ASKED | {"images": ["thin.png"]},
+            {},
+            "line 2: the model's processor fails on its images of 3000×2",
+        ),
         (ASKED | {"images": ["https://example.invalid/a.png"]}, {}, "is a URL.*data.fetch_urls"),
         (ASKED | {"prompt": "<image><image>"}, {}, r"has 1 image\(s\), and the text has 2 place"),
-        (ASKED | {"prompt": "<image>", "images": []}, {}, r"has 0 image\(s\), and the text has 1 place"),
+        (
+            ASKED | {"prompt": "<image>", "images": []},
+            {},
+            r"has 0 image\(s\), and the text has 1 place",
+        ),
         (ASKED | {"prompt": "<|image|>"}, {"special_tokens": "parse"}, "Remove that token"),
         (ASKED | {"completion": "<image>"}, {}, "an assistant's message has an image"),
         (ASKED | BOTH, {"max_images": 1}, "data.max_images is 1"),
         (ASKED | {"videos": ["a.mp4"]}, {}, "field videos: holds media"),
-        (ASKED | {"prompt": said([{"type": "input_audio", "input_audio": {}}])}, {}, "part of type input_audio"),
+        (
+            ASKED | {"prompt": said([{"type": "input_audio", "input_audio": {}}])},
+            {},
+            "part of type input_audio",
+        ),
         (ASKED, {"packing": True}, "data.packing does not work"),
         (ASKED, {"max_length": 10}, "lower data.max_pixels"),
         (ASKED, {"columns": {"images": "pictures"}}, "has no column pictures"),
@@ -204,9 +259,9 @@ ASKED = {"prompt": "What?", "completion": "So", "images": ["a.png"]}
 )
 def test_a_bad_row_is_named_before_training(read, row, data, error):
     Path("set/cut.png").write_bytes(png(A)[:-400])
-    Image.new("1", (9000, 9000)).save("set/huge.png") if "huge" in error else Image.new("L", (3000, 2)).save(
-        "set/thin.png"
-    )
+    Image.new("1", (9000, 9000)).save("set/huge.png") if "huge" in error else Image.new(
+        "L", (3000, 2)
+    ).save("set/thin.png")
     with pytest.raises(safetune.UserError, match=error):
         read([ASKED, row], **data)
 
@@ -214,10 +269,30 @@ def test_a_bad_row_is_named_before_training(read, row, data, error):
 @pytest.mark.parametrize(
     ("family", "sections", "row", "error"),
     [
-        ("gemma3", {"objective": {"kind": "kto"}}, ASKED | {"label": True}, "kto does not work on rows with images"),
-        ("gemma3", {"adapter": {"method": "prompt"}}, ASKED, "prompt does not work on rows with images"),
-        ("gemma3", {"adapter": {"train_tower": True}}, ASKED | {"images": []}, "train_tower: no row has an image"),
-        ("gemma3", {"model": {"processor": {"do_pan_scan": True}}}, ASKED, "Did you mean do_pan_and_scan"),
+        (
+            "gemma3",
+            {"objective": {"kind": "kto"}},
+            ASKED | {"label": True},
+            "kto does not work on rows with images",
+        ),
+        (
+            "gemma3",
+            {"adapter": {"method": "prompt"}},
+            ASKED,
+            "prompt does not work on rows with images",
+        ),
+        (
+            "gemma3",
+            {"adapter": {"train_tower": True}},
+            ASKED | {"images": []},
+            "train_tower: no row has an image",
+        ),
+        (
+            "gemma3",
+            {"model": {"processor": {"do_pan_scan": True}}},
+            ASKED,
+            "Did you mean do_pan_and_scan",
+        ),
         ("t5", {"adapter": {"train_tower": True}}, ASKED, "is for a vision-language model"),
         ("t5", {}, ASKED, "field images: holds media"),
         ("t5", {}, {"text": "a"}, "needs the roles prompt and completion"),
@@ -277,8 +352,14 @@ def palette():
     ("content", "column"),
     [
         (turned(), [[9, 9, 9], [200, 0, 0]]),
-        (png(Image.new("CMYK", (1, 2), (0, 255, 255, 0)), format="JPEG", quality=100), [[255, 0, 0]] * 2),
-        (png(Image.fromarray(np.array([[[0, 0, 0, 0]], [[0, 0, 255, 128]]], np.uint8))), [[255] * 3, [127, 127, 255]]),
+        (
+            png(Image.new("CMYK", (1, 2), (0, 255, 255, 0)), format="JPEG", quality=100),
+            [[255, 0, 0]] * 2,
+        ),
+        (
+            png(Image.fromarray(np.array([[[0, 0, 0, 0]], [[0, 0, 255, 128]]], np.uint8))),
+            [[255] * 3, [127, 127, 255]],
+        ),
         (palette(), [[255] * 3, [200, 0, 0]]),
         (png(Image.fromarray(np.array([[257], [32896]], np.uint16))), [[1] * 3, [128] * 3]),
     ],
@@ -292,14 +373,21 @@ def test_media_are_stored_whole():
     draw = random.Random(0)
     for _ in range(50):
         pool = [b"B" + draw.randbytes(draw.randint(0, 30)) + b"\n" for _ in range(3)]
-        sides = [StoredMedia("a\n\u2028" * at, draw.choices(pool, k=draw.randint(1 - at, 4)), "f") for at in range(2)]
+        sides = [
+            StoredMedia("a\n\u2028" * at, draw.choices(pool, k=draw.randint(1 - at, 4)), "f")
+            for at in range(2)
+        ]
         assert unpack_media(pack_media(sides)) == sides
 
 
 def test_preview_shows_images_and_sources(read, capsys):
     read([ASKED])
     safetune.preview("r.yaml")
-    assert "a 70×50 image" in (shown := capsys.readouterr().out) and "<|image|>×" in shown and "⟦So</s>⟧" in shown
+    assert (
+        "a 70×50 image" in (shown := capsys.readouterr().out)
+        and "<|image|>×" in shown
+        and "⟦So</s>⟧" in shown
+    )
     read([{"prompt": "abcdef", "completion": "xy"}], "t5", max_length=4, too_long="truncate")
     safetune.preview("r.yaml", as_json=True)
     tokenizer, row = families.byte_tokenizer(closes=True), json.loads(capsys.readouterr().out)

@@ -22,8 +22,8 @@ from transformers.models.llama import modeling_llama
 
 from safetune.cluster.device import CPU, current_device
 from safetune.errors import UserError
-from safetune.model.head import cross_entropy
 from safetune.model.kernels import check_kernels, liger_is_installed, use_liger_kernels
+from safetune.model.loss.head import cross_entropy
 
 pytestmark = pytest.mark.skipif(not liger_is_installed(), reason="needs the extra `kernels`")
 
@@ -35,7 +35,11 @@ TRITON = {  # the kernel that each launches in forward. Rotary's also runs in ba
     "cross-entropy": ("cross_entropy", "liger_cross_entropy_kernel"),
 }
 OF_LLAMA = {"RMS norm", "SwiGLU", "rotary", "cross-entropy"}
-POSITIONS = {"shared": [[0, 1, 2, 3, 4]], "each row's": [[0, 1, 2, 3, 4], [3, 4, 5, 6, 7]], "packed": [[0, 1, 2, 0, 1]]}
+POSITIONS = {
+    "shared": [[0, 1, 2, 3, 4]],
+    "each row's": [[0, 1, 2, 3, 4], [3, 4, 5, 6, 7]],
+    "packed": [[0, 1, 2, 0, 1]],
+}
 
 
 class Counted:
@@ -54,7 +58,9 @@ def llama(**changes):
 def compare(config, positions="shared", change=lambda model: None, device=CPU, dtype=torch.float32):
     """A model with the kernels against plain PEFT in fp32, which runs second so that a leftover patch would count."""
     torch.manual_seed(0)
-    reference = plain.adapted(hf.AutoModelForCausalLM.from_config(config), init_lora_weights=False).to(device)
+    reference = plain.adapted(
+        hf.AutoModelForCausalLM.from_config(config), init_lora_weights=False
+    ).to(device)
     for name, parameter in reference.named_parameters():
         if "norm" in name:
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -71,17 +77,33 @@ def compare(config, positions="shared", change=lambda model: None, device=CPU, d
     def results(model, token_loss):
         torch.manual_seed(1)
         losses = token_loss(model.train()(**inputs).logits.flatten(0, 1).float(), targets.flatten())
-        return [losses, *torch.autograd.grad(losses, [p for p in model.parameters() if p.requires_grad], weights)]
+        return [
+            losses,
+            *torch.autograd.grad(
+                losses, [p for p in model.parameters() if p.requires_grad], weights
+            ),
+        ]
 
     with ExitStack() as stack:
         for name, (file, kernel) in TRITON.items():
             ops = import_module(f"liger_kernel.ops.{file}")
-            stack.enter_context(patch.object(ops, kernel, Counted(getattr(ops, kernel), name, counts)))
+            stack.enter_context(
+                patch.object(ops, kernel, Counted(getattr(ops, kernel), name, counts))
+            )
         found, ran = results(model, token_loss), dict(counts)
         expected = results(reference, cross_entropy)
     assert counts == ran
-    error = torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).max().item()
-    return {"error": error, "ran": ran, "told": told.getvalue().splitlines(), "plain": token_loss is cross_entropy}
+    error = (
+        torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)])
+        .max()
+        .item()
+    )
+    return {
+        "error": error,
+        "ran": ran,
+        "told": told.getvalue().splitlines(),
+        "plain": token_loss is cross_entropy,
+    }
 
 
 def with_faults():
@@ -96,9 +118,13 @@ def with_faults():
     forward, backward = liger.GATES["SwiGLU"]
     faults = {
         "RMS norm": patch.object(liger, "rms_norm", in_place),
-        "SwiGLU": patch.dict(liger.GATES, SwiGLU=(forward, lambda *given: [1.01 * g for g in backward(*given)])),
+        "SwiGLU": patch.dict(
+            liger.GATES, SwiGLU=(forward, lambda *given: [1.01 * g for g in backward(*given)])
+        ),
         "rotary": patch.object(liger, "rotate", raising),
-        "cross-entropy": patch.object(liger.FusedLoss, "apply", lambda logits, targets: logits[:, 0] * torch.nan),
+        "cross-entropy": patch.object(
+            liger.FusedLoss, "apply", lambda logits, targets: logits[:, 0] * torch.nan
+        ),
     }
     for name, fault in faults.items():
         with fault:
@@ -108,7 +134,9 @@ def with_faults():
 def unusual_modules():
     def clamped(model):
         mlp = model.get_base_model().model.layers[0].mlp
-        mlp.forward = lambda x: mlp.down_proj(mlp.act_fn(mlp.gate_proj(x).clamp(max=30)) * mlp.up_proj(x))
+        mlp.forward = lambda x: mlp.down_proj(
+            mlp.act_fn(mlp.gate_proj(x).clamp(max=30)) * mlp.up_proj(x)
+        )
 
     def dropping(model):
         mlp = model.get_base_model().model.layers[0].mlp
@@ -116,7 +144,9 @@ def unusual_modules():
 
     def uneven_tables(model):
         rotary = model.get_base_model().model.rotary_emb
-        rotary.register_forward_hook(lambda module, args, tables: (tables[0], tables[1] * torch.arange(10)))
+        rotary.register_forward_hook(
+            lambda module, args, tables: (tables[0], tables[1] * torch.arange(10))
+        )
 
     yield "clamp", compare(llama(), change=clamped)
     yield "dropout", compare(llama(), change=dropping)
@@ -125,7 +155,14 @@ def unusual_modules():
     yield "gemma2", compare(CONFIGS["gemma2"]())
     yield "cohere", compare(hf.CohereConfig(**LLAMA | {"num_hidden_layers": 1}))
     partly = {"partial_rotary_factor": 0.4, "rope_type": "default"}
-    yield "phi3", compare(hf.Phi3Config(**LLAMA | {"num_hidden_layers": 1}, pad_token_id=0, rope_parameters=partly))
+    yield (
+        "phi3",
+        compare(
+            hf.Phi3Config(
+                **LLAMA | {"num_hidden_layers": 1}, pad_token_id=0, rope_parameters=partly
+            )
+        ),
+    )
 
 
 def guards():
@@ -146,7 +183,10 @@ def guards():
         return torch.randn(shape, requires_grad=True).clone()
 
     logits, targets = learning(3, 9), torch.tensor([1, -100, 8])
-    states, tables = [learning(1, 3, 2, 4).transpose(1, 2) for _ in range(2)], torch.randn(2, 1, 3, 4)
+    states, tables = (
+        [learning(1, 3, 2, 4).transpose(1, 2) for _ in range(2)],
+        torch.randn(2, 1, 3, 4),
+    )
     before = [each.clone() for each in (logits, *states)]
     with patch.object(torch.Tensor, "item", side_effect=AssertionError("waits for the device")):
         losses = liger.FusedLoss.apply(logits, targets)
@@ -155,9 +195,13 @@ def guards():
         "inputs stay": all(map(torch.equal, before, (logits, *states))),
         "ignored target": torch.allclose(losses, cross_entropy(logits, targets)),
         "no gradient": torch.allclose(losses, liger.FusedLoss.apply(logits.detach(), targets)),
-        "target out of range": raises(lambda: liger.FusedLoss.apply(logits, torch.tensor([1, 9, 2]))),
+        "target out of range": raises(
+            lambda: liger.FusedLoss.apply(logits, torch.tensor([1, 9, 2]))
+        ),
         "second backward of the loss": twice(losses),
-        "second backward of a gate": twice(liger.FusedGate.apply("SwiGLU", learning(2, 4), learning(2, 4))),
+        "second backward of a gate": twice(
+            liger.FusedGate.apply("SwiGLU", learning(2, 4), learning(2, 4))
+        ),
     }
 
 
@@ -172,7 +216,9 @@ def complete_the_interpreter():
         return interpreter.TensorHandle(np.asarray(values, np.float32), tl.float32)
 
     convert = interpreter._implicit_cvt
-    interpreter._implicit_cvt = lambda x: tl.tensor(tensor([x]), tl.float32) if isinstance(x, float) else convert(x)
+    interpreter._implicit_cvt = lambda x: (
+        tl.tensor(tensor([x]), tl.float32) if isinstance(x, float) else convert(x)
+    )
     rms_norm.rsqrt = lambda x: tl.tensor(tensor(x.handle.data**-0.5), x.type)
     geglu.tanh = lambda x: tl.tensor(tensor(np.tanh(x.handle.data)), x.type)
 
@@ -180,8 +226,14 @@ def complete_the_interpreter():
 @pytest.fixture(scope="module")
 def interpreted():
     """In another process, since Triton reads its variable when it is imported."""
-    env = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    done = subprocess.run([sys.executable, __file__], env=env, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    env = os.environ | {
+        "TRITON_INTERPRET": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+    }
+    done = subprocess.run(
+        [sys.executable, __file__], env=env, cwd=ROOT, capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -197,7 +249,10 @@ def test_the_kernels_give_the_losses_and_gradients_of_plain_peft(interpreted, po
 def test_a_faulty_kernel_steps_aside_with_one_line(interpreted, name):
     result = interpreted[f"faulty {name}"]
     (line,) = result["told"]
-    assert name in line and ("fails here (OSError: no compiler)" if name == "rotary" else "off here") in line
+    assert (
+        name in line
+        and ("fails here (OSError: no compiler)" if name == "rotary" else "off here") in line
+    )
     assert set(result["ran"]) == OF_LLAMA - {name} and result["error"] < 1e-4
     assert result["plain"] == (name == "cross-entropy")
 
@@ -206,7 +261,10 @@ FUSED = dict.fromkeys(["clamp", "dropout", "exact gelu"], OF_LLAMA - {"SwiGLU"})
     "uneven tables": OF_LLAMA - {"rotary"},
     "gemma2": {"GeGLU", "rotary", "cross-entropy"},  # its norms add 1 to their weight
     "cohere": {"SwiGLU", "cross-entropy"},  # it turns neighbouring pairs
-    "phi3": {"RMS norm", "cross-entropy"},  # one projection for gate and up, and a part of each head turns
+    "phi3": {
+        "RMS norm",
+        "cross-entropy",
+    },  # one projection for gate and up, and a part of each head turns
 }
 
 
@@ -224,30 +282,49 @@ def test_without_liger_one_line_says_so(capsys):
     model, own = hf.LlamaForCausalLM(llama()), modeling_llama.apply_rotary_pos_emb
     with patch.dict(sys.modules, {"safetune.compat.liger": None}):
         assert use_liger_kernels(model, CPU, torch.float32) is cross_entropy
-    assert len(capsys.readouterr().err.splitlines()) == 1 and modeling_llama.apply_rotary_pos_emb is own
+    assert (
+        len(capsys.readouterr().err.splitlines()) == 1
+        and modeling_llama.apply_rotary_pos_emb is own
+    )
     assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_kernels_that_are_asked_for_and_cannot_run_are_refused():
     with pytest.raises(UserError, match="needs a GPU"):
         check_kernels("liger", CPU)
-    with patch("safetune.model.kernels.find_spec", return_value=None), pytest.raises(UserError, match=r"\[kernels\]"):
+    with (
+        patch("safetune.model.kernels.find_spec", return_value=None),
+        pytest.raises(UserError, match=r"\[kernels\]"),
+    ):
         check_kernels("liger", torch.device("cuda"))
 
 
 @pytest.mark.gpu
 @pytest.mark.real_gpu
-@pytest.mark.parametrize(("activation", "gate"), [("silu", "SwiGLU"), ("gelu_pytorch_tanh", "GeGLU")])
+@pytest.mark.parametrize(
+    ("activation", "gate"), [("silu", "SwiGLU"), ("gelu_pytorch_tanh", "GeGLU")]
+)
 def test_the_kernels_on_a_gpu_in_bf16(activation, gate):
-    result = compare(llama(hidden_act=activation), "each row's", device=current_device(), dtype=torch.bfloat16)
-    assert result["told"] == [] and set(result["ran"]) == OF_LLAMA - {"SwiGLU"} | {gate} and result["error"] < 0.1
+    result = compare(
+        llama(hidden_act=activation), "each row's", device=current_device(), dtype=torch.bfloat16
+    )
+    assert (
+        result["told"] == []
+        and set(result["ran"]) == OF_LLAMA - {"SwiGLU"} | {gate}
+        and result["error"] < 0.1
+    )
 
 
 if __name__ == "__main__":
     complete_the_interpreter()
     results = {"shared": compare(CONFIGS["llama"]())} | dict(with_faults())
-    with patch("safetune.model.kernels._proven", return_value=True):  # the proofs take half of the time
-        results |= {positions: compare(CONFIGS["llama"](), positions) for positions in POSITIONS.keys() - {"shared"}}
+    with patch(
+        "safetune.model.kernels._proven", return_value=True
+    ):  # the proofs take half of the time
+        results |= {
+            positions: compare(CONFIGS["llama"](), positions)
+            for positions in POSITIONS.keys() - {"shared"}
+        }
         print(json.dumps(results | dict(unusual_modules()) | {"guards": guards()}))
 
 

@@ -12,7 +12,10 @@ from models import write_rows
 import safetune
 
 NAMES, TEXTS = ["positive", "negative", "neutral"], ["aaaa", "mmmm", "zzzz"]
-DROPOUT = {"adapter": {"dropout": 0.3}, "model": {"config": {"attention_dropout": 0.3, "router_jitter_noise": 0.2}}}
+DROPOUT = {
+    "adapter": {"dropout": 0.3},
+    "model": {"config": {"attention_dropout": 0.3, "router_jitter_noise": 0.2}},
+}
 BALANCED = {"router_aux_loss_coef": 0.5}
 MIXTURES = {
     "padded": {"train": BALANCED},
@@ -85,13 +88,21 @@ def ran(tmp_path_factory, tiny, rows_file):
     base = write_classifier(tiny("bert"), folder / "base")
 
     def labelled(name, ending):
-        rows = [{"text": text + ending, "label": label} for text, label in zip(TEXTS, NAMES, strict=True)]
+        rows = [
+            {"text": text + ending, "label": label}
+            for text, label in zip(TEXTS, NAMES, strict=True)
+        ]
         return write_rows(folder / name, rows)
 
     def classifier(name, labels=(), **adapter):
-        sections = {"objective": {"kind": "classify", "labels": list(labels)}, "train": {"steps": 1, "lr": 0}}
+        sections = {
+            "objective": {"kind": "classify", "labels": list(labels)},
+            "train": {"steps": 1, "lr": 0},
+        }
         sections |= {"data": {"eval": labelled("held.jsonl", "")}, "adapter": adapter}
-        return jobs.train, jobs.write_recipe(folder / f"{name}.yaml", base, labelled("rows.jsonl", "!"), **sections)
+        return jobs.train, jobs.write_recipe(
+            folder / f"{name}.yaml", base, labelled("rows.jsonl", "!"), **sections
+        )
 
     sent = str(folder / "sent")
     calls = {
@@ -100,25 +111,41 @@ def ran(tmp_path_factory, tiny, rows_file):
         "send": (send, str(folder / "sorted"), sent),
         "sent": (jobs.generate, sent, "aaaa"),
         "onward": classifier("onward", init_from=sent),
-        "onward in another order": classifier("onward in another order", NAMES[::-1], init_from=sent),
+        "onward in another order": classifier(
+            "onward in another order", NAMES[::-1], init_from=sent
+        ),
     }
     judged = [{"prompt": f"Say {n}", "completion": str(n), "label": n % 2 == 0} for n in range(8)]
     sections = {"objective": {"kind": "kto", "disable_dropout": False}, "data": {"eval": 0.5}}
     rows = write_rows(folder / "judged.jsonl", judged)
-    calls["kto"] = evaluated_twice, jobs.write_recipe(folder / "kto.yaml", tiny("gpt2 with dropout"), rows, **sections)
+    calls["kto"] = (
+        evaluated_twice,
+        jobs.write_recipe(folder / "kto.yaml", tiny("gpt2 with dropout"), rows, **sections),
+    )
     for name, sections in MIXTURES.items():
-        recipe = jobs.write_recipe(folder / f"{name}.yaml", tiny("mixtral"), rows_file, **DROPOUT, **sections)
+        recipe = jobs.write_recipe(
+            folder / f"{name}.yaml", tiny("mixtral"), rows_file, **DROPOUT, **sections
+        )
         calls[name] = routes_in_both_passes, recipe
     return folder, {name: outcome[0] for name, outcome in jobs.on_ranks(1, folder, calls).items()}
 
 
 @pytest.mark.parametrize(
     ("name", "labels"),
-    [("kept", NAMES), ("sorted", sorted(NAMES)), ("onward", sorted(NAMES)), ("onward in another order", NAMES[::-1])],
+    [
+        ("kept", NAMES),
+        ("sorted", sorted(NAMES)),
+        ("onward", sorted(NAMES)),
+        ("onward in another order", NAMES[::-1]),
+    ],
 )
-def test_a_head_that_has_learnt_the_classes_keeps_what_it_knows_of_each(ran, tmp_path, name, labels):
+def test_a_head_that_has_learnt_the_classes_keeps_what_it_knows_of_each(
+    ran, tmp_path, name, labels
+):
     assert jobs.metrics(ran[0] / name)[0]["base_eval_accuracy"] == 1, ran[1][name]
-    classify = hf.pipeline("text-classification", str(safetune.merge(ran[0] / name, tmp_path)), device="cpu")
+    classify = hf.pipeline(
+        "text-classification", str(safetune.merge(ran[0] / name, tmp_path)), device="cpu"
+    )
     assert list(classify.model.config.id2label.values()) == labels
     assert [found["label"] for found in classify(TEXTS)] == NAMES
 

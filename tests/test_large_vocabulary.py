@@ -10,14 +10,16 @@ import torch.nn.functional as F
 import transformers as hf
 from models import LLAMA, byte_tokenizer, token_rows, write_rows
 
-from safetune.model.large_vocabulary import TablePiece
-from safetune.model.piecewise_loss import _Losses
+from safetune.model.loss.large_vocabulary import TablePiece
+from safetune.model.loss.piecewise_loss import _Losses
 
 TOKENS = 20_011
 SIZES = LLAMA | {"vocab_size": TOKENS}
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**SIZES),
-    "gemma2": lambda: hf.Gemma2Config(**SIZES, head_dim=10, final_logit_softcapping=1.5),  # tied and scaled
+    "gemma2": lambda: hf.Gemma2Config(
+        **SIZES, head_dim=10, final_logit_softcapping=1.5
+    ),  # tied and scaled
     "phi": lambda: hf.PhiConfig(**SIZES, partial_rotary_factor=0.4),  # its head has a bias
 }
 ROWS = [{key: [t if t < 0 else t * 80 for t in row[key]] for key in row} for row in token_rows(10)]
@@ -38,7 +40,7 @@ def used(recipe):
     from safetune.cluster.ranks import target_of
     from safetune.compat.torch import DispatchMode
     from safetune.recipe.load import load_recipe
-    from safetune.training.job import resolve
+    from safetune.resolve.job import resolve
     from safetune.training.tuner import Tuner
 
     class Largest(DispatchMode):
@@ -46,18 +48,33 @@ def used(recipe):
 
         def dispatch(self, op, args, kwargs):
             result = op.call(*args, **kwargs)
-            if torch.is_tensor(result) and not result.is_meta and result.untyped_storage().resizable():
-                self.elements = max(self.elements, result.untyped_storage().nbytes() // result.itemsize)
+            if (
+                torch.is_tensor(result)
+                and not result.is_meta
+                and result.untyped_storage().resizable()
+            ):
+                self.elements = max(
+                    self.elements, result.untyped_storage().nbytes() // result.itemsize
+                )
             return result
 
     ranks = jobs.ranks_here()
-    job = resolve(load_recipe(recipe, ["memory.meter=false", SMALL_BUCKET]), target_of(ranks)).proven(ranks)
+    job = resolve(
+        load_recipe(recipe, ["memory.meter=false", SMALL_BUCKET]), target_of(ranks)
+    ).proven(ranks)
     with Largest() as largest:
         tuner = Tuner(job, ranks)
         steps = [tuner.step(batch) for batch in plain.in_batches(ROWS, 5, 2)]
     with closing(tuner):
-        steps.append(tuner.step(ROWS[:5], lambda logits, targets: F.cross_entropy(logits, targets, reduction="none")))
-        tuner.policy.transform, transform = None, tuner.policy.transform  # as for a model that needs whole logits
+        steps.append(
+            tuner.step(
+                ROWS[:5], lambda logits, targets: F.cross_entropy(logits, targets, reduction="none")
+            )
+        )
+        tuner.policy.transform, transform = (
+            None,
+            tuner.policy.transform,
+        )  # as for a model that needs whole logits
         steps.append(tuner.step(ROWS[5:]))
         tuner.policy.transform = transform
         return {
@@ -80,7 +97,10 @@ def ran(tmp_path_factory):
         byte_tokenizer().save_pretrained(folder / family)
     for name, (family, sections) in CASES.items():
         rows = write_rows(folder / "rows.jsonl", ROWS)
-        calls[name] = used, jobs.write_recipe(folder / f"{name}.yaml", folder / family, rows, **sections)
+        calls[name] = (
+            used,
+            jobs.write_recipe(folder / f"{name}.yaml", folder / family, rows, **sections),
+        )
     return folder, jobs.on_ranks(3, folder, calls)
 
 
@@ -89,12 +109,19 @@ def test_every_use_gives_plain_pefts_result(ran, name):
     (family, sections), found = CASES[name], ran[1][name][0]
     rows = dict.fromkeys(["embed_tokens", "lm_head"][: 1 + (family != "gemma2")], [259, 260])  # noqa: RUF024
     model = plain.adapted(
-        plain.base_model(ran[0] / family), trainable_token_indices=rows if "model" in sections else None
+        plain.base_model(ran[0] / family),
+        trainable_token_indices=rows if "model" in sections else None,
     )
-    for ours, expected in zip(found["steps"], plain.train(model, plain.in_batches(ROWS, 5, 4)), strict=True):
+    for ours, expected in zip(
+        found["steps"], plain.train(model, plain.in_batches(ROWS, 5, 4)), strict=True
+    ):
         assert ours == pytest.approx(expected, rel=1e-3)
-    assert found["scores"] == pytest.approx([-plain.summed_loss(model, row)[0].item() for row in ROWS[:4]], rel=1e-4)
-    answer = model.generate(input_ids=torch.tensor([ROWS[0]["input_ids"]]), max_new_tokens=3, do_sample=False)
+    assert found["scores"] == pytest.approx(
+        [-plain.summed_loss(model, row)[0].item() for row in ROWS[:4]], rel=1e-4
+    )
+    answer = model.generate(
+        input_ids=torch.tensor([ROWS[0]["input_ids"]]), max_new_tokens=3, do_sample=False
+    )
     assert found["answer"] == answer[0, -3:].tolist()
 
 
@@ -108,15 +135,25 @@ def test_a_sure_token_keeps_its_small_gradient_in_bf16():
     torch.manual_seed(0)
     table = torch.randn(300, 64).bfloat16()
     hidden, targets = (0.25 * table[[5, 170, 299]]).requires_grad_(), torch.tensor([5, 170, 299])
-    pieces = [TablePiece(first, table[first : first + 128], None, first == 256) for first in (0, 128, 256)]
-    _Losses.apply(pieces, lambda logits: logits, hidden, torch.arange(3), targets, True)[0].sum().backward()
+    pieces = [
+        TablePiece(first, table[first : first + 128], None, first == 256) for first in (0, 128, 256)
+    ]
+    _Losses.apply(pieces, lambda logits: logits, hidden, torch.arange(3), targets, True)[
+        0
+    ].sum().backward()
     exact = hidden.detach().double().requires_grad_()
     F.cross_entropy(exact @ table.double().T, targets, reduction="sum").backward()
-    assert exact.grad.norm() < 0.1 and ((hidden.grad - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)).max() < 0.1
+    assert (
+        exact.grad.norm() < 0.1
+        and ((hidden.grad - exact.grad).norm(dim=1) / exact.grad.norm(dim=1)).max() < 0.1
+    )
 
 
 @pytest.mark.parametrize("token", [-1, 4])
 def test_a_token_outside_the_table_is_an_error_and_not_its_neighbour(token):
     with pytest.raises(IndexError):
-        for piece in TablePiece(0, torch.ones(2, 3), None, False), TablePiece(2, torch.ones(2, 3), None, True):
+        for piece in (
+            TablePiece(0, torch.ones(2, 3), None, False),
+            TablePiece(2, torch.ones(2, 3), None, True),
+        ):
             F.embedding(piece.places(torch.tensor([token])), piece.rows)

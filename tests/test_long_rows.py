@@ -45,12 +45,20 @@ CASES = {
     "llama over 3": (3, "llama", split(3) | PACKED | TILES),
     "mistral over 3": (3, "mistral", split(3, resident_adapters=False) | AUTO),
     "llama in two groups": (4, "llama", split(2) | AUTO | OFFLOAD),
-    "mistral in two groups": (4, "mistral", split(2) | TILES),  # with five rows, one group gets a filler
+    "mistral in two groups": (
+        4,
+        "mistral",
+        split(2) | TILES,
+    ),  # with five rows, one group gets a filler
 }
 REFUSED = {
     "does not divide the number of ranks, 2": (2, "llama", split(3)),
     "jamba does not give the same result": (2, "jamba", split(2)),
-    "llama4_text does not give the same result": (2, "llama4_text that counts its tokens", split(2)),
+    "llama4_text does not give the same result": (
+        2,
+        "llama4_text that counts its tokens",
+        split(2),
+    ),
     "bloom does not give the same result": (2, "bloom", split(2)),
 }
 
@@ -69,13 +77,31 @@ def own_objective(recipe, size):
             return 1
 
         def loss(self, policy, samples):
-            return {"loss": policy.log_probs([sample.sequences[0] for sample in samples]).sum(1).square().sum()}
+            return {
+                "loss": policy.log_probs([sample.sequences[0] for sample in samples])
+                .sum(1)
+                .square()
+                .sum()
+            }
 
-    overrides = [f"zero.sequence_parallel={size}", "adapter.dropout=1e-9", "train.router_aux_loss_coef=100"]
+    overrides = [
+        f"zero.sequence_parallel={size}",
+        "adapter.dropout=1e-9",
+        "train.router_aux_loss_coef=100",
+    ]
     with closing(safetune.prepare(recipe, overrides)) as tuner:
-        steps = [tuner.step(rows, objective=Squared()) for rows in (ROWS[:3], [{"input_ids": [5, 6, 7]}])]
+        steps = [
+            tuner.step(rows, objective=Squared()) for rows in (ROWS[:3], [{"input_ids": [5, 6, 7]}])
+        ]
         scores = [score for (score,) in tuner.score(ROWS[:3])]
-        return [*scores, *(value for step in steps for value in (step.loss, step.grad_norm, *step.metrics.values()))]
+        return [
+            *scores,
+            *(
+                value
+                for step in steps
+                for value in (step.loss, step.grad_norm, *step.metrics.values())
+            ),
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +113,9 @@ def base(tmp_path_factory, tiny):
         if family in ("gemma2", "mistral", "llama", "bloom"):
             return tiny(family)
         folder = tmp_path_factory.mktemp("family")
-        assert families.write_family(family.split()[0], folder, CHANGES.get(family), depth=2) is None
+        assert (
+            families.write_family(family.split()[0], folder, CHANGES.get(family), depth=2) is None
+        )
         return folder
 
     return folder_of
@@ -98,7 +126,10 @@ def ran(tmp_path_factory, base):
     @cache
     def launch(ranks):
         folder, calls = tmp_path_factory.mktemp("long"), {}
-        rows, held_out = write_rows(folder / "rows.jsonl", ROWS), write_rows(folder / "held_out.jsonl", ROWS[:3])
+        rows, held_out = (
+            write_rows(folder / "rows.jsonl", ROWS),
+            write_rows(folder / "held_out.jsonl", ROWS[:3]),
+        )
 
         def recipe(name, family, sections):
             sections = sections | {"train": {"steps": 3} | sections.get("train", {})}
@@ -111,23 +142,43 @@ def ran(tmp_path_factory, base):
         if ranks == 4:
             calls["resumed"] = resumed_with_other_splits, recipe("resumed", "llama", {})
         if ranks == 2:
-            calls |= {f"own over {size}": (own_objective, recipe("own", "qwen3_moe", {}), size) for size in (1, 2)}
-        return folder, {name: outcome[0] for name, outcome in jobs.on_ranks(ranks, folder, calls).items()}
+            calls |= {
+                f"own over {size}": (own_objective, recipe("own", "qwen3_moe", {}), size)
+                for size in (1, 2)
+            }
+        return folder, {
+            name: outcome[0] for name, outcome in jobs.on_ranks(ranks, folder, calls).items()
+        }
 
     return launch
 
 
 def check(run, folder, sections):
-    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = hf.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
     if "model" in sections:
-        plain.round_to_four_bits([m for m in model.model.modules() if isinstance(m, torch.nn.Linear)], "nf4", True)
+        plain.round_to_four_bits(
+            [m for m in model.model.modules() if isinstance(m, torch.nn.Linear)], "nf4", True
+        )
     model = model if "adapter" in sections else mixtures.like_the_run(model, run / "adapter")
-    batches = [ROWS] * 3 if "data" in sections else plain.in_batches(ROWS, 5, 3)  # all packs make one batch
+    batches = (
+        [ROWS] * 3 if "data" in sections else plain.in_batches(ROWS, 5, 3)
+    )  # all packs make one batch
     expected, lines = plain.train(model, batches, loss=families.summed_loss), jobs.metrics(run)
-    assert [line["loss"] for line in lines] == pytest.approx([loss for loss, _ in expected], rel=1e-4)
-    assert [line["grad_norm"] for line in lines] == pytest.approx([norm for _, norm in expected], rel=1e-3)
-    assert "adapter" in sections or plain.distance(plain.adapter_in(run / "adapter"), plain.adapter_of(model)) < 1e-3
-    assert lines[-1]["eval_loss"] == pytest.approx(plain.mean_loss(model, ROWS[:3], families.summed_loss), rel=1e-4)
+    assert [line["loss"] for line in lines] == pytest.approx(
+        [loss for loss, _ in expected], rel=1e-4
+    )
+    assert [line["grad_norm"] for line in lines] == pytest.approx(
+        [norm for _, norm in expected], rel=1e-3
+    )
+    assert (
+        "adapter" in sections
+        or plain.distance(plain.adapter_in(run / "adapter"), plain.adapter_of(model)) < 1e-3
+    )
+    assert lines[-1]["eval_loss"] == pytest.approx(
+        plain.mean_loss(model, ROWS[:3], families.summed_loss), rel=1e-4
+    )
     return lines[-1]["eval_loss"]
 
 
@@ -142,13 +193,18 @@ def test_it_learns_what_plain_peft_does_with_eager_attention(ran, base, name):
 @pytest.mark.parametrize("family", sorted({family for _, family, _ in CASES.values()}))
 def test_these_families_keep_every_saver(base, family):
     found = verdict(base(family))
-    assert found.dropped == ([savers.JOINING, savers.SPLITTING] if family == "jamba" else []) and not found.square
+    assert (
+        found.dropped == ([savers.JOINING, savers.SPLITTING] if family == "jamba" else [])
+        and not found.square
+    )
 
 
 def test_a_run_resumes_with_another_split_and_is_evaluated_on_fewer_ranks(ran, base):
     run = ran(4)[0] / "resumed"
     assert ran(4)[1]["resumed"] == str(run)
-    assert safetune.evaluate(run, num_gpus=1)["eval_loss"] == pytest.approx(check(run, base("llama"), {}), rel=1e-5)
+    assert safetune.evaluate(run, num_gpus=1)["eval_loss"] == pytest.approx(
+        check(run, base("llama"), {}), rel=1e-5
+    )
 
 
 def test_log_probabilities_and_the_experts_load_do_not_depend_on_the_split(ran):

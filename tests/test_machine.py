@@ -25,7 +25,10 @@ from safetune.compat import versions
 from safetune.recipe.load import load_recipe
 from safetune.training import trackers
 
-GROWS, EXACT = "expandable_segments:True", "expandable_segments:True,pinned_max_round_threshold_mb:1"
+GROWS, EXACT = (
+    "expandable_segments:True",
+    "expandable_segments:True,pinned_max_round_threshold_mb:1",
+)
 NEW, OLD = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 
 
@@ -43,7 +46,9 @@ NEW, OLD = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
         (None, {}, {OLD: GROWS}),
     ],
 )
-def test_the_allocator_gets_only_settings_that_this_torch_has_right(monkeypatch, version, given, expected):
+def test_the_allocator_gets_only_settings_that_this_torch_has_right(
+    monkeypatch, version, given, expected
+):
     monkeypatch.setattr(os, "environ", dict(given))
     monkeypatch.setattr(versions, "installed_version", lambda name: version)
     configure()
@@ -53,19 +58,29 @@ def test_the_allocator_gets_only_settings_that_this_torch_has_right(monkeypatch,
 def test_a_version_that_is_unknown_is_no_error(monkeypatch):
     monkeypatch.setattr(versions, "LIBRARIES", ["torch", "a-library-that-is-absent"])
     found = versions.library_versions()
-    assert found["a-library-that-is-absent"] == "unknown" and torch.__version__.startswith(found["torch"])
+    assert found["a-library-that-is-absent"] == "unknown" and torch.__version__.startswith(
+        found["torch"]
+    )
 
 
 def test_the_oldest_set_is_the_lower_end_of_each_range():
-    declared = map(Requirement, tomllib.loads((jobs.ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    lowest = {r.name: Version(s.version) for r in declared for s in r.specifier if s.operator == ">="}
+    declared = map(
+        Requirement,
+        tomllib.loads((jobs.ROOT / "pyproject.toml").read_text())["project"]["dependencies"],
+    )
+    lowest = {
+        r.name: Version(s.version) for r in declared for s in r.specifier if s.operator == ">="
+    }
     pins = re.findall(r"(?m)^([\w-]+)==([\d.]+\d)", (jobs.ROOT / "tests/oldest.txt").read_text())
     assert {name: Version(version) for name, version in pins} == lowest
 
 
 @pytest.mark.parametrize(
     ("probe", "cause"),
-    [("raise RuntimeError('The driver is too old.')", "The driver is too old"), ("while True: pass", "start in 1 s")],
+    [
+        ("raise RuntimeError('The driver is too old.')", "The driver is too old"),
+        ("while True: pass", "start in 1 s"),
+    ],
 )
 def test_a_gpu_that_torch_cannot_use_is_told_with_its_cause(monkeypatch, probe, cause):
     monkeypatch.setattr(machine, "has_nvidia_card", lambda: True)
@@ -91,21 +106,33 @@ def test_a_rank_that_never_starts_is_named(monkeypatch):
         ranks.join(1800, dist.HashStore())
 
 
-@pytest.mark.parametrize(("name", "cure"), [("wandb", "WANDB_API_KEY"), ("mlflow", "MLFLOW_TRACKING_URI")])
+@pytest.mark.parametrize(
+    ("name", "cure"), [("wandb", "WANDB_API_KEY"), ("mlflow", "MLFLOW_TRACKING_URI")]
+)
 def test_a_tracker_that_cannot_be_used_is_refused_first(tmp_path, name, cure):
     pytest.importorskip(name)
     with socket.socket() as closed:  # bound, and not listening
         closed.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        env = {key: value for key, value in os.environ.items() if not key.startswith("WANDB")} | {"HOME": str(tmp_path)}
-        env |= {"WANDB_BASE_URL": address, "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+        env = {key: value for key, value in os.environ.items() if not key.startswith("WANDB")} | {
+            "HOME": str(tmp_path)
+        }
+        env |= {
+            "WANDB_BASE_URL": address,
+            "WANDB_ERROR_REPORTING": "false",
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+        }
         env |= {"MLFLOW_TRACKING_URI": address, "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
         code = (
             "from safetune.recipe.load import load_recipe; from safetune.training.trackers import check_trackers;"
             f"check_trackers(load_recipe('quickstart', ['trackers=[{name}]']))"
         )
-        done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, input="")
-    assert re.search(f"UserError: trackers: {name} cannot be used.*{cure}", done.stderr), done.stderr
+        done = subprocess.run(
+            [sys.executable, "-c", code], env=env, capture_output=True, text=True, input=""
+        )
+    assert re.search(f"UserError: trackers: {name} cannot be used.*{cure}", done.stderr), (
+        done.stderr
+    )
 
 
 @pytest.mark.parametrize(("moment", "sent"), [("open", []), (2, [1]), ("close", [1, 2, 3])])
@@ -127,23 +154,37 @@ def test_a_tracker_never_ends_a_run(monkeypatch, capsys, moment, sent):
         for step in 1, 2, 3:
             track(step, {})
     assert (
-        received == sent and capsys.readouterr().err.count("wandb failed (ConnectionError: the server has gone)") == 1
+        received == sent
+        and capsys.readouterr().err.count("wandb failed (ConnectionError: the server has gone)")
+        == 1
     )
 
 
-@pytest.mark.parametrize(("ending", "code", "requeued"), [("done", 0, False), ("error", 1, False), ("time", 138, True)])
+@pytest.mark.parametrize(
+    ("ending", "code", "requeued"), [("done", 0, False), ("error", 1, False), ("time", 138, True)]
+)
 def test_the_slurm_script_requeues_only_when_its_time_is_up(tmp_path, ending, code, requeued):
     """srun, scontrol and safetune are stand-ins."""
     programs = {
         "scontrol": 'echo "scontrol $*" >> calls; echo node-1; echo node-2',
         "srun": 'echo "srun $1" >> calls; shift 2; SLURM_PROCID=3 SLURM_LOCALID=1 exec "$@"',
         "safetune": 'trap "sleep 0.2; echo saved >> calls; exit 138" USR1; echo "$RANK $MASTER_ADDR $2|$3" >> calls\n'
-        + {"done": "exit 0", "error": "exit 1", "time": "touch started; while true; do sleep 0.05; done"}[ending],
+        + {
+            "done": "exit 0",
+            "error": "exit 1",
+            "time": "touch started; while true; do sleep 0.05; done",
+        }[ending],
     }
     for name, text in programs.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{text}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = {"JOB_NODELIST": "n", "JOB_ID": "77", "NTASKS": "4", "NTASKS_PER_NODE": "2", "CPUS_PER_TASK": "6"}
+    slurm = {
+        "JOB_NODELIST": "n",
+        "JOB_ID": "77",
+        "NTASKS": "4",
+        "NTASKS_PER_NODE": "2",
+        "CPUS_PER_TASK": "6",
+    }
     env = {f"SLURM_{key}": value for key, value in (slurm | {"RESTART_COUNT": "1"}).items()}
     script = jobs.ROOT / "launch/slurm.sh"
     options = {"cwd": tmp_path, "env": env | {"PATH": f"{tmp_path}:/usr/bin:/bin"}}

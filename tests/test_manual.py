@@ -13,27 +13,39 @@ import typer
 from safetune.cli import app
 from safetune.recipe.load import load_recipe
 
-PAGES = {path.stem: path.read_text() for path in [jobs.ROOT / "README.md", *jobs.ROOT.glob("docs/*.md")]}
+PAGES = {
+    path.stem: path.read_text() for path in [jobs.ROOT / "README.md", *jobs.ROOT.glob("docs/*.md")]
+}
 ENV = {"PATH": f"{jobs.BIN}:{os.environ['PATH']}"}
 SHOWN = {"README": "llama30b_qlora .* fits", "nodes": "128 × a100-40", "recipes": "lr: 0.0001"}
 
 
 def run_blocks(page, folder):
     script = "\n".join(re.findall(r"```bash\n(.*?)```", PAGES[page], re.S))
-    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=os.environ | ENV, capture_output=True, text=True)
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=folder, env=os.environ | ENV, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```bash" in text and name != "walkthrough"])
+@pytest.mark.parametrize(
+    "page", [name for name, text in PAGES.items() if "```bash" in text and name != "walkthrough"]
+)
 def test_a_pages_commands_run(page, tmp_path):
     assert re.search(SHOWN[page], run_blocks(page, tmp_path).stdout, re.S | re.I)
 
 
 def test_commands_for_gpus_name_real_verbs_flags_recipes_and_keys():
     verbs = typer.main.get_command(app).commands
-    lines = [line for text in PAGES.values() for line in re.findall(r"(?m)(?:^|`)safetune ([a-z]+\b[^`#\n]*)", text)]
-    commands = [shlex.split(line.replace("[", "").replace("]", "")) for line in lines if "'" not in line]
+    lines = [
+        line
+        for text in PAGES.values()
+        for line in re.findall(r"(?m)(?:^|`)safetune ([a-z]+\b[^`#\n]*)", text)
+    ]
+    commands = [
+        shlex.split(line.replace("[", "").replace("]", "")) for line in lines if "'" not in line
+    ]
     assert len(commands) > 30
     for verb, *words in commands:
         flags = {flag for parameter in verbs[verb].params for flag in parameter.opts}
@@ -44,7 +56,9 @@ def test_commands_for_gpus_name_real_verbs_flags_recipes_and_keys():
 
 def test_the_walk_through_and_then_the_quickstart_from_a_wheel_offline(tmp_path):
     done = run_blocks("walkthrough", tmp_path)
-    assert done.stdout.count("billing") >= 2 and re.search(r"Exact match +0.0000 +(1|0.[5-9])", done.stdout)
+    assert done.stdout.count("billing") >= 2 and re.search(
+        r"Exact match +0.0000 +(1|0.[5-9])", done.stdout
+    )
     assert (tmp_path / "runs/tickets/report.html").exists()
     assert re.search(r"revision: [0-9a-f]{40}", (tmp_path / "runs/tickets/recipe.yaml").read_text())
     first, *_, last = jobs.metrics(tmp_path / "runs/preferences")
@@ -52,11 +66,18 @@ def test_the_walk_through_and_then_the_quickstart_from_a_wheel_offline(tmp_path)
     assert "Warning" not in done.stderr and "\x1b" not in done.stdout
 
     site, empty = tmp_path / "site", tmp_path / "empty"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, jobs.ROOT], check=True)
-    assert len(list(site.glob("safetune/recipes/baselines/*"))) == len(list(jobs.ROOT.glob("recipes/*.yaml")))
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, jobs.ROOT],
+        check=True,
+    )
+    assert len(list(site.glob("safetune/recipes/baselines/*"))) == len(
+        list(jobs.ROOT.glob("recipes/*.yaml"))
+    )
     empty.mkdir()
     # The walk-through has cached the model.
     options = {"cwd": empty, "env": os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
-    done = jobs.safetune("train", "quickstart", "train.steps=1", "memory.preflight=false", "--num_gpus=1", **options)
+    done = jobs.safetune(
+        "train", "quickstart", "train.steps=1", "memory.preflight=false", "--num_gpus=1", **options
+    )
     assert re.search(r"Prompt: .*Before: .*After: ", done.stdout, re.S)
     assert str(site) in (empty / "runs/quickstart/recipe.yaml").read_text()

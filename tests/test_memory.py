@@ -16,7 +16,7 @@ from models import VOCABULARY, token_rows, write_rows
 from safetune.compat.deepspeed import is_sharded
 from safetune.memory.exhaustion import Usage, explain
 from safetune.memory.meter import Meter
-from safetune.model.head import loss_at_head
+from safetune.model.loss.head import loss_at_head
 from safetune.recipe.load import load_recipe
 
 
@@ -26,17 +26,33 @@ def whole_between_micro_batches(recipe, fault):
     from safetune.model.weights.dense import ShardedConv1D
 
     # The fault of DeepSpeed#3002: autograd saves a view of the gathered weight.
-    plain = patch.object(ShardedConv1D, "forward", lambda self, x: F.linear(x, self.weight.T, self.bias))
+    plain = patch.object(
+        ShardedConv1D, "forward", lambda self, x: F.linear(x, self.weight.T, self.bias)
+    )
     with plain if fault else nullcontext():
-        job, seen, at_start, at_loss = safetune.prepare(recipe, ["memory.checkpointing=false"]), [], [], []
-        matrices = [m for m in job.model.modules() if isinstance(m, ShardedConv1D | torch.nn.Embedding)]
+        job, seen, at_start, at_loss = (
+            safetune.prepare(recipe, ["memory.checkpointing=false"]),
+            [],
+            [],
+            [],
+        )
+        matrices = [
+            m for m in job.model.modules() if isinstance(m, ShardedConv1D | torch.nn.Embedding)
+        ]
         if job.ranks.size > 1:
-            assert all(m.weight.ds_tensor.numel() == -(-m.weight.ds_numel // job.ranks.size) for m in matrices)
+            assert all(
+                m.weight.ds_tensor.numel() == -(-m.weight.ds_numel // job.ranks.size)
+                for m in matrices
+            )
         for module in matrices:
-            module.register_forward_hook(lambda m, *_: seen.append(weakref.ref(m.weight.untyped_storage())))
+            module.register_forward_hook(
+                lambda m, *_: seen.append(weakref.ref(m.weight.untyped_storage()))
+            )
 
         def whole(counts):
-            return lambda *_: counts.append(len({id(ref()) for ref in seen if ref() is not None and ref().nbytes()}))
+            return lambda *_: counts.append(
+                len({id(ref()) for ref in seen if ref() is not None and ref().nbytes()})
+            )
 
         job.model.register_forward_pre_hook(whole(at_start))
         job.model.get_output_embeddings().register_forward_pre_hook(whole(at_loss))
@@ -63,7 +79,9 @@ def with_planted_leak(recipe, kind, *overrides):
 
     real = train.Prepared
     with patch.object(train, "Prepared", prepared):
-        return jobs.train(recipe, f"output={recipe}-{kind}", "train.steps=10", "train.global_batch=2", *overrides)
+        return jobs.train(
+            recipe, f"output={recipe}-{kind}", "train.steps=10", "train.global_batch=2", *overrides
+        )
 
 
 def left_after_train(recipe):
@@ -93,7 +111,9 @@ def products_and_gathers(recipe, *overrides):
         job.step(batch)
     names = {module: name for name, module in job.model.named_modules()}
     # One rank runs stage 2, where nothing is sharded.
-    shards = {p.ds_tensor.data_ptr(): name for name, p in job.model.named_parameters() if is_sharded(p)}
+    shards = {
+        p.ds_tensor.data_ptr(): name for name, p in job.model.named_parameters() if is_sharded(p)
+    }
     from deepspeed.comm.comm import cdb
 
     matrix, gather = ShardedLinear.matrix, cdb.all_gather_function
@@ -103,13 +123,19 @@ def products_and_gathers(recipe, *overrides):
         return gather(output_tensor, input_tensor, group, async_op)
 
     with (
-        patch.object(ShardedLinear, "matrix", lambda self: products.update([names[self]]) or matrix(self)),
+        patch.object(
+            ShardedLinear, "matrix", lambda self: products.update([names[self]]) or matrix(self)
+        ),
         patch.object(cdb, "all_gather_function", counted_gather),
-        patch("safetune.zero.units.MOST_PACKED", 0),  # so that each weight travels by itself, as a large one does
+        patch(
+            "safetune.zero.units.MOST_PACKED", 0
+        ),  # so that each weight travels by itself, as a large one does
     ):
         job.step(batch)
     job.close()
-    return {name.split(".")[6]: count for name, count in products.items() if ".layers.1." in name}, dict(gathers)
+    return {
+        name.split(".")[6]: count for name, count in products.items() if ".layers.1." in name
+    }, dict(gathers)
 
 
 def dropout_gradient_error(recipe):
@@ -117,7 +143,13 @@ def dropout_gradient_error(recipe):
     import safetune
 
     job = safetune.prepare(
-        recipe, ["adapter.dropout=0.3", "model.config.resid_pdrop=0.3", "memory.tile_tokens=5", "train.clip=0"]
+        recipe,
+        [
+            "adapter.dropout=0.3",
+            "model.config.resid_pdrop=0.3",
+            "memory.tile_tokens=5",
+            "train.clip=0",
+        ],
     )
     state, batch = job.sharded.state, token_rows(4)
     job.step(batch)  # so that B is not zero
@@ -154,12 +186,21 @@ def launch(folder, tiny, rows_file, ranks=2, gpu=False):
                 "gpt2",
                 data=rows_file,
                 samples=["abc"],
-                train={"steps": 60, "global_batch": 2, "eval_every": 20, "save_every": 20, "lr": 1e-3},
+                train={
+                    "steps": 60,
+                    "global_batch": 2,
+                    "eval_every": 20,
+                    "save_every": 20,
+                    "lr": 1e-3,
+                },
                 memory={"on_leak": "stop"},
             ),
             "data.eval=0.2",
         ),
-        "saving": (jobs.train, recipe("saving", "gpt2", train={"steps": 30, "global_batch": 2, "save_every": 1})),
+        "saving": (
+            jobs.train,
+            recipe("saving", "gpt2", train={"steps": 30, "global_batch": 2, "save_every": 1}),
+        ),
         "whole": (whole_between_micro_batches, gpt2, False),
         "whole with the fault": (whole_between_micro_batches, gpt2, True),
         "weight leak": (with_planted_leak, deep, "weight", "memory.on_leak=stop"),
@@ -174,19 +215,32 @@ def launch(folder, tiny, rows_file, ranks=2, gpu=False):
             f"data.eval={long_rows}",
             "samples=[abc]",
         ),
-        "long tiled": (jobs.train, recipe("long tiled", "deep", long_rows, **lean, memory={"tile_tokens": 64})),
+        "long tiled": (
+            jobs.train,
+            recipe("long tiled", "deep", long_rows, **lean, memory={"tile_tokens": 64}),
+        ),
         "long offloaded": (
             jobs.train,
-            recipe("long offloaded", "deep", long_rows, **lean, memory={"tile_tokens": 0, "offload_activations": True}),
+            recipe(
+                "long offloaded",
+                "deep",
+                long_rows,
+                **lean,
+                memory={"tile_tokens": 0, "offload_activations": True},
+            ),
         ),
     }
     return folder, jobs.on_ranks(ranks, folder, calls, gpu)
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.long])])
+@pytest.fixture(
+    scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.long])]
+)
 def ran(request, tmp_path_factory, tiny, rows_file):
     gpu = request.param == "cuda"
-    return launch(tmp_path_factory.mktemp("memory"), tiny, rows_file, cards.ranks(2) if gpu else 2, gpu)
+    return launch(
+        tmp_path_factory.mktemp("memory"), tiny, rows_file, cards.ranks(2) if gpu else 2, gpu
+    )
 
 
 @pytest.fixture
@@ -206,7 +260,10 @@ def test_flat_through_varying_lengths_evaluations_and_saves(ran, name, steps):
     assert ran[1][name][0] == str(ran[0] / name) and len(lines) == steps
     resting = [line["resting_mib"] for line in lines[2:]]
     assert max(resting) - min(resting) <= 0.05  # gloo lets go of its last message a moment late
-    assert max(line["peak_mib"] for line in lines) <= max(line["peak_mib"] for line in lines[:3]) + 0.05
+    assert (
+        max(line["peak_mib"] for line in lines)
+        <= max(line["peak_mib"] for line in lines[:3]) + 0.05
+    )
 
 
 def test_no_frozen_weight_stays_whole(sharded):
@@ -249,7 +306,9 @@ def test_tiles_repeat_their_dropout(ran):
 
 
 def test_tiling_and_offload_lower_the_peak(ran):
-    plain, tiled, offloaded = (memory_of(ran[0] / name) for name in ("long", "long tiled", "long offloaded"))
+    plain, tiled, offloaded = (
+        memory_of(ran[0] / name) for name in ("long", "long tiled", "long offloaded")
+    )
     wide, checkpoint = 512 * 704 * 4 / 2**20, 512 * 256 * 4 / 2**20
     assert tiled["peak_mib"] < plain["peak_mib"] - 2 * wide
     assert offloaded["host_mib"] == 6 * checkpoint and plain["host_mib"] == 0
@@ -258,7 +317,10 @@ def test_tiling_and_offload_lower_the_peak(ran):
 
 def test_no_phase_peaks_above_a_training_step(ran):
     phases = memory_of(ran[0] / "long")["phases"]
-    assert max(phases[name] for name in ("load", "eval", "generate", "save", "optimizer")) < phases["backward"]
+    assert (
+        max(phases[name] for name in ("load", "eval", "generate", "save", "optimizer"))
+        < phases["backward"]
+    )
 
 
 def test_a_constant_that_blocks_hand_on_gets_no_gradient():
@@ -281,19 +343,27 @@ def test_a_constant_that_blocks_hand_on_gets_no_gradient():
     expected, _ = gradient_and_bias(blocks)
     checkpoint_blocks(blocks, [], False, None, None)
     passes = [gradient_and_bias(blocks) for _ in range(2)]
-    assert [bias.requires_grad for _, bias in passes] == [True, False]  # the first recompute shows it
+    assert [bias.requires_grad for _, bias in passes] == [
+        True,
+        False,
+    ]  # the first recompute shows it
     assert all(torch.allclose(gradient, expected) for gradient, _ in passes)
 
 
 def test_the_loss_never_holds_the_full_logits():
     from safetune.compat.torch import CpuGauge
-    from safetune.model.head import Supervision, cross_entropy
+    from safetune.model.loss.head import Supervision, cross_entropy
 
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.embed, self.head = (torch.nn.Embedding(VOCABULARY, 8), torch.nn.Linear(8, 2**15).requires_grad_(False))
-            self.config = type("Config", (), {"vocab_size": 2**15, "get_text_config": lambda self, decoder: self})()
+            self.embed, self.head = (
+                torch.nn.Embedding(VOCABULARY, 8),
+                torch.nn.Linear(8, 2**15).requires_grad_(False),
+            )
+            self.config = type(
+                "Config", (), {"vocab_size": 2**15, "get_text_config": lambda self, decoder: self}
+            )()
 
         def get_output_embeddings(self):
             return self.head
@@ -308,7 +378,11 @@ def test_the_loss_never_holds_the_full_logits():
         supervision = Supervision(torch.arange(1024), ids[0], {})
         loss = loss_at_head(model, transform, {"input_ids": ids}, supervision, cross_entropy)
         found.append(
-            (loss.item(), torch.autograd.grad(loss, model.embed.weight)[0], (gauge.read("")[0] - before) / 2**20)
+            (
+                loss.item(),
+                torch.autograd.grad(loss, model.embed.weight)[0],
+                (gauge.read("")[0] - before) / 2**20,
+            )
         )
         gauge.close()
     torch.testing.assert_close(found[0][:2], found[1][:2], rtol=1e-4, atol=1e-4)
@@ -320,10 +394,17 @@ def test_the_loss_never_holds_the_full_logits():
     [
         (Usage(9000, 8800, 9300, 10000, 0), None, ["too big", "train.micro_batch=2"]),
         (Usage(6000, 5800, 9500, 10000, 0), None, ["fragmentation", "expandable_segments"]),
-        (Usage(5000, 4800, 5100, 10000, 4000, "77, python, 4000 MiB"), None, ["other processes hold", "77, python"]),
+        (
+            Usage(5000, 4800, 5100, 10000, 4000, "77, python, 4000 MiB"),
+            None,
+            ["other processes hold", "77, python"],
+        ),
         (Usage(9000, 8800, 9300, 10000, 0), "Layer 3 grew.", ["a leak. Layer 3 grew."]),
     ],
 )
 def test_running_out_is_told_apart_by_cause(usage, leak, words):
     message = explain(load_recipe("quickstart"), 3, "backward", usage, 4321, leak)
-    assert all(word in message for word in ["Rank 3", "backward", "4,321", f"reserved {usage.reserved:,}", *words])
+    assert all(
+        word in message
+        for word in ["Rank 3", "backward", "4,321", f"reserved {usage.reserved:,}", *words]
+    )

@@ -25,10 +25,23 @@ LAYERS = [
     "jobs",
     "sizing",
 ]
-LAYERS += ["results", "training", "objectives", "model", "modalities", "data", "memory", "zero", "cluster", "run"]
+LAYERS += [
+    "results",
+    "training",
+    "objectives",
+    "model",
+    "modalities",
+    "data",
+    "memory",
+    "zero",
+    "cluster",
+    "run",
+]
 LAYERS += ["disk", "recipe", "errors", "compat"]
 PACKAGE = ROOT / "safetune"
-SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
+SOURCES = {
+    str(path.relative_to(PACKAGE)): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))
+}
 
 
 def upward_imports(path, text):
@@ -45,10 +58,14 @@ def upward_imports(path, text):
 
 
 def branches_on_images(path, text):
-    if path.startswith(("modalities/", "data/image", "recipe/convert/")):  # the last reads other tools' keys
+    if path.startswith(
+        ("modalities/", "data/image", "recipe/convert/")
+    ):  # the last reads other tools' keys
         return
     for node in ast.walk(ast.parse(text)):
-        conditions = [node] if isinstance(node, ast.BoolOp | ast.Compare) else getattr(node, "ifs", [])
+        conditions = (
+            [node] if isinstance(node, ast.BoolOp | ast.Compare) else getattr(node, "ifs", [])
+        )
         if isinstance(node, ast.If | ast.IfExp | ast.While):
             conditions = [node.test]
         for condition in map(ast.unparse, conditions):
@@ -62,7 +79,11 @@ def launcher_variables(path, text):
 
 
 def cuda(path, text):
-    return [] if path.startswith(("cluster/", "memory/", "compat/")) else re.findall(r"(?i).*cuda.*", text)
+    return (
+        []
+        if path.startswith(("cluster/", "memory/", "compat/"))
+        else re.findall(r"(?i).*cuda.*", text)
+    )
 
 
 def private_parts_of_libraries(path, text):
@@ -74,11 +95,23 @@ def private_parts_of_libraries(path, text):
 
 
 BREACHES = {
-    upward_imports: ["from safetune import api", "import safetune.training.loop", "from safetune import train"],
-    branches_on_images: ["x = 1 if row.image else 2", "kind == 'image'", "[x for x in y if has_images]"],
+    upward_imports: [
+        "from safetune import api",
+        "import safetune.training.loop",
+        "from safetune import train",
+    ],
+    branches_on_images: [
+        "x = 1 if row.image else 2",
+        "kind == 'image'",
+        "[x for x in y if has_images]",
+    ],
     launcher_variables: ["os.environ['LOCAL_RANK']"],
     cuda: ["torch.cuda.synchronize()"],
-    private_parts_of_libraries: ["weight.ds_tensor", "model._init_weights", "from torch._C import Graph"],
+    private_parts_of_libraries: [
+        "weight.ds_tensor",
+        "model._init_weights",
+        "from torch._C import Graph",
+    ],
 }
 
 
@@ -89,17 +122,25 @@ def test_the_source_has_no(rule):
 
 
 def test_no_two_classes_have_one_name():
-    names = Counter(name for text in SOURCES.values() for name in re.findall(r"(?m)^class (\w+)", text))
+    names = Counter(
+        name for text in SOURCES.values() for name in re.findall(r"(?m)^class (\w+)", text)
+    )
     assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_page_of_keys_is_current():
-    assert runpy.run_path(str(ROOT / "docs/keys.py"))["page"]() == (ROOT / "docs/keys.md").read_text()
+    assert (
+        runpy.run_path(str(ROOT / "docs/keys.py"))["page"]() == (ROOT / "docs/keys.md").read_text()
+    )
 
 
 def test_links_in_the_docs_lead_somewhere():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    links = [
+        page.parent / link
+        for page in pages
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    ]
     assert len(links) > 10 and [link for link in links if not link.exists()] == []
 
 
@@ -112,7 +153,9 @@ def test_the_table_of_adapters_says_what_is_refused():
         "data.packing=true",
         "model.new_tokens=[x]",
     ]
-    rows = re.findall(r"(?m)^\| `(\w+)`[^|]*\|((?: (?:yes|no) \|){6})$", (ROOT / "docs/recipes.md").read_text())
+    rows = re.findall(
+        r"(?m)^\| `(\w+)`[^|]*\|((?: (?:yes|no) \|){6})$", (ROOT / "docs/recipes.md").read_text()
+    )
     assert len(rows) == 8
     for method, cells in rows:
         for option, cell in zip(options, cells.split("|"), strict=False):

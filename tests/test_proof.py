@@ -14,16 +14,17 @@ from transformers.models.llama import modeling_llama
 
 import safetune
 from safetune import UserError
-from safetune.model import head, savers
+from safetune.model import savers
 from safetune.model.activations import checkpointing, recompute
 from safetune.model.attention import interface
 from safetune.model.base import open_base
 from safetune.model.experts import forward as experts
+from safetune.model.loss import head
 from safetune.model.weights import dense
+from safetune.proof import thin_copy
+from safetune.proof.prove import Verdict, prove
 from safetune.recipe.load import default_recipe, load_recipe
-from safetune.training import thin_copy
 from safetune.training.probes import check_loaded_model
-from safetune.training.proof import Verdict, prove
 
 
 def verdict(model, *overrides):
@@ -45,10 +46,14 @@ def blind_to_shared_state(patch):
 def test_state_that_passes_the_checkpoint_unseen_is_caught(gemma4, monkeypatch):
     whole_blocks = [savers.SPLITTING, savers.TOKEN_TILES]  # they have a second input that learns
     assert verdict(gemma4 / "base") == Verdict(whole_blocks)
-    assert verdict(gemma4 / "base", "memory.budget=auto") == Verdict([savers.ROW_TILES, *whole_blocks])
+    assert verdict(gemma4 / "base", "memory.budget=auto") == Verdict(
+        [savers.ROW_TILES, *whole_blocks]
+    )
     blind_to_shared_state(monkeypatch)
     found = verdict(gemma4 / "base")
-    assert found.dropped == [savers.CHECKPOINTS, *whole_blocks] and "a gradient is" in found.notes[0]
+    assert (
+        found.dropped == [savers.CHECKPOINTS, *whole_blocks] and "a gradient is" in found.notes[0]
+    )
 
 
 def train_with_the_fault(recipe):
@@ -59,13 +64,17 @@ def train_with_the_fault(recipe):
 
 def test_the_run_then_says_so_and_learns_the_right_thing(gemma4):
     recipe = families.write_job(gemma4, memory={"preflight": False, "offload_activations": True})
-    status, remark = families.judge(gemma4, jobs.on_ranks(2, gemma4, {"job": (train_with_the_fault, recipe)})["job"][0])
+    status, remark = families.judge(
+        gemma4, jobs.on_ranks(2, gemma4, {"job": (train_with_the_fault, recipe)})["job"][0]
+    )
     assert status == "works" and "does without checkpointing" in remark
 
 
 def mixing_tokens(patch):
     forward = modeling_llama.LlamaMLP.forward
-    patch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: forward(self, x + 0.1 * x.cumsum(1)))
+    patch.setattr(
+        modeling_llama.LlamaMLP, "forward", lambda self, x: forward(self, x + 0.1 * x.cumsum(1))
+    )
 
 
 def counting_the_padding(patch):
@@ -81,14 +90,18 @@ def counting_the_padding(patch):
 
 def wrong_scale(patch):
     attend = interface._causal
-    patch.setattr(interface, "_causal", lambda visible, query, *rest: attend(visible, 1.1 * query, *rest))
+    patch.setattr(
+        interface, "_causal", lambda visible, query, *rest: attend(visible, 1.1 * query, *rest)
+    )
 
 
 FAULTS = {
     savers.TILES: mixing_tokens,
     savers.PADDING: counting_the_padding,
     savers.ATTENTION: wrong_scale,
-    savers.EXPERTS: lambda patch: patch.setattr(experts, "apply_gate", lambda module, x: x.chunk(2, -1)[0]),
+    savers.EXPERTS: lambda patch: patch.setattr(
+        experts, "apply_gate", lambda module, x: x.chunk(2, -1)[0]
+    ),
     savers.SKIPPING: lambda patch: patch.setattr(recompute, "_reads", lambda *_: False),
     savers.LOSS: lambda patch: patch.setattr(head, "chunks", lambda count, size: [slice(1, count)]),
 }
@@ -104,7 +117,12 @@ def test_each_saver_is_dropped_for_its_own_fault(tiny, monkeypatch, saver):
 
 def test_a_layer_that_mixes_tokens_is_given_neither_joined_rows_nor_tiles(tiny, monkeypatch):
     mixing_tokens(monkeypatch)
-    assert verdict(tiny("llama")).dropped == [savers.JOINING, savers.SPLITTING, savers.TOKEN_TILES, savers.TILES]
+    assert verdict(tiny("llama")).dropped == [
+        savers.JOINING,
+        savers.SPLITTING,
+        savers.TOKEN_TILES,
+        savers.TILES,
+    ]
 
 
 def test_a_fault_that_no_saver_explains_is_refused(tiny, monkeypatch):
@@ -121,7 +139,11 @@ def test_a_fault_that_no_saver_explains_is_refused(tiny, monkeypatch):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["model.dtype=bf16", "adapter.dropout=0.5", "model.config={attn_pdrop: 0.5, resid_pdrop: 0.5}"],
+        [
+            "model.dtype=bf16",
+            "adapter.dropout=0.5",
+            "model.config={attn_pdrop: 0.5, resid_pdrop: 0.5}",
+        ],
         ["model.dtype=fp16", "model.quantize=nf4", "adapter.method=dora", "adapter.exclude=[h.1]"],
         ["adapter.method=none"],
     ],
@@ -177,7 +199,10 @@ def ran(tmp_path_factory, tiny, rows_file):
     folder, calls = tmp_path_factory.mktemp("proof"), {}
     for family in "bert", "llama":
         families.write_family(family, folder / family / "base")
-        calls[family] = without_a_copy, families.write_job(folder / family, memory={"preflight": False})
+        calls[family] = (
+            without_a_copy,
+            families.write_job(folder / family, memory={"preflight": False}),
+        )
     recipe = jobs.write_recipe(folder / "own.yaml", tiny("llama"), rows_file)
     calls |= {name: (switched_off, recipe, *overrides) for name, overrides in SWITCHED.items()}
     calls["copies"] = switched_off, recipe, "adapter.modules_to_save=[lm_head]"
@@ -191,7 +216,10 @@ def test_with_no_copy_every_saver_is_off(tiny, monkeypatch):
 
 
 def test_with_no_copy_it_says_so_and_the_real_model_is_still_checked_for_seeing_ahead(ran):
-    assert "could not be checked" in ran["llama"]["notes"][0] and "see the later ones" in ran["bert"]["error"]
+    assert (
+        "could not be checked" in ran["llama"]["notes"][0]
+        and "see the later ones" in ran["bert"]["error"]
+    )
 
 
 @pytest.mark.parametrize("name", SWITCHED)
@@ -207,12 +235,15 @@ def test_a_module_that_is_trained_whole_cannot_be_disabled(ran):
 
 
 @pytest.mark.parametrize(
-    ("has_experts", "moved_by", "refused"), [(True, 3e-4, False), (True, 2e-2, True), (False, 3e-4, True)]
+    ("has_experts", "moved_by", "refused"),
+    [(True, 3e-4, False), (True, 2e-2, True), (False, 3e-4, True)],
 )
 def test_rounding_in_experts_is_not_taken_for_a_pack_that_leaks(has_experts, moved_by, refused):
     """In fp16, where a loss is rounded to 1e-3 of itself."""
     recipe = load_recipe("quickstart", ["data.packing=true", "model.dtype=fp16"])
     losses = iter([5.0, 5.0 * (1 + moved_by), 5.0])  # after one first row, after another, and alone
     with pytest.raises(UserError, match="not kept apart") if refused else nullcontext():
-        check_loaded_model(SimpleNamespace(recipe=recipe, verdict=None), lambda example: next(losses), has_experts)
+        check_loaded_model(
+            SimpleNamespace(recipe=recipe, verdict=None), lambda example: next(losses), has_experts
+        )
     assert next(losses, None) is None

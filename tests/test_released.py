@@ -28,4 +28,6 @@ def test_it_is_all_still_there(now, part):
     released = {name: NEW_DEFAULTS.get(name, then) for name, then in RELEASED[part].items()}
     for verb, parameter in OPEN_DEFAULTS.items() if part == "functions" else ():
         released[verb] = [each[:1] if each[0] == parameter else each for each in released[verb]]
-    assert {name: begins_as(then, now[part].get(name)) for name, then in released.items()} == released
+    assert {
+        name: begins_as(then, now[part].get(name)) for name, then in released.items()
+    } == released

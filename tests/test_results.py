@@ -42,7 +42,10 @@ def packed_and_alone(recipe):
     positions = np.concatenate([np.arange(len(row["labels"])) for row in rows])
     only_last = np.where(np.arange(len(ids)) >= len(ids) - len(rows[2]["labels"]), labels, -100)
     pack = {"input_ids": ids, "position_ids": positions}
-    losses = [job.evaluate([pack | {"labels": only_last}])[0], job.step([pack | {"labels": labels}]).loss]
+    losses = [
+        job.evaluate([pack | {"labels": only_last}])[0],
+        job.step([pack | {"labels": labels}]).loss,
+    ]
     job.close()
     return losses
 
@@ -68,9 +71,12 @@ def saved_beside_other_files(recipe, folder):
 def ran(tmp_path_factory, tiny, rows_file):
     folder = tmp_path_factory.mktemp("results")
     words = write_rows(
-        folder / "words.jsonl", [{"prompt": f"say <a>{n}", "completion": f"<f>{n}<b>"} for n in range(9)]
+        folder / "words.jsonl",
+        [{"prompt": f"say <a>{n}", "completion": f"<f>{n}<b>"} for n in range(9)],
     )
-    seven, one = (write_rows(folder / f"{count}.jsonl", token_rows(count, seed=5)) for count in (7, 1))
+    seven, one = (
+        write_rows(folder / f"{count}.jsonl", token_rows(count, seed=5)) for count in (7, 1)
+    )
 
     def recipe(name, family, data=rows_file, **sections):
         return jobs.write_recipe(folder / f"{name}.yaml", tiny(family), data, **sections)
@@ -88,7 +94,11 @@ def ran(tmp_path_factory, tiny, rows_file):
         ),
         "seven": (jobs.evaluate, str(folder / "llama"), f"data.eval={seven}"),
         "best": (jobs.evaluate, str(folder / "early/best")),
-        "chat": (jobs.train, recipe("chat", "llama", words, train={"steps": 12}), "data.template=chat"),
+        "chat": (
+            jobs.train,
+            recipe("chat", "llama", words, train={"steps": 12}),
+            "data.template=chat",
+        ),
         "answer": (jobs.generate, str(folder / "chat"), "say 3"),
         "full": (jobs.train, recipe("full", "gpt2", adapter={"method": "none"})),
         "beside": (saved_beside_other_files, str(folder / "full.yaml"), str(folder)),
@@ -102,14 +112,18 @@ def ran(tmp_path_factory, tiny, rows_file):
     }
     results = jobs.on_ranks(2, folder, calls)
     results |= jobs.on_ranks(
-        3, folder, {"one": (jobs.evaluate, str(folder / "llama/checkpoints/step-4"), f"data.eval={one}")}
+        3,
+        folder,
+        {"one": (jobs.evaluate, str(folder / "llama/checkpoints/step-4"), f"data.eval={one}")},
     )
     return folder, {name: outcome[0] for name, outcome in results.items()}
 
 
 def reloaded(run, base, quantize=None):
     model = plain.base_model(base, quantize)
-    model.resize_token_embeddings(max(len(hf.AutoTokenizer.from_pretrained(run / "adapter")), model.config.vocab_size))
+    model.resize_token_embeddings(
+        max(len(hf.AutoTokenizer.from_pretrained(run / "adapter")), model.config.vocab_size)
+    )
     return peft.PeftModel.from_pretrained(model, run / "adapter").eval()
 
 
@@ -143,8 +157,12 @@ def test_a_run_that_stopped_early_gives_its_best(ran, tiny, tmp_path):
         reloaded(ran[0] / "early", tiny("llama")),
         plain.base_model(safetune.merge(ran[0] / "early", tmp_path)),
     ):
-        assert plain.mean_loss(model, token_rows(7, seed=5)) == pytest.approx(best["eval_loss"], rel=1e-5)
-        assert plain.mean_loss(model, token_rows(1, seed=5)) == pytest.approx(lines[-1]["test_loss"], rel=1e-5)
+        assert plain.mean_loss(model, token_rows(7, seed=5)) == pytest.approx(
+            best["eval_loss"], rel=1e-5
+        )
+        assert plain.mean_loss(model, token_rows(1, seed=5)) == pytest.approx(
+            lines[-1]["test_loss"], rel=1e-5
+        )
     verdict = f"{best['eval_loss']:.4f} in {best['step']} steps. On 7 held-out rows."
     assert verdict in safetune.report(ran[0] / "early").read_text()
 
@@ -154,7 +172,9 @@ def test_merging_into_another_base_is_refused(ran, tiny, tmp_path):
     with pytest.raises(safetune.UserError, match="is not the base that"):
         safetune.merge(ran[0] / "llama", tmp_path / "merged", overrides={"model.path": other})
     moved = shutil.copytree(tiny("llama"), tmp_path / "moved")
-    assert safetune.merge(ran[0] / "llama", tmp_path / "merged", overrides={"model.path": moved}).exists()
+    assert safetune.merge(
+        ran[0] / "llama", tmp_path / "merged", overrides={"model.path": moved}
+    ).exists()
 
 
 def test_a_folder_stands_for_a_hub_model_only_with_its_weights(ran, tiny, tmp_path, monkeypatch):
@@ -162,11 +182,17 @@ def test_a_folder_stands_for_a_hub_model_only_with_its_weights(ran, tiny, tmp_pa
     identity = json.loads((run / "identity.json").read_text()) | {"weights": {}}
     identity["settings"] |= {"model.path": "a/model", "model.revision": "a" * 40}
     (run / "identity.json").write_text(json.dumps(identity))
-    (run / "recipe.yaml").write_text((run / "recipe.yaml").read_text().replace("revision: null", "revision: abc"))
+    (run / "recipe.yaml").write_text(
+        (run / "recipe.yaml").read_text().replace("revision: null", "revision: abc")
+    )
     on_the_hub = {
-        "model.safetensors": hashlib.sha256(Path(tiny("llama"), "model.safetensors").read_bytes()).hexdigest()
+        "model.safetensors": hashlib.sha256(
+            Path(tiny("llama"), "model.safetensors").read_bytes()
+        ).hexdigest()
     }
-    monkeypatch.setattr(fingerprint, "listed_digests", lambda model: on_the_hub if model.path == "a/model" else {})
+    monkeypatch.setattr(
+        fingerprint, "listed_digests", lambda model: on_the_hub if model.path == "a/model" else {}
+    )
     other = safetune.merge(run, tmp_path / "merged")
     with pytest.raises(safetune.UserError, match="not those of a/model"):
         safetune.merge(run, tmp_path / "again", overrides={"model.path": other})
@@ -191,9 +217,9 @@ def test_it_generates_what_a_server_would(ran, tiny, run, name):
         if run == "chat"
         else tokenizer("say 3", return_tensors="pt")
     )
-    ids = reloaded(ran[0] / run, tiny("llama")).generate(**inputs, max_new_tokens=8, do_sample=False)[
-        0, inputs["input_ids"].shape[1] :
-    ]
+    ids = reloaded(ran[0] / run, tiny("llama")).generate(
+        **inputs, max_new_tokens=8, do_sample=False
+    )[0, inputs["input_ids"].shape[1] :]
     assert ran[1][name] == tokenizer.decode(ids).removesuffix("</s>").strip()
 
 
@@ -207,7 +233,10 @@ def test_a_rows_loss_is_the_same_packed_or_alone(ran, tiny, family):
 
 @pytest.mark.parametrize(("name", "family"), [("tied new tokens", "gpt2"), ("new tokens", "llama")])
 def test_new_tokens_start_at_the_mean_and_learn_as_in_plain_peft(ran, tiny, name, family):
-    model, tokenizer = (plain.base_model(tiny(family)), hf.AutoTokenizer.from_pretrained(ran[0] / name / "adapter"))
+    model, tokenizer = (
+        plain.base_model(tiny(family)),
+        hf.AutoTokenizer.from_pretrained(ran[0] / name / "adapter"),
+    )
     model.resize_token_embeddings(265)
     for end in model.get_input_embeddings(), model.get_output_embeddings():
         end.weight.data[263:] = end.weight.data[:263].mean(0)
@@ -217,31 +246,48 @@ def test_new_tokens_start_at_the_mean_and_learn_as_in_plain_peft(ran, tiny, name
         prompt, completion = tokenizer.encode(f"say <a>{n}"), [*tokenizer.encode(f"<f>{n}<b>"), 2]
         rows.append({"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion})
     model = plain.adapted(
-        model, trainable_token_indices=ids if family == "gpt2" else {"embed_tokens": ids, "lm_head": ids}
+        model,
+        trainable_token_indices=ids if family == "gpt2" else {"embed_tokens": ids, "lm_head": ids},
     )
     expected = plain.train(model, plain.in_batches(rows, 5, 4))
     assert [(line["loss"], line["grad_norm"]) for line in jobs.metrics(ran[0] / name)] == [
         pytest.approx(step, rel=1e-3) for step in expected
     ]
-    assert plain.distance(plain.adapter_in(ran[0] / name / "adapter"), plain.adapter_of(model)) < 1e-3
+    assert (
+        plain.distance(plain.adapter_in(ran[0] / name / "adapter"), plain.adapter_of(model)) < 1e-3
+    )
 
 
-@pytest.mark.parametrize(("name", "inside"), [*((name, "") for name in MERGED), ("llama", "checkpoints/step-4")])
+@pytest.mark.parametrize(
+    ("name", "inside"), [*((name, "") for name in MERGED), ("llama", "checkpoints/step-4")]
+)
 def test_a_merged_model_has_the_logits_of_base_plus_adapter(ran, tiny, tmp_path, name, inside):
     rounded = name == "nf4"
     safetune.merge(ran[0] / name / inside, tmp_path / "merged")
-    merged, report = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
+    merged, report = hf.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "merged", output_loading_info=True
+    )
     assert not any(report.values())
-    expected = reloaded(ran[0] / name, tiny(MERGED[name][0]), "nf4" if rounded else None)(input_ids=IDS).logits
+    expected = reloaded(ran[0] / name, tiny(MERGED[name][0]), "nf4" if rounded else None)(
+        input_ids=IDS
+    ).logits
     torch.testing.assert_close(merged.eval()(IDS).logits, expected, atol=1e-4, rtol=1e-4)
-    assert hf.AutoTokenizer.from_pretrained(tmp_path / "merged").eos_token_id in merged.generation_config.eos_token_id
+    assert (
+        hf.AutoTokenizer.from_pretrained(tmp_path / "merged").eos_token_id
+        in merged.generation_config.eos_token_id
+    )
     if name == "tied new tokens":
         assert "lm_head.weight" not in load_file(tmp_path / "merged/model.safetensors")
 
 
 def test_saving_loses_no_file_of_the_users(ran):
-    assert ran[1]["beside"][0] is None and all("holds other files" in outcome for outcome in ran[1]["beside"][1:])
-    assert [(ran[0] / name).read_text() for name in ("earlier/notes.txt", "mine/config.json")] == ["mine", "mine"]
+    assert ran[1]["beside"][0] is None and all(
+        "holds other files" in outcome for outcome in ran[1]["beside"][1:]
+    )
+    assert [(ran[0] / name).read_text() for name in ("earlier/notes.txt", "mine/config.json")] == [
+        "mine",
+        "mine",
+    ]
 
 
 def test_a_run_may_be_called_checkpoints(ran, tmp_path):
@@ -265,13 +311,22 @@ def test_merging_never_overwrites_and_leaves_no_half(ran, tiny, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama", "tied new tokens", "full"])
 def test_the_printed_way_to_load_a_result_works(ran, name):
+    from safetune.export.card import how_to_use
     from safetune.modalities.text import Modality
     from safetune.recipe.load import load_recipe
-    from safetune.training.card import how_to_use
 
     folder = ran[0] / name / ("model" if name == "full" else "adapter")
-    text, scope = how_to_use(load_recipe(ran[0] / name / "recipe.yaml"), folder, Modality(hf.LlamaConfig())), {}
-    exec(text.partition("\n")[2].partition("\nServe")[0].partition("\nTo serve")[0].replace("    ", ""), scope)
+    text, scope = (
+        how_to_use(load_recipe(ran[0] / name / "recipe.yaml"), folder, Modality(hf.LlamaConfig())),
+        {},
+    )
+    exec(
+        text.partition("\n")[2]
+        .partition("\nServe")[0]
+        .partition("\nTo serve")[0]
+        .replace("    ", ""),
+        scope,
+    )
     assert scope["model"](input_ids=IDS).logits.isfinite().all()
     assert ("safetune merge" in text) == (name == "tied new tokens") and "safetune" in (
         folder / "README.md"
@@ -300,5 +355,6 @@ def test_the_report_is_one_offline_page_that_shows_names_as_text(ran, tmp_path):
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     assert "&lt;script&gt;document" in dom and "<script" not in dom and "<img" not in dom
     assert (
-        dom.count("<svg") == 6 and f"{json.loads((ran[0] / 'llama/memory.json').read_text())['peak_mib']:,.0f}" in dom
+        dom.count("<svg") == 6
+        and f"{json.loads((ran[0] / 'llama/memory.json').read_text())['peak_mib']:,.0f}" in dom
     )

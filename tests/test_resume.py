@@ -18,7 +18,10 @@ from safetensors.torch import load_file
 
 FORMAT_1 = Path(__file__).parent / "format1"
 # 14 rows in batches of 5: the second epoch is steps 4 to 6.
-LONG = {"data": {"shuffle": True}, "train": {"steps": 9, "warmup_steps": 5, "schedule": "cosine", "save_every": 2}}
+LONG = {
+    "data": {"shuffle": True},
+    "train": {"steps": 9, "warmup_steps": 5, "schedule": "cosine", "save_every": 2},
+}
 KINDS = {
     "lora": {},
     "qlora": {"model": {"quantize": "nf4"}},
@@ -73,7 +76,10 @@ def ran(tmp_path_factory, tiny, rows_file):
     copy("other data", 1, f"data.train={write_rows(folder / 'other.jsonl', token_rows(seed=1))}")
     copy("shorter", 1, "train.steps=3")
     finished = recipes["lora"], f"output={folder / 'finished'}"
-    calls[1] |= {"finish": (jobs.train, *finished, "train.steps=2"), "longer": (jobs.train, *finished, "train.steps=3")}
+    calls[1] |= {
+        "finish": (jobs.train, *finished, "train.steps=2"),
+        "longer": (jobs.train, *finished, "train.steps=3"),
+    }
     calls[1] |= {
         "before": (stamps, finished[1][7:]),
         "again": (jobs.train, *finished, "train.steps=3"),
@@ -101,7 +107,10 @@ def ran(tmp_path_factory, tiny, rows_file):
     for index in 6, *range(10, 30):
         rows[index]["input_ids"][0] = 250 if index in (6, 12, 15, 20, 29) else 3
     bad = jobs.write_recipe(
-        folder / "bad.yaml", tiny("llama"), write_rows(folder / "bad.jsonl", rows), train={"save_every": 1}
+        folder / "bad.yaml",
+        tiny("llama"),
+        write_rows(folder / "bad.jsonl", rows),
+        train={"save_every": 1},
     )
     for stage in 0, 2, 3:
         calls[2][f"one bad step at stage {stage}"] = (
@@ -113,12 +122,16 @@ def ran(tmp_path_factory, tiny, rows_file):
         )
     calls[2]["lasting"] = poisoned, bad, "train.steps=6"
     return folder, {
-        name: outcome[0] for ranks in calls for name, outcome in jobs.on_ranks(ranks, folder, calls[ranks]).items()
+        name: outcome[0]
+        for ranks in calls
+        for name, outcome in jobs.on_ranks(ranks, folder, calls[ranks]).items()
     }
 
 
 def stamps(run):
-    return {str(path): path.stat().st_mtime_ns for path in Path(run).rglob("[!.]*") if path.is_file()}
+    return {
+        str(path): path.stat().st_mtime_ns for path in Path(run).rglob("[!.]*") if path.is_file()
+    }
 
 
 def with_its_notes(*arguments):
@@ -138,9 +151,14 @@ def start_again(*arguments):
 )
 def test_resumed_elsewhere_it_has_the_unbroken_losses(ran, name):
     assert ran[1][name] == str(ran[0] / name)
-    lines, unbroken = jobs.metrics(ran[0] / name), jobs.metrics(ran[0] / f"{name.split()[0]} unbroken")
+    lines, unbroken = (
+        jobs.metrics(ran[0] / name),
+        jobs.metrics(ran[0] / f"{name.split()[0]} unbroken"),
+    )
     assert [line["step"] for line in lines] == list(range(1, 10))
-    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in unbroken], abs=1e-4)
+    assert [line["loss"] for line in lines] == pytest.approx(
+        [line["loss"] for line in unbroken], abs=1e-4
+    )
     # The steps up to the checkpoint were kept, and not taken again.
     assert lines[1] == jobs.metrics(ran[0] / name.split()[0])[1]
 
@@ -148,10 +166,14 @@ def test_resumed_elsewhere_it_has_the_unbroken_losses(ran, name):
 def test_on_the_same_ranks_with_dropout_it_is_bit_identical(ran):
     """For QLoRA. The kills at random moments, below, show it for LoRA."""
     resumed, unbroken = (
-        ran[0] / f"qlora-dropout {end}/adapter/adapter_model.safetensors" for end in ("on 2", "unbroken")
+        ran[0] / f"qlora-dropout {end}/adapter/adapter_model.safetensors"
+        for end in ("on 2", "unbroken")
     )
     assert resumed.read_bytes() == unbroken.read_bytes()
-    assert plain.distance(load_file(resumed), plain.adapter_in(ran[0] / "qlora unbroken/adapter")) > 0.01
+    assert (
+        plain.distance(load_file(resumed), plain.adapter_in(ran[0] / "qlora unbroken/adapter"))
+        > 0.01
+    )
 
 
 def test_checkpoints_are_small_and_few(ran):
@@ -182,7 +204,9 @@ def test_another_run_is_refused_and_nothing_is_touched(ran, name, words):
 def test_a_finished_run_is_left_alone_unless_made_longer_or_fresh(ran):
     assert ran[1]["before"] == ran[1]["after"] and len(ran[1]["before"]) > 10
     assert [line["step"] for line in jobs.metrics(ran[0] / "finished.old1")] == [1, 2, 3]
-    assert (ran[0] / "finished.old1/adapter").is_dir() and len(jobs.metrics(ran[0] / "finished")) == 1
+    assert (ran[0] / "finished.old1/adapter").is_dir() and len(
+        jobs.metrics(ran[0] / "finished")
+    ) == 1
 
 
 def test_a_run_of_format_1_resumes(ran):
@@ -191,7 +215,9 @@ def test_a_run_of_format_1_resumes(ran):
     expected = plain.train(plain.adapted(model, r=2), plain.in_batches(rows, 3, 4))
     lines = jobs.metrics(ran[0] / "format1/run")
     assert lines[:2] == jobs.metrics(FORMAT_1 / "run")
-    assert [line["loss"] for line in lines] == pytest.approx([loss for loss, _ in expected], rel=1e-4)
+    assert [line["loss"] for line in lines] == pytest.approx(
+        [loss for loss, _ in expected], rel=1e-4
+    )
 
 
 def test_a_run_of_format_1_goes_on_with_corrected_masks_and_says_so(ran):
@@ -211,18 +237,25 @@ def test_a_step_that_is_not_finite_changes_nothing(ran, stage):
     run = ran[0] / f"bad{stage}"
     assert [line.get("skipped", False) for line in jobs.metrics(run)] == [False, True]
     for file in "weights", "exp_avg", "exp_avg_sq":
-        before, after = (load_file(run / f"checkpoints/step-{step}/{file}.safetensors") for step in (1, 2))
+        before, after = (
+            load_file(run / f"checkpoints/step-{step}/{file}.safetensors") for step in (1, 2)
+        )
         assert all(torch.equal(before[name], after[name]) for name in before)
 
 
 def test_lasting_failures_stop_the_run_and_name_the_rows(ran):
-    assert "5 steps in a row" in (error := ran[1]["lasting"]["error"]) and "these rows: bad.jsonl line 30." in error
+    assert (
+        "5 steps in a row" in (error := ran[1]["lasting"]["error"])
+        and "these rows: bad.jsonl line 30." in error
+    )
 
 
 @pytest.mark.long
 def test_kills_at_random_moments(tmp_path):
     script = jobs.ROOT / "benchmarks/kills.py"
     done = subprocess.run(
-        [sys.executable, script, "--kills=2", "--ranks=1", f"--folder={tmp_path}"], capture_output=True, text=True
+        [sys.executable, script, "--kills=2", "--ranks=1", f"--folder={tmp_path}"],
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0 and "2 kills" in done.stdout, done.stdout + done.stderr

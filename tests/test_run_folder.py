@@ -29,7 +29,12 @@ class Own(LlamaForCausalLM):
 
 def steps(folder, *calls):
     """Each is (function, *arguments). They run one after another on one rank."""
-    return [each[0] for each in jobs.on_ranks(1, folder, dict(zip(map(str, range(99)), calls, strict=False))).values()]
+    return [
+        each[0]
+        for each in jobs.on_ranks(
+            1, folder, dict(zip(map(str, range(99)), calls, strict=False))
+        ).values()
+    ]
 
 
 def refused(outcome, *words):
@@ -44,7 +49,10 @@ def trained(tmp_path_factory, tiny):
     write_rows(folder / "data/rows.jsonl", token_rows(20))
     sections = {"data": {"eval": 0.25}, "train": {"steps": 2}, "output": str(folder / "data/run")}
     recipe = jobs.write_recipe(folder / "job.yaml", tiny("llama"), folder / "data", **sections)
-    assert steps(folder, (jobs.train, recipe), (jobs.train, recipe, "train.steps=3")) == [str(folder / "data/run")] * 2
+    assert (
+        steps(folder, (jobs.train, recipe), (jobs.train, recipe, "train.steps=3"))
+        == [str(folder / "data/run")] * 2
+    )
     return folder
 
 
@@ -65,7 +73,9 @@ def with_values(run, **sections):
 def test_held_out_rows_are_those_of_training_or_refused(run, tmp_path, stored_by):
     if stored_by != "this release":
         (run / "identity.json").unlink()
-    same, longer = (write_rows(tmp_path / f"{count}.jsonl", token_rows(count)) for count in (20, 21))
+    same, longer = (
+        write_rows(tmp_path / f"{count}.jsonl", token_rows(count)) for count in (20, 21)
+    )
     moved, edited, more, fewer, seed, no_training_file = steps(
         tmp_path,
         *(
@@ -80,10 +90,18 @@ def test_held_out_rows_are_those_of_training_or_refused(run, tmp_path, stored_by
         ),
         (jobs.evaluate, str(run), "data.train=gone.jsonl", f"data.eval={longer}"),
     )
-    assert moved["eval_loss"] == pytest.approx(jobs.metrics(run)[-1]["eval_loss"]) and fewer["rows"] == 2
-    assert refused(edited, "train 15 -> 16") and refused(more, "5 of the rows drawn were trained on")
+    assert (
+        moved["eval_loss"] == pytest.approx(jobs.metrics(run)[-1]["eval_loss"])
+        and fewer["rows"] == 2
+    )
+    assert refused(edited, "train 15 -> 16") and refused(
+        more, "5 of the rows drawn were trained on"
+    )
     assert refused(seed, "were trained on")
-    assert (no_training_file["rows"], no_training_file["rows_left_out"]) == (6, 15)  # which were trained on
+    assert (no_training_file["rows"], no_training_file["rows_left_out"]) == (
+        6,
+        15,
+    )  # which were trained on
 
 
 def test_a_base_that_differs_in_one_value_is_another(tmp_path, rows_file):
@@ -92,7 +110,10 @@ def test_a_base_that_differs_in_one_value_is_another(tmp_path, rows_file):
         tmp_path / "run.yaml", base, rows_file, train={"steps": 1}, adapter={"targets": ["q_proj"]}
     )
     steps(tmp_path, (jobs.train, recipe))
-    tensors, ends = {k: t.clone() for k, t in load_file(base / "model.safetensors").items()}, ends_fingerprint(base)
+    tensors, ends = (
+        {k: t.clone() for k, t in load_file(base / "model.safetensors").items()},
+        ends_fingerprint(base),
+    )
     tensors["model.layers.15.mlp.up_proj.weight"][0, 0] += 1
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
     assert ends_fingerprint(base) == ends
@@ -129,8 +150,13 @@ def test_a_run_of_format_1_merges_only_into_its_base(tmp_path, monkeypatch):
 def test_a_file_that_no_run_wrote_is_refused_before_loading(trained, tmp_path, name):
     (mine := tmp_path / "here" / name).parent.mkdir(parents=True)
     mine.write_text('{"step": 1}\n')
-    [outcome] = steps(tmp_path, (jobs.train, str(trained / "job.yaml"), f"output={tmp_path / 'here'}"))
-    assert refused(outcome, name.partition("/")[0], "no run wrote") and mine.read_text() == '{"step": 1}\n'
+    [outcome] = steps(
+        tmp_path, (jobs.train, str(trained / "job.yaml"), f"output={tmp_path / 'here'}")
+    )
+    assert (
+        refused(outcome, name.partition("/")[0], "no run wrote")
+        and mine.read_text() == '{"step": 1}\n'
+    )
 
 
 def test_the_users_recipe_and_data_outlast_a_run_beside_them(trained, tmp_path):
@@ -138,24 +164,34 @@ def test_the_users_recipe_and_data_outlast_a_run_beside_them(trained, tmp_path):
     recipe.write_text(text := f"# mine\n{(trained / 'job.yaml').read_text()}")
     rows = write_rows(tmp_path / "memory.json", token_rows())
     here = jobs.train, str(recipe), f"output={tmp_path}"
-    assert refused(steps(tmp_path, (*here, f"data.train={rows}"))[0], "data.train", "where this run writes")
+    assert refused(
+        steps(tmp_path, (*here, f"data.train={rows}"))[0], "data.train", "where this run writes"
+    )
     Path(rows).unlink()
-    assert steps(tmp_path, here) == [str(tmp_path)] and (tmp_path / "recipe.original.yaml").read_text() == text
+    assert (
+        steps(tmp_path, here) == [str(tmp_path)]
+        and (tmp_path / "recipe.original.yaml").read_text() == text
+    )
 
 
 def test_a_rehearsal_goes_beside_the_users_files(trained, tmp_path):
     (tmp_path / "memory.json").write_text("mine")
-    assert safetune.rehearse(trained / "job.yaml", [f"output={tmp_path}", "data.max_length=16"])["folder"] == str(
-        tmp_path / "rehearsal"
-    )
+    assert safetune.rehearse(trained / "job.yaml", [f"output={tmp_path}", "data.max_length=16"])[
+        "folder"
+    ] == str(tmp_path / "rehearsal")
     assert (tmp_path / "memory.json").read_text() == "mine"
 
 
 def test_a_damaged_log_a_stray_file_and_a_lost_adapter_do_not_stop_a_run(trained, run, tmp_path):
     first, second, third = (run / "metrics.jsonl").read_bytes().splitlines()
-    (run / "metrics.jsonl").write_bytes(b"\r\n".join([first, b"", second[:40] + b"\xff\0\0", b"[1]", third, b'{"st']))
+    (run / "metrics.jsonl").write_bytes(
+        b"\r\n".join([first, b"", second[:40] + b"\xff\0\0", b"[1]", third, b'{"st'])
+    )
     assert safetune.report(run).exists() and [line["step"] for line in Run(run).metrics()] == [1, 3]
-    adapter, memory = (run / "adapter/adapter_model.safetensors").read_bytes(), (run / "memory.json").read_text()
+    adapter, memory = (
+        (run / "adapter/adapter_model.safetensors").read_bytes(),
+        (run / "memory.json").read_text(),
+    )
     for name in "adapter", "best":
         shutil.rmtree(run / name)
     (run / "best").mkdir()
@@ -177,12 +213,17 @@ def save_as_best(recipe, folder):
 def test_a_stray_file_in_best_stays_beside_the_result(trained, tmp_path):
     (tmp_path / "best").mkdir()
     (tmp_path / "best/notes.txt").write_text("mine")
-    assert steps(tmp_path, (save_as_best, str(trained / "job.yaml"), str(tmp_path / "best"))) == [None]
-    assert {"notes.txt", "adapter_config.json"} <= {path.name for path in (tmp_path / "best").iterdir()}
+    assert steps(tmp_path, (save_as_best, str(trained / "job.yaml"), str(tmp_path / "best"))) == [
+        None
+    ]
+    assert {"notes.txt", "adapter_config.json"} <= {
+        path.name for path in (tmp_path / "best").iterdir()
+    }
 
 
 @pytest.mark.parametrize(
-    ("pattern", "words"), [("adapter_config.json", "is damaged"), ("tokenizer*", "has no tokenizer")]
+    ("pattern", "words"),
+    [("adapter_config.json", "is damaged"), ("tokenizer*", "has no tokenizer")],
 )
 def test_a_damaged_result_is_refused_with_the_cause(run, tmp_path, pattern, words):
     for path in (run / "adapter").glob(pattern):
@@ -196,7 +237,10 @@ def test_a_damaged_result_is_refused_with_the_cause(run, tmp_path, pattern, word
 
 
 def test_the_reports_best_evaluation_is_the_true_one(run):
-    lines = [{"step": step, "loss": 3.0, "eval_loss": 1.0 if step == 5002 else 2.0} for step in range(1, 10001)]
+    lines = [
+        {"step": step, "loss": 3.0, "eval_loss": 1.0 if step == 5002 else 2.0}
+        for step in range(1, 10001)
+    ]
     write_rows(run / "metrics.jsonl", lines)
     assert "<td>1.0000</td>" in safetune.report(run).read_text()
 
@@ -217,7 +261,9 @@ def test_code_in_a_run_that_someone_sent_runs_only_with_consent(run, tiny, tmp_p
         monkeypatch.setattr(module, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     base, mark = shutil.copytree(tiny("llama"), tmp_path / "sent"), tmp_path / "ran"
     (base / "own.py").write_text(CODE.format(mark=str(mark)))
-    config = json.loads((base / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    config = json.loads((base / "config.json").read_text()) | {
+        "auto_map": {"AutoModelForCausalLM": "own.Own"}
+    }
     (base / "config.json").write_text(json.dumps(config))
     with_values(run, model={"path": str(base), "trust_remote_code": True})
     (run / "identity.json").unlink()
@@ -227,7 +273,9 @@ def test_code_in_a_run_that_someone_sent_runs_only_with_consent(run, tiny, tmp_p
         lambda run: safetune.generate(run, "a"),
         lambda run: safetune.merge(run, tmp_path / "no"),
     ):
-        with pytest.raises(safetune.UserError, match=r"own\.py. Read it, then pass --trust-remote-code"):
+        with pytest.raises(
+            safetune.UserError, match=r"own\.py. Read it, then pass --trust-remote-code"
+        ):
             verb(run)
     assert not mark.exists()
 
@@ -239,7 +287,8 @@ def test_code_in_a_run_that_someone_sent_runs_only_with_consent(run, tiny, tmp_p
 
 
 @pytest.mark.parametrize(
-    "model", [{"attn_implementation": "someone/kernel"}, {"config": {"auto_map": {"AutoConfig": "a.B"}}}]
+    "model",
+    [{"attn_implementation": "someone/kernel"}, {"config": {"auto_map": {"AutoConfig": "a.B"}}}],
 )
 def test_a_stored_recipe_cannot_name_code_by_another_key(run, tmp_path, model):
     with pytest.raises(safetune.UserError, match="--trust-remote-code"):

@@ -17,24 +17,47 @@ import safetune
 from safetune.model.weights.conversion import Conversion
 from safetune.model.weights.stored import open_checkpoint
 
-SIDE_FILES = "preprocessor_config.json", "processor_config.json", "tokenizer.model", "LICENSE", "licences/terms.txt"
-NOT_THE_MODELS = {"pytorch_model.bin", "original/weights.pth", "customers.jsonl", "data/rows.json", "deploy.py"}
+SIDE_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer.model",
+    "LICENSE",
+    "licences/terms.txt",
+)
+NOT_THE_MODELS = {
+    "pytorch_model.bin",
+    "original/weights.pth",
+    "customers.jsonl",
+    "data/rows.json",
+    "deploy.py",
+}
 NOT_THE_MODELS |= {"tokenizer_corpus.txt", "license_keys.csv", "trainer_state.json"}
 CODE = {"modeling_own.py": "from .layers_own import Block", "layers_own.py": ""}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
-OLD_STYLE = {"rope_theta": 100000, "rope_scaling": None, "torch_dtype": "bfloat16", "of_the_publisher": [1]}
+OLD_STYLE = {
+    "rope_theta": 100000,
+    "rope_scaling": None,
+    "torch_dtype": "bfloat16",
+    "of_the_publisher": [1],
+}
 
 
 def edit(path, drop=(), **values):
     old = json.loads(path.read_text())
-    path.write_text(json.dumps({key: value for key, value in old.items() if key not in drop} | values))
+    path.write_text(
+        json.dumps({key: value for key, value in old.items() if key not in drop} | values)
+    )
 
 
 def tensors_in(folder):
-    return {key: tensor for file in Path(folder).glob("*.safetensors") for key, tensor in load_file(file).items()}
+    return {
+        key: tensor
+        for file in Path(folder).glob("*.safetensors")
+        for key, tensor in load_file(file).items()
+    }
 
 
 def publishers_folder(folder):
@@ -42,14 +65,22 @@ def publishers_folder(folder):
     write_model("llama", folder, max_shard_size="60KB")
     for index, file in enumerate(sorted(folder.glob("*.safetensors"))):
         extra = {} if index else {"mtp.weight": torch.ones(3)}
-        save_file({key: t.bfloat16() for key, t in load_file(file).items()} | extra, file, {"format": "pt"})
+        save_file(
+            {key: t.bfloat16() for key, t in load_file(file).items()} | extra,
+            file,
+            {"format": "pt"},
+        )
     edit(folder / "config.json", ["rope_parameters", "dtype"], **OLD_STYLE)
     edit(folder / "tokenizer_config.json", ["backend"], tokenizer_class="PreTrainedTokenizerFast")
-    edit(folder / "generation_config.json", temperature=0.6)  # without do_sample, which transformers refuses to save
+    edit(
+        folder / "generation_config.json", temperature=0.6
+    )  # without do_sample, which transformers refuses to save
     for name in *SIDE_FILES, *NOT_THE_MODELS:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("{}")
-    edit(folder / "config.json", auto_map={"AutoModelForQuestionAnswering": "modeling_own.Answerer"})
+    edit(
+        folder / "config.json", auto_map={"AutoModelForQuestionAnswering": "modeling_own.Answerer"}
+    )
     for name, code in CODE.items():
         (folder / name).write_text(code)
     return folder
@@ -59,27 +90,41 @@ def publishers_folder(folder):
 def ran(tmp_path_factory, tiny, rows_file):
     folder = tmp_path_factory.mktemp("saving")
     base = publishers_folder(folder / "base")
-    words = write_rows(folder / "words.jsonl", [{"prompt": f"say {n}", "completion": "ok"} for n in range(9)])
+    words = write_rows(
+        folder / "words.jsonl", [{"prompt": f"say {n}", "completion": "ok"} for n in range(9)]
+    )
     (folder / "chat.jinja").write_text(TEMPLATE)
     bare = shutil.copytree(tiny("gpt2"), folder / "bare")
-    save_file({k.removeprefix("transformer."): t for k, t in tensors_in(bare).items()}, bare / "model.safetensors")
+    save_file(
+        {k.removeprefix("transformer."): t for k, t in tensors_in(bare).items()},
+        bare / "model.safetensors",
+    )
     assert families.write_family("qwen3_moe", folder / "experts") is None
     chat = {"model": {"new_tokens": ["<|end|>"]}, "data": {"template": str(folder / "chat.jinja")}}
     runs = {
         "lora": (base, rows_file, {"adapter": {"targets": ["q_proj"]}}),
         "bf16": (base, rows_file, {"model": {"dtype": "bf16"}, "train": {"steps": 1}}),
         "full": (base, rows_file, {"adapter": {"method": "none"}}),
-        "full experts": (folder / "experts", rows_file, {"adapter": {"method": "none"}, "data": {"eval": rows_file}}),
+        "full experts": (
+            folder / "experts",
+            rows_file,
+            {"adapter": {"method": "none"}, "data": {"eval": rows_file}},
+        ),
         "changed": (
             base,
             rows_file,
             {"model": {"config": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}}},
         ),
-        "chat": (base, words, chat | {"adapter": {"modules_to_save": ["norm"]}, "train": {"steps": 30, "lr": 3e-2}}),
+        "chat": (
+            base,
+            words,
+            chat | {"adapter": {"modules_to_save": ["norm"]}, "train": {"steps": 30, "lr": 3e-2}},
+        ),
         "untied": (bare, rows_file, {"adapter": {"targets": ["lm_head"]}}),
     }
     calls = {
-        name: (jobs.train, jobs.write_recipe(folder / f"{name}.yaml", *run[:2], **run[2])) for name, run in runs.items()
+        name: (jobs.train, jobs.write_recipe(folder / f"{name}.yaml", *run[:2], **run[2]))
+        for name, run in runs.items()
     }
     calls["answer"] = jobs.generate, str(folder / "chat"), "say 3"
     results = {name: outcome[0] for name, outcome in jobs.on_ranks(1, folder, calls).items()}
@@ -88,7 +133,11 @@ def ran(tmp_path_factory, tiny, rows_file):
 
 def result(ran, name, tmp_path):
     assert ran[1][name] == str(ran[0] / name), ran[1][name]["error"]
-    return ran[0] / name / "model" if name.startswith("full") else safetune.merge(ran[0] / name, tmp_path / "merged")
+    return (
+        ran[0] / name / "model"
+        if name.startswith("full")
+        else safetune.merge(ran[0] / name, tmp_path / "merged")
+    )
 
 
 def read(folder, name):
@@ -98,24 +147,34 @@ def read(folder, name):
 @pytest.mark.parametrize("name", ["lora", "full"])
 def test_it_has_the_files_keys_and_tensors_of_its_base(ran, tmp_path, name):
     base, tuned = ran[0] / "base", result(ran, name, tmp_path)
-    there, here = ({str(path.relative_to(f)) for path in f.rglob("*") if path.is_file()} for f in (base, tuned))
+    there, here = (
+        {str(path.relative_to(f)) for path in f.rglob("*") if path.is_file()} for f in (base, tuned)
+    )
     assert here - {"README.md"} == there - NOT_THE_MODELS
     for file in *SIDE_FILES, "tokenizer.json", "tokenizer_config.json":
         assert (tuned / file).read_bytes() == (base / file).read_bytes()
-    assert read(tuned, "config.json") == read(base, "config.json") | {"torch_dtype": "float32"}  # as it was trained
+    assert read(tuned, "config.json") == read(base, "config.json") | {
+        "torch_dtype": "float32"
+    }  # as it was trained
     assert read(tuned, "generation_config.json")["temperature"] == 0.6
     before, after = tensors_in(base), tensors_in(tuned)
     changed = {
-        key for key in before if before[key].dtype != after[key].dtype or not torch.equal(before[key], after[key])
+        key
+        for key in before
+        if before[key].dtype != after[key].dtype or not torch.equal(before[key], after[key])
     }
     assert before.keys() == after.keys()
-    assert changed == {key for key in before if ("q_proj" in key if name == "lora" else key != "mtp.weight")}
+    assert changed == {
+        key for key in before if ("q_proj" in key if name == "lora" else key != "mtp.weight")
+    }
 
 
 def test_trained_in_its_own_precision_it_keeps_its_config(ran, tmp_path):
     merged = result(ran, "bf16", tmp_path)
     assert read(merged, "config.json") == read(ran[0] / "base", "config.json")
-    assert {t.dtype for key, t in tensors_in(merged).items() if key != "mtp.weight"} == {torch.bfloat16}
+    assert {t.dtype for key, t in tensors_in(merged).items() if key != "mtp.weight"} == {
+        torch.bfloat16
+    }
 
 
 def test_a_change_to_the_config_is_written_in_the_manner_of_the_file(ran, tmp_path):
@@ -125,10 +184,12 @@ def test_a_change_to_the_config_is_written_in_the_manner_of_the_file(ran, tmp_pa
 
 def test_fully_tuned_experts_are_saved_one_by_one_as_the_base_has_them(ran):
     tuned, base = tensors_in(ran[0] / "full experts/model"), tensors_in(ran[0] / "experts")
-    assert {k: t.shape for k, t in tuned.items()} == {k: t.shape for k, t in base.items()} and "experts.3.up" in str(
-        base
+    assert {k: t.shape for k, t in tuned.items()} == {
+        k: t.shape for k, t in base.items()
+    } and "experts.3.up" in str(base)
+    loss = plain.mean_loss(
+        families.load(ran[0] / "full experts/model"), token_rows(), families.summed_loss
     )
-    loss = plain.mean_loss(families.load(ran[0] / "full experts/model"), token_rows(), families.summed_loss)
     assert loss == pytest.approx(jobs.metrics(ran[0] / "full experts")[-1]["eval_loss"], rel=1e-5)
 
 
@@ -139,7 +200,9 @@ def test_each_conversion_is_undone_exactly(tmp_path, family):
     conversion = Conversion(model, open_checkpoint(tmp_path))
     assert conversion.groups
     for group, members in conversion.groups.items():
-        found = conversion.reverted(group, {name: model.state_dict()[name] for name in conversion.shapes(group)})
+        found = conversion.reverted(
+            group, {name: model.state_dict()[name] for name in conversion.shapes(group)}
+        )
         assert all(torch.equal(found[key], stored[key]) for key, _ in members)
 
 

@@ -14,7 +14,17 @@ from safetune.results.replies import Exchange, ReplyReader
 from safetune.results.scores import score
 
 BEST = {"exact_match": 1, "rouge_l": 1, "bleu": 100, "chrf": 100}
-TEXTS = ["Καλή μέρα", "Всё хорошо", "今天天气很好", "नमस्ते दुनिया", "สวัสดีครับ", "café", "yes", "+", "👍"]
+TEXTS = [
+    "Καλή μέρα",
+    "Всё хорошо",
+    "今天天气很好",
+    "नमस्ते दुनिया",
+    "สวัสดีครับ",
+    "café",
+    "yes",
+    "+",
+    "👍",
+]
 
 
 @pytest.mark.parametrize("text", TEXTS)
@@ -91,14 +101,23 @@ REPLIES = [
 ]
 
 
-@pytest.mark.parametrize(("template", "reply", "generated", "right"), REPLIES, ids=map(str, range(len(REPLIES))))
-def test_reasoning_is_not_compared_and_calls_are_compared_as_calls(template, reply, generated, right):
+@pytest.mark.parametrize(
+    ("template", "reply", "generated", "right"), REPLIES, ids=map(str, range(len(REPLIES)))
+)
+def test_reasoning_is_not_compared_and_calls_are_compared_as_calls(
+    template, reply, generated, right
+):
     reader = ReplyReader(tokenizer_for(template), [2])
     exchange = Exchange([{"role": "user", "content": "Go"}], None, reply)
-    assert score("exact_match", [reader.answer(generated, [exchange])], [[reader.reference(exchange)]]) == right
+    assert (
+        score("exact_match", [reader.answer(generated, [exchange])], [[reader.reference(exchange)]])
+        == right
+    )
 
 
-LONG = "The ferry leaves at nine, calls at both islands, waits for the post, and is back before dusk, "
+LONG = (
+    "The ferry leaves at nine, calls at both islands, waits for the post, and is back before dusk, "
+)
 LONG += "unless fog keeps it in. Bring a warm coat."
 LEARNT = [
     *({"role": "assistant", "content": text} for text in ("Yes", LONG, *TEXTS[:3])),
@@ -110,22 +129,35 @@ LEARNT = [
 @pytest.fixture(scope="module")
 def by_heart(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("scores")
-    rows = [{"messages": [{"role": "user", "content": f"a{n}"}, reply]} for n, reply in enumerate(LEARNT)]
+    rows = [
+        {"messages": [{"role": "user", "content": f"a{n}"}, reply]}
+        for n, reply in enumerate(LEARNT)
+    ]
     train = write_rows(folder / "train.jsonl", rows)
     too_long = {"messages": [{"role": "user", "content": "b" * 300}, LEARNT[0]]}
     held_out = write_rows(folder / "again.jsonl", [*rows, too_long])
     data = {"template": "default", "max_length": 256, "eval": held_out}
     sections = {"adapter": {"method": "none"}, "data": data, "memory": {"checkpointing": False}}
-    sections["train"] = {"steps": 120, "global_batch": 7, "micro_batch": 7, "lr": 1.5e-2, "schedule": "cosine"}
+    sections["train"] = {
+        "steps": 120,
+        "global_batch": 7,
+        "micro_batch": 7,
+        "lr": 1.5e-2,
+        "schedule": "cosine",
+    }
     sections["train"]["eval_every"] = 120
-    recipe = jobs.write_recipe(folder / "run.yaml", tiny("llama"), train, samples=["a0", "a1"], **sections)
+    recipe = jobs.write_recipe(
+        folder / "run.yaml", tiny("llama"), train, samples=["a0", "a1"], **sections
+    )
     run = str(folder / "run")
     calls = {
         "train": (jobs.train, recipe),
         "whole": (jobs.judge, run, [], {"metrics": list(BEST)}),
         "cut": (jobs.judge, run, [], {"metrics": ["exact_match"], "max_new_tokens": 25}),
     }
-    return folder / "run", {name: found[0] for name, found in jobs.on_ranks(1, folder, calls).items()}
+    return folder / "run", {
+        name: found[0] for name, found in jobs.on_ranks(1, folder, calls).items()
+    }
 
 
 def test_a_model_that_knows_its_rows_by_heart_scores_the_most(by_heart):
@@ -137,12 +169,19 @@ def test_a_model_that_knows_its_rows_by_heart_scores_the_most(by_heart):
 def test_the_score_and_the_report_say_how_many_rows_were_left_out(by_heart, monkeypatch):
     monkeypatch.setattr("safetune.results.report.charts", lambda *arguments: {})
     assert by_heart[1]["whole"]["rows_left_out"] == 1
-    assert "On 7 training rows. Left out: 1 more row (1 too long)." in safetune.report(by_heart[0]).read_text()
+    assert (
+        "On 7 training rows. Left out: 1 more row (1 too long)."
+        in safetune.report(by_heart[0]).read_text()
+    )
 
 
 def test_cut_answers_are_marked_and_counted_in_samples_too(by_heart):
     found = by_heart[1]["cut"]
-    assert [number for number, each in enumerate(found["answers"]) if each.get("answer_cut")] == [1, 5, 6]
+    assert [number for number, each in enumerate(found["answers"]) if each.get("answer_cut")] == [
+        1,
+        5,
+        6,
+    ]
     assert found["answers_cut"] == 3 and found["exact_match"] == pytest.approx(4 / 7)
     short, long = json.loads((by_heart[0] / "evaluations.json").read_text())["samples"][-2:]
     assert "answer_cut" not in short and long["answer_cut"] and long["answer"] == LONG[:40].strip()
@@ -152,10 +191,21 @@ def test_cut_answers_are_marked_and_counted_in_samples_too(by_heart):
 def run(tmp_path, monkeypatch):
     """A finished run, which has no weights: its `eval` and `generate` give fixed figures, and it draws no charts."""
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Sum?", "completion": "Four"}])
-    folder = write_run(tmp_path / "run", {"data": {"train": rows, "eval": str(tmp_path / "held*.jsonl")}})
-    answer = {"prompt": [{"role": "user", "content": "Sum?"}], "references": ["Four"], "answer": "Fi"}
+    folder = write_run(
+        tmp_path / "run", {"data": {"train": rows, "eval": str(tmp_path / "held*.jsonl")}}
+    )
+    answer = {
+        "prompt": [{"role": "user", "content": "Sum?"}],
+        "references": ["Four"],
+        "answer": "Fi",
+    }
     answer |= {"exact_match": False, "answer_cut": True}
-    figures = {"eval_loss": 2.0, "base_eval_loss": 9.0, "exact_match": 0.25, "base_exact_match": 0.125}
+    figures = {
+        "eval_loss": 2.0,
+        "base_eval_loss": 9.0,
+        "exact_match": 0.25,
+        "base_exact_match": 0.125,
+    }
     figures |= {"rows": 8, "rows_left_out": 3, "answers_cut": 1, "max_new_tokens": 2}
 
     def launch(verb, *arguments, **options):
@@ -168,7 +218,11 @@ def run(tmp_path, monkeypatch):
 
 def write_run(folder, sections, loss=2.0, digest="same"):
     (folder / "adapter").mkdir(parents=True)
-    recipe = {"model": {"path": "a/model"}, "adapter": {"init_from": "earlier"}, "data": {"train": "a", "eval": "b"}}
+    recipe = {
+        "model": {"path": "a/model"},
+        "adapter": {"init_from": "earlier"},
+        "data": {"train": "a", "eval": "b"},
+    }
     files = {
         "recipe.yaml": recipe | sections,
         "metrics.jsonl": {"step": 5, "loss": 1.0, "base_eval_loss": 3.0, "eval_loss": loss},
@@ -185,7 +239,9 @@ def test_the_report_says_what_its_figures_are_of_and_shows_wrong_answers(run):
     safetune.evaluate(run, metrics=["exact_match"], base=True)
     losses, _, scores = (run / "report.html").read_text().partition("Scores at step 5")
     assert "from 3.0000 to 2.0000 in 5 steps. On 8 held-out rows." in losses
-    assert "At the start" in losses and "0.1250" not in losses  # the start is an adapter, and --base has none
+    assert (
+        "At the start" in losses and "0.1250" not in losses
+    )  # the start is an adapter, and --base has none
     assert "<th>Base, with no adapter</th>" in scores and "<td>0.1250</td><td>0.2500</td>" in scores
     assert "Left out: 3 more rows. Cut at 2 tokens: 1 answer" in scores
     assert "<td>user: Sum?</td><td>Four</td><td>Fi … [cut]</td>" in scores
@@ -207,9 +263,14 @@ def test_a_score_is_not_kept_if_the_run_went_on_meanwhile(run, monkeypatch, was_
 
 
 def test_runs_are_ranked_only_against_those_whose_losses_compare(run, tmp_path):
-    others = [write_run(tmp_path / "near", {}, 1.5), write_run(tmp_path / "apart", {}, 1.75, digest="other")]
+    others = [
+        write_run(tmp_path / "near", {}, 1.5),
+        write_run(tmp_path / "apart", {}, 1.75, digest="other"),
+    ]
     page = safetune.report([run, *others], tmp_path / "all.html").read_text()
-    places = [page.index(text) for text in ("Group 1, 1. near", "Group 1, 2. run", "Group 2, 1. apart")]
+    places = [
+        page.index(text) for text in ("Group 1, 1. near", "Group 1, 2. run", "Group 2, 1. apart")
+    ]
     assert places == sorted(places) and "near is best in group 1" in page
 
 
@@ -233,7 +294,9 @@ def test_no_command_replaces_a_file_that_it_did_not_write(run, tmp_path, command
 
 
 @pytest.mark.parametrize("command", ["eval", "generate"])
-def test_answers_replace_earlier_ones_unless_those_were_edited_or_have_become_data(run, tmp_path, command):
+def test_answers_replace_earlier_ones_unless_those_were_edited_or_have_become_data(
+    run, tmp_path, command
+):
     for _ in range(2):
         WRITERS[command](run, tmp_path / "answers.jsonl")
     (tmp_path / "answers.jsonl").write_text('{"answer": "corrected"}\n')

@@ -10,10 +10,10 @@ from models import byte_tokenizer
 
 import safetune
 from safetune.data.templates import DEFAULT_TEMPLATE
+from safetune.export.card import how_to_use
 from safetune.modalities.text import Modality
 from safetune.recipe.load import load_recipe
 from safetune.results.modelfile import modelfile, ollama_can_prompt
-from safetune.training.card import how_to_use
 
 CHAT = "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}</s>{% endfor %}[assistant]"
 
@@ -27,8 +27,14 @@ def advice(tiny, tmp_path):
     """The closing words for an adapter that PEFT wrote."""
 
     def words(*settings, family="llama", **lora):
-        plain.adapted(plain.base_model(tiny("llama")), **lora).save_pretrained(tmp_path / "an adapter")
-        return how_to_use(recipe_with(*settings), tmp_path / "an adapter", Modality(hf.AutoConfig.for_model(family)))
+        plain.adapted(plain.base_model(tiny("llama")), **lora).save_pretrained(
+            tmp_path / "an adapter"
+        )
+        return how_to_use(
+            recipe_with(*settings),
+            tmp_path / "an adapter",
+            Modality(hf.AutoConfig.for_model(family)),
+        )
 
     return words
 
@@ -40,8 +46,25 @@ def command_in(text):
 def test_vllm_gets_the_bases_revision_and_the_adapters_files(advice, tmp_path):
     folder = str(tmp_path / "an adapter")
     assert command_in(advice("model.revision=abc", "model.trust_remote_code=true", r=20)) == [
-        *("vllm", "serve", "a/model", "--revision", "abc", "--tokenizer", folder, "--generation-config", folder),
-        *("--enable-lora", "--max-lora-rank", "32", "--lora-modules", f"tuned={folder}", "--trust-remote-code"),
+        *(
+            "vllm",
+            "serve",
+            "a/model",
+            "--revision",
+            "abc",
+            "--tokenizer",
+            folder,
+            "--generation-config",
+            folder,
+        ),
+        *(
+            "--enable-lora",
+            "--max-lora-rank",
+            "32",
+            "--lora-modules",
+            f"tuned={folder}",
+            "--trust-remote-code",
+        ),
     ]
 
 
@@ -50,7 +73,9 @@ def test_the_folder_that_vllm_is_given_has_a_generation_config(tiny, rows_file, 
     safetune.train(recipe | {"data": {"train": rows_file, "max_rows": 2}, "train.steps": 1})
     command = command_in(capfd.readouterr().out)
     assert command[command.index("--generation-config") + 1] == str(tmp_path / "adapter")
-    assert json.loads((tmp_path / "adapter/generation_config.json").read_text())["eos_token_id"] == [2]
+    assert json.loads((tmp_path / "adapter/generation_config.json").read_text())[
+        "eos_token_id"
+    ] == [2]
     assert "--revision" not in command
 
 
@@ -64,13 +89,21 @@ def test_a_family_that_vllm_cannot_adapt_is_merged(advice, family):
     assert "merge it first" in advice(family=family)
 
 
-@pytest.mark.parametrize("setting", ["model.config.rms_norm_eps=0.1", "model.processor.do_resize=false"])
+@pytest.mark.parametrize(
+    "setting", ["model.config.rms_norm_eps=0.1", "model.processor.do_resize=false"]
+)
 def test_a_changed_base_is_merged(advice, setting):
     assert "merge it first" in advice(setting)
 
 
 @pytest.mark.parametrize(
-    "lora", [{"target_modules": ".*(q_proj|lm_head)"}, {"modules_to_save": ["norm"]}, {"use_dora": True}, {"r": 300}]
+    "lora",
+    [
+        {"target_modules": ".*(q_proj|lm_head)"},
+        {"modules_to_save": ["norm"]},
+        {"use_dora": True},
+        {"r": 300},
+    ],
 )
 def test_an_adapter_that_holds_more_than_vllm_takes_is_merged(advice, lora):
     assert "merge it first" in advice(**lora)
@@ -93,7 +126,9 @@ def test_a_parser_is_named_so_that_ollama_keeps_our_template(chat_template, pars
 
 def test_ollama_fills_the_prompt_template_as_training_did():
     """In each place, trimmed as the chat template trims it, and for the last question alone."""
-    last = '{{ "Q: " }}{{ .Content }}{{ " Again: " }}{{ .Content }}{{ " A:" }}{{ "</s>[assistant]" }}'
+    last = (
+        '{{ "Q: " }}{{ .Content }}{{ " Again: " }}{{ .Content }}{{ " A:" }}{{ "</s>[assistant]" }}'
+    )
     earlier = '{{ .Content }}{{ "</s>[assistant]" }}'
     assert last + "{{ else }}" + earlier in modelfile_for(CHAT, " Q: {prompt} Again: {prompt} A:\n")
 
@@ -108,7 +143,9 @@ def test_ollama_fills_the_prompt_template_as_training_did():
         ("nemotron_h", DEFAULT_TEMPLATE, [], False),
     ],
 )
-def test_ollama_is_not_offered_where_its_own_renderer_would_differ(family, chat_template, settings, expected):
+def test_ollama_is_not_offered_where_its_own_renderer_would_differ(
+    family, chat_template, settings, expected
+):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = chat_template
     assert ollama_can_prompt(family, tokenizer, recipe_with(*settings).data) == expected

@@ -27,12 +27,15 @@ def inside(folder, name, *arguments):
 
 def held_out_rows(folder, run):
     from safetune.api import _trained
+    from safetune.checkpoint.saved import SavedRun
     from safetune.cluster.ranks import join
-    from safetune.training.saved import SavedRun
 
     with contextlib.chdir(folder):
         recipe, checkpoint = _trained(run, (), False)
-        return [row.origin for row in SavedRun(recipe, checkpoint, join(recipe.train.timeout)).held_out()[1]]
+        return [
+            row.origin
+            for row in SavedRun(recipe, checkpoint, join(recipe.train.timeout)).held_out()[1]
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +54,16 @@ def ran(tmp_path_factory):
         calls[f"{kind} again"] = inside, here, "train", f"{kind}.yaml"
         calls[f"{kind} eval"] = inside, here, "evaluate", kind
     calls["answer"] = inside, here, "generate", "sft", None, None, None, {"rows": "sft.jsonl"}
-    calls["label"] = inside, here, "generate", "classify", None, None, None, {"rows": "classify.jsonl"}
+    calls["label"] = (
+        inside,
+        here,
+        "generate",
+        "classify",
+        None,
+        None,
+        None,
+        {"rows": "classify.jsonl"},
+    )
     return folder, {name: found[0] for name, found in jobs.on_ranks(1, folder, calls).items()}
 
 
@@ -79,7 +91,9 @@ def test_it_answers_and_merges_on_the_tokens_that_it_was_trained_on(ran, monkeyp
     new = merged.generate(ids, max_new_tokens=8)[0, ids.shape[1] :]
     assert found["answer"][1]["answer"] == tokenizer.decode(new[new != 2]).strip()
 
-    classifier = hf.AutoModelForSequenceClassification.from_pretrained(safetune.merge("classify", "classifier"))
+    classifier = hf.AutoModelForSequenceClassification.from_pretrained(
+        safetune.merge("classify", "classifier")
+    )
     cut = [torch.tensor([tokenizer(row["text"]).input_ids[:40]]) for row in found["label"]]
     labels = [classifier.config.id2label[int(classifier(each).logits.argmax())] for each in cut]
     assert [row["answer"] for row in found["label"]] == labels

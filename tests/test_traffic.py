@@ -77,7 +77,7 @@ def on_two_nodes(recipe, *overrides):
 def hooks_and_work(recipe, *overrides):
     import safetune
     from safetune.compat.torch import DispatchMode
-    from safetune.model.weights.four_bit import Packing
+    from safetune.model.weights.four_bit import QuantLayout
     from safetune.zero import units
 
     class Counted(DispatchMode):
@@ -88,16 +88,24 @@ def hooks_and_work(recipe, *overrides):
     def counting(name, function):
         return lambda *args: counts.update([name]) or function(*args)
 
-    job, counts, rows = safetune.prepare(recipe, ["memory.meter=false", *overrides]), Counter(), FULL[:1]
+    job, counts, rows = (
+        safetune.prepare(recipe, ["memory.meter=false", *overrides]),
+        Counter(),
+        FULL[:1],
+    )
     job.step(rows)
     with (
-        patch.object(Packing, "dequantize", counting("dequantized", Packing.dequantize)),
+        patch.object(QuantLayout, "dequantize", counting("dequantized", QuantLayout.dequantize)),
         patch.object(units, "gather", counting("units", units.gather)),
         torch.profiler.profile(),  # which the meter would be in the way of
         Counted(),
     ):
         job.step(rows)
-    hooked = [name for name, module in job.model.named_modules() if module._forward_pre_hooks or module._forward_hooks]
+    hooked = [
+        name
+        for name, module in job.model.named_modules()
+        if module._forward_pre_hooks or module._forward_hooks
+    ]
     job.close()
     return {**counts, "hooked": [name.removeprefix("base_model.model.") for name in hooked]}
 
@@ -105,7 +113,10 @@ def hooks_and_work(recipe, *overrides):
 @pytest.fixture(scope="module")
 def recipes(tmp_path_factory, tiny, rows_file):
     folder = tmp_path_factory.mktemp("traffic")
-    return folder, *(jobs.write_recipe(folder / f"{name}.yaml", tiny(name), rows_file) for name in ("deep", "llama"))
+    return folder, *(
+        jobs.write_recipe(folder / f"{name}.yaml", tiny(name), rows_file)
+        for name in ("deep", "llama")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +143,9 @@ def ran(recipes):
 @pytest.mark.parametrize(("name", "micro_batches"), [("short", 16), ("full", 4)])
 def test_weights_travel_twice_a_step(ran, name, micro_batches):
     ours, before = ran[name], ran[f"{name}, one at a time"]
-    assert 1.9 < ours["sent"] < 2.1 and before["sent"] == pytest.approx(micro_batches * ours["sent"], rel=0.05)
+    assert 1.9 < ours["sent"] < 2.1 and before["sent"] == pytest.approx(
+        micro_batches * ours["sent"], rel=0.05
+    )
     assert ours["losses"] == pytest.approx(before["losses"], rel=1e-5)
 
 
@@ -144,7 +157,11 @@ def test_a_users_own_gather_changes_no_loss(ran):
 def test_the_host_budget_holds_and_always_allows_a_row(ran):
     row = 6 * 64 * 256 * 4  # 0.375 MiB
     names = "full", "little host memory", "no host memory"
-    assert [(ran[name]["passes"], ran[name]["host"]) for name in names] == [(1, 4 * row), (2, 2 * row), (4, row)]
+    assert [(ran[name]["passes"], ran[name]["host"]) for name in names] == [
+        (1, 4 * row),
+        (2, 2 * row),
+        (4, row),
+    ]
 
 
 def test_a_block_travels_in_two_units_and_has_no_hooks_inside(ran):
@@ -171,7 +188,10 @@ def test_without_the_meter_a_run_has_no_memory_figures(ran):
 
 def test_one_rank_gathers_nothing(recipes):
     folder, _, llama = recipes
-    calls = {"lora": (hooks_and_work, llama), "full": (hooks_and_work, llama, "adapter={method: none, r: 16}")}
+    calls = {
+        "lora": (hooks_and_work, llama),
+        "full": (hooks_and_work, llama, "adapter={method: none, r: 16}"),
+    }
     for (found,) in jobs.on_ranks(1, folder, calls).values():
         assert not [name for name in found if "gather" in name or name == "units"]
         assert found["hooked"] == ["model.layers.0", "model.layers.1"]  # where gradients start
@@ -184,10 +204,16 @@ def test_frozen_weights_stay_within_their_node(recipes):
     world, within = (found[3] for found in jobs.on_ranks(4, folder, calls).values())
     assert within["losses"] == pytest.approx(world["losses"], rel=1e-5)
     # The adapters are gathered after each of two steps, and before and after an evaluation.
-    assert within["across"] == pytest.approx(4, rel=0.02) and world["across"] > 20 and within["within"] > 0
+    assert (
+        within["across"] == pytest.approx(4, rel=0.02)
+        and world["across"] > 20
+        and within["within"] > 0
+    )
 
 
 def test_only_norms_that_compute_the_fused_function_are_replaced():
-    llama, gemma = (hf.AutoModelForCausalLM.from_config(CONFIGS[name]()) for name in ("llama", "gemma2"))
+    llama, gemma = (
+        hf.AutoModelForCausalLM.from_config(CONFIGS[name]()) for name in ("llama", "gemma2")
+    )
     assert list(plain_rms_norms(llama).values()) == [1e-6] * (2 * LLAMA["num_hidden_layers"] + 1)
     assert plain_rms_norms(gemma) == {}  # it scales by one plus its weight

@@ -52,7 +52,9 @@ if "safetune.jobs" in sys.orig_argv:
 
 
 def verify(tmp_path, *flags, **options):
-    done = jobs.safetune("verify", "--output", tmp_path / "record.json", *flags, cwd=tmp_path, **options)
+    done = jobs.safetune(
+        "verify", "--output", tmp_path / "record.json", *flags, cwd=tmp_path, **options
+    )
     return done.stdout + done.stderr, json.loads((tmp_path / "record.json").read_text())
 
 
@@ -76,14 +78,21 @@ def test_every_check_holds(tmp_path):
 @pytest.mark.long
 def test_every_check_holds_on_cards(tmp_path):
     said, record = verify(tmp_path, env=os.environ | cards.environment(count=2))
-    assert_every_check_holds(said, record, tmp_path, skipped=("split rows",) if record["ranks"] == 1 else ())
+    assert_every_check_holds(
+        said, record, tmp_path, skipped=("split rows",) if record["ranks"] == 1 else ()
+    )
     assert record["simulated"] != cards.REAL and "race" not in said
     checks = {check["name"]: check for check in record["checks"]}
-    assert checks["plan qlora"]["figures"]["reserved_mib"] >= int(checks["plan qlora"]["figures"]["tensors_mib"])
+    assert checks["plan qlora"]["figures"]["reserved_mib"] >= int(
+        checks["plan qlora"]["figures"]["tensors_mib"]
+    )
     if not cards.REAL:
         assert record["device"].startswith("simulated") and "hardware.tflops" not in said
         for name in "rates", "speed", "speed qlora":
-            assert "simulated" in checks[name]["summary"] and checks[name]["figures"]["timed_on"] == "cpu"
+            assert (
+                "simulated" in checks[name]["summary"]
+                and checks[name]["figures"]["timed_on"] == "cpu"
+            )
 
 
 @pytest.mark.parametrize(
@@ -102,7 +111,10 @@ def test_the_measured_job_has_the_blocks_that_fit(card, ranks, quantize, ours, b
     On several ranks NCCL takes 476 of them.
     """
     target = named_card(card, ranks)
-    assert [blocks_that_fit(target, quantize, plain) for plain in (False, True)] == [ours, beside_plain_peft]
+    assert [blocks_that_fit(target, quantize, plain) for plain in (False, True)] == [
+        ours,
+        beside_plain_peft,
+    ]
 
 
 def test_planted_faults_are_named(tmp_path):
@@ -112,16 +124,30 @@ def test_planted_faults_are_named(tmp_path):
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     said, record = verify(tmp_path, *flags, code=1, env=os.environ | {"PYTHONPATH": path})
     found = {check["name"]: check for check in record["checks"]}
-    assert f"Failed: {', '.join(names)}." in said and found["resume"]["status"] == "ok" and not record["passed"]
-    assert "is OFF" in found["plan qlora"]["summary"] and "gradient" in found["lora fp32"]["summary"]
-    assert "rank 1 grew" in found["flat memory"]["summary"] and "ZeroDivisionError" in found["speed qlora"]["summary"]
+    assert (
+        f"Failed: {', '.join(names)}." in said
+        and found["resume"]["status"] == "ok"
+        and not record["passed"]
+    )
+    assert (
+        "is OFF" in found["plan qlora"]["summary"] and "gradient" in found["lora fp32"]["summary"]
+    )
+    assert (
+        "rank 1 grew" in found["flat memory"]["summary"]
+        and "ZeroDivisionError" in found["speed qlora"]["summary"]
+    )
     # What a run that was cut off in its last check would have left.
     so_far = json.loads((tmp_path / "so far.json").read_text())
-    assert so_far["checks"] == record["checks"][:-1] and so_far["pending"] == ["speed qlora"] and not so_far["passed"]
+    assert (
+        so_far["checks"] == record["checks"][:-1]
+        and so_far["pending"] == ["speed qlora"]
+        and not so_far["passed"]
+    )
 
 
 @pytest.mark.parametrize(
-    ("flag", "words"), [("--check=qlroa", "No check is called qlroa"), ("--output=/dev/null/x", "cannot be written")]
+    ("flag", "words"),
+    [("--check=qlroa", "No check is called qlroa"), ("--output=/dev/null/x", "cannot be written")],
 )
 def test_a_mistake_is_refused_before_any_check(tmp_path, flag, words):
     done = jobs.safetune("verify", flag, code=2, cwd=tmp_path)

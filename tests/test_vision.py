@@ -35,10 +35,17 @@ VARIANTS = {
             "memory": LEAN | {"offload_activations": True},
         },
     ),
-    "stage 2": ("idefics3", {"adapter": {"train_tower": True}, "zero": {"stage": 2}, "train": {"micro_batch": 2}}),
+    "stage 2": (
+        "idefics3",
+        {"adapter": {"train_tower": True}, "zero": {"stage": 2}, "train": {"micro_batch": 2}},
+    ),
     "t5 in 4 bits": ("t5", {"model": {"quantize": "nf4"}}),
 }
-CASES = {f"{family} {tower}": (family, {"adapter": adapter}) for family in SEEING for tower, adapter in TOWERS.items()}
+CASES = {
+    f"{family} {tower}": (family, {"adapter": adapter})
+    for family in SEEING
+    for tower, adapter in TOWERS.items()
+}
 CASES["t5"] = "t5", {}
 
 
@@ -73,23 +80,34 @@ def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vision")
     for family in *SEEING, "t5":
         assert not families.write_family(
-            family, folder / family / "base", depth=2, reads="prompts" if family == "t5" else "images"
+            family,
+            folder / family / "base",
+            depth=2,
+            reads="prompts" if family == "t5" else "images",
         )
     chats = seeing.write_chats(folder / "chats.jsonl", COUNTS)
     write_rows(folder / "prompts.jsonl", families.PROMPTS[:10])
     pairs = [
-        row | {"rejected": [{"role": "assistant", "content": [{"type": "text", "text": "No"}]}]} for row in chats[:10]
+        row | {"rejected": [{"role": "assistant", "content": [{"type": "text", "text": "No"}]}]}
+        for row in chats[:10]
     ]
-    pairs = [row | {"prompt": row["messages"][:-1], "chosen": row["messages"][-1:]} for row in pairs]
+    pairs = [
+        row | {"prompt": row["messages"][:-1], "chosen": row["messages"][-1:]} for row in pairs
+    ]
     write_rows(
-        folder / "pairs.jsonl", [{key: row[key] for key in ("prompt", "chosen", "rejected", "images")} for row in pairs]
+        folder / "pairs.jsonl",
+        [{key: row[key] for key in ("prompt", "chosen", "rejected", "images")} for row in pairs],
     )
     return folder, chats, pairs
 
 
 def recipe(folder, name, family, rows=None, **sections):
     rows = folder / (rows or ("prompts.jsonl" if family == "t5" else "chats.jsonl"))
-    sections = {"memory": LEAN} | sections | {"train": {"steps": 2, "micro_batch": "auto"} | sections.get("train", {})}
+    sections = (
+        {"memory": LEAN}
+        | sections
+        | {"train": {"steps": 2, "micro_batch": "auto"} | sections.get("train", {})}
+    )
     return jobs.write_recipe(folder / f"{name}.yaml", folder / family / "base", rows, **sections)
 
 
@@ -109,7 +127,10 @@ def ran(made):
         for name, (family, sections) in VARIANTS.items()
     }
     for name, more in ("all text", {}), ("all text, offload", {"offload_optimizer": True}):
-        calls[2][name] = jobs.train, write(name, "gemma3", adapter=TOWERS["adapted"], train={"steps": 3}, zero=more)
+        calls[2][name] = (
+            jobs.train,
+            write(name, "gemma3", adapter=TOWERS["adapted"], train={"steps": 3}, zero=more),
+        )
     dpo = {"objective": {"kind": "dpo"}, "adapter": TOWERS["adapted"]}
     calls[3]["dpo"] = jobs.train, write("dpo", "qwen2_5_vl", "pairs.jsonl", **dpo)
     calls[2]["dpo apart"] = (
@@ -131,7 +152,12 @@ def ran(made):
         calls[3][f"resumed {family}"] = jobs.train, path
         calls[3][f"eval {family}"] = jobs.evaluate, str(folder / f"resumed {family}")
     two = [str(folder / "0.png"), str(folder / "1.png")]
-    calls[3]["answer qwen2_5_vl"] = jobs.generate, str(folder / "resumed qwen2_5_vl"), "Is <image> like <image>?", two
+    calls[3]["answer qwen2_5_vl"] = (
+        jobs.generate,
+        str(folder / "resumed qwen2_5_vl"),
+        "Is <image> like <image>?",
+        two,
+    )
     calls[3]["answer t5"] = jobs.generate, str(folder / "resumed t5"), "Say 3"
     return jobs.on_ranks(2, folder, calls[2]) | jobs.on_ranks(3, folder, calls[3])
 
@@ -148,19 +174,29 @@ def reference(made, run, family, quantized=False):
 
 
 def rows_and_loss(made, family):
-    return (families.PROMPTS[:10], families.answer_loss) if family == "t5" else (made[1], seeing.summed_loss)
+    return (
+        (families.PROMPTS[:10], families.answer_loss)
+        if family == "t5"
+        else (made[1], seeing.summed_loss)
+    )
 
 
 def assert_same(run, model, steps, adapter=True):
     found = [value for line in jobs.metrics(run) for value in (line["loss"], line["grad_norm"])]
     assert found == pytest.approx([value for step in steps for value in step], rel=1e-4)
-    assert not adapter or plain.distance(plain.adapter_in(run / "adapter"), plain.adapter_of(model)) < 1e-3
+    assert (
+        not adapter
+        or plain.distance(plain.adapter_in(run / "adapter"), plain.adapter_of(model)) < 1e-3
+    )
 
 
 @pytest.mark.parametrize("name", CASES | VARIANTS)
 def test_it_learns_what_plain_peft_does(made, ran, name):
     family, sections = (CASES | VARIANTS)[name]
-    model, (rows, loss) = reference(made, f"{name} 2", family, "model" in sections), rows_and_loss(made, family)
+    model, (rows, loss) = (
+        reference(made, f"{name} 2", family, "model" in sections),
+        rows_and_loss(made, family),
+    )
     steps = plain.train(model, plain.in_batches(rows, 5, 2), loss=loss)
     for ranks in (2, 3) if name in CASES else (2,):
         assert ran[f"{name} {ranks}"][0] == str(made[0] / f"{name} {ranks}")
@@ -195,32 +231,51 @@ def test_dpo_on_images(made, ran, name):
     with torch.no_grad():
         rows = [row | {"start": margin(row)} for row in made[2]]
     steps = plain.train(
-        model, plain.in_batches(rows, 5, 2), loss=lambda _, row: (-F.logsigmoid(0.1 * (margin(row) - row["start"])), 1)
+        model,
+        plain.in_batches(rows, 5, 2),
+        loss=lambda _, row: (-F.logsigmoid(0.1 * (margin(row) - row["start"])), 1),
     )
     assert_same(made[0] / name, model, steps)
 
 
 def test_each_image_is_decoded_by_one_rank_and_off_the_thread_that_trains(ran):
     first, second = ran["decoded"]
-    wanted = [seeing.SIZES[(2 * row + at) % 5] for row, count in enumerate(COUNTS[:10]) for at in range(count)]
+    wanted = [
+        seeing.SIZES[(2 * row + at) % 5]
+        for row, count in enumerate(COUNTS[:10])
+        for at in range(count)
+    ]
     assert first and second and sorted(first + second) == sorted([*size, False] for size in wanted)
 
 
 def test_without_fillers_the_ranks_fall_out_of_step(made):
     path = recipe(made[0], "no fillers", "gemma3", train={"global_batch": 1, "steps": 1})
-    assert isinstance(jobs.on_ranks(2, made[0], {"job": (without_fillers, path)})["job"][0], jobs.Crash)
+    assert isinstance(
+        jobs.on_ranks(2, made[0], {"job": (without_fillers, path)})["job"][0], jobs.Crash
+    )
 
 
-@pytest.mark.parametrize(("family", "whole"), [("qwen2_5_vl", "qwen2_5_vl adapted 2"), ("t5", "t5 2")])
+@pytest.mark.parametrize(
+    ("family", "whole"), [("qwen2_5_vl", "qwen2_5_vl adapted 2"), ("t5", "t5 2")]
+)
 def test_it_resumes_on_other_ranks_evaluates_generates_and_merges(made, ran, family, whole):
     folder, (rows, loss) = made[0], rows_and_loss(made, family)
     run = folder / f"resumed {family}"
-    assert plain.distance(plain.adapter_in(run / "adapter"), plain.adapter_in(folder / whole / "adapter")) < 1e-4
+    assert (
+        plain.distance(
+            plain.adapter_in(run / "adapter"), plain.adapter_in(folder / whole / "adapter")
+        )
+        < 1e-4
+    )
     merged = families.load(safetune.merge(run, folder / f"merged {family}"))
-    assert plain.mean_loss(merged, rows, loss) == pytest.approx(ran[f"eval {family}"][0]["eval_loss"], rel=1e-4)
+    assert plain.mean_loss(merged, rows, loss) == pytest.approx(
+        ran[f"eval {family}"][0]["eval_loss"], rel=1e-4
+    )
     tokenizer = hf.AutoTokenizer.from_pretrained(run / "adapter")
     if family == "t5":
-        new = merged.generate(**tokenizer("Say 3", return_tensors="pt"), max_new_tokens=8, use_cache=False)[0, 1:]
+        new = merged.generate(
+            **tokenizer("Say 3", return_tensors="pt"), max_new_tokens=8, use_cache=False
+        )[0, 1:]
     else:
         parts = [
             {"type": "text", "text": "Is "},
@@ -237,7 +292,9 @@ def test_it_resumes_on_other_ranks_evaluates_generates_and_merges(made, ran, fam
             add_generation_prompt=True,
         )
         new = merged.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
-    assert ran[f"answer {family}"] == 3 * [tokenizer.decode(new[new != 2], skip_special_tokens=family == "t5").strip()]
+    assert ran[f"answer {family}"] == 3 * [
+        tokenizer.decode(new[new != 2], skip_special_tokens=family == "t5").strip()
+    ]
 
 
 @pytest.mark.parametrize(("family", "adapter"), [("qwen2_5_vl", "frozen"), ("idefics3", "adapted")])
@@ -247,7 +304,11 @@ def test_with_images_of_mixed_sizes_the_peak_is_within_the_plan_and_flat(made, f
     rows = [seeing.chat(index, index % 3) for index in range(24)]
     for number, name in enumerate(name for row in rows for name in row["images"]):
         seeing.picture(number, (60 + 97 * number % 700, 40 + 61 * number % 500)).save(folder / name)
-    sections = {"data": {"max_pixels": 200**2, "max_length": 256}, "adapter": TOWERS[adapter], "memory": {}}
+    sections = {
+        "data": {"max_pixels": 200**2, "max_length": 256},
+        "adapter": TOWERS[adapter],
+        "memory": {},
+    }
     path = recipe(
         made[0],
         f"mixed run {family}",
@@ -259,19 +320,26 @@ def test_with_images_of_mixed_sizes_the_peak_is_within_the_plan_and_flat(made, f
     plan, run = safetune.plan(path, num_gpus=2), safetune.train(path, num_gpus=2)
     peak, lines = json.loads((run / "memory.json").read_text())["peak_mib"], jobs.metrics(run)
     assert 0.6 * plan["peak_mib"] < peak <= plan["peak_mib"]
-    assert [line["resting_mib"] for line in lines] == pytest.approx([lines[0]["resting_mib"]] * 6, abs=0.02)
+    assert [line["resting_mib"] for line in lines] == pytest.approx(
+        [lines[0]["resting_mib"]] * 6, abs=0.02
+    )
     assert plan["peak_mib"] > safetune.plan(path, ["data.max_images=0"], num_gpus=2)["peak_mib"]
 
 
 def test_the_result_has_the_processor_as_training_changed_it(made):
     shutil.copytree(made[0] / "idefics3", made[0] / "changed")
     path = recipe(
-        made[0], "changed run", "changed", model={"processor": {"do_image_splitting": False}}, train={"steps": 1}
+        made[0],
+        "changed run",
+        "changed",
+        model={"processor": {"do_image_splitting": False}},
+        train={"steps": 1},
     )
     run = safetune.train(path, num_gpus=1)
     merged = safetune.merge(run, made[0] / "changed/merged")
     assert not any(
-        seeing.load_processor(folder).image_processor.do_image_splitting for folder in (run / "adapter", merged)
+        seeing.load_processor(folder).image_processor.do_image_splitting
+        for folder in (run / "adapter", merged)
     )
     model = families.load(made[0] / "changed/base")
     model.config.name_or_path = str(merged)  # where the reference finds its processor

@@ -16,7 +16,9 @@ SIZES = {
     **dict.fromkeys(["hidden_size", "n_embd", "d_model", "out_hidden_size"], WIDTH),
     **dict.fromkeys(["intermediate_size", "d_ff"], 704),
     **dict.fromkeys(["num_attention_heads", "n_head", "num_heads"], HEADS),
-    **dict.fromkeys(["num_hidden_layers", "n_layer", "num_layers", "num_decoder_layers", "depth"], BLOCKS),
+    **dict.fromkeys(
+        ["num_hidden_layers", "n_layer", "num_layers", "num_decoder_layers", "depth"], BLOCKS
+    ),
     **dict.fromkeys(["head_dim", "d_kv"], WIDTH // HEADS),
     **dict.fromkeys(["num_experts", "num_local_experts"], 8),
     "num_experts_per_tok": 2,
@@ -28,11 +30,19 @@ SIZES = {
 }
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
 GPT2 = {"n_embd": WIDTH, "n_layer": BLOCKS, "n_head": HEADS, "vocab_size": VOCABULARY}
-VIT = {"hidden_size": WIDTH, "intermediate_size": 704, "num_hidden_layers": BLOCKS, "num_attention_heads": HEADS}
+VIT = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 704,
+    "num_hidden_layers": BLOCKS,
+    "num_attention_heads": HEADS,
+}
 
 
 def _thin(shape):
-    thin = {key: _thin(value) if isinstance(value, dict) else SIZES.get(key, value) for key, value in shape.items()}
+    thin = {
+        key: _thin(value) if isinstance(value, dict) else SIZES.get(key, value)
+        for key, value in shape.items()
+    }
     if "num_key_value_heads" in shape:
         is_grouped = shape["num_key_value_heads"] < shape["num_attention_heads"]
         thin["num_key_value_heads"] = 2 if is_grouped else HEADS
@@ -46,7 +56,11 @@ def thin_shape(recipe_name):
     if shape["model_type"] == "gpt2":
         shape |= GPT2
     if shape["model_type"] == "gemma3":
-        shape["text_config"]["layer_types"] = ["sliding_attention", "full_attention", "sliding_attention"]
+        shape["text_config"]["layer_types"] = [
+            "sliding_attention",
+            "full_attention",
+            "sliding_attention",
+        ]
         shape["mm_tokens_per_image"] = 4
     if shape["model_type"] == "qwen2_5_vl":
         shape["vision_config"]["fullatt_block_indexes"] = [1]
@@ -70,13 +84,18 @@ def write_thin_model(shape, folder):
         seeing.write_processor(config, folder)
         model = hf.AutoModelForImageTextToText.from_config(config)
     elif family == "vision-encoder-decoder":
-        processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 64, "width": 64}}
+        processor = {
+            "image_processor_type": "ViTImageProcessor",
+            "size": {"height": 64, "width": 64},
+        }
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
         byte_tokenizer().save_pretrained(folder)
         model = hf.VisionEncoderDecoderModel(config)
     else:
         byte_tokenizer(closes=family == "t5").save_pretrained(folder)
-        model = (hf.AutoModelForSeq2SeqLM if family == "t5" else hf.AutoModelForCausalLM).from_config(config)
+        model = (
+            hf.AutoModelForSeq2SeqLM if family == "t5" else hf.AutoModelForCausalLM
+        ).from_config(config)
     model.save_pretrained(folder)
     if is_mxfp4:
         mixtures.in_mxfp4(folder)

@@ -64,7 +64,9 @@ class Target:
     ranks: int
     capacity_mib: float  # what one rank may use
     ampere: bool = True  # of compute capability 8.0 or later. Older cards have no bf16, TF32 or flash attention
-    host_mib: float | None = None  # a rank's share of its node's free RAM. None for hardware that is only named
+    host_mib: float | None = (
+        None  # a rank's share of its node's free RAM. None for hardware that is only named
+    )
     per_node: int = 8  # ranks
 
     def allowance_mib(self, peak_mib: float) -> float:
@@ -93,11 +95,22 @@ class Target:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"simulated|nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|gb\b|[^a-z0-9]", "", name.lower())
+    return re.sub(
+        r"simulated|nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|gb\b|[^a-z0-9]",
+        "",
+        name.lower(),
+    )
 
 
 def _known(name: str) -> str | None:
-    return next((card for card in CARDS if _plain(name) == _plain(card) or SHORT_NAMES.get(_plain(name)) == card), None)
+    return next(
+        (
+            card
+            for card in CARDS
+            if _plain(name) == _plain(card) or SHORT_NAMES.get(_plain(name)) == card
+        ),
+        None,
+    )
 
 
 def named_card(name: str, ranks: int) -> Target:

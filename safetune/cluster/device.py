@@ -56,7 +56,9 @@ def cure_for_an_unusable_gpu() -> str:
 def use_tf32(dtype: str, device: torch.device) -> None:
     if dtype != "fp32" or not is_ampere_or_later(device):
         here = f"{dtype} on {device_name(device)}"
-        raise UserError(f"train.tf32 needs model.dtype=fp32 on an Ampere or later GPU, and this is {here}.")
+        raise UserError(
+            f"train.tf32 needs model.dtype=fp32 on an Ampere or later GPU, and this is {here}."
+        )
     torch.set_float32_matmul_precision("high")
 
 
@@ -71,7 +73,11 @@ def suits_flash_kernel(query: torch.Tensor) -> bool:
 def fuses_grouped_heads(query: torch.Tensor) -> bool:
     """On CUDA only the flash kernel does. A CPU answers as an Ampere card would, so that plans hold for one."""
     narrow = query.shape[-1] <= 192  # for wider heads some cards have no backward kernel
-    return narrow and query.element_size() == 2 and (not query.is_cuda or is_ampere_or_later(query.device))
+    return (
+        narrow
+        and query.element_size() == 2
+        and (not query.is_cuda or is_ampere_or_later(query.device))
+    )
 
 
 def is_ampere_or_later(device: torch.device) -> bool:
@@ -82,10 +88,14 @@ def set_up(device: torch.device) -> None:
     """Select the device, and keep its allocator from fragmenting under ZeRO's gathers."""
     if is_gpu(device):
         if device.index >= torch.cuda.device_count():
-            raise UserError(f"More ranks were started than the {torch.cuda.device_count()} visible GPUs.")
+            raise UserError(
+                f"More ranks were started than the {torch.cuda.device_count()} visible GPUs."
+            )
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length of row
-    elif "MALLOC_MMAP_THRESHOLD_" not in os.environ and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    elif "MALLOC_MMAP_THRESHOLD_" not in os.environ and hasattr(
+        libc := ctypes.CDLL(None), "mallopt"
+    ):
         # Left to itself, glibc grew 4 GB of tensors to 23 GB resident. Below a huge page, mapping is slow.
         libc.mallopt(-3, 2**21)  # M_MMAP_THRESHOLD
         libc.mallopt(-1, 2**27)  # M_TRIM_THRESHOLD
@@ -107,7 +117,11 @@ def free_bytes(device: torch.device, ranks_on_node: int) -> int:
     """What this rank could still take."""
     if not is_gpu(device):
         return int(free_host_mib() * 2**20 / ranks_on_node)
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (
+        torch.cuda.mem_get_info(device)[0]
+        + torch.cuda.memory_reserved(device)
+        - torch.cuda.memory_allocated(device)
+    )
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -135,13 +149,18 @@ def pin_if_allowed(
 
 @cache
 def _tell_of_pageable_memory() -> None:
-    tell("No more host memory can be pinned, so some copies to and from the GPU make the host wait. That costs time.")
+    tell(
+        "No more host memory can be pinned, so some copies to and from the GPU make the host wait. That costs time."
+    )
 
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Draw from `seed` inside, and leave the stream outside as it was."""
-    generators = [torch.default_generator, *([torch.cuda.default_generators[device.index]] if is_gpu(device) else [])]
+    generators = [
+        torch.default_generator,
+        *([torch.cuda.default_generators[device.index]] if is_gpu(device) else []),
+    ]
     states = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(seed)

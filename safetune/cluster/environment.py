@@ -18,7 +18,9 @@ def configure(cpu: bool = False) -> None:
     if cpu:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # which every torch reads
-        os.environ[allocator_variable()] = os.environ.get("PYTORCH_ALLOC_CONF", allocator_settings())
+        os.environ[allocator_variable()] = os.environ.get(
+            "PYTORCH_ALLOC_CONF", allocator_settings()
+        )
     if ranks := topology().local_size:  # DeepSpeed's launcher lets every rank take every core
         os.environ.setdefault("OMP_NUM_THREADS", threads_for_each(ranks))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults for large CPU tensors
@@ -26,7 +28,9 @@ def configure(cpu: bool = False) -> None:
 
 
 def threads_for_each(ranks: int) -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     return str(max(cores // ranks, 1))
 
 
@@ -45,7 +49,9 @@ def quieten() -> None:
 def importing_libraries() -> Iterator[None]:
     """Saves each process three seconds."""
     gc.disable()  # imports make a million objects that never die
-    hidden = "mlflow" not in sys.modules  # DeepSpeed's autotuner, which we never run, imports it if it can
+    hidden = (
+        "mlflow" not in sys.modules
+    )  # DeepSpeed's autotuner, which we never run, imports it if it can
     if hidden:
         sys.modules["mlflow"] = None  # type: ignore[assignment]
     try:

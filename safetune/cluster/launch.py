@@ -39,7 +39,9 @@ def leave_outcome(outcome: Mapping[str, object]) -> None:
     Path(os.environ[OUTCOME]).write_text(json.dumps(outcome))
 
 
-def run_children(module: str, request: Mapping[str, object], count: int, env: dict[str, str]) -> Any:
+def run_children(
+    module: str, request: Mapping[str, object], count: int, env: dict[str, str]
+) -> Any:
     """Run `python -m module REQUEST_FILE` as `count` ranks. Returns their result, or raises their first error."""
     with tempfile.TemporaryDirectory(prefix="safetune-") as scratch:
         folder = Path(scratch)
@@ -53,12 +55,21 @@ def run_children(module: str, request: Mapping[str, object], count: int, env: di
         children: list[subprocess.Popen] = []
         try:
             with _forwarding_signals(children), _relayed(folder / "output") as (output, relay):
-                shared |= {NOTEBOOK: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"} if output else {}
+                shared |= (
+                    {NOTEBOOK: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+                    if output
+                    else {}
+                )
                 for rank in range(count):
                     # A session of its own, so that a rank hears Ctrl-C once: from us.
                     own = shared | Topology(rank, rank, count).variables()
                     child = subprocess.Popen(
-                        command, env=own, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                        command,
+                        env=own,
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=output,
+                        start_new_session=True,
                     )
                     children.append(child)
                 while not any(codes := [child.poll() for child in children]) and None in codes:
@@ -77,7 +88,11 @@ def run_children(module: str, request: Mapping[str, object], count: int, env: di
         if code and -code in STOP_SIGNALS:
             raise SafetuneError.of("Stopped by a signal.", 128 - code)
         if code:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            how = (
+                f"was killed by {signal.Signals(-code).name}"
+                if code < 0
+                else f"exited with code {code}"
+            )
             hint = " Often that means a lack of RAM." if code == -signal.SIGKILL else ""
             raise SafetuneError(f"Rank {index} {how}.{hint}")
     return outcome.get("result")

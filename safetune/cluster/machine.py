@@ -31,7 +31,9 @@ def nvidia_smi(*arguments: str) -> str:
     if not shutil.which("nvidia-smi"):
         return ""
     try:
-        done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=20)
+        done = subprocess.run(
+            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=20
+        )
     except subprocess.TimeoutExpired:
         return ""
     return done.stdout.strip() if done.returncode == 0 else ""
@@ -57,7 +59,9 @@ def probe_gpus() -> tuple[list[Gpu], str]:
     except subprocess.TimeoutExpired:
         return [], f"CUDA did not start in {PROBE_SECONDS} s"
     if done.returncode:
-        last_lines = done.stderr.strip().splitlines() or [f"the probe exited with code {done.returncode}"]
+        last_lines = done.stderr.strip().splitlines() or [
+            f"the probe exited with code {done.returncode}"
+        ]
         errors = [line for line in last_lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
         return [], (errors or last_lines)[-1].rstrip(".")
     return [Gpu(*card) for card in json.loads(done.stdout.splitlines()[-1])], ""
@@ -67,7 +71,9 @@ def visible_gpus() -> list[Gpu]:
     return probe_gpus()[0]
 
 
-def choose_ranks(named_gpu: str | None, named_count: int | None, asked: int | None, cpu: bool) -> tuple[int, bool]:
+def choose_ranks(
+    named_gpu: str | None, named_count: int | None, asked: int | None, cpu: bool
+) -> tuple[int, bool]:
     """How many ranks to start, and whether on the CPU."""
     if asked is not None and asked < 1:
         raise UserError(f"--num_gpus must be at least 1, not {asked}.")
@@ -79,7 +85,9 @@ def choose_ranks(named_gpu: str | None, named_count: int | None, asked: int | No
             raise UserError(f"--num_gpus is {asked}, but {gpus} are visible.")
         return asked or gpus, False
     if cause:
-        raise UserError(f"There is a GPU, but torch cannot use it ({cause}). Run `safetune doctor`, or pass --cpu.")
+        raise UserError(
+            f"There is a GPU, but torch cannot use it ({cause}). Run `safetune doctor`, or pass --cpu."
+        )
     if not cpu and named_gpu:
         raise UserError(
             f"This recipe is written for {named_count or 1} × {named_gpu}, and CUDA is not usable here. "

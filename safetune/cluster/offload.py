@@ -9,7 +9,9 @@ from safetune.cluster.device import is_gpu, pinned_like
 from safetune.cluster.topology import tell
 from safetune.errors import first_line
 
-Waits = list[Callable[[], object]]  # each makes the compute stream wait for something. The host goes on
+Waits = list[
+    Callable[[], object]
+]  # each makes the compute stream wait for something. The host goes on
 
 
 @contextmanager

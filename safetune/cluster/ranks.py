@@ -17,7 +17,15 @@ import torch
 import torch.distributed as dist
 
 from safetune.cluster.cards import CONTEXT_MIB, PROCESS_MIB, Target, free_host_mib
-from safetune.cluster.device import CPU, current_device, device_name, is_ampere_or_later, is_gpu, set_up, synchronize
+from safetune.cluster.device import (
+    CPU,
+    current_device,
+    device_name,
+    is_ampere_or_later,
+    is_gpu,
+    set_up,
+    synchronize,
+)
 from safetune.cluster.launch import STORE
 from safetune.cluster.topology import Topology, tell, topology
 from safetune.compat.torch import set_nccl_timeout
@@ -37,7 +45,9 @@ class Ranks:
     rank: int
     size: int
     device: torch.device
-    control: dist.ProcessGroup | None = None  # a gloo group for small messages, so that they never wait for a GPU
+    control: dist.ProcessGroup | None = (
+        None  # a gloo group for small messages, so that they never wait for a GPU
+    )
 
     @property
     def first(self) -> bool:
@@ -84,9 +94,13 @@ def target_of(ranks: Ranks) -> Target:
     """The hardware as it is now, by the rank that has the least. What the ranks hold already is theirs."""
     device, host = ranks.device, min(ranks.gather(free_host_mib() / ranks.on_node))
     if not is_gpu(device):
-        return Target(None, ranks.size, host + PROCESS_MIB["cpu"] / 2, host_mib=host, per_node=ranks.on_node)
+        return Target(
+            None, ranks.size, host + PROCESS_MIB["cpu"] / 2, host_mib=host, per_node=ranks.on_node
+        )
     room = min(ranks.gather(torch.cuda.mem_get_info(device)[0] / 2**20 + CONTEXT_MIB))
-    return Target(device_name(device), ranks.size, room, is_ampere_or_later(device), host, ranks.on_node)
+    return Target(
+        device_name(device), ranks.size, room, is_ampere_or_later(device), host, ranks.on_node
+    )
 
 
 def store_file() -> Path | None:
@@ -96,7 +110,9 @@ def store_file() -> Path | None:
     if not topology().siblings:  # several nodes, or torchrun's own store
         return None
     launcher = psutil.Process().parent()
-    return Path(tempfile.gettempdir(), f"safetune-{launcher.pid}-{launcher.create_time():.2f}.store")
+    return Path(
+        tempfile.gettempdir(), f"safetune-{launcher.pid}-{launcher.create_time():.2f}.store"
+    )
 
 
 def open_store(timeout: float) -> dist.Store:
@@ -116,7 +132,11 @@ def _exit_with(message: str, code: int) -> NoReturn:
     os._exit(code)  # the main thread is stuck inside NCCL, where no exception reaches it
 
 
-def join(timeout: float, store: dist.Store | None = None, fail: Callable[[str, int], NoReturn] = _exit_with) -> Ranks:
+def join(
+    timeout: float,
+    store: dist.Store | None = None,
+    fail: Callable[[str, int], NoReturn] = _exit_with,
+) -> Ranks:
     """Join the process group, or the one that the calling program has joined already.
 
     NCCL has no time limit of its own while it connects, so `fail` is called from another thread if it hangs.
@@ -125,15 +145,22 @@ def join(timeout: float, store: dist.Store | None = None, fail: Callable[[str, i
     if not dist.is_initialized():
         store = store or open_store(max(timeout, ARRIVAL_SECONDS))
         _wait_for_every_rank(store)
-    backend, seconds = "NCCL" if device.type == "cuda" else "gloo", min(max(timeout, 10), CONNECT_SECONDS)
-    deadline = threading.Timer(seconds, fail, [f"{backend} did not connect the ranks in {seconds:g} s. {ADVICE}", 1])
+    backend, seconds = (
+        "NCCL" if device.type == "cuda" else "gloo",
+        min(max(timeout, 10), CONNECT_SECONDS),
+    )
+    deadline = threading.Timer(
+        seconds, fail, [f"{backend} did not connect the ranks in {seconds:g} s. {ADVICE}", 1]
+    )
     deadline.daemon = True
     deadline.start()
     try:
         set_up(device)
         return _connect(device, timeout, store)
     except RuntimeError as error:
-        raise SafetuneError(f"The ranks could not connect: {' '.join(str(error).split())}\n{ADVICE}") from None
+        raise SafetuneError(
+            f"The ranks could not connect: {' '.join(str(error).split())}\n{ADVICE}"
+        ) from None
     finally:
         deadline.cancel()
 
@@ -146,7 +173,9 @@ def _wait_for_every_rank(store: dist.Store) -> None:
         store.wait(keys, timedelta(seconds=ARRIVAL_SECONDS))
     except RuntimeError:
         absent = ", ".join(str(rank) for rank, key in enumerate(keys) if not store.check([key]))
-        raise SafetuneError(f"These ranks did not start within {ARRIVAL_SECONDS} s: {absent}.") from None
+        raise SafetuneError(
+            f"These ranks did not start within {ARRIVAL_SECONDS} s: {absent}."
+        ) from None
 
 
 def _connect(device: torch.device, timeout: float, store: dist.Store | None) -> Ranks:
@@ -154,13 +183,17 @@ def _connect(device: torch.device, timeout: float, store: dist.Store | None) -> 
     wait = timedelta(seconds=timeout + 60)
     if not dist.is_initialized():
         backend, gpu = ("nccl", device) if is_gpu(device) else ("gloo", None)
-        dist.init_process_group(backend, None, wait, topology().size, topology().rank, store, device_id=gpu)
+        dist.init_process_group(
+            backend, None, wait, topology().size, topology().rank, store, device_id=gpu
+        )
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     set_nccl_timeout(wait)
     rank, size = dist.get_rank(), dist.get_world_size()
     os.environ.update(Topology(rank, topology().local_rank, size).variables())
     # Downloads and tokenizing happen between two messages, and may take hours.
     control = dist.new_group(backend="gloo", timeout=timedelta(days=1)) if size > 1 else None
-    dist.all_reduce(torch.ones(1, device=device))  # a broken link between GPUs shows only when it is first used
+    dist.all_reduce(
+        torch.ones(1, device=device)
+    )  # a broken link between GPUs shows only when it is first used
     synchronize(device)
     return Ranks(rank, size, device, control)

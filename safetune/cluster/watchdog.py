@@ -32,7 +32,9 @@ class Watchdog:
         self.store, self.timeout = store.clone(), timeout
         self.rank, self.size = topology().rank, topology().size
         self.phase: Callable[[], str] = lambda: "start"
-        self.can_save = False  # whether the main thread will save and leave by itself after a signal
+        self.can_save = (
+            False  # whether the main thread will save and leave by itself after a signal
+        )
         self.signal: int | None = None
         self.joined_at = math.inf
         self.roll_calls, self.done = 0, threading.Event()
@@ -71,7 +73,9 @@ class Watchdog:
                 print(f"safetune: {message}", file=sys.stderr, flush=True)
             with suppress(RuntimeError):
                 self.store.set("exit", str(code))
-        time.sleep(1 if self.size > 1 else 0)  # this rank may host the store, and the others must read it
+        time.sleep(
+            1 if self.size > 1 else 0
+        )  # this rank may host the store, and the others must read it
         if not first:
             with suppress(RuntimeError):
                 code = int(self.store.get("exit"))
@@ -81,7 +85,10 @@ class Watchdog:
         """A broken connection is only the effect, if the rank at its other end is dead."""
         answers = self._roll_call()
         if silent := [rank for rank in range(self.size) if rank not in answers]:
-            self.fail(f"{_ranks(silent)} died. A rank that says nothing was killed, often for lack of RAM.", 1)
+            self.fail(
+                f"{_ranks(silent)} died. A rank that says nothing was killed, often for lack of RAM.",
+                1,
+            )
 
     def _watch(self) -> None:
         entered, since, interrupts, orphaned = -1, time.monotonic(), 0, None
@@ -99,7 +106,9 @@ class Watchdog:
                 if self.signal is None and (stops := [n for n in heard if n in STOP_SIGNALS]):
                     self.signal = stops[0]
                     threading.Thread(target=self._on_signal, daemon=True).start()
-                started = dist.is_initialized() and collectives_entered(dist.group.WORLD) > self.joined_at
+                started = (
+                    dist.is_initialized() and collectives_entered(dist.group.WORLD) > self.joined_at
+                )
                 if (now := collectives_entered() if started else -1) != entered or not started:
                     entered, since = now, time.monotonic()
                 elif time.monotonic() - since > self.timeout:
@@ -121,7 +130,10 @@ class Watchdog:
                 time.sleep(1 if self.rank == 0 else 0)
                 _leave(code)
             while self.store.check([f"roll/{self.roll_calls}"]):
-                self.store.set(f"roll/{self.roll_calls}/{self.rank}", json.dumps([collectives_entered(), self.phase()]))
+                self.store.set(
+                    f"roll/{self.roll_calls}/{self.rank}",
+                    json.dumps([collectives_entered(), self.phase()]),
+                )
                 self.roll_calls += 1
 
     def _roll_call(self) -> dict[int, list]:
@@ -133,17 +145,26 @@ class Watchdog:
             if self.done.wait(0.05):
                 return {rank: [0, "end"] for rank in keys}
             self._answer()
-        return {rank: json.loads(self.store.get(key)) for rank, key in keys.items() if self.store.check([key])}
+        return {
+            rank: json.loads(self.store.get(key))
+            for rank, key in keys.items()
+            if self.store.check([key])
+        }
 
     def _name_the_hung(self) -> None:
         answers = self._roll_call()
-        hung, where = [rank for rank in range(self.size) if rank not in answers], "and does not answer"
+        hung, where = (
+            [rank for rank in range(self.size) if rank not in answers],
+            "and does not answer",
+        )
         if not hung:
             # A hung rank has entered fewer collectives than those that wait for it.
             least = min(entered for entered, _ in answers.values())
             hung = [rank for rank, (entered, _) in answers.items() if entered == least]
             where = f"in phase {answers[hung[0]][1]}"
-        self.fail(f"{_ranks(hung)} hung {where}: no progress for {self.timeout:g} s (train.timeout).", 1)
+        self.fail(
+            f"{_ranks(hung)} hung {where}: no progress for {self.timeout:g} s (train.timeout).", 1
+        )
 
 
 def _is_alive(process: psutil.Process) -> bool:

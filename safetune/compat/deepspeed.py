@@ -57,7 +57,10 @@ class _Broadcasts(list):
 
 
 def _gather_by_broadcasts(
-    output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: dist.ProcessGroup, async_op: bool
+    output_tensor: torch.Tensor,
+    input_tensor: torch.Tensor,
+    group: dist.ProcessGroup,
+    async_op: bool,
 ) -> _Broadcasts:
     """gloo's own all-gather makes a second copy of the whole output, which NCCL's does not."""
     group = group or dist.group.WORLD
@@ -72,7 +75,9 @@ def _gather_by_broadcasts(
 def copy_when_gathered(parameters: Iterable[nn.Parameter]) -> None:
     """A lone CPU rank would use an offloaded shard in place, where a GPU needs a copy that plans must count."""
 
-    def gather(original: Callable, wanted: Sequence[nn.Parameter], *args: object, **options: object) -> object:
+    def gather(
+        original: Callable, wanted: Sequence[nn.Parameter], *args: object, **options: object
+    ) -> object:
         handle = original(wanted, *args, **options)
         for parameter in wanted:
             whole = torch.empty_like(parameter.data)
@@ -88,7 +93,9 @@ def is_sharded(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_tensor")
 
 
-def enlarge(parameter: nn.Parameter, shape: torch.Size, pinned_like: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def enlarge(
+    parameter: nn.Parameter, shape: torch.Size, pinned_like: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
     """Give a sharded parameter a larger shape, and a shard with no values. DeepSpeed shards only what is whole."""
     old, ranks = parameter.ds_tensor, shard_group(parameter).size()
     size = -(-shape.numel() // ranks)
@@ -118,7 +125,10 @@ def is_gathered(parameter: nn.Parameter) -> bool:
 def set_gathered(parameter: nn.Parameter, whole: torch.Tensor | None) -> None:
     """Give a sharded parameter its flat, padded values, or take them away."""
     if whole is None:
-        parameter.data, parameter.ds_status = parameter.data.new_empty(0), ZeroParamStatus.NOT_AVAILABLE
+        parameter.data, parameter.ds_status = (
+            parameter.data.new_empty(0),
+            ZeroParamStatus.NOT_AVAILABLE,
+        )
     else:
         parameter.data = whole[: parameter.ds_numel].view(parameter.ds_shape)
         parameter.ds_status = ZeroParamStatus.AVAILABLE
@@ -132,7 +142,9 @@ def local_part(parameter: nn.Parameter) -> tuple[int, torch.Tensor]:
     """This rank's flat part of a parameter, without padding, and where in the whole it starts."""
     if not is_sharded(parameter):
         return 0, parameter.data.view(-1)
-    start = min(dist.get_rank(shard_group(parameter)) * parameter.ds_tensor.numel(), parameter.ds_numel)
+    start = min(
+        dist.get_rank(shard_group(parameter)) * parameter.ds_tensor.numel(), parameter.ds_numel
+    )
     return start, parameter.ds_tensor[: parameter.ds_numel - start]
 
 
@@ -211,7 +223,9 @@ def keep_for_backward(block: nn.Module) -> Iterator[None]:
     DeepSpeed would fetch trainable ones a third time, and hold frozen ones until the whole block is
     done, which leaves no room to prefetch the next block.
     """
-    parameters = list(block.parameters()) if any(map(_is_zero_hook, block._forward_hooks.values())) else []
+    parameters = (
+        list(block.parameters()) if any(map(_is_zero_hook, block._forward_hooks.values())) else []
+    )
     for parameter in parameters:
         parameter.ds_active_sub_modules.add(_RECOMPUTE)
     try:
@@ -221,7 +235,9 @@ def keep_for_backward(block: nn.Module) -> Iterator[None]:
             parameter.ds_active_sub_modules.difference_update((_RECOMPUTE, block.ds_id))
 
 
-def master_part(engine: DeepSpeedEngine, parameter: nn.Parameter) -> tuple[int, torch.Tensor, slice] | None:
+def master_part(
+    engine: DeepSpeedEngine, parameter: nn.Parameter
+) -> tuple[int, torch.Tensor, slice] | None:
     """Where the optimizer keeps this rank's part of a trainable parameter in fp32, if it has one.
 
     Returns the part's start in the flat parameter, the tensor that the optimizer steps, and the span in it.
@@ -230,7 +246,11 @@ def master_part(engine: DeepSpeedEngine, parameter: nn.Parameter) -> tuple[int, 
     if engine.zero_optimization_stage() == 3:
         group, offset, _ = optimizer.grad_position[optimizer.get_param_id(parameter)]
         start, part = local_part(parameter)
-        return start, optimizer.fp32_partitioned_groups_flat[group], slice(offset, offset + part.numel())
+        return (
+            start,
+            optimizer.fp32_partitioned_groups_flat[group],
+            slice(offset, offset + part.numel()),
+        )
     if engine.zero_optimization_stage() > 0:
         if (mapping := parameter._hp_mapping) is None:
             return None
@@ -255,8 +275,14 @@ def host_tensors(engine: DeepSpeedEngine) -> list[torch.Tensor]:
     # Below it: the 16-bit weights on their way back, and the gradients as they add up.
     tensors += own.get("param_buffer_of_bit16_for_cpu_offload_groups", [])
     sums = own.get("accumulated_grads_in_cpu", [])
-    sums = list(sums.values() if isinstance(sums, dict) else sums)  # by parameter before DeepSpeed 0.20
-    tensors += [tensor for tensor in [*sums, own.get("temp_grad_buffer_for_cpu_offload")] if tensor is not None]
+    sums = list(
+        sums.values() if isinstance(sums, dict) else sums
+    )  # by parameter before DeepSpeed 0.20
+    tensors += [
+        tensor
+        for tensor in [*sums, own.get("temp_grad_buffer_for_cpu_offload")]
+        if tensor is not None
+    ]
     for flat in stepped_tensors(engine):
         tensors += [flat, *engine.basic_optimizer.state[flat].values()]
         tensors += [flat.grad] if flat.grad is not None else []
@@ -267,7 +293,9 @@ def loss_scaler(engine: DeepSpeedEngine) -> dict[str, float]:
     """fp16's dynamic loss scale and its counters, as a live dictionary. Empty in other precisions."""
     if not engine.fp16_enabled():
         return {}
-    return vars(getattr(engine.optimizer, "loss_scaler", None) or engine.optimizer.loss_scale_config)
+    return vars(
+        getattr(engine.optimizer, "loss_scaler", None) or engine.optimizer.loss_scale_config
+    )
 
 
 def free_storage(engine: DeepSpeedEngine) -> None:

@@ -18,7 +18,11 @@ def cache_with_room() -> Iterator[None]:
 
 
 def _update(
-    self: DynamicLayer, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
+    self: DynamicLayer,
+    key_states: torch.Tensor,
+    value_states: torch.Tensor,
+    *args: object,
+    **kwargs: object,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if not self.is_initialized:
         self.lazy_initialization(key_states, value_states)
@@ -29,7 +33,9 @@ def _append(layer: DynamicLayer, name: str, new: torch.Tensor) -> torch.Tensor:
     old, (given, room) = getattr(layer, name), vars(layer).get(f"{name}_room", (None, None))
     start = old.shape[-2] if old.dim() > 1 else 0
     end = start + new.shape[-2]
-    if old is not given or end > room.shape[-2]:  # the cache's other methods put another tensor in its place
+    if (
+        old is not given or end > room.shape[-2]
+    ):  # the cache's other methods put another tensor in its place
         room = new.new_empty(*new.shape[:-2], end + SPARE_TOKENS, new.shape[-1])
         if start:
             room[..., :start, :] = old

@@ -19,12 +19,20 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     return norm_ops.LigerRMSNormFunction.apply(x, weight, eps, 0.0, "llama", in_place, row_mode)
 
 
-def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def rotate(
+    query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
     """The strided kernel, as the usual one works in place. It takes one table, so rows with their own are joined."""
-    cos, sin, states = cos.flatten(0, 1), sin.flatten(0, 1), [query.transpose(1, 2), key.transpose(1, 2)]
+    cos, sin, states = (
+        cos.flatten(0, 1),
+        sin.flatten(0, 1),
+        [query.transpose(1, 2), key.transpose(1, 2)],
+    )
     joined = [each.reshape(-1, len(cos), *each.shape[2:]) for each in states]
     turned = rope.LigerStridedRopeFunction.apply(*joined, cos, sin, cos.shape[-1], 1)
-    return tuple(new.view(old.shape).transpose(1, 2) for new, old in zip(turned, states, strict=True))
+    return tuple(
+        new.view(old.shape).transpose(1, 2) for new, old in zip(turned, states, strict=True)
+    )
 
 
 class FusedGate(torch.autograd.Function):
@@ -38,7 +46,9 @@ class FusedGate(torch.autograd.Function):
     def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saved = ctx.saved_tensors
         grads = GATES[ctx.kind][1](*saved, grad.contiguous())
-        torch.autograd.graph.increment_version(saved)  # they now hold the gradients, so reading them must raise
+        torch.autograd.graph.increment_version(
+            saved
+        )  # they now hold the gradients, so reading them must raise
         return None, *grads
 
 
@@ -47,10 +57,14 @@ class FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: FunctionCtx, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits.gather(1, targets.masked_fill(targets == IGNORED, 0)[:, None])  # checks bounds, which the kernel doesn't
+        logits.gather(
+            1, targets.masked_fill(targets == IGNORED, 0)[:, None]
+        )  # checks bounds, which the kernel doesn't
         (count, width), learning = logits.shape, ctx.needs_input_grad[0]
         # The kernel turns this into the gradient.
-        work = logits.clone(memory_format=torch.contiguous_format) if learning else logits.contiguous()
+        work = (
+            logits.clone(memory_format=torch.contiguous_format) if learning else logits.contiguous()
+        )
         losses = logits.new_zeros(count)
         loss_ops.liger_cross_entropy_kernel[(count,)](
             X_ptr=work, X_stride=width, Y_ptr=targets.contiguous(), Y_stride=1, loss_ptr=losses, loss_stride=1,

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import peft
 import torch
 from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
-from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers as convert
+from peft.utils.transformers_weight_conversion import (
+    convert_peft_adapter_state_dict_for_transformers as convert,
+)
 from transformers import PreTrainedModel
 
 
@@ -21,10 +23,14 @@ def peft_refuses(model: PreTrainedModel, layer: str) -> bool:
 def peft_loses(model: PreTrainedModel, layers: list[str]) -> set[str]:
     """Those whose LoRA PEFT saves and then does not load: it applies the checkpoint's renames to adapters too."""
     keys = {f"base_model.model.{layer}.lora_A.weight": layer for layer in layers}
-    loaded = convert(model, peft.LoraConfig(), {key: torch.empty(1, 1, device="meta") for key in keys})
+    loaded = convert(
+        model, peft.LoraConfig(), {key: torch.empty(1, 1, device="meta") for key in keys}
+    )
     return {layer for key, layer in keys.items() if key not in loaded}
 
 
-def as_peft_loads(model: peft.PeftModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def as_peft_loads(
+    model: peft.PeftModel, tensors: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
     """An adapter's tensors after the conversions that transformers applies to the base's."""
     return convert(model, model.active_peft_config, tensors)

@@ -12,7 +12,13 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._profiler import ProfilerActivity, ProfilerConfig, ProfilerState, RecordScope, _ExperimentalConfig
+from torch._C._profiler import (
+    ProfilerActivity,
+    ProfilerConfig,
+    ProfilerState,
+    RecordScope,
+    _ExperimentalConfig,
+)
 from torch._ops import OpOverload
 from torch.autograd import _disable_profiler, _enable_profiler, _prepare_profiler
 from torch.utils import _pytree
@@ -43,19 +49,28 @@ def flash_forward(
     """The output and its log-sum-exp, from (query, key, value) of rows laid end to end. `varlen_attn` has no backward
     that takes a log-sum-exp of ours. `rows` are the offsets of queries and keys, and the most of each in a row.
     """
-    return torch.ops.aten._flash_attention_forward(*states, *rows, 0.0, causal, False, **_reach(window, scale))[:2]
+    return torch.ops.aten._flash_attention_forward(
+        *states, *rows, 0.0, causal, False, **_reach(window, scale)
+    )[:2]
 
 
 def flash_backward(
     states: Sequence[Tensor], rows: tuple, causal: bool, window: int | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From (the output's gradient, query, key, value, output, log-sum-exp)."""
-    no_dropout = states[0].new_empty(2, dtype=torch.uint64), states[0].new_empty(0, dtype=torch.uint64)
-    return torch.ops.aten._flash_attention_backward(*states, *rows, 0.0, causal, *no_dropout, **_reach(window, scale))
+    no_dropout = (
+        states[0].new_empty(2, dtype=torch.uint64),
+        states[0].new_empty(0, dtype=torch.uint64),
+    )
+    return torch.ops.aten._flash_attention_backward(
+        *states, *rows, 0.0, causal, *no_dropout, **_reach(window, scale)
+    )
 
 
 def _reach(window: int | None, scale: float) -> dict[str, float]:
-    return {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
+    return {"scale": scale} | (
+        {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    )
 
 
 def collectives_entered(group: dist.ProcessGroup | None = None) -> int:
@@ -91,7 +106,9 @@ def _described(op: OpOverload) -> Operator:
         kind = "view"
     elif op.namespace == "c10d":
         kind = "collective"
-    takes_device = any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments)
+    takes_device = any(
+        argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments
+    )
     return Operator(op, op._opname, kind, bool(op._schema.returns), takes_device)
 
 
@@ -102,7 +119,9 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled here, and guarding against it is a third of the time
 
-    def __torch_dispatch__(self, op: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         return self.dispatch(_described(op), args, kwargs or {})
 
 
@@ -114,7 +133,9 @@ class CpuGauge:
         library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
         self.counting = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage")
         self.counting.value = True
-        self.config = ProfilerConfig(ProfilerState.KINETO, False, True, False, False, False, _ExperimentalConfig())
+        self.config = ProfilerConfig(
+            ProfilerState.KINETO, False, True, False, False, False, _ExperimentalConfig()
+        )
         self._listen()
 
     def _listen(self) -> None:
@@ -129,7 +150,9 @@ class CpuGauge:
             self._listen()
         torch.UntypedStorage(1)  # so that the last event is now
         events = _disable_profiler().experimental_event_tree()
-        totals = [getattr(event.extra_fields, "total_allocated", 0) for event in events]  # a failure has none
+        totals = [
+            getattr(event.extra_fields, "total_allocated", 0) for event in events
+        ]  # a failure has none
         self._listen()
         return max(totals), totals[-1]
 

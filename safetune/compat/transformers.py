@@ -11,7 +11,13 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, masking_utils
+from transformers import (
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    masking_utils,
+)
 from transformers.core_model_loading import WeightTransform, revert_weight_conversion
 from transformers.integrations import moe
 from transformers.integrations.moe import _grouped_mm
@@ -47,16 +53,26 @@ def set_attention(config: PreTrainedConfig, name: str) -> None:
 def has_attention_interface(model: PreTrainedModel) -> bool:
     owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     text = type(model.config.get_text_config(decoder=True))
-    return all(owner._can_set_attn_implementation() for owner in owners if type(owner.config) is text)
+    return all(
+        owner._can_set_attn_implementation() for owner in owners if type(owner.config) is text
+    )
 
 
-def mask_kind(function: Callable, has_media: bool) -> Literal["causal", "sliding", "chunked"] | None:
+def mask_kind(
+    function: Callable, has_media: bool
+) -> Literal["causal", "sliding", "chunked"] | None:
     """Of the function that transformers hands to a mask interface. None if the family has added to it."""
     if function is masking_utils.causal_mask_function:
         return "causal"
-    parts = inspect.getclosurevars(function).nonlocals.get("mask_functions", []) if inspect.isfunction(function) else []
+    parts = (
+        inspect.getclosurevars(function).nonlocals.get("mask_functions", [])
+        if inspect.isfunction(function)
+        else []
+    )
     makers = [getattr(each, "__qualname__", "").partition(".")[0] for each in (function, *parts)]
-    if makers[::2] == ["or_masks", "blockwise_overlay"] and len(parts) == 2:  # the tokens of an image see each other
+    if (
+        makers[::2] == ["or_masks", "blockwise_overlay"] and len(parts) == 2
+    ):  # the tokens of an image see each other
         # Whether there are any is known on the host. Reading it from the mask would wait for the device.
         return None if has_media else mask_kind(parts[0], has_media)
     if makers == ["and_masks", "sliding_window_overlay", "causal_mask_function"]:
@@ -66,7 +82,10 @@ def mask_kind(function: Callable, has_media: bool) -> Literal["causal", "sliding
 
 @contextmanager
 def packs_not_looked_for() -> Iterator[None]:
-    own, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, lambda ids: None
+    own, masking_utils.find_packed_sequence_indices = (
+        masking_utils.find_packed_sequence_indices,
+        lambda ids: None,
+    )
     try:
         yield
     finally:
@@ -83,9 +102,13 @@ def apply_gate(experts: nn.Module, projected: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(projected)
 
 
-def post_expert_norm(experts: nn.Module) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
+def post_expert_norm(
+    experts: nn.Module,
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
     """It takes the outputs, and each one's expert."""
-    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+    return (
+        experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+    )
 
 
 def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
@@ -93,7 +116,9 @@ def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor) -
 
     torch's kernel needs an Ampere card, and sizes of a multiple of 16 bytes.
     """
-    if any(size * matrices.itemsize % 16 for size in (*matrices.shape[1:], matrices.storage_offset())):
+    if any(
+        size * matrices.itemsize % 16 for size in (*matrices.shape[1:], matrices.storage_offset())
+    ):
         return torch.ops.transformers.grouped_mm_fallback(rows, matrices, offs)
     if matrices.is_cuda and matrices.requires_grad and torch.is_grad_enabled():
         matrices = matrices.view_as(matrices)  # so that the hook is of this product alone
@@ -144,7 +169,9 @@ def initialise(model: PreTrainedModel, module: nn.Module) -> None:
     model._init_weights(module)
 
 
-def unconverted(model: PreTrainedModel, values: dict[str, torch.Tensor], applied: list[WeightTransform]) -> dict:
+def unconverted(
+    model: PreTrainedModel, values: dict[str, torch.Tensor], applied: list[WeightTransform]
+) -> dict:
     """The model's tensors as a checkpoint stored them, before `from_pretrained` applied these conversions."""
     model._weight_conversions = applied
     return revert_weight_conversion(model, values)
@@ -155,10 +182,14 @@ def parts_unchecked() -> AbstractContextManager:
     return patch.object(ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
 
 
-def processor_without_video(folder: Path, tokenizer: PreTrainedTokenizerBase, trust: bool) -> ProcessorMixin:
+def processor_without_video(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, trust: bool
+) -> ProcessorMixin:
     """The part for videos needs torchvision even where the one for images does not."""
     from transformers import AutoProcessor
 
     with parts_unchecked():
         parts = {"tokenizer": tokenizer, "video_processor": NO_VIDEO, "feature_extractor": NO_VIDEO}
-        return AutoProcessor.from_pretrained(folder, trust_remote_code=trust, local_files_only=True, **parts)
+        return AutoProcessor.from_pretrained(
+            folder, trust_remote_code=trust, local_files_only=True, **parts
+        )

@@ -52,11 +52,15 @@ class Corpus:
         self._classes = classes
         second = np.maximum(store.rows["second"][rows], 0)
         self.row_lengths = np.maximum(store.rows["length"][rows] - second, second)
-        self.lengths = self.row_lengths if bounds is None else np.add.reduceat(self.row_lengths, bounds[:-1])
+        self.lengths = (
+            self.row_lengths if bounds is None else np.add.reduceat(self.row_lengths, bounds[:-1])
+        )
         self.groups = number_in_order(store.rows["client"][rows]) if by_client else None
         # Of held-out rows: how many more there are, by the reason for which they are not measured.
         self.left_out: dict[str, int] = {}
-        self.is_trained_on = False  # all of them, as when `data.eval` names the training file itself
+        self.is_trained_on = (
+            False  # all of them, as when `data.eval` names the training file itself
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -70,11 +74,16 @@ class Corpus:
         labels = np.concatenate([row.labels for row in rows])
         labels[positions == 0] = IGNORE  # or the row before would be asked to predict it
         origin = rows[0].origin + (f" and {len(rows) - 1} more" if len(rows) > 1 else "")
-        return Example(np.concatenate([row.input_ids for row in rows]), labels, positions, origin=origin)
+        return Example(
+            np.concatenate([row.input_ids for row in rows]), labels, positions, origin=origin
+        )
 
     def _sample(self, row: int) -> Example | Sample:
         record, whole, stored = self._store.rows[row], self._row(row), self._store.media(row)
-        media = [side.opened(self._encoder.data.max_pixels, whole.origin) for side in unpack_media(stored)]
+        media = [
+            side.opened(self._encoder.data.max_pixels, whole.origin)
+            for side in unpack_media(stored)
+        ]
         if stored:
             whole = (
                 replace(whole, media=media[0])
@@ -88,13 +97,18 @@ class Corpus:
             )
         if record["second"] < 0:
             return whole
-        ids, labels = (np.split(values, [record["second"]]) for values in (whole.input_ids, whole.labels))
+        ids, labels = (
+            np.split(values, [record["second"]]) for values in (whole.input_ids, whole.labels)
+        )
         if self._encoder.has_source:
             return Example(ids[0], labels[0], origin=whole.origin, source=ids[1])
         sides = zip(ids, labels, media or [None, None], strict=True)
         extras = self._encoder.extras
         return Sample(
-            [Example(one, other, extras=extras(one), origin=whole.origin, media=own) for one, other, own in sides]
+            [
+                Example(one, other, extras=extras(one), origin=whole.origin, media=own)
+                for one, other, own in sides
+            ]
         )
 
     def label_counts(self) -> np.ndarray:
@@ -118,10 +132,15 @@ class Corpus:
 
     def numbers_by_table(self) -> list[tuple[Table, set[int]]]:
         places = self.places()
-        return [(table, {number for index, number in places if index == at}) for at, table in enumerate(self._tables)]
+        return [
+            (table, {number for index, number in places if index == at})
+            for at, table in enumerate(self._tables)
+        ]
 
     def content_hash(self) -> bytes:
-        digest = hashlib.sha256(self._store.rows["content"][self._rows].tobytes() + self.lengths.tobytes())
+        digest = hashlib.sha256(
+            self._store.rows["content"][self._rows].tobytes() + self.lengths.tobytes()
+        )
         digest.update(b"" if self.groups is None else self.groups.tobytes())
         return digest.digest()
 
@@ -162,7 +181,11 @@ class Data:
 
     @property
     def counts(self) -> dict[str, int]:
-        return {name: len(rows.row_lengths) for name, rows in (("train", self.train), ("eval", self.eval)) if rows}
+        return {
+            name: len(rows.row_lengths)
+            for name, rows in (("train", self.train), ("eval", self.eval))
+            if rows
+        }
 
 
 def load_data(
@@ -204,24 +227,39 @@ def load_data(
         _refuse_idle_options(data, every_table, client_column)
     most_media = most_images(every_table, data.ignore) if processor else 0
     if data.supervise != "answers" and (encoder is not Encoder or most_media or "tokens" in kinds):
-        raise UserError("data.supervise: prompts are learnt only in a causal model's sft on text. Set it to answers.")
+        raise UserError(
+            "data.supervise: prompts are learnt only in a causal model's sft on text. Set it to answers."
+        )
     base_template = base_template or own_template(tokenizer)
     _choose_the_template(recipe, tokenizer, kinds, rules, keep_template, processor, most_media)
-    encoding = Encoding(recipe, rules, tuple(stops), max_positions, base_template, processor if most_media else None)
+    encoding = Encoding(
+        recipe, rules, tuple(stops), max_positions, base_template, processor if most_media else None
+    )
     # The embeddings grow to hold the new tokens.
-    vocab_size = max([vocab_size, *(token + 1 for token in tokenizer.convert_tokens_to_ids(recipe.model.new_tokens))])
+    vocab_size = max(
+        [
+            vocab_size,
+            *(token + 1 for token in tokenizer.convert_tokens_to_ids(recipe.model.new_tokens)),
+        ]
+    )
 
     corpora: dict[str, Corpus] = {}
     labels = ["false", "true"] if recipe.objective.kind == "kto" else recipe.objective.labels
     trained = trained or Trained()
     weights = [source.weight for source in as_sources(data.train)]
-    raw = [tokenizer_digest(tokenizer), (tokenizer.chat_template or "").removesuffix(DEFAULT_TEMPLATE), *weights]
+    raw = [
+        tokenizer_digest(tokenizer),
+        (tokenizer.chat_template or "").removesuffix(DEFAULT_TEMPLATE),
+        *weights,
+    ]
     reading = encoder(tokenizer, encoding)
     for name, listed in tables.items():  # `train` is first
         key = f"data.{name}"
         columns = (data.group_by, client_column) if name == "train" else (None, None)
         store = tokenize_tables(
-            TokenizeRequest(key, listed, vocab_size, encoder, encoding, *columns), tokenizer, progress
+            TokenizeRequest(key, listed, vocab_size, encoder, encoding, *columns),
+            tokenizer,
+            progress,
         )
         if name != "test":
             raw.append(store.raw)
@@ -253,7 +291,9 @@ def load_data(
         capacity = min(data.max_length, max_positions or data.max_length)
         corpora["train"] = train = train.packed(capacity)
         waste = 1 - train.lengths.sum() / (len(train) * capacity)
-        packs = f"{len(train.row_lengths):,} rows in {len(train):,} packs of up to {capacity} tokens"
+        packs = (
+            f"{len(train.row_lengths):,} rows in {len(train):,} packs of up to {capacity} tokens"
+        )
         notes.append(f"data.train: packing puts {packs}, and wastes {waste:.1%}.")
     hashes = b"".join(corpora[name].content_hash() for name in ("train", "eval") if name in corpora)
     return Data(
@@ -272,7 +312,9 @@ def load_data(
     )
 
 
-def _find_all(data: DataSection, schema: Schema, only_eval: bool) -> tuple[dict[str, list[Table]], list[str]]:
+def _find_all(
+    data: DataSection, schema: Schema, only_eval: bool
+) -> tuple[dict[str, list[Table]], list[str]]:
     """The tables of `train`, `eval` and `test`, where these are no fractions, and the notes on them."""
     tables = {}
     for name, named in {"eval": data.eval, "test": None if only_eval else data.test}.items():
@@ -283,7 +325,9 @@ def _find_all(data: DataSection, schema: Schema, only_eval: bool) -> tuple[dict[
     if only_eval:
         return tables, notes
 
-    train = find_tables(data.train, "data.train", data, schema, apart=[table.path for table in measured])
+    train = find_tables(
+        data.train, "data.train", data, schema, apart=[table.path for table in measured]
+    )
     notes = [note for table in train for note in table.notes] + notes
     versions = {table.version for table in measured}
     shared = [table.name for table in train if table.version in versions]
@@ -315,10 +359,16 @@ def _choose_the_template(
         tokenizer.chat_template = None  # so that a text is later scored as these rows were
 
 
-def _drawn(store: Store, tables: list[Table], recipe: Recipe, rules: Rules) -> dict[str, np.ndarray]:
+def _drawn(
+    store: Store, tables: list[Table], recipe: Recipe, rules: Rules
+) -> dict[str, np.ndarray]:
     """The rows of `train`, as often as their weights say, and those of each fraction that is held out of it."""
     data, rows = recipe.data, store.rows
-    fractions = {name: value for name, value in (("eval", data.eval), ("test", data.test)) if isinstance(value, float)}
+    fractions = {
+        name: value
+        for name, value in (("eval", data.eval), ("test", data.test))
+        if isinstance(value, float)
+    }
     parts = {"train": np.arange(len(rows))}
     if fractions:
         groups, seed = rows["group"], recipe.train.seed
@@ -326,13 +376,19 @@ def _drawn(store: Store, tables: list[Table], recipe: Recipe, rules: Rules) -> d
         if rules is Rules.CURRENT:
             seed = 0
             keys = question_keys(rows)
-            if not data.group_by and keys.min() != keys.max():  # copies of one row can only be drawn one by one
+            if (
+                not data.group_by and keys.min() != keys.max()
+            ):  # copies of one row can only be drawn one by one
                 _, first_piece, own_row = np.unique(groups, return_index=True, return_inverse=True)
                 groups = keys[first_piece][own_row]  # the samples of one row stay together
-        parts = hold_out(groups, fractions, seed if data.split_seed is None else data.split_seed, own_row)
+        parts = hold_out(
+            groups, fractions, seed if data.split_seed is None else data.split_seed, own_row
+        )
     train = parts["train"][rows["length"][parts["train"]] > 0]
     if not len(train):
-        raise UserError("data.train: every row that is not held out is too long. Raise data.max_length.")
+        raise UserError(
+            "data.train: every row that is not held out is too long. Raise data.max_length."
+        )
     sources = np.array([table.source for table in tables])[rows["table"][train]]
     weights = [source.weight for source in as_sources(data.train)]
     return parts | {"train": weigh(train, sources, weights, recipe.train.seed)}
@@ -351,15 +407,21 @@ def _held_out(
     if not len(kept):
         raise UserError(f"{key}: every row that is held out is too long. Raise data.max_length.")
     left_out = {"too long": len(rows) - len(kept)}
-    if len(rows) == len(store.rows):  # else they are drawn from the training rows that could be read
+    if len(rows) == len(
+        store.rows
+    ):  # else they are drawn from the training rows that could be read
         left_out["bad"] = store.skipped
     seen = np.zeros(len(kept), bool)
     if trained.prompts is not None:
         seen = were_trained_on(store.rows, trained.prompts)[kept]
     if seen.all():  # then it is the training rows that the user wants measured
-        notes.append(f"{key}: all its prompts are in data.train, so its scores show what is learnt by heart.")
+        notes.append(
+            f"{key}: all its prompts are in data.train, so its scores show what is learnt by heart."
+        )
     elif seen.any():
-        notes.append(f"{key}: left out, since data.train has the same prompt: {counted(int(seen.sum()), 'row')}.")
+        notes.append(
+            f"{key}: left out, since data.train has the same prompt: {counted(int(seen.sum()), 'row')}."
+        )
         left_out["trained on"] = int(seen.sum())
         kept = kept[~seen]
     corpus = corpus_of(kept)
@@ -370,7 +432,9 @@ def _held_out(
 
 def _note_on_labels(train: Corpus, labels: Sequence[str]) -> str:
     if len(labels) < 2:
-        raise UserError(f"data.train: every row has the label {labels[0][:40]}, and a classifier needs two or more.")
+        raise UserError(
+            f"data.train: every row has the label {labels[0][:40]}, and a classifier needs two or more."
+        )
     counts = list(zip_longest(labels, train.label_counts(), fillvalue=0))
     more = f" and {len(counts) - 20:,} more" if counts[20:] else ""
     return f"data.train: rows by label: {', '.join(f'{name!s:.40} {count:,}' for name, count in counts[:20])}{more}."
@@ -379,13 +443,21 @@ def _note_on_labels(train: Corpus, labels: Sequence[str]) -> str:
 def _refuse_idle_options(data: DataSection, tables: list[Table], client_column: str | None) -> None:
     holds_out = isinstance(data.eval, float) or isinstance(data.test, float)
     if data.packing and client_column:
-        raise UserError(f"data.packing: a pack would mix rows that are split by {client_column}. Set it to false.")
+        raise UserError(
+            f"data.packing: a pack would mix rows that are split by {client_column}. Set it to false."
+        )
     if data.group_by and not holds_out:
-        raise UserError("data.group_by: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it.")
+        raise UserError(
+            "data.group_by: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it."
+        )
     if data.split_seed is not None and not holds_out:
-        raise UserError("data.split_seed: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it.")
+        raise UserError(
+            "data.split_seed: nothing is held out. Set data.eval to a fraction such as 0.05, or remove it."
+        )
     if data.prompt_template and not any(map(_takes_a_prompt_template, tables)):
-        raise UserError("data.prompt_template: the data has no prompt and completion rows to apply it to. Remove it.")
+        raise UserError(
+            "data.prompt_template: the data has no prompt and completion rows to apply it to. Remove it."
+        )
 
 
 def _takes_a_prompt_template(table: Table) -> bool:
@@ -397,4 +469,6 @@ def _refuse_too_many_positions(corpus: Corpus, max_positions: int | None) -> Non
     longest = int(corpus.lengths.argmax())
     if max_positions is not None and corpus.lengths[longest] > max_positions:
         cause = f"has {corpus.lengths[longest]:,} tokens, but the model has only {max_positions:,} positions"
-        raise UserError(f"{corpus[longest].origin}: {cause}. Lower data.max_length to {max_positions}.")
+        raise UserError(
+            f"{corpus[longest].origin}: {cause}. Lower data.max_length to {max_positions}."
+        )

@@ -29,7 +29,9 @@ def prompt_hashes(record: RowRecord, media_hash: bytes, whole: bool) -> tuple[in
     texts = list(map(_normal, messages))
     context = media_hash + json.dumps(record.tools, default=str).encode()
     prompt = hash64(context + "\0".join(texts).encode())
-    first_answer = next((at for at, message in enumerate(messages) if message["role"] == "assistant"), 0)
+    first_answer = next(
+        (at for at, message in enumerate(messages) if message["role"] == "assistant"), 0
+    )
     if whole or not first_answer:
         return prompt, prompt
     return prompt, hash64(context + "\0".join(texts[:first_answer]).encode())

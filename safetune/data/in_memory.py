@@ -21,7 +21,14 @@ from safetune.recipe.files import map_text
 from safetune.recipe.schema import Recipe
 from safetune.run import DATA_KEYS, GIVEN_ROWS
 
-FILE_KEYS = {"image", "images", "image_url", "image_path", "path", "url"}  # whose values may name a file
+FILE_KEYS = {
+    "image",
+    "images",
+    "image_url",
+    "image_path",
+    "path",
+    "url",
+}  # whose values may name a file
 ENDINGS = ".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"
 
 
@@ -58,13 +65,22 @@ def rows_in(source: Any) -> Iterable[Mapping] | None:
         raise UserError(
             f"A {type(source).__name__} is no source of rows. Give one split of a data set that is not streamed."
         )
-    for method, arguments in ("to_dicts", ()), ("to_pylist", ()), ("to_dict", ("records",)):  # Polars, Arrow, pandas
+    for method, arguments in (
+        ("to_dicts", ()),
+        ("to_pylist", ()),
+        ("to_dict", ("records",)),
+    ):  # Polars, Arrow, pandas
         if hasattr(source, method) and hasattr(source, "columns"):
             return getattr(source, method)(*arguments)
-    is_list = isinstance(source, list | tuple) and source and all(isinstance(row, Mapping) for row in source)
+    is_list = (
+        isinstance(source, list | tuple)
+        and source
+        and all(isinstance(row, Mapping) for row in source)
+    )
     return (
         source
-        if is_list and not all("path" in row and row.keys() <= Source.model_fields.keys() for row in source)
+        if is_list
+        and not all("path" in row and row.keys() <= Source.model_fields.keys() for row in source)
         else None
     )
 
@@ -86,7 +102,12 @@ def _with_whole_paths(value: Any, key: str = "") -> Any:
         return {name: _with_whole_paths(item, name.lower()) for name, item in value.items()}
     if isinstance(value, list):
         return [_with_whole_paths(item, key) for item in value]
-    is_file = key in FILE_KEYS and isinstance(value, str) and value.lower().endswith(ENDINGS) and os.path.isfile(value)
+    is_file = (
+        key in FILE_KEYS
+        and isinstance(value, str)
+        and value.lower().endswith(ENDINGS)
+        and os.path.isfile(value)
+    )
     return os.path.abspath(value) if is_file else value
 
 
@@ -95,10 +116,19 @@ def with_rows_written(value: Any, key: str = "") -> Any:
     if key.removesuffix(".path") in DATA_KEYS and (rows := rows_in(value)) is not None:
         return str(write_rows(rows))
     if isinstance(value, Mapping):
-        return {name: with_rows_written(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+        return {
+            name: with_rows_written(item, f"{key}.{name}".lstrip("."))
+            for name, item in value.items()
+        }
     if isinstance(value, list | tuple):
         return [with_rows_written(item, key) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value.item() if hasattr(value, "item") else value
+    return (
+        os.fspath(value)
+        if isinstance(value, os.PathLike)
+        else value.item()
+        if hasattr(value, "item")
+        else value
+    )
 
 
 def with_rows_kept(recipe: Recipe) -> Recipe:
@@ -107,7 +137,9 @@ def with_rows_kept(recipe: Recipe) -> Recipe:
     def kept(text: str) -> str:
         if (path := Path(text)).parent != cache_folder(GIVEN_ROWS):
             return text
-        with explaining_a_failed_write(target := Path(recipe.output, GIVEN_ROWS, path.name).absolute()):
+        with explaining_a_failed_write(
+            target := Path(recipe.output, GIVEN_ROWS, path.name).absolute()
+        ):
             if not target.exists():
                 private_folder(target.parent)
                 Path(shutil.copy(path, target.with_name(f".{uuid.uuid4().hex}"))).rename(target)

@@ -20,10 +20,16 @@ REPEATED = re.compile(r"(<[^<>\s]+>|\[\w+\])\1{3,}")  # as the tokens of an imag
 
 
 def preview(
-    data: Data, tokenizer: PreTrainedTokenizerBase, rows: int | None, as_json: bool, label_shift: int = 1
+    data: Data,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: int | None,
+    as_json: bool,
+    label_shift: int = 1,
 ) -> None:
     """Prints the first `rows` training sequences: by default a few, or all of them as JSON."""
-    count = min(len(data.train), (len(data.train) if as_json else DEFAULT_ROWS) if rows is None else rows)
+    count = min(
+        len(data.train), (len(data.train) if as_json else DEFAULT_ROWS) if rows is None else rows
+    )
     if as_json:
         for index in range(count):
             print(_json_line(data.train[index], data.labels))
@@ -39,7 +45,11 @@ def preview(
             size = f"{len(example.input_ids)} tokens, {supervised} supervised{describe(example.image, *shown)}"
             console.print(f"{example.origin}{side}: {size}", style="bold")
             if example.source is not None:
-                console.print(_marked(Example(example.source, np.full_like(example.source, IGNORE)), tokenizer))
+                console.print(
+                    _marked(
+                        Example(example.source, np.full_like(example.source, IGNORE)), tokenizer
+                    )
+                )
             console.print(_marked(example, tokenizer), end="\n\n")
     for name, corpus in ("train", data.train), ("eval", data.eval), ("test", data.test):
         if corpus is not None:
@@ -51,13 +61,21 @@ def preview(
 def _sides(row: Example | Sample, labels: Sequence[str]) -> Iterable[tuple[str, Example]]:
     if isinstance(row, Example):
         return [("", row)]
-    names = [f", label {labels[int(row.targets['label'])]!r}"] if row.targets else [", chosen", ", rejected"]
+    names = (
+        [f", label {labels[int(row.targets['label'])]!r}"]
+        if row.targets
+        else [", chosen", ", rejected"]
+    )
     return zip(names, row.sequences, strict=True)
 
 
 def _json_line(row: Example | Sample, labels: Sequence[str]) -> str:
     def arrays(example: Example) -> dict[str, list[int]]:
-        named = {"input_ids": example.input_ids, "labels": example.labels, "position_ids": example.position_ids}
+        named = {
+            "input_ids": example.input_ids,
+            "labels": example.labels,
+            "position_ids": example.position_ids,
+        }
         if example.source is not None:  # as transformers names them
             named |= {"input_ids": example.source}
         return {name: values.tolist() for name, values in named.items() if values is not None}
@@ -81,7 +99,10 @@ def _marked(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
         text = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
         # Control characters are shown, not sent to the terminal.
         text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-        marked.append(f"⟦{text}⟧" if supervised else REPEATED.sub(_counted, text), "green" if supervised else "dim")
+        marked.append(
+            f"⟦{text}⟧" if supervised else REPEATED.sub(_counted, text),
+            "green" if supervised else "dim",
+        )
         start = end
     return marked
 
@@ -93,7 +114,9 @@ def _counted(run: re.Match[str]) -> str:
 def _statistics(corpus: Corpus) -> str:
     lengths = corpus.lengths
     median, high = np.percentile(lengths, [50, 95])
-    spread = f"min {lengths.min():,}, median {median:,.0f}, mean {lengths.mean():,.1f}, p95 {high:,.0f}"
+    spread = (
+        f"min {lengths.min():,}, median {median:,.0f}, mean {lengths.mean():,.1f}, p95 {high:,.0f}"
+    )
     is_pair = isinstance(first := corpus[0], Sample) and len(first.sequences) > 1
     size = "pairs, each by its longer side" if is_pair else f"sequences, {lengths.sum():,} tokens"
     return f"{len(corpus):,} {size}. Length: {spread}, max {lengths.max():,}"

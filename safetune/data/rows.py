@@ -40,7 +40,9 @@ def field(values: Json, column: str) -> Any:
         return values[column]
     matches = [name for name in values if plain_name(name) == plain_name(column)]
     if len(matches) > 1:
-        raise BadRow(f"field {column}: could be {matches[0]!r} or {matches[1]!r}. Rename one of them")
+        raise BadRow(
+            f"field {column}: could be {matches[0]!r} or {matches[1]!r}. Rename one of them"
+        )
     return values[matches[0]] if matches else None
 
 
@@ -69,9 +71,13 @@ def as_text(value: object, name: str) -> str:
         return value
     if is_null(value):
         raise BadRow(f"field {name}: is missing or null. Fill it in")
-    if isinstance(value, int | float | decimal.Decimal | datetime.date) and not isinstance(value, bool):
+    if isinstance(value, int | float | decimal.Decimal | datetime.date) and not isinstance(
+        value, bool
+    ):
         return str(value)
-    raise BadRow(f"field {name}: is a {type(value).__name__}, where text is needed. Write it as a string")
+    raise BadRow(
+        f"field {name}: is a {type(value).__name__}, where text is needed. Write it as a string"
+    )
 
 
 def refuse_surrogates(text: str, name: str) -> None:
@@ -139,7 +145,9 @@ def check_depth(value: object, text: str) -> None:
         return
     level = [value]
     for _ in range(MAX_DEPTH):
-        items = (item for node in level for item in (node.values() if isinstance(node, dict) else node))
+        items = (
+            item for node in level for item in (node.values() if isinstance(node, dict) else node)
+        )
         level = [item for item in items if isinstance(item, dict | list)]
     if level:
         raise BadRow(TOO_DEEP)

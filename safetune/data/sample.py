@@ -21,9 +21,13 @@ class Example:
     labels: np.ndarray  # unshifted: the token itself where it is supervised, else IGNORE
     position_ids: np.ndarray | None = None  # only in a pack, where they restart at 0 with each row
     image: Image.Image | None = None
-    extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # more fields, which reach the loss by name
+    extras: Mapping[str, np.ndarray] = field(
+        default_factory=dict
+    )  # more fields, which reach the loss by name
     origin: str = ""  # for messages: `train.csv line 12`
-    media: Media | None = None  # a vision-language model's images, whose tokens are among `input_ids`
+    media: Media | None = (
+        None  # a vision-language model's images, whose tokens are among `input_ids`
+    )
     source: np.ndarray | None = None  # the ids that an encoder-decoder model's encoder reads
 
     @property
@@ -44,7 +48,9 @@ class Sample:
 
     @property
     def padded_tokens(self) -> int:
-        return len(self.sequences) * max(max(len(each.input_ids), each.source_length) for each in self.sequences)
+        return len(self.sequences) * max(
+            max(len(each.input_ids), each.source_length) for each in self.sequences
+        )
 
     @property
     def has_media(self) -> bool:
@@ -63,7 +69,10 @@ class Sample:
         least = blank or Example(np.ones(2, np.int64), np.full(2, IGNORE))
 
         def short(sequence: Example) -> Example:
-            extras = {name: np.zeros(len(least.labels), values.dtype) for name, values in sequence.extras.items()}
+            extras = {
+                name: np.zeros(len(least.labels), values.dtype)
+                for name, values in sequence.extras.items()
+            }
             return replace(least, extras=extras)
 
         return Sample(list(map(short, self.sequences)), self.targets)
@@ -71,11 +80,19 @@ class Sample:
 
 def end_to_end(examples: Sequence[Example]) -> Example:
     """One pack of them all."""
-    own = (np.arange(len(each.input_ids)) if each.position_ids is None else each.position_ids for each in examples)
+    own = (
+        np.arange(len(each.input_ids)) if each.position_ids is None else each.position_ids
+        for each in examples
+    )
     positions = np.concatenate(list(own))
     labels = np.concatenate([np.append(IGNORE, each.labels[1:]) for each in examples])
-    extras = {name: np.concatenate([each.extras[name] for each in examples]) for name in examples[0].extras}
-    return Example(np.concatenate([each.input_ids for each in examples]), labels, positions, extras=extras)
+    extras = {
+        name: np.concatenate([each.extras[name] for each in examples])
+        for name in examples[0].extras
+    }
+    return Example(
+        np.concatenate([each.input_ids for each in examples]), labels, positions, extras=extras
+    )
 
 
 SampleLike = Sample | Example | Mapping[str, Sequence[float]]
@@ -83,9 +100,19 @@ SampleLike = Sample | Example | Mapping[str, Sequence[float]]
 
 def as_sample(row: SampleLike, packing: bool, label_shift: int) -> Sample:
     """Without the labels of the first `label_shift` tokens, which follow nothing and so are never predicted."""
-    sample = row if isinstance(row, Sample) else Sample([row if isinstance(row, Example) else _example(row, packing)])
-    predicted = (np.where(np.arange(len(each.labels)) < label_shift, IGNORE, each.labels) for each in sample.sequences)
-    sequences = [replace(each, labels=labels) for each, labels in zip(sample.sequences, predicted, strict=True)]
+    sample = (
+        row
+        if isinstance(row, Sample)
+        else Sample([row if isinstance(row, Example) else _example(row, packing)])
+    )
+    predicted = (
+        np.where(np.arange(len(each.labels)) < label_shift, IGNORE, each.labels)
+        for each in sample.sequences
+    )
+    sequences = [
+        replace(each, labels=labels)
+        for each, labels in zip(sample.sequences, predicted, strict=True)
+    ]
     return Sample(sequences, sample.targets)
 
 
@@ -94,12 +121,21 @@ def _example(row: Mapping[str, Sequence[float]], packing: bool) -> Example:
     columns = {name: np.asarray(values) for name, values in row.items()}
     ids = columns.pop("input_ids", np.zeros(0)).astype(np.int64)
     if not len(ids) or any(values.shape != ids.shape for values in columns.values()):
-        raise UserError("A row needs input_ids, and one value per token in each of its other entries.")
+        raise UserError(
+            "A row needs input_ids, and one value per token in each of its other entries."
+        )
     if "attention_mask" in columns and not columns.pop("attention_mask").all():
         raise UserError("Give rows without padding: the step pads them itself.")
-    labels, positions = columns.pop("labels", ids).astype(np.int64), columns.pop("position_ids", None)
+    labels, positions = (
+        columns.pop("labels", ids).astype(np.int64),
+        columns.pop("position_ids", None),
+    )
     if positions is None or np.array_equal(positions, np.arange(len(ids))):
         return Example(ids, labels, extras=columns)
     if not packing or positions[0] or ((np.diff(positions) != 1) & (positions[1:] != 0)).any():
-        raise UserError("position_ids mark a pack: they count from 0 in each row, and need data.packing=true.")
-    return Example(ids, np.where(positions == 0, IGNORE, labels), positions.astype(np.int64), extras=columns)
+        raise UserError(
+            "position_ids mark a pack: they count from 0 in each row, and need data.packing=true."
+        )
+    return Example(
+        ids, np.where(positions == 0, IGNORE, labels), positions.astype(np.int64), extras=columns
+    )

@@ -27,7 +27,9 @@ def hold_out(
     A value above 1 is a number of rows. Where the groups are prompts, `file_rows` numbers the row of a file that each
     sample came from, and prompts with far more rows than a fraction asks for stay in `train`.
     """
-    fractions = fractions | {key: count / len(groups) for key, count in fractions.items() if count > 1}
+    fractions = fractions | {
+        key: count / len(groups) for key, count in fractions.items() if count > 1
+    }
     groups = number_in_order(groups)
     sizes = np.bincount(groups)
     keys = " and ".join(f"data.{key}" for key in fractions)
@@ -98,4 +100,6 @@ def pack(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
             bisect.insort(rooms, room - length)
         with_room[room - length].append(chosen)
     pack_of = number_in_order(pack_of)
-    return np.argsort(pack_of, kind="stable"), np.concatenate([[0], np.cumsum(np.bincount(pack_of))])
+    return np.argsort(pack_of, kind="stable"), np.concatenate(
+        [[0], np.cumsum(np.bincount(pack_of))]
+    )

@@ -11,11 +11,21 @@ from pathlib import Path
 
 from safetune.compat.versions import dataset_fingerprint
 from safetune.data.images.rows import has_image_column, layout_with_images
-from safetune.data.readers.columnar import is_saved_dataset, open_dataset, read_columnar, read_dataset
+from safetune.data.readers.columnar import (
+    is_saved_dataset,
+    open_dataset,
+    read_columnar,
+    read_dataset,
+)
 from safetune.data.readers.csv_files import read_csv
 from safetune.data.readers.json_files import read_json_rows
 from safetune.data.readers.stored_runs import guessed_encoding
-from safetune.data.readers.text_files import COMPRESSED, read_head, read_plain_text, unicode_encoding
+from safetune.data.readers.text_files import (
+    COMPRESSED,
+    read_head,
+    read_plain_text,
+    unicode_encoding,
+)
 from safetune.data.readers.totals import without_the_total
 from safetune.data.readers.workbooks import choose_sheet, read_sheet
 from safetune.data.rows import Row, plain_name
@@ -33,7 +43,19 @@ FORMATS = {
     **dict.fromkeys([".parquet", ".arrow", ".feather"], "columnar"),
     **dict.fromkeys([".txt", ".text", ".md"], "text"),
 }
-OTHER_TABLES = {".xls", ".xlsb", ".ods", ".fods", ".numbers", ".xml", ".avro", ".orc", ".pkl", ".dbf", ".sqlite"}
+OTHER_TABLES = {
+    ".xls",
+    ".xlsb",
+    ".ods",
+    ".fods",
+    ".numbers",
+    ".xml",
+    ".avro",
+    ".orc",
+    ".pkl",
+    ".dbf",
+    ".sqlite",
+}
 OTHER_TABLES |= {".tar", ".tgz", ".7z", ".rar", *COMPRESSED}
 LAYOUT_ROWS = 100
 HASHED_BYTES = 2**28
@@ -58,7 +80,9 @@ class Table:
         return Path(self.path).name
 
     def cut_to(self, rows: int) -> "Table":
-        return replace(self, version=f"{self.version} {rows}", read=lambda: itertools.islice(self.read(), rows))
+        return replace(
+            self, version=f"{self.version} {rows}", read=lambda: itertools.islice(self.read(), rows)
+        )
 
 
 def as_sources(named: Sources) -> list[Source]:
@@ -78,9 +102,13 @@ def find_tables(
     tables: list[Table] = []
     for index, source in enumerate(as_sources(named)):
         if source.weight != 1 and key != "data.train":
-            raise UserError(f"{key}: every row is measured once, so {source.path} cannot have a weight. Remove it.")
+            raise UserError(
+                f"{key}: every row is measured once, so {source.path} cannot have a weight. Remove it."
+            )
         notes: list[str] = []
-        files = [] if _is_dataset(source) else _find_files(source, key, apart, schema.file_rules, notes)
+        files = (
+            [] if _is_dataset(source) else _find_files(source, key, apart, schema.file_rules, notes)
+        )
         for option, kind in ("sheet", "workbook"), ("quotes", "csv"):
             if getattr(source, option) is not None and kind not in map(_format, files):
                 raise UserError(f"{key}: {option} has no meaning for {source.path}. Remove it.")
@@ -109,16 +137,26 @@ def _is_dataset(source: Source) -> bool:
     return bool(is_hub_id) and not path.exists() and _format(path) is None
 
 
-def _find_files(source: Source, key: str, apart: Collection[str], rules: Rules, notes: list[str]) -> list[Path]:
+def _find_files(
+    source: Source, key: str, apart: Collection[str], rules: Rules, notes: list[str]
+) -> list[Path]:
     path = Path(source.path).expanduser()
     if source.subset or source.split:
-        raise UserError(f"{key}: subset and split are for data sets, not files like {path}. Remove them.")
+        raise UserError(
+            f"{key}: subset and split are for data sets, not files like {path}. Remove them."
+        )
     if path.is_file():
         return [path]
     current = rules >= Rules.VERSION_1
-    listed = _below(path, current) if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
+    listed = (
+        _below(path, current) if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
+    )
     # Folders also hold descriptions, images, and the lock files of spreadsheet programs.
-    found = {file for file in listed if file.is_file() and not re.match(r"(?i)~\$|(readme|license)(\.|$)", file.name)}
+    found = {
+        file
+        for file in listed
+        if file.is_file() and not re.match(r"(?i)~\$|(readme|license)(\.|$)", file.name)
+    }
     found -= written_by_runs(found)
     files = {file for file in found if _format(file) and (current or _format(file) != "workbook")}
     unread = sorted(file for file in found - files if file.suffix.lower() in OTHER_TABLES)
@@ -129,12 +167,16 @@ def _find_files(source: Source, key: str, apart: Collection[str], rules: Rules, 
         )
     measured = {Path(name).resolve() for name in apart} if current else set()
     if (shared := {file for file in files if file.resolve() in measured}) and shared != files:
-        notes.append(f"{key}: {', '.join(sorted(file.name for file in shared))} is left out, since it is held out.")
+        notes.append(
+            f"{key}: {', '.join(sorted(file.name for file in shared))} is left out, since it is held out."
+        )
         files -= shared
     if files:
         return sorted(files)
     if path.is_dir() or re.search(r"[*?]", source.path):
-        raise UserError(f"{key}: {path} has no data files. Their names end in {', '.join(FORMATS)}.")
+        raise UserError(
+            f"{key}: {path} has no data files. Their names end in {', '.join(FORMATS)}."
+        )
     hint = did_you_mean(path.name, [file.name for file in path.parent.glob("*")])
     raise UserError(f"{key}: there is no file {path}.{hint or ' Check the path.'}")
 
@@ -146,15 +188,21 @@ def _below(folder: Path, follow_links: bool) -> Iterator[Path]:
         again = os.path.realpath(parent) in seen
         seen.add(os.path.realpath(parent))
         shown = (name for name in folders if not (again or name.startswith(".")))
-        folders[:] = sorted(shown, key=lambda name: (os.path.islink(os.path.join(parent, name)), name))
+        folders[:] = sorted(
+            shown, key=lambda name: (os.path.islink(os.path.join(parent, name)), name)
+        )
         yield from (Path(parent, name) for name in files if not (again or name.startswith(".")))
 
 
-def _file_table(path: Path, source: Source, index: int, data: DataSection, schema: Schema) -> Table | None:
+def _file_table(
+    path: Path, source: Source, index: int, data: DataSection, schema: Schema
+) -> Table | None:
     rules = schema.file_rules
     kind, columns = _format(path), source.columns or data.columns
     if kind is None:
-        raise UserError(f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}.")
+        raise UserError(
+            f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}."
+        )
 
     def usable(names: list[str]) -> bool:
         has_roles = schema.is_header(names, columns, data.prompt_template)
@@ -176,7 +224,9 @@ def _file_table(path: Path, source: Source, index: int, data: DataSection, schem
             elif kind == "text":
                 yield from read_plain_text(path, encoding, data.text_rows)
             elif kind == "csv":
-                yield from read_csv(path, encoding, usable, source.quotes if rules >= Rules.VERSION_1 else True)
+                yield from read_csv(
+                    path, encoding, usable, source.quotes if rules >= Rules.VERSION_1 else True
+                )
             else:
                 yield from read_json_rows(path, encoding, usable)
 
@@ -204,16 +254,31 @@ def _encoding(path: Path, rules: Rules) -> str:
     return guessed_encoding(read_head(path), rules is Rules.FORMAT_1)
 
 
-def _dataset_table(source: Source, index: int, key: str, data: DataSection, schema: Schema) -> Table | None:
+def _dataset_table(
+    source: Source, index: int, key: str, data: DataSection, schema: Schema
+) -> Table | None:
     dataset = open_dataset(source, key)
     if not len(dataset):
         return None
     names = dataset.column_names
     layout = _layout(
-        source.path, names, source.columns or data.columns, data, schema, lambda: read_dataset(dataset), in_cells=False
+        source.path,
+        names,
+        source.columns or data.columns,
+        data,
+        schema,
+        lambda: read_dataset(dataset),
+        in_cells=False,
     )
-    version = " ".join([dataset_fingerprint(dataset), *(_version(Path(f["filename"])) for f in dataset.cache_files)])
-    return Table(source.path, index, "row", names, layout, version, None, lambda: read_dataset(dataset))
+    version = " ".join(
+        [
+            dataset_fingerprint(dataset),
+            *(_version(Path(f["filename"])) for f in dataset.cache_files),
+        ]
+    )
+    return Table(
+        source.path, index, "row", names, layout, version, None, lambda: read_dataset(dataset)
+    )
 
 
 def _layout(
@@ -230,16 +295,26 @@ def _layout(
 
     def of_text(text_names: list[str], mapped: Columns) -> Layout:
         has_more = len(text_names) < len(names)
-        if schema.asking and has_more and schema.match(text_names, mapped, data.prompt_template) is None:
-            return Layout("prompted", {}, schema.rules, in_cells)  # the other column is the whole prompt
+        if (
+            schema.asking
+            and has_more
+            and schema.match(text_names, mapped, data.prompt_template) is None
+        ):
+            return Layout(
+                "prompted", {}, schema.rules, in_cells
+            )  # the other column is the whole prompt
         return schema.find(path, text_names, mapped, data.prompt_template, rows, in_cells)
 
-    return layout_with_images(path, names, schema.mapping_for(names, mapped), schema.sees_media, of_text)
+    return layout_with_images(
+        path, names, schema.mapping_for(names, mapped), schema.sees_media, of_text
+    )
 
 
 def _column_names(path: str, unit: str, rows: Iterator[Row]) -> list[str] | None:
     """Those of the first rows together, since JSON rows may leave some out. None if there are no rows."""
-    first = [(row.number, row.problem, list(row.values)) for row in itertools.islice(rows, LAYOUT_ROWS)]
+    first = [
+        (row.number, row.problem, list(row.values)) for row in itertools.islice(rows, LAYOUT_ROWS)
+    ]
     if not first:
         return None
     if all(problem for _, problem, _ in first):
@@ -262,4 +337,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # each decompressor has errors of its own
         cause = getattr(error, "strerror", None) or error
-        raise UserError(f"{path}: cannot be read ({cause}). Check that the file is whole and readable.") from None
+        raise UserError(
+            f"{path}: cannot be read ({cause}). Check that the file is whole and readable."
+        ) from None

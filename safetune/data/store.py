@@ -26,7 +26,17 @@ FORMAT = 2
 # `second` is where a pair's rejected side or an answer's source begins, and `label` a place in the store's `labels`.
 # Each is -1 for none. `prompt` is a hash of what a row asks, and `opening` one of its first question.
 # A row that is left out for its length has no tokens.
-COLUMNS = ["start", "length", "media_start", "media_size", "content", "second", "label", "prompt", "opening"]
+COLUMNS = [
+    "start",
+    "length",
+    "media_start",
+    "media_size",
+    "content",
+    "second",
+    "label",
+    "prompt",
+    "opening",
+]
 COLUMNS += ["table", "number", "group", "client"]
 RECORD = np.dtype([(name, np.int64) for name in COLUMNS])
 
@@ -49,7 +59,11 @@ class StoredRow:
 
 
 def stored_row(
-    sides: Sequence[Tokens], label: str | None, prompts: tuple[int, int], media: bytes = b"", media_hash: bytes = b""
+    sides: Sequence[Tokens],
+    label: str | None,
+    prompts: tuple[int, int],
+    media: bytes = b"",
+    media_hash: bytes = b"",
 ) -> StoredRow:
     """`prompts` are the hashes of its prompt and of its opening."""
     input_ids = b"".join(array("i", ids).tobytes() for ids, _ in sides)
@@ -57,7 +71,9 @@ def stored_row(
     second = len(sides[0][0]) if len(sides) > 1 else -1
     more = str(second) if second >= 0 else label or ""
     content = hash64(input_ids + labels + media_hash + more.casefold().encode())
-    return StoredRow({"input_ids": input_ids, "labels": labels}, media, content, second, label, *prompts)
+    return StoredRow(
+        {"input_ids": input_ids, "labels": labels}, media, content, second, label, *prompts
+    )
 
 
 def data_cache() -> Path:
@@ -99,7 +115,13 @@ class StoreWriter:
 
 class Store:
     def __init__(
-        self, folder: Path, notes: list[str], raw: str, labels: list[str], skipped: int, has_reasoning: bool
+        self,
+        folder: Path,
+        notes: list[str],
+        raw: str,
+        labels: list[str],
+        skipped: int,
+        has_reasoning: bool,
     ) -> None:
         def mapped(path: Path, dtype: type | np.dtype) -> np.ndarray:
             return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
@@ -107,12 +129,18 @@ class Store:
         self.folder, self.notes, self.raw, self.labels = folder, notes, raw, labels
         self.skipped = skipped
         self.has_reasoning = has_reasoning
-        self.rows, self._media = mapped(folder / "rows.bin", RECORD), mapped(folder / "media.bin", np.uint8)
+        self.rows, self._media = (
+            mapped(folder / "rows.bin", RECORD),
+            mapped(folder / "media.bin", np.uint8),
+        )
         self._fields = {path.stem: mapped(path, np.int32) for path in folder.glob("*.field")}
 
     def fields(self, row: int) -> dict[str, np.ndarray]:
         start, length = self.rows["start"][row], self.rows["length"][row]
-        return {name: np.array(values[start : start + length], np.int64) for name, values in self._fields.items()}
+        return {
+            name: np.array(values[start : start + length], np.int64)
+            for name, values in self._fields.items()
+        }
 
     def media(self, row: int) -> bytes:
         start, size = self.rows["media_start"][row], self.rows["media_size"][row]
@@ -141,7 +169,11 @@ def cached_store(key: str, write: Callable[[StoreWriter], list[str]]) -> Store:
         try:
             with closing(StoreWriter(private_folder(draft))) as writer:
                 notes = write(writer)
-            about: Json = {"notes": notes, "raw": writer.raw.hexdigest(), "labels": list(writer.labels)}
+            about: Json = {
+                "notes": notes,
+                "raw": writer.raw.hexdigest(),
+                "labels": list(writer.labels),
+            }
             about |= {"skipped": writer.skipped, "has_reasoning": writer.has_reasoning}
             manifest = {"version": FORMAT, "about": about, "seal": Store(draft, **about).seal()}
             with private_file(draft / "manifest.json") as file:
@@ -158,13 +190,17 @@ def _explaining(root: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cure = "Set SAFETUNE_CACHE to a folder of your own, with room."
-        raise UserError(f"The data cache {root} cannot be written ({error.strerror or error}). {cure}") from None
+        raise UserError(
+            f"The data cache {root} cannot be written ({error.strerror or error}). {cure}"
+        ) from None
 
 
 def _open_whole(folder: Path) -> Store | None:
     try:
         manifest = json.loads((folder / "manifest.json").read_text())
-        if manifest["version"] != FORMAT:  # a cache is never migrated, since the rows can be read again
+        if (
+            manifest["version"] != FORMAT
+        ):  # a cache is never migrated, since the rows can be read again
             return None
         store = Store(folder, **manifest["about"])
         return store if store.seal() == manifest["seal"] else None

@@ -47,7 +47,9 @@ def install_template(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, kinds: 
             "data.template: is none, but rows with messages, a history or tools need a template. Set it to auto."
         )
     if choice not in ("auto", "none") and not kinds & {"chat", "prompted", "tokens"}:
-        raise UserError("data.template: the data has no prompts or messages to apply it to. Set it to auto.")
+        raise UserError(
+            "data.template: the data has no prompts or messages to apply it to. Set it to auto."
+        )
     if choice == "none":
         template = None
     elif choice == "default" and not Path(choice).is_file():
@@ -63,15 +65,21 @@ def install_template(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, kinds: 
         try:
             text, _ = render_with(tokenizer, template, forms.form_of(template).shaped(_PROBE))
         except BadRow as problem:
-            raise UserError(f"data.template: {choice}: on one question and answer, {problem}.") from None
+            raise UserError(
+                f"data.template: {choice}: on one question and answer, {problem}."
+            ) from None
         if not all(message["content"] in text for message in _PROBE):
-            raise UserError(f"data.template: {choice} leaves out the messages. Write each one's content in it.")
+            raise UserError(
+                f"data.template: {choice} leaves out the messages. Write each one's content in it."
+            )
         [ids], start = plain_ids(tokenizer, [text]), start_ids(tokenizer)
         if template not in (own, DEFAULT_TEMPLATE):
             _refuse_unlearned_tokens(tokenizer, recipe, template, own or "")
         # Servers add no start token to a rendered chat, so it has to be part of the template.
         if start and start[0] not in ids[:ROOM_FOR_SPACES]:
-            template = "{{ " + repr("".join(tokenizer.convert_ids_to_tokens(start))) + " }}" + template
+            template = (
+                "{{ " + repr("".join(tokenizer.convert_ids_to_tokens(start))) + " }}" + template
+            )
     tokenizer.chat_template = template
     tokenizer.init_kwargs.pop("chat_template", None)
 
@@ -79,17 +87,25 @@ def install_template(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, kinds: 
 def _read_template(name: str) -> str:
     if not Path(name).is_file():
         hint = did_you_mean(name[:80], ["auto", "none", "chat", "default"])
-        raise UserError(f"data.template: there is no file {name}.{hint} Give a file, auto, none, chat or default.")
+        raise UserError(
+            f"data.template: there is no file {name}.{hint} Give a file, auto, none, chat or default."
+        )
     if not (template := read_text(Path(name)).replace("\r\n", "\n")).strip():
         raise UserError(f"data.template: {name} is empty. Write a Jinja chat template in it.")
     return template
 
 
-def _refuse_unlearned_tokens(tokenizer: PreTrainedTokenizerBase, recipe: Recipe, template: str, own: str) -> None:
+def _refuse_unlearned_tokens(
+    tokenizer: PreTrainedTokenizerBase, recipe: Recipe, template: str, own: str
+) -> None:
     """Base models reserve special tokens that their training never showed them, and LoRA cannot teach."""
     learned = {tokenizer.bos_token, tokenizer.eos_token, *recipe.model.new_tokens}
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    if unlearned := [token for token in special if token in template and token not in own and token not in learned]:
+    if unlearned := [
+        token
+        for token in special
+        if token in template and token not in own and token not in learned
+    ]:
         raise UserError(
             f"data.template uses special tokens that may be untrained in this model. "
             f"Train their embeddings with model.new_tokens: {[*recipe.model.new_tokens, *unlearned]}."
@@ -110,6 +126,8 @@ def parse_answer(text: str) -> Message:
     lines, calls = text.split("\n"), []
     with suppress(ValueError):
         while lines and lines[-1].startswith("Call: {"):
-            calls.append({"type": "function", "function": json.loads(lines[-1].removeprefix("Call: "))})
+            calls.append(
+                {"type": "function", "function": json.loads(lines[-1].removeprefix("Call: "))}
+            )
             lines.pop()
     return message | {"content": "\n".join(lines)} | ({"tool_calls": calls[::-1]} if calls else {})

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
+from safetune.checkpoint.saved import SavedRun
+from safetune.checkpoint.stored_reference import stored_scores
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import in_batches, steps_per_epoch
@@ -12,18 +14,16 @@ from safetune.data.corpus import Corpus
 from safetune.data.encode.questions import Question, read_questions
 from safetune.data.sample import Example, as_sample
 from safetune.errors import UserError
+from safetune.export.side_files import generation_values
+from safetune.generation.sampling import Decoding
 from safetune.jobs.infer import answer_freely
 from safetune.objectives.objective import RowObjective
 from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
+from safetune.resolve.job import Job
+from safetune.results.answers import checked_prompt
 from safetune.results.replies import Exchange, ReplyReader
 from safetune.results.scores import is_exact, row_counts, score
-from safetune.training.answers import checked_prompt
-from safetune.training.job import Job
 from safetune.training.reference import unknown
-from safetune.training.sampling import Decoding
-from safetune.training.saved import SavedRun
-from safetune.training.side_files import generation_values
-from safetune.training.stored_reference import stored_scores
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,15 @@ def evaluate(
     found: Json = {}
     if metrics:
         asked = _asked(job, rows)
-        reader = ReplyReader(job.tokenizer, stop_tokens(job.tokenizer, generation_values(job.base).get("eos_token_id")))
+        reader = ReplyReader(
+            job.tokenizer,
+            stop_tokens(job.tokenizer, generation_values(job.base).get("eos_token_id")),
+        )
         decoding = Decoding(max_new_tokens or _room_for_answers(reader, asked))
         references = [list(map(reader.reference, each.exchanges)) for each in asked]
         records: list[Json] = [
-            {"prompt": each.question.messages, "references": own} for each, own in zip(asked, references, strict=True)
+            {"prompt": each.question.messages, "references": own}
+            for each, own in zip(asked, references, strict=True)
         ]
 
     for prefix, own in jobs.items():
@@ -72,7 +76,10 @@ def evaluate(
         if recipe.objective.kind == "sft":
             figures["perplexity"] = math.exp(min(means["loss"], 700))
         if metrics and ranks.first:
-            texts = [reader.answer(answer.text, each.exchanges) for answer, each in zip(answers, asked, strict=True)]
+            texts = [
+                reader.answer(answer.text, each.exchanges)
+                for answer, each in zip(answers, asked, strict=True)
+            ]
             figures |= {name: score(name, texts, references) for name in metrics}
             figures["answers_cut"] = sum(answer.cut for answer in answers)
             for record, answer, text in zip(records, answers, texts, strict=True):
@@ -86,7 +93,11 @@ def evaluate(
         found["tokens"] = weight
     found |= row_counts(rows)
     if metrics:
-        found |= {"prompts": len(asked), "max_new_tokens": decoding.max_new_tokens, "answers": records}
+        found |= {
+            "prompts": len(asked),
+            "max_new_tokens": decoding.max_new_tokens,
+            "answers": records,
+        }
     return ranks.from_first(found)
 
 
@@ -128,7 +139,10 @@ def _reference_scores(saved: SavedRun, job: Job, rows: Corpus) -> dict[int, floa
         partial(in_batches, rows, job.recipe.train.global_batch),
     )
     known = stored_scores(saved.run, start.recipe, saved.ranks) if saved.run else {}
-    samples = ([as_sample(row, False, job.modality.row_encoder.label_shift) for row in batch] for batch in batches())
+    samples = (
+        [as_sample(row, False, job.modality.row_encoder.label_shift) for row in batch]
+        for batch in batches()
+    )
     if any(unknown(known, objective.for_reference(batch)) for batch in samples):
         with saved.loaded(start, tuned=False) as tuner:
             tuner.reference.known = known

@@ -2,13 +2,13 @@
 
 from contextlib import ExitStack, closing
 
+from safetune.checkpoint.files import Identity, TrainState, save_checkpoint
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import total_steps
 from safetune.recipe.schema import Json
+from safetune.results.answers import answer_samples
 from safetune.run import Run
 from safetune.training import trackers
-from safetune.training.answers import answer_samples
-from safetune.training.checkpoint import Identity, TrainState, save_checkpoint
 from safetune.training.prepared import Prepared
 from safetune.training.progress import StepDisplay
 
@@ -20,15 +20,23 @@ class RunOutput(ExitStack):
         self.answered: int | None = None
         recipe, done = tuner.recipe, tuner.steps
         if tuner.ranks.first:
-            self.tracks = [self.enter_context(trackers.open_tracker(name, recipe, done)) for name in recipe.trackers]
-            self.display = self.enter_context(closing(StepDisplay(total_steps(recipe, len(tuner.data.train)), done)))
+            self.tracks = [
+                self.enter_context(trackers.open_tracker(name, recipe, done))
+                for name in recipe.trackers
+            ]
+            self.display = self.enter_context(
+                closing(StepDisplay(total_steps(recipe, len(tuner.data.train)), done))
+            )
 
     def log(self, line: Json) -> None:
         if self.tuner.ranks.first:
             self.run.log(line)
             self.display.show(line)
             for track in self.tracks:
-                track(line["step"], {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)})
+                track(
+                    line["step"],
+                    {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)},
+                )
 
     def save_checkpoint(self, state: TrainState) -> None:
         with self.tuner.meter.during("save"):
@@ -42,7 +50,9 @@ class RunOutput(ExitStack):
         if self.tuner.recipe.samples and step != self.answered:
             self.answered, answers = step, answer_samples(self.tuner)
             if self.tuner.ranks.first:
-                self.run.keep_answers(step, self.tuner.recipe.samples, [answer.as_record() for answer in answers])
+                self.run.keep_answers(
+                    step, self.tuner.recipe.samples, [answer.as_record() for answer in answers]
+                )
 
     def stop_requested(self) -> bool:
         return self.watchdog.signal is not None

@@ -4,8 +4,8 @@ from safetune.cluster.device import use_tf32
 from safetune.cluster.ranks import join, target_of
 from safetune.model.kernels import check_kernels
 from safetune.recipe.schema import Recipe
+from safetune.resolve.job import read_data, resolve
 from safetune.sizing.preflight import plan_or_refuse
-from safetune.training.job import read_data, resolve
 from safetune.training.prepared import Prepared
 
 
@@ -18,7 +18,11 @@ def prepare_here(recipe: Recipe) -> Prepared:
     data = read_data(job, progress=ranks.first)
     job = job.with_data(data)
     # At data.max_length, since the user's loop may bring rows of its own.
-    plan = plan_or_refuse(job.recipe_to_plan.changed({"samples": []}), ranks) if recipe.memory.budget else None
+    plan = (
+        plan_or_refuse(job.recipe_to_plan.changed({"samples": []}), ranks)
+        if recipe.memory.budget
+        else None
+    )
     tuner = Prepared(job.changed(plan["chosen"] if plan else {}), data, ranks)
     tuner.score_reference(tuner.batches_to_come(), tuner.count_to_come())
     return tuner

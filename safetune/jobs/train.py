@@ -8,6 +8,10 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+from safetune.checkpoint import resume
+from safetune.checkpoint.files import Identity, TrainState, load_checkpoint
+from safetune.checkpoint.saved import with_targets_of
+from safetune.checkpoint.stored_reference import score_and_store
 from safetune.cluster.device import device_name, is_gpu, use_tf32
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.cluster.topology import tell
@@ -15,6 +19,9 @@ from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
 from safetune.errors import SafetuneError, UserError, counted
+from safetune.export.card import how_to_use
+from safetune.export.result import export_best
+from safetune.export.side_files import files_of_result
 from safetune.jobs.output import RunOutput
 from safetune.memory.exhaustion import explain, is_out_of_memory, usage_now
 from safetune.memory.meter import memory_record, meter_for
@@ -22,23 +29,17 @@ from safetune.model.hub import bytes_to_download
 from safetune.model.kernels import check_kernels
 from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.recipe.versions import as_it_began, as_recorded_then
+from safetune.resolve.job import Job, read_data, resolve
+from safetune.results.answers import sample_prompts
 from safetune.results.publish import check_can_publish, publish
 from safetune.results.report import CUT, write_report
 from safetune.results.scores import row_counts
 from safetune.run import EVALUATIONS, Run
 from safetune.sizing.child import Plan
 from safetune.sizing.preflight import check_disk, plan_or_refuse
-from safetune.training import loop, resume, trackers
-from safetune.training.answers import sample_prompts
-from safetune.training.card import how_to_use
-from safetune.training.checkpoint import Identity, TrainState, load_checkpoint
-from safetune.training.export import export_best
+from safetune.training import loop, trackers
 from safetune.training.federated import split_rows
-from safetune.training.job import Job, read_data, resolve
 from safetune.training.prepared import Prepared
-from safetune.training.saved import with_targets_of
-from safetune.training.side_files import files_of_result
-from safetune.training.stored_reference import score_and_store
 
 
 @dataclass(frozen=True)
@@ -67,16 +68,32 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
     checkpoint, saved, finished = ranks.first_only(lambda: _check_the_folder(recipe, run, fresh))
     before = saved.get("settings", {})
     if recipe.model.revision is None and before.get("model.path") == recipe.model.path:
-        recipe = recipe.changed({"model.revision": before["model.revision"]})  # even if the hub has moved on
+        recipe = recipe.changed(
+            {"model.revision": before["model.revision"]}
+        )  # even if the hub has moved on
     if before:
         recipe = as_it_began(recipe, saved)
-    if before.get("objective.labels") and recipe.objective.kind == "classify" and not recipe.objective.labels:
-        recipe = recipe.changed({"objective.labels": before["objective.labels"]})  # in the order that it began with
-    if recipe.adapter.init_from and before.get("adapter.init") == "default":  # the adapter's own settings applied
+    if (
+        before.get("objective.labels")
+        and recipe.objective.kind == "classify"
+        and not recipe.objective.labels
+    ):
+        recipe = recipe.changed(
+            {"objective.labels": before["objective.labels"]}
+        )  # in the order that it began with
+    if (
+        recipe.adapter.init_from and before.get("adapter.init") == "default"
+    ):  # the adapter's own settings applied
         recipe = recipe.changed({"adapter.init": "default"})
-    resolved = partial(resolve, recipe, target_of(ranks), resumed_batch=before.get("train.global_batch"))
+    resolved = partial(
+        resolve, recipe, target_of(ranks), resumed_batch=before.get("train.global_batch")
+    )
     # A recipe that carries its model's shape is planned before any download, and others at their data's length.
-    plan = plan_or_refuse(resolved(shape_only=True).recipe_to_plan, ranks) if recipe.model.shape else None
+    plan = (
+        plan_or_refuse(resolved(shape_only=True).recipe_to_plan, ranks)
+        if recipe.model.shape
+        else None
+    )
     job = resolved()
     if recipe.train.tf32:
         use_tf32(job.recipe.model.dtype, ranks.device)
@@ -84,16 +101,23 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
     read = partial(read_data, job, ranks.first)
     data, same_data = resume.read_data_of(saved, read) if saved else (read(), True)
     if len(set(ranks.gather(data.fingerprint))) > 1:
-        raise UserError("The nodes have different data under the same name. Copy the same files to each.")
+        raise UserError(
+            "The nodes have different data under the same name. Copy the same files to each."
+        )
     job = job.with_data(data)
     if recipe.federated:
         split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
-    total, identity = total_steps(job.recipe, len(data.train)), ranks.first_only(lambda: resume.identity_of(job, data))
+    total, identity = (
+        total_steps(job.recipe, len(data.train)),
+        ranks.first_only(lambda: resume.identity_of(job, data)),
+    )
     if checkpoint:
         identity["settings"] = as_recorded_then(identity["settings"], saved)
         resume.check_same_run(run, saved, identity, total, same_data)
         job = with_targets_of(job, Path(checkpoint), ranks)
-    if finished and (finished["total"] == total or finished["step"] < finished["total"]):  # or stopped early
+    if finished and (
+        finished["total"] == total or finished["step"] < finished["total"]
+    ):  # or stopped early
         tell(f"{run.folder} is finished, after {finished['step']} steps. {resume.FRESH}")
         return None
     for note in filter(None, [*data.notes, job.warning_for(data.longest)]):
@@ -104,8 +128,15 @@ def _check(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | Non
     if not plan or job.modality.most_media:
         plan = plan_or_refuse(job.recipe_to_plan, ranks, prompt_tokens, max(data.longest, 2))
     if plan and recipe.memory.preflight and ranks.first and job.base.folder:
-        check_disk(recipe, plan, bytes_to_download(job.recipe.model, job.base.folder) if recipe.model.pretrained else 0)
-    job, state = job.changed(plan["chosen"] if plan else {}), TrainState(**saved.get("position", {}))
+        check_disk(
+            recipe,
+            plan,
+            bytes_to_download(job.recipe.model, job.base.folder) if recipe.model.pretrained else 0,
+        )
+    job, state = (
+        job.changed(plan["chosen"] if plan else {}),
+        TrainState(**saved.get("position", {})),
+    )
     return Checked(job, data, plan, identity, Path(checkpoint) if checkpoint else None, state)
 
 
@@ -122,7 +153,11 @@ def _check_the_folder(recipe: Recipe, run: Run, fresh: bool) -> tuple[str, Ident
 
 def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fresh: bool) -> None:
     recipe, state, began_at = checked.job.recipe, checked.state, checked.state.step
-    total, meter, tuner = total_steps(recipe, len(checked.data.train)), meter_for(recipe.memory, ranks.device), None
+    total, meter, tuner = (
+        total_steps(recipe, len(checked.data.train)),
+        meter_for(recipe.memory, ranks.device),
+        None,
+    )
     _announce(recipe, ranks, checked.plan, len(checked.data.train), total)
     watchdog.phase = lambda: meter.phase
     try:
@@ -148,23 +183,38 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        planned, leak = checked.plan["peak_mib"] if checked.plan else None, tuner.guard.alarm if tuner else None
-        raise SafetuneError(explain(recipe, ranks.rank, meter.phase, usage_now(meter), planned, leak)) from None
+        planned, leak = (
+            checked.plan["peak_mib"] if checked.plan else None,
+            tuner.guard.alarm if tuner else None,
+        )
+        raise SafetuneError(
+            explain(recipe, ranks.rank, meter.phase, usage_now(meter), planned, leak)
+        ) from None
     finally:
         meter.gauge.close()
 
-    if ranks.first and (state.step > began_at or not run.read("memory.json")):  # else only the result was written
-        measured = record if meter.on else {"device": record["device"], "versions": record["versions"]}
+    if ranks.first and (
+        state.step > began_at or not run.read("memory.json")
+    ):  # else only the result was written
+        measured = (
+            record if meter.on else {"device": record["device"], "versions": record["versions"]}
+        )
         run.write("memory.json", {**measured, "plan": checked.plan or {}})
         write_report([run], run.folder / "report.html")
     if not complete:
         number = next(filter(None, ranks.gather(watchdog.signal)))
         newest = ranks.first_only(lambda: [path.name for path in run.checkpoints()])
-        kept = f"Saved {newest[0]}; the same command resumes from it." if newest else "There was nothing to save yet."
+        kept = (
+            f"Saved {newest[0]}; the same command resumes from it."
+            if newest
+            else "There was nothing to save yet."
+        )
         raise SafetuneError.of(f"Stopped by {signal.Signals(number).name}. {kept}", 128 + number)
     watchdog.timeout = math.inf  # an upload makes no collective
     if ranks.first:
-        publish(recipe, run.result(recipe), files_of_result(run.result(recipe), checked.job.tokenizer))
+        publish(
+            recipe, run.result(recipe), files_of_result(run.result(recipe), checked.job.tokenizer)
+        )
         run.write("finished.json", {"step": state.step, "total": total})
         _print_result(checked, run, record["peak_mib"])
 
@@ -182,7 +232,10 @@ def _save_result(tuner: Prepared, run: Run, state: TrainState) -> None:
 def _result_step(recipe: Recipe, run: Run, state: TrainState) -> int:
     if not state.ends_on_best(recipe.train.patience):
         return state.step
-    return next((line["step"] for line in run.metrics() if line.get("eval_loss") == state.best_loss), state.step)
+    return next(
+        (line["step"] for line in run.metrics() if line.get("eval_loss") == state.best_loss),
+        state.step,
+    )
 
 
 def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
@@ -190,11 +243,15 @@ def _begin_run(run: Run, checked: Checked, fresh: bool) -> None:
         tell(f"Moved the old run to {backup}.")
     resume.drop_checkpoints_after(run, checked.state.step)
     if original := run.begin(checked.job.recipe, checked.state.step, checked.identity):
-        tell(f"{run.folder / 'recipe.yaml'} now has every key resolved. Yours is kept as {original}.")
+        tell(
+            f"{run.folder / 'recipe.yaml'} now has every key resolved. Yours is kept as {original}."
+        )
     data = checked.data
     run.add_evaluations({"longest_row": int(data.train.row_lengths.max())})
     if data.eval:
-        run.add_evaluations({"held_out": row_counts(data.eval) | {"digest": data.eval.content_hash().hex()}})
+        run.add_evaluations(
+            {"held_out": row_counts(data.eval) | {"digest": data.eval.content_hash().hex()}}
+        )
     if data.trained.prompts is not None:
         run.keep_prompts(data.trained.prompts.tobytes())
 
@@ -209,16 +266,25 @@ def _announce(recipe: Recipe, ranks: Ranks, plan: Plan | None, count: int, total
     elif plan and plan["chosen"]:
         tell(f"So that it fits, chose {as_overrides(plan['chosen'])}.")
     if plan:
-        each, run = plan["seconds_per_step"], timedelta(seconds=round(total * plan["seconds_per_step"]))
+        each, run = (
+            plan["seconds_per_step"],
+            timedelta(seconds=round(total * plan["seconds_per_step"])),
+        )
         rows = f"rows of {plan['length']:,} tokens"
-        tell(f"Estimated for {rows}: {each:,.2f} s a step, {run} in all, bound by the {plan['bound_by']}.")
+        tell(
+            f"Estimated for {rows}: {each:,.2f} s a step, {run} in all, bound by the {plan['bound_by']}."
+        )
     if plan and "spare" in plan:
         tell(f"There is room to spare: {plan['spare']}")
     if (batch := recipe.train.global_batch) * recipe.zero.sequence_parallel < ranks.size:
         cure = "zero.sequence_parallel lets several share a long row."
-        tell(f"train.global_batch is {batch}, too small to fill {ranks.size} ranks: the others idle. {cure}")
+        tell(
+            f"train.global_batch is {batch}, too small to fill {ranks.size} ranks: the others idle. {cure}"
+        )
     if recipe.adapter.dropout and recipe.objective.without_dropout:
-        tell("The adapter's dropout is off, as the model's is. objective.disable_dropout=false keeps both.")
+        tell(
+            "The adapter's dropout is off, as the model's is. objective.disable_dropout=false keeps both."
+        )
     if recipe.federated:
         tell("The federated clients are simulated: they train one after another on this cluster.")
 
@@ -230,13 +296,21 @@ def _print_result(checked: Checked, run: Run, peak_mib: float) -> None:
     evaluations = run.read(EVALUATIONS)
     result_step = evaluations.get("result_step", state.step)
     if state.ends_on_best(recipe.train.patience):
-        print(f"It is that of the best evaluation: step {result_step:,}, at a loss of {state.best_loss:.4f}.")
+        print(
+            f"It is that of the best evaluation: step {result_step:,}, at a loss of {state.best_loss:.4f}."
+        )
     elif state.stale_evaluations and state.best_loss is not None:
-        print(f"An earlier evaluation was better, at a loss of {state.best_loss:.4f}: {run.folder / 'best'}.")
+        print(
+            f"An earlier evaluation was better, at a loss of {state.best_loss:.4f}: {run.folder / 'best'}."
+        )
     print(how_to_use(recipe, run.result(recipe), modality))
     for prompt in recipe.samples:
         print(f"\nPrompt: {prompt.strip() if isinstance(prompt, str) else prompt!r}")
-        by_step = {each["step"]: each for each in evaluations.get("samples", ()) if each["prompt"] == prompt}
+        by_step = {
+            each["step"]: each
+            for each in evaluations.get("samples", ())
+            if each["prompt"] == prompt
+        }
         for when, step in ("Before:", 0), ("After:", result_step):
             if step in by_step:
                 mark = CUT if by_step[step].get("answer_cut") else ""

@@ -54,12 +54,18 @@ class LeakGuard:
         def watch(name: str, weights: list[nn.Parameter], module: nn.Module, args: tuple) -> None:
             for storage in (weight.untyped_storage() for weight in weights):
                 # On one rank, the gathered weight is the shard itself.
-                if storage.nbytes() and not any(storage is shard_of(w).untyped_storage() for w in weights):
+                if storage.nbytes() and not any(
+                    storage is shard_of(w).untyped_storage() for w in weights
+                ):
                     self.gathered.append((name, StorageWeakRef(storage)))
 
         for name, module in self.model.named_modules():
-            if weights := [p for p in module.parameters(recurse=False) if is_sharded(p) and not is_resident(p)]:
-                self.hooks.append(module.register_forward_pre_hook(partial(watch, _short(name), weights)))
+            if weights := [
+                p for p in module.parameters(recurse=False) if is_sharded(p) and not is_resident(p)
+            ]:
+                self.hooks.append(
+                    module.register_forward_pre_hook(partial(watch, _short(name), weights))
+                )
         self.auditing = True
         self.census = self._tensors_by_holder() if self._growing() else None
 
@@ -67,7 +73,9 @@ class LeakGuard:
         self.auditing = False
         while self.hooks:
             self.hooks.pop().remove()
-        whole = list(dict.fromkeys(name for name, storage in self.gathered if not storage.expired()))
+        whole = list(
+            dict.fromkeys(name for name, storage in self.gathered if not storage.expired())
+        )
         self.gathered.clear()
         if whole:
             more = f" and {len(whole) - 3} more layers" if len(whole) > 3 else ""
@@ -75,7 +83,11 @@ class LeakGuard:
         elif self.census is not None and self._growing():
             grown = (self._tensors_by_holder() - self.census).most_common(3)
             named = ", ".join(f"{holder} (+{mib(size)} MiB)" for holder, size in grown)
-            cause = f"In the last step these grew: {named}." if grown else "No Python object holds what grew."
+            cause = (
+                f"In the last step these grew: {named}."
+                if grown
+                else "No Python object holds what grew."
+            )
         else:
             return None
         rate = (self.meter.live - self.start[1]) / (step - self.start[0])
@@ -86,7 +98,9 @@ class LeakGuard:
 
     def _room(self) -> int:
         if self.meter.device.type == "cuda":
-            free = torch.cuda.mem_get_info(self.meter.device)[0] + torch.cuda.memory_reserved(self.meter.device)
+            free = torch.cuda.mem_get_info(self.meter.device)[0] + torch.cuda.memory_reserved(
+                self.meter.device
+            )
             return max(free - self.meter.step_peak, 0)
         return psutil.virtual_memory().available
 
@@ -95,13 +109,28 @@ class LeakGuard:
         holders = {}
         for name, module in self.model.named_modules():
             for attribute, value in vars(module).items():
-                items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-                holders.update({id(item): f"{_short(name)}.{attribute}" for item in items if torch.is_tensor(item)})
+                items = (
+                    value.values()
+                    if isinstance(value, dict)
+                    else value
+                    if isinstance(value, list)
+                    else [value]
+                )
+                holders.update(
+                    {
+                        id(item): f"{_short(name)}.{attribute}"
+                        for item in items
+                        if torch.is_tensor(item)
+                    }
+                )
         storages = {}
         for item in gc.get_objects():
             if issubclass(type(item), torch.Tensor) and item.layout == torch.strided:
                 holder = holders.get(id(item), f"{item.dtype} tensors of shape {list(item.shape)}")
-                storages[item.untyped_storage().data_ptr()] = holder, item.untyped_storage().nbytes()
+                storages[item.untyped_storage().data_ptr()] = (
+                    holder,
+                    item.untyped_storage().nbytes(),
+                )
         sizes: Counter[str] = Counter()
         for holder, size in storages.values():
             sizes[holder] += size

@@ -116,7 +116,11 @@ class Meter:
     def summary(self) -> RankMemory:
         self.enter(self.phase)
         phases = {phase: mib(peak) for phase, peak in self.peaks.items() if phase != "rest"}
-        return {"peak_mib": mib(max(self.peaks.values(), default=0)), "host_mib": mib(self.host), "phases": phases}
+        return {
+            "peak_mib": mib(max(self.peaks.values(), default=0)),
+            "host_mib": mib(self.host),
+            "phases": phases,
+        }
 
 
 def meter_for(memory: MemorySection, device: torch.device) -> Meter:
@@ -124,7 +128,12 @@ def meter_for(memory: MemorySection, device: torch.device) -> Meter:
 
 
 def memory_record(summaries: list[RankMemory], device: str) -> MemoryRecord:
-    peak, host = max(rank["peak_mib"] for rank in summaries), max(rank["host_mib"] for rank in summaries)
-    phases = {phase: max(rank["phases"][phase] for rank in summaries) for phase in summaries[0]["phases"]}
+    peak, host = (
+        max(rank["peak_mib"] for rank in summaries),
+        max(rank["host_mib"] for rank in summaries),
+    )
+    phases = {
+        phase: max(rank["phases"][phase] for rank in summaries) for phase in summaries[0]["phases"]
+    }
     worst = RankMemory(peak_mib=peak, host_mib=host, phases=phases)
     return MemoryRecord(**worst, ranks=summaries, device=device, versions=library_versions())

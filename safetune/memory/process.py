@@ -30,7 +30,9 @@ def process_peak(meter: Meter, used_before: Mapping[str, float]) -> Iterator[Pro
     yield peak
     device = meter.device
     card = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-    if card in used_before:  # in a container nvidia-smi cannot name our process, so this takes what the card has gained
+    if (
+        card in used_before
+    ):  # in a container nvidia-smi cannot name our process, so this takes what the card has gained
         used = used_mib_by_gpu()[card] - used_before[card]
     else:
         free, total = torch.cuda.mem_get_info(device)

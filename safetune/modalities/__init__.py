@@ -16,5 +16,11 @@ def modality_of(config: PreTrainedConfig, folder: Path | None = None) -> Modalit
         return Scores(config, folder)
     if config.model_type == "vision-encoder-decoder":
         return Captions(config, folder)
-    kind = TextToText if is_text_to_text(config) else VisionLanguage if is_multimodal(config) else Modality
+    kind = (
+        TextToText
+        if is_text_to_text(config)
+        else VisionLanguage
+        if is_multimodal(config)
+        else Modality
+    )
     return kind(config, folder)

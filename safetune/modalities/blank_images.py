@@ -30,7 +30,10 @@ class Cost:
 
 class BlankImages:
     def __init__(self, processor: Processor) -> None:
-        self.processor, self.thread = processor, ThreadPoolExecutor(1)  # where a plan's dry run does not reach
+        self.processor, self.thread = (
+            processor,
+            ThreadPoolExecutor(1),
+        )  # where a plan's dry run does not reach
         self.costs: dict[Size, Cost] = {}
         self.rows: dict[tuple[Size, ...], Example] = {}
 
@@ -39,7 +42,9 @@ class BlankImages:
         if (key := tuple(sizes)) not in self.rows:
             media = self._media(sizes, " a")
             ids = self._processed(media)["input_ids"][0]
-            self.rows[key] = Example(ids, np.append(np.full(len(ids) - 1, IGNORE), ids[-1]), media=media)
+            self.rows[key] = Example(
+                ids, np.append(np.full(len(ids) - 1, IGNORE), ids[-1]), media=media
+            )
         row = self.rows[key]
         more = np.full(max(length - len(row.input_ids), 0), row.input_ids[-1])
         return Example(np.append(row.input_ids, more), np.append(row.labels, more), media=row.media)
@@ -59,7 +64,9 @@ class BlankImages:
         if size not in self.costs:
             inputs = self._processed(self._media([size], ""))
             values = sum(
-                value.size for value in inputs.values() if isinstance(value, np.ndarray) and value.dtype.kind == "f"
+                value.size
+                for value in inputs.values()
+                if isinstance(value, np.ndarray) and value.dtype.kind == "f"
             )
             self.costs[size] = Cost(size, max(inputs["input_ids"].shape[1], 1), values)
         return self.costs[size]
@@ -69,7 +76,10 @@ class BlankImages:
             return self.cost((height * proportion, height))
 
         cap = self.processor.recipe.data.max_pixels
-        top = min(math.isqrt(cap // proportion) + ROUNDING if cap else LONGEST_SIDE, LONGEST_SIDE // proportion)
+        top = min(
+            math.isqrt(cap // proportion) + ROUNDING if cap else LONGEST_SIDE,
+            LONGEST_SIDE // proportion,
+        )
         low = min(LEAST_SIDE, top)
         if at(low).tokens > tokens:
             return None
@@ -78,7 +88,9 @@ class BlankImages:
             high = min(4 * low, top)
             if at(high).tokens > tokens:
                 heights = range(low, high, 4)
-                return at(heights[bisect_right(heights, tokens, key=lambda height: at(height).tokens) - 1])
+                return at(
+                    heights[bisect_right(heights, tokens, key=lambda height: at(height).tokens) - 1]
+                )
             best, low = max(best, at(high), key=lambda cost: cost.values), high
         return best
 

@@ -18,17 +18,29 @@ from safetune.data.sample import IGNORE, Example, Sample, Tokens
 from safetune.data.schemas.messages import IMAGE_PLACE
 from safetune.data.schemas.record import RowRecord
 from safetune.errors import UserError
-from safetune.modalities.ahead import Ahead
+from safetune.modalities.prefetcher import MediaPrefetcher
 from safetune.modalities.text import Inputs, Modality, padded
 from safetune.recipe.schema import Recipe
 
-VIT_NAMES_NOW = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "attention.output.dense": "o_proj"}
-VIT_NAMES_NOW |= {"intermediate.dense": "fc1", "output.dense": "o_proj and fc2", "dense": "o_proj, fc1 and fc2"}
+VIT_NAMES_NOW = {
+    "query": "q_proj",
+    "key": "k_proj",
+    "value": "v_proj",
+    "attention.output.dense": "o_proj",
+}
+VIT_NAMES_NOW |= {
+    "intermediate.dense": "fc1",
+    "output.dense": "o_proj and fc2",
+    "dense": "o_proj, fc1 and fc2",
+}
 
 
 def join_configs(encoder: PreTrainedConfig, decoder: PreTrainedConfig) -> PreTrainedConfig:
     config = VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
-    config.decoder_start_token_id, config.pad_token_id = config.decoder.bos_token_id, config.decoder.eos_token_id
+    config.decoder_start_token_id, config.pad_token_id = (
+        config.decoder.bos_token_id,
+        config.decoder.eos_token_id,
+    )
     return config
 
 
@@ -38,11 +50,15 @@ class CaptionEncoder(Encoder):
     @staticmethod
     def check(recipe: Recipe, kinds: set[str]) -> None:
         if kinds != {images.KIND}:
-            raise UserError(f"{recipe.model.path} captions images, so the data needs the roles image and completion.")
+            raise UserError(
+                f"{recipe.model.path} captions images, so the data needs the roles image and completion."
+            )
         if recipe.data.packing:
             raise UserError("data.packing: rows with an image cannot be packed. Set it to false.")
         if recipe.samples:
-            raise UserError("samples are text, and this model captions images. Use `safetune generate --image`.")
+            raise UserError(
+                "samples are text, and this model captions images. Use `safetune generate --image`."
+            )
 
     def samples(self, record: RowRecord, events: set[str]) -> list[DraftSample]:
         assert record.media is not None
@@ -72,13 +88,19 @@ class Captions(Modality):
         super().__init__(config, folder)
         size = config.encoder.image_size
         self.size = (size, size) if isinstance(size, int) else tuple(size)
-        starts = (getattr(part, "decoder_start_token_id", None) for part in (config, config.decoder))
-        self.start = next((token for token in starts if token is not None), config.decoder.bos_token_id)
+        starts = (
+            getattr(part, "decoder_start_token_id", None) for part in (config, config.decoder)
+        )
+        self.start = next(
+            (token for token in starts if token is not None), config.decoder.bos_token_id
+        )
         try:
             self.preprocessor = AutoImageProcessor.from_pretrained(folder) if folder else None
         except OSError:
-            raise UserError(f"{folder} has no preprocessor_config.json to say how images are prepared.") from None
-        self.ahead, self.black = Ahead(self._pixels), Image.new("RGB", self.size)
+            raise UserError(
+                f"{folder} has no preprocessor_config.json to say how images are prepared."
+            ) from None
+        self.ahead, self.black = MediaPrefetcher(self._pixels), Image.new("RGB", self.size)
 
     def auto_class(self) -> type[PreTrainedModel]:
         return AutoModelForImageTextToText
@@ -90,10 +112,16 @@ class Captions(Modality):
         """[images, 3, height, width]"""
         if self.preprocessor is None:
             return np.zeros((len(pictures), 3, *self.size), np.float32)
-        return np.array(self.preprocessor(list(pictures), return_tensors="pt")["pixel_values"].numpy())
+        return np.array(
+            self.preprocessor(list(pictures), return_tensors="pt")["pixel_values"].numpy()
+        )
 
     def _pixel_values(self, examples: Sequence[Example]) -> Inputs:
-        return {"pixel_values": torch.from_numpy(self.ahead.take([example.image for example in examples])).clone()}
+        return {
+            "pixel_values": torch.from_numpy(
+                self.ahead.take([example.image for example in examples])
+            ).clone()
+        }
 
     def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
         self.ahead.expect([example.image for example in examples] for examples in micro_batches)
@@ -110,15 +138,21 @@ class Captions(Modality):
 
     def read_question(self, encoder: Encoder, question: Question) -> Example:
         if len(question.images) != 1:
-            raise UserError("This model captions images: give --image FILE, or rows with one image each.")
+            raise UserError(
+                "This model captions images: give --image FILE, or rows with one image each."
+            )
         ids = np.array(encoder.prompt_ids(question.record), np.int64)
         return Example(ids, ids, image=question.images[0])
 
     def prompt(self, examples: Sequence[Example]) -> Inputs:
         """Of one length."""
-        shown = [replace(each, image=each.image and images.undecoded(each.image)) for each in examples]
+        shown = [
+            replace(each, image=each.image and images.undecoded(each.image)) for each in examples
+        ]
         return self._pixel_values(shown) | {
-            "decoder_input_ids": padded([np.append(self.start, each.input_ids) for each in examples], 0)
+            "decoder_input_ids": padded(
+                [np.append(self.start, each.input_ids) for each in examples], 0
+            )
         }
 
     def answer_start(self, prompt_tokens: int) -> int:

@@ -28,7 +28,11 @@ def is_encoder(config: PreTrainedConfig) -> bool:
     if config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return not getattr(config, "is_decoder", False)
     known = config.model_type in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    return known and config.get_text_config(decoder=True).model_type not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return (
+        known
+        and config.get_text_config(decoder=True).model_type
+        not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
 
 
 class RewardEncoder(PairEncoder):
@@ -41,7 +45,11 @@ class RewardEncoder(PairEncoder):
     def prompt_ids(self, record: RowRecord) -> list[int]:
         """With the record's answer. A long one is cut if the training rows were."""
         [(ids, _)] = self.encode(self.sides(self.as_typed(record, set()), set()))
-        return self.truncated((ids, ids), self.encoding.max_length)[0] if self.encoding.truncates else ids
+        return (
+            self.truncated((ids, ids), self.encoding.max_length)[0]
+            if self.encoding.truncates
+            else ids
+        )
 
     def encode_kind(self, drafts: list[Draft], kind: str) -> list[Tokens]:
         rows = self.typed.plain_ids([self.joined(draft) for draft in drafts])
@@ -50,7 +58,9 @@ class RewardEncoder(PairEncoder):
         pairs = [at for at, draft in enumerate(drafts) if draft.completion]
         if kind == "prompted" and pairs and self._takes_pairs:
             answers = [drafts[at].completion for at in pairs]
-            found = self.typed.tokenized([drafts[at].text for at in pairs], text_pair=answers)["input_ids"]
+            found = self.typed.tokenized([drafts[at].text for at in pairs], text_pair=answers)[
+                "input_ids"
+            ]
             for at, ids in zip(pairs, found, strict=True):
                 rows[at] = ids
         # transformers scores a decoder's last token that is not padding, and the end token may stand for padding.
@@ -109,11 +119,16 @@ class Scores(Modality):
     def __init__(self, config: PreTrainedConfig, folder: Path | None = None) -> None:
         super().__init__(config, folder)
         self.row_encoder = RewardEncoder if config.problem_type == REWARD else ClassEncoder
-        self.causal, self.padding = not is_encoder(config), config.get_text_config(decoder=True).pad_token_id
+        self.causal, self.padding = (
+            not is_encoder(config),
+            config.get_text_config(decoder=True).pad_token_id,
+        )
 
     def auto_class(self) -> type[PreTrainedModel]:
         if self.config.is_encoder_decoder:
-            raise ValueError(f"{self.config.model_type} is an encoder-decoder model, which gets no head here.")
+            raise ValueError(
+                f"{self.config.model_type} is an encoder-decoder model, which gets no head here."
+            )
         return auto.AutoModelForSequenceClassification
 
     def encoder_for(self, objective: ObjectiveSection) -> type[Encoder]:
@@ -123,7 +138,10 @@ class Scores(Modality):
         if self.causal:
             return super().collate(examples)
         ids = [example.input_ids for example in examples]
-        inputs = {"input_ids": padded(ids, self.padding), "attention_mask": padded(list(map(np.ones_like, ids)), 0)}
+        inputs = {
+            "input_ids": padded(ids, self.padding),
+            "attention_mask": padded(list(map(np.ones_like, ids)), 0),
+        }
         if any(SEGMENTS in example.extras for example in examples):
             inputs[SEGMENTS] = padded(
                 [each.extras.get(SEGMENTS, np.zeros_like(each.input_ids)) for each in examples], 0
@@ -139,4 +157,8 @@ class Scores(Modality):
 
     def described(self, scores: torch.Tensor) -> str:
         """A reward, or the likeliest label."""
-        return f"{scores.item():.6f}" if len(scores) == 1 else self.config.id2label[int(scores.argmax())]
+        return (
+            f"{scores.item():.6f}"
+            if len(scores) == 1
+            else self.config.id2label[int(scores.argmax())]
+        )

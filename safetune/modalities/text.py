@@ -39,7 +39,9 @@ def opened_files(given: Files, max_pixels: int | None) -> list[StoredImage]:
         try:
             images.append(StoredImage(read_image(str(name), "", "")[0], max_pixels, "--image"))
         except BadRow:
-            raise UserError(f"--image: {name} cannot be read. Check that it exists, and is an image.") from None
+            raise UserError(
+                f"--image: {name} cannot be read. Check that it exists, and is an image."
+            ) from None
     return images
 
 
@@ -53,7 +55,9 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 class Modality:
     row_encoder: type[Encoder] = Encoder
     peft_task: str | None = "CAUSAL_LM"
-    renamed_layers: Mapping[str, str] = {}  # a hint for each name that older recipes use as a target
+    renamed_layers: Mapping[
+        str, str
+    ] = {}  # a hint for each name that older recipes use as a target
     sized_by_tokens = True  # whether a row's tokens say how much memory it takes
     servable = True  # by vLLM
     generates = True  # else it gives scores for a whole row
@@ -71,16 +75,25 @@ class Modality:
         """The one that gives the class which the checkpoint names."""
         config, named = self.config, self.config.architectures or []
         if config.is_encoder_decoder and not any("CausalLM" in name for name in named):
-            raise ValueError(f"{config.model_type} is an encoder-decoder model for other inputs than text alone.")
-        return auto.AutoModelForImageTextToText if is_multimodal(config) else auto.AutoModelForCausalLM
+            raise ValueError(
+                f"{config.model_type} is an encoder-decoder model for other inputs than text alone."
+            )
+        return (
+            auto.AutoModelForImageTextToText if is_multimodal(config) else auto.AutoModelForCausalLM
+        )
 
     def for_recipe(
         self, recipe: Recipe, folder: Path | None, tokenizer: Callable[[], PreTrainedTokenizerBase]
     ) -> "Modality":
         """`folder` has the model's files, even in a plan, unless the recipe's `shape` stands in for them."""
         if recipe.data.image_folder and not self.takes_media:
-            raise UserError("data.image_folder is for a model that reads images, which this job's is not. Remove it.")
-        for key in [*recipe.keys_for_images(), *("data.max_images",) * bool(recipe.data.max_images)]:
+            raise UserError(
+                "data.image_folder is for a model that reads images, which this job's is not. Remove it."
+            )
+        for key in [
+            *recipe.keys_for_images(),
+            *("data.max_images",) * bool(recipe.data.max_images),
+        ]:
             raise UserError(
                 f"{key} is for a vision-language model that writes text, which this job's is not. Remove it."
             )
@@ -103,7 +116,9 @@ class Modality:
     def towers(self) -> list[str]:
         """The keys, in the config, of the parts that rows of text never reach."""
         config, text = self.config, self.config.get_text_config(decoder=True)
-        others = [key for key in config.sub_configs if getattr(config, key, None) not in (None, text)]
+        others = [
+            key for key in config.sub_configs if getattr(config, key, None) not in (None, text)
+        ]
         return [key for key in others if text is not config or re.search("vision|image|audio", key)]
 
     def collate(self, examples: Sequence[Example]) -> Inputs:
@@ -111,9 +126,14 @@ class Modality:
         # No mask: padding comes after every real token, so causality hides it, and attention stays fused.
         inputs = {"input_ids": padded([example.input_ids for example in examples], 0)}
         if any(example.position_ids is not None for example in examples):
-            packs = [np.arange(len(e.input_ids)) if e.position_ids is None else e.position_ids for e in examples]
+            packs = [
+                np.arange(len(e.input_ids)) if e.position_ids is None else e.position_ids
+                for e in examples
+            ]
             width = inputs["input_ids"].shape[1]  # the padding is one more row of the pack
-            inputs["position_ids"] = padded([np.append(ids, np.arange(width - len(ids))) for ids in packs], 0)
+            inputs["position_ids"] = padded(
+                [np.append(ids, np.arange(width - len(ids))) for ids in packs], 0
+            )
         return inputs
 
     def blank(self, length: int) -> Example:
@@ -148,10 +168,16 @@ class Modality:
 
     def prompt(self, examples: Sequence[Example]) -> Inputs:
         """The inputs to generate from, padded on the left."""
-        rows, width = [each.input_ids for each in examples], max(len(each.input_ids) for each in examples)
+        rows, width = (
+            [each.input_ids for each in examples],
+            max(len(each.input_ids) for each in examples),
+        )
         # With a token that the row has anyway, since a penalty on repetition counts the padding too.
         ids = [np.append(np.repeat(row[:1], width - len(row)), row) for row in rows]
-        return {"input_ids": padded(ids, 0), "attention_mask": padded(list(map(np.ones_like, rows)), 0).flip(1)}
+        return {
+            "input_ids": padded(ids, 0),
+            "attention_mask": padded(list(map(np.ones_like, rows)), 0).flip(1),
+        }
 
     def answer_start(self, prompt_tokens: int) -> int:
         """In the sequence that the model generates."""

@@ -33,7 +33,9 @@ class SourceEncoder(Encoder):
             cause = "is an encoder-decoder model, so the data needs the roles prompt and completion, or messages"
             raise UserError(f"{recipe.model.path} {cause}. Name them in data.columns.")
         if recipe.data.packing:
-            raise UserError("data.packing: the rows of an encoder-decoder model cannot be packed. Set it to false.")
+            raise UserError(
+                "data.packing: the rows of an encoder-decoder model cannot be packed. Set it to false."
+            )
 
     def samples(self, record: RowRecord, events: set[str]) -> list[DraftSample]:
         """One for each answer, with all that comes before it as its source."""
@@ -42,9 +44,15 @@ class SourceEncoder(Encoder):
         for at in chat.supervised:
             answer = chat.messages[at]
             if answer.keys() & {"tool_calls", *REASONING_KEYS}:
-                raise BadRow(f"message {at + 1}: an encoder-decoder model writes only text. Give its answer as text")
+                raise BadRow(
+                    f"message {at + 1}: an encoder-decoder model writes only text. Give its answer as text"
+                )
             source = self._source(replace(record, prompt=chat.messages[:at]))
-            samples.append(DraftSample([Draft("answer", completion=answer["content"], parsed=record.parsed), source]))
+            samples.append(
+                DraftSample(
+                    [Draft("answer", completion=answer["content"], parsed=record.parsed), source]
+                )
+            )
         if not samples:
             raise BadRow("has no answer that carries loss. Add one")
         return samples
@@ -59,30 +67,44 @@ class SourceEncoder(Encoder):
     def prompt_ids(self, record: RowRecord) -> list[int]:
         """A long one is cut if the training rows were."""
         [tokens] = self.encode([self._source(self.as_typed(record, set()))])
-        return self.truncated(tokens, self.encoding.max_length)[0] if self.encoding.truncates else tokens[0]
+        return (
+            self.truncated(tokens, self.encoding.max_length)[0]
+            if self.encoding.truncates
+            else tokens[0]
+        )
 
     def encode_kind(self, drafts: list[Draft], kind: str) -> list[Tokens]:
         if kind != "answer":
-            sources = self.typed.tokenized([draft.text for draft in drafts], add_special_tokens=kind == "source")
+            sources = self.typed.tokenized(
+                [draft.text for draft in drafts], add_special_tokens=kind == "source"
+            )
             return [(ids, [IGNORE] * len(ids)) for ids in sources["input_ids"]]
         texts = [draft.completion for draft in drafts]
-        if self.rules is Rules.CURRENT:  # the tokenizer adds the end token, so a typed one would be there twice
+        if (
+            self.rules is Rules.CURRENT
+        ):  # the tokenizer adds the end token, so a typed one would be there twice
             texts = [text.removesuffix(self.tokenizer.eos_token or "") for text in texts]
         try:
             answers = self.typed.tokenized(texts, "text_target")["input_ids"]
         except Exception as error:  # as for a missing language, each in its own way
-            cure = "For a translation model, set src_lang and tgt_lang in its tokenizer_config.json."
-            raise UserError(f"model.path: the tokenizer fails on the answers ({first_line(error)}). {cure}") from None
-        answers = [ids if self.end in ids[-2:] else [*ids, self.end] for ids in answers]  # mBART's language is last
+            cure = (
+                "For a translation model, set src_lang and tgt_lang in its tokenizer_config.json."
+            )
+            raise UserError(
+                f"model.path: the tokenizer fails on the answers ({first_line(error)}). {cure}"
+            ) from None
+        answers = [
+            ids if self.end in ids[-2:] else [*ids, self.end] for ids in answers
+        ]  # mBART's language is last
         return [(ids, ids) for ids in answers]
 
     def truncated(self, tokens: Tokens, limit: int) -> Tokens:
         """The closing token stays, as in the tokenizer's own truncation."""
         ids, labels = tokens
         closing = next((count for count in (1, 2) if ids[limit:] and ids[-count] == self.end), 0)
-        return ids[: limit - closing] + ids[len(ids) - closing :], labels[: limit - closing] + labels[
-            len(ids) - closing :
-        ]
+        return ids[: limit - closing] + ids[len(ids) - closing :], labels[
+            : limit - closing
+        ] + labels[len(ids) - closing :]
 
 
 class TextToText(Modality):
@@ -97,7 +119,9 @@ class TextToText(Modality):
 
     def has_its_own_head(self) -> bool:
         """Since T5 1.1. transformers ties it anyway, and parts the two again if the checkpoint has both."""
-        return self.config.model_type == "mt5" or not getattr(self.config, "scale_decoder_outputs", True)
+        return self.config.model_type == "mt5" or not getattr(
+            self.config, "scale_decoder_outputs", True
+        )
 
     def towers(self) -> list[str]:
         return []
@@ -111,18 +135,27 @@ class TextToText(Modality):
 
     def collate(self, examples: Sequence[Example]) -> Inputs:
         if any(example.source is None for example in examples):
-            raise UserError("An encoder-decoder model's rows need the prompt's ids as `source`, beside the answer's.")
+            raise UserError(
+                "An encoder-decoder model's rows need the prompt's ids as `source`, beside the answer's."
+            )
         sources = [example.source for example in examples if example.source is not None]
         answers = [example.input_ids for example in examples]
-        shifted = [np.append(ids[-1] if self.start is None else self.start, ids[:-1]) for ids in answers]
+        shifted = [
+            np.append(ids[-1] if self.start is None else self.start, ids[:-1]) for ids in answers
+        ]
         return self._sources(sources) | {"decoder_input_ids": padded(shifted, self._padding)}
 
     @property
     def _padding(self) -> int:
-        return getattr(self.config, "pad_token_id", None) or 0  # some families count positions by it
+        return (
+            getattr(self.config, "pad_token_id", None) or 0
+        )  # some families count positions by it
 
     def _sources(self, ids: list[np.ndarray]) -> Inputs:
-        return {"input_ids": padded(ids, self._padding), "attention_mask": padded(list(map(np.ones_like, ids)), 0)}
+        return {
+            "input_ids": padded(ids, self._padding),
+            "attention_mask": padded(list(map(np.ones_like, ids)), 0),
+        }
 
     def blank(self, length: int) -> Example:
         return replace(super().blank(length), source=np.full(length, 3))

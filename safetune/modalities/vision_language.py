@@ -23,8 +23,8 @@ from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.schemas.messages import IMAGE_PLACE
 from safetune.data.templates import DEFAULT_TEMPLATE
 from safetune.errors import UserError
-from safetune.modalities.ahead import Ahead
 from safetune.modalities.blank_images import LEAST_SIDE, BlankImages, weight_of
+from safetune.modalities.prefetcher import MediaPrefetcher
 from safetune.modalities.text import Inputs, Modality
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 
@@ -41,7 +41,10 @@ class VisionLanguage(Modality):
         self, recipe: Recipe, folder: Path | None, tokenizer: Callable[[], PreTrainedTokenizerBase]
     ) -> Modality:
         self.processor = Processor(recipe, self.config, folder, tokenizer)
-        self.blanks, self.ahead = BlankImages(self.processor), Ahead[Media, Arrays](self.processor)
+        self.blanks, self.ahead = (
+            BlankImages(self.processor),
+            MediaPrefetcher[Media, Arrays](self.processor),
+        )
         return self
 
     def media_to_plan_for(self, recipe: Recipe) -> int:
@@ -64,7 +67,9 @@ class VisionLanguage(Modality):
         return changed
 
     def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
-        self.ahead.expect([each.media for each in examples if each.media] for examples in micro_batches)
+        self.ahead.expect(
+            [each.media for each in examples if each.media] for examples in micro_batches
+        )
 
     def collate(self, examples: Sequence[Example]) -> Inputs:
         inputs, media = super().collate(examples), [each.media for each in examples if each.media]
@@ -73,9 +78,15 @@ class VisionLanguage(Modality):
         processed = self.ahead.take(media) if media else {}
         for key in processed.keys() - {"input_ids", "attention_mask", "labels"}:
             value = processed[key]
-            if PER_TOKEN.search(key):  # a truncated row is shorter than its text, and a blank one longer
-                value = value[:, np.minimum(np.arange(inputs["input_ids"].shape[1]), value.shape[1] - 1)]
-            inputs[key] = torch.from_numpy(value).clone() if isinstance(value, np.ndarray) else value
+            if PER_TOKEN.search(
+                key
+            ):  # a truncated row is shorter than its text, and a blank one longer
+                value = value[
+                    :, np.minimum(np.arange(inputs["input_ids"].shape[1]), value.shape[1] - 1)
+                ]
+            inputs[key] = (
+                torch.from_numpy(value).clone() if isinstance(value, np.ndarray) else value
+            )
         return inputs
 
     def filler(self, sample: Sample, with_media: bool = False) -> Sample:
@@ -91,11 +102,19 @@ class VisionLanguage(Modality):
             return self.blank(length)
         row = self.blanks.row([image.size for image in images], length)
         # Its own few words between the images may not fit.
-        return row if len(row.input_ids) <= length else self._lighter(len(row.input_ids) - length, length)
+        return (
+            row
+            if len(row.input_ids) <= length
+            else self._lighter(len(row.input_ids) - length, length)
+        )
 
     def _lighter(self, excess: int, length: int) -> Example:
         images = self.blanks.heaviest(length - excess, self.most_media)
-        return self.blanks.row([image.size for image in images], length) if images else self.blank(length)
+        return (
+            self.blanks.row([image.size for image in images], length)
+            if images
+            else self.blank(length)
+        )
 
     def more_worst_cases(self, lengths: list[int], most_rows: int) -> list[list[int]]:
         """The same tokens in more rows may hold more images."""
@@ -108,18 +127,25 @@ class VisionLanguage(Modality):
 
         many = total // (images[0].tokens + 2)
         counts = {min(count, most_rows) for count in (many, many + 1, total // (least + 2))}
-        rows = max([len(lengths), *sorted(count for count in counts if count > len(lengths))], key=weight)
+        rows = max(
+            [len(lengths), *sorted(count for count in counts if count > len(lengths))], key=weight
+        )
         return [[total // rows] * rows] if rows > len(lengths) else []
 
     def trial_rows(self) -> list[list[Example]]:
         """Micro-batches that differ in the number and the shape of their images."""
         wide, tall = (2 * LEAST_SIDE, LEAST_SIDE), (LEAST_SIDE, 3 * LEAST_SIDE)
         batches = [[wide, tall], SMALLEST], [SMALLEST]
-        return [[self._with_text(self.blanks.row(sizes), 3 + len(sizes)) for sizes in rows] for rows in batches]
+        return [
+            [self._with_text(self.blanks.row(sizes), 3 + len(sizes)) for sizes in rows]
+            for rows in batches
+        ]
 
     def _with_text(self, row: Example, tokens: int) -> Example:
         assert row.media is not None
-        return self.blanks.row([image.size for image in row.media.images], len(row.input_ids) + tokens)
+        return self.blanks.row(
+            [image.size for image in row.media.images], len(row.input_ids) + tokens
+        )
 
     def read_question(self, encoder: Encoder, question: Question) -> Example:
         if not question.images:
@@ -131,7 +157,9 @@ class VisionLanguage(Modality):
                 raise BadRow(f"has {places} of {TYPED}, for {len(question.images)} of --image")
             last = last | {"content": text if places else IMAGE_PLACE * len(question.images) + text}
         template = encoder.tokenizer.chat_template or self.processor.template or DEFAULT_TEMPLATE
-        text = encoder.prompt_text(encoder.as_typed(replace(question.record, prompt=[*earlier, last]), set()), template)
+        text = encoder.prompt_text(
+            encoder.as_typed(replace(question.record, prompt=[*earlier, last]), set()), template
+        )
         ids = self.ahead.take([Media(text, list(map(undecoded, question.images)))])["input_ids"][0]
         return Example(ids, ids, media=Media(text, question.images))
 
@@ -139,9 +167,15 @@ class VisionLanguage(Modality):
         """One with images comes alone."""
         first = examples[0]
         if first.image is not None:
-            raise UserError("This model's images have their places in the text: give `media`, not `image`.")
-        media = first.media and replace(first.media, images=list(map(undecoded, first.media.images)))
-        return (self.collate([replace(first, media=media)]) if media else {}) | super().prompt(examples)
+            raise UserError(
+                "This model's images have their places in the text: give `media`, not `image`."
+            )
+        media = first.media and replace(
+            first.media, images=list(map(undecoded, first.media.images))
+        )
+        return (self.collate([replace(first, media=media)]) if media else {}) | super().prompt(
+            examples
+        )
 
     def save(self, folder: Path) -> None:
         self.processor.save(folder)

@@ -25,11 +25,23 @@ from safetune.model.skeleton import build_skeleton, head_of, load_config
 from safetune.model.weights.conversion import Conversion
 from safetune.model.weights.four_bit import join_prepacked
 from safetune.model.weights.scaled import join_scaled
-from safetune.model.weights.stored import Stored, account_for, in_memory, open_checkpoint, with_mean_rows
+from safetune.model.weights.stored import (
+    Stored,
+    account_for,
+    in_memory,
+    open_checkpoint,
+    with_mean_rows,
+)
 from safetune.recipe.objective import ObjectiveSection
 from safetune.recipe.schema import ModelSection
 
-JOINING_MODULES = ("crossattention", "ln_cross_attn", "encoder_attn", "encoder_attn_layer_norm", "enc_to_dec_proj")
+JOINING_MODULES = (
+    "crossattention",
+    "ln_cross_attn",
+    "encoder_attn",
+    "encoder_attn_layer_norm",
+    "enc_to_dec_proj",
+)
 
 
 @dataclass(frozen=True)
@@ -39,12 +51,16 @@ class Base:
     folder: Path | None  # holds the tokenizer. None when the recipe's `shape` stands in for it
     shape_only: bool = False  # for a plan or a rehearsal, which reads no weights
     new_tokens: tuple[int, ...] = ()
-    stored_vocabulary: int | None = None  # the checkpoint's number of embedding rows, when new tokens need more
+    stored_vocabulary: int | None = (
+        None  # the checkpoint's number of embedding rows, when new tokens need more
+    )
     # The layers that a stored run has adapters on. It keeps them, whatever its targets would mean for a new run.
     adapted: frozenset[str] = frozenset()
     # The memory savers that gave this model another result than the plain path, and so are not used.
     dropped_savers: frozenset[str] = frozenset()
-    stored_labels: tuple[str, ...] = ()  # if the checkpoint is a classifier, in the order of its outputs
+    stored_labels: tuple[
+        str, ...
+    ] = ()  # if the checkpoint is a classifier, in the order of its outputs
 
     @property
     def text_config(self) -> PreTrainedConfig:
@@ -65,23 +81,34 @@ class Base:
         if objective.has_head:
             # A plan reads no data, and the number of labels makes next to no difference to it.
             labels = ["reward"] if objective.kind == "reward" else objective.labels or ["0", "1"]
-            config.id2label, config.label2id = dict(enumerate(labels)), {name: at for at, name in enumerate(labels)}
+            config.id2label, config.label2id = (
+                dict(enumerate(labels)),
+                {name: at for at, name in enumerate(labels)},
+            )
             text = config.get_text_config(decoder=True)
-            text.pad_token_id = (getattr(text, "pad_token_id", None) or 0) if padding is None else padding
+            text.pad_token_id = (
+                (getattr(text, "pad_token_id", None) or 0) if padding is None else padding
+            )
         return replace(self, config=config)
 
     def with_new_tokens(self, ids: list[int]) -> "Base":
         if not ids:
             return self
         rows = self.text_config.vocab_size
-        grown = replace(self, config=copy.deepcopy(self.config), new_tokens=tuple(ids), stored_vocabulary=rows)
+        grown = replace(
+            self, config=copy.deepcopy(self.config), new_tokens=tuple(ids), stored_vocabulary=rows
+        )
         grown.text_config.vocab_size = max(self.text_config.vocab_size, max(ids) + 1)
         return grown
 
 
 def encoder_section(model: ModelSection) -> ModelSection:
     """Where the image encoder is: in a checkpoint of its own, or in the model's."""
-    return ModelSection(path=model.encoder, trust_remote_code=model.trust_remote_code) if model.encoder else model
+    return (
+        ModelSection(path=model.encoder, trust_remote_code=model.trust_remote_code)
+        if model.encoder
+        else model
+    )
 
 
 def open_base(model: ModelSection, shape_only: bool = False) -> Base:
@@ -90,7 +117,9 @@ def open_base(model: ModelSection, shape_only: bool = False) -> Base:
     config = load_config(model, folder)
     if model.encoder:
         if not hasattr(config, "add_cross_attention"):
-            raise UserError(f"model.encoder: {model.path} cannot attend to an encoder. GPT-2 can, for example.")
+            raise UserError(
+                f"model.encoder: {model.path} cannot attend to an encoder. GPT-2 can, for example."
+            )
         encoder = encoder_section(model)
         config = join_configs(load_config(encoder, model_folder(encoder)), config)
     return Base(model, config, folder, shape_only, stored_labels=_labels_of(config))
@@ -131,15 +160,21 @@ def new_parts(model: PreTrainedModel) -> dict[str, nn.Module]:
     """By path, the modules of a model with a head for scores that a language model's checkpoint may lack."""
     if not model.config.problem_type:
         return {}
-    outside = {name: child for name, child in model.named_children() if child is not model.base_model}
-    return outside | {name: module for name, module in model.named_modules() if name.endswith(".pooler")}
+    outside = {
+        name: child for name, child in model.named_children() if child is not model.base_model
+    }
+    return outside | {
+        name: module for name, module in model.named_modules() if name.endswith(".pooler")
+    }
 
 
 class Seeded(Stored):
     """A tensor that no checkpoint has."""
 
 
-def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[str], None] = tell) -> dict[str, Stored]:
+def find_sources(
+    base: Base, model: PreTrainedModel, seed: int, say: Callable[[str], None] = tell
+) -> dict[str, Stored]:
     """A source for each tensor of the skeleton `model`, by name. Downloads the weights if need be."""
     section, named = base.section, {}
     if section.pretrained and section.encoder:
@@ -151,22 +186,42 @@ def find_sources(base: Base, model: PreTrainedModel, seed: int, say: Callable[[s
     if modality_of(model.config).has_its_own_head() and "shared.weight" in named:
         named.setdefault("lm_head.weight", named["shared.weight"])
     fresh, head = _seeded_weights(model, seed), new_parts(model)
-    new = {*joining_modules(base, model), *head, "pooler"}  # a language model's pooler is never used
+    new = {
+        *joining_modules(base, model),
+        *head,
+        "pooler",
+    }  # a language model's pooler is never used
     # Marian's table of positions is computed, and so left out of its checkpoints.
-    new |= {"embed_positions"} if any("embed_positions" in key for key in ignored_on_load(model, "missing")) else set()
+    new |= (
+        {"embed_positions"}
+        if any("embed_positions" in key for key in ignored_on_load(model, "missing"))
+        else set()
+    )
     by_label = set(output_tensors(model))
     for name, parameter in model.named_parameters():
         if parameter in by_label and name in named:
-            named[name] = in_label_order(named[name], base.stored_labels, list(model.config.id2label.values()))
-        if name.partition(".")[0] in head and name in named and named[name].shape != tuple(parameter.shape):
-            say(f"The checkpoint's {name} is for another number of labels, so a new one is trained.")
+            named[name] = in_label_order(
+                named[name], base.stored_labels, list(model.config.id2label.values())
+            )
+        if (
+            name.partition(".")[0] in head
+            and name in named
+            and named[name].shape != tuple(parameter.shape)
+        ):
+            say(
+                f"The checkpoint's {name} is for another number of labels, so a new one is trained."
+            )
             del named[name]
         if name not in named and (not section.pretrained or new & set(name.split("."))):
             named[name] = Seeded(tuple(parameter.shape), partial(fresh, name))
         elif name in named and named[name].shape[:1] == (base.stored_vocabulary,):
             named[name] = with_mean_rows(named[name], len(parameter))
     if not section.pretrained:
-        named |= {name: in_memory(b) for name, b in model.state_dict().items() if name in dict(model.named_buffers())}
+        named |= {
+            name: in_memory(b)
+            for name, b in model.state_dict().items()
+            if name in dict(model.named_buffers())
+        }
     return account_for(model, named, section.path, say)
 
 
@@ -193,7 +248,9 @@ def _seeded_weights(model: PreTrainedModel, seed: int) -> Callable[[str, int, in
         empty = getattr(chain[-1], attribute)
         setattr(chain[-1], attribute, made := nn.Parameter(torch.full(empty.shape, torch.nan)))
         with torch.no_grad(), seeded(made.device, zlib.crc32(f"{seed} {name}".encode())):
-            for module in reversed(chain[chain.index(owner) :]):  # a parent may rescale its children
+            for module in reversed(
+                chain[chain.index(owner) :]
+            ):  # a parent may rescale its children
                 initialise(owner, module)
         setattr(chain[-1], attribute, empty)
         if made.view(-1)[0].isnan():

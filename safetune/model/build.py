@@ -15,7 +15,13 @@ from transformers import PreTrainedModel
 
 from safetune.cluster.device import CPU, DTYPES, computes_on_a_gpu, is_gpu, seeded, synchronize
 from safetune.cluster.offload import HostSlot, host_slots
-from safetune.compat.deepspeed import copy_when_gathered, gather_together, host_tensors, is_sharded, shard_of
+from safetune.compat.deepspeed import (
+    copy_when_gathered,
+    gather_together,
+    host_tensors,
+    is_sharded,
+    shard_of,
+)
 from safetune.compat.transformers import use_checked_grouped_mm
 from safetune.data.batches import Batching
 from safetune.memory.meter import Meter
@@ -35,16 +41,16 @@ from safetune.model.experts.forward import all_stacks, routed_experts, use_group
 from safetune.model.experts.load import ExpertLoad, check_balancing
 from safetune.model.experts.notes import notes_on_experts
 from safetune.model.experts.stacks import expert_modules
-from safetune.model.head import TokenLoss, cross_entropy
 from safetune.model.kernels import liger_is_installed, use_liger_kernels
+from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.norms import use_fused_norms
-from safetune.model.quantize import modules_to_quantize, pack_weights
 from safetune.model.savers import ATTENTION, EXPERTS, FUSING, SKIPPING, TOWERS, save_activations
 from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.towers import frozen_towers, is_within, projectors, towers
 from safetune.model.units import gather_in_units, gathers_by_block, resident_parameters
 from safetune.model.weights.dense import fill_shard, use_sharded_linears, weight_formats
 from safetune.model.weights.packed import fill_packed
+from safetune.model.weights.quantize import modules_to_quantize, pack_weights
 from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import AdapterSection, Json, Recipe
 from safetune.zero.blocks import BlockGathers
@@ -63,7 +69,9 @@ class Assembled:
     model: nn.Module  # PEFT's, or for full fine-tuning the same as `inner`
     inner: PreTrainedModel  # transformers', which PEFT has changed in place
     sources: dict[torch.Tensor, Stored]
-    adapters: list[nn.Parameter]  # what PEFT added, without the modules that it copied to train whole
+    adapters: list[
+        nn.Parameter
+    ]  # what PEFT added, without the modules that it copied to train whole
     notes: list[str] = field(default_factory=list)
 
 
@@ -75,7 +83,9 @@ class ShardedModel:
     state: TrainableState
     resident: list[nn.Parameter]
     adapter_bytes: int
-    carried: dict[str, torch.Tensor]  # frozen tensors that came with `adapter.init_from`, by their names in its file
+    carried: dict[
+        str, torch.Tensor
+    ]  # frozen tensors that came with `adapter.init_from`, by their names in its file
     blocks: BlockGathers
     cross_entropy: TokenLoss
     expert_load: ExpertLoad | None
@@ -88,14 +98,19 @@ class ShardedModel:
 def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
     """Refuses an adapter that cannot work before `find` is asked for any weight."""
     inner = build_skeleton(recipe.model, copy.deepcopy(base.config), DTYPES[recipe.model.dtype])
-    config = adapter_config(recipe.adapter, base, inner) if recipe.adapter.method != "none" else None
+    config = (
+        adapter_config(recipe.adapter, base, inner) if recipe.adapter.method != "none" else None
+    )
     tensors = inner.state_dict(keep_vars=True)
     sources = find(inner)
     parts = Assembled(inner, inner, {tensors[name]: stored for name, stored in sources.items()}, [])
     use_sharded_linears(inner)
     if ATTENTION not in base.dropped_savers:
         use_lean_attention(inner)
-    in_four_bits, stacked = set(modules_to_quantize(inner, recipe.model).values()), expert_modules(inner)
+    in_four_bits, stacked = (
+        set(modules_to_quantize(inner, recipe.model).values()),
+        expert_modules(inner),
+    )
     if config:
         save_seeded_parts(config, inner, sources)
         _add_adapters(recipe, parts, config)
@@ -116,7 +131,9 @@ def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
     return parts
 
 
-def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeights, meter: Meter) -> ShardedModel:
+def build_model(
+    recipe: Recipe, base: Base, batching: Batching, find: FindWeights, meter: Meter
+) -> ShardedModel:
     parts = assemble(recipe, base, find)
     model, inner, trainable = parts.model, parts.inner, trainable_by_name(parts.model)
     if balancing := recipe.train.router_aux_loss_coef:
@@ -129,10 +146,20 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     adapter_bytes = sum(parameter.nbytes for parameter in parts.adapters)
     resident = resident_parameters(recipe, model, parts.adapters)
     if TOWERS in base.dropped_savers:
-        resident |= {parameter for name in towers(inner) for parameter in inner.get_submodule(name).parameters()}
-    token_loss = cross_entropy if FUSING in base.dropped_savers else _choose_kernels(recipe, inner, meter.device)
+        resident |= {
+            parameter
+            for name in towers(inner)
+            for parameter in inner.get_submodule(name).parameters()
+        }
+    token_loss = (
+        cross_entropy
+        if FUSING in base.dropped_savers
+        else _choose_kernels(recipe, inner, meter.device)
+    )
     by_hooks = not gathers_by_block(recipe, model, blocks := find_blocks(inner))
-    config = deepspeed_config(recipe, blocks, resident, is_gpu(meter.device), dist.get_world_size(), by_hooks)
+    config = deepspeed_config(
+        recipe, blocks, resident, is_gpu(meter.device), dist.get_world_size(), by_hooks
+    )
     _load_weights(recipe, parts, resident, config, meter)
     tiles, slots = (batching.row_tile, batching.token_tile), partial(_metered_slots, meter)
     at_once = batching.at_once(recipe.data.max_length)
@@ -140,19 +167,39 @@ def build_model(recipe: Recipe, base: Base, batching: Batching, find: FindWeight
     tiled = save_activations(inner, recipe.memory, base.dropped_savers, slots, at_once, *tiles)
     state, gathers = _start_zero(recipe, parts, trainable, config, meter), BlockGathers()
     if state.engine.zero_optimization_stage() == 3:
-        gathers = gather_in_units(recipe, state.engine.module, inner, tiled, any(tiles), meter.device)
+        gathers = gather_in_units(
+            recipe, state.engine.module, inner, tiled, any(tiles), meter.device
+        )
     _set_first_values(parts, state, saved)
-    whole = [parameter for parameter in model.parameters() if parameter in resident and is_sharded(parameter)]
+    whole = [
+        parameter
+        for parameter in model.parameters()
+        if parameter in resident and is_sharded(parameter)
+    ]
     gather_together(whole)
     return ShardedModel(
-        model, inner, state.engine, state, whole, adapter_bytes, carried, gathers, token_loss, load, parts.notes
+        model,
+        inner,
+        state.engine,
+        state,
+        whole,
+        adapter_bytes,
+        carried,
+        gathers,
+        token_loss,
+        load,
+        parts.notes,
     )
 
 
 def _choose_kernels(recipe: Recipe, model: PreTrainedModel, device: torch.device) -> TokenLoss:
     available = liger_is_installed() and computes_on_a_gpu(device)
     wanted = recipe.model.kernels == "liger" or (recipe.model.kernels == "auto" and available)
-    return use_liger_kernels(model, device, DTYPES[recipe.model.dtype]) if wanted and is_gpu(device) else cross_entropy
+    return (
+        use_liger_kernels(model, device, DTYPES[recipe.model.dtype])
+        if wanted and is_gpu(device)
+        else cross_entropy
+    )
 
 
 def _add_adapters(recipe: Recipe, parts: Assembled, config: peft.PeftConfig) -> None:
@@ -177,31 +224,49 @@ def _freeze_unreached(adapter: AdapterSection, parts: Assembled) -> None:
         parameter.requires_grad &= is_within(name, whole) or not is_within(name, frozen)
 
 
-def _load_weights(recipe: Recipe, parts: Assembled, resident: set[nn.Parameter], config: Json, meter: Meter) -> None:
+def _load_weights(
+    recipe: Recipe, parts: Assembled, resident: set[nn.Parameter], config: Json, meter: Meter
+) -> None:
     """Each rank reads its own slice of each tensor."""
     model, device, blocks = parts.model, meter.device, find_blocks(parts.inner)
     if recipe.zero.offload_params:
         meter.host_sources.append(lambda: map(shard_of, filter(is_sharded, model.parameters())))
     fills = {layer.weight: layer.fill for layer in weight_formats(model)}
-    fills |= {s.weight: partial(fill_packed, s.weight, s.packing) for s in all_stacks(model) if s.packing}
+    fills |= {
+        s.weight: partial(fill_packed, s.weight, s.packing) for s in all_stacks(model) if s.packing
+    }
     split = recipe.adapter.init == "pissa"
-    split_by = {layer.base_layer.weight: layer for layer in model.modules() if split and isinstance(layer, LoraLayer)}
+    split_by = {
+        layer.base_layer.weight: layer
+        for layer in model.modules()
+        if split and isinstance(layer, LoraLayer)
+    }
     if split:
         meter.host_sources.append(lambda: pissa.first_values(model).values())
     edges = {next(blocks[0].parameters()), list(blocks[-1].parameters())[-1]}
     group = node_group(device) if recipe.zero.shard_within == "node" else None
     for parameter in give_storage(list(model.parameters()), resident, config, device, group):
         if source := parts.sources.get(parameter):
-            source = pissa.take_out(split_by[parameter], source, device) if parameter in split_by else source
-            fills[parameter](source, device) if parameter in fills else fill_shard(parameter, source)
-        if parameter in edges:  # the embedding, the blocks and the head each have a peak of their own
+            source = (
+                pissa.take_out(split_by[parameter], source, device)
+                if parameter in split_by
+                else source
+            )
+            fills[parameter](source, device) if parameter in fills else fill_shard(
+                parameter, source
+            )
+        if (
+            parameter in edges
+        ):  # the embedding, the blocks and the head each have a peak of their own
             meter.enter("load")
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
         if buffer in parts.sources:
             buffer.copy_(parts.sources[buffer].whole())
     methods.move_prompt_tokens(model, device)
-    synchronize(device)  # gathers run on a stream of their own, which does not wait for these writes
+    synchronize(
+        device
+    )  # gathers run on a stream of their own, which does not wait for these writes
     meter.enter("load")
 
 
@@ -211,7 +276,9 @@ def _metered_slots(meter: Meter, count: int) -> list[HostSlot]:
     return slots
 
 
-def _start_zero(recipe: Recipe, parts: Assembled, trainable: dict, config: Json, meter: Meter) -> TrainableState:
+def _start_zero(
+    recipe: Recipe, parts: Assembled, trainable: dict, config: Json, meter: Meter
+) -> TrainableState:
     state = TrainableState(start_engine(recipe, parts.model, config), trainable)
     if recipe.zero.offload_params and not is_gpu(meter.device) and dist.get_world_size() == 1:
         copy_when_gathered(parts.model.parameters())

@@ -17,7 +17,11 @@ LARGE = 2**28
 def ends_fingerprint(folder: Path) -> str:
     """Of the config, and of both ends of each weight file. Every checkpoint has this one."""
     digest = hashlib.sha256()
-    for path in sorted(p for name in ("config.json", "*.safetensors", "pytorch_model*.bin") for p in folder.glob(name)):
+    for path in sorted(
+        p
+        for name in ("config.json", "*.safetensors", "pytorch_model*.bin")
+        for p in folder.glob(name)
+    ):
         with path.open("rb") as file:
             digest.update(file.read(2**20))
             file.seek(max(path.stat().st_size - 2**20, 0))
@@ -29,13 +33,21 @@ def weight_digests(folder: Path) -> dict[str, str]:
     """The SHA-256 of each weight file. Two merges of one base may differ in a few rows, so no sample would do."""
     names = weight_files(folder, lambda name: (folder / name).is_file())
     try:
-        unread = sum(path.stat().st_size for path in map(folder.joinpath, names) if not _note_of(path).exists())
+        unread = sum(
+            path.stat().st_size
+            for path in map(folder.joinpath, names)
+            if not _note_of(path).exists()
+        )
         if unread > 20 * 2**30:
-            tell(f"Reading the {unread / 2**30:,.0f} GiB in {folder} once, to recognise these weights later.")
+            tell(
+                f"Reading the {unread / 2**30:,.0f} GiB in {folder} once, to recognise these weights later."
+            )
         with ThreadPoolExecutor(8) as pool:
             return dict(zip(names, pool.map(_digest, map(folder.joinpath, names)), strict=True))
     except OSError as error:
-        raise UserError(f"{error.filename} is missing or damaged ({error.strerror}). Copy it again.") from None
+        raise UserError(
+            f"{error.filename} is missing or damaged ({error.strerror}). Copy it again."
+        ) from None
 
 
 def digests_of(model: ModelSection) -> dict[str, str]:
@@ -46,7 +58,9 @@ def digests_of(model: ModelSection) -> dict[str, str]:
 def _note_of(path: Path) -> Path:
     stat = path.stat()
     version = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    return cache_folder("digests") / hashlib.sha256(version.encode(errors="replace")).hexdigest()[:32]
+    return (
+        cache_folder("digests") / hashlib.sha256(version.encode(errors="replace")).hexdigest()[:32]
+    )
 
 
 def _digest(path: Path) -> str:

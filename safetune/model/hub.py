@@ -25,7 +25,9 @@ from safetune.recipe.schema import ModelSection
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
 # A mirror may leave out what lies beside a model, such as a trainer's logs. Without one of these it would be another.
-NEEDED = re.compile(r"config|token|vocab|merges|template|index|\.(model|tiktoken|py|safetensors|bin)$")
+NEEDED = re.compile(
+    r"config|token|vocab|merges|template|index|\.(model|tiktoken|py|safetensors|bin)$"
+)
 
 
 def model_folder(model: ModelSection, weights: bool = False) -> Path:
@@ -38,7 +40,9 @@ def model_folder(model: ModelSection, weights: bool = False) -> Path:
             raise UserError(f"model.revision is for hub models, and {model.path} is a folder.")
         return Path(model.path)
     if Path(model.path).is_file():
-        raise UserError(f"model.path: {model.path} is a file. Give the folder that holds config.json.")
+        raise UserError(
+            f"model.path: {model.path} is a file. Give the folder that holds config.json."
+        )
     if model.path.startswith(("/", ".", "~")) or model.path.count("/") > 1:
         raise UserError(f"model.path: there is no folder {model.path}.")
     with _explained(model):
@@ -60,7 +64,9 @@ def bytes_to_download(model: ModelSection, folder: Path) -> int:
         return 0
     with _explained(model):
         files = _listing(model.path, model.revision)
-    absent = [name for name in weight_files(folder, files.__contains__) if not (folder / name).exists()]
+    absent = [
+        name for name in weight_files(folder, files.__contains__) if not (folder / name).exists()
+    ]
     return sum(files[name].size or 0 for name in absent if name in files)
 
 
@@ -95,15 +101,23 @@ def _download(model: ModelSection, weights: bool) -> Path:
     files = _listing(model.path, model.revision)
     if "config.json" not in files:
         hint = " It is an adapter: download it, and give it as adapter.init_from."
-        raise UserError(f"model.path: {model.path} has no config.json.{hint if 'adapter_config.json' in files else ''}")
+        raise UserError(
+            f"model.path: {model.path} has no config.json.{hint if 'adapter_config.json' in files else ''}"
+        )
     patterns = SMALL_FILES + (["*.py"] if model.trust_remote_code else [])
     with disable_progress_bars():
         folder = Path(hf_hub_download(model.path, "config.json", revision=model.revision)).parent
-        _fetch(model, folder, [name for name in files if "/" not in name and any(fnmatch(name, p) for p in patterns)])
+        _fetch(
+            model,
+            folder,
+            [name for name in files if "/" not in name and any(fnmatch(name, p) for p in patterns)],
+        )
     if weights:
         names = weight_files(folder, files.__contains__)
         if absent := [name for name in names if name not in files]:
-            raise UserError(f"model.path: the index of {model.path} names {absent[0]}, which is not in the repository.")
+            raise UserError(
+                f"model.path: the index of {model.path} names {absent[0]}, which is not in the repository."
+            )
         _fetch(model, folder, names)
     return folder
 
@@ -147,8 +161,16 @@ def _listing(path: str, revision: str | None) -> dict[str, RepoSibling]:
 
 def _cached_folder(model: ModelSection, weights: bool) -> Path | None:
     with suppress(errors.LocalEntryNotFoundError):
-        folder = Path(hf_hub_download(model.path, "config.json", revision=model.revision, local_files_only=True)).parent
-        names = weight_files(folder, lambda name: (folder / name).exists()) if weights else ["config.json"]
+        folder = Path(
+            hf_hub_download(
+                model.path, "config.json", revision=model.revision, local_files_only=True
+            )
+        ).parent
+        names = (
+            weight_files(folder, lambda name: (folder / name).exists())
+            if weights
+            else ["config.json"]
+        )
         if names and all((folder / name).exists() for name in names):
             return folder
     return None
@@ -163,14 +185,21 @@ def _refusal(error: BaseException | None) -> errors.HfHubHTTPError | None:
 
 def _is_busy(error: BaseException) -> bool:
     refusal = _refusal(error)
-    return refusal is not None and (refusal.response.status_code in (408, 429) or refusal.response.status_code >= 500)
+    return refusal is not None and (
+        refusal.response.status_code in (408, 429) or refusal.response.status_code >= 500
+    )
 
 
 def _is_outage(error: BaseException) -> bool:
     """Whether the fault is in reaching the hub, and not in what was asked of it."""
     if _refusal(error):
         return _is_busy(error)
-    unreachable = errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, ConnectionError, TimeoutError
+    unreachable = (
+        errors.OfflineModeIsEnabled,
+        errors.LocalEntryNotFoundError,
+        ConnectionError,
+        TimeoutError,
+    )
     return isinstance(error, unreachable) or type(error).__module__.startswith("http")
 
 
@@ -187,15 +216,25 @@ def _explained(model: ModelSection) -> Iterator[None]:
     except Exception as error:
         if (refusal := _refusal(error)) and _is_busy(error):
             status = refusal.response.status_code
-            cause = "is limiting requests. A token (HF_TOKEN) raises the limit" if status == 429 else "is failing"
+            cause = (
+                "is limiting requests. A token (HF_TOKEN) raises the limit"
+                if status == 429
+                else "is failing"
+            )
             raise SafetuneError(
                 f"{name} is not all in the cache, and the hub (HTTP {status}) {cause}. "
                 "Try again later: what has arrived is kept."
             ) from None
         if _is_outage(error):
-            cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the hub cannot be reached"
-            raise UserError(f"{name} is not in the cache, and {cause}. Connect once, or give a folder.") from None
+            cause = (
+                "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the hub cannot be reached"
+            )
+            raise UserError(
+                f"{name} is not in the cache, and {cause}. Connect once, or give a folder."
+            ) from None
         if refusal or isinstance(error, errors.HFValidationError):
             cure = "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
-            raise UserError(f"{name} is neither a folder nor a model that the hub will serve. {cure}") from None
+            raise UserError(
+                f"{name} is neither a folder nor a model that the hub will serve. {cure}"
+            ) from None
         raise

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from safetune.cluster.device import CPU, is_gpu, seeded
 from safetune.cluster.topology import tell
 from safetune.errors import UserError, first_line
-from safetune.model.head import TokenLoss, cross_entropy
+from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.norms import plain_rms_norms
 
 ACTIVATIONS: dict[str, Callable] = {"SwiGLU": F.silu, "GeGLU": partial(F.gelu, approximate="tanh")}
@@ -34,17 +34,25 @@ def check_kernels(choice: str, device: torch.device) -> None:
     if choice == "liger" and not is_gpu(device):
         raise UserError("model.kernels: liger needs a GPU. Set it to auto.")
     if choice == "liger" and not liger_is_installed():
-        raise UserError("model.kernels: liger needs Liger. Install safetune with its extra, [kernels].")
+        raise UserError(
+            "model.kernels: liger needs Liger. Install safetune with its extra, [kernels]."
+        )
 
 
-def use_liger_kernels(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> TokenLoss:
+def use_liger_kernels(
+    model: PreTrainedModel, device: torch.device, dtype: torch.dtype
+) -> TokenLoss:
     """Call on the skeleton, before any `forward` is wrapped. Returns the loss to use in place of `cross_entropy`."""
     try:
         liger = import_module("safetune.compat.liger")
     except Exception as failure:
-        tell(f"Liger's kernels cannot be loaded ({first_line(failure)}), so torch's run. That only costs time.")
+        tell(
+            f"Liger's kernels cannot be loaded ({first_line(failure)}), so torch's run. That only costs time."
+        )
         return cross_entropy
-    draw = torch.Generator().manual_seed(0)  # of its own, since dropout must not depend on these proofs
+    draw = torch.Generator().manual_seed(
+        0
+    )  # of its own, since dropout must not depend on these proofs
 
     def fits(*tensors: Tensor) -> bool:
         return all(each.dtype == dtype and each.device.type == device.type for each in tensors)
@@ -54,8 +62,15 @@ def use_liger_kernels(model: PreTrainedModel, device: torch.device, dtype: torch
 
     norms = plain_rms_norms(model)
     sizes = sorted({(len(norm.weight), eps) for norm, eps in norms.items()})
-    cases: list = [([eps**0.5 * made_up(ROWS, TOKENS, width), made_up(width)], [eps]) for width, eps in sizes]
-    if _proven("RMS norm", liger.rms_norm, lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps), cases):
+    cases: list = [
+        ([eps**0.5 * made_up(ROWS, TOKENS, width), made_up(width)], [eps]) for width, eps in sizes
+    ]
+    if _proven(
+        "RMS norm",
+        liger.rms_norm,
+        lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),
+        cases,
+    ):
         for norm, eps in norms.items():
             norm.forward = partial(_norm, liger, fits, norm, norm.forward, eps)
 
@@ -68,8 +83,12 @@ def use_liger_kernels(model: PreTrainedModel, device: torch.device, dtype: torch
             for mlp in mlps:
                 mlp.forward = partial(_mlp, liger, fits, mlp, kind)
 
-    if turning := {module: names for module in model.modules() if (names := _rotary_namespace(module))}:
-        shapes = sorted({(getattr(module, "num_key_value_groups", 1), module.head_dim) for module in turning})
+    if turning := {
+        module: names for module in model.modules() if (names := _rotary_namespace(module))
+    }:
+        shapes = sorted(
+            {(getattr(module, "num_key_value_groups", 1), module.head_dim) for module in turning}
+        )
         cases = [_rotary_case(made_up, *shape, tables) for shape in shapes for tables in (1, ROWS)]
         if _proven("rotary", liger.rotate, _plain_rotary, cases):
             for module, names in turning.items():
@@ -84,18 +103,28 @@ def use_liger_kernels(model: PreTrainedModel, device: torch.device, dtype: torch
     return cross_entropy
 
 
-def _proven(name: str, kernel: Callable, plain: Callable, cases: Iterable[tuple[list[Tensor], list]]) -> bool:
+def _proven(
+    name: str, kernel: Callable, plain: Callable, cases: Iterable[tuple[list[Tensor], list]]
+) -> bool:
     """A case is the inputs that have gradients, and the rest. False, after one line that says why, on any fault."""
     try:
         for inputs, rest in cases:
             for learning in {1, len(inputs)}:  # a frozen weight takes another kernel
                 found = _results(kernel, inputs, rest, learning)
-                error = _error(found, _results(plain, [each.float() for each in inputs], rest, learning))
-                if not error < (1e-4 if inputs[0].dtype == torch.float32 else 0.03):  # bf16 rounds to about 0.4%
-                    tell(f"Liger's {name} kernel is {error:.2%} off here, so it is not used. That only costs time.")
+                error = _error(
+                    found, _results(plain, [each.float() for each in inputs], rest, learning)
+                )
+                if not error < (
+                    1e-4 if inputs[0].dtype == torch.float32 else 0.03
+                ):  # bf16 rounds to about 0.4%
+                    tell(
+                        f"Liger's {name} kernel is {error:.2%} off here, so it is not used. That only costs time."
+                    )
                     return False
     except Exception as failure:  # Triton and its compilers raise errors of many kinds
-        tell(f"Liger's {name} kernel fails here ({first_line(failure)}), so it is not used. That only costs time.")
+        tell(
+            f"Liger's {name} kernel fails here ({first_line(failure)}), so it is not used. That only costs time."
+        )
         return False
     return True
 
@@ -105,7 +134,11 @@ def _results(function: Callable, inputs: list[Tensor], rest: list, learning: int
     """The outputs, the gradients of the first inputs, and the incoming gradients, which must not be written to."""
     leaves = [each.clone().requires_grad_(index < learning) for index, each in enumerate(inputs)]
     outputs, draw = function(*leaves, *rest), torch.Generator().manual_seed(1)
-    outputs = [each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if each.requires_grad]
+    outputs = [
+        each
+        for each in (outputs if isinstance(outputs, tuple) else [outputs])
+        if each.requires_grad
+    ]
     grads = [torch.randn(each.shape, generator=draw).to(each) for each in outputs]
     return [*outputs[:learning], *torch.autograd.grad(outputs, leaves[:learning], grads), grads[0]]
 
@@ -113,10 +146,14 @@ def _results(function: Callable, inputs: list[Tensor], rest: list, learning: int
 @torch.no_grad()
 def _error(found: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
     pairs = zip(found, expected, strict=True)
-    return float(torch.stack([(ours.float() - plain).norm() / plain.norm() for ours, plain in pairs]).max())
+    return float(
+        torch.stack([(ours.float() - plain).norm() / plain.norm() for ours, plain in pairs]).max()
+    )
 
 
-def _norm(liger: ModuleType, fits: Callable, norm: nn.Module, own: Callable, eps: float, x: Tensor) -> Tensor:
+def _norm(
+    liger: ModuleType, fits: Callable, norm: nn.Module, own: Callable, eps: float, x: Tensor
+) -> Tensor:
     return liger.rms_norm(x, norm.weight, eps) if fits(x, norm.weight) else own(x)
 
 
@@ -140,14 +177,22 @@ def _gate_of(module: nn.Module) -> str | None:
     if others or not hasattr(own["up_proj"], "out_features"):
         return None
     modes = {part: part.training for part in module.modules()}
-    with suppress(Exception), seeded(CPU, 0), torch.no_grad():  # one that cannot take the stand-ins is left alone
+    with (
+        suppress(Exception),
+        seeded(CPU, 0),
+        torch.no_grad(),
+    ):  # one that cannot take the stand-ins is left alone
         try:
             for name in own:
                 setattr(module, name, nn.Linear(32, 32))
-            x = torch.randn(1, 128, 32) * torch.logspace(-1, 4, 128)[:, None]  # up to sizes at which a clamp shows
+            x = (
+                torch.randn(1, 128, 32) * torch.logspace(-1, 4, 128)[:, None]
+            )  # up to sizes at which a clamp shows
             found = torch.cat([module.train(mode).forward(x)[0] for mode in (False, True)])
             for kind in ACTIVATIONS:
-                expected = module.down_proj(_plain_gate(kind, module.gate_proj(x), module.up_proj(x)))[0].repeat(2, 1)
+                expected = module.down_proj(
+                    _plain_gate(kind, module.gate_proj(x), module.up_proj(x))
+                )[0].repeat(2, 1)
                 if _error(found, expected) < 1e-5:  # of the worst token
                     return kind
         finally:
@@ -160,7 +205,9 @@ def _gate_of(module: nn.Module) -> str | None:
 
 def _plain_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     cos, sin, half = cos[:, None], sin[:, None], cos.shape[-1] // 2
-    return tuple(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (query, key))
+    return tuple(
+        x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (query, key)
+    )
 
 
 def _rotary_case(made_up: Callable, groups: int, width: int, tables: int) -> tuple[list, list]:
@@ -178,12 +225,17 @@ def _rotary_namespace(module: nn.Module) -> dict[str, Any] | None:
         if ROTARY in forward.__code__.co_names:
             cases = (_rotary_case(made_up, 2, module.head_dim, tables) for tables in (1, ROWS))
             own = forward.__globals__[ROTARY]
-            if all(_error(own(*states, *tables), _plain_rotary(*states, *tables)) < 1e-5 for states, tables in cases):
+            if all(
+                _error(own(*states, *tables), _plain_rotary(*states, *tables)) < 1e-5
+                for states, tables in cases
+            ):
                 return forward.__globals__
     return None
 
 
-def _attend(forward: Callable, names: dict[str, Any], rotate: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def _attend(
+    forward: Callable, names: dict[str, Any], rotate: Callable, /, *args: Any, **kwargs: Any
+) -> Any:
     """The family's function is replaced for this call alone, so that other models keep it."""
     own, names[ROTARY] = names[ROTARY], rotate
     try:
@@ -192,9 +244,25 @@ def _attend(forward: Callable, names: dict[str, Any], rotate: Callable, /, *args
         names[ROTARY] = own
 
 
-def _rotate(liger: ModuleType, fits: Callable, own: Callable, twice: list[bool], /, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs and len(args) == 4 and all(map(torch.is_tensor, args)) and fits(*args) and _is_covered(*args):
-        if not twice:  # the kernel reads half of each table. Asked once, since the answer waits for the device
+def _rotate(
+    liger: ModuleType,
+    fits: Callable,
+    own: Callable,
+    twice: list[bool],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if (
+        not kwargs
+        and len(args) == 4
+        and all(map(torch.is_tensor, args))
+        and fits(*args)
+        and _is_covered(*args)
+    ):
+        if (
+            not twice
+        ):  # the kernel reads half of each table. Asked once, since the answer waits for the device
             twice.append(all(torch.equal(*table.chunk(2, -1)) for table in args[2:]))
         if twice[0]:
             return liger.rotate(*args)
@@ -203,7 +271,11 @@ def _rotate(liger: ModuleType, fits: Callable, own: Callable, twice: list[bool],
 
 def _is_covered(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
     """Whole heads [rows, heads, tokens, width] and fixed tables. A lone token may be at 0, where all tables agree."""
-    if not (query.dim() == key.dim() == 4 and cos.shape == sin.shape) or cos.requires_grad or sin.requires_grad:
+    if (
+        not (query.dim() == key.dim() == 4 and cos.shape == sin.shape)
+        or cos.requires_grad
+        or sin.requires_grad
+    ):
         return False
     same = query.shape[2:] == key.shape[2:] == cos.shape[1:] and len(query) == len(key)
     return same and len(cos) in (1, len(query)) and cos.shape[1] > 1

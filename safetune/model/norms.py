@@ -13,8 +13,15 @@ def plain_rms_norms(model: nn.Module) -> dict[nn.Module, float]:
     """With its epsilon, each module that is seen to compute `F.rms_norm`. Call before the model is sharded."""
     draw, found = torch.Generator().manual_seed(0), {}
     for module in model.modules():
-        own, eps = dict(module.named_parameters()), getattr(module, "variance_epsilon", getattr(module, "eps", None))
-        if not type(module).__name__.endswith("RMSNorm") or list(own) != ["weight"] or not isinstance(eps, float):
+        own, eps = (
+            dict(module.named_parameters()),
+            getattr(module, "variance_epsilon", getattr(module, "eps", None)),
+        )
+        if (
+            not type(module).__name__.endswith("RMSNorm")
+            or list(own) != ["weight"]
+            or not isinstance(eps, float)
+        ):
             continue
         if own["weight"].dim() == 1 and len(inspect.signature(module.forward).parameters) == 1:
             weight, x = torch.randn(2, len(own["weight"]), generator=draw)

@@ -46,12 +46,28 @@ def save_activations(
         memory.checkpointing and CHECKPOINTS not in without,
     )
     start_gradients_at(every)
-    kept, of_towers = (blocks[: max(len(blocks) - memory.plain_blocks, 0)], of_towers) if checkpoints else ([], [])
-    for group, sizes in (kept, (row_tile, token_tile)), (of_towers, (None, None)):  # an image is no row of tokens
-        checkpoint_blocks(group, slots_for(len(group)) if memory.offload_activations else [], skip, *sizes)
+    kept, of_towers = (
+        (blocks[: max(len(blocks) - memory.plain_blocks, 0)], of_towers)
+        if checkpoints
+        else ([], [])
+    )
+    for group, sizes in (
+        (kept, (row_tile, token_tile)),
+        (of_towers, (None, None)),
+    ):  # an image is no row of tokens
+        checkpoint_blocks(
+            group, slots_for(len(group)) if memory.offload_activations else [], skip, *sizes
+        )
     tiles = memory.tile_tokens != 0 and TILES not in without
-    inner = [module for block in kept if tiles for module in tile_block(block, memory, at_once, skip)]
+    inner = [
+        module for block in kept if tiles for module in tile_block(block, memory, at_once, skip)
+    ]
     inner = list(blocks) if row_tile or token_tile else inner
     # A tower has many patches for each token.
-    inner += [module for block in of_towers if tiles for module in tile_block(block, memory, sys.maxsize, skip)]
+    inner += [
+        module
+        for block in of_towers
+        if tiles
+        for module in tile_block(block, memory, sys.maxsize, skip)
+    ]
     return inner + tile_last_norms(model, blocks, token_tile) if token_tile else inner

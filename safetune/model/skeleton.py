@@ -23,21 +23,31 @@ LARGE = 2**18  # elements
 def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
     """The model's config with the recipe's changes. Without a folder, from `model.shape`."""
     if folder and not (folder / "config.json").is_file():
-        hint = " It is an adapter: give it as adapter.init_from." if (folder / "adapter_config.json").exists() else ""
+        hint = (
+            " It is an adapter: give it as adapter.init_from."
+            if (folder / "adapter_config.json").exists()
+            else ""
+        )
         raise UserError(f"model.path: {model.path} has no config.json.{hint}")
     try:
         if folder is None:
-            config = AutoConfig.for_model(**{key: value for key, value in (model.shape or {}).items() if key != "of"})
+            config = AutoConfig.for_model(
+                **{key: value for key, value in (model.shape or {}).items() if key != "of"}
+            )
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError, TypeError) as error:
         if "trust_remote_code" in str(error):
             cure = "Read it, then set model.trust_remote_code=true."
             raise UserError(f"{model.path} comes with code of its own. {cure}") from None
-        raise UserError(f"The config of {model.path} cannot be read: {str(error).splitlines()[0]}") from None
+        raise UserError(
+            f"The config of {model.path} cannot be read: {str(error).splitlines()[0]}"
+        ) from None
     for key in model.config:
         if not hasattr(config, key):
-            raise UserError(f"model.config: {model.path} has no {key}.{did_you_mean(key, config.to_dict())}")
+            raise UserError(
+                f"model.config: {model.path} has no {key}.{did_you_mean(key, config.to_dict())}"
+            )
     changes = {config.attribute_map.get(key, key): value for key, value in model.config.items()}
     return type(config).from_dict(config.to_dict() | changes) if changes else config
 
@@ -54,13 +64,20 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 class _EmptyWithoutStorage(TorchFunctionMode):
     """accelerate drops a parameter's storage only after the module has allocated it, be it the whole embedding."""
 
-    def __torch_function__(self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:
-        if call is torch.empty and (like := call(*args, **(kwargs or {}) | {"device": "meta"})).numel() > LARGE:
+    def __torch_function__(
+        self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        if (
+            call is torch.empty
+            and (like := call(*args, **(kwargs or {}) | {"device": "meta"})).numel() > LARGE
+        ):
             return placeholder(like.shape, like.dtype)
         return call(*args, **kwargs or {})
 
 
-def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def build_skeleton(
+    model: ModelSection, config: PreTrainedConfig, dtype: torch.dtype
+) -> PreTrainedModel:
     """Parameters are placeholders. Buffers, such as rotary tables, are real and keep their own dtype."""
     options: dict[str, object] = {"dtype": dtype, "trust_remote_code": model.trust_remote_code}
     if model.attn_implementation != "auto":
@@ -72,10 +89,16 @@ def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.d
         cause = str(error).strip().splitlines()[0]
         if cause.startswith("Unrecognized configuration"):
             cause = f"{config.model_type} is not a causal language model."
-            cause = f"transformers has no {config.model_type} with a head for scores." if config.problem_type else cause
+            cause = (
+                f"transformers has no {config.model_type} with a head for scores."
+                if config.problem_type
+                else cause
+            )
         raise UserError(f"{model.path} cannot be built: {cause}") from None
     if head_of(skeleton) is None:
-        raise UserError(f"{model.path} cannot be trained: {type(skeleton).__name__} does not name its head.")
+        raise UserError(
+            f"{model.path} cannot be trained: {type(skeleton).__name__} does not name its head."
+        )
     skeleton.tie_weights()
     if modality_of(config).has_its_own_head():
         head = head_of(skeleton)
@@ -83,14 +106,18 @@ def build_skeleton(model: ModelSection, config: PreTrainedConfig, dtype: torch.d
     for buffer in filter(is_placeholder, skeleton.buffers()):
         buffer.data = buffer.data.contiguous()
     for name, module in list(skeleton.named_modules()):
-        if type(module) is NewGELUActivation:  # the same function in one kernel, where GPT-2 spells out eight
+        if (
+            type(module) is NewGELUActivation
+        ):  # the same function in one kernel, where GPT-2 spells out eight
             skeleton.set_submodule(name, nn.GELU(approximate="tanh"))
     in_fp32 = kept_in_fp32(skeleton, dtype)
     replaced: dict[nn.Parameter, nn.Parameter] = {}
     for name, parameter in list(skeleton.named_parameters(remove_duplicate=False)):
         if parameter not in replaced:
             own = torch.float32 if any(part in name for part in in_fp32) else parameter.dtype
-            replaced[parameter] = nn.Parameter(placeholder(parameter.shape, own), parameter.requires_grad)
+            replaced[parameter] = nn.Parameter(
+                placeholder(parameter.shape, own), parameter.requires_grad
+            )
         owner, _, attribute = name.rpartition(".")
         setattr(skeleton.get_submodule(owner), attribute, replaced[parameter])
     return skeleton
@@ -105,7 +132,9 @@ def head_of(model: nn.Module) -> nn.Module:
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The repeated layers, in order: those that transformers marks, else the largest list of modules."""
-    marked = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    marked = [
+        module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
+    ]
     inner = {child for block in marked for child in list(block.modules())[1:]}
     if marked:
         return [block for block in marked if block not in inner]

@@ -67,7 +67,9 @@ def small_ids(config: PreTrainedConfig) -> dict[int, int]:
 
 def _named_ids(value: object, key: str = "") -> Iterator[int]:
     if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
+        for name, item in (
+            value.items() if isinstance(value, dict) else ((key, item) for item in value)
+        ):
             yield from _named_ids(item, str(name))
     elif type(value) is int and re.search(_TOKENS, key):
         yield value
@@ -82,13 +84,22 @@ def _with_ids(value: Any, ids: dict[int, int], key: str = "") -> Any:
 
 
 def _cut_repeats(values: Json) -> None:
-    key = next((key for key in ("num_hidden_layers", "n_layer") if _is_count(values.get(key))), None)
+    key = next(
+        (key for key in ("num_hidden_layers", "n_layer") if _is_count(values.get(key))), None
+    )
     if key is None:
         return
     depth, kinds = values[key], values.get("layer_types") or [None] * values[key]
-    others = {name: v for name, v in values.items() if name not in (key, "layer_types", "max_window_layers")}
+    others = {
+        name: v
+        for name, v in values.items()
+        if name not in (key, "layer_types", "max_window_layers")
+    }
     others = {name: v for name, v in others.items() if not (re.search(_INTERVALS, name) and v == 1)}
-    by_place = any(re.search(_PLACES, name) and v and type(v) in (int, str, list, dict) for name, v in others.items())
+    by_place = any(
+        re.search(_PLACES, name) and v and type(v) in (int, str, list, dict)
+        for name, v in others.items()
+    )
     if by_place or any(type(v) is list and len(v) == depth for v in others.values()):
         return
     period = next(n for n in range(1, depth + 1) if kinds[n:] == kinds[: depth - n])
@@ -100,7 +111,9 @@ def _cut_repeats(values: Json) -> None:
 def _thin(values: Json, narrow: bool, outer: Json) -> Json:
     """`outer` holds the values that one block's own settings inherit."""
     old = outer | values
-    narrow = narrow and not any(re.search(_WIDTHS, key) and _is_count(v) and v <= WIDTH for key, v in values.items())
+    narrow = narrow and not any(
+        re.search(_WIDTHS, key) and _is_count(v) and v <= WIDTH for key, v in values.items()
+    )
     new = {key: _thin_value(key, value, narrow, old) for key, value in values.items()}
     if narrow:
         _fit_derived_sizes(new)
@@ -115,16 +128,24 @@ def _thin_value(key: str, value: Any, narrow: bool, old: Json) -> Any:
     if key == "per_layer_config" and value:
         return {layer: _thin(own, narrow, old) for layer, own in value.items()}
     if isinstance(value, dict):
-        return _thin(value, narrow or "model_type" in value, {}) if all(type(k) is str for k in value) else value
+        return (
+            _thin(value, narrow or "model_type" in value, {})
+            if all(type(k) is str for k in value)
+            else value
+        )
     if isinstance(value, list):
         return [_thin_value(key, item, narrow, old) for item in value]
     if type(value) is float and re.search(_NOISE, key):
         return 0.0
     if not _is_count(value):
         return value
-    if re.search(_TOKENS, key) or (key == "window_size" and "patch_size" in old):  # a tower's goes by its patches
+    if re.search(_TOKENS, key) or (
+        key == "window_size" and "patch_size" in old
+    ):  # a tower's goes by its patches
         return value
-    if (most := next((most for pattern, most in _FREE.items() if re.search(pattern, key)), None)) is not None:
+    if (
+        most := next((most for pattern, most in _FREE.items() if re.search(pattern, key)), None)
+    ) is not None:
         return min(value, most)
     return _narrow_value(key, value, old) if narrow else value
 
@@ -145,9 +166,13 @@ def _fit_derived_sizes(new: Json) -> None:
     """The sizes that families compute from others, and then check."""
     inner = WIDTH * (new.get("mamba_expand") or new.get("expand") or 2)
     derived = {"qk_head_dim": 2 * HEAD_WIDTH, "mamba_d_ssm": inner}
-    if new.get("attention_hidden_size", 0) and "mamba_expand" in new:  # attention reads the embedding too
+    if (
+        new.get("attention_hidden_size", 0) and "mamba_expand" in new
+    ):  # attention reads the embedding too
         derived |= {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD_WIDTH}
-    derived |= dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "n_mamba_heads"], int(inner) // HEAD_WIDTH)
+    derived |= dict.fromkeys(
+        ["mamba_n_heads", "mamba_num_heads", "n_mamba_heads"], int(inner) // HEAD_WIDTH
+    )
     derived |= {"num_heads": int(inner) // HEAD_WIDTH} if "expand" in new else {}
     new.update({key: value for key, value in derived.items() if new.get(key)})
     ropes = new.get("rope_parameters") or {}
@@ -160,5 +185,9 @@ def _fit_derived_sizes(new: Json) -> None:
             for holder in (holder for holder in (rope, new) if "partial_rotary_factor" in holder):
                 holder["partial_rotary_factor"] = 2 * pairs / HEAD_WIDTH
         if sections := len(rope.get("mrope_section") or ()):
-            rope["mrope_section"] = [(pairs + index) // sections for index in reversed(range(sections))]
-        rope.update({key: rope[key][:pairs] for key in ("short_factor", "long_factor") if key in rope})
+            rope["mrope_section"] = [
+                (pairs + index) // sections for index in reversed(range(sections))
+            ]
+        rope.update(
+            {key: rope[key][:pairs] for key in ("short_factor", "long_factor") if key in rope}
+        )

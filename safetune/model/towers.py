@@ -13,14 +13,20 @@ from safetune.model.skeleton import find_blocks, head_of
 from safetune.recipe.schema import AdapterSection
 
 T = TypeVar("T")
-PROJECTOR = re.compile(r"projector|connector|merger|aligner|adapter|resampler|embed_vision|(visual|vision)_projection")
+PROJECTOR = re.compile(
+    r"projector|connector|merger|aligner|adapter|resampler|embed_vision|(visual|vision)_projection"
+)
 OTHER_SENSES = re.compile("audio|speech|sound|video_tower")
 
 
 def text_model(model: PreTrainedModel) -> str:
     """The path of the language model inside a multimodal one, else the empty path."""
     text = type(model.config.get_text_config(decoder=True))
-    inside = (name for name, module in model.named_modules() if type(getattr(module, "config", None)) is text)
+    inside = (
+        name
+        for name, module in model.named_modules()
+        if type(getattr(module, "config", None)) is text
+    )
     return next(inside, "") if modality_of(model.config).towers() else ""
 
 
@@ -31,7 +37,12 @@ def towers(model: PreTrainedModel) -> list[str]:
     found: list[str] = []
     for name, module in model.named_modules() if kinds else ():
         if text:
-            apart = name and not is_within(name, [text]) and not is_within(text, [name]) and module is not head
+            apart = (
+                name
+                and not is_within(name, [text])
+                and not is_within(text, [name])
+                and module is not head
+            )
         else:  # the language model has no module of its own
             apart = isinstance(getattr(module, "config", None), kinds)
         if apart and not is_within(name, found) and any(True for _ in module.parameters()):
@@ -43,7 +54,9 @@ def is_within(name: str, paths: Iterable[str]) -> bool:
     return any(f"{name}.".startswith(f"{path}.") for path in paths)
 
 
-def on_whole_model(saved: Mapping[str, T], names: Iterable[str], model: PreTrainedModel) -> dict[str, T]:
+def on_whole_model(
+    saved: Mapping[str, T], names: Iterable[str], model: PreTrainedModel
+) -> dict[str, T]:
     """Tensors that were saved from a multimodal checkpoint's text-only class, under the whole model's `names`."""
     holder = text_model(model).rpartition(".")[2]
     longer = {name.replace(f"{holder}.", "", 1): name for name in names} if holder else {}
@@ -52,14 +65,28 @@ def on_whole_model(saved: Mapping[str, T], names: Iterable[str], model: PreTrain
 
 def projectors(model: PreTrainedModel) -> list[str]:
     """The paths of the modules that bring the vision tower's output to the language model's width."""
-    seeing, blocks = seeing_parts(model), {module for block in find_blocks(model) for module in block.modules()}
+    seeing, blocks = (
+        seeing_parts(model),
+        {module for block in find_blocks(model) for module in block.modules()},
+    )
     found: list[str] = []
     for name, module in model.named_modules():
-        named = is_within(name, seeing) and PROJECTOR.search(name) and not isinstance(module, nn.ModuleList)
-        if named and not is_within(name, found) and blocks.isdisjoint(module.modules()) and list(module.parameters()):
+        named = (
+            is_within(name, seeing)
+            and PROJECTOR.search(name)
+            and not isinstance(module, nn.ModuleList)
+        )
+        if (
+            named
+            and not is_within(name, found)
+            and blocks.isdisjoint(module.modules())
+            and list(module.parameters())
+        ):
             found.append(name)
     if not found:
-        raise UserError(f"adapter.train_projector: {model.config.model_type} has no module that is named as one.")
+        raise UserError(
+            f"adapter.train_projector: {model.config.model_type} has no module that is named as one."
+        )
     return found
 
 
@@ -69,12 +96,17 @@ def seeing_parts(model: PreTrainedModel) -> list[str]:
 
 
 def frozen_towers(model: PreTrainedModel, adapter: AdapterSection) -> list[str]:
-    return [name for name in towers(model) if not (adapter.train_tower and name in seeing_parts(model))]
+    return [
+        name for name in towers(model) if not (adapter.train_tower and name in seeing_parts(model))
+    ]
 
 
 def towers_learn(model: PreTrainedModel) -> bool:
     paths = towers(model)
-    return any(parameter.requires_grad and is_within(name, paths) for name, parameter in model.named_parameters())
+    return any(
+        parameter.requires_grad and is_within(name, paths)
+        for name, parameter in model.named_parameters()
+    )
 
 
 def tower_blocks(model: PreTrainedModel) -> list[nn.Module]:

@@ -14,7 +14,7 @@ from safetune.compat.deepspeed import gather_as_one, is_resident, remove_from_ze
 from safetune.model.adapters.config import adapted_layers
 from safetune.model.adapters.token_rows import trained_rows
 from safetune.model.experts.forward import all_stacks
-from safetune.model.large_vocabulary import use_pieces
+from safetune.model.loss.large_vocabulary import use_pieces
 from safetune.model.skeleton import find_blocks, head_of
 from safetune.model.towers import tower_blocks
 from safetune.model.weights.dense import weight_formats
@@ -25,7 +25,9 @@ from safetune.zero.engine import Root
 from safetune.zero.settings import adapters_stay_whole, nothing_travels
 
 
-def resident_parameters(recipe: Recipe, model: nn.Module, adapters: list[nn.Parameter]) -> set[nn.Parameter]:
+def resident_parameters(
+    recipe: Recipe, model: nn.Module, adapters: list[nn.Parameter]
+) -> set[nn.Parameter]:
     """Norms, biases and small adapters stay whole on every rank between steps, and are gathered once a step."""
     if nothing_travels(recipe, topology().size):
         return set(model.parameters())
@@ -33,8 +35,12 @@ def resident_parameters(recipe: Recipe, model: nn.Module, adapters: list[nn.Para
     travelling |= {stack.weight for stack in all_stacks(model)}
     vectors = {parameter for parameter in model.parameters() if parameter.dim() < 2} - travelling
     # New tokens' rows too, or DeepSpeed would gather the whole embedding with them.
-    vectors |= {trained_rows(layer) for layer in model.modules() if isinstance(layer, TrainableTokensLayer)}
-    return vectors | set(adapters if adapters_stay_whole(recipe, sum(p.nbytes for p in adapters)) else ())
+    vectors |= {
+        trained_rows(layer) for layer in model.modules() if isinstance(layer, TrainableTokensLayer)
+    }
+    return vectors | set(
+        adapters if adapters_stay_whole(recipe, sum(p.nbytes for p in adapters)) else ()
+    )
 
 
 def gathers_by_block(recipe: Recipe, model: nn.Module, blocks: Sequence[nn.Module]) -> bool:
@@ -43,12 +49,21 @@ def gathers_by_block(recipe: Recipe, model: nn.Module, blocks: Sequence[nn.Modul
     if recipe.zero.reuse_distance or any(key.startswith("stage3_") for key in given):
         return False
     everywhere = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
-    own = (Counter(p for _, p in block.named_parameters(remove_duplicate=False)) for block in blocks)
-    return all(everywhere[parameter] == count for counts in own for parameter, count in counts.items())
+    own = (
+        Counter(p for _, p in block.named_parameters(remove_duplicate=False)) for block in blocks
+    )
+    return all(
+        everywhere[parameter] == count for counts in own for parameter, count in counts.items()
+    )
 
 
 def gather_in_units(
-    recipe: Recipe, root: Root, model: PreTrainedModel, tiled: list[nn.Module], row_tiles: bool, device: torch.device
+    recipe: Recipe,
+    root: Root,
+    model: PreTrainedModel,
+    tiled: list[nn.Module],
+    row_tiles: bool,
+    device: torch.device,
 ) -> BlockGathers:
     """Nothing is fetched inside a unit, so ranks may differ in their number of tiles or chunks."""
     blocks, gathers = find_blocks(model), BlockGathers(set(tower_blocks(model)))
@@ -59,7 +74,9 @@ def gather_in_units(
         gathers.take_over(taken, recipe.zero.prefetch, row_tiles, device, stream)
     moving -= {p for block in taken for p in block.parameters()}
     moving -= use_pieces(model, blocks, device)
-    hooked = dict.fromkeys(module for module in root.model.modules() if not moving.isdisjoint(module.parameters()))
+    hooked = dict.fromkeys(
+        module for module in root.model.modules() if not moving.isdisjoint(module.parameters())
+    )
     for module in set(root.model.modules()) - hooked.keys():
         remove_from_zero(module)
     experts = [stack.module for stack in all_stacks(model)]

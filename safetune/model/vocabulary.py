@@ -10,15 +10,21 @@ from safetune.errors import UserError
 from safetune.model.weights.stored import Stored
 
 
-def refuse_untrained_tokens(tokenizer: PreTrainedTokenizerBase, embedding: Stored, trained: tuple[int, ...]) -> None:
+def refuse_untrained_tokens(
+    tokenizer: PreTrainedTokenizerBase, embedding: Stored, trained: tuple[int, ...]
+) -> None:
     """Pretraining leaves a row that it never saw near zero, or the same as the other rows that it never saw."""
     count, width = embedding.shape
-    exchange = form_of(tokenizer.get_chat_template()).shaped([QUESTION | {"content": "a"}, ANSWER | {"content": "b"}])
+    exchange = form_of(tokenizer.get_chat_template()).shaped(
+        [QUESTION | {"content": "a"}, ANSWER | {"content": "b"}]
+    )
     special = {token for token in tokenizer.added_tokens_decoder if token < count}
     used = special & set(tokenizer.apply_chat_template(exchange, return_dict=False))
 
     def rows(tokens: Iterable[int]) -> torch.Tensor:
-        return torch.stack([embedding.read(token * width, (token + 1) * width).float() for token in tokens])
+        return torch.stack(
+            [embedding.read(token * width, (token + 1) * width).float() for token in tokens]
+        )
 
     usual = rows(range(count // 4, count // 4 + 16)).norm(dim=1).median()
     spare, untrained = sorted(special - used)[-8:], []
@@ -29,4 +35,6 @@ def refuse_untrained_tokens(tokenizer: PreTrainedTokenizerBase, embedding: Store
             untrained.append(tokenizer.convert_ids_to_tokens(token))
     if untrained:
         cure = f"Train their rows with model.new_tokens={untrained}, or use the model's instruction-tuned version."
-        raise UserError(f"The chat template uses {', '.join(untrained)}, which this model never learnt. {cure}")
+        raise UserError(
+            f"The chat template uses {', '.join(untrained)}, which this model never learnt. {cure}"
+        )

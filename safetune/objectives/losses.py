@@ -9,12 +9,16 @@ from torch import Tensor
 
 
 def dpo(chosen: Tensor, rejected: Tensor, smoothing: float = 0.0) -> Tensor:
-    return -(1 - smoothing) * F.logsigmoid(chosen - rejected) - smoothing * F.logsigmoid(rejected - chosen)
+    return -(1 - smoothing) * F.logsigmoid(chosen - rejected) - smoothing * F.logsigmoid(
+        rejected - chosen
+    )
 
 
 def robust_dpo(chosen: Tensor, rejected: Tensor, flipped: float) -> Tensor:
     """Its mean over labels of which this share is flipped is DPO's over the true ones."""
-    return ((1 - flipped) * dpo(chosen, rejected) - flipped * dpo(rejected, chosen)) / (1 - 2 * flipped)
+    return ((1 - flipped) * dpo(chosen, rejected) - flipped * dpo(rejected, chosen)) / (
+        1 - 2 * flipped
+    )
 
 
 def ipo(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:

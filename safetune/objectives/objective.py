@@ -10,7 +10,9 @@ from safetune.data.sample import Example, Sample
 from safetune.objectives.policy import Policy
 
 Sums = dict[str, torch.Tensor]
-Score = Callable[[Sequence[Sample]], list[list[float]]]  # for each sample, its sequences' summed log-probabilities
+Score = Callable[
+    [Sequence[Sample]], list[list[float]]
+]  # for each sample, its sequences' summed log-probabilities
 
 
 class Objective(Protocol):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from safetune.data.sample import Example, Sample
-from safetune.model.head import TokenLoss, cross_entropy
+from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.objectives.policy import Policy
 
 
@@ -18,7 +18,11 @@ class Sft:
         return sample.supervised_tokens
 
     def loss(self, policy: Policy, samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
-        return {"loss": policy.summed_loss([each for sample in samples for each in sample.sequences], self.token_loss)}
+        return {
+            "loss": policy.summed_loss(
+                [each for sample in samples for each in sample.sequences], self.token_loss
+            )
+        }
 
     def worst_case(self, longest: Example) -> Sample:
         return Sample([longest])

@@ -13,8 +13,20 @@ HEADS = "score.weight", ".classifier.weight", "classifier.out_proj.weight"
 
 # PEFT's config has no place for these, and without them the adapter gives another model or other answers.
 SETTINGS_FILE = "safetune.json"
-OF_THE_ROUNDING = "model.quantize", "model.double_quant", "model.quantize_experts", "model.dtype", "adapter.init"
-OF_THE_MODEL = "model.config", "model.processor", "objective.labels", "data.prompt_template", "data.max_pixels"
+OF_THE_ROUNDING = (
+    "model.quantize",
+    "model.double_quant",
+    "model.quantize_experts",
+    "model.dtype",
+    "adapter.init",
+)
+OF_THE_MODEL = (
+    "model.config",
+    "model.processor",
+    "objective.labels",
+    "data.prompt_template",
+    "data.max_pixels",
+)
 
 
 def settings_to_keep(recipe: Recipe) -> Json:
@@ -34,7 +46,9 @@ def trained_with(folder: Path) -> Json:
         settings = dict(json.loads(path.read_bytes())["settings"])
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"{path} is damaged ({error}). Copy it again.") from None
-    return {key: value for key, value in settings.items() if key in (*OF_THE_ROUNDING, *OF_THE_MODEL)}
+    return {
+        key: value for key, value in settings.items() if key in (*OF_THE_ROUNDING, *OF_THE_MODEL)
+    }
 
 
 def is_adapter(path: str | Path) -> bool:
@@ -45,7 +59,9 @@ def recipe_of_adapter(folder: Path, overrides: Sequence[str]) -> Recipe:
     try:
         config = dict(json.loads(read_text(folder / "adapter_config.json")))
     except (ValueError, TypeError) as error:
-        raise UserError(f"{folder / 'adapter_config.json'} is damaged ({error}). Copy it again.") from None
+        raise UserError(
+            f"{folder / 'adapter_config.json'} is damaged ({error}). Copy it again."
+        ) from None
     base = config.get("base_model_name_or_path")
     if not (base or any(text.startswith("model.path=") for text in overrides)):
         raise UserError(f"{folder} does not name its base. Add model.path=MODEL.")
@@ -62,10 +78,16 @@ def _head(folder: Path) -> Json:
     try:
         with safe_open(folder / "adapter_model.safetensors", "np") as file:
             names = list(file.keys())
-            outputs = file.get_slice(next(name for name in names if name.endswith(HEADS))).get_shape()[0]
+            outputs = file.get_slice(
+                next(name for name in names if name.endswith(HEADS))
+            ).get_shape()[0]
     except (OSError, SafetensorError, StopIteration):
         raise UserError(
             f"{folder} is for a model with a head, and has no adapter_model.safetensors with one."
         ) from None
     labels = [f"LABEL_{number}" for number in range(outputs)]
-    return {"objective.kind": "classify", "objective.labels": labels} if labels[1:] else {"objective.kind": "reward"}
+    return (
+        {"objective.kind": "classify", "objective.labels": labels}
+        if labels[1:]
+        else {"objective.kind": "reward"}
+    )

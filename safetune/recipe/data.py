@@ -62,7 +62,9 @@ class Source(Section):
         try:
             "".encode(codecs.lookup(encoding or "utf-8").name)
         except LookupError:
-            raise ValueError(f"{encoding} is not an encoding. Write one such as utf-8 or cp1251") from None
+            raise ValueError(
+                f"{encoding} is not an encoding. Write one such as utf-8 or cp1251"
+            ) from None
         return encoding
 
 
@@ -121,5 +123,7 @@ class DataSection(Section):
     @classmethod
     def has_a_placeholder(cls, template: str | None) -> str | None:
         if template is not None and not any(PLACEHOLDER.findall(template)):
-            raise ValueError("it would give every row the same prompt. Put {prompt} or a {column} in it")
+            raise ValueError(
+                "it would give every row the same prompt. Put {prompt} or a {column} in it"
+            )
         return template

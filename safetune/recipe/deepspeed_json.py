@@ -30,10 +30,17 @@ _ZERO = (
     "allgather_partitions round_robin_gradients offload_param.pin_memory offload_optimizer.pin_memory"
 )
 # DeepSpeed reads these with and without `stage3_` in front.
-WITHOUT_PREFIX = ["max_live_parameters", "max_reuse_distance", "prefetch_bucket_size", "param_persistence_threshold"]
+WITHOUT_PREFIX = [
+    "max_live_parameters",
+    "max_reuse_distance",
+    "prefetch_bucket_size",
+    "param_persistence_threshold",
+]
 WITHOUT_PREFIX += ["gather_16bit_weights_on_model_save"]
 _FP16 = "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale consecutive_hysteresis"
-PASSED_ON = [f"zero_optimization.{key}" for key in _ZERO.split()] + [f"fp16.{key}" for key in _FP16.split()]
+PASSED_ON = [f"zero_optimization.{key}" for key in _ZERO.split()] + [
+    f"fp16.{key}" for key in _FP16.split()
+]
 SCHEDULERS = {
     "WarmupLR": "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type",
     "WarmupDecayLR": "warmup_min_lr warmup_max_lr warmup_num_steps warmup_type total_num_steps",
@@ -47,7 +54,12 @@ GRANTED: dict[str, tuple | None] = {
     "zero_force_ds_cpu_optimizer": (False,),
     "zero_optimization.stage3_gather_16bit_weights_on_model_save": None,
     "zero_optimization.stage3_gather_fp16_weights_on_model_save": None,
-    "optimizer.type": ("AdamW", "adamw", "Adam", "adam"),  # DeepSpeed's Adam decouples its decay too
+    "optimizer.type": (
+        "AdamW",
+        "adamw",
+        "Adam",
+        "adam",
+    ),  # DeepSpeed's Adam decouples its decay too
     "optimizer.params.bias_correction": (True,),
     "optimizer.params.adam_w_mode": (True,),
     "optimizer.params.torch_adam": None,
@@ -72,11 +84,16 @@ def read_deepspeed_json(path: str) -> Json:
 def _entries(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Dotted keys and their values. "auto" leaves a key to the recipe or the model. 5e7 is a whole number."""
     for name, value in (config or {}).items():
-        name = f"stage3_{name}" if prefix == "zero_optimization." and name in WITHOUT_PREFIX else name
+        name = (
+            f"stage3_{name}" if prefix == "zero_optimization." and name in WITHOUT_PREFIX else name
+        )
         if isinstance(value, dict):
             yield from _entries(value, f"{prefix}{name}.")
         elif value != "auto":
-            yield prefix + name, int(value) if isinstance(value, float) and value.is_integer() else value
+            yield (
+                prefix + name,
+                int(value) if isinstance(value, float) and value.is_integer() else value,
+            )
 
 
 def recipe_values(config: Json) -> dict[str, tuple[str, Any]]:
@@ -90,9 +107,14 @@ def recipe_values(config: Json) -> dict[str, tuple[str, Any]]:
         raise UserError("zero.config: fp16.enabled and bf16.enabled are both true.")
     if precisions:
         values["model.dtype"] = f"{precisions[0]}.enabled", precisions[0]
-    elif entries.get("bf16.enabled") is False and ("fp16.enabled" in entries or "fp16" not in config):
+    elif entries.get("bf16.enabled") is False and (
+        "fp16.enabled" in entries or "fp16" not in config
+    ):
         values["model.dtype"] = "bf16.enabled", "fp32"
-    for theirs, ours in ("offload_param", "offload_params"), ("offload_optimizer", "offload_optimizer"):
+    for theirs, ours in (
+        ("offload_param", "offload_params"),
+        ("offload_optimizer", "offload_optimizer"),
+    ):
         if (key := f"zero_optimization.{theirs}.device") in entries:
             values[f"zero.{ours}"] = key, entries[key] == "cpu"
     if (key := "scheduler.params.warmup_max_lr") in entries:
@@ -103,10 +125,15 @@ def recipe_values(config: Json) -> dict[str, tuple[str, Any]]:
 
 
 def _check(key: str, value: object, entries: Json) -> None:
-    scheduler = [f"scheduler.params.{name}" for name in SCHEDULERS.get(entries.get("scheduler.type", ""), "").split()]
+    scheduler = [
+        f"scheduler.params.{name}"
+        for name in SCHEDULERS.get(entries.get("scheduler.type", ""), "").split()
+    ]
     if key in GRANTED:
         if (allowed := GRANTED[key]) and value not in allowed:
-            raise UserError(f"zero.config: {key} cannot be {value!r}; it can be {', '.join(map(str, allowed))}.")
+            raise UserError(
+                f"zero.config: {key} cannot be {value!r}; it can be {', '.join(map(str, allowed))}."
+            )
     elif key in (*PASSED_ON, *scheduler):
         if not key.endswith("warmup_type") and (not isinstance(value, int | float) or value < 0):
             raise UserError(f"zero.config: {key} must be a number or true or false, not {value!r}.")
@@ -131,18 +158,24 @@ def _batch(train: TrainSection, entries: Json, ranks: int, resumed: int | None) 
     if (steps := entries.get("gradient_accumulation_steps")) is None:
         return {}
     if not isinstance(steps, int) or steps < 1:
-        raise UserError(f"zero.config: gradient_accumulation_steps must be at least 1, not {steps!r}.")
+        raise UserError(
+            f"zero.config: gradient_accumulation_steps must be at least 1, not {steps!r}."
+        )
     if "train_batch_size" not in entries:
         rows = 1 if train.micro_batch == "auto" else train.micro_batch
         return {"train.global_batch": resumed or rows * steps * ranks}
-    micro = entries.get("train_micro_batch_size_per_gpu", max(train.global_batch // (steps * ranks), 1))
+    micro = entries.get(
+        "train_micro_batch_size_per_gpu", max(train.global_batch // (steps * ranks), 1)
+    )
     if train.global_batch not in (micro * steps * ranks, resumed):
         raise UserError(
             f"zero.config: the global batch is {train.global_batch}, but micro-batch {micro} × "
             f"gradient_accumulation_steps {steps} × {ranks} ranks is {micro * steps * ranks}."
         )
     if train.micro_batch_tokens:
-        raise UserError("zero.config sets the rows of a micro-batch, so train.micro_batch_tokens cannot. Remove one.")
+        raise UserError(
+            "zero.config sets the rows of a micro-batch, so train.micro_batch_tokens cannot. Remove one."
+        )
     return {"train.micro_batch": micro}
 
 
@@ -151,7 +184,11 @@ def _left_to_the_recipe(config: Json, prefix: str = "") -> Json:
         if isinstance(value, dict):
             return _left_to_the_recipe(value, f"{key}.")
         key = key.replace(".max_reuse_distance", ".stage3_max_reuse_distance")
-        return "auto" if key in (*RENAMED, "gradient_accumulation_steps") or key.endswith(".device") else value
+        return (
+            "auto"
+            if key in (*RENAMED, "gradient_accumulation_steps") or key.endswith(".device")
+            else value
+        )
 
     return {name: left(prefix + name, value) for name, value in config.items()}
 

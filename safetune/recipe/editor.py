@@ -14,8 +14,13 @@ def json_schema() -> Json:
         for key, field in section["properties"].items():
             field.pop("title", None)
             if section is not schema or key not in SECTIONS:
-                notes = {name: field.pop(name) for name in ("description", "default") if name in field}
+                notes = {
+                    name: field.pop(name) for name in ("description", "default") if name in field
+                }
                 section["properties"][key] = notes | {"anyOf": [field, _INTERPOLATION]}
-    extends = {"type": ["string", "null"], "description": "A file beside this one, or a shipped recipe's name."}
+    extends = {
+        "type": ["string", "null"],
+        "description": "A file beside this one, or a shipped recipe's name.",
+    }
     schema["properties"]["extends"] = extends
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

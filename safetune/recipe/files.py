@@ -27,17 +27,29 @@ def find_recipe(name: str, extender: Path | None = None) -> Path:
     """The file for a path or a shipped name. `extender` is the recipe whose `extends` names it."""
     given = Path(name).expanduser()
     folders = [extender.parent] if extender else [Path()]
-    candidates = [folder / f"{given}{suffix}" for folder in folders for suffix in ("", ".yaml", ".yml")]
-    candidates += [SHIPPED / f"{str(given).removeprefix('recipes/')}{suffix}" for suffix in ("", ".yaml")]
+    candidates = [
+        folder / f"{given}{suffix}" for folder in folders for suffix in ("", ".yaml", ".yml")
+    ]
+    candidates += [
+        SHIPPED / f"{str(given).removeprefix('recipes/')}{suffix}" for suffix in ("", ".yaml")
+    ]
     found = [path for path in candidates if path.is_file()]
     # A user's quickstart.yaml may extend the shipped quickstart.
     others = [path for path in found if not (extender and path.samefile(extender))]
     if found:
         return (others or found)[0]
     where = f"{extender}: extends: " if extender else ""
-    beside = [str(given.with_name(path.name)) for path in (folders[0] / given).parent.glob("*.y*ml") if given.name]
-    hint = did_you_mean(str(given), beside) or did_you_mean(given.stem, [path.stem for path in shipped_recipes()])
-    raise UserError(f"{where}there is no recipe {name}.{hint} `safetune ls` lists the shipped ones.")
+    beside = [
+        str(given.with_name(path.name))
+        for path in (folders[0] / given).parent.glob("*.y*ml")
+        if given.name
+    ]
+    hint = did_you_mean(str(given), beside) or did_you_mean(
+        given.stem, [path.stem for path in shipped_recipes()]
+    )
+    raise UserError(
+        f"{where}there is no recipe {name}.{hint} `safetune ls` lists the shipped ones."
+    )
 
 
 class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
@@ -58,9 +70,13 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
                 for label in value.value:  # names, such as yes, no and 1
                     label.tag = _TAG + "str" if isinstance(label, yaml.ScalarNode) else label.tag
             if isinstance(key.value, str) and key.value.startswith(NO_BREAK_SPACE):
-                raise yaml.MarkedYAMLError(problem="an indent that is not spaces", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem="an indent that is not spaces", problem_mark=key.start_mark
+                )
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value} is given twice", problem_mark=key.start_mark
+                )
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
@@ -71,12 +87,16 @@ class _Dumper(yaml.SafeDumper):
 
 _TAG = "tag:yaml.org,2002:"
 _Loader.yaml_implicit_resolvers = {
-    first: [pair for pair in pairs if pair[0].removeprefix(_TAG) not in ("int", "float", "timestamp")]
+    first: [
+        pair for pair in pairs if pair[0].removeprefix(_TAG) not in ("int", "float", "timestamp")
+    ]
     for first, pairs in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 for _kind, _pattern in ("int", r"\d+(_\d+)*"), ("float", r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"):
     for _side in _Loader, _Dumper:
-        _side.add_implicit_resolver(_TAG + _kind, re.compile(f"^[-+]?{_pattern}$"), list("-+.0123456789"))
+        _side.add_implicit_resolver(
+            _TAG + _kind, re.compile(f"^[-+]?{_pattern}$"), list("-+.0123456789")
+        )
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 
 
@@ -101,7 +121,9 @@ def _about_pasted_spaces(text: str) -> str:
     """Text that was copied from a web page has spaces that look like any other, and that YAML takes for letters."""
     for number, line in enumerate(text.splitlines(), 1):
         if re.match(rf" *(-|[\w.]+:)?{NO_BREAK_SPACE}", line):
-            return f" Line {number} has a no-break space where YAML needs a plain one. Type it again."
+            return (
+                f" Line {number} has a no-break space where YAML needs a plain one. Type it again."
+            )
     return ""
 
 
@@ -119,15 +141,21 @@ def read_text(path: Path) -> str:
     """A settings file as editors save it."""
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path}: over {MAX_BYTES // 2**20} MiB, too large to be a file of settings.")
+            raise UserError(
+                f"{path}: over {MAX_BYTES // 2**20} MiB, too large to be a file of settings."
+            )
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from None
     try:
-        return raw.decode(json.detect_encoding(raw)).rstrip("\x1a")  # DOS programs end a file with Ctrl-Z
+        return raw.decode(json.detect_encoding(raw)).rstrip(
+            "\x1a"
+        )  # DOS programs end a file with Ctrl-Z
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path} line {line}: its encoding is not Unicode. Save the file as UTF-8.") from None
+        raise UserError(
+            f"{path} line {line}: its encoding is not Unicode. Save the file as UTF-8."
+        ) from None
 
 
 def read_recipe_file(path: Path) -> Json:
@@ -151,4 +179,6 @@ def map_text(value: Any, change: Callable[[str], str]) -> Any:
 def to_yaml(values: Json, ascii_only: bool = False) -> str:
     """Text that reads back as these very values: nothing in it interpolates."""
     escaped = map_text(values, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
-    return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, allow_unicode=not ascii_only, width=110)
+    return yaml.dump(
+        escaped, Dumper=_Dumper, sort_keys=False, allow_unicode=not ascii_only, width=110
+    )

@@ -64,4 +64,6 @@ _NEEDLESS = {
     "ref_model precompute_ref_log_probs": "the reference is the model at the start, which is scored once",
 }
 INSTEAD = {key: f"write {ours}" for keys, ours in _ADVICE.items() for key in keys.split()}
-INSTEAD |= {key: f"remove it, since {why}" for keys, why in _NEEDLESS.items() for key in keys.split()}
+INSTEAD |= {
+    key: f"remove it, since {why}" for keys, why in _NEEDLESS.items() for key in keys.split()
+}

@@ -39,7 +39,9 @@ class Setting:
         return str(self.file or COMMAND_LINE)
 
 
-def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+def recipe_keys(
+    section: type[Section] = Recipe, prefix: str = ""
+) -> Iterator[tuple[str, FieldInfo]]:
     """Every dotted key that takes a value, in the schema's order."""
     for name, field in section.model_fields.items():
         kinds = get_args(field.annotation) or [field.annotation]
@@ -66,7 +68,11 @@ def load_stored_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     values = read_recipe_file(path)
     if "extends" in values:
         raise UserError(f"{path}: a run's recipe has every key resolved, and extends no other.")
-    return _resolve(path, [(path, BEFORE_THEY_EXISTED | OLD_DEFAULTS), (path, map_text(values, as_literal))], overrides)
+    return _resolve(
+        path,
+        [(path, BEFORE_THEY_EXISTED | OLD_DEFAULTS), (path, map_text(values, as_literal))],
+        overrides,
+    )
 
 
 def as_literal(text: str) -> str:
@@ -78,19 +84,29 @@ def default_recipe(model: str, overrides: Sequence[str] = (), values: Json | Non
     """Every default, for a plan of a model that has no recipe yet. A plan reads no data."""
     return _resolve(
         Path(COMMAND_LINE),
-        [(None, {"model.path": as_literal(model), "data.train": "none"} | map_text(values or {}, as_literal))],
+        [
+            (
+                None,
+                {"model.path": as_literal(model), "data.train": "none"}
+                | map_text(values or {}, as_literal),
+            )
+        ],
         overrides,
     )
 
 
-def _resolve(path: Path, layers: Sequence[tuple[Path | None, Json]], overrides: Sequence[str]) -> Recipe:
+def _resolve(
+    path: Path, layers: Sequence[tuple[Path | None, Json]], overrides: Sequence[str]
+) -> Recipe:
     settings = {"output": Setting(f"runs/{path.stem}", path)}
     faults: list[str] = []
     for file, values in [*layers, *((None, parse_override(text)) for text in overrides)]:
         _apply(settings, values, file, faults)
     values = _interpolate(settings)
     shape = values.get("model.shape")
-    if isinstance(shape, dict) and shape.get("of", values.get("model.path")) != values.get("model.path"):
+    if isinstance(shape, dict) and shape.get("of", values.get("model.path")) != values.get(
+        "model.path"
+    ):
         del values["model.shape"]
     for key in INPUT_PATHS.split():
         if key in values:
@@ -103,18 +119,29 @@ def _resolve(path: Path, layers: Sequence[tuple[Path | None, Json]], overrides: 
         recipe = Recipe.model_validate(_nest(values))
     except ValidationError as error:
         keys = dict.fromkeys(_key_of(fault) for fault in error.errors())
-        faults += [_explain([each for each in error.errors() if _key_of(each) == key], settings, path) for key in keys]
+        faults += [
+            _explain([each for each in error.errors() if _key_of(each) == key], settings, path)
+            for key in keys
+        ]
     if any(key in values for _, values in layers for key in OTHER_TOOLS_MODELS):
-        faults.append(f"This is another tool's file. `safetune convert {path}` makes a recipe of it.")
+        faults.append(
+            f"This is another tool's file. `safetune convert {path}` makes a recipe of it."
+        )
     if faults:
-        raise UserError(f"There are {len(faults)} mistakes:\n  " + "\n  ".join(faults) if faults[1:] else faults[0])
+        raise UserError(
+            f"There are {len(faults)} mistakes:\n  " + "\n  ".join(faults)
+            if faults[1:]
+            else faults[0]
+        )
     return recipe
 
 
 def _chain(path: Path, below: list[Path]) -> list[tuple[Path, Json]]:
     """The files that make up a recipe, its furthest base first."""
     if any(path.samefile(other) for other in below):
-        raise UserError(f"{below[-1]}: extends makes a cycle: {' -> '.join(map(str, [*below, path]))}.")
+        raise UserError(
+            f"{below[-1]}: extends makes a cycle: {' -> '.join(map(str, [*below, path]))}."
+        )
     return _with_bases(path, read_recipe_file(path), [*below, path])
 
 
@@ -139,10 +166,14 @@ def parse_override(override: str) -> Json:
     return {key: parse_yaml(text, f"{COMMAND_LINE}: {key}")}
 
 
-def _apply(settings: dict[str, Setting], values: Json, file: Path | None, faults: list[str]) -> None:
+def _apply(
+    settings: dict[str, Setting], values: Json, file: Path | None, faults: list[str]
+) -> None:
     """Lay one file or override over the settings so far. Sections merge; other values are replaced."""
     flat = dict(_flatten(values, "", str(file or COMMAND_LINE), faults))
-    if (before := settings.get("model.path")) and flat.get("model.path", before.value) != before.value:
+    if (before := settings.get("model.path")) and flat.get(
+        "model.path", before.value
+    ) != before.value:
         settings.pop("model.revision", None)  # it was the other model's
     if "train.epochs" in flat:
         settings.pop("train.steps", None)  # or the earlier length would win
@@ -156,8 +187,12 @@ def _apply(settings: dict[str, Setting], values: Json, file: Path | None, faults
         else:  # one entry of a mapping, such as data.columns.prompt
             old = settings[owner].value if owner in settings else None
             if isinstance(old, str):
-                raise UserError(f"{file or COMMAND_LINE}: {key} cannot be set, since {owner} is a file. Edit {old}.")
-            settings[owner] = Setting({**(old if isinstance(old, dict) else {}), entry: value}, file)
+                raise UserError(
+                    f"{file or COMMAND_LINE}: {key} cannot be set, since {owner} is a file. Edit {old}."
+                )
+            settings[owner] = Setting(
+                {**(old if isinstance(old, dict) else {}), entry: value}, file
+            )
 
 
 def _flatten(values: Json, prefix: str, where: str, faults: list[str]) -> Iterator[tuple[str, Any]]:
@@ -210,7 +245,9 @@ def _interpolate(settings: dict[str, Setting]) -> Json:
     except OmegaConfBaseException as error:
         key = next((key for key in settings if str(error.full_key).startswith(key)), "output")
         cause = str(error).splitlines()[0]
-        raise UserError(f"{settings[key].where}: {key}: {cause}. Write \\${{ for a plain ${{.") from None
+        raise UserError(
+            f"{settings[key].where}: {key}: {cause}. Write \\${{ for a plain ${{."
+        ) from None
     return {key: value for key, value in values.items() if value != "???"}
 
 
@@ -246,11 +283,20 @@ def _apply_deepspeed_json(values: Json, settings: dict[str, Setting], path: Path
             )
         values[key], settings[key] = value, Setting(value, Path(f"zero.config ({name})"))
     # A resolved recipe spells out every default, so in a file a default is no choice.
-    chosen = {key for key in own if settings[key].file is None or values.get(key) != KEYS[key].default}
-    if "train.global_batch" in chosen and config.get("gradient_accumulation_steps", "auto") != "auto":
-        config["train_batch_size"] = values["train.global_batch"]  # checked once the ranks are known
+    chosen = {
+        key for key in own if settings[key].file is None or values.get(key) != KEYS[key].default
+    }
+    if (
+        "train.global_batch" in chosen
+        and config.get("gradient_accumulation_steps", "auto") != "auto"
+    ):
+        config["train_batch_size"] = values[
+            "train.global_batch"
+        ]  # checked once the ranks are known
     if "scheduler" in config and "train.schedule" in chosen:
-        raise UserError(f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's scheduler.")
+        raise UserError(
+            f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's scheduler."
+        )
     if "scheduler" in config:
         values.pop("train.schedule", None)
 
@@ -271,7 +317,9 @@ def _explain(faults: list[ErrorDetails], settings: dict[str, Setting], path: Pat
         return f"{where}: {key} has the unknown key {names[-1]}."
     if fault["type"] == "value_error":
         return f"{where}: {key}{': ' if key else ''}{fault['ctx']['error']}."
-    wanted = [other["msg"].removeprefix("Input ") for other in faults if len(other["loc"]) == len(names)]
+    wanted = [
+        other["msg"].removeprefix("Input ") for other in faults if len(other["loc"]) == len(names)
+    ]
     choices = str(fault.get("ctx", {}).get("expected", "")).split("'")[1::2]
     hint = did_you_mean(str(fault["input"]), choices)
     return f"{where}: {key} {', or '.join(dict.fromkeys(wanted))}, but is {fault['input']!r}.{hint}"

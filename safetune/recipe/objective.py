@@ -19,7 +19,12 @@ KIND_KEYS = {
 }
 # With an adapter, and in full fine-tuning.
 RATES = dict.fromkeys(["dpo", "ipo", "simpo", "kto"], (2e-5, 1e-6))
-RATES |= {"sft": (2e-4, 2e-4), "orpo": (5e-5, 1e-6), "reward": (2e-4, 1e-5), "classify": (5e-4, 2e-5)}
+RATES |= {
+    "sft": (2e-4, 2e-4),
+    "orpo": (5e-5, 1e-6),
+    "reward": (2e-4, 1e-5),
+    "classify": (5e-4, 2e-5),
+}
 
 
 class ObjectiveSection(Section):
@@ -67,9 +72,14 @@ class ObjectiveSection(Section):
     @model_validator(mode="after")
     def keys_fit_the_kind(self) -> Self:
         for key, field in type(self).model_fields.items():
-            if key not in ("kind", *KIND_KEYS[self.kind].split()) and getattr(self, key) != field.default:
+            if (
+                key not in ("kind", *KIND_KEYS[self.kind].split())
+                and getattr(self, key) != field.default
+            ):
                 raise ValueError(f"{key} has no meaning with kind: {self.kind}")
-        if len(self.labels) == 1 or len({label.strip().casefold() for label in self.labels}) < len(self.labels):
+        if len(self.labels) == 1 or len({label.strip().casefold() for label in self.labels}) < len(
+            self.labels
+        ):
             raise ValueError("labels needs two names or more, which differ in more than case")
         return self
 

@@ -11,7 +11,9 @@ from safetune.recipe.data import DataSection
 from safetune.recipe.objective import ObjectiveSection, default_rate
 from safetune.recipe.section import Section
 
-Json = dict[str, Any]  # an object whose keys we do not fix: a library's settings, or a line of metrics
+Json = dict[
+    str, Any
+]  # an object whose keys we do not fix: a library's settings, or a line of metrics
 Changes = dict[str, object]  # new values for a recipe's dotted keys
 SampleChat = str | list[Json] | Json  # a prompt, its messages, or `messages` and `tools`
 UNITS = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
@@ -22,7 +24,8 @@ TOWER_KEYS = " train_tower train_projector"
 METHOD_KEYS = {
     "lora": "r expert_r alpha dropout target_pattern targets exclude modules_to_save init_from rslora lr_ratio init"
     + TOWER_KEYS,
-    "dora": "r alpha dropout target_pattern targets exclude modules_to_save init_from rslora lr_ratio" + TOWER_KEYS,
+    "dora": "r alpha dropout target_pattern targets exclude modules_to_save init_from rslora lr_ratio"
+    + TOWER_KEYS,
     "ia3": "targets exclude modules_to_save init_from",
     "none": TOWER_KEYS,
 } | dict.fromkeys(PROMPT_METHODS, "virtual_tokens init_from")
@@ -133,7 +136,10 @@ class AdapterSection(Section):
     @model_validator(mode="after")
     def keys_fit_the_method(self) -> Self:
         for key, field in type(self).model_fields.items():
-            if key not in ("method", *METHOD_KEYS[self.method].split()) and getattr(self, key) != field.default:
+            if (
+                key not in ("method", *METHOD_KEYS[self.method].split())
+                and getattr(self, key) != field.default
+            ):
                 raise ValueError(f"{key} has no meaning with method: {self.method}")
         if self.target_pattern and self.targets != "all-linear":
             raise ValueError("give targets or target_pattern, not both")
@@ -144,7 +150,9 @@ class AdapterSection(Section):
         if not (self.targets or self.expert_r):
             raise ValueError("targets is empty")
         if self.expert_r and (self.dropout or self.init != "default"):
-            raise ValueError("expert_r needs dropout: 0 and init: default, since PEFT has no other on experts")
+            raise ValueError(
+                "expert_r needs dropout: 0 and init: default, since PEFT has no other on experts"
+            )
         return self
 
 
@@ -306,7 +314,9 @@ class FederatedSection(Section):
         if (self.per_round or 0) > self.clients:
             raise ValueError("per_round is more than clients")
         if (self.split == "iid") != (self.column is None):
-            raise ValueError("split: column and split: dirichlet need a column, and split: iid takes none")
+            raise ValueError(
+                "split: column and split: dirichlet need a column, and split: iid takes none"
+            )
         return self
 
 
@@ -334,25 +344,41 @@ class Recipe(Section):
     @model_validator(mode="before")
     @classmethod
     def rate_follows_the_objective(cls, values: Any) -> Any:
-        sections = [values.get(key, {}) for key in ("objective", "adapter", "train") if isinstance(values, dict)]
+        sections = [
+            values.get(key, {})
+            for key in ("objective", "adapter", "train")
+            if isinstance(values, dict)
+        ]
         if not (sections and all(isinstance(section, dict) for section in sections)):
             return values
         objective, adapter, train = sections
-        return values | {"train": {"lr": default_rate(objective.get("kind"), adapter.get("method"))} | train}
+        return values | {
+            "train": {"lr": default_rate(objective.get("kind"), adapter.get("method"))} | train
+        }
 
     @model_validator(mode="after")
     def objective_can_work(self) -> Self:
         kind, method = self.objective.kind, self.adapter.method
         if kind != "sft" and self.data.packing:
-            raise ValueError(f"objective.kind: {kind} takes no packs, and fills micro-batches without data.packing")
+            raise ValueError(
+                f"objective.kind: {kind} takes no packs, and fills micro-batches without data.packing"
+            )
         if kind != "sft" and self.model.encoder:
-            raise ValueError(f"objective.kind: {kind} works on text alone, so model.encoder cannot work")
+            raise ValueError(
+                f"objective.kind: {kind} works on text alone, so model.encoder cannot work"
+            )
         if self.objective.has_head and method in PROMPT_METHODS:
-            raise ValueError(f"objective.kind: {kind} trains a head, which adapter.method: {method} cannot save")
+            raise ValueError(
+                f"objective.kind: {kind} trains a head, which adapter.method: {method} cannot save"
+            )
         if kind == "kto" and (self.federated or self.train.global_batch < 2):
-            raise ValueError("kto compares the rows of a global batch: it needs two or more, and no federated rounds")
+            raise ValueError(
+                "kto compares the rows of a global batch: it needs two or more, and no federated rounds"
+            )
         if self.memory.pairs_apart and self.objective.sequences == 1 and kind != "sft":
-            raise ValueError(f"memory.pairs_apart has no meaning with objective.kind: {kind}, which has no pairs")
+            raise ValueError(
+                f"memory.pairs_apart has no meaning with objective.kind: {kind}, which has no pairs"
+            )
         return self
 
     @model_validator(mode="after")
@@ -361,35 +387,63 @@ class Recipe(Section):
             if getattr(self.train, key) and self.data.eval is None:
                 raise ValueError(f"train.{key} needs data.eval: a file, or a fraction such as 0.05")
         if self.push_to_hub_public and not self.push_to_hub:
-            raise ValueError("push_to_hub_public needs push_to_hub: a repository such as name/model")
+            raise ValueError(
+                "push_to_hub_public needs push_to_hub: a repository such as name/model"
+            )
         model, method = self.model, self.adapter.method
         if method == "none" and model.quantize != "none":
             raise ValueError("full fine-tuning cannot train 4-bit weights: set model.quantize=none")
         if method == "none" and self.zero.shard_within == "node":
-            raise ValueError("full fine-tuning has no frozen weights to keep in a node: set zero.shard_within=world")
+            raise ValueError(
+                "full fine-tuning has no frozen weights to keep in a node: set zero.shard_within=world"
+            )
         if method == "prefix" and self.memory.checkpointing:
-            raise ValueError("a prefix is a cache, which blocks cannot recompute: set memory.checkpointing=false")
-        if self.zero.sequence_parallel > 1 and (self.memory.plain_blocks or not self.memory.checkpointing):
-            raise ValueError("zero.sequence_parallel needs memory.checkpointing: true and memory.plain_blocks: 0")
-        if self.zero.sequence_parallel > 1 and (method in PROMPT_METHODS or model.attn_implementation != "auto"):
-            raise ValueError("zero.sequence_parallel works with no learnt prompt, and model.attn_implementation: auto")
+            raise ValueError(
+                "a prefix is a cache, which blocks cannot recompute: set memory.checkpointing=false"
+            )
+        if self.zero.sequence_parallel > 1 and (
+            self.memory.plain_blocks or not self.memory.checkpointing
+        ):
+            raise ValueError(
+                "zero.sequence_parallel needs memory.checkpointing: true and memory.plain_blocks: 0"
+            )
+        if self.zero.sequence_parallel > 1 and (
+            method in PROMPT_METHODS or model.attn_implementation != "auto"
+        ):
+            raise ValueError(
+                "zero.sequence_parallel works with no learnt prompt, and model.attn_implementation: auto"
+            )
         if method in PROMPT_METHODS and self.data.packing:
-            raise ValueError(f"adapter.method: {method} gives a sequence one prompt, so data.packing cannot work")
+            raise ValueError(
+                f"adapter.method: {method} gives a sequence one prompt, so data.packing cannot work"
+            )
         if method not in ("lora", "dora", "none") and model.new_tokens:
             raise ValueError(f"adapter.method: {method} cannot train model.new_tokens")
         if method != "none" and not model.pretrained:
-            raise ValueError("an adapter is of no use with model.pretrained: false. Set adapter.method=none")
+            raise ValueError(
+                "an adapter is of no use with model.pretrained: false. Set adapter.method=none"
+            )
         if self.federated and (self.train.steps or self.train.epochs != 1):
-            raise ValueError("federated rounds set the run's length: remove train.steps and train.epochs")
+            raise ValueError(
+                "federated rounds set the run's length: remove train.steps and train.epochs"
+            )
         if self.federated and method == "none":
-            raise ValueError("federated rounds average adapters, so adapter.method: none cannot work")
+            raise ValueError(
+                "federated rounds average adapters, so adapter.method: none cannot work"
+            )
         if self.federated and self.federated.aggregate == "svd" and method != "lora":
             raise ValueError("federated.aggregate: svd needs adapter.method: lora")
         return self
 
     def keys_for_images(self) -> list[str]:
         """Those that are set, of the keys that only a vision-language model on rows with images can honour."""
-        keys = "adapter.train_tower", "adapter.train_projector", "model.processor", "data.max_pixels", "data.fetch_urls"
+        keys = (
+            "adapter.train_tower",
+            "adapter.train_projector",
+            "model.processor",
+            "data.max_pixels",
+            "data.fetch_urls",
+        )
         return list(filter(self.value, keys))
 
     def value(self, key: str) -> Any:
@@ -415,5 +469,8 @@ def size_in_bytes(text: str) -> int:
 
 
 def as_overrides(changes: Changes) -> str:
-    words = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items())
+    words = (
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in changes.items()
+    )
     return " ".join(words) or "the settings as they are"

@@ -50,7 +50,9 @@ def stored_settings(record: Mapping[str, Any]) -> Json:
 
 def as_it_began(recipe: Recipe, record: Mapping[str, Any]) -> Recipe:
     """A recipe that resumes a stored run, with the defaults that the run began with."""
-    changes: Json = {key: value for key, value in BEFORE_THEY_EXISTED.items() if key not in record["settings"]}
+    changes: Json = {
+        key: value for key, value in BEFORE_THEY_EXISTED.items() if key not in record["settings"]
+    }
     if rules_of(record) < Rules.CURRENT:
         for key in OLD_DEFAULTS:
             if recipe.value(key) == "auto":

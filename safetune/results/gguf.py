@@ -14,20 +14,20 @@ from peft import LoraConfig
 from peft.utils.other import get_pattern_key
 from safetensors.torch import save_file
 
+from safetune.checkpoint.saved import SavedRun
 from safetune.cluster.ranks import ALONE
 from safetune.data.chat.stops import stop_tokens
 from safetune.disk import new_folder, read_json, write_json
 from safetune.errors import SafetuneError, UserError
+from safetune.export import side_files
 from safetune.model.adapters.config import saved_config
 from safetune.model.adapters.tensors import ADAPTER_FILE, PREFIX, saved_tensors
 from safetune.model.hub import model_folder
 from safetune.recipe.schema import Recipe
+from safetune.resolve.job import Job
 from safetune.results.merge import merge, write_rounded_base
 from safetune.results.modelfile import modelfile, ollama_can_prompt
 from safetune.run import is_checkpoint
-from safetune.training import side_files
-from safetune.training.job import Job
-from safetune.training.saved import SavedRun
 
 CONVERTED = "auto", "f32", "f16", "bf16", "q8_0"  # the types that the converter writes itself
 OTHERS = r"i?q[1-6]_\w+"
@@ -46,7 +46,11 @@ class LlamaCpp:
         paths = filter(None, [str(self.checkout / "gguf-py"), os.environ.get("PYTHONPATH")])
         env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         done = subprocess.run(
-            list(map(str, command)), env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+            list(map(str, command)),
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
         )
         if done.returncode:
             last = "\n".join(done.stderr.strip().splitlines()[-6:])
@@ -60,18 +64,31 @@ def find_llama_cpp(given: str | Path | None, kind: str) -> LlamaCpp:
         cure = "Clone github.com/ggml-org/llama.cpp, and give its folder as --llama-cpp. It need not be built."
         raise UserError(f"{checkout} has no convert_hf_to_gguf.py. {cure}")
     if find_spec("sentencepiece") is None:
-        raise UserError("llama.cpp's converter needs sentencepiece. Run `pip install sentencepiece`.")
+        raise UserError(
+            "llama.cpp's converter needs sentencepiece. Run `pip install sentencepiece`."
+        )
     if kind not in CONVERTED and not re.fullmatch(OTHERS, kind):
-        raise UserError(f"--quantize: {kind} is unknown. Give {', '.join(CONVERTED)}, or a type such as q4_k_m.")
-    quantizer = shutil.which("llama-quantize") or shutil.which("llama-quantize", path=checkout / "build/bin")
+        raise UserError(
+            f"--quantize: {kind} is unknown. Give {', '.join(CONVERTED)}, or a type such as q4_k_m."
+        )
+    quantizer = shutil.which("llama-quantize") or shutil.which(
+        "llama-quantize", path=checkout / "build/bin"
+    )
     if kind not in CONVERTED and not quantizer:
-        raise UserError(f"--quantize {kind} needs llama-quantize on the PATH. Install llama.cpp, or give q8_0.")
+        raise UserError(
+            f"--quantize {kind} needs llama-quantize on the PATH. Install llama.cpp, or give q8_0."
+        )
     return LlamaCpp(checkout, quantizer)
 
 
-def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path | None, apart: bool, kind: str) -> str:
+def write_gguf(
+    recipe: Recipe, source: Path, target: Path, checkout: str | Path | None, apart: bool, kind: str
+) -> str:
     """Returns how to serve it."""
-    tools, is_whole = find_llama_cpp(checkout, kind := kind.lower()), recipe.adapter.method == "none"
+    tools, is_whole = (
+        find_llama_cpp(checkout, kind := kind.lower()),
+        recipe.adapter.method == "none",
+    )
     if (apart and is_whole) or (is_checkpoint(source) and (apart or is_whole)):
         raise UserError(
             f"{source} is no adapter's folder. {'Give a finished run, with no --adapter.' if is_whole else MERGE_IT}"
@@ -83,9 +100,13 @@ def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path 
         if is_checkpoint(source)
         else {"adapter.init_from": str(source)}
     )
-    job = SavedRun(recipe.changed(own), source if is_checkpoint(source) else None, ALONE).as_trained()
+    job = SavedRun(
+        recipe.changed(own), source if is_checkpoint(source) else None, ALONE
+    ).as_trained()
     if not (job.modality.generates and job.modality.decoder_only):
-        raise UserError("llama.cpp and Ollama serve a decoder-only model that writes text, which this is not.")
+        raise UserError(
+            "llama.cpp and Ollama serve a decoder-only model that writes text, which this is not."
+        )
     if apart and recipe.model.config:
         raise UserError(f"model.config changed the base, which an adapter cannot carry. {MERGE_IT}")
     for_ollama = ollama_can_prompt(job.base.config.model_type, job.tokenizer, recipe.data)
@@ -98,11 +119,18 @@ def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path 
             else:
                 write_rounded_base(job, source, scratch)
             tools.script(
-                "convert_lora_to_gguf.py", folder / "peft", "--base", scratch, "--outfile", folder / "adapter.gguf"
+                "convert_lora_to_gguf.py",
+                folder / "peft",
+                "--base",
+                scratch,
+                "--outfile",
+                folder / "adapter.gguf",
             )
         elif not is_whole:
             merge(recipe, source, scratch)
-        stops = stop_tokens(job.tokenizer, side_files.generation_values(job.base).get("eos_token_id"))
+        stops = stop_tokens(
+            job.tokenizer, side_files.generation_values(job.base).get("eos_token_id")
+        )
         _convert(tools, source if is_whole else scratch, folder / "model.gguf", kind, _closer(job))
         for made in scratch, folder / "peft":
             shutil.rmtree(made, ignore_errors=True)
@@ -111,15 +139,21 @@ def write_gguf(recipe: Recipe, source: Path, target: Path, checkout: str | Path 
             (folder / "Modelfile").write_text(text, encoding="utf-8")
         files = {"-m": "model.gguf", "--lora": "adapter.gguf"}
         flags = [
-            f"{flag} {shlex.quote(str(target / name))}" for flag, name in files.items() if (folder / name).exists()
+            f"{flag} {shlex.quote(str(target / name))}"
+            for flag, name in files.items()
+            if (folder / name).exists()
         ]
     ollama = f"ollama create tuned -f {shlex.quote(str(target / 'Modelfile'))}"
     towers = (
-        "It reads only text: llama.cpp takes a vision tower from a file of its own.\n" if job.modality.towers() else ""
+        "It reads only text: llama.cpp takes a vision tower from a file of its own.\n"
+        if job.modality.towers()
+        else ""
     )
     server = f"llama-server --jinja {' '.join(flags)}"
     if not for_ollama:
-        reason = "Ollama writes this family's prompts by a rule of its own, which is not training's."
+        reason = (
+            "Ollama writes this family's prompts by a rule of its own, which is not training's."
+        )
         return f"{towers}{reason} Serve it with:\n    {server}"
     return f"{towers}Serve it with either of:\n    {server}\n    {ollama} && ollama run tuned"
 
@@ -130,14 +164,27 @@ def _closer(job: Job) -> int | None:
 
 
 def _convert(tools: LlamaCpp, model: Path, path: Path, kind: str, closer: int | None) -> None:
-    tools.script("convert_hf_to_gguf.py", model, "--outfile", path, "--outtype", kind if kind in CONVERTED else "auto")
+    tools.script(
+        "convert_hf_to_gguf.py",
+        model,
+        "--outfile",
+        path,
+        "--outtype",
+        kind if kind in CONVERTED else "auto",
+    )
     draft = path.with_name("draft.gguf")
     if kind not in CONVERTED:
         tools.run(tools.quantizer, path, draft, kind)
         draft.replace(path)
     if closer is not None:  # llama.cpp reads no generation config
         tools.script(
-            "gguf-py/gguf/scripts/gguf_new_metadata.py", path, draft, "--special-token-by-id", "eot", closer, "--force"
+            "gguf-py/gguf/scripts/gguf_new_metadata.py",
+            path,
+            draft,
+            "--special-token-by-id",
+            "eot",
+            closer,
+            "--force",
         )
         draft.replace(path)
 
@@ -161,9 +208,16 @@ def write_plain_lora(source: Path, folder: Path) -> None:
         )
     values = {name: stored.whole().float() for name, stored in tensors.items()}
     for name in (name for name in values if name.endswith(".lora_B.weight")):
-        layer, rank = name.removeprefix(PREFIX).removesuffix(".lora_B.weight"), values[name].shape[1]
-        alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, layer), config.lora_alpha)
-        values[name] = values[name] * (alpha / config.lora_alpha * (rank**0.5 if config.use_rslora else 1))
+        layer, rank = (
+            name.removeprefix(PREFIX).removesuffix(".lora_B.weight"),
+            values[name].shape[1],
+        )
+        alpha = config.alpha_pattern.get(
+            get_pattern_key(config.alpha_pattern, layer), config.lora_alpha
+        )
+        values[name] = values[name] * (
+            alpha / config.lora_alpha * (rank**0.5 if config.use_rslora else 1)
+        )
     folder.mkdir()
     save_file(values, folder / ADAPTER_FILE)
     write_json(folder / "adapter_config.json", read_json(source / "adapter_config.json"))

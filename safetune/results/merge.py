@@ -11,10 +11,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
+from safetune.checkpoint.files import CHECKPOINT_FILES
+from safetune.checkpoint.saved import SavedRun
 from safetune.cluster.device import CPU
 from safetune.cluster.ranks import ALONE
 from safetune.disk import new_folder
 from safetune.errors import UserError
+from safetune.export import side_files
 from safetune.model.adapters import experts, pissa, token_rows
 from safetune.model.adapters.config import (
     adapted_layers,
@@ -28,20 +31,17 @@ from safetune.model.adapters.lora import factors
 from safetune.model.adapters.tensors import place_saved
 from safetune.model.base import find_sources
 from safetune.model.experts.stacks import expert_modules, stack_names
-from safetune.model.quantize import modules_to_quantize
 from safetune.model.savers import EXPERTS
 from safetune.model.weights.dense import use_sharded_linears
-from safetune.model.weights.four_bit import Packing, Prepacked, rounded
+from safetune.model.weights.four_bit import Prepacked, QuantLayout, rounded
 from safetune.model.weights.packed import packing_for
+from safetune.model.weights.quantize import modules_to_quantize
 from safetune.model.weights.saving import NewValue, TunedWeights
 from safetune.model.weights.scaled import FORMATS, stored_quantization
 from safetune.model.weights.stored import Stored, in_memory, open_file, tied_names, zeros
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
+from safetune.resolve.job import Job
 from safetune.run import is_checkpoint
-from safetune.training import side_files
-from safetune.training.checkpoint import CHECKPOINT_FILES
-from safetune.training.job import Job
-from safetune.training.saved import SavedRun
 from safetune.zero.state import WEIGHT
 
 
@@ -53,14 +53,20 @@ def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool | None =
     if recipe.adapter.method == "none":
         raise UserError(f"{source} is a whole model already: there is nothing to merge.")
     if recipe.adapter.method in PROMPT_METHODS:
-        raise UserError(f"{source} is a learnt prompt, which no weight can hold: there is nothing to merge.")
+        raise UserError(
+            f"{source} is a learnt prompt, which no weight can hold: there is nothing to merge."
+        )
     if recipe.adapter.init == "pissa" and is_checkpoint(source) and not recipe.adapter.init_from:
-        raise UserError("A checkpoint belongs on weights that PiSSA rewrote. Merge the finished run.")
+        raise UserError(
+            "A checkpoint belongs on weights that PiSSA rewrote. Merge the finished run."
+        )
     with new_folder(target, replace=False) as folder:
         if is_checkpoint(source):
             job = SavedRun(recipe, source, ALONE).as_trained()
         else:
-            job = SavedRun(recipe.changed({"adapter.init_from": str(source)}), None, ALONE).as_trained()
+            job = SavedRun(
+                recipe.changed({"adapter.init_from": str(source)}), None, ALONE
+            ).as_trained()
         is_rounded = _goes_on_rounded_weights(job, dequantized)
         _write(job, _MergedTensors(job, source, is_rounded), folder)
     return f"{_what_was_merged(job, is_rounded)} The result is in {target}."
@@ -75,7 +81,9 @@ def write_rounded_base(job: Job, source: Path, folder: Path) -> None:
 
 
 def _write(job: Job, tensors: "_MergedTensors", folder: Path) -> None:
-    side_files.write_model(job.base, TunedWeights(job.base, tensors.changed, tensors.parts_a_tie), folder)
+    side_files.write_model(
+        job.base, TunedWeights(job.base, tensors.changed, tensors.parts_a_tie), folder
+    )
     side_files.write_serving_files(job.base, job.modality, job.tokenizer, folder)
 
 
@@ -86,7 +94,9 @@ def _goes_on_rounded_weights(job: Job, dequantized: bool | None) -> bool:
     if dequantized and not in_four_bits:
         raise UserError("--dequantized needs a run on a 4-bit base.")
     if not dequantized and stored_quantization(job.base.config).get("load_in_4bit"):
-        raise UserError(f"--no-dequantized: {job.recipe.model.path} holds its weights only in 4 bits. Leave it out.")
+        raise UserError(
+            f"--no-dequantized: {job.recipe.model.path} holds its weights only in 4 bits. Leave it out."
+        )
     return dequantized
 
 
@@ -114,11 +124,21 @@ class _MergedTensors:
         model = base.skeleton()
         self.stored = find_sources(base, model, recipe.train.seed, lambda note: None)
         self.modules, ties = dict(model.named_modules()), [names for _, names in tied_names(model)]
-        stacks = [f"{path}.{name}" for path, module in expert_modules(model).items() for name in stack_names(module)]
+        stacks = [
+            f"{path}.{name}"
+            for path, module in expert_modules(model).items()
+            for name in stack_names(module)
+        ]
         use_sharded_linears(model)
         quantized = modules_to_quantize(model, recipe.model) if dequantized else {}
-        if stacks and quantized and EXPERTS in job.proven(ALONE).base.dropped_savers:  # so training left them dense
-            quantized = {path: module for path, module in quantized.items() if path not in expert_modules(model)}
+        if (
+            stacks and quantized and EXPERTS in job.proven(ALONE).base.dropped_savers
+        ):  # so training left them dense
+            quantized = {
+                path: module
+                for path, module in quantized.items()
+                if path not in expert_modules(model)
+            }
 
         save_seeded_parts(config := adapter_config(recipe.adapter, base, model), model, self.stored)
         adapted, _ = add_adapters(model, config)
@@ -134,12 +154,21 @@ class _MergedTensors:
 
         rows = base.text_config.vocab_size if base.new_tokens else None
         grown = [name for name, stored in self.stored.items() if stored.shape[:1] == (rows,)]
-        names = [name for name in self.stored if self._changes(name) or name in grown or not base.is_one_checkpoint]
-        self._in_four_bits = lru_cache(maxsize=1)(lambda name, packing: rounded(self.stored[name], packing, CPU))
+        names = [
+            name
+            for name in self.stored
+            if self._changes(name) or name in grown or not base.is_one_checkpoint
+        ]
+        self._in_four_bits = lru_cache(maxsize=1)(
+            lambda name, packing: rounded(self.stored[name], packing, CPU)
+        )
         self.changed: dict[str, NewValue] = {
-            name: self._stack(name) if name in stacks else partial(self._read, name) for name in names
+            name: self._stack(name) if name in stacks else partial(self._read, name)
+            for name in names
         }
-        self.parts_a_tie = any(self._changes(name) != self._changes(tie[0]) for tie in ties for name in tie[1:])
+        self.parts_a_tie = any(
+            self._changes(name) != self._changes(tie[0]) for tie in ties for name in tie[1:]
+        )
 
     def forget_training(self) -> None:
         """Plain LoRA goes back to changing nothing: a B of zeros, or the A and B that PiSSA took out of the weight."""
@@ -160,20 +189,22 @@ class _MergedTensors:
             found.append(self.saved[token_rows.trained_rows(layer)] if is_rows else layer)
         return list(filter(None, found))
 
-    def _rounding(self, name: str) -> Packing | None:
+    def _rounding(self, name: str) -> QuantLayout | None:
         """The 4 bits that training held this tensor in, if the merge is to follow them."""
         path, _, attribute = name.rpartition(".")
         tensor = getattr(self.modules[path], attribute)
         if path not in self.rounded or not (attribute == "weight" or tensor.dim() == 3):
             return None
         packing = packing_for(tuple(tensor.shape), tensor.dtype, self.stored[name], self.section)
-        return packing if isinstance(packing, Packing) else None
+        return packing if isinstance(packing, QuantLayout) else None
 
     def _stack(self, name: str) -> Stored:
         path, _, attribute = name.rpartition(".")
         stack = self.saved.get(getattr(self.modules[path], attribute), self.stored[name])
         if packing := self._rounding(name):
-            stack = Stored(stack.shape, lambda start, stop: self._in_four_bits(name, packing).read(start, stop))
+            stack = Stored(
+                stack.shape, lambda start, stop: self._in_four_bits(name, packing).read(start, stop)
+            )
         for layer in self._layers_on(self.modules[path], attribute):
             stack = experts.merged(layer, stack, self.saved)
         return stack
@@ -209,7 +240,10 @@ class _MergedTensors:
         if not (layers := self._layers_on(module, attribute)):
             return self._before_merging(path, attribute)
         together = [key for key in ("weight", "bias") if getattr(module, key, None) is not None]
-        weights = {key: self._before_merging(path, key) for key in (together if attribute in together else [attribute])}
+        weights = {
+            key: self._before_merging(path, key)
+            for key in (together if attribute in together else [attribute])
+        }
         for layer in layers:
             weights = _merged(layer, weights, self.saved)
         return weights[attribute]
@@ -226,14 +260,20 @@ def _saved_values(job: Job, source: Path, adapted: nn.Module) -> dict[torch.Tens
 
 
 @torch.no_grad()
-def _merged(layer: BaseTunerLayer, weights: dict[str, torch.Tensor], saved: dict) -> dict[str, torch.Tensor]:
+def _merged(
+    layer: BaseTunerLayer, weights: dict[str, torch.Tensor], saved: dict
+) -> dict[str, torch.Tensor]:
     """PEFT's own merge, on a layer that holds real tensors for just this long."""
     if isinstance(layer, TrainableTokensLayer):
         rows = saved[token_rows.trained_rows(layer)].whole()
         return weights | {"weight": token_rows.merged(layer, weights["weight"], rows)}
     base = layer.get_base_layer()
     before = {key: getattr(base, key) for key in weights}
-    own = {p: p.data for name, p in layer.named_parameters() if p in saved and not name.startswith("base_layer.")}
+    own = {
+        p: p.data
+        for name, p in layer.named_parameters()
+        if p in saved and not name.startswith("base_layer.")
+    }
     for key, tensor in weights.items():
         setattr(base, key, nn.Parameter(tensor.to(torch.float32, copy=True), requires_grad=False))
     for parameter in own:

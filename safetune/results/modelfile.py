@@ -20,7 +20,9 @@ LAST = "eq (len (slice $.Messages $i)) 1"
 RENDERED_BY_OLLAMA = "gemma4", "laguna", "nemotron_h"
 
 
-def ollama_can_prompt(model_type: str, tokenizer: PreTrainedTokenizerBase, data: DataSection) -> bool:
+def ollama_can_prompt(
+    model_type: str, tokenizer: PreTrainedTokenizerBase, data: DataSection
+) -> bool:
     """Whether it can write training's prompt. Its own renderers know only the family's chat template."""
     if not model_type.startswith(RENDERED_BY_OLLAMA):
         return True
@@ -29,17 +31,35 @@ def ollama_can_prompt(model_type: str, tokenizer: PreTrainedTokenizerBase, data:
     return bool(tokenizer.chat_template) and DEFAULT_TEMPLATE not in tokenizer.chat_template
 
 
-def modelfile(tokenizer: PreTrainedTokenizerBase, prompt_template: str | None, stops: list[int], adapter: bool) -> str:
+def modelfile(
+    tokenizer: PreTrainedTokenizerBase, prompt_template: str | None, stops: list[int], adapter: bool
+) -> str:
     system, no_system, answer_begins, answer_ends, last_begins = _between(tokenizer)
-    actions = ["if .System", _text(system[0]), ".System", _text(system[1]), "else", _text(no_system), "end"]
+    actions = [
+        "if .System",
+        _text(system[0]),
+        ".System",
+        _text(system[1]),
+        "else",
+        _text(no_system),
+        "end",
+    ]
     actions += ["range $i, $_ := .Messages", 'if eq .Role "user"']
     # As in training, the prompt template wraps the last question, and not the history.
     actions += [f"if {LAST}", *_filled_question(tokenizer, prompt_template), _text(last_begins)]
     actions += ["else", ".Content", _text(answer_begins), "end"]
     actions += ['else if eq .Role "assistant"', ".Content", _text(answer_ends), "end", "end"]
     template = "".join(f"{{{{ {action} }}}}" for action in actions if action)
-    tokens = [token for token in tokenizer.convert_ids_to_tokens(stops) if token and not re.search(r'["\n\r]', token)]
-    lines = ["FROM ./model.gguf", *(["ADAPTER ./adapter.gguf"] if adapter else []), f'TEMPLATE """{template}"""']
+    tokens = [
+        token
+        for token in tokenizer.convert_ids_to_tokens(stops)
+        if token and not re.search(r'["\n\r]', token)
+    ]
+    lines = [
+        "FROM ./model.gguf",
+        *(["ADAPTER ./adapter.gguf"] if adapter else []),
+        f'TEMPLATE """{template}"""',
+    ]
     lines.append(f"PARSER {_parser(template)}")
     return "\n".join([*lines, *(f'PARAMETER stop "{token}"' for token in tokens)]) + "\n"
 
@@ -71,7 +91,9 @@ def _between(tokenizer: PreTrainedTokenizerBase) -> tuple[list[str], str, str, s
     roles = ["user", "assistant", "user"]
     first, answer_begins, answer_ends, last_begins = _rendered(tokenizer, roles, SLOT).split(SLOT)
     system = [first, "\n\n"]
-    with suppress(BadRow, ValueError):  # a template that has no system prompts gets it before the question
+    with suppress(
+        BadRow, ValueError
+    ):  # a template that has no system prompts gets it before the question
         before, after, _ = _rendered(tokenizer, ["system", "user"], SLOT).split(SLOT)
         system = [before, after]
     return system, first, answer_begins, answer_ends, last_begins

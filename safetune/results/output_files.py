@@ -13,7 +13,9 @@ from safetune.errors import SafetuneError, UserError
 from safetune.recipe.schema import Json
 
 
-def checked_output(output: str | Path, is_ours: Callable[[Path], bool], inputs: Iterable[str] = ()) -> Path:
+def checked_output(
+    output: str | Path, is_ours: Callable[[Path], bool], inputs: Iterable[str] = ()
+) -> Path:
     """Where to write. `is_ours` knows an earlier output of the command. `inputs` are files, folders or globs."""
     path = Path(output).expanduser()
     cure = "Give a new file's name."
@@ -23,7 +25,9 @@ def checked_output(output: str | Path, is_ours: Callable[[Path], bool], inputs: 
         raise UserError(f"--output: {output} is the input. {cure}")
     # An empty file, as mktemp makes one, has nothing to lose.
     if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_ours(path))):
-        raise UserError(f"--output: {output} exists, and is not as this command wrote it. {cure} Or remove it.")
+        raise UserError(
+            f"--output: {output} exists, and is not as this command wrote it. {cure} Or remove it."
+        )
     nearest = next(folder for folder in path.resolve().parents if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise UserError(f"--output: {output} cannot be written. Give another.")
@@ -32,7 +36,9 @@ def checked_output(output: str | Path, is_ours: Callable[[Path], bool], inputs: 
 
 def _is_among(path: Path, given: str) -> bool:
     for name in [given, *glob.glob(given, recursive=True)]:
-        if os.path.exists(name) and (path.samefile(name) or path.resolve().is_relative_to(Path(name).resolve())):
+        if os.path.exists(name) and (
+            path.samefile(name) or path.resolve().is_relative_to(Path(name).resolve())
+        ):
             return True
     return False
 

@@ -18,7 +18,9 @@ def check_can_publish(recipe: Recipe) -> None:
     try:
         validate_repo_id(recipe.push_to_hub)
     except HFValidationError:
-        raise UserError(f"push_to_hub: {recipe.push_to_hub!r} is not a repository such as name/model.") from None
+        raise UserError(
+            f"push_to_hub: {recipe.push_to_hub!r} is not a repository such as name/model."
+        ) from None
     if not get_token():
         raise UserError("push_to_hub needs a token. Run `hf auth login` or set HF_TOKEN.")
     try:
@@ -28,8 +30,12 @@ def check_can_publish(recipe: Recipe) -> None:
         _check_visibility(name, recipe.push_to_hub_public)
     except UserError:
         raise
-    except Exception as error:  # the hub may be back by then, and nothing is uploaded without this check
-        tell(f"push_to_hub: the hub could not be asked ({first_line(error)}). It is asked again before the upload.")
+    except (
+        Exception
+    ) as error:  # the hub may be back by then, and nothing is uploaded without this check
+        tell(
+            f"push_to_hub: the hub could not be asked ({first_line(error)}). It is asked again before the upload."
+        )
 
 
 def publish(recipe: Recipe, folder: Path, files: list[Path] | None = None) -> None:
@@ -40,14 +46,20 @@ def publish(recipe: Recipe, folder: Path, files: list[Path] | None = None) -> No
     if files is not None:
         names = [glob.escape(file.relative_to(folder).as_posix()) for file in files]
     try:
-        repository = HfApi().create_repo(recipe.push_to_hub, private=not recipe.push_to_hub_public, exist_ok=True)
-        _check_visibility(repository.repo_id, recipe.push_to_hub_public)  # it may have changed during the run
+        repository = HfApi().create_repo(
+            recipe.push_to_hub, private=not recipe.push_to_hub_public, exist_ok=True
+        )
+        _check_visibility(
+            repository.repo_id, recipe.push_to_hub_public
+        )  # it may have changed during the run
         HfApi().upload_folder(repo_id=repository.repo_id, folder_path=folder, allow_patterns=names)
     except UserError as error:
         raise UserError(f"{folder} is saved, and was not pushed. {error}") from None
     except Exception as error:  # whatever went wrong, the result is safe on disk
         cause = first_line(error)
-        raise SafetuneError(f"{folder} is saved, but pushing failed ({cause}). The same command tries again.") from None
+        raise SafetuneError(
+            f"{folder} is saved, but pushing failed ({cause}). The same command tries again."
+        ) from None
     print(f"Pushed to {repository.url}.")
 
 
@@ -59,6 +71,10 @@ def _check_visibility(name: str, wanted_public: bool) -> None:
         return
     if is_public and not wanted_public:
         cure = "Make it private, name another, or set push_to_hub_public=true."
-        raise UserError(f"push_to_hub: {name} is public, so anyone could download the result. {cure}")
+        raise UserError(
+            f"push_to_hub: {name} is public, so anyone could download the result. {cure}"
+        )
     if wanted_public and not is_public:
-        raise UserError(f"push_to_hub: {name} is private. Make it public, or remove push_to_hub_public.")
+        raise UserError(
+            f"push_to_hub: {name} is private. Make it public, or remove push_to_hub_public."
+        )

@@ -18,7 +18,10 @@ from safetune.data.rows import BadRow
 from safetune.data.schemas.messages import Chat, Message
 from safetune.recipe.schema import Json
 
-TEXT, THOUGHT = "\uf8f5", "\uf8f6"  # private-use characters, in the place of a reply's text and its reasoning
+TEXT, THOUGHT = (
+    "\uf8f5",
+    "\uf8f6",
+)  # private-use characters, in the place of a reply's text and its reasoning
 PLAIN: Message = {"role": "assistant", "content": TEXT}
 
 
@@ -44,7 +47,9 @@ class ReplyReader:
 
     def _learn_the_template(self) -> None:
         prompt = self._render([QUESTION], None, add_generation_prompt=True)
-        before, _, after = _after_common_start(prompt, self._render([QUESTION, PLAIN], None)).partition(TEXT)
+        before, _, after = _after_common_start(
+            prompt, self._render([QUESTION, PLAIN], None)
+        ).partition(TEXT)
         self.before_text = before.strip()
         self.after_text = self.stops.split(after)[0].strip()
 
@@ -65,7 +70,9 @@ class ReplyReader:
         form = form_of(template)
         chat = fitted(template, Chat(messages, tools, []))
         shaped = form.shaped([form.with_reasoning_moved(message) for message in chat.messages])
-        return render(template, shaped, tools=chat.tools, **options, **self.tokenizer.special_tokens_map)[0]
+        return render(
+            template, shaped, tools=chat.tools, **options, **self.tokenizer.special_tokens_map
+        )[0]
 
     def written(self, exchange: Exchange) -> str:
         """What a model writes that gives the right reply, reasoning included."""
@@ -88,7 +95,9 @@ class ReplyReader:
     def reference(self, exchange: Exchange) -> str:
         """The text to score against. Calls are JSON, whatever the template makes of them."""
         text = self.final(exchange.reply["content"])
-        calls = [_name_and_arguments(call["function"]) for call in exchange.reply.get("tool_calls") or ()]
+        calls = [
+            _name_and_arguments(call["function"]) for call in exchange.reply.get("tool_calls") or ()
+        ]
         if not calls:
             return text
         if text:
@@ -131,7 +140,9 @@ def _with_arguments_in_order_of(text: str, exchange: Exchange) -> Exchange:
         text = text.partition(function["name"])[2]
         if isinstance(function["arguments"], dict):
             names = sorted(function["arguments"], key=lambda name: _place_of(name, text))
-            function = function | {"arguments": {name: function["arguments"][name] for name in names}}
+            function = function | {
+                "arguments": {name: function["arguments"][name] for name in names}
+            }
         calls.append(call | {"function": function})
     if not calls:
         return exchange

@@ -17,7 +17,15 @@ from safetune.run import Run
 MOST_CHARTED = 8
 CUT = " … [cut]"  # after an answer that ran out of tokens
 HEAD = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-ALWAYS = "model.path", "data.train", "data.eval", "objective.kind", "adapter.method", "train.global_batch", "train.lr"
+ALWAYS = (
+    "model.path",
+    "data.train",
+    "data.eval",
+    "objective.kind",
+    "adapter.method",
+    "train.global_batch",
+    "train.lr",
+)
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; margin: 2rem auto; max-width: 1100px; padding: 0 1rem }
 h1 { font-size: 1.5rem; margin-bottom: .3rem } h2 { font-size: 1.15rem; margin: 1.8rem 0 .5rem }
@@ -51,10 +59,16 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     body += _settings(best, differing(shown)) + _against_the_base(best, of_best)
     body += _scores(best, of_best) + _samples(best, of_best)
     for heading, drawn in charts(shown[:MOST_CHARTED], names).items():
-        sections = "".join(f"<section><h3>{name}</h3>{svg}</section>" for name, svg in drawn.items())
+        sections = "".join(
+            f"<section><h3>{name}</h3>{svg}</section>" for name, svg in drawn.items()
+        )
         table = _memory(shown, names) if heading == "Memory" else ""
         some = f", of the best {MOST_CHARTED}" if shown[MOST_CHARTED:] else ""
-        body += f"<h2>{heading}{some}</h2>{table}<div class=charts>{sections}</div>" if sections or table else ""
+        body += (
+            f"<h2>{heading}{some}</h2>{table}<div class=charts>{sections}</div>"
+            if sections or table
+            else ""
+        )
     versions = {", ".join(map(" ".join, each.memory.get("versions", {}).items())) for each in shown}
     footer = f"<footer>{escape('; '.join(sorted(versions)))}</footer>"
     write_text(path, f"{HEAD}<title>{title}</title><style>{STYLE}</style>{body}{footer}</html>")
@@ -71,23 +85,31 @@ def _verdict(run: Summary, who: str) -> str:
     after = run.of_result("eval_loss")
     if after is None:
         losses = run.values("loss")
-        went = f"{who} training loss went from {losses[0]:.4f} to {losses[-1]:.4f}. " if losses else ""
+        went = (
+            f"{who} training loss went from {losses[0]:.4f} to {losses[-1]:.4f}. " if losses else ""
+        )
         return went + (
-            "With no evaluation on data.eval, nothing shows how it does on new rows." if run.settings else ""
+            "With no evaluation on data.eval, nothing shows how it does on new rows."
+            if run.settings
+            else ""
         )
     change = (
         f"is {after:.4f}"
         if before is None
         else f"{'fell' if after < before else 'did not fall: it went'} from {before:.4f} to {after:.4f}"
     )
-    held_out = run.evaluations.get("held_out") or {"rows": run.run.read("identity.json").get("rows", {}).get("eval")}
+    held_out = run.evaluations.get("held_out") or {
+        "rows": run.run.read("identity.json").get("rows", {}).get("eval")
+    }
     verdict = f"{who} held-out loss {change} in {run.result_step:,} steps."
     if held_out.get("rows"):
         verdict += f" {rows_scored(held_out)}"
     if held_out.get("rows_trained_on"):
         verdict += " So it shows what was learnt by heart, and not how the model does on new rows."
     if run.result_step < run.figures["step"]:
-        verdict += f" It got no lower by step {run.figures['step']:,}, so the result is that earlier step."
+        verdict += (
+            f" It got no lower by step {run.figures['step']:,}, so the result is that earlier step."
+        )
     elif best != after:
         verdict += f" It was lower before, at {best:.4f}, and best/ holds that step."
     return verdict
@@ -102,8 +124,14 @@ def _ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
         "base_eval_loss": "Base's eval loss",
         "best_eval_loss": "Best eval loss",
     }
-    titles |= {f"eval_{key}": f"Last eval {_lower(title)}" for key, title in METRICS.items() if key != "loss"}
-    titles = {key: title for key, title in titles.items() if any(key in each.figures for each in runs)}
+    titles |= {
+        f"eval_{key}": f"Last eval {_lower(title)}"
+        for key, title in METRICS.items()
+        if key != "loss"
+    }
+    titles = {
+        key: title for key, title in titles.items() if any(key in each.figures for each in runs)
+    }
     rows = (
         [
             f"{place} {name}",
@@ -112,16 +140,34 @@ def _ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
         ]
         for place, run, name in zip(places(groups), runs, names, strict=True)
     )
-    return _table(["Run", *keys, *titles.values()], rows) + (f"<p>{GROUPS}</p>" if any(groups) else "")
+    return _table(["Run", *keys, *titles.values()], rows) + (
+        f"<p>{GROUPS}</p>" if any(groups) else ""
+    )
 
 
 def _settings(run: Summary, differ: Sequence[str]) -> str:
     """The usual ones, and all that are not at their defaults."""
-    usual = (*ALWAYS, "adapter.r") if run.settings.get("adapter.method") in ("lora", "dora") else ALWAYS
-    changed = [key for key, value in run.settings.items() if value is not None and value != KEYS[key].default]
-    keys = [key for key in dict.fromkeys([*usual, *changed]) if key not in differ and run.settings.get(key) is not None]
-    items = "".join(f"<div><dt>{key}</dt><dd>{escape(_setting(run.settings[key]))}</dd></div>" for key in keys)
-    return f"<h2>{'Settings that they share' if differ else 'Model and settings'}</h2><dl>{items}</dl>" if items else ""
+    usual = (
+        (*ALWAYS, "adapter.r") if run.settings.get("adapter.method") in ("lora", "dora") else ALWAYS
+    )
+    changed = [
+        key
+        for key, value in run.settings.items()
+        if value is not None and value != KEYS[key].default
+    ]
+    keys = [
+        key
+        for key in dict.fromkeys([*usual, *changed])
+        if key not in differ and run.settings.get(key) is not None
+    ]
+    items = "".join(
+        f"<div><dt>{key}</dt><dd>{escape(_setting(run.settings[key]))}</dd></div>" for key in keys
+    )
+    return (
+        f"<h2>{'Settings that they share' if differ else 'Model and settings'}</h2><dl>{items}</dl>"
+        if items
+        else ""
+    )
 
 
 def _against_the_base(run: Summary, of: str) -> str:
@@ -135,10 +181,16 @@ def _against_the_base(run: Summary, of: str) -> str:
                 (min if key == "loss" else max)(after),
             ]
             if key == "loss" and run.settings.get("objective.kind") == "sft":
-                rows["Perplexity"] = [loss and math.exp(min(loss, 700)) for loss in rows["Held-out loss"]]
+                rows["Perplexity"] = [
+                    loss and math.exp(min(loss, 700)) for loss in rows["Held-out loss"]
+                ]
     cells = ([name, *map(_figure, figures)] for name, figures in rows.items())
     start = "At the start" if run.settings.get("adapter.init_from") else "Base"
-    return f"<h2>Base against tuned{of}</h2>" + _table(["", start, "Tuned", "At its best"], cells) if rows else ""
+    return (
+        f"<h2>Base against tuned{of}</h2>" + _table(["", start, "Tuned", "At its best"], cells)
+        if rows
+        else ""
+    )
 
 
 def _scores(run: Summary, of: str) -> str:
@@ -148,16 +200,23 @@ def _scores(run: Summary, of: str) -> str:
         return ""
     sides = {"Tuned": ""}
     if "base_eval_loss" in scores:
-        sides = {"Base, with no adapter" if run.settings.get("adapter.init_from") else "Base": "base_"} | sides
+        sides = {
+            "Base, with no adapter" if run.settings.get("adapter.init_from") else "Base": "base_"
+        } | sides
     rows = [
         [title, *(_figure(scores.get(prefix + key)) for prefix in sides.values())]
         for key, title in TITLES.items()
         if key in scores
     ]
     page = f"<h2>Scores at step {run.result_step:,}{of}</h2>{_table(['', *sides], rows)}<p>{rows_scored(scores)}</p>"
-    wrong = [[_prompt(each["prompt"]), each["references"][0], _answer(each)] for each in scores.get("wrong", ())]
+    wrong = [
+        [_prompt(each["prompt"]), each["references"][0], _answer(each)]
+        for each in scores.get("wrong", ())
+    ]
     if wrong:
-        page += "<h3>Some wrong answers</h3>" + _table(["Prompt", "Reference", "Answer"], wrong, "texts")
+        page += "<h3>Some wrong answers</h3>" + _table(
+            ["Prompt", "Reference", "Answer"], wrong, "texts"
+        )
     return page
 
 
@@ -176,7 +235,11 @@ def _samples(run: Summary, of: str) -> str:
     last = run.result_step if run.result_step in steps else steps[-1]
     prompts = {key: _prompt(json.loads(key)) for key in by_prompt}
     rows = ([prompts[key], own.get(0, "–"), own.get(last, "–")] for key, own in by_prompt.items())
-    every = ([prompts[key], f"{step:,}", answer] for key, own in by_prompt.items() for step, answer in own.items())
+    every = (
+        [prompts[key], f"{step:,}", answer]
+        for key, own in by_prompt.items()
+        for step, answer in own.items()
+    )
     more = (
         "<details><summary>At each evaluation</summary>"
         + _table(["Prompt", "Step", "Answer"], every, "texts")
@@ -194,7 +257,8 @@ def _prompt(given: str | list | dict) -> str:
         return given
     messages = given["messages"] if isinstance(given, dict) else given
     return "\n".join(
-        f"{each.get('role', each.get('from'))}: {_setting(each.get('content', each.get('value')))}" for each in messages
+        f"{each.get('role', each.get('from'))}: {_setting(each.get('content', each.get('value')))}"
+        for each in messages
     )
 
 
@@ -203,23 +267,32 @@ def _memory(runs: Sequence[Summary], names: Sequence[str]) -> str:
         memory = run.memory
         peaks = memory.get("peak_mib"), memory.get("plan", {}).get("peak_mib")
         ranks = str(len(memory.get("ranks", ())) or "–")
-        return [name, str(memory.get("device", "–")), ranks, *(f"{peak:,.0f}" if peak else "–" for peak in peaks)]
+        return [
+            name,
+            str(memory.get("device", "–")),
+            ranks,
+            *(f"{peak:,.0f}" if peak else "–" for peak in peaks),
+        ]
 
     known = any(run.memory for run in runs)
-    return _table(["Run", "Device", "Ranks", "Peak MiB", "Planned MiB"], map(row, runs, names)) if known else ""
+    return (
+        _table(["Run", "Device", "Ranks", "Peak MiB", "Planned MiB"], map(row, runs, names))
+        if known
+        else ""
+    )
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
-    return (
-        f'<div class="table {kind}"><table>{line("th", heads)}{"".join(line("td", row) for row in rows)}</table></div>'
-    )
+    return f'<div class="table {kind}"><table>{line("th", heads)}{"".join(line("td", row) for row in rows)}</table></div>'
 
 
 def _figure(value: object) -> str:
-    return f"{value:,}" if type(value) is int else f"{value:.4f}" if isinstance(value, float) else "–"
+    return (
+        f"{value:,}" if type(value) is int else f"{value:.4f}" if isinstance(value, float) else "–"
+    )
 
 
 def _setting(value: object, whole: bool = False) -> str:
@@ -232,7 +305,11 @@ def _setting(value: object, whole: bool = False) -> str:
         return ", ".join(map(_setting, value))
     if isinstance(value, dict):
         return (
-            "{" + ", ".join(f"{key}: {_setting(item)}" for key, item in value.items() if item not in (None, {})) + "}"
+            "{"
+            + ", ".join(
+                f"{key}: {_setting(item)}" for key, item in value.items() if item not in (None, {})
+            )
+            + "}"
         )
     return "–" if value is None else json.dumps(value, default=str)
 

@@ -24,7 +24,10 @@ TITLES = {
     "rouge_l": "ROUGE-L",
     "valid_json": "Valid JSON",
 }
-_SPELLINGS = {name.replace("_", ""): name for name in TITLES} | {"exact": "exact_match", "em": "exact_match"}
+_SPELLINGS = {name.replace("_", ""): name for name in TITLES} | {
+    "exact": "exact_match",
+    "em": "exact_match",
+}
 _SPELLINGS |= {"rouge": "rouge_l", "json": "valid_json", "loss": "loss"}
 # Beside the figures of `eval`: what they are of.
 COUNTS = (
@@ -39,17 +42,23 @@ COUNTS = (
 )
 MOST_WRONG = 10  # answers in a report
 # These scripts put no spaces between words. Each character, with its marks, then counts as one.
-UNSPACED = r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+UNSPACED = (
+    r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+)
 CHARACTER = rf"(?![\x00-\u036f])(?:{UNSPACED}|[\uff01-\uff0f\uff1a-\uff20])\p{{M}}*"  # full-width punctuation too
 WORD = rf"(?=[\p{{L}}\p{{N}}]){CHARACTER}|(?:(?!{CHARACTER})[\p{{L}}\p{{N}}]\p{{M}}*)+|\p{{So}}"
 
 
 def metric_names(given: Sequence[str]) -> list[str]:
     """However they are spelt. The loss is always taken, so it is not among them."""
-    words = [word for text in ([given] if isinstance(given, str) else given) for word in text.split(",")]
+    words = [
+        word for text in ([given] if isinstance(given, str) else given) for word in text.split(",")
+    ]
     names = {word: _SPELLINGS.get(re.sub(r"[\W_]", "", word).lower()) for word in words}
     for word in (word for word, name in names.items() if name is None):
-        raise UserError(f"--metric: there is no {word}.{did_you_mean(word, TITLES)} There are: {', '.join(TITLES)}.")
+        raise UserError(
+            f"--metric: there is no {word}.{did_you_mean(word, TITLES)} There are: {', '.join(TITLES)}."
+        )
     return [name for name in dict.fromkeys(names.values()) if name in TITLES]
 
 
@@ -106,12 +115,16 @@ def rows_scored(result: Json) -> str:
         text += f", with {counted(result['prompts'], 'prompt')}"
     text += "."
     if result.get("rows_left_out"):
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in result.get("left_out_because", {}).items())
+        reasons = ", ".join(
+            f"{count:,} {reason}" for reason, count in result.get("left_out_because", {}).items()
+        )
         text += f" Left out: {counted(result['rows_left_out'], 'more row')}"
         text += f" ({reasons})." if reasons else "."
     for prefix, whose in ("", "the tuned model"), ("base_", "the base"):
         if cut := result.get(f"{prefix}answers_cut"):
-            text += f" Cut at {result['max_new_tokens']:,} tokens: {counted(cut, 'answer')} of {whose}."
+            text += (
+                f" Cut at {result['max_new_tokens']:,} tokens: {counted(cut, 'answer')} of {whose}."
+            )
     return text
 
 

@@ -32,7 +32,10 @@ class Summary:
         with suppress(UserError):
             values = map_text(read_recipe_file(run.folder / "recipe.yaml"), _without_its_place)
         flat = {
-            f"{name}.{key}": v for name, part in values.items() if isinstance(part, dict) for key, v in part.items()
+            f"{name}.{key}": v
+            for name, part in values.items()
+            if isinstance(part, dict)
+            for key, v in part.items()
         }
         # A key that a run lacks is newer than it, and had its default then.
         defaults = {
@@ -40,7 +43,9 @@ class Summary:
             for key, field in KEYS.items()
             if not (field.is_required() or key.startswith("federated"))
         }
-        settings = {key: (defaults | flat).get(key) for key in KEYS if values and key not in NOT_SETTINGS}
+        settings = {
+            key: (defaults | flat).get(key) for key in KEYS if values and key not in NOT_SETTINGS
+        }
         return Summary(run, settings, run.metrics(), run.read("memory.json"), run.read(EVALUATIONS))
 
     def values(self, key: str) -> list[float]:
@@ -53,14 +58,26 @@ class Summary:
 
     def of_result(self, key: str) -> float | None:
         """The last figure up to that step."""
-        found = [line[key] for line in self.lines if line["step"] <= self.result_step and line.get(key) is not None]
+        found = [
+            line[key]
+            for line in self.lines
+            if line["step"] <= self.result_step and line.get(key) is not None
+        ]
         return found[-1] if found else None
 
     @cached_property
     def yardstick(self) -> str:
         """Two runs have the same one if their losses measure the same thing."""
-        keys = [key for key in self.settings if key.startswith("objective.") and key != "objective.disable_dropout"]
-        if self.settings.get("objective.kind") in ("dpo", "ipo", "kto"):  # their loss is relative to the start
+        keys = [
+            key
+            for key in self.settings
+            if key.startswith("objective.") and key != "objective.disable_dropout"
+        ]
+        if self.settings.get("objective.kind") in (
+            "dpo",
+            "ipo",
+            "kto",
+        ):  # their loss is relative to the start
             keys += ["model.path", "model.quantize", "adapter.init_from"]
         digest = self.evaluations.get("held_out", {}).get("digest")
         if not digest:  # then only equal settings show that the rows and their tokens are the same
@@ -71,11 +88,18 @@ class Summary:
     @property
     def figures(self) -> dict[str, float]:
         """Those that it has."""
-        last = {key: self.values(key)[-1:] for key in ("step", "loss", "base_eval_loss", "eval_loss")}
+        last = {
+            key: self.values(key)[-1:] for key in ("step", "loss", "base_eval_loss", "eval_loss")
+        }
         found = last | {"best_eval_loss": sorted(self.values("eval_loss"))[:1]}
-        found |= {key: self.values(key)[-1:] for key in ("eval_accuracy", "eval_macro_f1", "eval_reward_accuracy")}
+        found |= {
+            key: self.values(key)[-1:]
+            for key in ("eval_accuracy", "eval_macro_f1", "eval_reward_accuracy")
+        }
         peak = self.memory.get("peak_mib")
-        return {key: own[0] for key, own in found.items() if own} | ({"peak_mib": peak} if peak else {})
+        return {key: own[0] for key, own in found.items() if own} | (
+            {"peak_mib": peak} if peak else {}
+        )
 
 
 def _without_its_place(text: str) -> str:
@@ -85,7 +109,10 @@ def _without_its_place(text: str) -> str:
 
 def ranked(runs: Sequence[Summary]) -> list[Summary]:
     """By the best held-out loss, and those with none by their last loss. Runs whose losses compare stay together."""
-    by_loss = sorted(runs, key=lambda each: [each.figures.get(key, math.inf) for key in ("best_eval_loss", "loss")])
+    by_loss = sorted(
+        runs,
+        key=lambda each: [each.figures.get(key, math.inf) for key in ("best_eval_loss", "loss")],
+    )
     yardsticks = [each.yardstick for each in by_loss]
     return sorted(by_loss, key=lambda each: yardsticks.index(each.yardstick))
 
@@ -110,4 +137,6 @@ def places(groups: Sequence[str]) -> list[str]:
 
 def differing(runs: Sequence[Summary]) -> list[str]:
     known = [each.settings for each in runs if each.settings]
-    return [key for key in KEYS if any(settings.get(key) != known[0].get(key) for settings in known)]
+    return [
+        key for key in KEYS if any(settings.get(key) != known[0].get(key) for settings in known)
+    ]

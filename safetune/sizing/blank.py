@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from safetune.checkpoint.files import TrainState, checkpoint_files
 from safetune.cluster.cards import Target
 from safetune.cluster.ranks import ALONE, Ranks
 from safetune.data.corpus import Corpus, Data
@@ -14,12 +15,11 @@ from safetune.data.sample import Sample
 from safetune.data.tokenizer import has_tokenizer, load_tokenizer
 from safetune.disk import read_tensors
 from safetune.errors import UserError
+from safetune.export.result import gather_result
 from safetune.memory.meter import Meter, RankMemory
 from safetune.recipe.schema import SAMPLE_TOKENS, Changes, Json, Recipe
-from safetune.training.answers import sample_prompts
-from safetune.training.checkpoint import TrainState, checkpoint_files
-from safetune.training.export import gather_result
-from safetune.training.job import Job, resolve
+from safetune.resolve.job import Job, resolve
+from safetune.results.answers import sample_prompts
 from safetune.training.loop import train
 from safetune.training.prepared import Prepared
 from safetune.training.tuner import Tuner
@@ -61,7 +61,11 @@ class BlankRows(Corpus):
     """Nothing but the worst case."""
 
     def __init__(self, sample: Sample, count: int) -> None:
-        self.sample, self.lengths, self.groups = sample, np.full(count, len(sample.sequences[0].input_ids)), None
+        self.sample, self.lengths, self.groups = (
+            sample,
+            np.full(count, len(sample.sequences[0].input_ids)),
+            None,
+        )
 
     def __getitem__(self, index: int) -> Sample:
         return self.sample
@@ -76,7 +80,9 @@ class RehearsalOutput:
     lines: list[Json] = field(default_factory=list)
 
     def log(self, line: Json) -> None:
-        self.lines.append({key: value for key, value in line.items() if key == "step" or key.endswith("_mib")})
+        self.lines.append(
+            {key: value for key, value in line.items() if key == "step" or key.endswith("_mib")}
+        )
         self.after_step()
 
     def save_checkpoint(self, state: TrainState) -> None:
@@ -95,20 +101,41 @@ class RehearsalOutput:
 
 
 def blank_run(
-    job: Job, ranks: Ranks, meter: Meter, after_step: Callable[[], None] = lambda: None, micro_batches: int = 1
+    job: Job,
+    ranks: Ranks,
+    meter: Meter,
+    after_step: Callable[[], None] = lambda: None,
+    micro_batches: int = 1,
 ) -> tuple[list[Json], RankMemory]:
     """Load, train, evaluate and save, writing nothing. Returns each step's memory fields, and the meter's summary."""
     # Below stage 3, a second micro-batch begins with the first one's gradient held. More add time and no memory.
-    batch = len(job.worst_lengths(ranks.size, job.recipe.data.max_length)[0]) * ranks.size // job.batching.shared_by
+    batch = (
+        len(job.worst_lengths(ranks.size, job.recipe.data.max_length)[0])
+        * ranks.size
+        // job.batching.context_parallel_size
+    )
     batch = max(micro_batches * batch, 2 if job.recipe.objective.kind == "kto" else 1)
     short: Changes = {"train.global_batch": batch, "train.steps": STEPS}
     short |= dict.fromkeys(["train.save_every", "train.eval_every", "train.patience"])
     if rounds := job.recipe.federated:
         clients = rounds.per_round or rounds.clients
-        one = {"clients": clients, "rounds": 1, "local_steps": -(-STEPS // clients), "aggregate": rounds.aggregate}
+        one = {
+            "clients": clients,
+            "rounds": 1,
+            "local_steps": -(-STEPS // clients),
+            "aggregate": rounds.aggregate,
+        }
         short |= {"federated": one, "train.steps": None}
     rows = partial(BlankRows, job.worst_case(job.recipe.data.max_length))
-    data = Data(rows(1000 * batch), rows(batch) if job.recipe.data.eval else None, None, "", [], set(), False)
+    data = Data(
+        rows(1000 * batch),
+        rows(batch) if job.recipe.data.eval else None,
+        None,
+        "",
+        [],
+        set(),
+        False,
+    )
     with closing(Prepared(job.changed(short), data, ranks, meter)) as tuner:
         train(tuner, TrainState(), output := RehearsalOutput(tuner, after_step))
         output.save_best()

@@ -65,18 +65,35 @@ def plan_in_child(
     longest: int | None = None,
     spare: bool = False,
 ) -> Plan:
-    return in_child("plan", recipe, target, limits=limits, prompt_tokens=prompt_tokens, longest=longest, spare=spare)
+    return in_child(
+        "plan",
+        recipe,
+        target,
+        limits=limits,
+        prompt_tokens=prompt_tokens,
+        longest=longest,
+        spare=spare,
+    )
 
 
 def in_child(verb: str, recipe: Recipe, target: Target, **options: object) -> Any:
-    request = {"verb": verb, "recipe": recipe.model_dump(), "target": asdict(target), "options": options}
+    request = {
+        "verb": verb,
+        "recipe": recipe.model_dump(),
+        "target": asdict(target),
+        "options": options,
+    }
     # Huge pages would turn each small write into 2 MiB of RAM.
-    return run_children("safetune.sizing.child", request, 1, {"THP_MEM_ALLOC_ENABLE": "0", "OMP_NUM_THREADS": "1"})
+    return run_children(
+        "safetune.sizing.child", request, 1, {"THP_MEM_ALLOC_ENABLE": "0", "OMP_NUM_THREADS": "1"}
+    )
 
 
 def within_budget(recipe: Recipe, target: Target) -> Recipe:
     """The recipe with the settings that its budget, if it has one, chooses."""
-    return recipe.changed(plan_in_child(recipe, target)["chosen"]) if recipe.memory.budget else recipe
+    return (
+        recipe.changed(plan_in_child(recipe, target)["chosen"]) if recipe.memory.budget else recipe
+    )
 
 
 def _main(request: Json) -> None:
@@ -92,14 +109,21 @@ def _main(request: Json) -> None:
     recipe, target = Recipe.model_validate(request["recipe"]), Target(**request["target"])
     if target.host_mib is None:  # else it is the hardware that the job runs on
         target = replace(target, per_node=recipe.hardware.gpus_per_node)
-    os.environ.update(Topology(size=target.ranks, local_size=min(target.per_node, target.ranks)).variables())
+    os.environ.update(
+        Topology(size=target.ranks, local_size=min(target.per_node, target.ranks)).variables()
+    )
     try:
         verb: Callable = plan if request["verb"] == "plan" else rehearse
         leave_outcome({"result": verb(recipe, target, **request["options"])})
     except SafetuneError as error:
         leave_outcome({"error": str(error), "code": error.exit_code})
     except Exception:
-        leave_outcome({"error": f"The {request['verb']} failed.\n{traceback.format_exc().rstrip()}", "code": 1})
+        leave_outcome(
+            {
+                "error": f"The {request['verb']} failed.\n{traceback.format_exc().rstrip()}",
+                "code": 1,
+            }
+        )
     os._exit(0)  # tearing the libraries down takes seconds
 
 

@@ -7,7 +7,11 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
-IN_NO_PATTERN = "first_k_dense_replace", "num_kv_shared_layers", "mlp_only_layers"  # blocks of another kind
+IN_NO_PATTERN = (
+    "first_k_dense_replace",
+    "num_kv_shared_layers",
+    "mlp_only_layers",
+)  # blocks of another kind
 EXPERTS_EVERY = "decoder_sparse_step", "moe_layer_interval", "expert_layer_period"  # so many blocks
 DEPTHS = (
     ("num_encoder_layers", "num_hidden_layers", "depth"),
@@ -47,7 +51,9 @@ def scaling_of(config: PreTrainedConfig) -> Scaling | None:
         return None
     small = [kept for kept, _ in each]
     deeper = [
-        ([*small[:at], kept, *small[at + 1 :]], times) for at, (_, more) in enumerate(each) for kept, times in more
+        ([*small[:at], kept, *small[at + 1 :]], times)
+        for at, (_, more) in enumerate(each)
+        for kept, times in more
     ]
     return Scaling(small, deeper)
 
@@ -63,11 +69,17 @@ def with_only(config: PreTrainedConfig, blocks: Kept) -> PreTrainedConfig:
 
 def _of_one(stack: BlockStack) -> tuple[list[int], list[tuple[list[int], float]]]:
     depth, period = stack.depth, _period(stack)
-    varying = {key: values for key, values in _by_block(stack).items() if any(v != values[0] for v in values)}
+    varying = {
+        key: values
+        for key, values in _by_block(stack).items()
+        if any(v != values[0] for v in values)
+    }
     kinds = varying.get("layer_types", [])
     only_windows_vary = len(varying) == 1 and set(kinds) == SAME_WEIGHTS and _every(stack) == 1
     if period > 2 and only_windows_vary and not stack.config.to_dict().get("per_layer_config"):
-        last = sorted({kind: index for index, kind in enumerate(kinds)}.values())  # the peak is in one of these
+        last = sorted(
+            {kind: index for index, kind in enumerate(kinds)}.values()
+        )  # the peak is in one of these
         return last, [([index, *last], kinds.count(kinds[index]) - 1) for index in last]
     count = min(depth, max(2, period))
     deeper = list(range(min(count + period, depth))), max((depth - count) / period, 1)
@@ -77,7 +89,10 @@ def _of_one(stack: BlockStack) -> tuple[list[int], list[tuple[list[int], float]]
 def _stacks(config: PreTrainedConfig) -> list[BlockStack]:
     def counted(parts: list) -> list[BlockStack]:
         names = ([BlockStack(part, key) for key in keys] for part in parts for keys in DEPTHS)
-        found = ([each for each in stacks if type(getattr(each.config, each.key, None)) is int] for stacks in names)
+        found = (
+            [each for each in stacks if type(getattr(each.config, each.key, None)) is int]
+            for stacks in names
+        )
         return [stacks[0] for stacks in found if stacks]
 
     inner, text = (
@@ -93,24 +108,35 @@ def _stacks(config: PreTrainedConfig) -> list[BlockStack]:
 
 
 def _picks_blocks(*configs: PreTrainedConfig) -> bool:
-    values = (value for config in configs for key, value in vars(config).items() if re.search(PICKED, key))
+    values = (
+        value for config in configs for key, value in vars(config).items() if re.search(PICKED, key)
+    )
     return any(value not in (None, -1, -2, []) for value in values)
 
 
 def _by_block(stack: BlockStack) -> dict[str, list]:
     lists = {
-        key: values for key, values in vars(stack.config).items() if isinstance(values, list) and key != "architectures"
+        key: values
+        for key, values in vars(stack.config).items()
+        if isinstance(values, list) and key != "architectures"
     }
     return {key: values for key, values in lists.items() if len(values) == stack.depth}
 
 
 def _every(stack: BlockStack) -> int:
     return math.lcm(
-        *(count for count in map(vars(stack.config).get, EXPERTS_EVERY) if type(count) is int and count > 0)
+        *(
+            count
+            for count in map(vars(stack.config).get, EXPERTS_EVERY)
+            if type(count) is int and count > 0
+        )
     )
 
 
 def _period(stack: BlockStack) -> int:
     """After how many blocks their kinds repeat."""
     depth, lists = stack.depth, _by_block(stack).values()
-    return math.lcm(_every(stack), *(next(n for n in range(1, depth + 1) if v[n:] == v[: depth - n]) for v in lists))
+    return math.lcm(
+        _every(stack),
+        *(next(n for n in range(1, depth + 1) if v[n:] == v[: depth - n]) for v in lists),
+    )

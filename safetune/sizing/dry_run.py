@@ -11,7 +11,9 @@ import torch
 
 from safetune.compat.torch import DispatchMode, Operator, pytree
 
-MOST_REAL = 2**15  # elements. Smaller tensors hold real values, which the code around the model needs.
+MOST_REAL = (
+    2**15
+)  # elements. Smaller tensors hold real values, which the code around the model needs.
 MOST_REAL_INDICES = 2**24  # more are a square mask, or the bytes of a packed weight
 MOST_REAL_IDS = 2**26  # of int64, which is neither
 PRODUCTS = "mm addmm bmm baddbmm convolution convolution_backward _linalg_svd linalg_qr _grouped_mm".split()  # noqa: SIM905
@@ -24,7 +26,9 @@ def untouched_zeros(size: int) -> torch.Tensor:
     data = torch.empty(size, dtype=torch.uint8)
     head = min(-data.data_ptr() % mmap.PAGESIZE, size)
     pages = (size - head) // mmap.PAGESIZE * mmap.PAGESIZE
-    _LIBC.madvise(ctypes.c_void_p(data.data_ptr() + head), ctypes.c_size_t(pages), mmap.MADV_DONTNEED)
+    _LIBC.madvise(
+        ctypes.c_void_p(data.data_ptr() + head), ctypes.c_size_t(pages), mmap.MADV_DONTNEED
+    )
     ctypes.memset(data.data_ptr(), 0, head)
     ctypes.memset(data.data_ptr() + head + pages, 0, size - head - pages)
     return data
@@ -35,7 +39,9 @@ def mapped_zeros(size: int) -> torch.Tensor:
     if size < 2**16:
         return torch.zeros(size, dtype=torch.uint8)
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
-    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype=torch.uint8)
+    return torch.frombuffer(
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve), dtype=torch.uint8
+    )
 
 
 class StorageGauge:
@@ -57,7 +63,11 @@ class StorageGauge:
         storage = tensor.untyped_storage()
         if (entry := self.entries.get(id(storage))) is None:
             key, size = id(storage), storage.nbytes()
-            entry = self.entries[key] = [self.label, size, weakref.ref(storage, lambda _: self._remove(key))]
+            entry = self.entries[key] = [
+                self.label,
+                size,
+                weakref.ref(storage, lambda _: self._remove(key)),
+            ]
             self.by_label[self.label] += size
             self.live += size
         if label:
@@ -86,7 +96,9 @@ class StorageGauge:
 class DryRun(DispatchMode):
     """Matrix products, attention, quantization and whatever else is large return zeros of the right shape."""
 
-    def __init__(self, zeros: Callable[[int], torch.Tensor], gauge: StorageGauge | None = None) -> None:
+    def __init__(
+        self, zeros: Callable[[int], torch.Tensor], gauge: StorageGauge | None = None
+    ) -> None:
         super().__init__()
         self.zeros, self.gauge = zeros, gauge
         self.of_indices = weakref.WeakValueDictionary[int, torch.Tensor]()
@@ -97,7 +109,9 @@ class DryRun(DispatchMode):
 
     def dispatch(self, op: Operator, args: tuple, kwargs: dict) -> object:
         if op.kind == "collective":
-            self.collective(op.name, [leaf for leaf in pytree.tree_leaves(args) if torch.is_tensor(leaf)])
+            self.collective(
+                op.name, [leaf for leaf in pytree.tree_leaves(args) if torch.is_tensor(leaf)]
+            )
         if op.kind in ("view", "collective"):
             return op.call(*args, **kwargs)
         result = _write(op, args, kwargs) if op.kind == "write" else self._compute(op, args, kwargs)
@@ -108,8 +122,12 @@ class DryRun(DispatchMode):
             for output in result if isinstance(result, tuple | list) else (result,):
                 if isinstance(output, torch.Tensor) and not output.is_meta:
                     self.gauge.add(output)
-        if op.name == "convolution" and args[0].dim() > 3:  # its kernels first copy their tensors into another layout
-            scratch = self.zeros(sum(each.nbytes for each in pytree.tree_leaves((args[:2], result))))
+        if (
+            op.name == "convolution" and args[0].dim() > 3
+        ):  # its kernels first copy their tensors into another layout
+            scratch = self.zeros(
+                sum(each.nbytes for each in pytree.tree_leaves((args[:2], result)))
+            )
             if self.gauge:
                 self.gauge.add(scratch)
         return result
@@ -124,13 +142,25 @@ class DryRun(DispatchMode):
             layout = self.layouts[key] = _layout_if_skipped(op, args, kwargs)
         if layout is None:
             return op.call(*args, **kwargs)
-        return self._like(layout) if isinstance(layout, torch.Tensor) else type(layout)(map(self._like, layout))
+        return (
+            self._like(layout)
+            if isinstance(layout, torch.Tensor)
+            else type(layout)(map(self._like, layout))
+        )
 
     def _is_of_indices(self, op: Operator, args: tuple) -> bool:
         """Gemma 4 finds the shapes of its image features by arithmetic on indices, as floats."""
         if op.name == "_to_copy":
-            return args[0].dtype == torch.int64 and not args[0].is_meta and args[0].numel() <= MOST_REAL_IDS
-        return op.name in ("div", "eq") and id(args[0]) in self.of_indices and not torch.is_tensor(args[1])
+            return (
+                args[0].dtype == torch.int64
+                and not args[0].is_meta
+                and args[0].numel() <= MOST_REAL_IDS
+            )
+        return (
+            op.name in ("div", "eq")
+            and id(args[0]) in self.of_indices
+            and not torch.is_tensor(args[1])
+        )
 
     def _like(self, meta: object) -> object:
         if not isinstance(meta, torch.Tensor):
@@ -154,7 +184,11 @@ def _write(op: Operator, args: tuple, kwargs: dict) -> object:
     """Leave large tensors as they are, and so their pages untouched."""
     target = kwargs.get("out", args[0] if args else None)
     first: torch.Tensor = target[0] if isinstance(target, list) and target else target
-    size = first.untyped_storage().nbytes() // first.itemsize if torch.is_tensor(first) and first.numel() else 0
+    size = (
+        first.untyped_storage().nbytes() // first.itemsize
+        if torch.is_tensor(first) and first.numel()
+        else 0
+    )
     if size and _is_large(first, size):
         return target if op.returns else None
     return op.call(*args, **kwargs)
@@ -163,7 +197,11 @@ def _write(op: Operator, args: tuple, kwargs: dict) -> object:
 def _is_large(tensor: torch.Tensor, elements: int) -> bool:
     """The logits of a few tokens stay real, so that the loss finds out what the model does with them."""
     few_tokens = tensor.dim() > 1 and tensor.numel() <= 3 * tensor.shape[-1]
-    most = MOST_REAL if tensor.is_floating_point() or tensor.dtype == torch.uint8 else MOST_REAL_INDICES
+    most = (
+        MOST_REAL
+        if tensor.is_floating_point() or tensor.dtype == torch.uint8
+        else MOST_REAL_INDICES
+    )
     most = MOST_REAL_IDS if tensor.dtype == torch.int64 else most
     return elements > most and not few_tokens
 
@@ -171,7 +209,9 @@ def _is_large(tensor: torch.Tensor, elements: int) -> bool:
 def _signature(value: object) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
-    return tuple(map(_signature, value)) if isinstance(value, (tuple, list)) else (type(value), value)
+    return (
+        tuple(map(_signature, value)) if isinstance(value, (tuple, list)) else (type(value), value)
+    )
 
 
 def _layout_if_skipped(op: Operator, args: tuple, kwargs: dict) -> object:
@@ -182,14 +222,22 @@ def _layout_if_skipped(op: Operator, args: tuple, kwargs: dict) -> object:
 
     def on_meta(value: torch.Tensor) -> object:
         if torch.is_tensor(value):
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+            return torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device="meta"
+            )
         return torch.device("meta") if isinstance(value, torch.device) else value
 
     place = {"device": "meta"} if op.takes_device else {}
     try:
-        layout = op.call(*pytree.tree_map(on_meta, args), **pytree.tree_map(on_meta, kwargs) | place)
+        layout = op.call(
+            *pytree.tree_map(on_meta, args), **pytree.tree_map(on_meta, kwargs) | place
+        )
     except (RuntimeError, NotImplementedError):  # its shape depends on values
         return None
     outputs = [leaf for leaf in pytree.tree_leaves(layout) if torch.is_tensor(leaf)]
     costly = op.name in PRODUCTS or op.call.namespace == "bitsandbytes"
-    return layout if outputs and (costly or any(_is_large(t, t.numel()) for t in inputs + outputs)) else None
+    return (
+        layout
+        if outputs and (costly or any(_is_large(t, t.numel()) for t in inputs + outputs))
+        else None
+    )

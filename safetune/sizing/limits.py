@@ -7,10 +7,10 @@ from functools import partial
 from safetune.cluster.cards import PROCESS_MIB, Target
 from safetune.model.skeleton import position_limit
 from safetune.recipe.schema import Recipe
+from safetune.resolve.batching import token_tile
 from safetune.sizing.budget import MARGIN, PINNED
 from safetune.sizing.child import Limits
 from safetune.sizing.footprint import Estimator, Footprint
-from safetune.training.batching import token_tile
 
 MOST_GPUS = 1024
 MOST_ROWS = 256
@@ -18,33 +18,63 @@ WITH_MEDIA = 2  # times the job's size, at most
 
 
 def find_limits(recipe: Recipe, target: Target, estimator: Estimator, room: float) -> Limits:
-    if recipe.train.micro_batch == "auto" and estimator.worst_lengths(recipe)[1:]:  # it can go down to one row
+    if (
+        recipe.train.micro_batch == "auto" and estimator.worst_lengths(recipe)[1:]
+    ):  # it can go down to one row
         recipe = recipe.changed({"train.micro_batch": 1, "train.micro_batch_tokens": None})
     rows, length = len(estimator.worst_lengths(recipe)), estimator.length
-    base, footprint, peak = estimator.job.base, estimator.footprint(recipe), partial(estimator.resized, recipe)
-    longest = position_limit(base.config) or getattr(base.text_config, "max_position_embeddings", 2**15)
+    base, footprint, peak = (
+        estimator.job.base,
+        estimator.footprint(recipe),
+        partial(estimator.resized, recipe),
+    )
+    longest = position_limit(base.config) or getattr(
+        base.text_config, "max_position_embeddings", 2**15
+    )
     most_rows = MOST_ROWS
-    if estimator.job.modality.most_media:  # whose pixel values are really made, which takes time and RAM
+    if (
+        estimator.job.modality.most_media
+    ):  # whose pixel values are really made, which takes time and RAM
         longest, most_rows = min(longest, WITH_MEDIA * length), WITH_MEDIA * rows
     most_rows = _largest(lambda n: peak(n, length), rows, most_rows, footprint, room)
     longest, on_host = max(longest, length), 0.0  # MiB a token of the row
     if recipe.memory.offload_activations:
-        on_host = rows * estimator.sequences_at_once(recipe) * estimator.host_bytes_a_token(recipe) / 2**20
+        on_host = (
+            rows
+            * estimator.sequences_at_once(recipe)
+            * estimator.host_bytes_a_token(recipe)
+            / 2**20
+        )
     if on_host and target.gpu and target.host_mib:
-        free = (target.host_mib - PROCESS_MIB["gpu"] / 2) / PINNED - footprint.figures["host"] / 2**20
+        free = (target.host_mib - PROCESS_MIB["gpu"] / 2) / PINNED - footprint.figures[
+            "host"
+        ] / 2**20
         longest = max(min(longest, length + int(free / on_host)), 0)
 
-    def at_length(tokens: int) -> float:  # on a CPU, what is offloaded takes the same memory as the rest
-        return peak(rows, tokens) + (0 if target.gpu else tokens * on_host) if tokens > 1 else math.inf
+    def at_length(
+        tokens: int,
+    ) -> float:  # on a CPU, what is offloaded takes the same memory as the rest
+        return (
+            peak(rows, tokens) + (0 if target.gpu else tokens * on_host) if tokens > 1 else math.inf
+        )
 
     tile = token_tile(recipe.changed({"data.max_length": max(longest, 2)}), base)
     bends = [size * recipe.zero.sequence_parallel for size in (3 * tile, tile)] if tile else []
     most = min(_largest(at_length, length, longest, footprint, room, bends), longest)
-    return Limits(max_micro_batch=most_rows, max_length=most, min_gpus=_fewest_gpus(recipe, target, footprint, room))
+    return Limits(
+        max_micro_batch=most_rows,
+        max_length=most,
+        min_gpus=_fewest_gpus(recipe, target, footprint, room),
+    )
 
 
 def _largest(
-    peak_at: Callable[[int], float], now: int, most: int, footprint: Footprint, room: float, bends: Sequence[int] = ()
+    peak_at: Callable[[int], float],
+    now: int,
+    most: int,
+    footprint: Footprint,
+    room: float,
+    bends: Sequence[int] = (),
 ) -> int:
     """The largest size that fits, or a little less, in a few more rehearsals.
 
@@ -53,7 +83,9 @@ def _largest(
     """
     fits, aim = footprint.peak_mib <= room, MARGIN * room
     figures = footprint.figures
-    activations = max(figures["backward"] - figures["resting"] - figures["backward gathered"], 1) / 2**20
+    activations = (
+        max(figures["backward"] - figures["resting"] - figures["backward gathered"], 1) / 2**20
+    )
     low, high = ((now, footprint.peak_mib), None) if fits else (None, (now, footprint.peak_mib))
     # Aim a little past the limit at first, or at the least size when even this one is too large.
     beyond = int(now * (1 + 1.5 * (room - footprint.peak_mib) / activations)) + 1
@@ -71,7 +103,11 @@ def _largest(
         low, high = ((size, peak), high) if peak <= aim else (low, (size, peak))
         if low is None:
             return 0
-        size = int(low[0] + (aim - low[1]) / (high[1] - low[1]) * (high[0] - low[0])) if high else min(4 * size, most)
+        size = (
+            int(low[0] + (aim - low[1]) / (high[1] - low[1]) * (high[0] - low[0]))
+            if high
+            else min(4 * size, most)
+        )
     return max(low[0], size if high else 0) if low else 0
 
 
@@ -83,7 +119,9 @@ def _fewest_gpus(recipe: Recipe, target: Target, footprint: Footprint, room: flo
         sharded += figures["trainable"] * (16 if zero.stage >= 2 else 12)
     most = target.per_node if zero.shard_within == "node" else MOST_GPUS
     working = footprint.peak_mib - sharded / 2**20 / min(target.ranks, most)
-    if target.ranks == 1 and zero.stage == 3 and footprint.peak_mib > room:  # one rank gathers nothing; several do
+    if (
+        target.ranks == 1 and zero.stage == 3 and footprint.peak_mib > room
+    ):  # one rank gathers nothing; several do
         working += figures["window"] / 2**20
     if working >= room or (count := max(math.ceil(sharded / 2**20 / (room - working)), 1)) > most:
         return None

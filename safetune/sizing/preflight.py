@@ -14,16 +14,24 @@ from safetune.sizing.child import Plan, plan_in_child
 OVERRULE = "To start it anyway, set memory.preflight=false."
 
 
-def plan_or_refuse(recipe: Recipe, ranks: Ranks, prompt_tokens: int = 0, longest: int | None = None) -> Plan | None:
+def plan_or_refuse(
+    recipe: Recipe, ranks: Ranks, prompt_tokens: int = 0, longest: int | None = None
+) -> Plan | None:
     """The plan, on every rank. None if the user wants neither a check nor a budget."""
     if not (recipe.memory.preflight or recipe.memory.budget):
         return None
     target = target_of(ranks)
     plan = ranks.first_only(
-        lambda: plan_in_child(recipe, target, prompt_tokens=prompt_tokens, longest=longest, spare=True)
+        lambda: plan_in_child(
+            recipe, target, prompt_tokens=prompt_tokens, longest=longest, spare=True
+        )
     )
     if not plan["fits"] and recipe.memory.preflight:
-        limit = f"memory.budget ({recipe.memory.budget}), even at its leanest" if recipe.memory.budget else str(target)
+        limit = (
+            f"memory.budget ({recipe.memory.budget}), even at its leanest"
+            if recipe.memory.budget
+            else str(target)
+        )
         excess = f"a rank peaks at {plan['peak_mib']:,.0f} MiB, {-plan['headroom_mib']:,} too many"
         advice = "".join(f"  {line}\n" for line in plan["advice"])
         raise UserError(f"This job does not fit {limit}: {excess}.\n{advice}{OVERRULE}")
@@ -42,7 +50,9 @@ def check_disk(recipe: Recipe, plan: Plan, download_bytes: int) -> None:
     written = plan["checkpoint_mib"] * 2**20 * (recipe.train.keep_checkpoints + 2) - there
     needs: dict[int, list] = {}
     for path, size in (output, written), (Path(constants.HF_HUB_CACHE), download_bytes):
-        existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+        existing = next(
+            folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists()
+        )
         needs.setdefault(existing.stat().st_dev, [existing, 0])[1] += size
     for folder, size in needs.values():
         if size > (free := shutil.disk_usage(folder).free):

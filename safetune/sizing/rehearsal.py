@@ -20,12 +20,12 @@ from safetune.cluster.ranks import Ranks
 from safetune.compat.deepspeed import replace_all_gather, start_deepspeed
 from safetune.compat.torch import join_fake_group
 from safetune.memory.meter import Meter, memory_record
-from safetune.model import head, piecewise_loss
 from safetune.model.activations import long_rows, tiling
 from safetune.model.attention import blocks, flash, interface, split
-from safetune.model.attention.visible import Spans
+from safetune.model.attention.metadata import Spans
 from safetune.model.experts import forward as experts
 from safetune.model.experts import routes
+from safetune.model.loss import head, piecewise_loss
 from safetune.model.weights import four_bit
 from safetune.recipe.schema import Json, Recipe
 from safetune.sizing.blank import blank_run, shape_only_job
@@ -38,7 +38,9 @@ COUNTED = "bytes", "collectives", "operations"
 @dataclass(frozen=True)
 class FakeCluster:
     ranks: Ranks
-    traffic: Counter[str]  # operations, flops, collectives, and the bytes that this rank sends by the ring algorithm
+    traffic: Counter[
+        str
+    ]  # operations, flops, collectives, and the bytes that this rank sends by the ring algorithm
 
 
 @contextmanager
@@ -49,31 +51,47 @@ def fake_cluster(target: Target, mode: DryRun) -> Iterator[FakeCluster]:
 
     def send(size: int, ranks: int) -> None:
         sent = size * (ranks - 1) // ranks
-        traffic.update({"collectives": 1, "bytes": sent, "across nodes": sent if ranks > target.per_node else 0})
+        traffic.update(
+            {
+                "collectives": 1,
+                "bytes": sent,
+                "across nodes": sent if ranks > target.per_node else 0,
+            }
+        )
 
     def count(name: str, tensors: list[torch.Tensor]) -> None:
         passes = 2 if name.startswith("allreduce") else 1
         send(passes * max((tensor.nbytes for tensor in tensors), default=0), target.ranks)
 
-    def gather(wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup | None) -> list:
+    def gather(
+        wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup | None
+    ) -> list:
         """In one collective, as NCCL does."""
         if (ranks := dist.get_world_size(group)) > 1:
             send(sum(whole.nbytes for whole in wholes), ranks)
         traffic["shards"] += sum(shard.nbytes for shard in shards)
         for whole in wholes:
-            if whole.numel() <= MOST_REAL:  # larger ones are zeros already, and this would count as an operation
+            if (
+                whole.numel() <= MOST_REAL
+            ):  # larger ones are zeros already, and this would count as an operation
                 whole.detach().zero_()
             if mode.gauge:
                 mode.gauge.add(whole, "gathered")
         return []
 
-    def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: object, async_op: bool) -> object:
+    def all_gather(
+        output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: object, async_op: bool
+    ) -> object:
         gather([output_tensor], [input_tensor], group)
         return SimpleNamespace(wait=lambda: None)
 
-    def fetch(flat: torch.Tensor, start: int, shard: torch.Tensor, group: dist.ProcessGroup) -> list:
+    def fetch(
+        flat: torch.Tensor, start: int, shard: torch.Tensor, group: dist.ProcessGroup
+    ) -> list:
         gather([flat], [shard[: len(flat) // group.size()]], group)
-        traffic["collectives"] += (start + len(flat) - 1) // len(shard) - start // len(shard)  # one for each owner
+        traffic["collectives"] += (start + len(flat) - 1) // len(shard) - start // len(
+            shard
+        )  # one for each owner
         return []
 
     def start(part: torch.Tensor, owner: int, group: dist.ProcessGroup, summed: bool) -> object:
@@ -86,9 +104,13 @@ def fake_cluster(target: Target, mode: DryRun) -> Iterator[FakeCluster]:
         stack.enter_context(patch.object(units, "gather", gather))
         stack.enter_context(patch.object(pieces, "fetch", fetch))
         stack.enter_context(patch.object(split, "start", start))
-        if target.gpu:  # leave out what only a CPU allocates: quadratic attention with dropout, and wide masks
+        if (
+            target.gpu
+        ):  # leave out what only a CPU allocates: quadratic attention with dropout, and wide masks
             attention = F.scaled_dot_product_attention
-            stack.enter_context(patch.object(F, "scaled_dot_product_attention", _without_dropout(attention)))
+            stack.enter_context(
+                patch.object(F, "scaled_dot_product_attention", _without_dropout(attention))
+            )
             stack.enter_context(patch.object(F, "dropout", _gpu_dropout))
             stack.enter_context(patch.object(F, "rms_norm", _gpu_norm))
         stack.enter_context(patch.object(routes, "expert_ends", routes.worst_ends))
@@ -98,17 +120,30 @@ def fake_cluster(target: Target, mode: DryRun) -> Iterator[FakeCluster]:
             stack.enter_context(patch.object(interface, "fuses_grouped_heads", lambda query: False))
         elif target.gpu:
             stack.enter_context(
-                patch.multiple(interface, has_flash_kernel=suits_flash_kernel, flash_works=lambda *_: True)
+                patch.multiple(
+                    interface, has_flash_kernel=suits_flash_kernel, flash_works=lambda *_: True
+                )
             )
             stack.enter_context(patch.object(flash, "forward", partial(_flash_forward, mode)))
             stack.enter_context(patch.object(flash, "backward", partial(_flash_backward, mode)))
         if mode.gauge:  # a plan
-            loops = (tiling, "each_of"), (head, "chunks"), (piecewise_loss, "chunks"), (four_bit, "piece_starts")
+            loops = (
+                (tiling, "each_of"),
+                (head, "chunks"),
+                (piecewise_loss, "chunks"),
+                (four_bit, "piece_starts"),
+            )
             for module, name in *loops, (blocks, "block_pairs"):
-                stack.enter_context(patch.object(module, name, _first_few(getattr(module, name), mode)))
+                stack.enter_context(
+                    patch.object(module, name, _first_few(getattr(module, name), mode))
+                )
             # These differ in how many experts they meet, so a few are all run.
-            stack.enter_context(patch.object(routes, "tile_spans", _first_few(routes.tile_spans, mode, 8)))
-            stack.enter_context(patch.object(long_rows, "each_tile", partial(_first_and_last, mode)))
+            stack.enter_context(
+                patch.object(routes, "tile_spans", _first_few(routes.tile_spans, mode, 8))
+            )
+            stack.enter_context(
+                patch.object(long_rows, "each_tile", partial(_first_and_last, mode))
+            )
         stack.enter_context(mode)
         yield FakeCluster(Ranks(0, target.ranks, CPU), traffic)
 
@@ -126,7 +161,9 @@ def _first_few(loop: Callable, mode: DryRun, run: int = 3) -> Callable:
     return rounds
 
 
-def _first_and_last(mode: DryRun, tiles: list[long_rows.TokenTile]) -> Iterator[long_rows.TokenTile]:
+def _first_and_last(
+    mode: DryRun, tiles: list[long_rows.TokenTile]
+) -> Iterator[long_rows.TokenTile]:
     """Attention's work grows evenly along a row, so these two stand for half of the tiles each."""
     size = max((len(tile.tokens) for tile in tiles), default=0)
     full, repeats = [tile for tile in tiles if len(tile.tokens) >= size - 1], mode.repeats
@@ -140,11 +177,15 @@ def _first_and_last(mode: DryRun, tiles: list[long_rows.TokenTile]) -> Iterator[
 
 def _count_attention(mode: DryRun, spans: Spans, query: torch.Tensor, products: int) -> None:
     rows = zip(spans.queries, spans.keys, strict=True)
-    pairs = sum(count * min(keys - count * spans.causal / 2, spans.window or keys) for count, keys in rows)
+    pairs = sum(
+        count * min(keys - count * spans.causal / 2, spans.window or keys) for count, keys in rows
+    )
     mode.counts["flops"] += round(mode.repeats * 2 * products * pairs * query[0].numel())
 
 
-def _flash_forward(mode: DryRun, spans: Spans, scale: float, query: torch.Tensor, *others: torch.Tensor) -> tuple:
+def _flash_forward(
+    mode: DryRun, spans: Spans, scale: float, query: torch.Tensor, *others: torch.Tensor
+) -> tuple:
     _count_attention(mode, spans, query, 2)
     return query.new_zeros(query.shape), torch.zeros(query.shape[1], len(query))
 
@@ -166,10 +207,14 @@ def _flash_backward(mode: DryRun, spans: Spans, scale: float, *states: torch.Ten
 
 def _without_dropout(attention: Callable) -> Callable:
     """Its fifth argument is `dropout_p`."""
-    return lambda *args, dropout_p=0.0, **more: attention(*args[:4], *([0.0, *args[5:]] if args[4:] else []), **more)
+    return lambda *args, dropout_p=0.0, **more: attention(
+        *args[:4], *([0.0, *args[5:]] if args[4:] else []), **more
+    )
 
 
-def _gpu_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+def _gpu_dropout(
+    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
     return torch.native_dropout(input, p, True)[0] if training and p else input
 
 
@@ -189,7 +234,9 @@ class _GpuNorm(torch.autograd.Function):
 
 class _GroupedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: FunctionCtx, rows: torch.Tensor, matrices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: FunctionCtx, rows: torch.Tensor, matrices: torch.Tensor, offsets: torch.Tensor
+    ) -> torch.Tensor:
         ctx.save_for_backward(rows, matrices)
         return rows @ matrices[0]
 
@@ -199,7 +246,9 @@ class _GroupedProduct(torch.autograd.Function):
         return grad @ matrices[0].T, torch.zeros_like(matrices), None
 
 
-def _gpu_norm(x: torch.Tensor, shape: object, weight: torch.Tensor | None = None, eps: object = None) -> torch.Tensor:
+def _gpu_norm(
+    x: torch.Tensor, shape: object, weight: torch.Tensor | None = None, eps: object = None
+) -> torch.Tensor:
     return _GpuNorm.apply(x, x.new_ones(()) if weight is None else weight)
 
 
@@ -208,6 +257,13 @@ def rehearse(recipe: Recipe, target: Target) -> Json:
     job, meter = shape_only_job(recipe, target), Meter(CPU)
     with fake_cluster(target, DryRun(untouched_zeros)) as cluster:
         totals: list[Counter[str]] = []
-        lines, summary = blank_run(job, cluster.ranks, meter, lambda: totals.append(cluster.traffic.copy()))
+        lines, summary = blank_run(
+            job, cluster.ranks, meter, lambda: totals.append(cluster.traffic.copy())
+        )
     record, step = memory_record([summary], f"cpu, as rank 0 of {target}"), totals[1] - totals[0]
-    return {**record, "rehearsal": True, "metrics": lines, "traffic": {key: step[key] for key in COUNTED}}
+    return {
+        **record,
+        "rehearsal": True,
+        "metrics": lines,
+        "traffic": {key: step[key] for key in COUNTED},
+    }

@@ -24,7 +24,9 @@ def timing(recipe: Recipe, target: Target, footprint: Footprint) -> Timing:
         include=set(asdict(rates := target.rates(recipe.model.dtype))), exclude_none=True
     )
     rates, of = replace(rates, **given), footprint.figures
-    travel = (of["bytes"] - of["across nodes"]) / rates.link_gb_per_s + of["across nodes"] / rates.network_gb_per_s
+    travel = (of["bytes"] - of["across nodes"]) / rates.link_gb_per_s + of[
+        "across nodes"
+    ] / rates.network_gb_per_s
     parts = {
         "arithmetic": of["flops"] / rates.tflops / 1e12,
         "link": (travel + of["copied"] / rates.offload_gb_per_s) / 1e9,

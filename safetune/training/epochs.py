@@ -19,11 +19,17 @@ class Epochs:
 
     def begin(self, step: int) -> tuple[list[Example | Sample], float]:
         """A step's global batch and learning rate."""
-        return self.read_ahead.pop(step, None) or self._batch(step), self.tuner.schedule(self.tuner.updates)
+        return self.read_ahead.pop(step, None) or self._batch(step), self.tuner.schedule(
+            self.tuner.updates
+        )
 
     def following(self, step: int) -> list[Example | Sample]:
         """The very rows that `begin` will give after this step, if they have images to decode meanwhile."""
-        wanted = step < self.total and self.tuner.job.modality.decodes_ahead and not self.tuner.recipe.federated
+        wanted = (
+            step < self.total
+            and self.tuner.job.modality.decodes_ahead
+            and not self.tuner.recipe.federated
+        )
         self.read_ahead = {step + 1: self._batch(step + 1) if wanted else []}
         return self.read_ahead[step + 1]
 

@@ -5,13 +5,13 @@ import time
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
+from safetune.checkpoint.files import TrainState
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import loss_scaler
 from safetune.data.corpus import Corpus
 from safetune.data.sample import Example, Sample
 from safetune.errors import SafetuneError
 from safetune.recipe.schema import Json, Recipe
-from safetune.training.checkpoint import TrainState
 from safetune.training.epochs import Epochs
 from safetune.training.federated import Rounds
 from safetune.training.prepared import Prepared
@@ -53,7 +53,9 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
     def is_due(last_time: int, every: int) -> bool:
         return order.is_global(state.step) and state.step // every > last_time // every
 
-    before = _finite(tuner.measure(data.eval)[0], "base_eval_") if data.eval and not state.step else {}
+    before = (
+        _finite(tuner.measure(data.eval)[0], "base_eval_") if data.eval and not state.step else {}
+    )
     while not is_finished():
         began = time.monotonic()
         batch, lr = order.begin(state.step + 1)
@@ -76,7 +78,9 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
         mine = Status(memory, alarm, time.monotonic() - saved_at, output.stop_requested())
         every_rank = [Status(*status) for status in ranks.gather(mine)]
 
-        if data.eval and (is_finished() or is_due(evaluated, recipe.train.eval_every or order.period)):
+        if data.eval and (
+            is_finished() or is_due(evaluated, recipe.train.eval_every or order.period)
+        ):
             line, evaluated = line | _evaluate(tuner, data.eval, state, output), state.step
             output.evaluated(state.step)
         if state.ends_on_best(recipe.train.patience):
@@ -98,7 +102,9 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
         output.save_checkpoint(state)
         saved = state.step
     if leak:
-        raise SafetuneError(f"{leak}\nStopped, since memory.on_leak is stop. Step {saved} is saved.")
+        raise SafetuneError(
+            f"{leak}\nStopped, since memory.on_leak is stop. Step {saved} is saved."
+        )
     if is_finished() and state.step < order.total:
         tell(f"Stopped early: {recipe.train.patience} evaluations in a row did not improve.")
     return is_finished()
@@ -106,16 +112,26 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
 
 def _try_the_longest_rows(tuner: Prepared, first_batch: list[Example | Sample]) -> None:
     """A job that cannot hold them fails now, not hours in. Nothing is learnt from this."""
-    lengths = [min(len(each.input_ids) for each in sample.sequences) for sample in tuner.as_samples(first_batch)]
-    longest, (worst, *others) = tuner.data.longest, tuner.job.worst_lengths(tuner.ranks.size, tuner.data.longest)
+    lengths = [
+        min(len(each.input_ids) for each in sample.sequences)
+        for sample in tuner.as_samples(first_batch)
+    ]
+    longest, (worst, *others) = (
+        tuner.data.longest,
+        tuner.job.worst_lengths(tuner.ranks.size, tuner.data.longest),
+    )
     sizes = [length * tuner.batching.sequences for length in lengths]
     micro_batches = tuner.batching.split(sizes, tuner.ranks.size)
     # Below stage 3 a step's first micro-batch takes less than the others, since no gradient is held yet.
     later = micro_batches[1:] or micro_batches
     parts = [[lengths[index] for index in part] for by_rank in later for part in by_rank]
-    by_tokens_alone = not (tuner.job.modality.most_media or tuner.job.modality.row_encoder.has_source)
+    by_tokens_alone = not (
+        tuner.job.modality.most_media or tuner.job.modality.row_encoder.has_source
+    )
     if others or worst not in parts or not by_tokens_alone:
-        tell(f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak.")
+        tell(
+            f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak."
+        )
         tuner.try_longest(longest)
 
 
@@ -127,20 +143,32 @@ def _line(step: int, result: StepResult, seconds: float) -> Json:
 
 def _finite(values: dict[str, float], prefix: str = "") -> Json:
     """JSON has no other numbers."""
-    return {prefix + name: value if math.isfinite(value) else None for name, value in values.items()}
+    return {
+        prefix + name: value if math.isfinite(value) else None for name, value in values.items()
+    }
 
 
 def _worst_rank(figures: list[dict[str, float]]) -> Json:
     worst = {key: max(rank.get(key, 0) for rank in figures) for key in figures[0]}
-    return worst | {f"rank_{key}": [rank[key] for rank in figures] for key in ("peak_mib", "resting_mib") if worst}
+    return worst | {
+        f"rank_{key}": [rank[key] for rank in figures]
+        for key in ("peak_mib", "resting_mib")
+        if worst
+    }
 
 
-def _count_failures(tuner: Tuner, state: TrainState, result: StepResult, batch: list[Example | Sample]) -> None:
+def _count_failures(
+    tuner: Tuner, state: TrainState, result: StepResult, batch: list[Example | Sample]
+) -> None:
     scaler = loss_scaler(tuner.engine)
-    searching = (scaler.get("dynamic") or scaler.get("dynamic_loss_scale")) and scaler["cur_scale"] > 64
+    searching = (scaler.get("dynamic") or scaler.get("dynamic_loss_scale")) and scaler[
+        "cur_scale"
+    ] > 64
     if result.grad_norm is not None:
         state.failures = 0
-    elif not (searching and math.isfinite(result.loss)):  # fp16 overflows until its scale is low enough
+    elif not (
+        searching and math.isfinite(result.loss)
+    ):  # fp16 overflows until its scale is low enough
         state.failures += 1
     if state.failures >= MAX_FAILURES:
         culprits = [e for e in batch if not math.isfinite(tuner.evaluate([e])[0])] or batch
@@ -157,7 +185,9 @@ def _evaluate(tuner: Prepared, rows: Corpus, state: TrainState, output: Output) 
     if (loss := means["loss"]) < (math.inf if state.best_loss is None else state.best_loss):
         state.best_loss, state.stale_evaluations = loss, 0
         output.save_best()
-        if tuner.data.test and tuner.recipe.train.patience:  # when the run stops, these weights are gone
+        if (
+            tuner.data.test and tuner.recipe.train.patience
+        ):  # when the run stops, these weights are gone
             state.test_at_best = _finite(tuner.measure(tuner.data.test)[0], "test_")
     return _finite(means, "eval_")
 

@@ -11,11 +11,11 @@ from safetune.data.batches import in_batches, steps_per_epoch, total_steps
 from safetune.data.corpus import Data
 from safetune.data.sample import Example, Sample
 from safetune.errors import UserError
+from safetune.export.result import export
 from safetune.memory.guard import LeakGuard
 from safetune.memory.meter import Meter
+from safetune.resolve.job import Job
 from safetune.training.epochs import Epochs
-from safetune.training.export import export
-from safetune.training.job import Job
 from safetune.training.schedule import learning_rates
 from safetune.training.tuner import Rows, Tuner
 
@@ -33,7 +33,9 @@ class Prepared(Tuner):
     def batches(self) -> Iterator[list[Example | Sample]]:
         """The global batches that `safetune train` would take."""
         if self.recipe.federated:
-            raise UserError("Federated rounds are more than an order of batches. Run them with `safetune.train`.")
+            raise UserError(
+                "Federated rounds are more than an order of batches. Run them with `safetune.train`."
+            )
         return Epochs(self, self.data.train).batches_after(0)
 
     def batches_to_come(self, step: int = 0) -> Iterator[Rows]:
@@ -50,7 +52,9 @@ class Prepared(Tuner):
         count = partial(steps_per_epoch, self.recipe)
         held_out = sum(count(len(rows)) for rows in filter(None, (self.data.eval, self.data.test)))
         rows = len(self.data.train)
-        return held_out + (count(rows) if self.recipe.federated else total_steps(self.recipe, rows) - step)
+        return held_out + (
+            count(rows) if self.recipe.federated else total_steps(self.recipe, rows) - step
+        )
 
     def save(self, folder: str | Path, ours: bool = False) -> None:
         """Write a plain PEFT adapter, or after full fine-tuning a plain model, with the tokenizer.

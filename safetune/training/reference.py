@@ -27,9 +27,13 @@ class Reference:
 
 
 def unknown(known: dict[int, float], samples: Sequence[Sample]) -> list[Sample]:
-    return [sample for sample in samples if any(_hash(each) not in known for each in sample.sequences)]
+    return [
+        sample for sample in samples if any(_hash(each) not in known for each in sample.sequences)
+    ]
 
 
 def _hash(sequence: Example) -> int:
     shown = sequence.media.digest if sequence.media else b""
-    return hash64(sequence.input_ids.astype("<i8").tobytes() + sequence.labels.astype("<i8").tobytes() + shown)
+    return hash64(
+        sequence.input_ids.astype("<i8").tobytes() + sequence.labels.astype("<i8").tobytes() + shown
+    )

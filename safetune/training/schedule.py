@@ -24,7 +24,9 @@ def learning_rates(recipe: Recipe, total: int) -> Callable[[int], float]:
     auto = {"warmup_max_lr": train.lr, "warmup_num_steps": warmup, "total_num_steps": total}
     auto = {key: value for key, value in auto.items() if key in SCHEDULERS[name].split()}
     options = auto | given
-    options["warmup_num_steps"] = max(options["warmup_num_steps"], 1)  # DeepSpeed refuses 0, and makes 2 of 1
+    options["warmup_num_steps"] = max(
+        options["warmup_num_steps"], 1
+    )  # DeepSpeed refuses 0, and makes 2 of 1
     scheduler = getattr(lr_schedules, name)(optimizer, **options)
     first = optimizer.param_groups[0]["lr"]
 

@@ -24,13 +24,21 @@ def check_trackers(recipe: Recipe) -> None:
         with _refused("wandb", "Run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline."):
             import wandb
 
-            if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled") and not wandb.login(verify=True):
+            if wandb.setup().settings.mode not in (
+                "offline",
+                "dryrun",
+                "disabled",
+            ) and not wandb.login(verify=True):
                 raise ValueError("no API key")
     if "mlflow" in recipe.trackers and "MLFLOW_TRACKING_URI" in os.environ:
-        with _refused("mlflow", "Check MLFLOW_TRACKING_URI, or unset it to log into the run's folder."):
+        with _refused(
+            "mlflow", "Check MLFLOW_TRACKING_URI, or unset it to log into the run's folder."
+        ):
             import mlflow
 
-            os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own 7 hold a step for minutes
+            os.environ.setdefault(
+                "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2"
+            )  # its own 7 hold a step for minutes
             mlflow.MlflowClient().search_experiments(max_results=1)
 
 
@@ -55,7 +63,9 @@ def open_tracker(name: str, recipe: Recipe, step: int) -> Iterator[Track]:
             yield
         except Exception as error:
             working.clear()
-            tell(f"Warning: {name} failed ({first_line(error)}), and gets no more metrics. metrics.jsonl has them all.")
+            tell(
+                f"Warning: {name} failed ({first_line(error)}), and gets no more metrics. metrics.jsonl has them all."
+            )
 
     def track(step: int, values: dict[str, float]) -> None:
         with dropped_on_failure():
@@ -97,7 +107,13 @@ def _wandb(recipe: Recipe, folder: Path, done: int) -> Iterator[Track]:
 
     key = _run_id(folder, done, "wandb", lambda: hashlib.sha256(os.urandom(16)).hexdigest()[:12])
     project = os.environ.get("WANDB_PROJECT", "safetune")
-    options = {"id": key, "resume": "allow", "name": folder.name, "dir": folder, "config": recipe.model_dump()}
+    options = {
+        "id": key,
+        "resume": "allow",
+        "name": folder.name,
+        "dir": folder,
+        "config": recipe.model_dump(),
+    }
     with wandb.init(project=project, **options) as run:  # type: ignore[arg-type, unused-ignore]
         yield lambda step, values: run.log(values, step=step)
 

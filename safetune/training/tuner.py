@@ -25,21 +25,21 @@ from safetune.data.corpus import Corpus
 from safetune.data.images.media import Media
 from safetune.data.sample import Example, Sample, SampleLike, as_sample
 from safetune.errors import UserError
+from safetune.generation.sampling import Decoding, answer_all
 from safetune.memory.meter import Meter, meter_for
 from safetune.model.attention.split import sequence_group
 from safetune.model.build import FindWeights, build_model
 from safetune.model.experts.stacks import expert_modules
-from safetune.model.head import TokenLoss, cross_entropy
+from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.savers import LOSS, PADDING
 from safetune.model.towers import towers_learn
 from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums
 from safetune.objectives.policy import Policy
 from safetune.objectives.sft import Sft
-from safetune.training.job import Job, find_weights
+from safetune.resolve.job import Job, find_weights
 from safetune.training.passes import MicroBatch, Passes
 from safetune.training.probes import check_loaded_model
 from safetune.training.reference import Reference
-from safetune.training.sampling import Decoding, answer_all
 from safetune.zero.engine import update
 
 Rows = Sequence[SampleLike]
@@ -48,11 +48,15 @@ Rows = Sequence[SampleLike]
 @dataclass(frozen=True)
 class StepResult:
     loss: float  # the mean over the global batch, by the objective's weights
-    grad_norm: float | None  # before clipping. None if it was not finite: then no rank changed its weights
+    grad_norm: (
+        float | None
+    )  # before clipping. None if it was not finite: then no rank changed its weights
     lr: float
     tokens: int  # supervised
     total_tokens: int
-    metrics: dict[str, float] = field(default_factory=dict)  # the objective's, as means like the loss
+    metrics: dict[str, float] = field(
+        default_factory=dict
+    )  # the objective's, as means like the loss
 
 
 class Interrupted(Exception):
@@ -60,23 +64,34 @@ class Interrupted(Exception):
 
 
 class Tuner:
-    def __init__(self, job: Job, ranks: Ranks, meter: Meter | None = None, find: FindWeights | None = None) -> None:
+    def __init__(
+        self, job: Job, ranks: Ranks, meter: Meter | None = None, find: FindWeights | None = None
+    ) -> None:
         self.job = job = job.proven(ranks)
         self.recipe, self.tokenizer, self.ranks = job.recipe, job.tokenizer, ranks
-        self.meter, self.batching = meter or meter_for(job.recipe.memory, ranks.device), job.batching
+        self.meter, self.batching = (
+            meter or meter_for(job.recipe.memory, ranks.device),
+            job.batching,
+        )
         find = find or partial(find_weights, job, ranks)
         self.sharded = build_model(job.recipe, job.base, self.batching, find, self.meter)
         self.model, self.engine = self.sharded.model, self.sharded.engine
         dtype, joined = DTYPES[job.recipe.model.dtype], self.batching.joined
-        self.policy = Policy(self.model, job.modality, ranks.device, dtype, joined, self.sharded.cross_entropy)
+        self.policy = Policy(
+            self.model, job.modality, ranks.device, dtype, joined, self.sharded.cross_entropy
+        )
         self.policy.expert_load = self.sharded.expert_load
-        self.policy.split = sequence_group(self.batching.shared_by, dist.group.WORLD)
+        self.policy.split = sequence_group(self.batching.context_parallel_size, dist.group.WORLD)
         can_pad = PADDING not in job.base.dropped_savers
         media_learn = bool(job.modality.most_media) and (
             towers_learn(self.sharded.inner) or not job.modality.sized_by_tokens
         )
-        self.passes = Passes(self.sharded, self.policy, self.batching, ranks, self.meter, can_pad, media_learn)
-        self.reports = ranks.rank % self.batching.shared_by == 0  # the ranks of a group all have its sums
+        self.passes = Passes(
+            self.sharded, self.policy, self.batching, ranks, self.meter, can_pad, media_learn
+        )
+        self.reports = (
+            ranks.rank % self.batching.context_parallel_size == 0
+        )  # the ranks of a group all have its sums
         self.schedule: Callable[[int], float] = lambda updates: job.recipe.train.lr
         self.steps = self.updates = self.draws = 0
         self.inferring = False
@@ -85,10 +100,14 @@ class Tuner:
             with self.inference("load"):
                 self.engine(self.policy.probe)
             if self.policy.transform is None:
-                tell("This model changes its logits after its head, so they are computed whole, not in chunks.")
+                tell(
+                    "This model changes its logits after its head, so they are computed whole, not in chunks."
+                )
         if not job.base.shape_only:
             has_experts = bool(expert_modules(self.sharded.inner))
-            check_loaded_model(job, lambda example: self.evaluate([example], cross_entropy)[0], has_experts)
+            check_loaded_model(
+                job, lambda example: self.evaluate([example], cross_entropy)[0], has_experts
+            )
 
     def step(
         self,
@@ -107,7 +126,10 @@ class Tuner:
         samples = self._with_targets(objective, rows)
         weight = sum(map(objective.weight, samples)) or 1
         self.meter.begin_step()
-        micro_batches, load = self.passes.micro_batches(samples, learning=True), self.sharded.expert_load
+        micro_batches, load = (
+            self.passes.micro_batches(samples, learning=True),
+            self.sharded.expert_load,
+        )
         self.passes.expect(micro_batches + self.passes.micro_batches(self.as_samples(following)))
         if load and load.begin_step(sum(each.sides for each in micro_batches)):
             self._seed_dropout()
@@ -116,8 +138,12 @@ class Tuner:
         for number, micro_batch in enumerate(micro_batches, 1):
             if number > 1 and stopping():
                 raise Interrupted
-            scale = bool(micro_batch.indices) * self.ranks.size / weight  # DeepSpeed averages gradients over ranks
-            found = self.passes.accumulate(objective, micro_batch, scale, last=number == len(micro_batches))
+            scale = (
+                bool(micro_batch.indices) * self.ranks.size / weight
+            )  # DeepSpeed averages gradients over ranks
+            found = self.passes.accumulate(
+                objective, micro_batch, scale, last=number == len(micro_batches)
+            )
             sums = self._added(sums, found, micro_batch)
         self.meter.enter("optimizer")
         lr = self.schedule(self.updates) if lr is None else lr
@@ -131,7 +157,10 @@ class Tuner:
             means |= load.metrics()
             means["loss"] += load.coefficient * means.get("aux_loss", 0)
         self.meter.enter("rest")
-        tokens = sum(sample.supervised_tokens for sample in samples), sum(sample.total_tokens for sample in samples)
+        tokens = (
+            sum(sample.supervised_tokens for sample in samples),
+            sum(sample.total_tokens for sample in samples),
+        )
         return StepResult(means.pop("loss"), grad_norm, lr, *tokens, means)
 
     def try_longest(self, length: int) -> None:
@@ -139,41 +168,61 @@ class Tuner:
         # A short pass comes first: the peak is higher once gradients accumulate and ZeRO prefetches.
         for lengths in [2], *self.job.worst_lengths(self.ranks.size, length):
             if self.job.modality.row_encoder.has_source and len(lengths) > 1 and lengths[-1] > 2:
-                lengths = [*lengths[:-1], lengths[-1] - 1]  # padding gives each row a mask of its own
+                lengths = [
+                    *lengths[:-1],
+                    lengths[-1] - 1,
+                ]  # padding gives each row a mask of its own
             samples = list(map(self.job.worst_case, lengths))
             self.passes.accumulate(
-                self.job.objective, MicroBatch([], samples, self.passes.sides(samples)), 0.0, last=False
+                self.job.objective,
+                MicroBatch([], samples, self.passes.sides(samples)),
+                0.0,
+                last=False,
             )
         self.meter.enter("rest")
 
     def evaluate(
-        self, rows: Rows | Corpus, token_loss: TokenLoss | None = None, objective: Objective | None = None
+        self,
+        rows: Rows | Corpus,
+        token_loss: TokenLoss | None = None,
+        objective: Objective | None = None,
     ) -> tuple[float, float]:
         """The mean loss of all rows, each taken once, and their weight: by default, their supervised tokens."""
         means, weight = self.measure(rows, token_loss, objective)
         return means.get("loss", 0.0), weight
 
     def measure(
-        self, rows: Rows | Corpus, token_loss: TokenLoss | None = None, objective: Objective | None = None
+        self,
+        rows: Rows | Corpus,
+        token_loss: TokenLoss | None = None,
+        objective: Objective | None = None,
     ) -> tuple[dict[str, float], float]:
         """Like `evaluate`, with the objective's metrics beside the `loss`."""
         objective, totals = self._objective(token_loss, objective), Sums()
         weight: float = 0
         with self.inference("eval"):
-            for batch in in_batches(rows, self.recipe.train.global_batch):  # so no micro-batch outgrows training's
+            for batch in in_batches(
+                rows, self.recipe.train.global_batch
+            ):  # so no micro-batch outgrows training's
                 samples, sums = self._with_targets(objective, batch), Sums()
                 weight += sum(map(objective.weight, samples))
                 for each in self.passes.expect(self.passes.micro_batches(samples)):
                     sums = self._added(
-                        sums, self.passes.infer(partial(objective.loss, self.policy, each.samples), each), each
+                        sums,
+                        self.passes.infer(partial(objective.loss, self.policy, each.samples), each),
+                        each,
                     )
                 # Each time, since the watchdog takes collectives for progress.
-                totals = {name: totals.get(name, 0) + value for name, value in _over_ranks(sums).items()}
+                totals = {
+                    name: totals.get(name, 0) + value for name, value in _over_ranks(sums).items()
+                }
         return _means(objective, totals, weight or 1) if totals else {}, weight
 
     def score(self, rows: Rows) -> list[list[float]]:
         """For each sample in order, on every rank, the summed log-probability of each of its sequences."""
-        found = self._for_each_sequence(rows, lambda sequences: self.policy.log_probs(sequences).sum(1, keepdim=True))
+        found = self._for_each_sequence(
+            rows, lambda sequences: self.policy.log_probs(sequences).sum(1, keepdim=True)
+        )
         return [scores[:, 0].tolist() for scores in found]
 
     def predict(self, rows: Rows) -> list[torch.Tensor]:
@@ -182,11 +231,16 @@ class Tuner:
 
     def score_reference(self, batches: Iterable[Rows], count: int | None = None) -> None:
         """Have the reference score all that the objective will ask of it for these global batches."""
-        if not (isinstance(objective := self.job.objective, RowObjective) and self.recipe.objective.has_reference):
+        if not (
+            isinstance(objective := self.job.objective, RowObjective)
+            and self.recipe.objective.has_reference
+        ):
             return
         interval, title = 0.2 if sys.stderr.isatty() else 30, "Scoring the reference"
         with self.inference("eval"):
-            for batch in tqdm(batches, title, count, disable=not self.ranks.first, delay=1, mininterval=interval):
+            for batch in tqdm(
+                batches, title, count, disable=not self.ranks.first, delay=1, mininterval=interval
+            ):
                 self.reference(objective.for_reference(self.as_samples(batch)))
 
     def sample(
@@ -197,26 +251,41 @@ class Tuner:
             raise UserError("Only a decoder-only language model can sample answers.")
         longest = max(map(len, prompts), default=0) + max_new_tokens
         if temperature < 0 or not all(map(len, prompts)) or longest > self.job.positions:
-            raise UserError("Sampling needs a temperature of 0 or more, and prompts that have tokens and leave room.")
+            raise UserError(
+                "Sampling needs a temperature of 0 or more, and prompts that have tokens and leave room."
+            )
         self.draws += 1
         decoding = Decoding(
-            max_new_tokens, temperature, seed=f"{self.recipe.train.seed} {self.steps} {self.draws}", reshaped=False
+            max_new_tokens,
+            temperature,
+            seed=f"{self.recipe.train.seed} {self.steps} {self.draws}",
+            reshaped=False,
         )
-        return answer_all(self, list(map(_as_prompt, prompts)), decoding, self.batching.for_generation())
+        return answer_all(
+            self, list(map(_as_prompt, prompts)), decoding, self.batching.for_generation()
+        )
 
     def generate(
-        self, ids: list[int], max_new_tokens: int = 64, image: Image.Image | None = None, media: Media | None = None
+        self,
+        ids: list[int],
+        max_new_tokens: int = 64,
+        image: Image.Image | None = None,
+        media: Media | None = None,
     ) -> list[int]:
         """Continue a prompt greedily. The ranks step together until all have ended."""
         if not self.job.modality.generates:
-            raise UserError("A reward model or classifier writes no text. `predict` gives its scores.")
+            raise UserError(
+                "A reward model or classifier writes no text. `predict` gives its scores."
+            )
         prompt = replace(_as_prompt(ids), image=image, media=media)
         return answer_all(self, [prompt], Decoding(max_new_tokens), Batching(1))[0]
 
     @property
     def end_tokens(self) -> list[int]:
         of_model = self.sharded.inner.generation_config.eos_token_id
-        return stop_tokens(self.tokenizer, of_model) if self.tokenizer else [1]  # a plan has no tokenizer
+        return (
+            stop_tokens(self.tokenizer, of_model) if self.tokenizer else [1]
+        )  # a plan has no tokenizer
 
     @contextmanager
     def inference(self, phase: str) -> Iterator[None]:
@@ -225,14 +294,14 @@ class Tuner:
         self.inferring = True
         self.meter.enter(phase)
         self.engine.eval()
-        self.passes.start_afresh()
+        self.passes.reset()
         try:
             with torch.no_grad():
                 yield
         finally:
             self.inferring = was_inferring
             self.engine.train(not was_inferring)
-        self.passes.start_afresh()
+        self.passes.reset()
         self.meter.enter(phase if was_inferring else "rest")
 
     def close(self) -> None:
@@ -245,7 +314,10 @@ class Tuner:
         gc.collect()
 
     def as_samples(self, rows: Rows) -> list[Sample]:
-        return [as_sample(row, self.recipe.data.packing, self.job.modality.row_encoder.label_shift) for row in rows]
+        return [
+            as_sample(row, self.recipe.data.packing, self.job.modality.row_encoder.label_shift)
+            for row in rows
+        ]
 
     def _objective(self, token_loss: TokenLoss | None, objective: Objective | None) -> Objective:
         if token_loss and objective:
@@ -254,14 +326,23 @@ class Tuner:
 
     def _with_targets(self, objective: Objective, rows: Rows) -> list[Sample]:
         samples, scorers = self.as_samples(rows), Scorers(self.score, self.reference)
-        return objective.with_targets(samples, scorers) if isinstance(objective, RowObjective) else samples
+        return (
+            objective.with_targets(samples, scorers)
+            if isinstance(objective, RowObjective)
+            else samples
+        )
 
     def _added(self, sums: Sums, found: Sums, micro_batch: MicroBatch) -> Sums:
         counts = self.reports and bool(micro_batch.indices)
-        parts = {name: value.detach() if counts else torch.zeros_like(value) for name, value in found.items()}
+        parts = {
+            name: value.detach() if counts else torch.zeros_like(value)
+            for name, value in found.items()
+        }
         return {name: sums.get(name, 0) + part for name, part in parts.items()}
 
-    def _for_each_sequence(self, rows: Rows, compute: Callable[[list[Example]], torch.Tensor]) -> list[torch.Tensor]:
+    def _for_each_sequence(
+        self, rows: Rows, compute: Callable[[list[Example]], torch.Tensor]
+    ) -> list[torch.Tensor]:
         """`compute` gives [sequences, values]."""
         samples, table = self.as_samples(rows), None
         if not samples:
@@ -273,7 +354,9 @@ class Tuner:
                     partial(compute, [one for row in each.samples for one in row.sequences]), each
                 )
                 table = found.new_zeros(edges[-1], found.shape[1]) if table is None else table
-                if places := [at for index in each.indices for at in range(edges[index], edges[index + 1])]:
+                if places := [
+                    at for index in each.indices for at in range(edges[index], edges[index + 1])
+                ]:
                     table[self.policy.on_device(torch.tensor(places))] = found * self.reports
             assert table is not None
             dist.all_reduce(table)
@@ -281,7 +364,9 @@ class Tuner:
 
     def _seed_dropout(self) -> None:
         """By the step, so that a resumed run draws the same with no state to save."""
-        torch.manual_seed(zlib.crc32(f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}".encode()))
+        torch.manual_seed(
+            zlib.crc32(f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}".encode())
+        )
 
 
 def _as_prompt(ids: Sequence[int]) -> Example:
@@ -292,7 +377,10 @@ def _over_ranks(sums: Sums) -> Sums:
     """In one collective, and on the host."""
     dist.all_reduce(totals := torch.cat([value.float().view(-1) for value in sums.values()]))
     parts = totals.cpu().double().split([value.numel() for value in sums.values()])
-    return {name: part.view(value.shape) for (name, value), part in zip(sums.items(), parts, strict=True)}
+    return {
+        name: part.view(value.shape)
+        for (name, value), part in zip(sums.items(), parts, strict=True)
+    }
 
 
 def _means(objective: Objective, totals: Sums, weight: float) -> dict[str, float]:

@@ -21,7 +21,13 @@ from safetune.verification.results import Result, judged
 
 
 def run(
-    recipe: Recipe, ranks: Ranks, watchdog: Watchdog, names: list[str], record: str, show: bool, used_before: dict
+    recipe: Recipe,
+    ranks: Ranks,
+    watchdog: Watchdog,
+    names: list[str],
+    record: str,
+    show: bool,
+    used_before: dict,
 ) -> None:
     """`recipe` is the small job's. The first rank adds each result to the file `record`."""
     if ranks.first and not Path(str(recipe.data.train)).exists():

@@ -47,7 +47,9 @@ class FullSizeJob:
     name: str
 
 
-def full_size_job(small: Recipe, ranks: Ranks, quantize: str, beside_plain_peft: bool) -> FullSizeJob | None:
+def full_size_job(
+    small: Recipe, ranks: Ranks, quantize: str, beside_plain_peft: bool
+) -> FullSizeJob | None:
     """At the defaults, with one full row for each rank. None if too little of the card is free."""
     target = target_of(ranks)
     if computes_on_a_gpu(ranks.device):
@@ -63,7 +65,11 @@ def full_size_job(small: Recipe, ranks: Ranks, quantize: str, beside_plain_peft:
         name = "a small Llama"
 
     changes: Changes = {
-        "model": {"path": "full-size", "shape": {"model_type": "llama", **shape}, "quantize": quantize},
+        "model": {
+            "path": "full-size",
+            "shape": {"model_type": "llama", **shape},
+            "quantize": quantize,
+        },
         "data.max_length": tokens,
         "train.global_batch": ranks.size,
         "train.micro_batch": "auto",
@@ -84,6 +90,8 @@ def blocks_that_fit(target: Target, quantize: str, beside_plain_peft: bool) -> i
     """Of Llama 3 8B's. Plain PEFT shards nothing and needs the more, so where it runs too it decides."""
     shards = 1 if beside_plain_peft else target.ranks
     working_set = PLAIN_PEFT_WORKING_SET if beside_plain_peft else WORKING_SET
-    for_blocks = target.tensor_room_mib(target.capacity_mib) - working_set - EMBEDDING_AND_HEAD / shards
+    for_blocks = (
+        target.tensor_room_mib(target.capacity_mib) - working_set - EMBEDDING_AND_HEAD / shards
+    )
     each = BLOCK[quantize] / shards + BESIDE_EACH_BLOCK
     return min(int(for_blocks / each), LLAMA_3_8B["num_hidden_layers"])

@@ -12,12 +12,16 @@ from safetune.verification.results import NO_ROOM, Result, judged
 TOLERANCE = 0.05
 
 
-def check_plan(name: str, quantize: str, small: Recipe, ranks: Ranks, used_before: dict[str, float]) -> Result:
+def check_plan(
+    name: str, quantize: str, small: Recipe, ranks: Ranks, used_before: dict[str, float]
+) -> Result:
     """`used_before` is what each GPU held before the ranks started."""
     job = full_size_job(small, ranks, quantize, beside_plain_peft=False)
     if job is None:
         return Result(name, "skip", NO_ROOM)
-    workspaces = workspaces_mib(ranks.device)  # the allocator holds them, and a plan has them in its allowance
+    workspaces = workspaces_mib(
+        ranks.device
+    )  # the allocator holds them, and a plan has them in its allowance
     resolved = shape_only_job(job.recipe, target_of(ranks))
     meter = Meter(ranks.device)
     with process_peak(meter, used_before) as process:
@@ -36,7 +40,10 @@ def check_plan(name: str, quantize: str, small: Recipe, ranks: Ranks, used_befor
         "planned_phases": job.plan["phases"],
         "phases": measured["phases"],
     }
-    parts = {f"allocated {tensors:,.0f} MiB (plan {planned:,.0f})": abs(planned / tensors - 1) <= TOLERANCE}
+    parts = {
+        f"allocated {tensors:,.0f} MiB (plan {planned:,.0f})": abs(planned / tensors - 1)
+        <= TOLERANCE
+    }
     if process.reserved_mib is not None:
         reserved = process.reserved_mib - workspaces
         figures["reserved_mib"] = round(reserved)
@@ -44,6 +51,8 @@ def check_plan(name: str, quantize: str, small: Recipe, ranks: Ranks, used_befor
         figures["context_mib"] = round(process.total_mib - reserved)
         most = planned * (1 + TOLERANCE + FRAGMENTATION)
         parts[f"reserved {reserved:,.0f} (allowed {most:,.0f})"] = reserved <= most
-    parts[f"process {process.total_mib:,.0f} (allowed {allowed:,.0f})"] = process.total_mib <= allowed
+    parts[f"process {process.total_mib:,.0f} (allowed {allowed:,.0f})"] = (
+        process.total_mib <= allowed
+    )
     summary = ", ".join(text if holds else f"{text} is OFF" for text, holds in parts.items())
     return judged(name, all(parts.values()), f"{job.name}: {summary}", **figures)

@@ -37,16 +37,24 @@ def check_rates(small: Recipe, ranks: Ranks) -> Result:
     whole, slot = torch.empty(size, dtype=torch.uint8, device=device), host_slots(device, 1)[0]
     rates = {"tflops": 2 * width**3 / _seconds(lambda: square @ square, device) / 1e12}
     node = node_group(device) if ranks.size % ranks.on_node == 0 else None
-    groups = {"link_gb_per_s": node or dist.group.WORLD} | ({"network_gb_per_s": dist.group.WORLD} if node else {})
+    groups = {"link_gb_per_s": node or dist.group.WORLD} | (
+        {"network_gb_per_s": dist.group.WORLD} if node else {}
+    )
     for key, group in groups.items():
         if group.size() > 1:
             rates[key] = _gather_rate(whole, group) / 1e9
-    rates["offload_gb_per_s"] = 2 * size / _seconds(partial(there_and_back, slot, whole), device) / 1e9
+    rates["offload_gb_per_s"] = (
+        2 * size / _seconds(partial(there_and_back, slot, whole), device) / 1e9
+    )
     rates["operations_per_s"] = _operations_per_s(small, ranks)
     summary = " ".join(f"hardware.{key}={float(f'{rate:.3g}'):g}" for key, rate in rates.items())
     if is_simulated(device):  # nobody should copy these into a recipe
         summary = "The card is simulated, so its rates are a CPU's and are not shown."
-    figures = {"measured": rates, "assumed": asdict(target.rates(dtype)), "timed_on": "gpu" if on_a_gpu else "cpu"}
+    figures = {
+        "measured": rates,
+        "assumed": asdict(target.rates(dtype)),
+        "timed_on": "gpu" if on_a_gpu else "cpu",
+    }
     return Result("rates", "ok", summary, figures)
 
 
@@ -69,7 +77,13 @@ def _gather_rate(whole: torch.Tensor, group: dist.ProcessGroup) -> float:
 
 def _operations_per_s(small: Recipe, ranks: Ranks) -> float:
     """In real steps of a deep model that is too thin to compute."""
-    shape = {"model_type": "llama", **SMALL, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 8}
+    shape = {
+        "model_type": "llama",
+        **SMALL,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 8,
+    }
     changes: Changes = {"model": {"path": "thin", "shape": shape}, "memory": {"meter": False}}
     job = shape_only_job(small.changed(changes), target_of(ranks))
     with closing(Tuner(job, ranks)) as tuner:

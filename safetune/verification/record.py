@@ -18,14 +18,19 @@ class Record:
     path: Path
 
     def begin(self, names: Sequence[str], machine: Json) -> None:
-        write_json(self.path, {"format": FORMAT, "passed": False, **machine, "checks": [], "pending": list(names)})
+        write_json(
+            self.path,
+            {"format": FORMAT, "passed": False, **machine, "checks": [], "pending": list(names)},
+        )
 
     def add(self, result: Result) -> None:
         values = read_json(self.path)
         values["checks"].append(asdict(result))
         values["pending"].remove(result.name)
         if result.name == "start":  # only a rank can ask torch what its device is
-            values |= {key: result.figures[key] for key in ("device", "simulated") if key in result.figures}
+            values |= {
+                key: result.figures[key] for key in ("device", "simulated") if key in result.figures
+            }
         write_json(self.path, values)
 
     def finish(self, seconds: int) -> Json:

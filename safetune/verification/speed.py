@@ -11,14 +11,20 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from safetune.cluster.device import DTYPES, computes_on_a_gpu, is_simulated, release_cache, synchronize
+from safetune.cluster.device import (
+    DTYPES,
+    computes_on_a_gpu,
+    is_simulated,
+    release_cache,
+    synchronize,
+)
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.compat.transformers import enable_checkpointing
 from safetune.memory.meter import Meter
 from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import Recipe
+from safetune.resolve.job import Job
 from safetune.sizing.blank import shape_only_job
-from safetune.training.job import Job
 from safetune.training.tuner import Tuner
 from safetune.verification.full_size import full_size_job
 from safetune.verification.results import NO_ROOM, Result
@@ -35,7 +41,9 @@ def check_speed(name: str, quantize: str, small: Recipe, ranks: Ranks) -> Result
         return Result(name, "skip", NO_ROOM)
     job = shape_only_job(sized.recipe, target_of(ranks))
     tokens = job.recipe.data.max_length
-    ids = torch.randint(job.base.text_config.vocab_size, (tokens,), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(
+        job.base.text_config.vocab_size, (tokens,), generator=torch.Generator().manual_seed(0)
+    )
     ours = _sharded(job, ranks, ids)
     release_cache(ranks.device)
     plain = _plain(job, ranks, ids)
@@ -89,7 +97,9 @@ def _sharded(job: Job, ranks: Ranks, ids: torch.Tensor) -> dict[str, float]:
         return Stored(shape, lambda start, stop: _noise(shape, stop - start, ranks.device))
 
     def random_weights(model: PreTrainedModel) -> dict[str, Stored]:
-        return {name: random_weight(tuple(tensor.shape)) for name, tensor in model.state_dict().items()}
+        return {
+            name: random_weight(tuple(tensor.shape)) for name, tensor in model.state_dict().items()
+        }
 
     with closing(Tuner(job, ranks, find=random_weights)) as tuner:
         return _timed(lambda: tuner.step([{"input_ids": ids}] * ranks.size), tuner.meter, ranks)
@@ -100,7 +110,9 @@ def _plain(job: Job, ranks: Ranks, ids: torch.Tensor) -> dict[str, float]:
     adapter = job.recipe.adapter
     base = _plain_base(job, ranks.device)
     enable_checkpointing(base)
-    config = peft.LoraConfig(r=adapter.r, lora_alpha=adapter.alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        r=adapter.r, lora_alpha=adapter.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
     # Adapters in the base's precision, as ours are. PEFT's default of fp32 would slow it.
     model = peft.get_peft_model(base, config, autocast_adapter_dtype=False).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -123,15 +135,23 @@ def _plain_base(job: Job, device: torch.device) -> PreTrainedModel:
     section = job.recipe.model
     dtype = DTYPES[section.dtype]
     with init_empty_weights():
-        model = AutoModelForCausalLM.from_config(job.base.config, dtype=dtype, attn_implementation="sdpa")
+        model = AutoModelForCausalLM.from_config(
+            job.base.config, dtype=dtype, attn_implementation="sdpa"
+        )
     in_four_bits = section.quantize != "none"
     for name, layer in list(model.named_modules()):
         if not hasattr(layer, "weight"):
             continue
         shape = tuple(layer.weight.shape)
         values = _noise(shape, layer.weight.numel(), device).view(shape).to(dtype)
-        if in_four_bits and isinstance(layer, nn.Linear) and layer is not model.get_output_embeddings():
-            model.set_submodule(name, _four_bit_linear(values, section.quantize, section.double_quant))
+        if (
+            in_four_bits
+            and isinstance(layer, nn.Linear)
+            and layer is not model.get_output_embeddings()
+        ):
+            model.set_submodule(
+                name, _four_bit_linear(values, section.quantize, section.double_quant)
+            )
         else:
             layer.weight = nn.Parameter(values)
     model.to(device)  # the buffers
@@ -144,6 +164,10 @@ def _four_bit_linear(weight: torch.Tensor, kind: str, double: bool) -> nn.Module
 
     outputs, inputs = weight.shape
     settings = {"quant_type": kind, "compress_statistics": double}
-    layer = bnb.nn.Linear4bit(inputs, outputs, bias=False, compute_dtype=weight.dtype, device="meta", **settings)
-    layer.weight = bnb.nn.Params4bit(weight, requires_grad=False, module=layer, **settings).to(weight.device)
+    layer = bnb.nn.Linear4bit(
+        inputs, outputs, bias=False, compute_dtype=weight.dtype, device="meta", **settings
+    )
+    layer.weight = bnb.nn.Params4bit(weight, requires_grad=False, module=layer, **settings).to(
+        weight.device
+    )
     return layer

@@ -42,17 +42,26 @@ class BlockGathers:
         self.first = first
         self.units: dict[nn.Module, list[Unit]] = {}
         self.window = 0.0  # bytes
-        self.order: list[nn.Module] = []  # as first called. Some blocks, such as a tower's, never are
+        self.order: list[
+            nn.Module
+        ] = []  # as first called. Some blocks, such as a tower's, never are
         self.held: list[Unit] = []
         self.last: Call | None = None
         self.current: Call | None = None
 
     def take_over(
-        self, blocks: Sequence[nn.Module], prefetch: float, row_tiles: bool, device: torch.device, stream: object
+        self,
+        blocks: Sequence[nn.Module],
+        prefetch: float,
+        row_tiles: bool,
+        device: torch.device,
+        stream: object,
     ) -> None:
         """With `row_tiles` an MLP's backward runs many times, so it stays until the whole block is done."""
         for block in blocks:
-            largest = max(block.children(), key=lambda child: _size(_travelling(child)), default=block)
+            largest = max(
+                block.children(), key=lambda child: _size(_travelling(child)), default=block
+            )
             late = _travelling(largest)
             early = [p for p in _travelling(block) if p not in set(late)]
             self.units[block] = [Unit(early, device, stream), Unit(late, device, stream)]
@@ -63,10 +72,16 @@ class BlockGathers:
             block.register_forward_pre_hook(partial(self._enter, waits_later))
             block.register_forward_hook(self._leave, with_kwargs=True)
             if is_mlp:
-                largest.register_forward_pre_hook(partial(self._enter_mlp, self.units[block][1], not row_tiles))
-        early_bytes, late_bytes = (max(units[at].nbytes for units in self.units.values()) for at in (0, 1))
+                largest.register_forward_pre_hook(
+                    partial(self._enter_mlp, self.units[block][1], not row_tiles)
+                )
+        early_bytes, late_bytes = (
+            max(units[at].nbytes for units in self.units.values()) for at in (0, 1)
+        )
         self.window = max(early.nbytes + late.nbytes for early, late in self.units.values())
-        self.window += (early_bytes or late_bytes) + (prefetch - 1) * late_bytes if prefetch >= 1 else 0
+        self.window += (
+            (early_bytes or late_bytes) + (prefetch - 1) * late_bytes if prefetch >= 1 else 0
+        )
 
     def release(self) -> None:
         self.last = self.current = None
@@ -89,7 +104,9 @@ class BlockGathers:
                 unit.start()
 
     def _after(self, block: nn.Module) -> Iterator[Unit]:
-        return chain.from_iterable(map(self.units.__getitem__, self.order[self.order.index(block) + 1 :]))
+        return chain.from_iterable(
+            map(self.units.__getitem__, self.order[self.order.index(block) + 1 :])
+        )
 
     def _enter(self, mlp_waits_later: bool, block: nn.Module, args: tuple) -> None:
         if block not in self.order:
@@ -111,7 +128,9 @@ class BlockGathers:
     def _leave(self, block: nn.Module, args: tuple, kwargs: dict, output: object) -> None:
         call, self.current = self.current, None
         self._hold([], self._after(block))
-        given = set(map(id, (*args, *kwargs.values())))  # an input that is handed on has its gradient much later
+        given = set(
+            map(id, (*args, *kwargs.values()))
+        )  # an input that is handed on has its gradient much later
         for leaf in [output] if isinstance(output, torch.Tensor) else pytree.tree_leaves(output):
             if call and _has_a_backward(leaf) and id(leaf) not in given:
                 self.last = call

@@ -10,7 +10,9 @@ from safetune.compat.deepspeed import full_shape, is_gathered, shard_group, shar
 from safetune.zero.units import Wait
 
 
-def pieces(weight: nn.Parameter, count: int, device: torch.device) -> Iterator[tuple[int, torch.Tensor]]:
+def pieces(
+    weight: nn.Parameter, count: int, device: torch.device
+) -> Iterator[tuple[int, torch.Tensor]]:
     """Each piece's first row and its rows, while the next is on its way. Every rank takes them all, and keeps none."""
     if is_gathered(weight):
         yield 0, weight.detach()
@@ -31,7 +33,9 @@ def pieces(weight: nn.Parameter, count: int, device: torch.device) -> Iterator[t
         del piece
 
 
-def fetch(flat: torch.Tensor, start: int, shard: torch.Tensor, group: dist.ProcessGroup) -> list[Wait]:
+def fetch(
+    flat: torch.Tensor, start: int, shard: torch.Tensor, group: dist.ProcessGroup
+) -> list[Wait]:
     """Start to fill `flat` from this element of the whole on. Each rank that holds a part of it sends that."""
     size, stop, waits = len(shard), start + len(flat), []
     for owner in range(start // size, -(-stop // size)):
@@ -40,5 +44,9 @@ def fetch(flat: torch.Tensor, start: int, shard: torch.Tensor, group: dist.Proce
         if owner == group.rank():
             part.copy_(shard[low - owner * size : high - owner * size], non_blocking=True)
         if group.size() > 1:
-            waits.append(dist.broadcast(part.view(torch.uint8), group=group, group_src=owner, async_op=True).wait)
+            waits.append(
+                dist.broadcast(
+                    part.view(torch.uint8), group=group, group_src=owner, async_op=True
+                ).wait
+            )
     return waits

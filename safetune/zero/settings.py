@@ -26,7 +26,9 @@ def _stage(recipe: Recipe, ranks: int) -> int:
     """Stage 3 takes its time over each adapter even on one rank, where stage 2 holds the same."""
     has_own_sizes = bool(passed_on(recipe).get("zero_optimization"))
     plain = recipe.adapter.method != "none" and not (recipe.zero.offload_optimizer or has_own_sizes)
-    return min(recipe.zero.stage, 2) if plain and nothing_travels(recipe, ranks) else recipe.zero.stage
+    return (
+        min(recipe.zero.stage, 2) if plain and nothing_travels(recipe, ranks) else recipe.zero.stage
+    )
 
 
 def deepspeed_config(
@@ -38,20 +40,26 @@ def deepspeed_config(
     prefetches: bool = True,
 ) -> Json:
     """Call while the parameters still have their full shapes. `prefetches` is whether DeepSpeed gathers the blocks."""
-    parts = [list(part.parameters()) for block in blocks for part in list(block.children()) or [block]]
+    parts = [
+        list(part.parameters()) for block in blocks for part in list(block.children()) or [block]
+    ]
     travelling = [[p.numel() for p in part if p not in resident] for part in parts]
     # While a block's largest part (its MLP) computes, one more tensor is on its way: DeepSpeed prefetches
     # until it has passed its limit.
     window = int(recipe.zero.prefetch * max(map(sum, travelling))) + 1
     ahead = int(recipe.zero.prefetch * max(size for part in travelling for size in (*part, 1)))
-    bucket = max(MIN_REDUCE_BUCKET, *(p.numel() for part in parts for p in part if p.requires_grad), 0)
+    bucket = max(
+        MIN_REDUCE_BUCKET, *(p.numel() for part in parts for p in part if p.requires_grad), 0
+    )
     zero: Json = {
         "stage": _stage(recipe, ranks),
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": SUB_GROUP,
         "sub_group_size": SUB_GROUP,
         "memory_efficient_linear": False,  # it patches F.linear, and saves the input of frozen layers
-        "leaf_module": {"classes": []},  # its default, some mixtures' MLPs, get hooks that fail inside a tile
+        "leaf_module": {
+            "classes": []
+        },  # its default, some mixtures' MLPs, get hooks that fail inside a tile
         "stage3_max_live_parameters": window if prefetches else 0,
         "stage3_prefetch_bucket_size": ahead if prefetches else 0,
         "stage3_max_reuse_distance": recipe.zero.reuse_distance,
@@ -76,12 +84,18 @@ def deepspeed_config(
         # Below stage 2, gradients accumulate in each parameter's own `grad`.
         "data_types": {"grad_accum_dtype": "fp32"} if recipe.zero.stage >= 2 else {},
         "zero_optimization": zero,
-        "timers": {"throughput": {"enabled": False}},  # it would wait for the device before each micro-batch
+        "timers": {
+            "throughput": {"enabled": False}
+        },  # it would wait for the device before each micro-batch
         "zero_force_ds_cpu_optimizer": False,  # torch's AdamW needs no compiler
     }
     return _laid_over(derived, passed_on(recipe))
 
 
 def _laid_over(base: Json, changes: Json) -> Json:
-    nested = {key: _laid_over(base.get(key, {}), value) for key, value in changes.items() if type(value) is dict}
+    nested = {
+        key: _laid_over(base.get(key, {}), value)
+        for key, value in changes.items()
+        if type(value) is dict
+    }
     return base | changes | nested

@@ -10,7 +10,13 @@ from deepspeed import DeepSpeedEngine
 from torch import nn
 
 from safetune.cluster.device import synchronize
-from safetune.compat.deepspeed import full_shape, local_part, master_part, release_all, stepped_tensors
+from safetune.compat.deepspeed import (
+    full_shape,
+    local_part,
+    master_part,
+    release_all,
+    stepped_tensors,
+)
 from safetune.disk import LazyTensor
 
 WEIGHT = "weight"
@@ -40,7 +46,10 @@ class TrainableState:
         return whole.view(shape)
 
     def lazy(self, kind: str = WEIGHT) -> dict[str, LazyTensor]:
-        return {name: LazyTensor(s, torch.float32, partial(self.read, name, kind)) for name, s in self.shapes.items()}
+        return {
+            name: LazyTensor(s, torch.float32, partial(self.read, name, kind))
+            for name, s in self.shapes.items()
+        }
 
     def write(self, name: str, whole: torch.Tensor, kind: str = WEIGHT) -> None:
         """Set a weight or a moment from the whole tensor. Call `finish_writes` after the last."""

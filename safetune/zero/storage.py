@@ -33,9 +33,15 @@ def give_storage(
     # A parameter is gathered in the manner of the zero.Init that sharded it: small ones travel together.
     first_of_kind: dict[tuple, nn.Parameter] = {}
     for parameter in parameters:
-        shape, empty, sharded = parameter.shape, is_placeholder(parameter), config["zero_optimization"]["stage"] == 3
+        shape, empty, sharded = (
+            parameter.shape,
+            is_placeholder(parameter),
+            config["zero_optimization"]["stage"] == 3,
+        )
         if empty:
-            parameter.data = torch.empty(1 if sharded else shape, dtype=parameter.dtype, device=device)
+            parameter.data = torch.empty(
+                1 if sharded else shape, dtype=parameter.dtype, device=device
+            )
         else:
             parameter.data = parameter.data.to(device)
         if sharded:
@@ -44,7 +50,9 @@ def give_storage(
                 first_of_kind[stays, group].convert_to_zero_parameters([parameter])
             else:
                 holder, own = nn.ParameterList([parameter]), together if stays else config
-                deepspeed.zero.Init(module=holder, data_parallel_group=group, config_dict_or_path=own)
+                deepspeed.zero.Init(
+                    module=holder, data_parallel_group=group, config_dict_or_path=own
+                )
                 first_of_kind[stays, group] = parameter
             if empty:
                 enlarge(parameter, shape, pinned_like)
@@ -59,7 +67,9 @@ def node_group(device: torch.device) -> dist.ProcessGroup | None:
     size = min(topology().local_size or ranks, ranks)
     dist.all_reduce(extremes := torch.tensor([size, -size], device=device), dist.ReduceOp.MAX)
     if extremes.sum() or ranks % size:
-        raise UserError(f"zero.shard_within: node needs as many of the {ranks} ranks on each node. Set it to world.")
+        raise UserError(
+            f"zero.shard_within: node needs as many of the {ranks} ranks on each node. Set it to world."
+        )
     return dist.new_subgroups(size)[0] if size < ranks else None
 
 

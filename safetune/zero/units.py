@@ -20,7 +20,9 @@ MOST_PACKED = 2**16  # bytes. Up to here a second copy costs less than a message
 class Unit:
     """Its parameters get their values only in `wait`, so one that is read too early fails, and is never wrong."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], device: torch.device, stream: torch.Stream | None) -> None:
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], device: torch.device, stream: torch.Stream | None
+    ) -> None:
         self.parameters, self.device, self.stream = parameters, device, stream
         self.nbytes = sum(shard_of(p).nbytes * shard_group(p).size() for p in parameters)
         self.wholes: dict[nn.Parameter, torch.Tensor] = {}
@@ -31,11 +33,15 @@ class Unit:
         for parameter in self.parameters:
             if not is_gathered(parameter):  # else the user's own code holds it
                 shard, group = shard_of(parameter), shard_group(parameter)
-                self.wholes[parameter] = shard.new_empty(len(shard) * group.size(), device=self.device)
+                self.wholes[parameter] = shard.new_empty(
+                    len(shard) * group.size(), device=self.device
+                )
                 by_group.setdefault(group, []).append(parameter)
         with beside_compute(self.stream) as self.waits:
             for group, parameters in by_group.items():
-                self.waits += gather([self.wholes[p] for p in parameters], list(map(shard_of, parameters)), group)
+                self.waits += gather(
+                    [self.wholes[p] for p in parameters], list(map(shard_of, parameters)), group
+                )
 
     def wait(self) -> None:
         if self.waits is not None:
@@ -52,21 +58,30 @@ class Unit:
         self.wholes = {}
 
 
-def gather(wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup) -> list[Wait]:
+def gather(
+    wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup
+) -> list[Wait]:
     """Start to fill each whole from the ranks' shards, which may be in host memory."""
     if group.size() == 1 or shards[0].device != wholes[0].device:
         places = (whole.view(group.size(), -1)[group.rank()] for whole in wholes)
-        shards = [place.copy_(shard, non_blocking=True) for place, shard in zip(places, shards, strict=True)]
+        shards = [
+            place.copy_(shard, non_blocking=True)
+            for place, shard in zip(places, shards, strict=True)
+        ]
     if group.size() == 1:
         return []
     if dist.get_backend(group) == "nccl" and _coalescing_works(group, wholes[0].device):
         return [_coalesced(wholes, shards, group)]
     if dist.get_backend(group) == "gloo" and sum(whole.nbytes for whole in wholes) <= MOST_PACKED:
         return [_packed(wholes, shards, group)]
-    return [all_gather(whole, shard, group).wait for whole, shard in zip(wholes, shards, strict=True)]
+    return [
+        all_gather(whole, shard, group).wait for whole, shard in zip(wholes, shards, strict=True)
+    ]
 
 
-def _packed(wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup) -> Wait:
+def _packed(
+    wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup
+) -> Wait:
     """gloo's own coalesced all-gather can corrupt the heap when several are under way (torch 2.13)."""
     mine = torch.cat([shard.detach().view(torch.uint8) for shard in shards])
     work = all_gather(everyones := mine.new_empty(group.size(), len(mine)), mine, group)
@@ -74,14 +89,20 @@ def _packed(wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.
 
     def wait() -> None:
         work.wait()
-        torch.split_with_sizes_copy(everyones, [place.shape[1] for place in places], dim=1, out=places)
+        torch.split_with_sizes_copy(
+            everyones, [place.shape[1] for place in places], dim=1, out=places
+        )
 
     return wait
 
 
-def _coalesced(wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup) -> Wait:
+def _coalesced(
+    wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup
+) -> Wait:
     with as_one_collective(group) as work:
-        for whole, shard in zip(wholes, shards, strict=True):  # as bytes, since their types may differ
+        for whole, shard in zip(
+            wholes, shards, strict=True
+        ):  # as bytes, since their types may differ
             all_gather(whole.view(torch.uint8), shard.detach().view(torch.uint8), group)
     return work.wait
 
@@ -92,11 +113,17 @@ def _coalescing_works(group: dist.ProcessGroup, device: torch.device) -> bool:
     expected = [torch.arange(1.0, size * group.size() + 1, device=device) for size in sizes]
     found = list(map(torch.zeros_like, expected))
     try:
-        _coalesced(found, [whole.view(group.size(), -1)[group.rank()] for whole in expected], group)()
+        _coalesced(
+            found, [whole.view(group.size(), -1)[group.rank()] for whole in expected], group
+        )()
         works, cause = all(map(torch.equal, found, expected)), "gives other values"
     except (RuntimeError, ValueError) as error:
         works, cause = False, f"fails ({first_line(error)})"
-    dist.all_reduce(everywhere := torch.tensor([int(works)], device=device), dist.ReduceOp.MIN, group)
+    dist.all_reduce(
+        everywhere := torch.tensor([int(works)], device=device), dist.ReduceOp.MIN, group
+    )
     if not everywhere:
-        tell(f"Gathering several weights in one collective {cause}, so each has its own. That only costs time.")
+        tell(
+            f"Gathering several weights in one collective {cause}, so each has its own. That only costs time."
+        )
     return bool(everywhere)

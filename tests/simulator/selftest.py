@@ -24,17 +24,26 @@ def on_two_ranks() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
         env |= {"PYTHONPATH": os.pathsep.join([str(FOLDER), scratch]), "OMP_NUM_THREADS": "1"}
-        env |= {"SIMULATED_GPU_CARD": "a100-40gb", "SIMULATED_GPU_COUNT": "2", "SIMULATED_GPU_MIB": str(MIB)}
+        env |= {
+            "SIMULATED_GPU_CARD": "a100-40gb",
+            "SIMULATED_GPU_COUNT": "2",
+            "SIMULATED_GPU_MIB": str(MIB),
+        }
         env |= {"SIMULATED_GPU_REPORT": scratch}
         Path(scratch, "sitecustomize.py").write_text("import sys; sys.chained = True")
         lazy = "import sys; assert sys.chained and 'torch' not in sys.modules"
         hidden = "import torch; assert not torch.cuda.is_available()"
         commands = [([__file__, str(rank), f"{scratch}/store"], env) for rank in range(2)]
         commands += [(["-c", lazy], env), (["-c", hidden], env | {"CUDA_VISIBLE_DEVICES": ""})]
-        children = [subprocess.Popen([sys.executable, "-B", *words], env=own) for words, own in commands]
+        children = [
+            subprocess.Popen([sys.executable, "-B", *words], env=own) for words, own in commands
+        ]
         codes = [child.wait() for child in children]
         reports = [json.loads(path.read_text()) for path in Path(scratch).glob("*.json")]
-    whole = [all(each[key] for key in ("races", "host_waits", "peak_mib", "operations")) for each in reports]
+    whole = [
+        all(each[key] for key in ("races", "host_waits", "peak_mib", "operations"))
+        for each in reports
+    ]
     if any(codes) or whole != [True, True]:
         sys.exit(f"FAILED, with exit codes {codes} and {sum(whole)} of 2 reports.")
     print("All checks hold.")
@@ -189,21 +198,45 @@ def devices_do_not_mix() -> None:
         torch.randn(2, device="cuda", generator=torch.Generator())
     with raises(TypeError, "cuda"):
         x.numpy()
-    assert (x * torch.tensor(2.0))[torch.tensor([0])].device == copy.deepcopy(x).device == torch.device("cuda", RANK)
+    assert (
+        (x * torch.tensor(2.0))[torch.tensor([0])].device
+        == copy.deepcopy(x).device
+        == torch.device("cuda", RANK)
+    )
 
 
 @check
 def host_waits_are_counted_by_line() -> None:
     x, mask, pinned, ends = ones(), ones().bool(), torch.ones(8).pin_memory(), ones(1).int() * 8
-    waiting = [x.sum().item, x.cpu, x.tolist, x.nonzero, x.unique, torch.cuda.synchronize, pinned.cuda]
-    waiting += [lambda: x[mask], lambda: torch.tensor(1, device="cuda"), lambda: x.repeat_interleave(mask.long())]
+    waiting = [
+        x.sum().item,
+        x.cpu,
+        x.tolist,
+        x.nonzero,
+        x.unique,
+        torch.cuda.synchronize,
+        pinned.cuda,
+    ]
+    waiting += [
+        lambda: x[mask],
+        lambda: torch.tensor(1, device="cuda"),
+        lambda: x.repeat_interleave(mask.long()),
+    ]
     waiting += [lambda: torch._grouped_mm(ones(8, 8), ones(1, 8, 8), ends)]
-    quiet = [x.sum, lambda: x[mask.long()], lambda: x.__setitem__(mask, 1.0), lambda: pinned.cuda(non_blocking=True)]
+    quiet = [
+        x.sum,
+        lambda: x[mask.long()],
+        lambda: x.__setitem__(mask, 1.0),
+        lambda: pinned.cuda(non_blocking=True),
+    ]
     for index, call in enumerate(waiting + quiet):
         before = report.host_waits.copy()
         call()
         new = report.host_waits - before
-        assert new.total() == (call in waiting) and all("selftest.py:" in line for line in new), (index, new)
+        assert new.total() == (call in waiting) and all("selftest.py:" in line for line in new), (
+            index,
+            new,
+        )
 
 
 @check
@@ -251,7 +284,9 @@ def record_stream_holds_memory_until_the_host_has_waited() -> None:
 def attention_with_dropout_keeps_no_square_and_has_its_own_gradient() -> None:
     def attend(query: torch.Tensor) -> torch.Tensor:
         torch.cuda.manual_seed(0)
-        return F.scaled_dot_product_attention(query, 2 * query, query.sin(), dropout_p=0.3, is_causal=True)
+        return F.scaled_dot_product_attention(
+            query, 2 * query, query.sin(), dropout_p=0.3, is_causal=True
+        )
 
     query, direction = torch.randn(2, 1, 2, 256, 8, device="cuda") / 2
     before = torch.cuda.memory_allocated()
@@ -280,15 +315,21 @@ def attention_matches_the_cpus() -> None:
 
     def usual(*leaves: torch.Tensor) -> torch.Tensor:
         by_head = (each.transpose(0, 1)[None] for each in leaves)
-        return F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+        return F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)[
+            0
+        ].transpose(0, 1)
 
     def flash(*leaves: torch.Tensor) -> torch.Tensor:
         edges = torch.tensor([0, 9], dtype=torch.int32, device="cuda")
-        return torch.ops.aten._flash_attention_forward(*leaves, edges, edges, 9, 9, 0.0, True, False)[0]
+        return torch.ops.aten._flash_attention_forward(
+            *leaves, edges, edges, 9, 9, 0.0, True, False
+        )[0]
 
     states = [torch.randn(9, heads, 8, dtype=torch.float16) for heads in (4, 2, 2)]
     for attend in usual, flash:
-        torch.testing.assert_close(results(attend, "cuda"), results(usual, "cpu"), atol=0.02, rtol=0.02)
+        torch.testing.assert_close(
+            results(attend, "cuda"), results(usual, "cpu"), atol=0.02, rtol=0.02
+        )
 
 
 @check
@@ -296,7 +337,9 @@ def norms_and_softmax_match_the_cpus() -> None:
     def results(device: str) -> list[torch.Tensor]:
         x, weight = (each.clone().to(device).requires_grad_() for each in inputs)
         output = F.rms_norm(x, [8], weight).half().log_softmax(-1, torch.float32)
-        return [each.cpu() for each in (output, *torch.autograd.grad(output[..., 0].sum(), [x, weight]))]
+        return [
+            each.cpu() for each in (output, *torch.autograd.grad(output[..., 0].sum(), [x, weight]))
+        ]
 
     inputs = torch.randn(2, 3, 8), torch.randn(8)
     torch.testing.assert_close(results("cuda"), results("cpu"), atol=0.01, rtol=0.01)
@@ -329,7 +372,9 @@ def holds(name: str) -> bool:
 
 torch.manual_seed(0)
 torch.cuda.set_device(RANK)
-dist.init_process_group("nccl", f"file://{sys.argv[2]}", timedelta(seconds=60), 2, RANK, device_id=RANK)
+dist.init_process_group(
+    "nccl", f"file://{sys.argv[2]}", timedelta(seconds=60), 2, RANK, device_id=RANK
+)
 failures = sum(not holds(name) for name in CHECKS)
 dist.barrier()
 dist.destroy_process_group()

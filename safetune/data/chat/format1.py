@@ -17,15 +17,26 @@ class Format1Turns:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self.template = tokenizer, tokenizer.chat_template
         self.has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.template))
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        added = [
+            token.content
+            for token in tokenizer.added_tokens_decoder.values()
+            if token.content.strip()
+        ]
         self.end_tokens = tuple(sorted(added, key=len, reverse=True))
         # The token that closes an answer is not always the tokenizer's end token, nor the same mid-chat.
-        question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}
+        question, answer = (
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": _STAND_IN},
+        )
         last = self._closer([question, answer])
         self.closers = last + self._closer([question, answer, question]) if last else []
 
     def _closer(self, messages: list[Message]) -> list[str]:
-        after = render_with(self.tokenizer, self.template, messages)[0].rpartition(_STAND_IN)[2].lstrip()
+        after = (
+            render_with(self.tokenizer, self.template, messages)[0]
+            .rpartition(_STAND_IN)[2]
+            .lstrip()
+        )
         return [token for token in self.end_tokens if after.startswith(token)][:1]
 
     def find(self, chat: Chat) -> tuple[str, list[Span]]:
@@ -53,14 +64,22 @@ class Format1Turns:
         before = self._render(chat, messages[:at], add_generation_prompt=True) if at else None
         through = text if at == len(messages) - 1 else self._render(chat, messages[: at + 1])
         start = len(before) if before is not None and text.startswith(before) else None
-        if start is not None and text.startswith(through) and "add_generation_prompt" in self.template:
+        if (
+            start is not None
+            and text.startswith(through)
+            and "add_generation_prompt" in self.template
+        ):
             return start, len(through.rstrip())
         # Some templates rewrite earlier turns, for instance to drop their reasoning, and some have no
         # generation prompt. There a turn is what changes when another answer takes its place.
-        other = self._render(chat, [*messages[:at], {"role": "assistant", "content": _STAND_IN}, *messages[at + 1 :]])
+        other = self._render(
+            chat, [*messages[:at], {"role": "assistant", "content": _STAND_IN}, *messages[at + 1 :]]
+        )
         same_start = _shared_length(text, other)
         same_end = _shared_length(text[same_start:][::-1], other[same_start:][::-1])
-        if start is None or ("add_generation_prompt" not in self.template and text[start:same_start].strip()):
+        if start is None or (
+            "add_generation_prompt" not in self.template and text[start:same_start].strip()
+        ):
             start = same_start
         return start, len(text) - same_end
 

@@ -38,7 +38,9 @@ def mark(messages: list[Message]) -> tuple[list[Message], list[Piece]]:
             return text
         number, lead = len(pieces), len(text) - len(text.lstrip())
         pieces.append(Piece(at, kind, len(core)))
-        return f"{text[:lead]}\ufdd0{number}\ufdd2{core}\ufdd1{number}\ufdd2{text[lead + len(core) :]}"
+        return (
+            f"{text[:lead]}\ufdd0{number}\ufdd2{core}\ufdd1{number}\ufdd2{text[lead + len(core) :]}"
+        )
 
     copies = []
     for at, message in enumerate(messages):
@@ -49,14 +51,18 @@ def mark(messages: list[Message]) -> tuple[list[Message], list[Piece]]:
             thought = marked(reasoning.removeprefix(head), at, "reasoning")
             copy["content"] = head + thought + end + marked(answer, at, "content")
         else:
-            copy["content"] = IMAGE_PLACE.join([marked(text, at, "content") for text in content.split(IMAGE_PLACE)])
+            copy["content"] = IMAGE_PLACE.join(
+                [marked(text, at, "content") for text in content.split(IMAGE_PLACE)]
+            )
         if len(message) > 2:
             thoughts = {message[key]: None for key in REASONING_KEYS if key in message}
             wrapped = {text: marked(text, at, "reasoning") for text in thoughts}
             copy |= {key: wrapped[message[key]] for key in REASONING_KEYS if key in message}
         if calls := message.get("tool_calls"):
             named = ((call, marked(call["function"]["name"], at, "call")) for call in calls)
-            copy["tool_calls"] = [call | {"function": call["function"] | {"name": name}} for call, name in named]
+            copy["tool_calls"] = [
+                call | {"function": call["function"] | {"name": name}} for call, name in named
+            ]
         copies.append(copy)
     return copies, pieces
 
@@ -73,7 +79,9 @@ def unmark(marked: str, pieces: list[Piece]) -> tuple[str, list[Found]]:
             opened[number] = size
         elif number in opened and number < len(pieces):
             start, piece = opened.pop(number), pieces[number]
-            if size - start >= min(0.9 * piece.size, piece.size - 16):  # some tidy line ends, or take out a switch
+            if size - start >= min(
+                0.9 * piece.size, piece.size - 16
+            ):  # some tidy line ends, or take out a switch
                 found.append(Found(piece, start, size))
     return "".join(parts) + marked[last:], found
 
@@ -87,6 +95,10 @@ def moved(plain: str, text: str) -> Callable[[int], int]:
         spans.append((at, at + size, to, to + other_size))
         at, to = at + size, to + other_size
     return lambda place: next(
-        (end if place == b else min(start + place - a, end) for a, b, start, end in spans if a <= place <= b and a < b),
+        (
+            end if place == b else min(start + place - a, end)
+            for a, b, start, end in spans
+            if a <= place <= b and a < b
+        ),
         to,
     )

@@ -21,12 +21,16 @@ def endings(tokenizer: PreTrainedTokenizerBase, turn: Message) -> tuple[str, str
 
     def after(messages: list[Message]) -> str:
         try:
-            text = render(template, form_of(template).shaped(messages), **tokenizer.special_tokens_map)[0]
+            text = render(
+                template, form_of(template).shaped(messages), **tokenizer.special_tokens_map
+            )[0]
         except BadRow:
             return ""
         return text.rpartition(word)[2].partition("Tock")[0] if word in text else ""
 
-    return after([QUESTION, turn]), after([QUESTION, turn, following, ANSWER][: 4 if turn is CALL else 3])
+    return after([QUESTION, turn]), after(
+        [QUESTION, turn, following, ANSWER][: 4 if turn is CALL else 3]
+    )
 
 
 def stop_tokens(tokenizer: PreTrainedTokenizerBase, of_model: int | list[int] | None) -> list[int]:
@@ -35,11 +39,19 @@ def stop_tokens(tokenizer: PreTrainedTokenizerBase, of_model: int | list[int] | 
     ids = list(dict.fromkeys(token for token in listed if token is not None))
     if not isinstance(tokenizer.chat_template, str):
         return ids
-    added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+    added = {
+        token.content: index
+        for index, token in tokenizer.added_tokens_decoder.items()
+        if token.content.strip()
+    }
     tokens = any_of(added).findall
-    last, between = ([added[token] for token in tokens(text)] for text in endings(tokenizer, ANSWER))
+    last, between = (
+        [added[token] for token in tokens(text)] for text in endings(tokenizer, ANSWER)
+    )
     # The end token may follow the whole conversation only, while another closes each turn.
-    if last and (not set(ids) & set(last) or (last[:1] == between[:1] and not set(ids) & set(between))):
+    if last and (
+        not set(ids) & set(last) or (last[:1] == between[:1] and not set(ids) & set(between))
+    ):
         ids.append(last[0])
     after_call = [added[token] for token in tokens(endings(tokenizer, CALL)[0])]
     if last and after_call and not set(ids) & set(after_call):

@@ -46,21 +46,27 @@ class _Rendered:
     found: list[Found] = field(default_factory=list)
     markers: list[Span] = field(default_factory=list)
     # By message, so that the work for a turn does not grow with the conversation:
-    places: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # of its pieces in `found`
+    places: dict[int, list[int]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # of its pieces in `found`
     lost: dict[int, list[Piece]] = field(default_factory=lambda: defaultdict(list))
     # How much of the text that opens a turn is the prompt's. Most turns open alike.
     prompt_lengths: dict[tuple[str, bool, str], int] = field(default_factory=dict)
 
 
 class TurnFinder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, of_model: Sequence[int], rules: Rules) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, of_model: Sequence[int], rules: Rules
+    ) -> None:
         """`of_model` are the stop tokens of its generation config."""
         self.template = tokenizer.chat_template
         self.rules = rules
         self.lenient = rules is Rules.SAME_ROWS  # then a row is always one sample
         self.form, self.variables = form_of(self.template), tokenizer.special_tokens_map
         self.has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.template))
-        known = [token for token in stop_tokens(tokenizer, list(of_model)) if 0 <= token < len(tokenizer)]
+        known = [
+            token for token in stop_tokens(tokenizer, list(of_model)) if 0 <= token < len(tokenizer)
+        ]
         self.stops = any_of(tokenizer.convert_ids_to_tokens(known))
         # Where a turn ends with the next role's token, the last turn needs that token too.
         self.closers = {}
@@ -68,7 +74,9 @@ class TurnFinder:
             stop = self.stops.search(endings(tokenizer, turn)[1])
             self.closers[bool(is_call)] = stop[0] if stop else tokenizer.eos_token
         question = self.form.shaped([{"role": "user", "content": "a"}])
-        self.has_prompt = len({self._render(question, add_generation_prompt=on)[0] for on in (True, False)}) > 1
+        self.has_prompt = (
+            len({self._render(question, add_generation_prompt=on)[0] for on in (True, False)}) > 1
+        )
 
     def _render(self, messages: list[Message], **options: object) -> tuple[str, list[Span]]:
         return render(self.template, messages, **options, **self.variables)
@@ -84,7 +92,9 @@ class TurnFinder:
         events: set[str] = set()
         samples, waiting, end = list[ChatText](), chat.supervised, len(messages)
         while True:
-            rendered = self._rendered(_Rendered(messages[:end], marked[:end], chat.tools, pieces, chat.added))
+            rendered = self._rendered(
+                _Rendered(messages[:end], marked[:end], chat.tools, pieces, chat.added)
+            )
             self._check_inputs(rendered, events)
             sample, later = ChatText(rendered.text, [], end), []
             for at in waiting:
@@ -100,7 +110,9 @@ class TurnFinder:
         options = {"tools": rendered.tools, "return_assistant_tokens_mask": self.has_markers}
         rendered.text, rendered.markers = self._render(rendered.messages, **options)
         as_text(rendered.text, "messages")  # tools and their calls have not been looked at yet
-        plain, found = unmark(self._render(rendered.marked, tools=rendered.tools)[0], rendered.pieces)
+        plain, found = unmark(
+            self._render(rendered.marked, tools=rendered.tools)[0], rendered.pieces
+        )
         if plain != rendered.text:
             place = moved(plain, rendered.text)
             found = [Found(each.piece, place(each.start), place(each.end)) for each in found]
@@ -119,13 +131,19 @@ class TurnFinder:
             if role == "system" and self.rules < Rules.CURRENT:
                 events.add("lost")
             elif role != "assistant" or piece.kind == "call":
-                what = "leaves tool calls out" if piece.kind == "call" else f"leaves out this {role} message"
+                what = (
+                    "leaves tool calls out"
+                    if piece.kind == "call"
+                    else f"leaves out this {role} message"
+                )
                 self._refuse(rendered, piece.at, f"{what}. {ANOTHER}", events)
         for name in _names_of(rendered.tools or []):
             if name in rendered.text or json.dumps(name)[1:-1] in rendered.text:
                 continue
             if self.rules is Rules.CURRENT:
-                raise BadRow(f"the chat template leaves out the tool {name[:40]}. {ANOTHER}. {on_purpose('tools')}")
+                raise BadRow(
+                    f"the chat template leaves out the tool {name[:40]}. {ANOTHER}. {on_purpose('tools')}"
+                )
             events.add("lost")
 
     def _refuse(self, rendered: _Rendered, at: int, cause: str, events: set[str]) -> None:
@@ -133,17 +151,30 @@ class TurnFinder:
             raise BadRow(f"message {at + 1 - rendered.added}: the chat template {cause}")
         events.add("lost")
 
-    def _supervise(self, rendered: _Rendered, at: int, message: Message, sample: ChatText, events: set[str]) -> bool:
+    def _supervise(
+        self, rendered: _Rendered, at: int, message: Message, sample: ChatText, events: set[str]
+    ) -> bool:
         """Adds the turn's spans to the sample. False if the turn needs a sample of its own."""
-        is_last, lost = at == len(rendered.messages) - 1, {piece.kind for piece in rendered.lost.get(at, ())}
+        is_last, lost = (
+            at == len(rendered.messages) - 1,
+            {piece.kind for piece in rendered.lost.get(at, ())},
+        )
         if lost and not (is_last or self.lenient):
             return False
         if "reasoning" in lost:
-            self._refuse(rendered, at, f"leaves out its reasoning. {ANOTHER}, or add reasoning to data.ignore", events)
+            self._refuse(
+                rendered,
+                at,
+                f"leaves out its reasoning. {ANOTHER}, or add reasoning to data.ignore",
+                events,
+            )
         if "content" in lost and message.get("tool_calls"):
             if self.rules is Rules.CURRENT:
                 self._refuse(
-                    rendered, at, f"leaves out the text beside its call. {ANOTHER}. {on_purpose(CALL_TEXT)}", events
+                    rendered,
+                    at,
+                    f"leaves out the text beside its call. {ANOTHER}. {on_purpose(CALL_TEXT)}",
+                    events,
                 )
             events.add("lost")
         elif "content" in lost:
@@ -155,7 +186,9 @@ class TurnFinder:
                 end = stop.end()
             elif typed := [m for m in self.stops.finditer(text, start, end) if m.end() == end]:
                 end = typed[0].end()
-            elif before == len(text) and (is_last or self.lenient):  # else the model would never learn to stop
+            elif before == len(text) and (
+                is_last or self.lenient
+            ):  # else the model would never learn to stop
                 text = text.rstrip() + self.closers[bool(message.get("tool_calls"))]
                 end = len(text)
             elif not (is_last or self.lenient):
@@ -181,26 +214,38 @@ class TurnFinder:
         previous = rendered.messages[at - 1]
         opening = previous["role"], "tool_calls" in previous, rendered.text[after:first]
         if opening not in rendered.prompt_lengths:
-            rendered.prompt_lengths[opening] = self._end_of_prompt(rendered, at, after, first) - after
+            rendered.prompt_lengths[opening] = (
+                self._end_of_prompt(rendered, at, after, first) - after
+            )
         return after + rendered.prompt_lengths[opening]
 
     def _end_of_prompt(self, rendered: _Rendered, at: int, after: int, first: int) -> int:
         text = rendered.text
         history = rendered.marked[:at]
         prompt = self._render(history, tools=rendered.tools, add_generation_prompt=True)[0]
-        if not self.has_prompt:  # then whatever it writes before a plain answer is the prompt's, if it is not blank
-            whole = self._render([*history, *self.form.shaped([ANSWER])], tools=rendered.tools)[0].rpartition("Pong")[0]
+        if (
+            not self.has_prompt
+        ):  # then whatever it writes before a plain answer is the prompt's, if it is not blank
+            whole = self._render([*history, *self.form.shaped([ANSWER])], tools=rendered.tools)[
+                0
+            ].rpartition("Pong")[0]
             prompt = whole if whole.removeprefix(prompt).strip() else prompt
         prompt, found = unmark(prompt, rendered.pieces)
         if text.startswith(prompt) and after <= len(prompt) <= first:
             return len(prompt)
         # The template rewrites earlier turns, or its prompt begins the answer in a way that this one does not.
         tail = prompt[found[-1].end if found else 0 :]
-        pairs = zip(_TAG_OR_WORD.findall(tail), _TAG_OR_WORD.findall(text[after:first]), strict=False)
-        return after + sum(len(same) for same, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        pairs = zip(
+            _TAG_OR_WORD.findall(tail), _TAG_OR_WORD.findall(text[after:first]), strict=False
+        )
+        return after + sum(
+            len(same) for same, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
+        )
 
 
-def before_a_plain_answer(prompt: str, template: str, chat: Chat, special_tokens: Mapping[str, object]) -> str:
+def before_a_plain_answer(
+    prompt: str, template: str, chat: Chat, special_tokens: Mapping[str, object]
+) -> str:
     """Some templates end a prompt with `<think>`, which training never wrote before an answer with no reasoning."""
     form = form_of(template)
     messages = form.shaped([*map(form.with_reasoning_moved, chat.messages), ANSWER])
@@ -208,7 +253,9 @@ def before_a_plain_answer(prompt: str, template: str, chat: Chat, special_tokens
     if trained.startswith(prompt):
         return prompt
     pairs = zip(_TAG_OR_WORD.findall(prompt), _TAG_OR_WORD.findall(trained), strict=False)
-    shared = "".join(same for same, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    shared = "".join(
+        same for same, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
+    )
     # If they part within the conversation, the template rewrites earlier turns, and its prompt stands.
     conversation = render(template, messages[:-1], tools=chat.tools, **special_tokens)[0]
     return shared if len(shared) >= len(conversation.rstrip()) else prompt
@@ -221,7 +268,9 @@ def _runs(rendered: _Rendered, at: int) -> Iterator[tuple[int, int, int, int]]:
     """
     found, seen = rendered.found, set()
     # Places that follow each other differ from their ranks by the same amount.
-    for _, ranked in itertools.groupby(enumerate(rendered.places.get(at, ())), lambda pair: pair[1] - pair[0]):
+    for _, ranked in itertools.groupby(
+        enumerate(rendered.places.get(at, ())), lambda pair: pair[1] - pair[0]
+    ):
         places = [place for _, place in ranked]
         new = []
         for place in places:
@@ -230,7 +279,9 @@ def _runs(rendered: _Rendered, at: int) -> Iterator[tuple[int, int, int, int]]:
                 new.append(found[place])
         if new:
             after = found[places[0] - 1].end if places[0] else 0
-            before = found[places[-1] + 1].start if places[-1] + 1 < len(found) else len(rendered.text)
+            before = (
+                found[places[-1] + 1].start if places[-1] + 1 < len(found) else len(rendered.text)
+            )
             yield after, new[0].start, new[-1].end, before
 
 

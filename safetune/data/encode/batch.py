@@ -45,7 +45,9 @@ class Tally:
 
 @dataclass
 class EncodedBatch:
-    rows: list[tuple[StoredRow, tuple[int, int, int]]] = field(default_factory=list)  # with number, group and client
+    rows: list[tuple[StoredRow, tuple[int, int, int]]] = field(
+        default_factory=list
+    )  # with number, group and client
     raw: list[bytes] = field(default_factory=list)  # what the rows said before they were tokenized
     tally: Tally = field(default_factory=Tally)
     columns: ColumnTally = field(default_factory=ColumnTally)
@@ -63,19 +65,31 @@ class TableEncoder:
         """Each row comes with its place among those of all tables."""
         done, encoding = EncodedBatch(), self.encoder.encoding
         drafted = self._drafted(rows, done)
-        encoded = iter(self.encoder.encode([side for _, sample, _ in drafted for side in sample.sides]))
-        sequences = [[(side.shown, side.text, next(encoded)) for side in sample.sides] for _, sample, _ in drafted]
+        encoded = iter(
+            self.encoder.encode([side for _, sample, _ in drafted for side in sample.sides])
+        )
+        sequences = [
+            [(side.shown, side.text, next(encoded)) for side in sample.sides]
+            for _, sample, _ in drafted
+        ]
         expanded = expand_rows(encoding.processor, sequences) if encoding.processor else repeat([])
-        for (record, sample, keys), sides, with_media in zip(drafted, sequences, expanded, strict=False):
+        for (record, sample, keys), sides, with_media in zip(
+            drafted, sequences, expanded, strict=False
+        ):
             try:
                 if isinstance(with_media, BadRow):
                     raise with_media
-                tokens = [(side.ids, side.labels) for side in with_media] or [tokens for _, _, tokens in sides]
+                tokens = [(side.ids, side.labels) for side in with_media] or [
+                    tokens for _, _, tokens in sides
+                ]
                 self._check(sample, tokens)
             except BadRow as problem:
                 self._bad_row(done.tally, keys[0], problem)
                 continue
-            done.rows += [(row, keys) for row in self._stored(record, sample, tokens, with_media, keys[0], done)]
+            done.rows += [
+                (row, keys)
+                for row in self._stored(record, sample, tokens, with_media, keys[0], done)
+            ]
         done.tally.unused = done.columns.unused | self.encoder.unused_keys
         return done
 
@@ -86,8 +100,16 @@ class TableEncoder:
         data, objective = encoding.recipe.data, encoding.recipe.objective
         is_default = (self.encoder.tokenizer.chat_template or "").endswith(DEFAULT_TEMPLATE)
         ignore = ignored_keys(data, encoding.rules, is_default)
-        reader = RecordReader(data, objective.kind, ignore, bool(encoding.processor), labels=objective.labels)
-        columns = ColumnCheck(table.layout, table.names, data, filter(None, (data.group_by, self.client_column)), False)
+        reader = RecordReader(
+            data, objective.kind, ignore, bool(encoding.processor), labels=objective.labels
+        )
+        columns = ColumnCheck(
+            table.layout,
+            table.names,
+            data,
+            filter(None, (data.group_by, self.client_column)),
+            False,
+        )
         done.columns = columns.tally
         drafted = []
         for place, row in rows:
@@ -124,7 +146,9 @@ class TableEncoder:
             highest = max(max(ids, default=0), max(labels, default=0))
             if highest >= self.vocab_size:
                 role = "input_ids" if highest in ids else "labels"
-                name = f"field {self.table.layout.columns.get(role, role)}: " if draft.tokens else ""
+                name = (
+                    f"field {self.table.layout.columns.get(role, role)}: " if draft.tokens else ""
+                )
                 cause = f"has token id {highest}, but the model's ids end at {self.vocab_size - 1}"
                 raise BadRow(f"{name}{cause}. Use the model's own tokenizer")
             self.encoder.refuse_lossy(draft, labels)
@@ -142,7 +166,9 @@ class TableEncoder:
         shown = b"".join(with_media[0].hashes) if with_media else sample.media_hash
         prompts = prompt_hashes(record, shown, whole=encoding.recipe.objective.kind == "classify")
         kept = self._fitting(sides, with_media, number, done.tally)
-        if not kept and encoding.rules is Rules.CURRENT:  # so that it is drawn like any other, and then counted
+        if (
+            not kept and encoding.rules is Rules.CURRENT
+        ):  # so that it is drawn like any other, and then counted
             return [stored_row([([], [])], sample.label, prompts)]
         media, media_hash = sample.media, sample.media_hash
         if kept and with_media:
@@ -169,7 +195,9 @@ class TableEncoder:
         tally.supervised += sum(supervised)
         if length > limit:
             cut = [side.truncated(limit) for side in with_media]
-            sides = [(side.ids, side.labels) for side in cut] or [encoder.truncated(side, limit) for side in sides]
+            sides = [(side.ids, side.labels) for side in cut] or [
+                encoder.truncated(side, limit) for side in sides
+            ]
             lost = sum(supervised) - sum(self._supervised(sides))
             # What follows the last answer, such as the template's line break, teaches nothing.
             is_whole = not (lost or encoder.has_source or encoder.data.too_long == "drop")
@@ -211,7 +239,9 @@ class TableEncoder:
 
 def _hashed(row: Row, column: str) -> int:
     value = field_of(row.values, column)
-    return hash64(as_text(str(value) if isinstance(value, bool) else value, column).strip().encode())
+    return hash64(
+        as_text(str(value) if isinstance(value, bool) else value, column).strip().encode()
+    )
 
 
 def _split(ids: list[int], start: list[int], limit: int) -> list[Tokens]:

@@ -46,7 +46,9 @@ def map_in_order(
         while waiting:
             yield waiting.popleft().result()
     except BrokenProcessPool:
-        raise SafetuneError("A process that tokenizes was killed, as happens when memory runs out.") from None
+        raise SafetuneError(
+            "A process that tokenizes was killed, as happens when memory runs out."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 

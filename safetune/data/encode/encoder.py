@@ -22,7 +22,14 @@ from safetune.data.images.processor import Processor
 from safetune.data.images.tokens import Shown
 from safetune.data.rows import BadRow
 from safetune.data.sample import IGNORE, Tokens
-from safetune.data.schemas.messages import IMAGE_PLACE, LOSS_FLAGS, REASONING_KEYS, Chat, Message, as_chat
+from safetune.data.schemas.messages import (
+    IMAGE_PLACE,
+    LOSS_FLAGS,
+    REASONING_KEYS,
+    Chat,
+    Message,
+    as_chat,
+)
 from safetune.data.schemas.record import RowRecord
 from safetune.data.tokenizer import BREAK, start_ids, with_start
 from safetune.errors import UserError
@@ -42,7 +49,9 @@ class Encoding:
     max_positions: int | None = None
     base_template: str | None = None  # the chat template that the base came with
     processor: Processor | None = None  # where rows have images
-    opens_reasoning: bool = True  # whether a prompt may end as the template has it before an answer that reasons
+    opens_reasoning: bool = (
+        True  # whether a prompt may end as the template has it before an answer that reasons
+    )
 
     @property
     def max_length(self) -> int:
@@ -91,7 +100,9 @@ class Encoder:
         """Refuses the kinds of row that this modality does not read, and options that cannot work with the rest."""
         if media := kinds & MEDIA:
             cure = "Use a vision-language model, or add model.encoder."
-            raise UserError(f"The data has {min(media)}s, but {recipe.model.path} reads only text. {cure}")
+            raise UserError(
+                f"The data has {min(media)}s, but {recipe.model.path} reads only text. {cure}"
+            )
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, encoding: Encoding) -> None:
         self.tokenizer = tokenizer
@@ -99,7 +110,9 @@ class Encoder:
         self.rules = encoding.rules
         self.data = encoding.recipe.data
         new_tokens = encoding.recipe.model.new_tokens
-        self.typed = TypedTokens(tokenizer, self.data, self.rules, new_tokens, encoding.base_template)
+        self.typed = TypedTokens(
+            tokenizer, self.data, self.rules, new_tokens, encoding.base_template
+        )
         self.start = start_ids(tokenizer)
         self.end = tokenizer.eos_token_id
         if self.end is None:
@@ -112,7 +125,9 @@ class Encoder:
         if record.tokens:
             return [DraftSample([Draft("tokens", tokens=record.tokens)])]
         if self.end is None:
-            raise UserError("model.path: the tokenizer has no end token. Set eos_token in its tokenizer_config.json.")
+            raise UserError(
+                "model.path: the tokenizer has no end token. Set eos_token in its tokenizer_config.json."
+            )
         return self.samples(self.as_typed(record, events), events)
 
     def as_typed(self, record: RowRecord, events: set[str]) -> RowRecord:
@@ -127,7 +142,9 @@ class Encoder:
         if not self.is_chat(record):
             return [DraftSample([self.plain_draft(record, record.answers[0])])]
         drafts = self.chat_drafts(record, self.supervised_chat(record), events)
-        is_whole_chat = record.from_messages and record.learns_history  # and not a prompt with its completion
+        is_whole_chat = (
+            record.from_messages and record.learns_history
+        )  # and not a prompt with its completion
         if self.data.supervise == "all" or (self.data.supervise == "chats" and is_whole_chat):
             longest = drafts[-1]
             end = max((end for _, end in longest.spans), default=0)
@@ -138,13 +155,19 @@ class Encoder:
         [messages] = record.conversations
         if not any(message["role"] == "assistant" for message in messages):
             raise BadRow("has no assistant message to learn from. Add one")
-        return as_chat(messages, record.tools, 0 if record.learns_history else len(record.prompt), self.rules)
+        return as_chat(
+            messages, record.tools, 0 if record.learns_history else len(record.prompt), self.rules
+        )
 
     def plain_draft(self, record: RowRecord, answer: list[Message]) -> Draft:
         """With no chat template, the system prompt and a blank line come first, and the rest is joined as written."""
         roles = [message["role"] for message in record.prompt + answer]
         has_more = any(message.keys() & {"tool_calls", *REASONING_KEYS} for message in answer)
-        turns = ["system"] * roles.count("system") + ["user"] * bool(record.prompt) + ["assistant"] * bool(answer)
+        turns = (
+            ["system"] * roles.count("system")
+            + ["user"] * bool(record.prompt)
+            + ["assistant"] * bool(answer)
+        )
         if record.tools or has_more or roles != turns:
             raise BadRow(
                 "has several turns, tools or reasoning, which need a chat template. Train with data.template: chat"
@@ -152,12 +175,16 @@ class Encoder:
         prompt = "\n\n".join(message["content"] for message in record.prompt)
         if not record.prompt:
             return Draft("text", answer[0]["content"], parsed=record.parsed)
-        return Draft("prompted", prompt, answer[0]["content"] if answer else "", parsed=record.parsed)
+        return Draft(
+            "prompted", prompt, answer[0]["content"] if answer else "", parsed=record.parsed
+        )
 
     @cached_property
     def turns(self) -> TurnFinder | Format1Turns:
         if not self.tokenizer.is_fast:
-            raise UserError("model.path: chat templates need a tokenizer.json. Add one, or set data.template: none.")
+            raise UserError(
+                "model.path: chat templates need a tokenizer.json. Add one, or set data.template: none."
+            )
         if self.rules is Rules.FORMAT_1:
             return Format1Turns(self.tokenizer)
         return TurnFinder(self.tokenizer, self.encoding.stops, self.rules)
@@ -169,7 +196,10 @@ class Encoder:
         self._note_unused_keys(chat)
         chat, numbers = self._with_media_placed(record, chat)
         chat = self.fitted(chat, self.turns.template, events)
-        counts = [0, *accumulate(message["content"].count(IMAGE_PLACE) for message in chat.messages)]
+        counts = [
+            0,
+            *accumulate(message["content"].count(IMAGE_PLACE) for message in chat.messages),
+        ]
         texts, found = self.turns.find(self._readable(chat, self.turns.template))
         events |= found
         drafts = []
@@ -196,7 +226,9 @@ class Encoder:
     def _note_unused_keys(self, chat: Chat) -> None:
         for message in chat.messages:
             for key in message.keys() - ACCOUNTED_KEYS:
-                idle = key in LOSS_FLAGS or not re.search(rf"\b{re.escape(key)}\b", self.tokenizer.chat_template)
+                idle = key in LOSS_FLAGS or not re.search(
+                    rf"\b{re.escape(key)}\b", self.tokenizer.chat_template
+                )
                 if idle and message[key] and (key, message["role"]) != ("name", "tool"):
                     self.unused_keys[f"{key} in {message['role']} messages"] = None
 
@@ -226,7 +258,9 @@ class Encoder:
             places[draft.kind].append(at)
         encoded: dict[int, Tokens] = {}
         for kind, own in places.items():
-            encoded.update(zip(own, self.encode_kind([drafts[at] for at in own], kind), strict=True))
+            encoded.update(
+                zip(own, self.encode_kind([drafts[at] for at in own], kind), strict=True)
+            )
         return [encoded[at] for at in range(len(drafts))]
 
     def encode_kind(self, drafts: list[Draft], kind: str) -> list[Tokens]:
@@ -237,7 +271,8 @@ class Encoder:
         if kind == "text":
             texts = self.typed.plain_ids([self.closed(draft.text, draft) for draft in drafts])
             ended = [
-                self.with_end(with_start(ids, self.start), draft) for ids, draft in zip(texts, drafts, strict=True)
+                self.with_end(with_start(ids, self.start), draft)
+                for ids, draft in zip(texts, drafts, strict=True)
             ]
             return [(ids, ids) for ids in ended]
         # Apart, because a server tokenizes the prompt alone: no token may span the join.
@@ -255,7 +290,11 @@ class Encoder:
 
     def closed(self, text: str, draft: Draft) -> str:
         """A templated text ends with its stop token. What a template writes after that is never generated."""
-        if draft.parsed and self.rules is Rules.CURRENT and text.rstrip().endswith(tuple(self._stops)):
+        if (
+            draft.parsed
+            and self.rules is Rules.CURRENT
+            and text.rstrip().endswith(tuple(self._stops))
+        ):
             return text.rstrip()
         return text
 
@@ -267,7 +306,11 @@ class Encoder:
     def _stops(self) -> dict[str, int]:
         known = {self.end, *self.encoding.stops}
         closes_a_turn = self.typed.any_special.findall(self.typed.turn_mark)[:1]
-        stops = {token: index for token, index in self.typed.ids.items() if index in known or token in closes_a_turn}
+        stops = {
+            token: index
+            for token, index in self.typed.ids.items()
+            if index in known or token in closes_a_turn
+        }
         return stops | {self.tokenizer.convert_ids_to_tokens(self.end): self.end}
 
     def truncated(self, tokens: Tokens, limit: int) -> Tokens:
@@ -279,21 +322,30 @@ class Encoder:
 
     def refuse_lossy(self, draft: Draft, labels: list[int]) -> None:
         """A model cannot learn to write what its tokenizer has no token for."""
-        if draft.tokens or self.rules < Rules.CURRENT or not self.writes_answers or self.data.lossy_answers == "allow":
+        if (
+            draft.tokens
+            or self.rules < Rules.CURRENT
+            or not self.writes_answers
+            or self.data.lossy_answers == "allow"
+        ):
             return
         written = draft.completion or "".join(draft.text[start:end] for start, end in draft.spans)
         unknown = self.tokenizer.unk_token_id
         if unknown not in (None, self.end, *self.start) and unknown in labels and not draft.parsed:
             characters = list(dict.fromkeys(written.replace(BREAK, "")))
             lacking = [
-                each for each, ids in zip(characters, self.typed.plain_ids(characters), strict=True) if unknown in ids
+                each
+                for each, ids in zip(characters, self.typed.plain_ids(characters), strict=True)
+                if unknown in ids
             ]
         else:
             lacking = ["\n"] if "\n" in written.strip() and self._loses_line_breaks else []
         if lacking:
             cure = f"Add it with model.new_tokens: {json.dumps(lacking[:10], ensure_ascii=False)}"
             if self.has_source:
-                cure = "Use a model that can, since an encoder-decoder model takes no model.new_tokens"
+                cure = (
+                    "Use a model that can, since an encoder-decoder model takes no model.new_tokens"
+                )
             raise BadRow(
                 f"its answer has {lacking[0]!r}, which this tokenizer cannot write. {cure}. "
                 "To train on what is left of it, set data.lossy_answers: allow"
@@ -319,19 +371,27 @@ class Encoder:
         texts = [draft.text for draft in drafts]
         batch = self.typed.tokenized(texts, add_special_tokens=False, return_offsets_mapping=True)
         encoded = []
-        for draft, ids, offsets in zip(drafts, batch["input_ids"], batch["offset_mapping"], strict=True):
+        for draft, ids, offsets in zip(
+            drafts, batch["input_ids"], batch["offset_mapping"], strict=True
+        ):
             labels = [IGNORE] * len(ids)
             place = partial(_last_visible, draft.text)
-            for span in sorted(draft.spans, reverse=True):  # so that a token that is split moves no earlier one
+            for span in sorted(
+                draft.spans, reverse=True
+            ):  # so that a token that is split moves no earlier one
                 start, end = (bisect_left(offsets, edge, key=place) for edge in span)
                 labels[start:end] = ids[start:end]
                 if self.rules is Rules.CURRENT and 0 < start < end and not draft.shown:
                     joined = draft.text[offsets[start - 1][1] : offsets[start][1]]
-                    self._split_at_the_answer(ids, labels, start, joined, span[0] - offsets[start - 1][1])
+                    self._split_at_the_answer(
+                        ids, labels, start, joined, span[0] - offsets[start - 1][1]
+                    )
             encoded.append((ids, labels))
         return encoded
 
-    def _split_at_the_answer(self, ids: list[int], labels: list[int], at: int, text: str, size: int) -> None:
+    def _split_at_the_answer(
+        self, ids: list[int], labels: list[int], at: int, text: str, size: int
+    ) -> None:
         """The token `at` has this `text`, of which the prompt may have the first characters, as `Answer: ` has a space.
 
         A server tokenizes the prompt alone, so the model must learn to go on from that.

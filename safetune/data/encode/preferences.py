@@ -19,7 +19,9 @@ class PairEncoder(Encoder):
         answers = record.answers or [[]]
         if not self.is_chat(record):
             drafts = [self.plain_draft(record, answer) for answer in answers]
-            return [replace(draft, kind="one text") for draft in drafts] if record.one_text else drafts
+            return (
+                [replace(draft, kind="one text") for draft in drafts] if record.one_text else drafts
+            )
         drafts = []
         for name, answer in zip(["chosen", "rejected"], answers, strict=False):
             chat = as_chat(record.prompt + answer, record.tools, len(record.prompt), self.rules)
@@ -39,14 +41,24 @@ class PairEncoder(Encoder):
     def joined(self, draft: Draft) -> str:
         """A typed special token may begin in the prompt and end in the answer."""
         text = self.closed(draft.text + draft.completion, draft)
-        return text if draft.parsed or not draft.completion else self.typed.across(text, len(draft.text))
+        return (
+            text
+            if draft.parsed or not draft.completion
+            else self.typed.across(text, len(draft.text))
+        )
 
     def encode_kind(self, drafts: list[Draft], kind: str) -> list[Tokens]:
         if kind != "one text":
             return super().encode_kind(drafts, kind)
         # What two texts share may end inside a word. The prompt is then the tokens that both keep of it.
-        prompts = [with_start(ids, self.start) for ids in self.typed.plain_ids([draft.text for draft in drafts])]
-        wholes = [with_start(ids, self.start) for ids in self.typed.plain_ids(list(map(self.joined, drafts)))]
+        prompts = [
+            with_start(ids, self.start)
+            for ids in self.typed.plain_ids([draft.text for draft in drafts])
+        ]
+        wholes = [
+            with_start(ids, self.start)
+            for ids in self.typed.plain_ids(list(map(self.joined, drafts)))
+        ]
         encoded = []
         for at, draft in enumerate(drafts):
             chosen = at - at % 2
@@ -61,4 +73,7 @@ class UnpairedEncoder(PairEncoder):
 
     def samples(self, record: RowRecord, events: set[str]) -> list[DraftSample]:
         labels = [record.label] if record.label else ["true", "false"]
-        return [DraftSample([side], label) for side, label in zip(self.sides(record, events), labels, strict=True)]
+        return [
+            DraftSample([side], label)
+            for side, label in zip(self.sides(record, events), labels, strict=True)
+        ]

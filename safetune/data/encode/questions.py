@@ -42,23 +42,30 @@ class Question:
         """A row's own system prompt stays."""
         if not system or (self.messages and self.messages[0]["role"] == "system"):
             return self
-        return replace(self, record=replace(self.record, prompt=[said("system", system), *self.messages]))
+        return replace(
+            self, record=replace(self.record, prompt=[said("system", system), *self.messages])
+        )
 
     def sides(self) -> list["Question"]:
         """One for each of a pair's answers."""
-        return [replace(self, record=replace(self.record, answers=[answer])) for answer in self.record.answers] or [
-            self
-        ]
+        return [
+            replace(self, record=replace(self.record, answers=[answer]))
+            for answer in self.record.answers
+        ] or [self]
 
 
-def typed_question(given: SampleChat, prompt_template: str | None, completion: str | None = None) -> Question:
+def typed_question(
+    given: SampleChat, prompt_template: str | None, completion: str | None = None
+) -> Question:
     """One of `samples`, or the text of `--prompt` and `--completion`."""
     answers = [[said("assistant", completion)]] if completion else []
     if isinstance(given, str):
         return Question(RowRecord([said("user", fill_first_slot(prompt_template, given))], answers))
     row = given if isinstance(given, dict) else {"messages": given}
     if unknown := row.keys() - {"messages", "tools"}:
-        raise BadRow(f"has the key {min(unknown)}. Write a text, a list of messages, or messages and tools")
+        raise BadRow(
+            f"has the key {min(unknown)}. Write a text, a list of messages, or messages and tools"
+        )
     messages = read_messages(row.get("messages"), "messages", ())
     tools = as_list(row["tools"], "tools") if row.get("tools") else None
     return Question(RowRecord(messages, answers, tools, from_messages=True))
@@ -80,8 +87,12 @@ def read_questions(
             if row.problem:
                 raise BadRow(row.problem)
             record = reader.read(row.values, columns.read(row.values)[0], table.path)
-            map_text([list(row.values), row.values], _whole_text)  # every column is written out again
-            question = _with_stored_media(record if scores else _with_one_answer(record), recipe, origin)
+            map_text(
+                [list(row.values), row.values], _whole_text
+            )  # every column is written out again
+            question = _with_stored_media(
+                record if scores else _with_one_answer(record), recipe, origin
+            )
         except BadRow as problem:
             raise UserError(f"{table.path} {table.unit} {row.number}: {problem}.") from None
         yield replace(question, values=row.values)

@@ -59,25 +59,58 @@ class TokenizeRequest:
     client_column: str | None = None
 
 
-def tokenize_tables(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase, progress: bool) -> Store:
-    return cached_store(_cache_key(request, tokenizer), partial(_write, request, tokenizer, progress))
+def tokenize_tables(
+    request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase, progress: bool
+) -> Store:
+    return cached_store(
+        _cache_key(request, tokenizer), partial(_write, request, tokenizer, progress)
+    )
 
 
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     if tokenizer.is_fast:
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {
+            "truncation": None,
+            "padding": None,
+        }
     else:
         rules = [sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs]
-    parts = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, tokenizer("a")["input_ids"]]
-    return hashlib.sha256(json.dumps([*parts, tokenizer.split_special_tokens], default=str).encode()).hexdigest()
+    parts = [
+        type(tokenizer).__name__,
+        rules,
+        tokenizer.special_tokens_map,
+        tokenizer("a")["input_ids"],
+    ]
+    return hashlib.sha256(
+        json.dumps([*parts, tokenizer.split_special_tokens], default=str).encode()
+    ).hexdigest()
 
 
 def _cache_key(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase) -> str:
-    settings = {"prompt_template", "text_rows", "max_length", "too_long", "bad_rows", "ignore", "special_tokens"}
-    settings |= {"max_pixels", "max_images", "fetch_urls", "image_folder", "lossy_answers", "template", "supervise"}
+    settings = {
+        "prompt_template",
+        "text_rows",
+        "max_length",
+        "too_long",
+        "bad_rows",
+        "ignore",
+        "special_tokens",
+    }
+    settings |= {
+        "max_pixels",
+        "max_images",
+        "fetch_urls",
+        "image_folder",
+        "lossy_answers",
+        "template",
+        "supervise",
+    }
     encoding, recipe = request.encoding, request.encoding.recipe
     parts = [
-        [(str(Path(table.path).absolute()), table.version, table.encoding, table.layout) for table in request.tables],
+        [
+            (str(Path(table.path).absolute()), table.version, table.encoding, table.layout)
+            for table in request.tables
+        ],
         recipe.data.model_dump(include=settings),
         [request.key, request.vocab_size, request.group_by, request.client_column],
         [recipe.objective.kind, recipe.objective.labels, recipe.model.new_tokens],
@@ -85,7 +118,15 @@ def _cache_key(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase) -> 
         [request.encoder.__name__, encoding.processor and encoding.processor.settings],
         [tokenizer_digest(tokenizer), tokenizer.chat_template],
         # Another release of this package may read the same files differently.
-        list(map(code_of, [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(inspect.getfile(request.encoder))])),
+        list(
+            map(
+                code_of,
+                [
+                    *sorted(Path(__file__).parents[1].rglob("*.py")),
+                    Path(inspect.getfile(request.encoder)),
+                ],
+            )
+        ),
     ]
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
@@ -96,15 +137,26 @@ def code_of(path: Path) -> str:
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [line for line in body if not (type(line) is ast.Expr and type(line.value) is ast.Constant)]
+            body[:] = [
+                line
+                for line in body
+                if not (type(line) is ast.Expr and type(line.value) is ast.Constant)
+            ]
     return ast.dump(tree)
 
 
 def _write(
-    request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase, progress: bool, writer: StoreWriter
+    request: TokenizeRequest,
+    tokenizer: PreTrainedTokenizerBase,
+    progress: bool,
+    writer: StoreWriter,
 ) -> list[str]:
     """Returns the notes."""
-    encoder, tally, places = request.encoder(tokenizer, request.encoding), Tally(), itertools.count(1)
+    encoder, tally, places = (
+        request.encoder(tokenizer, request.encoding),
+        Tally(),
+        itertools.count(1),
+    )
     # A processor runs on torch's threads, which a forked process lacks. `expand_rows` uses the cores for it.
     workers = 1 if request.encoding.processor else usable_cores()
     most_rows = MEDIA_BATCH_ROWS if request.encoding.processor else BATCH_ROWS
@@ -113,7 +165,9 @@ def _write(
     with tqdm(desc=title, unit=" rows", disable=not progress, delay=1, mininterval=interval) as bar:
         for index, table in enumerate(request.tables):
             _check_key_columns(request, table)
-            work = TableEncoder(table, encoder, request.vocab_size, request.group_by, request.client_column)
+            work = TableEncoder(
+                table, encoder, request.vocab_size, request.group_by, request.client_column
+            )
             batches = _batches(zip(places, table.read(), strict=False), most_rows)
             columns = ColumnTally()
             with closing(map_in_order(work, batches, workers)) as results:
@@ -178,9 +232,13 @@ def _notes(request: TokenizeRequest, tally: Tally, is_empty: bool) -> list[str]:
         share = f"{tally.events['dropped']:,} of {tally.samples:,} rows are too long"
         raise UserError(f"{key}: {share}: {told}. {_cure_for_long_rows(encoding, tally.longest)}.")
     if encoding.rules is Rules.CURRENT and tally.events["cut alike"] > tally.samples / 2:
-        raise UserError(f"{key}: most pairs teach nothing: {told}. {_cure_for_long_rows(encoding, tally.longest)}.")
+        raise UserError(
+            f"{key}: most pairs teach nothing: {told}. {_cure_for_long_rows(encoding, tally.longest)}."
+        )
     if tally.lost:
-        counts.append(f"truncation loses {tally.lost / tally.supervised:.1%} of the supervised tokens")
+        counts.append(
+            f"truncation loses {tally.lost / tally.supervised:.1%} of the supervised tokens"
+        )
     unused = [name[:40] for name in tally.unused]
     if unused:
         more = f" and {len(unused) - 20:,} more" if len(unused) > 20 else ""

@@ -20,7 +20,10 @@ from safetune.recipe.data import DataSection
 from safetune.recipe.files import map_text
 from safetune.recipe.versions import Rules
 
-REASONING_TAGS = "<think>", "</think>"  # in an answer, they are the row's own way to mark its reasoning
+REASONING_TAGS = (
+    "<think>",
+    "</think>",
+)  # in an answer, they are the row's own way to mark its reasoning
 _STRUCK_OUT = re.compile(r"<s>[^\n\[<]*</s>")  # HTML's tag, which is also many models' start token
 _FIRST_TAG = re.compile(r"<[^<>\s]+>|\[\w+\]|\w+|\S")
 
@@ -41,7 +44,9 @@ class TypedTokens:
         self.data = data
         self.rules = rules
         self.base_template = base_template
-        self.ids = {token: index for token, index in special_tokens_of(tokenizer).items() if len(token) > 1}
+        self.ids = {
+            token: index for token, index in special_tokens_of(tokenizer).items() if len(token) > 1
+        }
         self.any_special = any_of(self.ids)
         self.to_break = any_of(self.ids.keys() - set(meant) if rules is Rules.CURRENT else self.ids)
         self.mode = data.special_tokens
@@ -49,10 +54,16 @@ class TypedTokens:
     def read(self, record: RowRecord, applies_template: bool) -> tuple[RowRecord, set[str]]:
         """The record as the tokenizer is to be given it, and what there is to note of it."""
         written = json.dumps(
-            [record.prompt, record.answers, record.tools, record.label], ensure_ascii=False, default=str
+            [record.prompt, record.answers, record.tools, record.label],
+            ensure_ascii=False,
+            default=str,
         )
         refuse_surrogates(written, "the row")
-        if self.mode != "text" and self.rules is Rules.CURRENT and self._is_templated(record, applies_template):
+        if (
+            self.mode != "text"
+            and self.rules is Rules.CURRENT
+            and self._is_templated(record, applies_template)
+        ):
             return self._as_templated(record, applies_template), {"templated"}
         if self.mode == "parse":
             return replace(record, parsed=True), set()
@@ -60,10 +71,14 @@ class TypedTokens:
             return record, set()
 
         prompt = [self._message_as_text(message) for message in record.prompt]
-        answers = [[self._message_as_text(message) for message in answer] for answer in record.answers]
+        answers = [
+            [self._message_as_text(message) for message in answer] for answer in record.answers
+        ]
         if self.mode == "auto" and self.rules is Rules.CURRENT and not applies_template:
             answers = [self._with_its_end_token(answer) for answer in answers]
-        kept = replace(record, prompt=prompt, answers=answers, tools=map_text(record.tools, self.as_text))
+        kept = replace(
+            record, prompt=prompt, answers=answers, tools=map_text(record.tools, self.as_text)
+        )
         return kept, {"special"} if self.mode == "auto" and kept != record else set()
 
     def as_text(self, text: str, but: Collection[str] = ()) -> str:
@@ -73,7 +88,9 @@ class TypedTokens:
                 return token
             if not self.tokenizer.is_fast:
                 cure = "Add a tokenizer.json to model.path, or set data.special_tokens: parse"
-                raise BadRow(f"has the special token {token}, which this tokenizer cannot keep as text. {cure}")
+                raise BadRow(
+                    f"has the special token {token}, which this tokenizer cannot keep as text. {cure}"
+                )
             return token[0] + BREAK + token[1:]
 
         return self.to_break.sub(broken, text)
@@ -94,10 +111,14 @@ class TypedTokens:
         options |= {key: texts}
         lists = {name: value for name, value in options.items() if isinstance(value, list)}
         found = dict(self.tokenizer(**options, return_attention_mask=False, verbose=False))
-        broken = [at for at in range(len(texts)) if any(BREAK in value[at] for value in lists.values())]
+        broken = [
+            at for at in range(len(texts)) if any(BREAK in value[at] for value in lists.values())
+        ]
         if broken:
             own = {name: [value[at] for at in broken] for name, value in lists.items()}
-            again = self._reading_breaks(**options | own, return_attention_mask=False, verbose=False)
+            again = self._reading_breaks(
+                **options | own, return_attention_mask=False, verbose=False
+            )
             for name, values in again.items():
                 for at, value in zip(broken, values, strict=True):
                     found[name][at] = value
@@ -111,7 +132,9 @@ class TypedTokens:
         return reading_broken_tokens(self.tokenizer)
 
     def _message_as_text(self, message: Message) -> Message:
-        but = REASONING_TAGS if message["role"] == "assistant" and self.rules is Rules.CURRENT else ()
+        but = (
+            REASONING_TAGS if message["role"] == "assistant" and self.rules is Rules.CURRENT else ()
+        )
         return map_text(message, lambda text: self.as_text(text, but))
 
     def _with_its_end_token(self, answer: list[Message]) -> list[Message]:
@@ -142,7 +165,9 @@ class TypedTokens:
             return not _STRUCK_OUT.match(text)
         if first and first[0] != self.tokenizer.eos_token and (without_template or not turn_mark):
             return len(self.any_special.findall(text)) > 1
-        ends_a_line = any(text.startswith("\n", match.end()) for match in self.any_special.finditer(text))
+        ends_a_line = any(
+            text.startswith("\n", match.end()) for match in self.any_special.finditer(text)
+        )
         return without_template and ends_a_line and not _STRUCK_OUT.search(text)
 
     def _as_templated(self, record: RowRecord, applies_template: bool) -> RowRecord:
@@ -164,7 +189,9 @@ class TypedTokens:
             return (), ""
         try:
             whole = render(template, form_of(template).shaped([QUESTION, ANSWER]), **names)[0]
-            prompt = render(template, form_of(template).shaped([QUESTION]), add_generation_prompt=True, **names)[0]
+            prompt = render(
+                template, form_of(template).shaped([QUESTION]), add_generation_prompt=True, **names
+            )[0]
         except BadRow:
             return (), ""
         head, _, rest = whole.partition("Ping")

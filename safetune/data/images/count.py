@@ -32,7 +32,9 @@ def _most_in(table: Table, ignore: list[str]) -> int:
         return read_json(path)["images"]
     for row in table.read() if table.layout.kind in ("chat", "prompted") else ():
         with suppress(BadRow):  # which tokenizing will tell
-            found = take_images(with_messages_decoded(row.values, table.layout), table.layout, ignore)[1]
+            found = take_images(
+                with_messages_decoded(row.values, table.layout), table.layout, ignore
+            )[1]
             most = max(most, len(found.sources), found.places and 1)
     with suppress(SafetuneError, OSError):  # so will that, if the cache is full
         write_json(path, {"images": most})
@@ -56,5 +58,7 @@ def images_to_plan_for(recipe: Recipe) -> int:
             schema = Schema(recipe.objective.kind, sees_media=True)
             found = (find_tables(each, "data.train", data, schema) for each in here)
             return most_images([table for tables in found for table in tables], data.ignore)
-    roles = {role for mapped in (data.columns, *(each.columns for each in sources)) for role in mapped}
+    roles = {
+        role for mapped in (data.columns, *(each.columns for each in sources)) for role in mapped
+    }
     return ANY_NUMBER if recipe.keys_for_images() or roles & {"image", "images"} else 0

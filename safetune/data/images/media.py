@@ -23,7 +23,10 @@ class Media:
     @cached_property
     def digest(self) -> bytes:
         """Of the images' content."""
-        return self.stored_digest.encode() or hashlib.sha256(b"".join(each.tobytes() for each in self.images)).digest()
+        return (
+            self.stored_digest.encode()
+            or hashlib.sha256(b"".join(each.tobytes() for each in self.images)).digest()
+        )
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class StoredMedia:
 def pack_media(sides: Sequence[StoredMedia]) -> bytes:
     """A line of JSON, then the references. The sides of a pair share theirs."""
     references = list(dict.fromkeys(reference for side in sides for reference in side.references))
-    listed = [[side.text, list(map(references.index, side.references)), side.digest] for side in sides]
+    listed = [
+        [side.text, list(map(references.index, side.references)), side.digest] for side in sides
+    ]
     header = json.dumps([listed, list(map(len, references))]).encode()
     return PACKED + header + b"\n" + b"".join(references) if references else b""
 
@@ -52,7 +57,10 @@ def unpack_media(packed: bytes) -> list[StoredMedia]:
     header, _, body = packed[1:].partition(b"\n")
     listed, sizes = json.loads(header)
     references = [body[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]
-    return [StoredMedia(text, [references[at] for at in places], digest) for text, places, digest in listed]
+    return [
+        StoredMedia(text, [references[at] for at in places], digest)
+        for text, places, digest in listed
+    ]
 
 
 def references_in(packed: bytes) -> list[bytes]:

@@ -26,10 +26,25 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 KIND = "image"
-MEDIA = {kind + end for kind in (KIND, "video", "audio") for end in ("", "s", " url", " urls", " path", " paths")}
+MEDIA = {
+    kind + end
+    for kind in (KIND, "video", "audio")
+    for end in ("", "s", " url", " urls", " path", " paths")
+}
 MOST_PIXELS, MOST_FETCHED, FETCH_SECONDS = 80_000_000, 2**27, 30
 PATH, BYTES = b"P", b"B"
-_SOURCE_KEYS = "bytes", "path", "url", "image", "image_url", "base64", "source", "data", "src", "value"
+_SOURCE_KEYS = (
+    "bytes",
+    "path",
+    "url",
+    "image",
+    "image_url",
+    "base64",
+    "source",
+    "data",
+    "src",
+    "value",
+)
 
 
 class StoredImage(Image.Image):
@@ -50,14 +65,20 @@ class StoredImage(Image.Image):
             try:
                 image = within(open_image(self.reference), self.max_pixels)
             except OSError as error:
-                raise UserError(f"{self.origin}: its image can no longer be read ({error}). Put it back.") from None
+                raise UserError(
+                    f"{self.origin}: its image can no longer be read ({error}). Put it back."
+                ) from None
             self.im, self._size, self.decoded = image.im, image.size, True
         return super().load()
 
 
 def undecoded(image: Image.Image) -> Image.Image:
     """One to use and drop, so that a long list of prompts does not keep the pixels of them all."""
-    return StoredImage(image.reference, image.max_pixels, image.origin) if isinstance(image, StoredImage) else image
+    return (
+        StoredImage(image.reference, image.max_pixels, image.origin)
+        if isinstance(image, StoredImage)
+        else image
+    )
 
 
 def source_in(value: object) -> object:
@@ -93,40 +114,60 @@ def read_image(
         cure = "Write its path from the data file's folder, or name the images' folder in data.image_folder"
         raise BadRow(f"field {column}: there is no file {name}. {cure}") from None
     except Image.DecompressionBombError:
-        raise BadRow(f"field {column}: {name} has over {MOST_PIXELS:,} pixels, the limit. Scale it down") from None
+        raise BadRow(
+            f"field {column}: {name} has over {MOST_PIXELS:,} pixels, the limit. Scale it down"
+        ) from None
     except Exception as error:  # each of Pillow's decoders has its own errors
         cause = "its format is unknown" if "cannot identify" in str(error) else error
-        raise BadRow(f"field {column}: {name[:200]} is not a readable image ({cause}). Replace it") from None
+        raise BadRow(
+            f"field {column}: {name[:200]} is not a readable image ({cause}). Replace it"
+        ) from None
 
 
 def _embedded(text: str) -> bytes | None:
     """A data URL, or bare base64 that begins as a PNG, JPEG, GIF or WebP file does."""
-    match = re.match(r"data:[^,]*;base64,|(?=iVBORw0KGgo|/9j/[^.]{64}|R0lGOD[^.]{16}|UklGR[^.]{16})", text)
+    match = re.match(
+        r"data:[^,]*;base64,|(?=iVBORw0KGgo|/9j/[^.]{64}|R0lGOD[^.]{16}|UklGR[^.]{16})", text
+    )
     return base64.b64decode(text[match.end() :] + "==") if match else None
 
 
 def _fetched(url: str, column: str, allowed: bool) -> bytes:
     if not allowed:
-        raise BadRow(f"field {column}: {url[:200]} is a URL. Download it and write its path, or set data.fetch_urls")
+        raise BadRow(
+            f"field {column}: {url[:200]} is a URL. Download it and write its path, or set data.fetch_urls"
+        )
     try:
         with urllib.request.urlopen(
             urllib.request.Request(url, headers={"User-Agent": "safetune"}), None, FETCH_SECONDS
         ) as response:
             content = response.read(MOST_FETCHED + 1)
     except OSError as error:
-        raise BadRow(f"field {column}: {url[:200]} cannot be fetched ({error}). Replace it") from None
+        raise BadRow(
+            f"field {column}: {url[:200]} cannot be fetched ({error}). Replace it"
+        ) from None
     if len(content) > MOST_FETCHED:
-        raise BadRow(f"field {column}: {url[:200]} is over {MOST_FETCHED // 2**20} MiB, the limit. Replace it")
+        raise BadRow(
+            f"field {column}: {url[:200]} is over {MOST_FETCHED // 2**20} MiB, the limit. Replace it"
+        )
     return content
 
 
 def _file(name: str, table: str) -> Path:
     folder = Path(table) if Path(table).is_dir() else Path(table).parent
-    name = urllib.parse.unquote(name.removeprefix("file://")) if name.startswith("file://") else name
+    name = (
+        urllib.parse.unquote(name.removeprefix("file://")) if name.startswith("file://") else name
+    )
     name = os.path.expanduser(name)
     # As it is written, as Windows writes it, and with its accents as macOS and the others spell them.
-    spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
-    for start in folder, folder.absolute().parent:  # data sets often keep their lists in a folder beside the images'
+    spellings = [
+        name,
+        *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD")),
+    ]
+    for start in (
+        folder,
+        folder.absolute().parent,
+    ):  # data sets often keep their lists in a folder beside the images'
         for spelling in spellings:
             if os.path.exists(start / spelling):
                 return start / spelling
@@ -165,12 +206,20 @@ def as_shown(file: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(file)
     if image.mode.startswith(("I", "F")):  # Pillow would clip all that is over 255
         values = np.asarray(image, np.float32)
-        white = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 1 if values.max() <= 1 else 255
+        white = (
+            65535
+            if image.mode.startswith("I;16") or values.max() > 255
+            else 1
+            if values.max() <= 1
+            else 255
+        )
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):  # a viewer shows it without a damaged profile too
             image = (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+                ImageCms.profileToProfile(
+                    image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+                )
                 or image
             )
     if image.has_transparency_data:
@@ -184,7 +233,8 @@ def within(image: Image.Image, max_pixels: int | None) -> Image.Image:
         return image
     factor = math.sqrt(max_pixels / (image.width * image.height))
     return image.resize(
-        (max(int(image.width * factor), 1), max(int(image.height * factor), 1)), Image.Resampling.BICUBIC
+        (max(int(image.width * factor), 1), max(int(image.height * factor), 1)),
+        Image.Resampling.BICUBIC,
     )
 
 

@@ -44,7 +44,9 @@ class Processor:
             if self.folder is None:
                 own = stand_in_processor(self.config)
             else:
-                tokenizer = self.tokenizer()  # one of its own, which it may change, and uses on another thread
+                tokenizer = (
+                    self.tokenizer()
+                )  # one of its own, which it may change, and uses on another thread
                 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
                 own = processor_without_video(self.folder, tokenizer, model.trust_remote_code)
         except ImportError as error:
@@ -52,10 +54,18 @@ class Processor:
                 f"The processor of {model.path} needs another library ({first_line(error)}). {EXTRA}"
             ) from None
         except Exception as error:  # each family's has errors of its own
-            cure = "Check its preprocessor_config.json" if self.folder else "Set model.shape=null to use its own"
-            raise UserError(f"The processor of {model.path} does not load ({first_line(error)}). {cure}.") from None
+            cure = (
+                "Check its preprocessor_config.json"
+                if self.folder
+                else "Set model.shape=null to use its own"
+            )
+            raise UserError(
+                f"The processor of {model.path} does not load ({first_line(error)}). {cure}."
+            ) from None
         if not (getattr(own, "image_token", None) and hasattr(own, "image_processor")):
-            raise UserError(f"{model.path} has no processor with a token that gives an image its place in a chat.")
+            raise UserError(
+                f"{model.path} has no processor with a token that gives an image its place in a chat."
+            )
         for key, value in (changes := self._changes(own)).items():
             setattr(own if key in vars(own) else own.image_processor, key, value)
         if changes:  # anew, since it converts its sizes as it is made
@@ -70,10 +80,17 @@ class Processor:
                 f"model.processor: that of {self.recipe.model.path} has no {key}.{did_you_mean(key, settings)}"
             )
         tile, cap = ((known | changes).get("max_image_size") or {}), self.recipe.data.max_pixels
-        if cap and isinstance(tile, dict) and (edge := tile.get("longest_edge")) and "size" not in changes:
+        if (
+            cap
+            and isinstance(tile, dict)
+            and (edge := tile.get("longest_edge"))
+            and "size" not in changes
+        ):
             # It would enlarge every image to its greatest number of tiles again.
             changes["size"] = {
-                "longest_edge": min(max(math.isqrt(cap) // edge, 1) * edge, known["size"]["longest_edge"])
+                "longest_edge": min(
+                    max(math.isqrt(cap) // edge, 1) * edge, known["size"]["longest_edge"]
+                )
             }
         return changes
 
@@ -84,8 +101,18 @@ class Processor:
     @property
     def settings(self) -> str:
         """All that decides which tokens an image becomes."""
-        plain = {key: value for key, value in vars(self.own).items() if isinstance(value, int | float | str)}
-        return repr([type(self.own).__name__, sorted(plain.items()), self.own.image_processor.to_json_string()])
+        plain = {
+            key: value
+            for key, value in vars(self.own).items()
+            if isinstance(value, int | float | str)
+        }
+        return repr(
+            [
+                type(self.own).__name__,
+                sorted(plain.items()),
+                self.own.image_processor.to_json_string(),
+            ]
+        )
 
     @property
     def template(self) -> str | None:
@@ -94,7 +121,11 @@ class Processor:
     @property
     def template_file(self) -> str | None:
         """The template in the processor's own file, which rows of text can have without loading the rest."""
-        return read_json(self.folder / "chat_template.json").get("chat_template") if self.folder else None
+        return (
+            read_json(self.folder / "chat_template.json").get("chat_template")
+            if self.folder
+            else None
+        )
 
     @cached_property
     def _keeping_text(self) -> ProcessorMixin:
@@ -117,14 +148,29 @@ class Processor:
         """A template that knows no image parts gets the placeholder in the text."""
         if _writes_images(template, self.placeholder):
             return messages
-        return [each | {"content": each["content"].replace(IMAGE_PLACE, self.placeholder)} for each in messages]
+        return [
+            each | {"content": each["content"].replace(IMAGE_PLACE, self.placeholder)}
+            for each in messages
+        ]
 
     def __call__(self, media: Sequence[Media]) -> Arrays:
         """Padded on the right. As arrays, which count as no rank's tensors until they are used."""
-        options = {"add_special_tokens": False, "padding": True, "padding_side": "right", "return_tensors": "pt"}
+        options = {
+            "add_special_tokens": False,
+            "padding": True,
+            "padding_side": "right",
+            "return_tensors": "pt",
+        }
         processor = self._keeping_text if any(BREAK in each.text for each in media) else self.own
-        inputs = processor(text=[each.text for each in media], images=[list(each.images) for each in media], **options)
-        return {key: _as_array(value) if torch.is_tensor(value) else value for key, value in inputs.items()}
+        inputs = processor(
+            text=[each.text for each in media],
+            images=[list(each.images) for each in media],
+            **options,
+        )
+        return {
+            key: _as_array(value) if torch.is_tensor(value) else value
+            for key, value in inputs.items()
+        }
 
     def save(self, folder: Path) -> None:
         """The base's own files, with the settings that training changed."""
@@ -132,9 +178,15 @@ class Processor:
             shutil.copyfile(path, folder / path.name)
         if not (self.recipe.model.processor or self.recipe.data.max_pixels):
             return
-        outer, inner = (read_json(folder / f"{name}_config.json") for name in ("processor", "preprocessor"))
+        outer, inner = (
+            read_json(folder / f"{name}_config.json") for name in ("processor", "preprocessor")
+        )
         for key, value in self._changes(self.own).items():
-            for values in [outer] if key in vars(self.own) else filter(None, (inner, outer.get("image_processor"))):
+            for values in (
+                [outer]
+                if key in vars(self.own)
+                else filter(None, (inner, outer.get("image_processor")))
+            ):
                 values[key] = value
         for name, values in ("processor", outer), ("preprocessor", inner):
             if values:
@@ -152,7 +204,9 @@ def _writes_images(template: str, placeholder: str) -> bool:
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:
-    return np.array((tensor.float() if tensor.is_floating_point() else tensor).numpy())  # NumPy has no bf16
+    return np.array(
+        (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    )  # NumPy has no bf16
 
 
 def _settings_of(image_processor: object) -> set[str]:

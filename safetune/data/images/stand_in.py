@@ -13,7 +13,10 @@ def stand_in_processor(config: PreTrainedConfig) -> ProcessorMixin:
     from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-    kind, backends = PROCESSOR_MAPPING[type(config)], IMAGE_PROCESSOR_MAPPING_NAMES[config.model_type]
+    kind, backends = (
+        PROCESSOR_MAPPING[type(config)],
+        IMAGE_PROCESSOR_MAPPING_NAMES[config.model_type],
+    )
     images = getattr(transformers, backends.get("pil") or backends["torchvision"])()
     given = {"image_processor": images, "tokenizer": _tokenizer(config)}
     with parts_unchecked():
@@ -22,10 +25,19 @@ def stand_in_processor(config: PreTrainedConfig) -> ProcessorMixin:
 
 def _tokenizer(config: PreTrainedConfig) -> PreTrainedTokenizerFast:
     """It knows only the tokens that the config names. Each other word is one unknown token."""
-    named = ((re.fullmatch(r"(\w+)_token_(id|index)", key), value) for key, value in config.to_dict().items())
+    named = (
+        (re.fullmatch(r"(\w+)_token_(id|index)", key), value)
+        for key, value in config.to_dict().items()
+    )
     ids = {match[1]: value for match, value in named if match and type(value) is int}
     ids = {name: value for name, value in ids.items() if name not in ("bos", "eos", "pad")}
-    core = Tokenizer(models.WordLevel({"<unk>": 0} | {f"<{name}>": value for name, value in ids.items()}, "<unk>"))
+    core = Tokenizer(
+        models.WordLevel(
+            {"<unk>": 0} | {f"<{name}>": value for name, value in ids.items()}, "<unk>"
+        )
+    )
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {f"{name}_token": f"<{name}>" for name in ids}
-    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<unk>", extra_special_tokens=special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<unk>", extra_special_tokens=special
+    )

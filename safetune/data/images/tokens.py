@@ -38,7 +38,9 @@ class Shown:
 class Expanded:
     ids: list[int]
     labels: list[int]
-    texts: list[tuple[int, int, int]]  # each stretch of text: its start, its end, and how many images come before it
+    texts: list[
+        tuple[int, int, int]
+    ]  # each stretch of text: its start, its end, and how many images come before it
     pieces: list[str]  # the text, split before each placeholder
     references: list[bytes]
     hashes: list[bytes]
@@ -51,17 +53,25 @@ class Expanded:
         return Expanded(self.ids[:size], self.labels[:size], self.texts, *kept)
 
     def stored(self) -> StoredMedia:
-        return StoredMedia("".join(self.pieces), self.references, hashlib.sha256(b"".join(self.hashes)).hexdigest())
+        return StoredMedia(
+            "".join(self.pieces), self.references, hashlib.sha256(b"".join(self.hashes)).hexdigest()
+        )
 
 
-def expand(processor: Processor, shown: Shown, text: str, ids: list[int], labels: list[int]) -> Expanded:
+def expand(
+    processor: Processor, shown: Shown, text: str, ids: list[int], labels: list[int]
+) -> Expanded:
     """It reads and processes the images as training will, so that none can fail then."""
     placeholder, data = processor.placeholder, processor.recipe.data
     first, *rest = text.split(placeholder)
-    places = np.flatnonzero(np.array(ids) == processor.own.tokenizer.convert_tokens_to_ids(placeholder)).tolist()
+    places = np.flatnonzero(
+        np.array(ids) == processor.own.tokenizer.convert_tokens_to_ids(placeholder)
+    ).tolist()
     if not len(rest) == len(places) == len(shown.numbers):
         counts = f"has {len(shown.numbers)} image(s), and {len(places)} of the token {placeholder} once it is laid out"
-        raise BadRow(f"{counts}. Remove that token from its text, or give data.template a file that writes each image")
+        raise BadRow(
+            f"{counts}. Remove that token from its text, or give data.template a file that writes each image"
+        )
     plain = Expanded(ids, labels, [(0, len(ids), 0)], [text], [], [])
     if not places:
         return plain
@@ -77,20 +87,31 @@ def expand(processor: Processor, shown: Shown, text: str, ids: list[int], labels
             f"the model's processor fails on its images of {sizes} ({first_line(error)}). Replace them"
         ) from None
     if processor.config.model_type in BOXES_IN_PIXELS and shown.row.rules is Rules.CURRENT:
-        _, height, width = processed["image_grid_thw"].max(axis=0) * processor.own.image_processor.patch_size
+        _, height, width = (
+            processed["image_grid_thw"].max(axis=0) * processor.own.image_processor.patch_size
+        )
         _refuse_boxes_outside(text, width, height)
     whole = processed["input_ids"][0]
     new_labels, texts = _aligned(ids, labels, places, whole)
     pieces = [first, *(placeholder + piece for piece in rest)]
     return replace(
-        plain, ids=whole.tolist(), labels=new_labels, texts=texts, pieces=pieces, references=references, hashes=hashes
+        plain,
+        ids=whole.tolist(),
+        labels=new_labels,
+        texts=texts,
+        pieces=pieces,
+        references=references,
+        hashes=hashes,
     )
 
 
 def _refuse_boxes_outside(text: str, width: int, height: int) -> None:
     for match in _BOX_OR_POINT.finditer(text):
         numbers = [float(number) for number in re.findall(r"\d+(?:\.\d+)?", match[1])]
-        if max(numbers[::2], default=0) > width + ROUNDING or max(numbers[1::2], default=0) > height + ROUNDING:
+        if (
+            max(numbers[::2], default=0) > width + ROUNDING
+            or max(numbers[1::2], default=0) > height + ROUNDING
+        ):
             raise BadRow(
                 f"has the box or point [{match[1]}], and the model sees its image at {width}×{height}. This family "
                 "counts in the pixels of the scaled image. Scale the numbers to that, or raise data.max_pixels"
@@ -104,7 +125,9 @@ def expand_rows(
 
     def of_row(sides: Sequence[tuple[Shown | None, str, Tokens]]) -> list[Expanded] | BadRow:
         try:
-            return [expand(processor, shown, text, *tokens) for shown, text, tokens in sides if shown]
+            return [
+                expand(processor, shown, text, *tokens) for shown, text, tokens in sides if shown
+            ]
         except BadRow as problem:
             return problem
 
@@ -123,9 +146,14 @@ def _aligned(
         stop = max([after - MARGIN * (after < len(ids)), *(place + 1 for place in supervised[-1:])])
         if not supervised:  # nothing to label, and no reason to end a row here
             continue
-        windows = np.lib.stride_tricks.sliding_window_view(whole[at:], min(stop - start, len(whole) - at))
+        windows = np.lib.stride_tricks.sliding_window_view(
+            whole[at:], min(stop - start, len(whole) - at)
+        )
         starts = np.flatnonzero(windows[:, 0] == ids[start])
-        found = next((at + int(place) for place in starts if windows[place].tolist() == ids[start:stop]), None)
+        found = next(
+            (at + int(place) for place in starts if windows[place].tolist() == ids[start:stop]),
+            None,
+        )
         if found is None:
             raise BadRow(
                 "the model's processor rewrites its text, so the answers cannot be found in it. Correct the row"

@@ -30,10 +30,14 @@ class Header:
     def row(self, number: int, cells: Sequence[str | None]) -> Row | None:
         """None for a blank row, a Markdown fence, or the header of a joined export."""
         trimmed = [(cell or "").strip() for cell in cells]
-        repeated = len(self.names) > 1 and trimmed[: len(self.names)] == self.names  # one column may hold its own name
+        repeated = (
+            len(self.names) > 1 and trimmed[: len(self.names)] == self.names
+        )  # one column may hold its own name
         if not any(trimmed) or trimmed == ["```"] or repeated:
             return None
-        return Row(number, {name: cell for name, cell in itertools.zip_longest(self.names, cells) if name})
+        return Row(
+            number, {name: cell for name, cell in itertools.zip_longest(self.names, cells) if name}
+        )
 
 
 def names_in(cells: Sequence[str]) -> list[str]:
@@ -49,7 +53,9 @@ def choose_header(candidates: list[Header], usable: Usable) -> Header | None:
     def is_data(header: Header) -> bool:
         """One cell that happens to say `text` does not make a header of a row further down a table."""
         above = [other.width for other in candidates if other.line < header.line]
-        return max(above, default=0) >= max(2, header.width) and any(usable([name]) for name in header.names)
+        return max(above, default=0) >= max(2, header.width) and any(
+            usable([name]) for name in header.names
+        )
 
     found = [header for header in candidates if usable(header.names) and not is_data(header)]
     guesses = [header for header in candidates if header.line == candidates[0].line]

@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import TextIO
 
 from safetune.data.readers.text_files import open_text
-from safetune.data.rows import JSON_DECODER, MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, Row, check_depth
+from safetune.data.rows import (
+    JSON_DECODER,
+    MAX_ROW_CHARS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Row,
+    check_depth,
+)
 from safetune.errors import UserError
 
 CHUNK_CHARS = 2**16
@@ -42,14 +50,18 @@ def _problem(error: BadRow | ValueError) -> str:
         return f"is not valid JSON ({error}). Correct it"
     if error.doc.startswith(("```", "//", "/*", "#"), error.pos):
         return "has a comment or a Markdown fence, which JSON does not allow. Remove it"
-    if error.doc[: error.pos].rstrip().endswith(",") and error.doc.startswith(("}", "]"), error.pos):
+    if error.doc[: error.pos].rstrip().endswith(",") and error.doc.startswith(
+        ("}", "]"), error.pos
+    ):
         return "has a comma before a closing bracket, which JSON does not allow. Remove it"
     near = error.doc[error.pos : error.pos + 20]
     place = repr(near) if near else "its end"
     return f"is not valid JSON ({error.msg.removesuffix(' at')} at {place}). Check its quotes and brackets"
 
 
-def _read_values(path: Path, stream: "_Stream", usable: Callable[[list[str]], bool]) -> Iterator[Row]:
+def _read_values(
+    path: Path, stream: "_Stream", usable: Callable[[list[str]], bool]
+) -> Iterator[Row]:
     in_array = False
     has_lone_rows = False  # among which a list is a bad row, and no array of rows
     while first := stream.next_character():
@@ -79,7 +91,9 @@ def _read_values(path: Path, stream: "_Stream", usable: Callable[[list[str]], bo
                 raise UserError(f"{path} {description}.") from None
             yield Row(line, {}, _problem(error))
     if in_array:
-        raise UserError(f"{path} line {stream.line}: the array has no closing ]. Is the file cut short?")
+        raise UserError(
+            f"{path} line {stream.line}: the array has no closing ]. Is the file cut short?"
+        )
 
 
 def _describe(error: BadRow | ValueError, stream: "_Stream") -> str:

@@ -12,8 +12,12 @@ ODDS = {"Windows-1252": 1.5}
 
 def guessed_encoding(head: bytes, format_1: bool) -> str:
     candidates = f"{UNICODE} {CODE_PAGES}".split()
-    guesses = chardet.detect_all(head, ignore_threshold=True, max_bytes=len(head) + 1, include_encodings=candidates)
-    best = max(guesses, key=lambda guess: guess["confidence"] * ODDS.get(guess["encoding"] or "", 1))
+    guesses = chardet.detect_all(
+        head, ignore_threshold=True, max_bytes=len(head) + 1, include_encodings=candidates
+    )
+    best = max(
+        guesses, key=lambda guess: guess["confidence"] * ODDS.get(guess["encoding"] or "", 1)
+    )
     name = codecs.lookup(best["encoding"] or "utf-8").name
     if name.startswith("utf"):
         return name

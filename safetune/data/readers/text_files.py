@@ -95,6 +95,8 @@ def read_plain_text(path: Path, encoding: str, unit: str) -> Iterator[Row]:
             parts.append(line)
             size += len(line)
             if size > MAX_ROW_CHARS:
-                raise UserError(f"{path} line {number}: {TOO_LARGE}, with data.text_rows: paragraph.")
+                raise UserError(
+                    f"{path} line {number}: {TOO_LARGE}, with data.text_rows: paragraph."
+                )
         if text := "".join(parts).lstrip("\n").rstrip():
             yield Row(number, {"text": text})

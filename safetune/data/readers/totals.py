@@ -25,7 +25,9 @@ def without_the_total(rows: Iterable[Row]) -> Iterator[Row]:
     if last is None:
         return
     says_so = any(_TOTAL.fullmatch(str(value)) for value in last.values.values())
-    adds_up = any(math.isclose(total, _number(last.values.get(name))) for name, total in sums.items())
+    adds_up = any(
+        math.isclose(total, _number(last.values.get(name))) for name, total in sums.items()
+    )
     if not (count > 1 and says_so and adds_up):
         yield last
 

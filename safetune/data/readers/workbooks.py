@@ -13,17 +13,27 @@ from openpyxl.cell import Cell
 from openpyxl.utils import escape, get_column_letter
 from openpyxl.worksheet.worksheet import Worksheet
 
-from safetune.data.readers.headers import HEADER_WITHIN_LINES, Header, Usable, choose_header, names_in
+from safetune.data.readers.headers import (
+    HEADER_WITHIN_LINES,
+    Header,
+    Usable,
+    choose_header,
+    names_in,
+)
 from safetune.data.rows import Row
 from safetune.errors import UserError, did_you_mean
 
 
 def _open(path: Path) -> closing[Workbook]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it does not read
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # about styles and extensions that it does not read
             return closing(load_workbook(path, read_only=True, data_only=True))
     except Exception as error:  # the zip, the XML and the workbook each have errors of their own
-        raise UserError(f"{path}: is not a whole workbook, or has a password ({error}). Save it again.") from None
+        raise UserError(
+            f"{path}: is not a whole workbook, or has a password ({error}). Save it again."
+        ) from None
 
 
 def choose_sheet(path: Path, wanted: str | int | None, usable: Usable) -> tuple[str, list[str]]:
@@ -38,12 +48,16 @@ def choose_sheet(path: Path, wanted: str | int | None, usable: Usable) -> tuple[
             cure = f"Name one, or list each as a source: {{path: {path.name}, sheet: {fit[0]}}}."
             raise UserError(f"{path}: the sheets {', '.join(fit)} all have the columns. {cure}")
         chosen = [*fit, *(name for name in visible if headers[name]), *names][0]
-    elif same := [name for name in names if name.strip().casefold() == str(wanted).strip().casefold()]:
+    elif same := [
+        name for name in names if name.strip().casefold() == str(wanted).strip().casefold()
+    ]:
         chosen = same[0]
     elif isinstance(wanted, int) and 1 <= wanted <= len(names):
         chosen = names[wanted - 1]
     else:
-        raise UserError(f"{path}: has no sheet {wanted}.{did_you_mean(str(wanted), names)} It has: {', '.join(names)}.")
+        raise UserError(
+            f"{path}: has no sheet {wanted}.{did_you_mean(str(wanted), names)} It has: {', '.join(names)}."
+        )
     return chosen, [name for name in names if headers[name] and name != chosen]
 
 
@@ -55,7 +69,11 @@ def read_sheet(path: Path, name: str, usable: Usable) -> Iterator[Row]:
         for number, cells in itertools.islice(_texts(book[name]), header.line, None):
             if row := header.row(number, cells):
                 places = enumerate(itertools.zip_longest(header.names, cells), 1)
-                row.values |= {f"column {get_column_letter(at)}": cell for at, (of, cell) in places if cell and not of}
+                row.values |= {
+                    f"column {get_column_letter(at)}": cell
+                    for at, (of, cell) in places
+                    if cell and not of
+                }
                 yield row
 
 

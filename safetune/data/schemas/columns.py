@@ -30,7 +30,9 @@ class ColumnTally:
     """What some rows of a table showed of the columns that are not used."""
 
     unused: dict[str, None] = field(default_factory=dict)
-    verdicts: dict[str, set[str]] = field(default_factory=dict)  # a few of the values, of each that may be a verdict
+    verdicts: dict[str, set[str]] = field(
+        default_factory=dict
+    )  # a few of the values, of each that may be a verdict
 
     def add(self, other: "ColumnTally") -> None:
         self.unused |= other.unused
@@ -41,19 +43,28 @@ class ColumnTally:
 
     def doubtful(self) -> str | None:
         """A column of zeros and ones beside the answers, once all rows are read."""
-        return next((name for name, seen in self.verdicts.items() if "0" in seen and seen <= {"0", "1"}), None)
+        return next(
+            (name for name, seen in self.verdicts.items() if "0" in seen and seen <= {"0", "1"}),
+            None,
+        )
 
 
 class ColumnCheck:
     """Of one table."""
 
-    def __init__(self, layout: Layout, names: list[str], data: DataSection, keys: Iterable[str], asking: bool) -> None:
+    def __init__(
+        self, layout: Layout, names: list[str], data: DataSection, keys: Iterable[str], asking: bool
+    ) -> None:
         """`keys` are the columns that group the rows."""
         self.layout = layout
         self.asking = asking
         self.ignored = set(map(plain_name, data.ignore))
         self.media = unshown_media(layout.kind, set(map(plain_name, names)))
-        slots = [] if layout.is_document or "messages" in layout.columns else placeholders(data.prompt_template or "")
+        slots = (
+            []
+            if layout.is_document or "messages" in layout.columns
+            else placeholders(data.prompt_template or "")
+        )
         self.others = set(map(plain_name, [*keys, *slots]))
         self.roles_by_names: dict[tuple[str, ...], _Roles] = {}
         self.tally = ColumnTally()
@@ -98,15 +109,25 @@ class ColumnCheck:
     def _check(self, name: str, value: object) -> None:
         plain = plain_name(name)
         if plain in MEDIA:
-            raise BadRow(f"field {name}: holds media, which this job would not show to the model. {on_purpose(name)}")
+            raise BadRow(
+                f"field {name}: holds media, which this job would not show to the model. {on_purpose(name)}"
+            )
         if plain in PACKED:
             items = as_list(value, name)
-            if len(items) > 1 if plain == "seq lengths" else list(pairwise(items)).count((0, 1)) > 1:
-                raise BadRow(f"field {name}: marks a pack, whose rows would mix. Unpack it and set data.packing")
+            if (
+                len(items) > 1
+                if plain == "seq lengths"
+                else list(pairwise(items)).count((0, 1)) > 1
+            ):
+                raise BadRow(
+                    f"field {name}: marks a pack, whose rows would mix. Unpack it and set data.packing"
+                )
             return
         verdict = str(value).strip().lower()
         if verdict == "false":
-            raise BadRow(f"field {name}: is false, so this is an answer not to learn. {UNPAIRED} {on_purpose(name)}")
+            raise BadRow(
+                f"field {name}: is false, so this is an answer not to learn. {UNPAIRED} {on_purpose(name)}"
+            )
         seen = self.tally.verdicts.setdefault(name, set())
         if len(seen) < 3:
             seen.add(verdict.removesuffix(".0"))

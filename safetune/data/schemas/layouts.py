@@ -14,7 +14,13 @@ from safetune.recipe.versions import Rules
 
 # A shape is the roles that a row must have. The first shape that a table has the columns for is taken.
 Shape = tuple[str, ...]
-SUPERVISED: list[Shape] = [("input_ids",), ("image", "completion"), ("messages",), ("prompt", "completion"), ("text",)]
+SUPERVISED: list[Shape] = [
+    ("input_ids",),
+    ("image", "completion"),
+    ("messages",),
+    ("prompt", "completion"),
+    ("text",),
+]
 WITHOUT_A_PROMPT = [("image", "completion"), ("text",)]
 PAIRS: list[Shape] = [
     ("prompt", "chosen", "rejected"),
@@ -23,7 +29,11 @@ PAIRS: list[Shape] = [
     ("messages", "rejected"),
 ]
 UNPAIRED: list[Shape] = [("prompt", "completion", "label"), ("messages", "label")]
-SHAPES = {"sft": SUPERVISED, "kto": UNPAIRED + PAIRS, "classify": [*UNPAIRED, ("text", "label"), ("prompt", "label")]}
+SHAPES = {
+    "sft": SUPERVISED,
+    "kto": UNPAIRED + PAIRS,
+    "classify": [*UNPAIRED, ("text", "label"), ("prompt", "label")],
+}
 
 USUAL_NAMES = {
     "messages": ["messages", "conversations", "conversation"],
@@ -53,7 +63,11 @@ BESIDE_A_PROMPT = {
     "context": ["context"],
 }
 ANSWER_ROLES = "completion", "chosen", "rejected"
-DECODED_IN_VERSION_1 = {"chosen", "label", "images"}  # beside these roles, any JSON with a role was a message
+DECODED_IN_VERSION_1 = {
+    "chosen",
+    "label",
+    "images",
+}  # beside these roles, any JSON with a role was a message
 
 
 @dataclass(frozen=True)
@@ -83,7 +97,11 @@ class Layout:
             return BESIDE_IDS
         if not self.has_a_prompt:
             return {}
-        if self.rules is Rules.CURRENT and "messages" in self.columns and "chosen" not in self.columns:
+        if (
+            self.rules is Rules.CURRENT
+            and "messages" in self.columns
+            and "chosen" not in self.columns
+        ):
             return BESIDE_A_PROMPT | {"completion": USUAL_NAMES["completion"]}
         if self.rules is Rules.CURRENT:
             return BESIDE_A_PROMPT
@@ -110,7 +128,9 @@ class Schema:
     rules: Rules = Rules.CURRENT
     sees_media: bool = False
     asking: Asking | None = None
-    new_files: bool = False  # no stored run has read them, so none depends on how an older version did
+    new_files: bool = (
+        False  # no stored run has read them, so none depends on how an older version did
+    )
 
     @property
     def file_rules(self) -> Rules:
@@ -147,16 +167,23 @@ class Schema:
             return mapped
         present = set(map(plain_name, names))
         mapped = max(
-            [mapped, *self.asking.mappings], key=lambda each: len(present & set(map(plain_name, each.values())))
+            [mapped, *self.asking.mappings],
+            key=lambda each: len(present & set(map(plain_name, each.values()))),
         )
-        kept: Columns = {role: name for role, name in mapped.items() if plain_name(name) in present and role != "label"}
+        kept: Columns = {
+            role: name
+            for role, name in mapped.items()
+            if plain_name(name) in present and role != "label"
+        }
         if "chosen" in kept and "rejected" in mapped and "rejected" not in kept:
             kept["completion"] = kept.pop("chosen")
         if "text" in kept and not self.asking.plain_text:
             kept["prompt"] = kept.pop("text")
         return kept
 
-    def match(self, names: list[str], mapped: Columns, prompt_template: str | None) -> dict[str, str] | None:
+    def match(
+        self, names: list[str], mapped: Columns, prompt_template: str | None
+    ) -> dict[str, str] | None:
         """Role to column, for the first shape that fits."""
         present = {plain_name(name): name for name in names}
         mapped = self.mapping_for(names, mapped)
@@ -167,29 +194,46 @@ class Schema:
             columns[role] = name if name in names else present[plain_name(name)]
         taken = set(columns.values())
         for role_name, usual in self.usual_names().items():
-            free = [present[name] for name in usual if name in present and present[name] not in taken]
+            free = [
+                present[name] for name in usual if name in present and present[name] not in taken
+            ]
             if free:
                 columns.setdefault(role_name, free[0])
 
         slots = set(map(plain_name, placeholders(prompt_template or "")))
-        questions = [present[name] for name in ("prompt", "question") if name in present and present[name] not in taken]
+        questions = [
+            present[name]
+            for name in ("prompt", "question")
+            if name in present and present[name] not in taken
+        ]
         is_chosen_by_hand = bool(mapped.keys() & {"prompt", "text"} or slots - {"prompt"})
         if questions and not is_chosen_by_hand and self._text_answers_a_question(columns):
             columns["prompt"] = questions[0]
             columns["completion"] = columns.pop("text")
 
         available, shapes = set(columns), self.shapes()
-        if slots and slots <= present.keys():  # a template that other columns fill stands in for the prompt's own
+        if (
+            slots and slots <= present.keys()
+        ):  # a template that other columns fill stands in for the prompt's own
             available.add("prompt")
         if slots and self.objective != "sft":
             shapes = sorted(shapes, key=lambda shape: "prompt" not in shape)
         for shape in shapes:
             allowed = {*shape, *_mappable_beside(shape)}
-            if "messages" in shape and "rejected" not in shape and ("messages" in mapped or "prompt" not in available):
+            if (
+                "messages" in shape
+                and "rejected" not in shape
+                and ("messages" in mapped or "prompt" not in available)
+            ):
                 allowed.add("completion")
             if set(shape) <= available and mapped.keys() <= allowed:
-                found = {role: name for role, name in columns.items() if role in shape or role in mapped}
-                if shape == ("messages", "rejected"):  # ms-swift's pair: the chat ends with the chosen answer
+                found = {
+                    role: name for role, name in columns.items() if role in shape or role in mapped
+                }
+                if shape == (
+                    "messages",
+                    "rejected",
+                ):  # ms-swift's pair: the chat ends with the chosen answer
                     found["chosen"] = found.pop("messages")
                 return found
         return None
@@ -230,7 +274,11 @@ class Schema:
         layout = Layout(_kind(columns, prompt_template), columns, self.rules, in_cells, is_document)
         if training_sft and not mapped:
             refuse_unclear_columns(path, layout.kind, set(map(plain_name, names)))
-        if layout.has_a_prompt and layout.kind != "chat" and (self.rules is Rules.CURRENT or not training_sft):
+        if (
+            layout.has_a_prompt
+            and layout.kind != "chat"
+            and (self.rules is Rules.CURRENT or not training_sft)
+        ):
             full = layout.with_side_columns(names)
             if any(_needs_a_chat_template(row, full) for row in rows):
                 layout = replace(layout, kind="chat")
@@ -239,7 +287,9 @@ class Schema:
     def _what_is_needed(self, names: list[str], mapped: Columns) -> str:
         shapes = "; ".join(" + ".join(shape) for shape in self.shapes())
         if self.asking:
-            wanted = " or ".join(dict.fromkeys([mapped.get("prompt", "prompt"), "prompt", "messages"]))
+            wanted = " or ".join(
+                dict.fromkeys([mapped.get("prompt", "prompt"), "prompt", "messages"])
+            )
             return f"has no column {wanted}. Its columns are: {_listed(names)}. Name one in data.columns.prompt."
         if self.objective == "sft":
             return (
@@ -262,7 +312,12 @@ def _mappable_beside(shape: Shape) -> Iterable[str]:
 
 
 def _kind(columns: dict[str, str], prompt_template: str | None) -> str:
-    for role, kind in ("input_ids", "tokens"), ("image", "image"), ("messages", "chat"), ("text", "text"):
+    for role, kind in (
+        ("input_ids", "tokens"),
+        ("image", "image"),
+        ("messages", "chat"),
+        ("text", "text"),
+    ):
         if role in columns:
             return kind
     return "prompted" if "prompt" in columns or prompt_template else "text"
@@ -275,7 +330,9 @@ def message_columns(values: Json, layout: Layout) -> list[str]:
     """
     prompts = [layout.columns[role] for role in ("prompt", "text") if role in layout.columns]
     answers = [layout.columns[role] for role in ANSWER_ROLES if role in layout.columns]
-    found = [name for name in prompts + answers if holds_messages(field(values, name), layout.rules)]
+    found = [
+        name for name in prompts + answers if holds_messages(field(values, name), layout.rules)
+    ]
     lists = [name for name in found if not isinstance(field(values, name), str)]
     if len(found) == len(lists):
         return lists
@@ -296,7 +353,9 @@ def _needs_a_chat_template(values: Json, layout: Layout) -> bool:
         if message_columns(values, layout):
             return True
         turns = [layout.columns[role] for role in ("history", "tools") if role in layout.columns]
-        return layout.rules is Rules.CURRENT and any(not is_blank(field(values, name)) for name in turns)
+        return layout.rules is Rules.CURRENT and any(
+            not is_blank(field(values, name)) for name in turns
+        )
     except BadRow:  # which reading the row will tell
         return False
 
@@ -305,7 +364,9 @@ def _listed(names: list[str]) -> str:
     return ", ".join(name[:40] for name in names[:20]) or "none"
 
 
-def _refuse_missing_columns(path: str, names: list[str], mapped: Columns, prompt_template: str | None) -> None:
+def _refuse_missing_columns(
+    path: str, names: list[str], mapped: Columns, prompt_template: str | None
+) -> None:
     needed = {f"data.columns.{role}": column for role, column in mapped.items()}
     for slot in placeholders(prompt_template or ""):
         if slot != "prompt":
@@ -313,7 +374,9 @@ def _refuse_missing_columns(path: str, names: list[str], mapped: Columns, prompt
     for key, column in needed.items():
         if plain_name(column) not in map(plain_name, names):
             hint = did_you_mean(column, names) or " Name one of them, or add a header line."
-            raise UserError(f"{path}: has no column {column} for {key}. Its columns are: {_listed(names)}.{hint}")
+            raise UserError(
+                f"{path}: has no column {column} for {key}. Its columns are: {_listed(names)}.{hint}"
+            )
 
 
 def _refuse_other_objectives(
@@ -335,7 +398,9 @@ def _refuse_other_objectives(
     labelled = Schema("classify").match(names, mapped, None)
     if labelled:
         kind = "kto or classify" if Schema("kto").match(names, mapped, None) else "classify"
-        raise UserError(f"{path}: the role label, of its column {labelled['label']}, needs objective.kind: {kind}.")
+        raise UserError(
+            f"{path}: the role label, of its column {labelled['label']}, needs objective.kind: {kind}."
+        )
 
 
 def _ends_with_an_answer(chat: object) -> bool:

@@ -7,15 +7,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from safetune.data.images.pixels import MEDIA
-from safetune.data.rows import BadRow, as_list, as_text, filled_text, is_blank, on_purpose, parse_json, plain_name
+from safetune.data.rows import (
+    BadRow,
+    as_list,
+    as_text,
+    filled_text,
+    is_blank,
+    on_purpose,
+    parse_json,
+    plain_name,
+)
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
-IMAGE_PLACE = "\ufdd4"  # a Unicode noncharacter, which stands in a message's text where it has an image
+IMAGE_PLACE = (
+    "\ufdd4"  # a Unicode noncharacter, which stands in a message's text where it has an image
+)
 ROLES: dict[str, str] = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(
+        ["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"
+    ),
     **dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response"], "tool"),
 }
 REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
@@ -27,7 +40,9 @@ PARTS = {
     **dict.fromkeys(["tool_call", "tool_use", "function_call"], "call"),
 }
 CALL_TEXT = "call_text"  # in data.ignore, the text that an assistant writes beside a tool call
-_ROLE_IN_JSON = re.compile(rf"""\s*\[?\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.S)
+_ROLE_IN_JSON = re.compile(
+    rf"""\s*\[?\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.S
+)
 _CONTENT_IN_JSON = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
 Message = Json
 
@@ -36,7 +51,9 @@ Message = Json
 class Chat:
     messages: list[Message]
     tools: list | None
-    supervised: list[int]  # the places of the assistant's messages, but for those that a loss flag leaves out
+    supervised: list[
+        int
+    ]  # the places of the assistant's messages, but for those that a loss flag leaves out
     added: int = 0  # how many more messages it has at its beginning than its row, for errors
 
 
@@ -57,7 +74,9 @@ def read_history(value: object, name: str, ignore: Collection[str]) -> list[Mess
     messages = []
     for turn in turns:
         if not (isinstance(turn, list) and len(turn) == 2):
-            raise BadRow(f"field {name}: is not a list of [instruction, answer] pairs. Write it as one")
+            raise BadRow(
+                f"field {name}: is not a list of [instruction, answer] pairs. Write it as one"
+            )
         for role, text in zip(("user", "assistant"), turn, strict=True):
             messages.append({"role": role, "content": filled_text(text, name)})
     return messages
@@ -73,7 +92,9 @@ def as_chat(messages: list[Message], tools: list | None, first_answer: int, rule
         if rules is Rules.FORMAT_1:
             carries_loss = message.pop("weight", 1) != 0
         else:
-            carries_loss = _carries_loss(message, f"message {at + 1}", strict=rules >= Rules.VERSION_1)
+            carries_loss = _carries_loss(
+                message, f"message {at + 1}", strict=rules >= Rules.VERSION_1
+            )
         if carries_loss and at >= first_answer:
             supervised.append(at)
     return Chat(messages, tools, supervised)
@@ -84,7 +105,9 @@ def _carries_loss(message: Message, name: str, strict: bool = True) -> bool:
     for key in [key for key in LOSS_FLAGS if key in message]:
         flag = str(message.pop(key)).strip().lower().removesuffix(".0")
         if strict and flag not in ("0", "1", "false", "true", ""):
-            raise BadRow(f"{name}: its {key} is {flag[:20]}, and only 0 or 1 can be honoured. {on_purpose(key)}")
+            raise BadRow(
+                f"{name}: its {key} is {flag[:20]}, and only 0 or 1 can be honoured. {on_purpose(key)}"
+            )
         carries &= flag not in ("0", "false")
     return carries
 
@@ -109,9 +132,13 @@ def _read_message(item: object, name: str, ignore: Collection[str]) -> tuple[str
         raise BadRow(f'field {name}: is not a message. Write it as {{"role": ..., "content": ...}}')
     # Parquet gives every message the keys of all the others, as nulls.
     message = {key.strip().lower(): value for key, value in item.items() if value is not None}
-    speaker = as_text(message.pop("role", message.pop("from", None)), f"{name}.role").strip().lower()
+    speaker = (
+        as_text(message.pop("role", message.pop("from", None)), f"{name}.role").strip().lower()
+    )
     if speaker not in ROLES:
-        raise BadRow(f"field {name}.role: {speaker[:40]!r} is unknown. Use system, user, assistant or tool")
+        raise BadRow(
+            f"field {name}.role: {speaker[:40]!r} is unknown. Use system, user, assistant or tool"
+        )
     content = message.pop("content", message.pop("value", None))
     if speaker in ("function_call", "tool_call"):
         message["tool_calls"], content = content, None
@@ -126,14 +153,20 @@ def _read_message(item: object, name: str, ignore: Collection[str]) -> tuple[str
     return speaker, {"role": ROLES[speaker], "content": text, **message}
 
 
-def _read_other_keys(message: Message, content: object, name: str, ignore: Collection[str]) -> object:
+def _read_other_keys(
+    message: Message, content: object, name: str, ignore: Collection[str]
+) -> object:
     """Changes `message` in place, and returns its content."""
     for key in list(message):
-        if plain_name(key) in ignore or (key in REASONING_KEYS and ("reasoning" in ignore or is_blank(message[key]))):
+        if plain_name(key) in ignore or (
+            key in REASONING_KEYS and ("reasoning" in ignore or is_blank(message[key]))
+        ):
             del message[key]
         elif key in REASONING_KEYS:
             message[key] = as_text(message[key], f"{name}.{key}")
-        elif (plain_name(key) in MEDIA or key.startswith("train_detail")) and not is_blank(message[key]):
+        elif (plain_name(key) in MEDIA or key.startswith("train_detail")) and not is_blank(
+            message[key]
+        ):
             raise BadRow(f"field {name}.{key}: cannot be honoured by this job. {on_purpose(key)}")
     if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
         message["tool_calls"] = _read_calls(calls, f"{name}.tool_calls")
@@ -147,21 +180,37 @@ def _read_parts(parts: list, message: Message, name: str, ignore: Collection[str
     flags = set()
     for part in parts:
         part = {"text": part} if isinstance(part, str) else part
-        part = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
+        part = (
+            {key: value for key, value in part.items() if value is not None}
+            if isinstance(part, dict)
+            else {}
+        )
         kind = str(part.get("type", "text" if "text" in part else "nameless"))
         if kind not in PARTS and plain_name(kind) in ignore:
             continue
         if kind not in PARTS:
-            raise BadRow(f"field {name}: has a part of type {kind[:40]}, which is not text. {on_purpose(kind[:40])}")
+            raise BadRow(
+                f"field {name}: has a part of type {kind[:40]}, which is not text. {on_purpose(kind[:40])}"
+            )
         value = next((part[key] for key in ("text", "value", "content", kind) if key in part), None)
         call = value or {"arguments": part.get("input")} | part
         found[PARTS[kind]].append(_decoded(call) if PARTS[kind] == "call" else as_text(value, name))
-        flags.add(_carries_loss({key: value for key, value in part.items() if key not in ignore}, f"field {name}"))
+        flags.add(
+            _carries_loss(
+                {key: value for key, value in part.items() if key not in ignore}, f"field {name}"
+            )
+        )
     if len(flags) > 1:
-        raise BadRow(f"field {name}: only some of its parts carry loss, which cannot be honoured. Flag the whole turn")
+        raise BadRow(
+            f"field {name}: only some of its parts carry loss, which cannot be honoured. Flag the whole turn"
+        )
     message |= {"loss": False} if flags == {False} else {}
     message |= {"reasoning_content": "".join(found["reasoning"])} if found["reasoning"] else {}
-    message |= {"tool_calls": [*(message.get("tool_calls") or ()), *found["call"]]} if found["call"] else {}
+    message |= (
+        {"tool_calls": [*(message.get("tool_calls") or ()), *found["call"]]}
+        if found["call"]
+        else {}
+    )
     return "".join(found["text"])
 
 
@@ -171,11 +220,19 @@ def _read_calls(calls: object, name: str) -> list[Json]:
     for call in calls if isinstance(calls, list) else [calls]:
         function = (call.get("function") or call) if isinstance(call, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise BadRow(f'field {name}: is not a tool call. Write it as {{"name": ..., "arguments": {{...}}}}')
+            raise BadRow(
+                f'field {name}: is not a tool call. Write it as {{"name": ..., "arguments": {{...}}}}'
+            )
         # OpenAI logs hold the arguments as a JSON string, which templates would quote a second time.
         arguments = _decoded(function.get("arguments") or function.get("parameters") or {})
         identity = {"id": call["id"]} if call.get("id") else {}
-        read.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
+        read.append(
+            {
+                **identity,
+                "type": "function",
+                "function": {"name": function["name"], "arguments": arguments},
+            }
+        )
     return read
 
 

@@ -77,20 +77,26 @@ def with_context(question: str, context: Mapping[str, str]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def read_prompt(values: Json, columns: Mapping[str, str], prompt_template: str | None, once: bool = True) -> str:
+def read_prompt(
+    values: Json, columns: Mapping[str, str], prompt_template: str | None, once: bool = True
+) -> str:
     """With `once`, each column of the context is in the prompt exactly once, or the row is refused."""
     slots = placeholders(prompt_template or "{prompt}")
     named = set(map(plain_name, slots))
     context = context_of(values, columns)
     texts = {}
     for slot in slots:
-        roles = [role for role in CONTEXT_ROLES if plain_name(columns.get(role, "")) == plain_name(slot)]
+        roles = [
+            role for role in CONTEXT_ROLES if plain_name(columns.get(role, "")) == plain_name(slot)
+        ]
         if roles and slot != "prompt":
             texts[slot] = context.get(roles[0], "")
         elif slot != "prompt":
             texts[slot] = as_text(field(values, slot), slot)
     if once:
-        context = {role: text for role, text in context.items() if plain_name(columns[role]) not in named}
+        context = {
+            role: text for role, text in context.items() if plain_name(columns[role]) not in named
+        }
 
     if "prompt" in slots:
         column = columns.get("prompt", "prompt")

@@ -13,7 +13,9 @@ def read_tokens(values: Json, columns: dict[str, str], masked: bool) -> Tokens:
         items = as_list(field(values, column), column)
         for item in items:
             if type(item) is not int or (item < 0 and item != also):
-                raise BadRow(f"field {column}: {str(item)[:40]} is not a token id. Write whole numbers from 0")
+                raise BadRow(
+                    f"field {column}: {str(item)[:40]} is not a token id. Write whole numbers from 0"
+                )
         return items
 
     def given(role: str) -> bool:
@@ -22,7 +24,9 @@ def read_tokens(values: Json, columns: dict[str, str], masked: bool) -> Tokens:
     def mask(role: str) -> list:
         flags = as_list(field(values, columns[role]), columns[role])
         if len(flags) != len(ids) or not all(flag in (0, 1) for flag in flags):
-            raise BadRow(f"field {columns[role]}: must have a 0 or 1 for each of the {len(ids)} ids. Correct it")
+            raise BadRow(
+                f"field {columns[role]}: must have a 0 or 1 for each of the {len(ids)} ids. Correct it"
+            )
         return flags
 
     ids = whole_numbers(columns["input_ids"])
@@ -31,7 +35,9 @@ def read_tokens(values: Json, columns: dict[str, str], masked: bool) -> Tokens:
     labels = whole_numbers(columns["labels"], also=IGNORE) if given("labels") else ids
     if len(labels) != len(ids):
         cure = f"Give one for each id, unshifted, and {IGNORE} to ignore it"
-        raise BadRow(f"field {columns['labels']}: has {len(labels)} labels for {len(ids)} ids. {cure}")
+        raise BadRow(
+            f"field {columns['labels']}: has {len(labels)} labels for {len(ids)} ids. {cure}"
+        )
     for role in filter(given, LOSS_MASKS if masked else ()):
         labels = [label if flag else IGNORE for label, flag in zip(labels, mask(role), strict=True)]
     if masked and given("attention_mask"):  # what is not attended to is padding

@@ -45,16 +45,24 @@ def _learns(block: nn.Module) -> bool:
 
 
 def checkpoint_blocks(
-    blocks: Sequence[nn.Module], slots: Sequence[HostSlot], skip: bool, row_tile: int | None, token_tile: int | None
+    blocks: Sequence[nn.Module],
+    slots: Sequence[HostSlot],
+    skip: bool,
+    row_tile: int | None,
+    token_tile: int | None,
 ) -> None:
     """With `slots`, one for each block, the inputs wait there."""
     for index, block in enumerate(blocks):
         keep = partial(_in_host_memory, slots, index) if slots else lambda hidden: nullcontext()
         if token_tile:
             sizes = token_tile, row_tile or sys.maxsize
-            block.forward = partial(in_token_tiles, Tiling(block, Recompute(skip)), block.forward, keep, *sizes)
+            block.forward = partial(
+                in_token_tiles, Tiling(block, Recompute(skip)), block.forward, keep, *sizes
+            )
         elif row_tile:
-            block.forward = partial(in_row_tiles, Tiling(block, Recompute(skip)), block.forward, keep, row_tile)
+            block.forward = partial(
+                in_row_tiles, Tiling(block, Recompute(skip)), block.forward, keep, row_tile
+            )
         else:
             block.forward = partial(_forward, block, block.forward, Recompute(skip), keep, set())
 
@@ -72,13 +80,23 @@ def _forward(
         return forward(*args, **kwargs)
     inputs: dict = dict(enumerate(args)) | kwargs
     if any(hasattr(value, "get_seq_length") for value in inputs.values()):
-        raise UserError(f"Each {type(block).__name__} is given a cache, which a checkpoint cannot recompute.")
+        raise UserError(
+            f"Each {type(block).__name__} is given a cache, which a checkpoint cannot recompute."
+        )
     # Blocks hand on state, such as the keys that later ones reuse, by writing into a mapping or list that they share.
-    shared = {key: value for key, value in inputs.items() if isinstance(value, MutableMapping | list)}
-    leaves, layout = pytree.tree_flatten(inputs | {key: _entries(state) for key, state in shared.items()})
+    shared = {
+        key: value for key, value in inputs.items() if isinstance(value, MutableMapping | list)
+    }
+    leaves, layout = pytree.tree_flatten(
+        inputs | {key: _entries(state) for key, state in shared.items()}
+    )
     # A checkpoint follows only the tensors that it is given by position, and that it returns in a flat tuple.
     places = [at for at, leaf in enumerate(leaves) if torch.is_tensor(leaf) and leaf.requires_grad]
-    tensors, count, empties = [leaves[at] for at in places], len(args), {key: _empty(s) for key, s in shared.items()}
+    tensors, count, empties = (
+        [leaves[at] for at in places],
+        len(args),
+        {key: _empty(s) for key, s in shared.items()},
+    )
     for at in places:
         leaves[at] = None
     returned: list[pytree.TreeSpec] = []
@@ -86,7 +104,9 @@ def _forward(
 
     def run(*tensors: torch.Tensor) -> tuple:
         placed = dict(zip(places, tensors, strict=True))
-        given = pytree.tree_unflatten([placed.get(at, leaf) for at, leaf in enumerate(leaves)], layout)
+        given = pytree.tree_unflatten(
+            [placed.get(at, leaf) for at, leaf in enumerate(leaves)], layout
+        )
         before = {key: given[key] for key in empties}
         own = {key: _written(copy.copy(empty), before[key]) for key, empty in empties.items()}
         given |= own
@@ -103,10 +123,14 @@ def _forward(
         with keep_for_backward(block):
             return recompute(partial(run, *tensors))
 
-    if not tensors and not _learns(block):  # nothing before it learns either, as in a frozen encoder
+    if not tensors and not _learns(
+        block
+    ):  # nothing before it learns either, as in a frozen encoder
         return forward(*args, **kwargs)
     if not tensors:
-        raise UserError(f"{type(block).__name__} takes no input by position. Set memory.checkpointing=false.")
+        raise UserError(
+            f"{type(block).__name__} takes no input by position. Set memory.checkpointing=false."
+        )
     # Reentrant, because then each weight is gathered twice for a micro-batch and not three times.
     with keep(tensors[0]):
         flat = checkpoint(run_or_recompute, *tensors, use_reentrant=True)
@@ -127,7 +151,11 @@ def _empty(state: MutableMapping | list) -> MutableMapping | list:
 
 
 def _changes(before: dict, state: MutableMapping | list) -> dict:
-    return {key: value for key, value in _entries(state).items() if key not in before or before[key] is not value}
+    return {
+        key: value
+        for key, value in _entries(state).items()
+        if key not in before or before[key] is not value
+    }
 
 
 def _written(state: MutableMapping | list, entries: dict) -> MutableMapping | list:

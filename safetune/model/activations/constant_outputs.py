@@ -20,7 +20,9 @@ class ConstantOutputs:
 
     def take_out(self, outputs: list, constant_inputs: Sequence[object]) -> tuple:
         """In the forward pass and in its recompute: the outputs, with None in place of the constant ones."""
-        tensors = {at: output for at, output in enumerate(outputs) if at > 0 and torch.is_tensor(output)}
+        tensors = {
+            at: output for at, output in enumerate(outputs) if at > 0 and torch.is_tensor(output)
+        }
         for at, tensor in tensors.items():
             if not torch.is_grad_enabled():
                 is_handed_on = any(_is_alias(tensor, given) for given in constant_inputs)
@@ -29,7 +31,9 @@ class ConstantOutputs:
             elif not tensor.requires_grad:
                 self.known.add((len(outputs), at))
             elif at in self.taken:
-                raise RuntimeError("A block's output learns in only some passes. Set memory.checkpointing=false.")
+                raise RuntimeError(
+                    "A block's output learns in only some passes. Set memory.checkpointing=false."
+                )
         return tuple(None if at in self.taken else output for at, output in enumerate(outputs))
 
     def put_back(self, outputs: Sequence[object]) -> list:

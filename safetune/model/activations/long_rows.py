@@ -19,7 +19,7 @@ from safetune.cluster.device import seeded
 from safetune.compat.torch import pytree
 from safetune.model.activations.row_tiles import BlockCall, in_row_tiles
 from safetune.model.activations.tiling import Index, Tiling, add_gradients, placed
-from safetune.model.attention.visible import EarlierKeys, Visible
+from safetune.model.attention.metadata import AttentionMetadata, EarlierKeys
 
 
 @dataclass(frozen=True)
@@ -30,24 +30,40 @@ class TokenTile:
 
 
 def in_token_tiles(
-    tiling: Tiling, forward: Callable, keep: Callable, size: int, row_tile: int, x: Tensor, *args: Any, **kwargs: Any
+    tiling: Tiling,
+    forward: Callable,
+    keep: Callable,
+    size: int,
+    row_tile: int,
+    x: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> object:
-    masks = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Visible)]
+    masks = [
+        leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, AttentionMetadata)
+    ]
     if not masks:  # a recurrent block, or generation
         return in_row_tiles(tiling, forward, keep, row_tile, x, *args, **kwargs)
-    call, rows = BlockCall(forward, x.shape, args, kwargs), min(masks, key=lambda mask: len(mask.edges))
+    call, rows = (
+        BlockCall(forward, x.shape, args, kwargs),
+        min(masks, key=lambda mask: len(mask.edges)),
+    )
     with keep(x):
-        output = _LongRows.apply(_Block(tiling, call, rows, list(token_tiles(rows, x.shape, size))), x, *tiling.trained)
+        output = _LongRows.apply(
+            _Block(tiling, call, rows, list(token_tiles(rows, x.shape, size))), x, *tiling.trained
+        )
     return call.as_returned(output)
 
 
-def token_tiles(rows: Visible, shape: torch.Size, size: int) -> Iterator[TokenTile]:
+def token_tiles(rows: AttentionMetadata, shape: torch.Size, size: int) -> Iterator[TokenTile]:
     """Each of at most `size` tokens, and of whole rows where they are short enough."""
     (count, length), edges, at = shape[:2], rows.edges, 0
     if count > 1 and length <= size:
         for first in range(0, count, size // length):
             stop = min(first + size // length, count)
-            yield TokenTile((slice(first, stop), slice(0, length)), range(first * length, stop * length), False)
+            yield TokenTile(
+                (slice(first, stop), slice(0, length)), range(first * length, stop * length), False
+            )
         return
     sequences = [range(start, start + length) for start in range(0, count * length, length)]
     for held in rows.split.held(edges[-1]) if rows.split else sequences:
@@ -59,7 +75,9 @@ def token_tiles(rows: Visible, shape: torch.Size, size: int) -> Iterator[TokenTi
             sequence, place = divmod(at, length)
             linked = bool(rows.split) or start not in edges or stop not in edges
             yield TokenTile(
-                (slice(sequence, sequence + 1), slice(place, place + stop - start)), range(start, stop), linked
+                (slice(sequence, sequence + 1), slice(place, place + stop - start)),
+                range(start, stop),
+                linked,
             )
             start, at = stop, at + stop - start
 
@@ -87,7 +105,9 @@ class _SharedKeys:
             self.states = key.new_empty(self.tokens, key.shape[1], 2 * key.shape[2])
         torch.cat([key, value], -1, out=self.states[tokens.start : tokens.stop])
 
-    def seen_by(self, visible: Visible, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def seen_by(
+        self, visible: AttentionMetadata, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         if not self.complete:
             self.put(visible.queries, key, value)
         seen = slice(visible.keys.start, visible.keys.stop)
@@ -99,7 +119,7 @@ class _SharedKeys:
 class _Block:
     tiling: Tiling
     call: BlockCall
-    rows: Visible
+    rows: AttentionMetadata
     tiles: list[TokenTile]
     seed: int = 0
 
@@ -107,14 +127,18 @@ class _Block:
     def linked(self) -> list[TokenTile]:
         return [tile for tile in self.tiles if tile.linked]
 
-    def run(self, tile: TokenTile, x: Tensor, earlier: Callable[[Visible], EarlierKeys]) -> Tensor:
+    def run(
+        self, tile: TokenTile, x: Tensor, earlier: Callable[[AttentionMetadata], EarlierKeys]
+    ) -> Tensor:
         calls: list[None] = []
 
-        def once(visible: Visible, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        def once(
+            visible: AttentionMetadata, key: Tensor, value: Tensor
+        ) -> tuple[Tensor, Tensor, Tensor | None]:
             calls.append(None)
             return earlier(visible)(key, value)
 
-        def own(mask: Visible) -> Visible:
+        def own(mask: AttentionMetadata) -> AttentionMetadata:
             mask = replace(mask, queries=tile.tokens)
             return replace(mask, earlier=partial(once, mask)) if tile.linked else mask
 
@@ -154,7 +178,9 @@ class _LongRows(torch.autograd.Function):
         ctx.save_for_backward(x)
         keys = block.all_keys(x) if block.rows.split else _SharedKeys(block.rows.edges[-1])
         for tile in each_tile(block.tiles):
-            output = placed(block.with_keys(tile, x[tile.index], keys), tile.index, output, x, len(block.tiles))
+            output = placed(
+                block.with_keys(tile, x[tile.index], keys), tile.index, output, x, len(block.tiles)
+            )
         return output
 
     @staticmethod
@@ -168,13 +194,21 @@ class _LongRows(torch.autograd.Function):
             own = x[tile.index].detach().requires_grad_()
             with torch.enable_grad():
                 outputs = function(own)
-            of_x, *parts = torch.autograd.grad(outputs, [own, *trained], grads, materialize_grads=True)
+            of_x, *parts = torch.autograd.grad(
+                outputs, [own, *trained], grads, materialize_grads=True
+            )
             sums = add_gradients(sums, parts, len(block.tiles) > 1)
             return of_x
 
         for tile in each_tile(block.tiles):
             whole_block = partial(_recomputed, block, tile, keys)
-            grad_x = placed(to_input(whole_block, tile, grad[tile.index]), tile.index, grad_x, x, len(block.tiles))
+            grad_x = placed(
+                to_input(whole_block, tile, grad[tile.index]),
+                tile.index,
+                grad_x,
+                x,
+                len(block.tiles),
+            )
         if keys.sums is not None and grad_x is not None:
             dtype, keys.states = keys.states.dtype, None
             if block.rows.split:

@@ -31,7 +31,9 @@ class Recompute:
     def __init__(self, skip: bool) -> None:
         self.skip = skip
         self.unneeded: set[nn.Module] = set()
-        self.sizes: set[int] = set()  # powers of two. A graph depends on its size: short inputs are not tiled
+        self.sizes: set[int] = (
+            set()
+        )  # powers of two. A graph depends on its size: short inputs are not tiled
 
     def __call__(self, function: Callable[[], Any]) -> Any:
         for layer in self.unneeded:
@@ -46,7 +48,10 @@ class Recompute:
         if self.skip and (size := tensors[0].numel().bit_length()) not in self.sizes:
             self.sizes.add(size)
             self.unneeded.update(_unneeded_layers([tensor.grad_fn for tensor in tensors]))
-        emptied = tuple(_WithoutValue.apply(item) if any(item is t for t in tensors) else item for item in outputs)
+        emptied = tuple(
+            _WithoutValue.apply(item) if any(item is t for t in tensors) else item
+            for item in outputs
+        )
         return emptied if isinstance(output, tuple) else emptied[0]
 
 
@@ -71,7 +76,9 @@ def _unneeded_layers(roots: list[Node]) -> list[nn.Module]:
         if node is not None and (node, needed) not in seen:
             seen.add((node, needed))
             inputs = [parent for parent, _ in node.next_functions]
-            stack += [(parent, needed or _reads(node, inputs, i)) for i, parent in enumerate(inputs)]
+            stack += [
+                (parent, needed or _reads(node, inputs, i)) for i, parent in enumerate(inputs)
+            ]
     layers = [(node.skippable, needed) for node, needed in seen if hasattr(node, "skippable")]
     return list({layer for layer, _ in layers} - {layer for layer, needed in layers if needed})
 
@@ -80,6 +87,8 @@ def _reads(node: Node, inputs: list[Node], index: int) -> bool:
     kind = type(node).__name__
     if kind == "AddmmBackward0":  # adds a product to its first input
         return index > 0
-    if kind == "MulBackward0":  # by a constant or a dropout mask, or by something that needs a gradient
+    if (
+        kind == "MulBackward0"
+    ):  # by a constant or a dropout mask, or by something that needs a gradient
         return inputs[1 - index] is not None
     return kind not in _PASS_THROUGH

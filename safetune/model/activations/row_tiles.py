@@ -13,7 +13,7 @@ import torch
 
 from safetune.compat.torch import pytree
 from safetune.model.activations.tiling import Index, Tiling
-from safetune.model.attention.visible import Visible
+from safetune.model.attention.metadata import AttentionMetadata
 
 
 class BlockCall:
@@ -22,12 +22,22 @@ class BlockCall:
     def __init__(self, forward: Callable, shape: torch.Size, args: tuple, kwargs: dict) -> None:
         self.forward, self.shape = forward, shape
         self.leaves, self.layout = pytree.tree_flatten((args, kwargs))
-        self.others: int | None = None  # how many outputs follow the hidden states, in a block that returns a tuple
+        self.others: int | None = (
+            None  # how many outputs follow the hidden states, in a block that returns a tuple
+        )
         if any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in self.leaves):
             raise RuntimeError("a block has a second input that learns")
 
-    def on(self, index: Index, tile: torch.Tensor, own: Callable[[Visible], Visible]) -> torch.Tensor:
-        leaves = [own(leaf) if isinstance(leaf, Visible) else _part(leaf, index, self.shape) for leaf in self.leaves]
+    def on(
+        self,
+        index: Index,
+        tile: torch.Tensor,
+        own: Callable[[AttentionMetadata], AttentionMetadata],
+    ) -> torch.Tensor:
+        leaves = [
+            own(leaf) if isinstance(leaf, AttentionMetadata) else _part(leaf, index, self.shape)
+            for leaf in self.leaves
+        ]
         args, kwargs = pytree.tree_unflatten(leaves, self.layout)
         output = self.forward(tile, *args, **kwargs)
         self.others = None if torch.is_tensor(output) else len(output) - 1
@@ -38,20 +48,34 @@ class BlockCall:
 
 
 def in_row_tiles(
-    tiling: Tiling, forward: Callable, keep: Callable, tokens: int, x: torch.Tensor, *args: Any, **kwargs: Any
+    tiling: Tiling,
+    forward: Callable,
+    keep: Callable,
+    tokens: int,
+    x: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> object:
     leaves = pytree.tree_leaves((args, kwargs))
     if any(hasattr(leaf, "get_seq_length") for leaf in leaves):  # generation, with its cache
         return forward(x, *args, **kwargs)
     call, length = BlockCall(forward, x.shape, args, kwargs), x.shape[1]
-    rows = min((leaf.edges for leaf in leaves if isinstance(leaf, Visible)), key=len, default=[0, length])
+    rows = min(
+        (leaf.edges for leaf in leaves if isinstance(leaf, AttentionMetadata)),
+        key=len,
+        default=[0, length],
+    )
 
     def run(index: Index, tile: torch.Tensor) -> torch.Tensor:
-        own = range(index[0].start * length + index[1].start, (index[0].stop - 1) * length + index[1].stop)
+        own = range(
+            index[0].start * length + index[1].start, (index[0].stop - 1) * length + index[1].stop
+        )
         return call.on(index, tile, partial(replace, queries=own))
 
     with keep(x):
-        output = tiling.run([(index, partial(run, index)) for index in _indices(x.shape, list(rows), tokens)], x)
+        output = tiling.run(
+            [(index, partial(run, index)) for index in _indices(x.shape, list(rows), tokens)], x
+        )
     return call.as_returned(output)
 
 
@@ -60,7 +84,10 @@ def _indices(shape: torch.Size, edges: list[int], tokens: int) -> Iterator[Index
     count, length = shape[:2]
     if count > 1:
         step = max(tokens // length, 1)
-        yield from ((slice(start, min(start + step, count)), slice(0, length)) for start in range(0, count, step))
+        yield from (
+            (slice(start, min(start + step, count)), slice(0, length))
+            for start in range(0, count, step)
+        )
         return
     start = 0
     for first, stop in pairwise(edges):
@@ -79,5 +106,7 @@ def _part(value: Any, index: Index, shape: torch.Size) -> object:
     value = value[sequences] if by_sequence and len(value) > 1 else value
     if tokens.stop - tokens.start == length:
         return value
-    along = next((dim for dim in range(by_sequence, value.dim()) if value.shape[dim] == length), None)
+    along = next(
+        (dim for dim in range(by_sequence, value.dim()) if value.shape[dim] == length), None
+    )
     return value if along is None else value.narrow(along, tokens.start, tokens.stop - tokens.start)

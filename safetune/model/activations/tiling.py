@@ -24,7 +24,9 @@ Index = tuple[slice, slice]  # into [sequences, tokens, ...]
 Tile = tuple[Index, Callable[[torch.Tensor], torch.Tensor]]
 
 
-def tile_block(block: nn.Module, memory: MemorySection, longest: int, skip: bool) -> list[nn.Module]:
+def tile_block(
+    block: nn.Module, memory: MemorySection, longest: int, skip: bool
+) -> list[nn.Module]:
     """Tile a block's MLPs and RMS norms, if `longest` tokens need it. Ranks may differ in their number of tiles."""
     tiled = [module for module in block.children() if _is_position_wise(module)]
     layers = [layer for module in tiled for layer in weight_formats(module)]
@@ -39,17 +41,25 @@ def tile_block(block: nn.Module, memory: MemorySection, longest: int, skip: bool
         is_norm = not list(module.children()) and not memory.tile_tokens
         tokens = size * max(widths) // min(widths) if is_norm else size
         most = None if memory.tile_tokens else MOST_TILES
-        module.forward = partial(_forward, Tiling(module, Recompute(skip), own), module.forward, size, tokens, most)
+        module.forward = partial(
+            _forward, Tiling(module, Recompute(skip), own), module.forward, size, tokens, most
+        )
     return tiled
 
 
 def tile_last_norms(model: nn.Module, blocks: Sequence[nn.Module], size: int) -> list[nn.Module]:
     """Those beside the blocks, which no checkpoint covers. A fused one keeps only its input anyway."""
-    owners = [module for module in model.modules() if any(blocks[-1] in set(c.children()) for c in module.children())]
+    owners = [
+        module
+        for module in model.modules()
+        if any(blocks[-1] in set(c.children()) for c in module.children())
+    ]
     norms = [child for owner in owners for child in owner.children() if _is_position_wise(child)]
     norms = [norm for norm in norms if not list(norm.children()) and "forward" not in vars(norm)]
     for norm in norms:
-        norm.forward = partial(_forward, Tiling(norm, Recompute(False)), norm.forward, size, size, None)
+        norm.forward = partial(
+            _forward, Tiling(norm, Recompute(False)), norm.forward, size, size, None
+        )
     return norms
 
 
@@ -57,10 +67,19 @@ def _is_position_wise(module: nn.Module) -> bool:
     """Plain MLPs and RMS norms only: no experts, convolutions or second inputs."""
     if len(inspect.signature(module.forward).parameters) != 1:
         return False
-    if type(module).__name__.endswith("RMSNorm"):  # written in Python, they keep an fp32 copy of their input
+    if type(module).__name__.endswith(
+        "RMSNorm"
+    ):  # written in Python, they keep an fp32 copy of their input
         return True
-    mixes = any(isinstance(layer, nn.Conv1d | nn.ModuleList) or has_interface(layer) for layer in module.modules())
-    return type(module).__name__.endswith("MLP") and not mixes and all(p.dim() <= 2 for p in module.parameters())
+    mixes = any(
+        isinstance(layer, nn.Conv1d | nn.ModuleList) or has_interface(layer)
+        for layer in module.modules()
+    )
+    return (
+        type(module).__name__.endswith("MLP")
+        and not mixes
+        and all(p.dim() <= 2 for p in module.parameters())
+    )
 
 
 def _forward(
@@ -128,21 +147,32 @@ class _Tiled(torch.autograd.Function):
                 tile = x[index].detach().requires_grad_()
                 with torch.enable_grad():
                     output = tiling.recompute(partial(forward, tile))
-                of_x, *parts = torch.autograd.grad(output, [tile, *tiling.trained], grad[index], materialize_grads=True)
+                of_x, *parts = torch.autograd.grad(
+                    output, [tile, *tiling.trained], grad[index], materialize_grads=True
+                )
                 grad_x = placed(of_x, index, grad_x, x, len(tiles))
                 sums = add_gradients(sums, parts, len(tiles) > 1)
                 del of_x, parts
-        return None, None, grad_x, *(total.to(p.dtype) for total, p in zip(sums, tiling.trained, strict=True))
+        return (
+            None,
+            None,
+            grad_x,
+            *(total.to(p.dtype) for total, p in zip(sums, tiling.trained, strict=True)),
+        )
 
 
-def add_gradients(sums: list[torch.Tensor], parts: list[torch.Tensor], several: bool) -> list[torch.Tensor]:
+def add_gradients(
+    sums: list[torch.Tensor], parts: list[torch.Tensor], several: bool
+) -> list[torch.Tensor]:
     """In fp32, if there are several tiles. `sums` is empty at the first."""
     for total, part in zip(sums, parts, strict=False):
         total += part
     return sums or [part.to(torch.float32, copy=True) if several else part for part in parts]
 
 
-def placed(part: torch.Tensor, index: Index, whole: torch.Tensor | None, x: torch.Tensor, parts: int) -> torch.Tensor:
+def placed(
+    part: torch.Tensor, index: Index, whole: torch.Tensor | None, x: torch.Tensor, parts: int
+) -> torch.Tensor:
     if parts == 1:
         return part.detach()  # were it a view, autograd would let nothing be added to it in place
     whole = part.new_empty(*x.shape[:-1], part.shape[-1]) if whole is None else whole

@@ -26,7 +26,14 @@ from safetune.model.adapters.targets import (
     matches,
 )
 from safetune.model.adapters.tensors import Placed, place_saved, saved_tensors
-from safetune.model.base import Base, Seeded, in_label_order, joining_modules, new_parts, output_tensors
+from safetune.model.base import (
+    Base,
+    Seeded,
+    in_label_order,
+    joining_modules,
+    new_parts,
+    output_tensors,
+)
 from safetune.model.experts.stacks import expert_modules
 from safetune.model.skeleton import head_of
 from safetune.model.towers import is_within, projectors
@@ -35,8 +42,17 @@ from safetune.recipe.adapter_folder import trained_with
 from safetune.recipe.schema import PROMPT_METHODS, AdapterSection, Recipe
 
 PEFT_CONFIGS = peft.LoraConfig, peft.IA3Config, peft.PromptTuningConfig, peft.PrefixTuningConfig
-HEADS = "classifier", "score", "pre_classifier"  # PEFT lists them all, and trains those that a model has
-UNSUPPORTED_KEYS = "layer_replication", "alora_invocation_tokens", "prefix_projection", "megatron_config"
+HEADS = (
+    "classifier",
+    "score",
+    "pre_classifier",
+)  # PEFT lists them all, and trains those that a model has
+UNSUPPORTED_KEYS = (
+    "layer_replication",
+    "alora_invocation_tokens",
+    "prefix_projection",
+    "megatron_config",
+)
 
 
 def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) -> peft.PeftConfig:
@@ -46,13 +62,19 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
         saved = saved_config(Path(adapter.init_from))
         if saved.task_type == "SEQ_CLS" and task != "SEQ_CLS":
             cure = "Set objective.kind to reward or classify."
-            raise UserError(f"adapter.init_from: {adapter.init_from} has a head that gives scores. {cure}")
-        saved.task_type = task if task == "SEQ_CLS" else saved.task_type  # a language model's adapter gets a head
+            raise UserError(
+                f"adapter.init_from: {adapter.init_from} has a head that gives scores. {cure}"
+            )
+        saved.task_type = (
+            task if task == "SEQ_CLS" else saved.task_type
+        )  # a language model's adapter gets a head
         if adapter.init == "pissa":
             saved.r, saved.lora_alpha = pissa.rank_and_alpha(saved)
         saved.base_model_name_or_path = None  # or PEFT warns that the folder is not the hub id
         rows = getattr(saved, "trainable_token_indices", None) or []
-        lacking = not set(new_tokens) <= set(chain(*rows.values()) if isinstance(rows, dict) else rows)
+        lacking = not set(new_tokens) <= set(
+            chain(*rows.values()) if isinstance(rows, dict) else rows
+        )
         if lacking and not (base.shape_only or _grew_its_embedding(Path(adapter.init_from), base)):
             raise UserError(
                 f"model.new_tokens: {adapter.init_from} has no rows for them, so they would not be trained. "
@@ -62,35 +84,59 @@ def adapter_config(adapter: AdapterSection, base: Base, model: PreTrainedModel) 
         for key, kinds in ("target_modules", ADAPTABLE), ("modules_to_save", nn.Module):
             if not isinstance(names := getattr(saved, key, None) or (), str):
                 # PEFT takes these for parameters. `place_saved` refuses a tensor that then has no place.
-                fused = (*EXPERT_LAYERS, "gate") if key == "target_modules" and expert_modules(model) else ()
+                fused = (
+                    (*EXPERT_LAYERS, "gate")
+                    if key == "target_modules" and expert_modules(model)
+                    else ()
+                )
                 names = [name for name in names if not matches(name, [*fused, *HEADS])]
                 check_names(names, modules, kinds, f"adapter.init_from: its {key}", model)
         _refuse_tied_adapters(saved, model, adapter.init_from)
         return saved
     if adapter.method in PROMPT_METHODS:
         if task != "CAUSAL_LM":
-            raise UserError(f"adapter.method: {adapter.method} works on decoder-only text models only.")
+            raise UserError(
+                f"adapter.method: {adapter.method} works on decoder-only text models only."
+            )
         kinds = peft.PromptTuningConfig, peft.PrefixTuningConfig, peft.PromptEncoderConfig
         kind = dict(zip(PROMPT_METHODS, kinds, strict=True))[adapter.method]
         return kind(task_type=task, num_virtual_tokens=adapter.virtual_tokens)
-    check_names(adapter.modules_to_save, dict(model.named_modules()), nn.Module, "adapter.modules_to_save", model)
+    check_names(
+        adapter.modules_to_save,
+        dict(model.named_modules()),
+        nn.Module,
+        "adapter.modules_to_save",
+        model,
+    )
     targets, excluded = choose_targets(adapter, model, base.adapted)
     whole = projectors(model) if adapter.train_projector else []
     shared = {
         "task_type": task,
         "target_modules": targets,
         "exclude_modules": excluded,
-        "modules_to_save": [*adapter.modules_to_save, *joining_modules(base, model), *whole] or None,
+        "modules_to_save": [*adapter.modules_to_save, *joining_modules(base, model), *whole]
+        or None,
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
     }
-    if adapter.method == "ia3":  # it scales the input of an MLP's last layer, and the output of the others
-        last = [name for name in targets if re.search(r"(down_proj|fc2|mlp\.c_proj|4h_to_h)$", name)]
+    if (
+        adapter.method == "ia3"
+    ):  # it scales the input of an MLP's last layer, and the output of the others
+        last = [
+            name for name in targets if re.search(r"(down_proj|fc2|mlp\.c_proj|4h_to_h)$", name)
+        ]
         return peft.IA3Config(**shared, feedforward_modules=last)
     alpha = int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha
-    lora = {"r": adapter.r, "lora_alpha": alpha, "lora_dropout": adapter.dropout, "use_rslora": adapter.rslora}
+    lora = {
+        "r": adapter.r,
+        "lora_alpha": alpha,
+        "lora_dropout": adapter.dropout,
+        "use_rslora": adapter.rslora,
+    }
     lora |= expert_targets(adapter, model)
     rows = token_rows.indices(model, new_tokens) if new_tokens else None
-    return peft.LoraConfig(**shared, **lora, use_dora=adapter.method == "dora", trainable_token_indices=rows)
+    return peft.LoraConfig(
+        **shared, **lora, use_dora=adapter.method == "dora", trainable_token_indices=rows
+    )
 
 
 def labels_at_start(adapter: AdapterSection, base: Base) -> list[str]:
@@ -104,17 +150,24 @@ def _grew_its_embedding(folder: Path, base: Base) -> bool:
     """For these new tokens. PEFT then saves it whole, but so it does under any adapter on it: the tokenizer tells."""
     rows = base.text_config.vocab_size
     return (
-        any(stored.shape[:1] == (rows,) and "lora_" not in name for name, stored in saved_tensors(folder).items())
+        any(
+            stored.shape[:1] == (rows,) and "lora_" not in name
+            for name, stored in saved_tensors(folder).items()
+        )
         and has_tokenizer(folder)
         and max(base.new_tokens) < len(open_tokenizer(str(folder), base.section.trust_remote_code))
     )
 
 
-def save_seeded_parts(config: peft.PeftConfig, model: PreTrainedModel, sources: Mapping[str, Stored]) -> None:
+def save_seeded_parts(
+    config: peft.PeftConfig, model: PreTrainedModel, sources: Mapping[str, Stored]
+) -> None:
     """A pooler that the checkpoint lacks is trained and saved as the head is, or loading would draw another."""
     seeded = [name for name, source in sources.items() if isinstance(source, Seeded)]
     paths = [path for path in new_parts(model) if any(is_within(name, [path]) for name in seeded)]
-    if more := [path for path in paths if not matches(path, [*HEADS, *(config.modules_to_save or ())])]:
+    if more := [
+        path for path in paths if not matches(path, [*HEADS, *(config.modules_to_save or ())])
+    ]:
         config.modules_to_save = [*(config.modules_to_save or ()), *more]
 
 
@@ -141,10 +194,14 @@ def _parts_added_to(folder: Path, model: PreTrainedModel) -> list[str]:
 def _refuse_tied_adapters(saved: peft.PeftConfig, model: PreTrainedModel, folder: str) -> None:
     """PEFT ties them by transposed views of one another, which cannot be sharded."""
     ends = model.get_input_embeddings(), head_of(model)
-    if getattr(saved, "ensure_weight_tying", False) and ends[0].weight is getattr(ends[1], "weight", None):
+    if getattr(saved, "ensure_weight_tying", False) and ends[0].weight is getattr(
+        ends[1], "weight", None
+    ):
         names = [name for name, module in model.named_modules() if module in ends]
         if any(check_target_module_exists(saved, name) for name in names):
-            raise UserError(f"adapter.init_from: {folder} has tied adapters on embedding and head: not supported.")
+            raise UserError(
+                f"adapter.init_from: {folder} has tied adapters on embedding and head: not supported."
+            )
 
 
 def saved_config(folder: Path) -> peft.PeftConfig:
@@ -154,13 +211,25 @@ def saved_config(folder: Path) -> peft.PeftConfig:
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UserError(f"{folder / 'adapter_config.json'} is damaged ({error}). Copy it again.") from None
-    if isinstance(config, peft.PromptEncoderConfig):  # its file holds the prompt, not the encoder that made it
-        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=config.num_virtual_tokens)
+        raise UserError(
+            f"{folder / 'adapter_config.json'} is damaged ({error}). Copy it again."
+        ) from None
+    if isinstance(
+        config, peft.PromptEncoderConfig
+    ):  # its file holds the prompt, not the encoder that made it
+        config = peft.PromptTuningConfig(
+            task_type="CAUSAL_LM", num_virtual_tokens=config.num_virtual_tokens
+        )
     if type(config) not in PEFT_CONFIGS:
         kind = getattr(config.peft_type, "value", "nameless")
         raise UserError(f"adapter.init_from: {folder} is a {kind} adapter, which is not supported.")
-    if getattr(config, "init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva"):
+    if getattr(config, "init_lora_weights", True) not in (
+        True,
+        False,
+        "gaussian",
+        "orthogonal",
+        "eva",
+    ):
         raise UserError(
             f"adapter.init_from: {folder} belongs on weights that {config.init_lora_weights} rewrote. "
             "Convert it to plain LoRA with PEFT's path_initial_model_for_weight_conversion."
@@ -178,9 +247,19 @@ def adopt_adapter(recipe: Recipe) -> Recipe:
         return recipe
     config = saved_config(Path(recipe.adapter.init_from))
     if isinstance(config, peft.LoraConfig):
-        own = {"method": "dora" if config.use_dora else "lora", "r": config.r, "alpha": config.lora_alpha}
-        own |= {"dropout": config.lora_dropout, "rslora": config.use_rslora, "lr_ratio": recipe.adapter.lr_ratio}
-        began_as = trained_with(Path(recipe.adapter.init_from)).get("adapter.init", recipe.adapter.init)
+        own = {
+            "method": "dora" if config.use_dora else "lora",
+            "r": config.r,
+            "alpha": config.lora_alpha,
+        }
+        own |= {
+            "dropout": config.lora_dropout,
+            "rslora": config.use_rslora,
+            "lr_ratio": recipe.adapter.lr_ratio,
+        }
+        began_as = trained_with(Path(recipe.adapter.init_from)).get(
+            "adapter.init", recipe.adapter.init
+        )
         if began_as == "pissa" and recipe.model.quantize != "none":
             rank, alpha = pissa.rank_and_alpha(config)
             own |= {"init": "pissa", "r": rank, "alpha": alpha}
@@ -200,19 +279,27 @@ class _NotKept(nn.Module):
     """Stands for the original of a module that is trained whole, which would double its storage."""
 
     def forward(self, *inputs: object, **options: object) -> None:
-        raise UserError("The adapter cannot be switched off: of adapter.modules_to_save, only trained copies are held.")
+        raise UserError(
+            "The adapter cannot be switched off: of adapter.modules_to_save, only trained copies are held."
+        )
 
 
-def add_adapters(model: PreTrainedModel, config: peft.PeftConfig) -> tuple[nn.Module, dict[nn.Parameter, nn.Parameter]]:
+def add_adapters(
+    model: PreTrainedModel, config: peft.PeftConfig
+) -> tuple[nn.Module, dict[nn.Parameter, nn.Parameter]]:
     """The PEFT model, and for each parameter that PEFT copied to train whole, its original."""
     try:
         adapted = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter: {_one_line(error)}") from None
     originals: dict[nn.Parameter, nn.Parameter] = {}
-    for wrapper in [module for module in adapted.modules() if isinstance(module, ModulesToSaveWrapper)]:
+    for wrapper in [
+        module for module in adapted.modules() if isinstance(module, ModulesToSaveWrapper)
+    ]:
         copied = wrapper.modules_to_save["default"]
-        originals.update(zip(copied.parameters(), wrapper.original_module.parameters(), strict=True))
+        originals.update(
+            zip(copied.parameters(), wrapper.original_module.parameters(), strict=True)
+        )
         wrapper.original_module = _NotKept()
     return adapted, originals
 

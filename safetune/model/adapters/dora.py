@@ -24,7 +24,10 @@ def row_norms(layer: LoraLayer) -> torch.Tensor:
     """[out], of weight plus update. PEFT builds the whole update; this builds a few rows at a time."""
     (a, b, scaling), weight = factors(layer), layer.base_layer.matrix()
     rows = max(PIECE // weight.shape[1], 1)
-    pieces = (torch.addmm(w, part, a, alpha=scaling) for w, part in zip(weight.split(rows), b.split(rows), strict=True))
+    pieces = (
+        torch.addmm(w, part, a, alpha=scaling)
+        for w, part in zip(weight.split(rows), b.split(rows), strict=True)
+    )
     return torch.cat([piece.float().norm(dim=1) for piece in pieces]).clamp_min(1e-12)
 
 

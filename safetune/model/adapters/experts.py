@@ -14,10 +14,16 @@ def by_expert(a: torch.Tensor, b: torch.Tensor, experts: int) -> tuple[torch.Ten
 
 def merged(layer: ParamWrapper, stack: Stored, saved: dict[torch.Tensor, Stored]) -> Stored:
     """A few experts at a time. PEFT's own merge holds a layer's experts three times over, in fp32."""
-    (a, b, scaling), transposed = factors(layer), getattr(layer.get_base_layer(), "is_transposed", False)
+    (a, b, scaling), transposed = (
+        factors(layer),
+        getattr(layer.get_base_layer(), "is_transposed", False),
+    )
 
     def some(experts: slice) -> torch.Tensor:
-        right, left = (part[experts].float() for part in by_expert(saved[a].whole(), saved[b].whole(), stack.shape[0]))
+        right, left = (
+            part[experts].float()
+            for part in by_expert(saved[a].whole(), saved[b].whole(), stack.shape[0])
+        )
         pair = (right.mT, left.mT) if transposed else (left, right)
         return torch.baddbmm(stack.rows(experts).float(), *pair, alpha=scaling)
 

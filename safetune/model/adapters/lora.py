@@ -39,7 +39,11 @@ class SharedInput:
             parts = [each.lora_A[DEFAULT].weight for each in group]
             products = F.linear(x, torch.cat(parts)).split([len(part) for part in parts], dim=-1)
             self.waiting = dict(zip(group, products, strict=True))
-        return self.waiting.pop(layer) if layer in self.waiting else F.linear(x, layer.lora_A[DEFAULT].weight)
+        return (
+            self.waiting.pop(layer)
+            if layer in self.waiting
+            else F.linear(x, layer.lora_A[DEFAULT].weight)
+        )
 
 
 def forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
@@ -57,6 +61,8 @@ def share_inputs(model: nn.Module, resident: Collection[nn.Parameter]) -> None:
     for parent in model.modules():
         shared = SharedInput()
         for layer in parent.children():
-            is_plain = type(layer) is Linear and isinstance(layer.lora_dropout[DEFAULT], nn.Identity)
+            is_plain = type(layer) is Linear and isinstance(
+                layer.lora_dropout[DEFAULT], nn.Identity
+            )
             if is_plain and layer.lora_A[DEFAULT].weight in resident:
                 layer.shared_input = shared

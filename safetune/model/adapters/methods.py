@@ -24,10 +24,16 @@ def use_lean_forwards(model: nn.Module) -> None:
         if isinstance(layer, TrainableTokensLayer):
             layer.forward = partial(_unless_disabled, layer, token_rows.forward)
         elif _is_dora(layer) and not has_format:
-            raise UserError("adapter.method: dora works on linear layers only. Remove embeddings from targets.")
+            raise UserError(
+                "adapter.method: dora works on linear layers only. Remove embeddings from targets."
+            )
         elif _is_dora(layer):
             layer.forward = partial(_unless_disabled, layer, dora.forward)
-        elif type(layer) is Linear and has_format and not (layer.lora_variant or layer.lora_bias[DEFAULT]):
+        elif (
+            type(layer) is Linear
+            and has_format
+            and not (layer.lora_variant or layer.lora_bias[DEFAULT])
+        ):
             layer.forward = partial(_unless_disabled, layer, lora.forward)
 
 
@@ -55,6 +61,9 @@ def first_values(
     yield from pissa.first_values(model).items()
     for layer in adapted_layers(model):
         if isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
-            yield token_rows.trained_rows(layer), token_rows.first_values(layer, sources[layer.base_layer.weight])
+            yield (
+                token_rows.trained_rows(layer),
+                token_rows.first_values(layer, sources[layer.base_layer.weight]),
+            )
         elif _is_dora(layer):
             yield dora.first_values(layer)

@@ -23,7 +23,9 @@ def check_targets(model: nn.Module) -> None:
     """It rewrites the weight under each adapter, and the saved adapter must undo that for all who read the weight."""
     readers = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for name, layer in model.named_modules():
-        if isinstance(layer, LoraLayer) and (not layer.lora_A or readers[layer.base_layer.weight] > 1):
+        if isinstance(layer, LoraLayer) and (
+            not layer.lora_A or readers[layer.base_layer.weight] > 1
+        ):
             raise UserError(
                 "adapter.init: pissa works on linear layers with a weight of their own, and "
                 f"{name.rpartition('.')[2]} is an embedding or tied to one. Remove it from adapter.targets."
@@ -35,7 +37,9 @@ def take_out(layer: LoraLayer, source: Stored, device: torch.device) -> Stored:
     weight = source.whole().to(device, torch.float32)
     rank, scaling = layer.r[DEFAULT], layer.scaling[DEFAULT]
     if rank > min(weight.shape):
-        raise UserError(f"adapter.init: pissa needs adapter.r of at most {min(weight.shape)} on this model.")
+        raise UserError(
+            f"adapter.init: pissa needs adapter.r of at most {min(weight.shape)} on this model."
+        )
     transposed = getattr(layer.base_layer, "transposed", False)
     if "pissa" not in vars(layer):
         a, b = _best_factors(weight.T if transposed else weight, rank, scaling)
@@ -46,7 +50,9 @@ def take_out(layer: LoraLayer, source: Stored, device: torch.device) -> Stored:
     return in_memory((weight - scaling * ((b @ a).T if transposed else b @ a)).contiguous())
 
 
-def _best_factors(weight: torch.Tensor, rank: int, scaling: float) -> tuple[torch.Tensor, torch.Tensor]:
+def _best_factors(
+    weight: torch.Tensor, rank: int, scaling: float
+) -> tuple[torch.Tensor, torch.Tensor]:
     """A and B whose scaled product is the best approximation of this rank to an [out, in] weight."""
     u, s, vh = torch.linalg.svd(weight, full_matrices=False)
     roots = (s[:rank] / scaling).sqrt()
@@ -55,7 +61,11 @@ def _best_factors(weight: torch.Tensor, rank: int, scaling: float) -> tuple[torc
 
 def first_values(model: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
     layers = [layer for layer in model.modules() if "pissa" in vars(layer)]
-    return {p: first for layer in layers for p, first in zip(factors(layer)[:2], layer.pissa, strict=True)}
+    return {
+        p: first
+        for layer in layers
+        for p, first in zip(factors(layer)[:2], layer.pissa, strict=True)
+    }
 
 
 def base_output(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
@@ -64,7 +74,9 @@ def base_output(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
     return layer.base_layer(x) + layer.scaling[DEFAULT] * F.linear(F.linear(x, a), b)
 
 
-def as_plain_lora(config: peft.LoraConfig, tensors: dict[str, LazyTensor], first: dict[str, torch.Tensor]) -> None:
+def as_plain_lora(
+    config: peft.LoraConfig, tensors: dict[str, LazyTensor], first: dict[str, torch.Tensor]
+) -> None:
     """Changes both, for saving and merging: B·A − B0·A0, of twice the rank, belongs on the original weight."""
 
     def joined(read: Callable[[], torch.Tensor], start: torch.Tensor, dim: int) -> torch.Tensor:
@@ -75,7 +87,9 @@ def as_plain_lora(config: peft.LoraConfig, tensors: dict[str, LazyTensor], first
     for name, start in first.items():
         (rows, columns), dim = start.shape, 0 if ".lora_A." in name else 1
         shape = (rows, 2 * columns) if dim else (2 * rows, columns)
-        tensors[name] = LazyTensor(shape, torch.float32, partial(joined, tensors[name].read, start, dim))
+        tensors[name] = LazyTensor(
+            shape, torch.float32, partial(joined, tensors[name].read, start, dim)
+        )
 
 
 def rank_and_alpha(saved: peft.LoraConfig) -> tuple[int, float]:

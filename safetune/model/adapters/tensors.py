@@ -22,13 +22,17 @@ Placed = dict[str, tuple[torch.Tensor, Stored]]
 
 def saved_tensors(folder: Path) -> dict[str, Stored]:
     older = folder / "adapter_model.bin"
-    return open_file(older if older.exists() and not (folder / ADAPTER_FILE).exists() else folder / ADAPTER_FILE)
+    return open_file(
+        older if older.exists() and not (folder / ADAPTER_FILE).exists() else folder / ADAPTER_FILE
+    )
 
 
 def trainable_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
     """Trainable parameters under the names that they have in the saved file."""
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    if not isinstance(model, peft.PeftModel) or isinstance(model.active_peft_config, peft.PromptEncoderConfig):
+    if not isinstance(model, peft.PeftModel) or isinstance(
+        model.active_peft_config, peft.PromptEncoderConfig
+    ):
         return trainable
     if model.active_peft_config.is_prompt_learning:
         return {"prompt_embeddings": model.prompt_encoder["default"].embedding.weight}
@@ -39,14 +43,18 @@ def trainable_by_name(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in saved.items() if p.requires_grad}
 
 
-def place_saved(saved: Mapping[str, Stored], model: nn.Module, where: str, optional: Iterable[str] = ()) -> Placed:
+def place_saved(
+    saved: Mapping[str, Stored], model: nn.Module, where: str, optional: Iterable[str] = ()
+) -> Placed:
     """For each tensor of an adapter's file or a checkpoint, its place in the model. Each must have one.
 
     Besides what is trained, PEFT saves the frozen embeddings beside an adapter on them, and a copied module's buffers.
     The file may lack the modules whose paths are `optional`.
     """
     trainable = trainable_by_name(model)
-    frozen = {name: t for name, t in model.state_dict(keep_vars=True).items() if not t.requires_grad}
+    frozen = {
+        name: t for name, t in model.state_dict(keep_vars=True).items() if not t.requires_grad
+    }
     frozen |= {name.replace(".modules_to_save.default.", "."): t for name, t in frozen.items()}
     inner = model.get_base_model() if isinstance(model, peft.PeftModel) else model
     saved = on_whole_model(saved, [*trainable, *frozen], inner)
@@ -54,20 +62,28 @@ def place_saved(saved: Mapping[str, Stored], model: nn.Module, where: str, optio
         saved = _with_stacked_experts(saved, model, where)
     places = {name: tensor for name, tensor in frozen.items() if name in saved} | trainable
     new = [PREFIX + path for path in optional]
-    places = {name: tensor for name, tensor in places.items() if name in saved or not is_within(name, new)}
+    places = {
+        name: tensor for name, tensor in places.items() if name in saved or not is_within(name, new)
+    }
     for name in sorted(places.keys() | saved.keys()):
-        there, here = (list(side[name].shape) if name in side else "absent" for side in (saved, places))
+        there, here = (
+            list(side[name].shape) if name in side else "absent" for side in (saved, places)
+        )
         if there != here:
             raise UserError(f"{where}: {name} is {there} in the file, but {here} in this model.")
     return {name: (tensor, saved[name]) for name, tensor in places.items()}
 
 
-def _with_stacked_experts(saved: Mapping[str, Stored], model: nn.Module, where: str) -> dict[str, Stored]:
+def _with_stacked_experts(
+    saved: Mapping[str, Stored], model: nn.Module, where: str
+) -> dict[str, Stored]:
     """Before transformers 5, each expert was a module with adapters of its own."""
     try:
         converted = as_peft_loads(model, {name: stored.whole() for name, stored in saved.items()})
     except (RuntimeError, ValueError) as error:
-        raise UserError(f"{where}: PEFT cannot stack its adapters on single experts ({first_line(error)}).") from None
+        raise UserError(
+            f"{where}: PEFT cannot stack its adapters on single experts ({first_line(error)})."
+        ) from None
     return {name: in_memory(tensor.contiguous()) for name, tensor in converted.items()}
 
 

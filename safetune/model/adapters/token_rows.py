@@ -44,11 +44,17 @@ def new_logits(head: TrainableTokensLayer, x: torch.Tensor) -> torch.Tensor:
 
 def written_into(piece: torch.Tensor, first: int, layer: TrainableTokensLayer) -> torch.Tensor:
     """A piece of the table that begins at token `first`, with the trained rows that fall in it."""
-    own = [at for at, token in enumerate(layer.token_indices[DEFAULT]) if first <= token < first + len(piece)]
+    own = [
+        at
+        for at, token in enumerate(layer.token_indices[DEFAULT])
+        if first <= token < first + len(piece)
+    ]
     if not own:
         return piece
     places = to_device(torch.tensor(own), piece.device)
-    return piece.index_copy(0, new_ids(layer, piece.device)[places] - first, trained_rows(layer).detach()[places])
+    return piece.index_copy(
+        0, new_ids(layer, piece.device)[places] - first, trained_rows(layer).detach()[places]
+    )
 
 
 def trained_rows(layer: TrainableTokensLayer) -> nn.Parameter:
@@ -58,9 +64,13 @@ def trained_rows(layer: TrainableTokensLayer) -> nn.Parameter:
 
 def first_values(layer: TrainableTokensLayer, table: Stored) -> torch.Tensor:
     width = table.shape[1]
-    return torch.stack([table.read(row * width, (row + 1) * width).float() for row in layer.token_indices[DEFAULT]])
+    return torch.stack(
+        [table.read(row * width, (row + 1) * width).float() for row in layer.token_indices[DEFAULT]]
+    )
 
 
 def merged(layer: TrainableTokensLayer, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """Without PEFT's several copies of the whole embedding."""
-    return table.to(torch.float32, copy=True).index_copy_(0, torch.tensor(layer.token_indices[DEFAULT]), rows.float())
+    return table.to(torch.float32, copy=True).index_copy_(
+        0, torch.tensor(layer.token_indices[DEFAULT]), rows.float()
+    )

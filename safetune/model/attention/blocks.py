@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from safetune.cluster.device import seeded, to_device
-from safetune.model.attention.visible import Spans
+from safetune.model.attention.metadata import Spans
 
 SCORES_AT_ONCE = 2**22
 LEAST_SIDE = 256
-Gradients = tuple[slice, slice, Tensor, Tensor, Tensor]  # some queries and keys, and what to add for q, k and v
+Gradients = tuple[
+    slice, slice, Tensor, Tensor, Tensor
+]  # some queries and keys, and what to add for q, k and v
 
 
 @dataclass
@@ -34,7 +36,9 @@ class BlockKernel:
         queries, keys = np.array(self.spans.queries), np.array(self.spans.keys)
         last = np.arange(queries.sum()) + np.repeat(keys.cumsum() - queries.cumsum(), queries)
         first = np.repeat(keys.cumsum() - keys, queries)
-        return np.stack([np.maximum(first, last - self.spans.window + 1) if self.spans.window else first, last])
+        return np.stack(
+            [np.maximum(first, last - self.spans.window + 1) if self.spans.window else first, last]
+        )
 
     @cached_property
     def reach_on_device(self) -> Tensor:
@@ -64,9 +68,21 @@ class BlockKernel:
             shares = self._masked(scores, rows, columns).sub_(lse[:, rows, None]).exp_()
             of_scores = self._dropped(_pairwise(grad[rows], value[columns]).float(), rows, columns)
             of_scores.sub_(means[:, rows]).mul_(shares)
-            of_scores = (of_scores if slopes is None else of_scores.mul_(slopes)).mul_(self.scale).to(query.dtype)
-            of_value = _by_key(self._dropped(shares, rows, columns).to(grad.dtype), grad[rows], heads)
-            yield rows, columns, _times(of_scores, key[columns]), _by_key(of_scores, query[rows], heads), of_value
+            of_scores = (
+                (of_scores if slopes is None else of_scores.mul_(slopes))
+                .mul_(self.scale)
+                .to(query.dtype)
+            )
+            of_value = _by_key(
+                self._dropped(shares, rows, columns).to(grad.dtype), grad[rows], heads
+            )
+            yield (
+                rows,
+                columns,
+                _times(of_scores, key[columns]),
+                _by_key(of_scores, query[rows], heads),
+                of_value,
+            )
             del scores, slopes, shares, of_scores, of_value
 
     def _scores(self, query: Tensor, key: Tensor) -> Tensor:
@@ -74,7 +90,10 @@ class BlockKernel:
         return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
 
     def _masked(self, scores: Tensor, rows: slice, columns: slice) -> Tensor:
-        if self.reach[0, rows.stop - 1] <= columns.start and columns.stop - 1 <= self.reach[1, rows.start]:
+        if (
+            self.reach[0, rows.stop - 1] <= columns.start
+            and columns.stop - 1 <= self.reach[1, rows.start]
+        ):
             return scores
         (first, last), places = (
             self.reach_on_device[:, rows],
@@ -85,8 +104,12 @@ class BlockKernel:
     def _dropped(self, scores: Tensor, rows: slice, columns: slice) -> Tensor:
         if not self.dropout:
             return scores
-        with seeded(scores.device, hash((self.seed, rows.start, columns.start)) % 2**62):  # the same in backward
-            return scores.mul_(torch.empty_like(scores).bernoulli_(1 - self.dropout)).div_(1 - self.dropout)
+        with seeded(
+            scores.device, hash((self.seed, rows.start, columns.start)) % 2**62
+        ):  # the same in backward
+            return scores.mul_(torch.empty_like(scores).bernoulli_(1 - self.dropout)).div_(
+                1 - self.dropout
+            )
 
 
 def block_pairs(reach: np.ndarray, heads: int) -> list[tuple[slice, slice]]:
@@ -106,7 +129,9 @@ def _grouped(states: Tensor, heads: int) -> Tensor:
 
 def _pairwise(of_queries: Tensor, of_keys: Tensor) -> Tensor:
     """[heads, queries, keys]"""
-    return (_grouped(of_queries, of_keys.shape[1]) @ of_keys.permute(1, 2, 0)).view(-1, len(of_queries), len(of_keys))
+    return (_grouped(of_queries, of_keys.shape[1]) @ of_keys.permute(1, 2, 0)).view(
+        -1, len(of_queries), len(of_keys)
+    )
 
 
 def _times(scores: Tensor, of_keys: Tensor) -> Tensor:
@@ -115,4 +140,6 @@ def _times(scores: Tensor, of_keys: Tensor) -> Tensor:
 
 
 def _by_key(scores: Tensor, of_queries: Tensor, heads: int) -> Tensor:
-    return (scores.view(heads, -1, scores.shape[-1]).mT @ _grouped(of_queries, heads)).transpose(0, 1)
+    return (scores.view(heads, -1, scores.shape[-1]).mT @ _grouped(of_queries, heads)).transpose(
+        0, 1
+    )

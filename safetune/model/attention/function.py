@@ -46,12 +46,19 @@ class Attention(torch.autograd.Function):
         if sinks is not None and ctx.needs_input_grad[4]:
             means = (grad * output).sum(-1, dtype=torch.float32).T
             of_sinks = -((sinks.float()[:, None] - lse).exp() * means).sum(1).to(sinks.dtype)
-        for rows, columns, *parts in kernel.backward(grad.contiguous(), query, key, value, output, lse):
-            if given is None and (len(parts[0]), len(parts[1])) == (len(query), len(key)):  # the only part
+        for rows, columns, *parts in kernel.backward(
+            grad.contiguous(), query, key, value, output, lse
+        ):
+            if given is None and (len(parts[0]), len(parts[1])) == (
+                len(query),
+                len(key),
+            ):  # the only part
                 return None, *parts, of_sinks, None
             if of_query is None:
                 of_query = torch.zeros_like(query, dtype=torch.float32)
-                sums = of_query.new_zeros(*key.shape[:2], 2 * key.shape[2]) if sums is None else sums
+                sums = (
+                    of_query.new_zeros(*key.shape[:2], 2 * key.shape[2]) if sums is None else sums
+                )
             of_query[rows] += parts[0]
             for total, part in zip(sums[columns].chunk(2, -1), parts[1:], strict=True):
                 total += part

@@ -1,7 +1,7 @@
 """Takes the place of a family's masks and attention, through transformers' two interfaces for them.
 
 Left alone, transformers asks the device whether a batch is packed, which makes the host wait, and gives packs and
-windows a square mask. Here the mask is a `Visible`. A family that reads its mask fails the start-up proof, and keeps
+windows a square mask. Here the mask is a `AttentionMetadata`. A family that reads its mask fails the start-up proof, and keeps
 its own. So does any call outside `without_masks`, such as generation.
 """
 
@@ -24,11 +24,15 @@ from safetune.compat import transformers as internals
 from safetune.model.attention.blocks import BlockKernel
 from safetune.model.attention.flash import FlashKernel, flash_works
 from safetune.model.attention.function import Attention, Kernel
-from safetune.model.attention.visible import Visible
+from safetune.model.attention.metadata import AttentionMetadata
 
 PREFIX = "safetune over "
-UNKNOWN_TO_US = "position_bias", "indices", "block_indices"  # options that change which keys count, or how much
-_current: list[Visible] = []
+UNKNOWN_TO_US = (
+    "position_bias",
+    "indices",
+    "block_indices",
+)  # options that change which keys count, or how much
+_current: list[AttentionMetadata] = []
 
 
 def takes_lean_attention(model: PreTrainedModel) -> bool:
@@ -45,7 +49,9 @@ def use_lean_attention(model: PreTrainedModel) -> None:
 
 
 def has_lean_attention(model: nn.Module) -> bool:
-    return str(internals.attention_of(model.config.get_text_config(decoder=True))).startswith(PREFIX)
+    return str(internals.attention_of(model.config.get_text_config(decoder=True))).startswith(
+        PREFIX
+    )
 
 
 @contextmanager
@@ -64,7 +70,7 @@ def own_attention(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def without_masks(rows: Visible | None) -> Iterator[None]:
+def without_masks(rows: AttentionMetadata | None) -> Iterator[None]:
     """Around a forward pass on these rows."""
     if rows is None:
         yield
@@ -77,7 +83,9 @@ def without_masks(rows: Visible | None) -> Iterator[None]:
         _current.pop()
 
 
-def _mask(own: str, mask_function: Callable, attention_mask: Tensor | None = None, **options: Any) -> object:
+def _mask(
+    own: str, mask_function: Callable, attention_mask: Tensor | None = None, **options: Any
+) -> object:
     rows = _current[-1] if _current else None
     kind = rows and internals.mask_kind(mask_function, rows.has_media)
     if rows and kind and attention_mask is None and options["q_length"] == options["kv_length"]:
@@ -85,17 +93,27 @@ def _mask(own: str, mask_function: Callable, attention_mask: Tensor | None = Non
             return rows.in_chunks(options["local_size"])
         return replace(rows, window=options["local_size"]) if kind == "sliding" else rows
     if rows and len(rows.edges) - 1 > (count := options["batch_size"]):
-        row_of_token = torch.arange(len(rows.edges) - 1).repeat_interleave(torch.tensor(rows.edges).diff())
+        row_of_token = torch.arange(len(rows.edges) - 1).repeat_interleave(
+            torch.tensor(rows.edges).diff()
+        )
         apart = packed_sequence_mask_function(to_device(row_of_token.view(count, -1), rows.device))
         mask_function, options["allow_is_causal_skip"] = and_masks(mask_function, apart), False
-    return AttentionMaskInterface()[own](mask_function=mask_function, attention_mask=attention_mask, **options)
+    return AttentionMaskInterface()[own](
+        mask_function=mask_function, attention_mask=attention_mask, **options
+    )
 
 
 def _attend(
-    own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: Any
+    own: str,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, tokens, width] and returns [batch, tokens, heads, width], as transformers' kernels do."""
-    if not isinstance(attention_mask, Visible):
+    if not isinstance(attention_mask, AttentionMetadata):
         plain = (
             sys.modules[type(module).__module__].eager_attention_forward
             if own == "eager"
@@ -106,17 +124,23 @@ def _attend(
         raise NotImplementedError(f"its attention takes {unknown[0]}")
     width, narrower = value.shape[-1], query.shape[-1] - value.shape[-1]
     sinks = options.get("s_aux", options.get("sinks"))
-    scale, dropout = options.get("scaling") or query.shape[-1] ** -0.5, options.get("dropout") or 0.0
+    scale, dropout = (
+        options.get("scaling") or query.shape[-1] ** -0.5,
+        options.get("dropout") or 0.0,
+    )
     if narrower:  # fused kernels take one width
         query, key, value = (
-            F.pad(each, (0, max(width, width + narrower) - each.shape[-1])) for each in (query, key, value)
+            F.pad(each, (0, max(width, width + narrower) - each.shape[-1]))
+            for each in (query, key, value)
         )
-    output = _causal(attention_mask, query, key, value, sinks, scale, options.get("softcap"), dropout)
+    output = _causal(
+        attention_mask, query, key, value, sinks, scale, options.get("softcap"), dropout
+    )
     return (output[..., :width].contiguous() if narrower else output), None
 
 
 def _causal(
-    visible: Visible,
+    visible: AttentionMetadata,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -133,10 +157,17 @@ def _causal(
     fused = fused and flash_works(heads, key.shape[1], width, query.dtype, query.device)
     query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
     if simple and not fused:
-        rows = zip(*(each.transpose(0, 1)[None].split(spans.queries, 2) for each in (query, key, value)), strict=True)
-        return torch.cat([_sdpa(q, k, v, scale, dropout)[0] for q, k, v in rows]).unflatten(0, (batch, -1))
+        rows = zip(
+            *(each.transpose(0, 1)[None].split(spans.queries, 2) for each in (query, key, value)),
+            strict=True,
+        )
+        return torch.cat([_sdpa(q, k, v, scale, dropout)[0] for q, k, v in rows]).unflatten(
+            0, (batch, -1)
+        )
     seed = int(torch.randint(2**62, (), device="cpu")) if dropout else 0
-    kernel: Kernel = FlashKernel(spans, scale) if fused else BlockKernel(spans, scale, softcap, dropout, seed)
+    kernel: Kernel = (
+        FlashKernel(spans, scale) if fused else BlockKernel(spans, scale, softcap, dropout, seed)
+    )
     key, value, sums = visible.earlier(key, value) if visible.earlier else (key, value, None)
     return Attention.apply(kernel, query, key, value, sinks, sums).unflatten(0, (batch, -1))
 

@@ -15,21 +15,32 @@ from torch.autograd.function import FunctionCtx
 @dataclass(frozen=True)
 class SequenceGroup:
     size: int
-    group: dist.ProcessGroup | None = None  # None in the start-up proof, where one process plays every rank
+    group: dist.ProcessGroup | None = (
+        None  # None in the start-up proof, where one process plays every rank
+    )
 
     def chunks(self, tokens: int) -> list[tuple[int, range]]:
         """With their owners. Each rank has an early one and a late one, so that all attend to as many keys."""
         edges = [tokens * index // (2 * self.size) for index in range(2 * self.size + 1)]
         owners = [*range(self.size), *reversed(range(self.size))]
-        return sorted(zip(owners, (range(*pair) for pair in pairwise(edges)), strict=True), key=lambda own: own[0])
+        return sorted(
+            zip(owners, (range(*pair) for pair in pairwise(edges)), strict=True),
+            key=lambda own: own[0],
+        )
 
     def held(self, tokens: int) -> list[range]:
-        return [chunk for owner, chunk in self.chunks(tokens) if self.group is None or owner == self.group.rank()]
+        return [
+            chunk
+            for owner, chunk in self.chunks(tokens)
+            if self.group is None or owner == self.group.rank()
+        ]
 
     def exchange(self, whole: torch.Tensor, summed: bool = False) -> None:
         """In place, along the tokens: every rank gets each owner's chunks, or each owner the sum of everyone's."""
         if self.group is not None:
-            parts = ((owner, whole[chunk.start : chunk.stop]) for owner, chunk in self.chunks(len(whole)))
+            parts = (
+                (owner, whole[chunk.start : chunk.stop]) for owner, chunk in self.chunks(len(whole))
+            )
             for work in [start(part, owner, self.group, summed) for owner, part in parts]:
                 work.wait()
 

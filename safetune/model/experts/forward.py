@@ -36,19 +36,27 @@ class RoutedExperts:
     recompute: Recompute
     tile_tokens: int | None  # as `memory.tile_tokens`
     # Is shown the router's choice and its weights, and returns the weights.
-    watch: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = field(default=lambda chosen, weights: weights)
+    watch: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = field(
+        default=lambda chosen, weights: weights
+    )
 
     @cached_property
     def trained(self) -> list[nn.Parameter]:
         holders = [self.module, *filter(None, (self.up.adapter, self.down.adapter))]
-        return list(dict.fromkeys(p for holder in holders for p in holder.parameters() if p.requires_grad))
+        return list(
+            dict.fromkeys(p for holder in holders for p in holder.parameters() if p.requires_grad)
+        )
 
     def tile_rows(self, chosen: torch.Tensor) -> int:
-        if self.tile_tokens == 0 or self.up.weight.requires_grad:  # each tile would make a gradient of all experts
+        if (
+            self.tile_tokens == 0 or self.up.weight.requires_grad
+        ):  # each tile would make a gradient of all experts
             return chosen.numel()
         if self.tile_tokens:
             return self.tile_tokens * chosen.shape[-1]
-        return max(MIN_TILE_ROWS, TILE_ELEMENTS // max(self.up.out_features, self.down.out_features))
+        return max(
+            MIN_TILE_ROWS, TILE_ELEMENTS // max(self.up.out_features, self.down.out_features)
+        )
 
     def tiles(self, chosen: torch.Tensor) -> Iterator[RouteTile]:
         at_once = min(self.up.experts_at_once, self.down.experts_at_once)
@@ -58,7 +66,9 @@ class RoutedExperts:
         """[routes, width] and [routes, 1] -> [routes, width]"""
         x, weights = x.to(self.up.dtype), weights.to(self.up.dtype)
         inner = _project(self.up, tile, x)
-        inner = apply_gate(self.module, inner) if self.module.has_gate else self.module.act_fn(inner)
+        inner = (
+            apply_gate(self.module, inner) if self.module.has_gate else self.module.act_fn(inner)
+        )
         if norm := post_expert_norm(self.module):
             return norm(_project(self.down, tile, inner), tile.experts) * weights
         # Weighted before the last product, whose value backward then does not need.
@@ -70,9 +80,15 @@ def use_grouped_experts(model: nn.Module, tile_tokens: int | None, skip: bool) -
     ExpertsInterface.register(NAME, _forward)
     wrappers = [module for module in model.modules() if isinstance(module, ParamWrapper)]
     for module in filter(has_interface, model.modules()):
-        own = {wrapper.parameter_name: wrapper for wrapper in wrappers if wrapper.get_base_layer() is module}
+        own = {
+            wrapper.parameter_name: wrapper
+            for wrapper in wrappers
+            if wrapper.get_base_layer() is module
+        }
         if own.keys() <= set(stack_names(module)):  # an adapter on a bias needs PEFT's way
-            module.routed = RoutedExperts(module, *(stacks := stacks_of(module)), Recompute(skip), tile_tokens)
+            module.routed = RoutedExperts(
+                module, *(stacks := stacks_of(module)), Recompute(skip), tile_tokens
+            )
             set_experts(module, NAME)
             for stack in stacks:
                 stack.adapter = own.get(stack.name)
@@ -89,10 +105,19 @@ def all_stacks(model: nn.Module) -> list[Stack]:
 
 
 def _forward(
-    module: nn.Module, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    module: nn.Module,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
 ) -> torch.Tensor:
     routed = module.routed
-    return _Routed.apply(routed, top_k_index, hidden_states, routed.watch(top_k_index, top_k_weights), *routed.trained)
+    return _Routed.apply(
+        routed,
+        top_k_index,
+        hidden_states,
+        routed.watch(top_k_index, top_k_weights),
+        *routed.trained,
+    )
 
 
 class _Routed(torch.autograd.Function):
@@ -109,18 +134,29 @@ class _Routed(torch.autograd.Function):
         ctx.save_for_backward(chosen, x, weights)
         if is_skipped(routed):
             return x.new_zeros(()).expand(len(x), routed.down.out_features)
-        output, weights = x.new_zeros(len(x), routed.down.out_features, dtype=torch.float32), weights.reshape(-1, 1)
+        output, weights = (
+            x.new_zeros(len(x), routed.down.out_features, dtype=torch.float32),
+            weights.reshape(-1, 1),
+        )
         for tile in routed.tiles(chosen):
-            output.index_add_(0, tile.tokens, routed.run(tile, x[tile.tokens], weights[tile.routes]).float())
+            output.index_add_(
+                0, tile.tokens, routed.run(tile, x[tile.tokens], weights[tile.routes]).float()
+            )
         return output.to(x.dtype)
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         routed, (chosen, x, weights) = ctx.skippable, ctx.saved_tensors
-        grad_x, grad_weights = torch.zeros_like(x, dtype=torch.float32), weights.new_zeros(weights.numel(), 1)
+        grad_x, grad_weights = (
+            torch.zeros_like(x, dtype=torch.float32),
+            weights.new_zeros(weights.numel(), 1),
+        )
         several, sums = chosen.numel() > routed.tile_rows(chosen), list[torch.Tensor]()
         for tile in routed.tiles(chosen):
-            inputs = [x[tile.tokens].requires_grad_(), weights.reshape(-1, 1)[tile.routes].requires_grad_()]
+            inputs = [
+                x[tile.tokens].requires_grad_(),
+                weights.reshape(-1, 1)[tile.routes].requires_grad_(),
+            ]
             with torch.enable_grad():
                 output = routed.recompute(partial(routed.run, tile, *inputs))
             of_x, grad_weights[tile.routes], *parts = torch.autograd.grad(
@@ -134,7 +170,9 @@ class _Routed(torch.autograd.Function):
         return None, None, grad_x.to(x.dtype), grad_weights.view(weights.shape), *of_trained
 
 
-def _project(stack: Stack, tile: RouteTile, x: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+def _project(
+    stack: Stack, tile: RouteTile, x: torch.Tensor, weights: torch.Tensor | None = None
+) -> torch.Tensor:
     """Each row by its own expert. `weights` are what the rows were multiplied by, and so the bias must be."""
     experts, offsets = tile.whole.experts, tile.whole.offsets
     if stack.weight.requires_grad:
@@ -144,7 +182,10 @@ def _project(stack: Stack, tile: RouteTile, x: torch.Tensor, weights: torch.Tens
     if stack.adapter and not stack.adapter.disable_adapters:
         a, b, scaling = factors(stack.adapter)
         a, b = by_expert(a, b, stack.shape[0])
-        a, b = (F.pad(factor[experts], (0, 0, 0, -a.shape[1] % ALIGNED)).contiguous() for factor in (a, b.mT))
+        a, b = (
+            F.pad(factor[experts], (0, 0, 0, -a.shape[1] % ALIGNED)).contiguous()
+            for factor in (a, b.mT)
+        )
         output = output + grouped_mm(grouped_mm(x, a.mT, offsets) * scaling, b, offsets)
     if stack.bias is not None:
         bias = stack.bias[tile.experts]
@@ -164,9 +205,19 @@ class _FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _by_groups(grad.contiguous(), ctx.tile, lambda experts: ctx.skippable.matrices(experts).mT), None, None
+        return (
+            _by_groups(
+                grad.contiguous(), ctx.tile, lambda experts: ctx.skippable.matrices(experts).mT
+            ),
+            None,
+            None,
+        )
 
 
-def _by_groups(x: torch.Tensor, tile: RouteTile, matrices: Callable[[slice], torch.Tensor]) -> torch.Tensor:
-    products = [grouped_mm(x[group.rows], matrices(group.experts), group.offsets) for group in tile.parts]
+def _by_groups(
+    x: torch.Tensor, tile: RouteTile, matrices: Callable[[slice], torch.Tensor]
+) -> torch.Tensor:
+    products = [
+        grouped_mm(x[group.rows], matrices(group.experts), group.offsets) for group in tile.parts
+    ]
     return torch.cat(products) if products[1:] else products[0]

@@ -31,7 +31,9 @@ class ExpertLoad:
         layers, self.coefficient = routed_experts(model), coefficient
         self.sizes = torch.tensor([layer.up.shape[0] for layer in layers], device=device)
         # A row of routes for each layer, and one of the probabilities' sums.
-        self.sums = torch.zeros(len(layers) + 1, int(self.sizes.max()), dtype=torch.float64, device=device)
+        self.sums = torch.zeros(
+            len(layers) + 1, int(self.sizes.max()), dtype=torch.float64, device=device
+        )
         self.counting = self.complete = False
         self.scale = 0.0  # of the gradient of the global batch's loss, in this backward pass
         self.real: torch.Tensor | None = None  # [sequences, tokens], of the micro-batch
@@ -78,19 +80,29 @@ class ExpertLoad:
     def gradient(self, logits: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         by_probability = (self.scale * self.coefficient * self._by_probability()).float()
         probabilities = logits.float().softmax(-1) * real
-        return (probabilities * (by_probability - (probabilities @ by_probability)[:, None])).to(logits.dtype)
+        return (probabilities * (by_probability - (probabilities @ by_probability)[:, None])).to(
+            logits.dtype
+        )
 
     def _hand_over(self, block: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         if self.real is None or not block.training or not args:
             return None
-        prompt = args[0].shape[1] - self.real.shape[1]  # a learnt one comes first, and is not counted
-        return args, kwargs | {"real_tokens": F.pad(self.real, (prompt, 0)) if prompt else self.real}
+        prompt = (
+            args[0].shape[1] - self.real.shape[1]
+        )  # a learnt one comes first, and is not counted
+        return args, kwargs | {
+            "real_tokens": F.pad(self.real, (prompt, 0)) if prompt else self.real
+        }
 
-    def _in_block(self, forward: Callable, *args: Any, real_tokens: torch.Tensor | None = None, **kwargs: Any) -> Any:
+    def _in_block(
+        self, forward: Callable, *args: Any, real_tokens: torch.Tensor | None = None, **kwargs: Any
+    ) -> Any:
         self.real_here = real_tokens
         return forward(*args, **kwargs)
 
-    def _keep_logits(self, index: int, router: nn.Module, args: tuple, output: torch.Tensor | tuple) -> None:
+    def _keep_logits(
+        self, index: int, router: nn.Module, args: tuple, output: torch.Tensor | tuple
+    ) -> None:
         self.logits = output[index] if isinstance(output, tuple) else output
 
     def _watch(self, layer: int, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -99,7 +111,9 @@ class ExpertLoad:
             return weights
         real = self.real_here.reshape(-1, 1)
         if self.counting:
-            self.sums[layer].index_add_(0, chosen.reshape(-1), real.expand(chosen.shape).reshape(-1).double())
+            self.sums[layer].index_add_(
+                0, chosen.reshape(-1), real.expand(chosen.shape).reshape(-1).double()
+            )
         if logits is None:
             return weights
         logits = logits.reshape(len(chosen), -1)
@@ -111,7 +125,11 @@ class ExpertLoad:
 class _Balanced(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: FunctionCtx, weights: torch.Tensor, logits: torch.Tensor, real: torch.Tensor, load: ExpertLoad
+        ctx: FunctionCtx,
+        weights: torch.Tensor,
+        logits: torch.Tensor,
+        real: torch.Tensor,
+        load: ExpertLoad,
     ) -> torch.Tensor:
         ctx.load = load
         ctx.save_for_backward(logits, real)
@@ -124,15 +142,24 @@ class _Balanced(torch.autograd.Function):
 
 def _routers(model: PreTrainedModel) -> list[tuple[nn.Module, int]]:
     """Each with the place of the logits among its outputs. An adapter on a router is part of it."""
-    found = {name.replace(".base_layer", ""): index for name, index in routers(model).items() if ".lora_" not in name}
+    found = {
+        name.replace(".base_layer", ""): index
+        for name, index in routers(model).items()
+        if ".lora_" not in name
+    }
     return [(model.get_submodule(name), index) for name, index in found.items()]
 
 
 def check_balancing(model: PreTrainedModel) -> None:
-    config, found = model.config.get_text_config(decoder=True), [router for router, _ in _routers(model)]
+    config, found = (
+        model.config.get_text_config(decoder=True),
+        [router for router, _ in _routers(model)],
+    )
     layers = routed_experts(model)
     if not hasattr(config, "router_aux_loss_coef"):
-        raise UserError(f"train.router_aux_loss_coef: {config.model_type} has no balancing loss. Set it to 0.")
+        raise UserError(
+            f"train.router_aux_loss_coef: {config.model_type} has no balancing loss. Set it to 0."
+        )
     if not layers or len(found) != len(layers) or any(map(routed_experts, found)):
         cause = "this model has no routers and experts that go through transformers' interface"
         raise UserError(f"train.router_aux_loss_coef cannot work: {cause}. Set it to 0.")

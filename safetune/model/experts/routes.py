@@ -32,7 +32,9 @@ class RouteTile:
     parts: list[Group]  # the same, a few experts at a time
 
 
-def route_tiles(chosen: torch.Tensor, experts: int, most_rows: int, at_once: int) -> Iterator[RouteTile]:
+def route_tiles(
+    chosen: torch.Tensor, experts: int, most_rows: int, at_once: int
+) -> Iterator[RouteTile]:
     """From the router's choice, [tokens, k]."""
     by_expert, routes = chosen.reshape(-1).sort(stable=True)
     count, tokens = -(-len(routes) // most_rows), routes // chosen.shape[-1]
@@ -55,7 +57,9 @@ def _groups(ends: list[int], at_once: int, device: torch.device) -> list[Group]:
     spans = [*_spans(ends, len(ends)), *_spans(ends, at_once)]
     firsts = [ends[span.start - 1] if span.start else 0 for span in spans]
     flat = [end - first for span, first in zip(spans, firsts, strict=True) for end in ends[span]]
-    offsets = to_device(torch.tensor(flat, dtype=torch.int32), device).split([len(ends[span]) for span in spans])
+    offsets = to_device(torch.tensor(flat, dtype=torch.int32), device).split(
+        [len(ends[span]) for span in spans]
+    )
     return [
         Group(span, slice(first, ends[span.stop - 1]), each)
         for span, first, each in zip(spans, firsts, offsets, strict=True)

@@ -7,7 +7,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from safetune.model.weights.packed import AnyPacking
+from safetune.model.weights.packed import AnyQuantLayout
 
 DEQUANTIZED_AT_ONCE = 2**27  # values
 
@@ -18,7 +18,7 @@ class Stack:
     name: str
     shape: tuple[int, ...]  # [experts, out, in], or in some families [experts, in, out]
     dtype: torch.dtype
-    packing: AnyPacking | None = None
+    packing: AnyQuantLayout | None = None
     adapter: LoraLayer | None = None
 
     @property
@@ -37,22 +37,34 @@ class Stack:
     @property
     def experts_at_once(self) -> int:
         count = self.shape[0]
-        return max(min(DEQUANTIZED_AT_ONCE // math.prod(self.shape[1:]), count // 4), 1) if self.packing else count
+        return (
+            max(min(DEQUANTIZED_AT_ONCE // math.prod(self.shape[1:]), count // 4), 1)
+            if self.packing
+            else count
+        )
 
     def matrices(self, experts: slice) -> torch.Tensor:
         """These experts' gathered weights as dense [experts, in, out], for one product."""
-        dense = self.packing.dequantize(self.weight.data, experts) if self.packing else self.weight[experts]
+        dense = (
+            self.packing.dequantize(self.weight.data, experts)
+            if self.packing
+            else self.weight[experts]
+        )
         return dense if self.module.is_transposed else dense.mT
 
 
 def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
     """By path, the modules that hold stacks, whether or not they go through transformers' interface."""
-    found = {name: m for name, m in model.named_modules() if name.endswith("experts") or has_interface(m)}
+    found = {
+        name: m for name, m in model.named_modules() if name.endswith("experts") or has_interface(m)
+    }
     return {name: module for name, module in found.items() if stack_names(module)}
 
 
 def stack_names(module: nn.Module) -> list[str]:
-    return [name for name, parameter in module.named_parameters(recurse=False) if parameter.dim() == 3]
+    return [
+        name for name, parameter in module.named_parameters(recurse=False) if parameter.dim() == 3
+    ]
 
 
 def has_interface(module: nn.Module) -> bool:
@@ -63,5 +75,8 @@ def has_interface(module: nn.Module) -> bool:
 def stacks_of(module: nn.Module) -> tuple[Stack, Stack]:
     """The first projection and the second, of a module that has the interface and is still dense."""
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-    up, down = (Stack(module, name, tuple(getattr(module, name).shape), getattr(module, name).dtype) for name in names)
+    up, down = (
+        Stack(module, name, tuple(getattr(module, name).shape), getattr(module, name).dtype)
+        for name in names
+    )
     return up, down

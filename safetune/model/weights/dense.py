@@ -21,7 +21,11 @@ from safetune.model.weights.stored import Stored
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: FunctionCtx, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, layer: "WeightFormat"
+        ctx: FunctionCtx,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        layer: "WeightFormat",
     ) -> torch.Tensor:
         ctx.skippable = layer
         if weight.requires_grad:
@@ -38,7 +42,12 @@ class _Project(torch.autograd.Function):
         if for_weight:
             x = ctx.saved_tensors[0].reshape(len(rows), -1)
             grad_weight = x.T @ rows if layer.transposed else rows.T @ x
-        return grad @ layer.matrix() if for_x else None, grad_weight, rows.sum(0) if for_bias else None, None
+        return (
+            grad @ layer.matrix() if for_x else None,
+            grad_weight,
+            rows.sum(0) if for_bias else None,
+            None,
+        )
 
 
 class WeightFormat(nn.Module):

@@ -32,7 +32,7 @@ def _scale_code(device: torch.device) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Packing:
+class QuantLayout:
     """The bytes are: packed values, then fp32 scales, or with `double` their fp32 scales, mean and codes."""
 
     shape: tuple[int, ...]  # a stack of experts is quantized as one tensor
@@ -62,12 +62,16 @@ class Packing:
 
     def dequantize(self, data: torch.Tensor, experts: slice = slice(None)) -> torch.Tensor:
         bnb, codes_at = _bnb(), self.scales_at + 4 * self.floats
-        start, stop = (edge * self.values // self.shape[0] for edge in experts.indices(self.shape[0])[:2])
+        start, stop = (
+            edge * self.values // self.shape[0] for edge in experts.indices(self.shape[0])[:2]
+        )
         first, last = start // BLOCK, -(-stop // BLOCK)
         floats = data[self.scales_at : codes_at].view(torch.float32)
         if self.double:
             outer = slice(first // SCALE_BLOCK, -(-last // SCALE_BLOCK))
-            nested = bnb.QuantState(floats[outer], code=_scale_code(data.device), blocksize=SCALE_BLOCK)
+            nested = bnb.QuantState(
+                floats[outer], code=_scale_code(data.device), blocksize=SCALE_BLOCK
+            )
             nested.dtype = torch.float32
             codes = data[codes_at:][outer.start * SCALE_BLOCK : last]
             scales = bnb.dequantize_blockwise(codes, nested).add_(floats[-1])[first % SCALE_BLOCK :]
@@ -76,8 +80,12 @@ class Packing:
         count = min(last * BLOCK, self.values) - first * BLOCK
         # As rows of one block: the CPU kernel is right only when no block spans two rows.
         shape = (last - first, BLOCK) if count % BLOCK == 0 else (1, count)
-        state = bnb.QuantState(scales, shape, blocksize=BLOCK, quant_type=self.kind, dtype=self.dtype)
-        values = bnb.dequantize_4bit(data[first * BLOCK // 2 :][: (count + 1) // 2].view(-1, 1), state)
+        state = bnb.QuantState(
+            scales, shape, blocksize=BLOCK, quant_type=self.kind, dtype=self.dtype
+        )
+        values = bnb.dequantize_4bit(
+            data[first * BLOCK // 2 :][: (count + 1) // 2].view(-1, 1), state
+        )
         return values.view(-1)[start % BLOCK :][: stop - start].view(-1, *self.shape[1:])
 
     def encode_scales(self, scales: torch.Tensor) -> torch.Tensor:
@@ -92,7 +100,9 @@ def piece_starts(start: int, stop: int) -> Iterable[int]:
     return range(start, stop, QUANTIZED_AT_ONCE)
 
 
-def quantize_into(weight: nn.Parameter, packing: Packing, source: Stored, device: torch.device) -> None:
+def quantize_into(
+    weight: nn.Parameter, packing: QuantLayout, source: Stored, device: torch.device
+) -> None:
     """Fill this rank's part of a weight's bytes, quantizing only the values that belong in it."""
     start, part = local_part(weight)
     part.zero_()
@@ -108,7 +118,7 @@ def quantize_into(weight: nn.Parameter, packing: Packing, source: Stored, device
     _place(part, start, packing.encode_scales(scales), packing.scales_at)
 
 
-def rounded(source: Stored, packing: Packing, device: torch.device) -> Stored:
+def rounded(source: Stored, packing: QuantLayout, device: torch.device) -> Stored:
     """A weight as it is computed with in 4 bits."""
     if isinstance(source, Prepacked):  # rounding it again would move its scales
         data = source.packed().whole().to(device)
@@ -120,7 +130,7 @@ def rounded(source: Stored, packing: Packing, device: torch.device) -> Stored:
 
 def round_trip(matrix: torch.Tensor, kind: str, double: bool) -> torch.Tensor:
     """The same, of an [out, in] weight in memory."""
-    packing = Packing(tuple(matrix.shape), kind, double, matrix.dtype)
+    packing = QuantLayout(tuple(matrix.shape), kind, double, matrix.dtype)
     return rounded(in_memory(matrix.contiguous()), packing, matrix.device).whole()
 
 
@@ -141,25 +151,31 @@ class Prepacked(Stored):
         return in_memory(_assemble(self.pieces)[1])
 
 
-def _assemble(pieces: Mapping[str, Stored]) -> tuple[Packing, torch.Tensor]:
+def _assemble(pieces: Mapping[str, Stored]) -> tuple[QuantLayout, torch.Tensor]:
     packing, state = _describe(pieces)
     data = torch.zeros(packing.size, dtype=torch.uint8)
     _place(data, 0, pieces[""].whole().reshape(-1).view(torch.uint8), 0)
     scales = pieces[".absmax"].whole().view(torch.uint8)
     if packing.double:
-        floats = torch.cat([pieces[".nested_absmax"].whole(), torch.tensor([state["nested_offset"]])])
+        floats = torch.cat(
+            [pieces[".nested_absmax"].whole(), torch.tensor([state["nested_offset"]])]
+        )
         scales = torch.cat([floats.view(torch.uint8), scales])
     data[packing.scales_at :] = scales
     return packing, data
 
 
-def _describe(pieces: Mapping[str, Stored]) -> tuple[Packing, Json]:
+def _describe(pieces: Mapping[str, Stored]) -> tuple[QuantLayout, Json]:
     text = next(stored for suffix, stored in pieces.items() if suffix.startswith(".quant_state."))
     state = json.loads(text.whole().numpy().tobytes())
     if (state["blocksize"], state.get("nested_blocksize", SCALE_BLOCK)) != (BLOCK, SCALE_BLOCK):
-        raise UserError(f"The checkpoint's 4-bit blocks have {state['blocksize']} values, not {BLOCK}.")
+        raise UserError(
+            f"The checkpoint's 4-bit blocks have {state['blocksize']} values, not {BLOCK}."
+        )
     dtype = getattr(torch, state["dtype"])
-    return Packing(tuple(state["shape"]), state["quant_type"], "nested_offset" in state, dtype), state
+    return QuantLayout(
+        tuple(state["shape"]), state["quant_type"], "nested_offset" in state, dtype
+    ), state
 
 
 def join_prepacked(tensors: Mapping[str, Stored], conv1d: bool) -> dict[str, Stored]:
@@ -167,8 +183,17 @@ def join_prepacked(tensors: Mapping[str, Stored], conv1d: bool) -> dict[str, Sto
     joined = dict(tensors)
     for key in [key for key in tensors if ".quant_state.bitsandbytes__" in key]:
         name = key.partition(".quant_state.")[0]
-        suffixes = "", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", key[len(name) :]
-        pieces = {suffix: joined.pop(name + suffix) for suffix in suffixes if name + suffix in joined}
+        suffixes = (
+            "",
+            ".absmax",
+            ".quant_map",
+            ".nested_absmax",
+            ".nested_quant_map",
+            key[len(name) :],
+        )
+        pieces = {
+            suffix: joined.pop(name + suffix) for suffix in suffixes if name + suffix in joined
+        }
         if not {"", ".absmax"} <= pieces.keys():
             raise UserError(f"The checkpoint lacks the packed values or the scales of {name}.")
 

@@ -29,12 +29,22 @@ class TunedWeights:
     def __init__(self, base: Base, changed: Mapping[str, NewValue], untied: bool) -> None:
         self.model = model = base.skeleton()
         self.changed, self.untied, self.trained = changed, untied, DTYPES[base.section.dtype]
-        self.conversion = open_weights(base.section, model) if base.is_one_checkpoint else Conversion(model, {})
+        self.conversion = (
+            open_weights(base.section, model) if base.is_one_checkpoint else Conversion(model, {})
+        )
         self.places = files_by_tensor(base.folder) if base.is_one_checkpoint and base.folder else {}
         self.stored = self.conversion.under_model_names()
-        self.entries = {key: self._copied(stored) for key, stored in self.conversion.tensors.items()}
-        if model.config.problem_type:  # the language model's head has no place, and would be taken for a fault
-            idle = [key for key, name in self.conversion.renamed.items() if name not in self.conversion.expected]
+        self.entries = {
+            key: self._copied(stored) for key, stored in self.conversion.tensors.items()
+        }
+        if (
+            model.config.problem_type
+        ):  # the language model's head has no place, and would be taken for a fault
+            idle = [
+                key
+                for key, name in self.conversion.renamed.items()
+                if name not in self.conversion.expected
+            ]
             self.entries = {key: entry for key, entry in self.entries.items() if key not in idle}
         # For the config, if the base's no longer holds.
         self.new_dtype = None if base.is_one_checkpoint else self.trained
@@ -53,24 +63,43 @@ class TunedWeights:
         parts: dict[str | int, dict[str, LazyTensor]] = {}
         total, place = 0, next(iter(self.places.values()), None)
         for key, tensor in self.entries.items():
-            place = self.places.get(key) or self.places.get(f"{key}_blocks", place)  # MXFP4's name for it
+            place = self.places.get(key) or self.places.get(
+                f"{key}_blocks", place
+            )  # MXFP4's name for it
             parts.setdefault(place or total // (5 * 10**9), {})[key] = tensor
             total += math.prod(tensor.shape) * tensor.dtype.itemsize
-        numbered = [f"model-{number + 1:05}-of-{len(parts):05}.safetensors" for number in range(len(parts))]
-        names = map(str, parts) if self.places else numbered if len(parts) > 1 else ["model.safetensors"]
+        numbered = [
+            f"model-{number + 1:05}-of-{len(parts):05}.safetensors" for number in range(len(parts))
+        ]
+        names = (
+            map(str, parts)
+            if self.places
+            else numbered
+            if len(parts) > 1
+            else ["model.safetensors"]
+        )
         return dict(zip(names, parts.values(), strict=True))
 
     def write(self, folder: Path) -> None:
         write_tensors(folder, files := self.files())
         if list(files) != ["model.safetensors"]:
-            total = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in self.entries.values())
-            index = {"metadata": {"total_size": total}, "weight_map": {k: file for file in files for k in files[file]}}
+            total = sum(
+                math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in self.entries.values()
+            )
+            index = {
+                "metadata": {"total_size": total},
+                "weight_map": {k: file for file in files for k in files[file]},
+            }
             write_json(folder / "model.safetensors.index.json", index)
 
     def _copied(self, stored: Stored) -> LazyTensor:
         if isinstance(stored, Scaled):
             return LazyTensor(stored.shape, self.trained, partial(stored.whole_as, self.trained))
-        return LazyTensor(stored.shape, self.trained if isinstance(stored, Prepacked) else stored.dtype, stored.whole)
+        return LazyTensor(
+            stored.shape,
+            self.trained if isinstance(stored, Prepacked) else stored.dtype,
+            stored.whole,
+        )
 
     def _wider(self, key: str) -> torch.dtype:
         dtype = self.entries[key].dtype
@@ -90,13 +119,20 @@ class TunedWeights:
         return self._reverted(group)[key]
 
     def _replace_group(self, group: str) -> None:
-        shapes, keys = self.conversion.shapes(group), [key for key, _ in self.conversion.groups[group]]
+        shapes, keys = (
+            self.conversion.shapes(group),
+            [key for key, _ in self.conversion.groups[group]],
+        )
         if not self.changed.keys() & shapes:
             return
-        if isinstance(new := self.changed.get(group), Stored) and (in_order := self.conversion.expert_keys(group)):
+        if isinstance(new := self.changed.get(group), Stored) and (
+            in_order := self.conversion.expert_keys(group)
+        ):
             edges = accumulate((math.prod(self.entries[key].shape) for key in in_order), initial=0)
             for key, span in zip(in_order, pairwise(edges), strict=True):
-                self.entries[key] = LazyTensor(self.entries[key].shape, self._wider(key), partial(new.read, *span))
+                self.entries[key] = LazyTensor(
+                    self.entries[key].shape, self._wider(key), partial(new.read, *span)
+                )
             return
         if self.conversion.reverted(group, shapes):
             for key in keys:
@@ -105,13 +141,18 @@ class TunedWeights:
             return
         dtype = self._wider(keys[0])  # the model's own layout loads too
         self.entries = {key: entry for key, entry in self.entries.items() if key not in keys}
-        self.entries |= {name: LazyTensor(shapes[name].shape, dtype, partial(self._value, name)) for name in shapes}
+        self.entries |= {
+            name: LazyTensor(shapes[name].shape, dtype, partial(self._value, name))
+            for name in shapes
+        }
 
     def _add_what_the_base_lacks(self, untied: bool) -> None:
         """The other end of a tie that training parted, and whatever never had pretrained weights."""
         lacking = []
         for _, names in tied_names(self.model):
-            there, absent = ([name for name in names if (name in self.stored) == side] for side in (True, False))
+            there, absent = (
+                [name for name in names if (name in self.stored) == side] for side in (True, False)
+            )
             self.stored |= {name: self.stored[there[0]] for name in absent if there}
             if untied or not there:
                 lacking += absent if untied else absent[:1]
@@ -120,7 +161,9 @@ class TunedWeights:
         if lacking and self.entries and not any(key.startswith(prefix) for key in self.entries):
             # A checkpoint of the bare body, as GPT-2's is. With a head beside it, its keys need the body's name.
             bare = {key for key, name in self.conversion.renamed.items() if name == prefix + key}
-            self.entries = {prefix + key if key in bare else key: entry for key, entry in self.entries.items()}
+            self.entries = {
+                prefix + key if key in bare else key: entry for key, entry in self.entries.items()
+            }
         for name, key in self.conversion.new_keys(lacking).items():
             like = self.conversion.expected[name]
             self.entries[key] = LazyTensor(like.shape, like.dtype, partial(self._value, name))

@@ -26,7 +26,7 @@ FORMATS = {"fp8": "FP8", "mxfp4": "MXFP4"}
 
 
 @dataclass(frozen=True)
-class ScaledPacking:
+class ScaledLayout:
     """The bytes are the scales, then the values. The shapes are those that `expand` takes."""
 
     kind: Literal["fp8", "mxfp4"]
@@ -54,7 +54,11 @@ class ScaledPacking:
         MXFP4: [experts, out, blocks, 16] bytes with an exponent for each block, to gpt-oss's [experts, in, out].
         """
         if self.kind == "fp8":
-            blocks = values.to(self.dtype).unflatten(-1, (scales.shape[-1], -1)).unflatten(-3, (scales.shape[-2], -1))
+            blocks = (
+                values.to(self.dtype)
+                .unflatten(-1, (scales.shape[-1], -1))
+                .unflatten(-3, (scales.shape[-2], -1))
+            )
             return blocks.mul_(scales[..., :, None, :, None]).view(values.shape)
         powers = scales.to(self.dtype).sub_(127).exp2_()
         pairs = F.embedding(values.int(), _pairs(self.dtype, values.device))
@@ -73,7 +77,7 @@ def _pairs(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 class Scaled(Stored):
     """Reading it gives the dequantized values."""
 
-    packing: ScaledPacking
+    packing: ScaledLayout
     values: Stored
     scales: Stored
 
@@ -83,22 +87,38 @@ class Scaled(Stored):
             covering = self.scales.read(start // width, -(-stop // width))
             return covering.view(torch.uint8)[start % width :][: stop - start]
 
-        values = Stored(self.values.shape, lambda start, stop: self.values.read(start, stop).view(torch.uint8))
-        return joined([Stored((self.packing.values_at,), scale_bytes), values], (self.packing.size,))
+        values = Stored(
+            self.values.shape, lambda start, stop: self.values.read(start, stop).view(torch.uint8)
+        )
+        return joined(
+            [Stored((self.packing.values_at,), scale_bytes), values], (self.packing.size,)
+        )
 
 
 def scaled(kind: Literal["fp8", "mxfp4"], values: Stored, scales: Stored) -> Scaled:
-    packing, step = ScaledPacking(kind, values.shape, scales.shape), values.shape[0] // scales.shape[0]
-    shape = values.shape if kind == "fp8" else (values.shape[0], MX_BLOCK * values.shape[2], values.shape[1])
+    packing, step = (
+        ScaledLayout(kind, values.shape, scales.shape),
+        values.shape[0] // scales.shape[0],
+    )
+    shape = (
+        values.shape
+        if kind == "fp8"
+        else (values.shape[0], MX_BLOCK * values.shape[2], values.shape[1])
+    )
 
     def expanded(rows: slice) -> torch.Tensor:
-        return packing.expand(values.rows(rows), scales.rows(slice(rows.start // step, rows.stop // step)))
+        return packing.expand(
+            values.rows(rows), scales.rows(slice(rows.start // step, rows.stop // step))
+        )
 
     return Scaled(shape, by_rows(shape, expanded, step).read, packing, values, scales)
 
 
 def stored_quantization(config: PreTrainedConfig) -> Json:
-    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config(decoder=True)))
+    found = (
+        getattr(part, "quantization_config", None)
+        for part in (config, config.get_text_config(decoder=True))
+    )
     return next(filter(None, found), {})
 
 
@@ -108,17 +128,29 @@ def join_scaled(tensors: Mapping[str, Stored], config: PreTrainedConfig) -> dict
     if settings.get("quant_method") == "mxfp4":
         for name in [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")]:
             values, scales = found.pop(f"{name}_blocks"), found.pop(f"{name}_scales", None)
-            if not scales or values.shape != (*scales.shape, MX_BLOCK // 2) or len(scales.shape) != 3:
-                raise UserError(f"The checkpoint's {name}_scales is missing, or does not fit {name}_blocks.")
+            if (
+                not scales
+                or values.shape != (*scales.shape, MX_BLOCK // 2)
+                or len(scales.shape) != 3
+            ):
+                raise UserError(
+                    f"The checkpoint's {name}_scales is missing, or does not fit {name}_blocks."
+                )
             found[name] = scaled("mxfp4", values, scales)
     if settings.get("quant_method") == "fp8":
         for key, values in tensors.items():
             if f"{key}_scale_inv" in tensors:
-                scales = _on_even_grid(key, values.shape, found.pop(f"{key}_scale_inv"), _block(settings))
+                scales = _on_even_grid(
+                    key, values.shape, found.pop(f"{key}_scale_inv"), _block(settings)
+                )
                 found[key] = scaled("fp8", Stored(values.shape, _only_fp8(key, values)), scales)
             elif key.endswith("activation_scale"):  # activations are never quantized here
                 del found[key]
-            elif not key.endswith("_scale_inv") and values.dtype.is_floating_point and values.dtype.itemsize == 1:
+            elif (
+                not key.endswith("_scale_inv")
+                and values.dtype.is_floating_point
+                and values.dtype.itemsize == 1
+            ):
                 raise UserError(f"The checkpoint's {key} is in FP8, and has no {key}_scale_inv.")
     return found
 
@@ -126,7 +158,9 @@ def join_scaled(tensors: Mapping[str, Stored], config: PreTrainedConfig) -> dict
 def _only_fp8(key: str, values: Stored) -> Callable[[int, int], torch.Tensor]:
     def read(start: int, stop: int) -> torch.Tensor:
         if (part := values.read(start, stop)).dtype != FP8:
-            raise UserError(f"The checkpoint's {key} has FP8's scales, but is {part.dtype} and not {FP8}.")
+            raise UserError(
+                f"The checkpoint's {key} has FP8's scales, but is {part.dtype} and not {FP8}."
+            )
         return part
 
     return read
@@ -139,14 +173,19 @@ def _block(settings: Json) -> list[int]:
 
 def _grid(shape: tuple[int, ...], block: list[int]) -> list[range]:
     """Where the blocks begin, down and across. Where the last is short, all are cut so that they are of one size."""
-    return [range(0, n, math.gcd(n, size) if n > size else n) for n, size in zip(shape[-2:], block, strict=True)]
+    return [
+        range(0, n, math.gcd(n, size) if n > size else n)
+        for n, size in zip(shape[-2:], block, strict=True)
+    ]
 
 
 def _on_even_grid(key: str, shape: tuple[int, ...], scales: Stored, block: list[int]) -> Stored:
     """In fp32, whatever they were stored in."""
     stored = (*shape[:-2], *(-(-n // size) for n, size in zip(shape[-2:], block, strict=False)))
     if len(shape) < 2 or math.prod(scales.shape) != math.prod(stored):
-        raise UserError(f"The checkpoint's {key}_scale_inv is {list(scales.shape)}, not {list(stored)}.")
+        raise UserError(
+            f"The checkpoint's {key}_scale_inv is {list(scales.shape)}, not {list(stored)}."
+        )
     down, across = _grid(shape, block)
 
     def read(start: int, stop: int) -> torch.Tensor:
@@ -160,16 +199,32 @@ def _on_even_grid(key: str, shape: tuple[int, ...], scales: Stored, block: list[
 
 def as_released(model: nn.Module, name: str, like: Stored) -> Stored:
     """For a plan, which reads no checkpoint: zeros in the format that the config gives this tensor."""
-    settings, (path, _, _), shape = stored_quantization(model.config), name.rpartition("."), like.shape
+    settings, (path, _, _), shape = (
+        stored_quantization(model.config),
+        name.rpartition("."),
+        like.shape,
+    )
     module = model.get_submodule(path)
     skipped = settings.get("modules_to_not_convert") or settings.get("ignored_layers")
     is_stack = len(shape) == 3 and path.endswith("experts")
     is_linear = len(shape) == 2 and type(module) is nn.Linear and module is not head_of(model)
-    if settings.get("quant_method") == "mxfp4" and is_stack and should_convert_module(path, skipped):
+    if (
+        settings.get("quant_method") == "mxfp4"
+        and is_stack
+        and should_convert_module(path, skipped)
+    ):
         blocks = shape[0], shape[2], shape[1] // MX_BLOCK
-        return scaled("mxfp4", zeros((*blocks, MX_BLOCK // 2), torch.uint8), zeros(blocks, torch.uint8))
-    if settings.get("quant_method") == "fp8" and (is_stack or is_linear) and should_convert_module(path, skipped):
         return scaled(
-            "fp8", zeros(shape, FP8), zeros((*shape[:-2], *map(len, _grid(shape, _block(settings)))), torch.float32)
+            "mxfp4", zeros((*blocks, MX_BLOCK // 2), torch.uint8), zeros(blocks, torch.uint8)
+        )
+    if (
+        settings.get("quant_method") == "fp8"
+        and (is_stack or is_linear)
+        and should_convert_module(path, skipped)
+    ):
+        return scaled(
+            "fp8",
+            zeros(shape, FP8),
+            zeros((*shape[:-2], *map(len, _grid(shape, _block(settings)))), torch.float32),
         )
     return like

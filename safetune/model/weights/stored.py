@@ -20,7 +20,11 @@ from safetune.errors import UserError
 from safetune.model.hub import weight_files
 
 PIECE = 2**22  # elements read at once
-OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention|crossattention)\.(masked_)?bias$")
+OLD_BUFFERS = (
+    r"rotary_emb\.inv_freq$",
+    r"position_ids$",
+    r"\.(attn|attention|crossattention)\.(masked_)?bias$",
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,9 @@ class Stored:
     """A tensor that is not in memory."""
 
     shape: tuple[int, ...]
-    read: Callable[[int, int], torch.Tensor]  # the elements from start to stop of the flattened tensor
+    read: Callable[
+        [int, int], torch.Tensor
+    ]  # the elements from start to stop of the flattened tensor
 
     def whole(self) -> torch.Tensor:
         return self.read(0, math.prod(self.shape)).view(self.shape)
@@ -43,7 +49,9 @@ class Stored:
         return self.read(span.start * row, span.stop * row).view(-1, *self.shape[1:])
 
     def copy_to(self, target: torch.Tensor, start: int = 0) -> None:
-        size = max(PIECE, math.prod(self.shape[1:]))  # less than an expert may take as long as a whole one
+        size = max(
+            PIECE, math.prod(self.shape[1:])
+        )  # less than an expert may take as long as a whole one
         for at in range(0, target.numel(), size):
             piece = target[at : at + size]
             piece.copy_(self.read(start + at, start + at + piece.numel()))
@@ -68,7 +76,10 @@ def joined(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
 
     def read(start: int, stop: int) -> torch.Tensor:
         met = range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
-        pieces = [parts[at].read(max(start - edges[at], 0), min(stop, edges[at + 1]) - edges[at]) for at in met]
+        pieces = [
+            parts[at].read(max(start - edges[at], 0), min(stop, edges[at + 1]) - edges[at])
+            for at in met
+        ]
         return torch.cat(pieces) if pieces[1:] else pieces[0]
 
     return Stored(shape, read)
@@ -79,7 +90,9 @@ def by_rows(shape: tuple[int, ...], make: Callable[[slice], torch.Tensor], step:
     unit = step * math.prod(shape[1:])
 
     def read(start: int, stop: int) -> torch.Tensor:
-        return make(slice(start // unit * step, -(-stop // unit) * step)).reshape(-1)[start % unit :][: stop - start]
+        return make(slice(start // unit * step, -(-stop // unit) * step)).reshape(-1)[
+            start % unit :
+        ][: stop - start]
 
     return Stored(shape, read)
 
@@ -94,11 +107,18 @@ def open_file(path: Path) -> dict[str, Stored]:
     except pickle.UnpicklingError:
         raise UserError(f"{path} holds more than weights, and loading it could run code.") from None
     except (SafetensorError, OSError, RuntimeError, EOFError) as error:
-        raise UserError(f"{path} is missing or damaged ({error}). Copy or download it again.") from None
-    return {name: Stored(shape, partial(_read_slice, path, name, shape)) for name, shape in shapes.items()}
+        raise UserError(
+            f"{path} is missing or damaged ({error}). Copy or download it again."
+        ) from None
+    return {
+        name: Stored(shape, partial(_read_slice, path, name, shape))
+        for name, shape in shapes.items()
+    }
 
 
-def _read_slice(path: Path, name: str, shape: tuple[int, ...], start: int, stop: int) -> torch.Tensor:
+def _read_slice(
+    path: Path, name: str, shape: tuple[int, ...], start: int, stop: int
+) -> torch.Tensor:
     # Opened for each read, so that the pages it maps leave this process again.
     with safe_open(path, "pt") as file:
         if not shape:
@@ -110,7 +130,9 @@ def _read_slice(path: Path, name: str, shape: tuple[int, ...], start: int, stop:
 
 def open_checkpoint(folder: Path) -> dict[str, Stored]:
     if not (files := weight_files(folder, lambda name: (folder / name).is_file())):
-        raise UserError(f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin, whole or sharded.")
+        raise UserError(
+            f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin, whole or sharded."
+        )
     return {key: stored for file in files for key, stored in open_file(folder / file).items()}
 
 
@@ -121,13 +143,17 @@ def files_by_tensor(folder: Path) -> dict[str, str]:
     return {key: file for file in plain for key in open_file(folder / file)}
 
 
-def account_for(model: PreTrainedModel, named: Mapping[str, Stored], where: str, say: Callable) -> dict[str, Stored]:
+def account_for(
+    model: PreTrainedModel, named: Mapping[str, Stored], where: str, say: Callable
+) -> dict[str, Stored]:
     """A source for each of the model's tensors. A missing or misshapen one is refused by name, and unused ones told."""
     sources, faults = {}, []
     for tensor, names in tied_names(model):
         present = [name for name in names if name in named]
         if not present:
-            if not any(re.search(pattern, names[0]) for pattern in ignored_on_load(model, "missing")):
+            if not any(
+                re.search(pattern, names[0]) for pattern in ignored_on_load(model, "missing")
+            ):
                 faults.append(f"{names[0]} is missing")
             elif isinstance(tensor, torch.nn.Parameter):
                 faults.append(f"{names[0]} is missing, and would be random")
@@ -140,12 +166,20 @@ def account_for(model: PreTrainedModel, named: Mapping[str, Stored], where: str,
         sources.update(dict.fromkeys(names, stored))
     if faults:
         more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise UserError(f"The weights in {where} do not fit its config: {'; '.join(faults[:5])}{more}.")
+        raise UserError(
+            f"The weights in {where} do not fit its config: {'; '.join(faults[:5])}{more}."
+        )
     harmless = "|".join([*OLD_BUFFERS, *ignored_on_load(model, "unexpected")])
-    if unused := sorted(name for name in named.keys() - model.state_dict().keys() if not re.search(harmless, name)):
+    if unused := sorted(
+        name for name in named.keys() - model.state_dict().keys() if not re.search(harmless, name)
+    ):
         if scales := [name for name in unused if "weight_scale" in name]:
-            raise UserError(f"{where} has quantized weights ({scales[0]}), which its config does not say.")
-        say(f"{len(unused)} tensors of the checkpoint have no place in the model: {', '.join(unused[:5])}")
+            raise UserError(
+                f"{where} has quantized weights ({scales[0]}), which its config does not say."
+            )
+        say(
+            f"{len(unused)} tensors of the checkpoint have no place in the model: {', '.join(unused[:5])}"
+        )
     return sources
 
 
@@ -168,7 +202,10 @@ def with_mean_rows(stored: Stored, rows: int) -> Stored:
     @lru_cache(maxsize=1)
     def mean() -> torch.Tensor:
         step = max(PIECE // width, 1) * width
-        pieces = (stored.read(at, min(at + step, size)).float().view(-1, width) for at in range(0, size, step))
+        pieces = (
+            stored.read(at, min(at + step, size)).float().view(-1, width)
+            for at in range(0, size, step)
+        )
         return torch.stack([piece.sum(0) for piece in pieces]).sum(0) / stored.shape[0]
 
     def read(start: int, stop: int) -> torch.Tensor:

@@ -16,7 +16,15 @@ from safetune.recipe.load import KEYS, as_literal, load_recipe, parse_override
 from safetune.recipe.schema import Json
 
 CONVERTERS = {"Axolotl": from_axolotl, "LLaMA-Factory": from_llama_factory, "TRL": from_trl}
-LLAMA_FACTORYS = {"finetuning_type", "stage", "template", "dataset", "cutoff_len", "lora_rank", "lora_target"}
+LLAMA_FACTORYS = {
+    "finetuning_type",
+    "stage",
+    "template",
+    "dataset",
+    "cutoff_len",
+    "lora_rank",
+    "lora_target",
+}
 
 
 def convert_file(path: Path, overrides: Sequence[str], num_gpus: int | None) -> str:
@@ -27,12 +35,16 @@ def convert_file(path: Path, overrides: Sequence[str], num_gpus: int | None) -> 
         CONVERTERS[file.tool](file, model)
     except (TypeError, ValueError, AttributeError, KeyError, ZeroDivisionError) as error:
         # `take` checks a key's own value. These come from what is nested in one.
-        raise UserError(f"{path}: holds a value that {file.tool} would not take ({error}).") from None
+        raise UserError(
+            f"{path}: holds a value that {file.tool} would not take ({error})."
+        ) from None
     account_for_the_rest(file)
 
     if "train.epochs" in file.overrides:
         file.recipe.pop("train.steps", None)
-    values = {key: value for key, value in file.recipe.items() if value is not None} | file.overrides
+    values = {
+        key: value for key, value in file.recipe.items() if value is not None
+    } | file.overrides
     if not file.faults:
         try:
             load_recipe(map_text(values, as_literal))
@@ -56,7 +68,9 @@ def _open(path: Path, overrides: Sequence[str], num_gpus: int | None) -> SourceF
     if given.get("base_model"):
         tool = "Axolotl"
     elif not given.get("model_name_or_path"):
-        raise UserError(f"{path} has neither base_model nor model_name_or_path, so it cannot be converted.")
+        raise UserError(
+            f"{path} has neither base_model nor model_name_or_path, so it cannot be converted."
+        )
     elif LLAMA_FACTORYS & given.keys():
         tool = "LLaMA-Factory"
     else:
@@ -65,7 +79,10 @@ def _open(path: Path, overrides: Sequence[str], num_gpus: int | None) -> SourceF
 
 
 def _comments(file: SourceFile) -> str:
-    lines = [f"Converted from {file.path.name}, a file for {file.tool}.", *dict.fromkeys(file.remarks)]
+    lines = [
+        f"Converted from {file.path.name}, a file for {file.tool}.",
+        *dict.fromkeys(file.remarks),
+    ]
     if file.needless:
         lines.append("Not needed here:")
         lines += [f"  {', '.join(keys)}: {why}." for why, keys in file.needless.items()]

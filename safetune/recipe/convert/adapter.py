@@ -19,7 +19,11 @@ class Lora:
 
 
 def convert_lora(file: SourceFile, model: BaseModel, lora: Lora) -> None:
-    file.recipe |= {"adapter.r": lora.rank, "adapter.alpha": lora.alpha, "adapter.dropout": float(lora.dropout)}
+    file.recipe |= {
+        "adapter.r": lora.rank,
+        "adapter.alpha": lora.alpha,
+        "adapter.dropout": float(lora.dropout),
+    }
     if isinstance(lora.targets, str):
         file.recipe["adapter.target_pattern"] = lora.targets
     elif lora.targets is None:
@@ -40,16 +44,28 @@ def _experts(file: SourceFile, model: BaseModel, lora: Lora) -> None:
     parameters = listed(file.take("lora_target_parameters", str | list[str], []))
     if parameters:
         projections = {name.rpartition("experts.")[2] for name in parameters}
-        if len(parameters) != 2 or "down_proj" not in projections or any("experts." not in name for name in parameters):
+        if (
+            len(parameters) != 2
+            or "down_proj" not in projections
+            or any("experts." not in name for name in parameters)
+        ):
             why = "routed experts get LoRA on both their projections, in every layer, and other parameters get none"
             file.refuse("lora_target_parameters", why, "adapter.expert_r")
         adapt_experts(file, lora)
     elif model.peft_adapts_experts and lora.targets is None and model.has_shared_experts:
-        adapt_experts(file, lora)  # the shared expert's layers are found, and the routed ones have the same names
-    elif model.peft_adapts_experts and isinstance(lora.targets, list) and MLP_LAYERS & set(lora.targets):
+        adapt_experts(
+            file, lora
+        )  # the shared expert's layers are found, and the routed ones have the same names
+    elif (
+        model.peft_adapts_experts
+        and isinstance(lora.targets, list)
+        and MLP_LAYERS & set(lora.targets)
+    ):
         adapt_experts(file, lora)
         if not model.has_shared_experts:
-            file.recipe["adapter.targets"] = [name for name in lora.targets if name not in MLP_LAYERS]
+            file.recipe["adapter.targets"] = [
+                name for name in lora.targets if name not in MLP_LAYERS
+            ]
 
 
 def adapt_experts(file: SourceFile, lora: Lora) -> None:
@@ -60,7 +76,9 @@ def adapt_experts(file: SourceFile, lora: Lora) -> None:
 
 
 def default_targets(file: SourceFile) -> list[str]:
-    file.remarks.append("No targets were named, so they are those that PEFT takes in most families.")
+    file.remarks.append(
+        "No targets were named, so they are those that PEFT takes in most families."
+    )
     return ["q_proj", "v_proj"]
 
 
@@ -76,11 +94,15 @@ def without_adapter(file: SourceFile) -> None:
     file.pass_over(LORA_KEYS, "the file trains the whole model")
 
 
-def four_bits(file: SourceFile, model: BaseModel, kind: str, double: bool, experts: bool = False) -> None:
+def four_bits(
+    file: SourceFile, model: BaseModel, kind: str, double: bool, experts: bool = False
+) -> None:
     file.recipe |= {"model.quantize": kind, "model.double_quant": double}
     if model.is_mixture or experts:
         file.recipe["model.quantize_experts"] = experts
 
 
 def eight_bits(file: SourceFile, key: str) -> None:
-    file.remarks.append(f"{key}: the same weights are held in 16 bits here. model.quantize: nf4 holds them in 4.")
+    file.remarks.append(
+        f"{key}: the same weights are held in 16 bits here. model.quantize: nf4 holds them in 4."
+    )

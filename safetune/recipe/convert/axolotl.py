@@ -11,7 +11,14 @@ from safetune.recipe.convert.base_model import BaseModel
 from safetune.recipe.convert.source_file import SourceFile
 from safetune.recipe.convert.trl import convert_dpo_loss
 
-HARMLESS_PLUGINS = {"cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab", "lm_eval"}
+HARMLESS_PLUGINS = {
+    "cut_cross_entropy",
+    "liger",
+    "kernels",
+    "expert_parallel",
+    "swanlab",
+    "lm_eval",
+}
 # Its examples have these, so users' files do, but its schema does not.
 NEVER_READ = (
     "adam_eps|eta_min|test_value|full_finetune|context_parapllel_size|max_prompt_len|max_packed_sequence_len"
@@ -21,7 +28,9 @@ OBJECTIVE_KEYS = "rl_beta|dpo_.*|kto_.*|simpo_gamma|[cr]po_alpha|center_rewards_
 
 
 def from_axolotl(file: SourceFile, model: BaseModel) -> None:
-    file.given = {key: value for key, value in file.given.items() if value is not None}  # as Axolotl does
+    file.given = {
+        key: value for key, value in file.given.items() if value is not None
+    }  # as Axolotl does
     _model(file, model)
     _objective(file)
     _adapter(file, model)
@@ -36,7 +45,9 @@ def from_axolotl(file: SourceFile, model: BaseModel) -> None:
     for plugin in file.take("plugins", list[str], []):
         name = plugin.rpartition(".")[2]
         if HARMLESS_PLUGINS & set(plugin.split(".")):
-            file.needless["it changes only how the run is computed or reported"].append(f"plugins ({name})")
+            file.needless["it changes only how the run is computed or reported"].append(
+                f"plugins ({name})"
+            )
         else:
             file.refuse(f"plugins ({name})", "safetune runs no plugins")
     file.pass_over(NEVER_READ, "Axolotl does not read it either")
@@ -71,7 +82,9 @@ def _objective(file: SourceFile) -> None:
         file.carry("objective.sft_weight", "cpo_alpha", float, 1.0)
     elif kind == "kto":
         file.recipe["objective.desirable_weight"] = file.take("kto_desirable_weight", float) or 1.0
-        file.recipe["objective.undesirable_weight"] = file.take("kto_undesirable_weight", float) or 1.0
+        file.recipe["objective.undesirable_weight"] = (
+            file.take("kto_undesirable_weight", float) or 1.0
+        )
     elif kind not in ("sft", "ipo", "orpo"):
         file.refuse(f"rl: {kind}", "it is not among safetune's objectives")
         file.pass_over("trl|vllm|ebft", "they belong to that objective")
@@ -93,11 +106,16 @@ def _objective(file: SourceFile) -> None:
 def _adapter(file: SourceFile, model: BaseModel) -> None:
     method = file.take("adapter", str)
     if file.take("gptq", bool):
-        file.refuse("gptq", "such a checkpoint cannot be sharded. Name the model in 16 bits, with adapter: qlora")
+        file.refuse(
+            "gptq",
+            "such a checkpoint cannot be sharded. Name the model in 16 bits, with adapter: qlora",
+        )
     bits = file.take("bnb_config_kwargs", dict, {})
     experts = file.take("quantize_moe_experts", bool, False)
     if file.take("load_in_4bit", bool) or method == "qlora":
-        double = file.checked("bnb_4bit_use_double_quant", bits.get("bnb_4bit_use_double_quant", True), bool)
+        double = file.checked(
+            "bnb_4bit_use_double_quant", bits.get("bnb_4bit_use_double_quant", True), bool
+        )
         adapter.four_bits(file, model, bits.get("bnb_4bit_quant_type", "nf4"), double, experts)
     if file.take("load_in_8bit", bool):
         adapter.eight_bits(file, "load_in_8bit")
@@ -109,7 +127,10 @@ def _adapter(file: SourceFile, model: BaseModel) -> None:
     else:
         file.refuse(f"adapter: {method}", "it is not among safetune's adapters")
     is_frozen = file.take("freeze_mm_modules", bool)
-    unfrozen = [re.sub(r"[\^\\]|\.?\*$", "", pattern) for pattern in file.given.get("unfrozen_parameters", [])]
+    unfrozen = [
+        re.sub(r"[\^\\]|\.?\*$", "", pattern)
+        for pattern in file.given.get("unfrozen_parameters", [])
+    ]
     if set(unfrozen) - {"embed_tokens"} == {"model.language_model", "lm_head"}:
         file.pass_over("unfrozen_parameters", "only the language model is trained")
         is_frozen = True
@@ -129,7 +150,9 @@ def _lora(file: SourceFile, model: BaseModel) -> None:
     elif not targets and not file.given.get("lora_target_parameters"):
         targets = adapter.default_targets(file)
     rank = file.take("lora_r", PositiveInt, 8)
-    lora = adapter.Lora(rank, file.take("lora_alpha", float, rank), file.take("lora_dropout", float, 0), targets)
+    lora = adapter.Lora(
+        rank, file.take("lora_alpha", float, rank), file.take("lora_dropout", float, 0), targets
+    )
     adapter.convert_lora(file, model, lora)
     if model.peft_adapts_experts and also_named & adapter.MLP_LAYERS:
         adapter.adapt_experts(file, lora)
@@ -147,7 +170,9 @@ def _batch(file: SourceFile) -> None:
         accumulation = max((whole or micro_batch) // micro_batch, 1)
     context = file.take("context_parallel_size sequence_parallel_degree", PositiveInt, 1)
     sharing = context * file.take("tensor_parallel_size", PositiveInt, 1)
-    replicas = file.take("dp_shard_size", PositiveInt, 1) * file.take("dp_replicate_size", PositiveInt, 1)
+    replicas = file.take("dp_shard_size", PositiveInt, 1) * file.take(
+        "dp_replicate_size", PositiveInt, 1
+    )
     if file.num_gpus is None and replicas > 1:
         file.num_gpus = replicas * sharing
     if context > 1:
@@ -167,4 +192,6 @@ def _default_warmup(file: SourceFile) -> None:
             file.given["warmup_steps"] = min(int(0.03 * steps), 100)
         else:
             file.given["warmup_ratio"] = 0.03
-            file.remarks.append("Axolotl's default warm-up is 3%, but at most 100 steps: see train.warmup_steps.")
+            file.remarks.append(
+                "Axolotl's default warm-up is 3%, but at most 100 steps: see train.warmup_steps."
+            )

@@ -23,8 +23,21 @@ ROLES = {
     "field": "text",
     "text_column": "text",
 }
-KNOWN_MESSAGE_KEYS = {"role", "from", "content", "value", "thinking", "reasoning", "reasoning_content"}
-KNOWN_ROLES = {"user": {"user", "human"}, "assistant": {"assistant", "gpt"}, "system": {"system"}, "tool": {"tool"}}
+KNOWN_MESSAGE_KEYS = {
+    "role",
+    "from",
+    "content",
+    "value",
+    "thinking",
+    "reasoning",
+    "reasoning_content",
+}
+KNOWN_ROLES = {
+    "user": {"user", "human"},
+    "assistant": {"assistant", "gpt"},
+    "system": {"system"},
+    "tool": {"tool"},
+}
 # An entry with one of these values asks for what safetune does anyway.
 USUAL = {
     "roles_to_train": (["assistant"], ["gpt", "assistant"], ["assistant", "gpt"]),
@@ -37,10 +50,21 @@ USUAL = {
 }
 CHAT_TYPES = {"chat_template", "sharegpt", "bradley_terry.chat_template"}
 PREFERENCE_LAYOUTS = {"default", "argilla", "argilla_chat", "intel", "icr", "prompt_pairs", "ultra"}
-ALPACA = {"alpaca": "### Instruction:\n{prompt}\n\n### Response:\n", "alpaca:chat": "USER: {prompt}\nASSISTANT:"}
+ALPACA = {
+    "alpaca": "### Instruction:\n{prompt}\n\n### Response:\n",
+    "alpaca:chat": "USER: {prompt}\nASSISTANT:",
+}
 ALPACA["alpaca:instruct"] = ALPACA["alpaca"]
 # Files name these to be sure of them. They are the ones that tokenizers have of their own.
-USUAL_TOKENS = {"<s>", "</s>", "<bos>", "<eos>", "<|endoftext|>", "<|startoftext|>", "<|end_of_text|>"}
+USUAL_TOKENS = {
+    "<s>",
+    "</s>",
+    "<bos>",
+    "<eos>",
+    "<|endoftext|>",
+    "<|startoftext|>",
+    "<|end_of_text|>",
+}
 USUAL_TOKENS |= {"<|begin_of_text|>"}
 
 
@@ -72,7 +96,9 @@ def convert_data(file: SourceFile, model: BaseModel) -> None:
 
     file.carry("data.max_length", "sequence_len", int, 512)
     strategy = file.take("excess_length_strategy", str, "drop").lower()
-    is_text = all(wording.kind == "text" for wording in trained.wordings)  # which is split, and never too long
+    is_text = all(
+        wording.kind == "text" for wording in trained.wordings
+    )  # which is split, and never too long
     if strategy in ("drop", "truncate") and not is_text:
         file.recipe["data.too_long"] = strategy
     packs = file.take("sample_packing", bool)
@@ -94,7 +120,11 @@ def _template(file: SourceFile, model: BaseModel, wordings: set[Wording]) -> boo
     chats = {wording.format or name for wording in prompted if wording.kind == "chat"}
     plain = {wording.format for wording in prompted if wording.kind == "plain"}
     if len(chats) + len(plain) > 1:
-        file.refuse("datasets.type", "its data sets are worded in several ways, and a run has one", "data.template")
+        file.refuse(
+            "datasets.type",
+            "its data sets are worded in several ways, and a run has one",
+            "data.template",
+        )
     elif plain:
         file.recipe["data.template"] = "none"
         file.recipe["data.prompt_template"] = plain.pop()
@@ -116,13 +146,17 @@ def _tokens(file: SourceFile, has_chats: bool) -> None:
         if token is None or token in USUAL_TOKENS:
             continue
         if not has_chats:
-            file.refuse(f"special_tokens.{key}", "a row starts and ends with the tokenizer's own tokens")
+            file.refuse(
+                f"special_tokens.{key}", "a row starts and ends with the tokenizer's own tokens"
+            )
         elif file.recipe.get("data.template") == WRITTEN_OUT["chatml"]:
             added.append(token)
     if added:
         file.recipe["model.new_tokens"] = list(dict.fromkeys(added))
     if special:
-        file.needless["the tokenizer's own start and end a row, and training needs no padding"].append("special_tokens")
+        file.needless[
+            "the tokenizer's own start and end a row, and training needs no padding"
+        ].append("special_tokens")
     file.pass_over("eot_tokens", "the token that closes a turn is found in the chat template")
 
 
@@ -136,7 +170,10 @@ def _datasets(file: SourceFile, entries: list[Json]) -> Datasets:
         found.sources.append(_source(file, path, entry))
         for key, value in entry.items():
             if not is_off(value) and value not in USUAL.get(key, ()):
-                file.refuse(f"datasets.{key}", f"it changes what is learnt from {path}, and safetune lacks it")
+                file.refuse(
+                    f"datasets.{key}",
+                    f"it changes what is learnt from {path}, and safetune lacks it",
+                )
     return found
 
 
@@ -162,7 +199,9 @@ def _wording(file: SourceFile, path: str, entry: Json) -> Wording:
         return Wording("chat", entry.pop("chat_template", None))
     if is_preference and style in WRITTEN_OUT:
         return Wording("chat", style)
-    file.refuse(f"datasets: {path}", f"it has the type {kind}, which is code of Axolotl's or your own")
+    file.refuse(
+        f"datasets: {path}", f"it has the type {kind}, which is code of Axolotl's or your own"
+    )
     entry.clear()
     return Wording("text")
 
@@ -192,13 +231,21 @@ def _own_wording(file: SourceFile, entry: Json) -> Wording:
 
 def _check_messages(file: SourceFile, path: str, entry: Json) -> None:
     keys = list(entry.pop("message_property_mappings", {}).values())
-    for name in "message_field_role", "message_field_content", "field_thinking", "template_thinking_key":
+    for name in (
+        "message_field_role",
+        "message_field_content",
+        "field_thinking",
+        "template_thinking_key",
+    ):
         keys.append(entry.pop(name, "role"))
     unknown = set(keys) - KNOWN_MESSAGE_KEYS
     for role, names in entry.pop("roles", {}).items():
         unknown |= set(names) - KNOWN_ROLES.get(role, set())
     if unknown:
-        file.refuse(f"datasets: {path}", f"its messages have the name {min(unknown)}. Rename it as OpenAI's are")
+        file.refuse(
+            f"datasets: {path}",
+            f"its messages have the name {min(unknown)}. Rename it as OpenAI's are",
+        )
 
 
 def _source(file: SourceFile, path: str, entry: Json) -> str | Json:
@@ -216,7 +263,11 @@ def _source(file: SourceFile, path: str, entry: Json) -> str | Json:
     elif len(files) == 1 and Path(path).is_dir():
         path = str(Path(path, files[0]))
     elif files:
-        file.refuse(f"datasets: {path}", "its data_files cannot be chosen. Download and name them", "data.train")
+        file.refuse(
+            f"datasets: {path}",
+            "its data_files cannot be chosen. Download and name them",
+            "data.train",
+        )
     is_file = Path(path).suffix in (".json", ".jsonl", ".csv", ".parquet", ".txt")
     if is_file and split == "train":
         split = None

@@ -18,7 +18,17 @@ WRITTEN_OUT = {
     ),
 }
 # Words in the names of models and of formats. Those of one pattern belong to one maker.
-MAKERS = "llama", "qwen|qwq", "gemma", "m[ia]\\w*stral|[mp]ixtral", "phi", "deepseek", "falcon", "glm", "granite"
+MAKERS = (
+    "llama",
+    "qwen|qwq",
+    "gemma",
+    "m[ia]\\w*stral|[mp]ixtral",
+    "phi",
+    "deepseek",
+    "falcon",
+    "glm",
+    "granite",
+)
 
 
 def convert_named_format(file: SourceFile, model: BaseModel, key: str, name: str) -> None:
@@ -32,4 +42,6 @@ def convert_named_format(file: SourceFile, model: BaseModel, key: str, name: str
         file.refuse(f"{key} {name}", why, "data.template")
     else:
         file.recipe["data.template"] = "chat"
-        file.remarks.append(f"{key} {name} is taken from the tokenizer. One that has no template gets a plain one.")
+        file.remarks.append(
+            f"{key} {name} is taken from the tokenizer. One that has no template gets a plain one."
+        )

@@ -90,4 +90,7 @@ def account_for_the_rest(file: SourceFile) -> None:
         if is_unused or value == WITHOUT_EFFECT.get(key):
             file.needless["this value has no effect"].append(key)
         else:
-            file.refuse(key, f"it may change what is learnt, and safetune lacks it. To go without, add {key}=null")
+            file.refuse(
+                key,
+                f"it may change what is learnt, and safetune lacks it. To go without, add {key}=null",
+            )

@@ -31,7 +31,9 @@ KNOWN_TAGS = {
 def from_llama_factory(file: SourceFile, model: BaseModel) -> None:
     trains = file.take("do_train", bool, not file.take("do_predict", bool))
     if not trains or file.given.get("export_dir") or not file.given.get("dataset"):
-        file.refuse("do_train", "the file trains nothing. See `safetune eval`, `generate` and `merge`")
+        file.refuse(
+            "do_train", "the file trains nothing. See `safetune eval`, `generate` and `merge`"
+        )
         file.given.clear()
         return
     stage = file.take("stage", str, "sft")
@@ -40,7 +42,11 @@ def from_llama_factory(file: SourceFile, model: BaseModel) -> None:
     _objective(file, stage)
     _data(file, model, stage)
     sharing = 1
-    for key in "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size":
+    for key in (
+        "tensor_model_parallel_size",
+        "pipeline_model_parallel_size",
+        "context_parallel_size",
+    ):
         sharing *= file.take(key, PositiveInt, 1)
     file.num_gpus = file.num_gpus or file.take("ray_num_workers", PositiveInt)
     trainer.convert_trainers_batch(file, sharing)
@@ -97,7 +103,9 @@ def _objective(file: SourceFile, stage: str) -> None:
     if kind in ("dpo", "ipo", "kto") and "adapter.init_from" in file.recipe:
         why = "its reference is the base without that adapter, and safetune's is the model as the run starts"
         file.refuse("adapter_name_or_path", why, "adapter.init_from")
-    file.pass_over("pref_(beta|ftx)|dpo_label_smoothing|simpo_gamma|kto_.*", f"it is not read for {what}")
+    file.pass_over(
+        "pref_(beta|ftx)|dpo_label_smoothing|simpo_gamma|kto_.*", f"it is not read for {what}"
+    )
 
 
 def _adapter(file: SourceFile, model: BaseModel) -> None:
@@ -129,8 +137,14 @@ def _adapter(file: SourceFile, model: BaseModel) -> None:
     if trains_tower and trains_projector:
         file.recipe["adapter.train_tower"] = True
     elif trains_tower:
-        file.refuse("freeze_vision_tower", "the tower is trained only with its projector", "adapter.train_tower")
-    elif trains_projector and method == "full":  # its LoRA passes the projector by, whatever this key says
+        file.refuse(
+            "freeze_vision_tower",
+            "the tower is trained only with its projector",
+            "adapter.train_tower",
+        )
+    elif (
+        trains_projector and method == "full"
+    ):  # its LoRA passes the projector by, whatever this key says
         file.recipe["adapter.train_projector"] = True
 
 
@@ -140,14 +154,22 @@ def _lora(file: SourceFile, model: BaseModel) -> None:
     if targets == ["all"]:
         targets = None
     alpha = file.take("lora_alpha", float) or 2 * rank
-    adapter.convert_lora(file, model, adapter.Lora(rank, alpha, file.take("lora_dropout", float, 0), targets))
+    adapter.convert_lora(
+        file, model, adapter.Lora(rank, alpha, file.take("lora_dropout", float, 0), targets)
+    )
     if file.take("pissa_init", bool):
         file.recipe["adapter.init"] = "pissa"
-    file.pass_over("pissa_(convert|iter)", "PiSSA takes its own decomposition, and is saved as plain LoRA")
+    file.pass_over(
+        "pissa_(convert|iter)", "PiSSA takes its own decomposition, and is saved as plain LoRA"
+    )
     earlier = listed(file.take("adapter_name_or_path", str | list[str], []))
     starts_anew = file.take("create_new_adapter", bool)
     if earlier[1:] or (earlier and starts_anew):
-        file.refuse("adapter_name_or_path", "adapters are not merged on loading. Merge them first", "model.path")
+        file.refuse(
+            "adapter_name_or_path",
+            "adapters are not merged on loading. Merge them first",
+            "model.path",
+        )
     elif earlier:
         file.recipe["adapter.init_from"] = earlier[0]
 
@@ -172,7 +194,10 @@ def _data(file: SourceFile, model: BaseModel, stage: str) -> None:
         file.recipe["data.supervise"] = "all"
     tokenized = file.take("tokenized_path", str)
     if tokenized and Path(tokenized).exists():
-        file.refuse("tokenized_path", "it is read in place of the data sets. To read those, add tokenized_path=null")
+        file.refuse(
+            "tokenized_path",
+            "it is read in place of the data sets. To read those, add tokenized_path=null",
+        )
 
     sources = [each for each in file.recipe["data.train"] if isinstance(each, dict)]
     file.carry("data.image_folder", "media_dir", str)
@@ -196,12 +221,17 @@ def _dataset_info(file: SourceFile) -> tuple[Path, Json]:
     """Its `dataset_dir` is from the folder that it was run in: this one, or one above the file."""
     name = file.take("dataset_dir", str, "data")
     if name.startswith(("REMOTE:", "ONLINE")):
-        file.refuse(f"dataset_dir: {name}", "it is not on this machine. Download it, and add dataset_dir=FOLDER")
+        file.refuse(
+            f"dataset_dir: {name}",
+            "it is not on this machine. Download it, and add dataset_dir=FOLDER",
+        )
         return Path(name), {}
     for above in Path(), *file.path.absolute().parents:
         if (above / name / INFO).is_file():
             return above / name, read_json(above / name / INFO)
-    file.remarks.append(f"There is no {Path(name, INFO)} here, so each data set is taken to be a file of its name.")
+    file.remarks.append(
+        f"There is no {Path(name, INFO)} here, so each data set is taken to be a file of its name."
+    )
     return Path(name), {}
 
 
@@ -228,7 +258,12 @@ def _source(file: SourceFile, name: str, folder: Path, info: Json, stage: str) -
     for key in sorted(entry.keys() & {"folder", "num_samples"}):
         file.refuse(what, f"its {key} chooses rows in a way that safetune lacks", "data.train")
     if "hf_hub_url" in entry:
-        return source(entry["hf_hub_url"], subset=entry.get("subset"), split=entry.get("split"), columns=columns)
+        return source(
+            entry["hf_hub_url"],
+            subset=entry.get("subset"),
+            split=entry.get("split"),
+            columns=columns,
+        )
     if "file_name" not in entry:
         file.refuse(what, "it is neither a file nor on the Hugging Face hub", "data.train")
     return source(str(folder / entry.get("file_name", "")), columns=columns)

@@ -23,7 +23,9 @@ class SourceFile:
     overrides: Json  # of the recipe's keys
     recipe: Json = field(default_factory=dict)  # by dotted key
     remarks: list[str] = field(default_factory=list)
-    needless: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # the keys, by the reason
+    needless: dict[str, list[str]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # the keys, by the reason
     faults: list[str] = field(default_factory=list)
 
     def checked(self, key: str, value: object, kind: Any) -> Any:
@@ -32,7 +34,9 @@ class SourceFile:
             return TypeAdapter(kind, config=AS_THE_TOOLS_READ).validate_python(value)
         except ValidationError as error:
             cause = error.errors()[0]["msg"]
-            raise UserError(f"{self.path}: {key} has a value that {self.tool} would not take ({cause}).") from None
+            raise UserError(
+                f"{self.path}: {key} has a value that {self.tool} would not take ({cause})."
+            ) from None
 
     def take(self, keys: str, kind: Any, default: Any = None) -> Any:
         """The value of the first of these keys that is not null, or else the tool's default."""

@@ -10,7 +10,12 @@ from pydantic import PositiveInt
 from safetune.recipe.convert.base_model import BaseModel, read_json
 from safetune.recipe.convert.source_file import SourceFile, listed
 
-SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
+SCHEDULES = {
+    "cosine": "cosine",
+    "linear": "linear",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 TRACKERS = "tensorboard", "wandb", "mlflow"
 ADAMW = r"(paged_)?adamw(_torch|_hf|_apex|_bnb|_anyprecision)?(_fused|_32bit|_(?P<bits>[48])bit)?"
@@ -72,7 +77,9 @@ def convert_balancing(file: SourceFile, model: BaseModel, changes: dict[str, Any
         why = "it turns on a balancing loss whose weight is in the model's config.json, which is not on this machine"
         file.refuse("output_router_logits", why, "train.router_aux_loss_coef")
     elif is_on:
-        file.recipe["train.router_aux_loss_coef"] = file.checked("router_aux_loss_coef", weight, float)
+        file.recipe["train.router_aux_loss_coef"] = file.checked(
+            "router_aux_loss_coef", weight, float
+        )
 
 
 def _schedule(file: SourceFile, default: str) -> None:
@@ -91,7 +98,10 @@ def _schedule(file: SourceFile, default: str) -> None:
     elif floor == 1:
         file.recipe["train.schedule"] = "constant"
     elif floor:
-        scheduler = {"type": "WarmupCosineLR", "params": {"cos_min_ratio": floor, "warmup_type": "linear"}}
+        scheduler = {
+            "type": "WarmupCosineLR",
+            "params": {"cos_min_ratio": floor, "warmup_type": "linear"},
+        }
         file.recipe["zero.config"] = {"scheduler": scheduler}
     else:
         file.recipe["train.schedule"] = SCHEDULES[name]
@@ -133,7 +143,9 @@ def _optimizer(file: SourceFile) -> None:
     if isinstance(settings, str) and Path(settings).is_file():
         settings = read_json(Path(settings))
     if isinstance(settings, dict) and settings.keys() & {"optimizer", "scheduler"}:
-        file.refuse("deepspeed", "its optimizer or scheduler takes the place of the file's", "zero.config")
+        file.refuse(
+            "deepspeed", "its optimizer or scheduler takes the place of the file's", "zero.config"
+        )
 
 
 def _precision(file: SourceFile) -> None:
@@ -166,13 +178,19 @@ def _checkpoints(file: SourceFile) -> None:
     steps = _interval(file, "save", "save_strategy")
     if steps:
         file.recipe["train.save_every"] = steps
-    file.pass_over("saves_per_epoch", "checkpoints are saved every 15 minutes, or by train.save_every")
+    file.pass_over(
+        "saves_per_epoch", "checkpoints are saved every 15 minutes, or by train.save_every"
+    )
     kept = file.take("save_total_limit", int, 0)
     if kept > 0:
         file.recipe["train.keep_checkpoints"] = kept
     checkpoint = file.take("resume_from_checkpoint", bool | str, "")
     if isinstance(checkpoint, str) and checkpoint.lower() not in ("", "true", "false"):
-        file.refuse("resume_from_checkpoint", "another tool's checkpoint cannot be resumed", "adapter.init_from")
+        file.refuse(
+            "resume_from_checkpoint",
+            "another tool's checkpoint cannot be resumed",
+            "adapter.init_from",
+        )
 
 
 def _evaluation(file: SourceFile) -> None:
@@ -181,7 +199,9 @@ def _evaluation(file: SourceFile) -> None:
     steps = _interval(file, "eval", "eval_strategy evaluation_strategy")
     patience = file.take("early_stopping_patience early_stopping_steps", int)
     metric = file.take("metric_for_best_model", str, "loss")
-    file.pass_over("evals_per_epoch", "held-out rows are evaluated after each epoch, or by train.eval_every")
+    file.pass_over(
+        "evals_per_epoch", "held-out rows are evaluated after each epoch, or by train.eval_every"
+    )
     if "data.eval" not in file.recipe:
         return
     if steps:
@@ -191,8 +211,12 @@ def _evaluation(file: SourceFile) -> None:
     if patience and not (steps or by_epoch):
         why = "it counts evaluations, which come after a number of steps here, and not a fraction of the run"
         file.refuse("early_stopping_patience", why, "train.eval_every")
-    if metric not in ("loss", "eval_loss") and (patience or file.given.get("load_best_model_at_end")):
-        file.refuse(f"metric_for_best_model {metric}", "the best evaluation is the one with the lowest loss")
+    if metric not in ("loss", "eval_loss") and (
+        patience or file.given.get("load_best_model_at_end")
+    ):
+        file.refuse(
+            f"metric_for_best_model {metric}", "the best evaluation is the one with the lowest loss"
+        )
 
 
 def _trackers(file: SourceFile) -> None:

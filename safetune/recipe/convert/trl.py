@@ -21,7 +21,13 @@ TELLING_KEYS = {
     "gamma_beta_ratio": "simpo",
     "cpo_alpha": "cpo",
 }
-TELLING_LOSSES = {"simpo": "simpo", "kto": "kto", "apo_zero_unpaired": "kto", "nll": "sft", "chunked_nll": "sft"}
+TELLING_LOSSES = {
+    "simpo": "simpo",
+    "kto": "kto",
+    "apo_zero_unpaired": "kto",
+    "nll": "sft",
+    "chunked_nll": "sft",
+}
 TELLING_LOSSES |= {"dft": "sft"}
 TRAINERS = "sft", "dpo", "kto", "orpo", "simpo", "cpo", "reward", "grpo", "rloo", "ppo"
 RATES = {"sft": 2e-5, "reward": 1e-4}
@@ -44,7 +50,9 @@ def from_trl(file: SourceFile, model: BaseModel) -> None:
     processes = file.take("num_processes", PositiveInt)
     file.num_gpus = file.num_gpus or processes
     trainer.convert_trainers_batch(file)
-    trainer.convert_training(file, trainer.Defaults(rate=RATES.get(kind, 1e-6), epochs=3, schedule="linear"))
+    trainer.convert_training(
+        file, trainer.Defaults(rate=RATES.get(kind, 1e-6), epochs=3, schedule="linear")
+    )
     file.carry("memory.offload_activations", "activation_offloading", bool)
 
 
@@ -58,7 +66,10 @@ def _trainer(file: SourceFile) -> str:
             return name
     if loss:
         return "dpo"
-    words = [*reversed(re.split(r"[\W_]", file.path.stem.lower())), file.path.absolute().parent.name.lower()]
+    words = [
+        *reversed(re.split(r"[\W_]", file.path.stem.lower())),
+        file.path.absolute().parent.name.lower(),
+    ]
     named = [word for word in words if word in TRAINERS]
     if any(file.given.get(key) is not None for key in ("beta", "label_smoothing", "rpo_alpha")):
         named += re.findall(r"\b(orpo|kto)\b", str(file.given.get("output_dir")).lower())
@@ -70,7 +81,9 @@ def _objective(file: SourceFile) -> str:
     kind = file.overrides.get("objective.kind")
     if kind is None:
         kind = _trainer(file)
-        file.remarks.append(f"It is read as a file for {kind}. For another trainer, add objective.kind=KIND.")
+        file.remarks.append(
+            f"It is read as a file for {kind}. For another trainer, add objective.kind=KIND."
+        )
 
     if kind == "dpo":
         kind = convert_dpo_loss(file, "loss_type", "loss_weights")
@@ -84,7 +97,9 @@ def _objective(file: SourceFile) -> str:
         file.carry("objective.center_rewards_coefficient", "center_rewards_coefficient", float)
     elif kind not in ("sft", "ipo", "orpo", "classify"):
         file.refuse(f"the trainer for {kind}", "it is not among safetune's objectives")
-        file.pass_over("|".join(["beta", "loss_type", *TELLING_KEYS]), "they belong to that objective")
+        file.pass_over(
+            "|".join(["beta", "loss_type", *TELLING_KEYS]), "they belong to that objective"
+        )
         return "sft"
 
     loss = ",".join(listed(file.take("loss_type", str | list[str], [])))
@@ -163,14 +178,20 @@ def _lora(file: SourceFile, model: BaseModel) -> None:
     targets: list[str] | str | None = names
     if names == ["all-linear"]:
         targets = None
-    elif len(names) == 1 and re.search(r"[*(\[|]", names[0]):  # TRL gives PEFT a lone name as a pattern
+    elif len(names) == 1 and re.search(
+        r"[*(\[|]", names[0]
+    ):  # TRL gives PEFT a lone name as a pattern
         targets = names[0]
     elif not names and not file.given.get("lora_target_parameters"):
         targets = adapter.default_targets(file)
     rank = file.take("lora_r", PositiveInt, 16)
-    lora = adapter.Lora(rank, file.take("lora_alpha", float, 32), file.take("lora_dropout", float, 0.05), targets)
+    lora = adapter.Lora(
+        rank, file.take("lora_alpha", float, 32), file.take("lora_dropout", float, 0.05), targets
+    )
     adapter.convert_lora(file, model, lora)
-    if targets is None and model.peft_adapts_experts:  # PEFT's all-linear takes in the routed experts
+    if (
+        targets is None and model.peft_adapts_experts
+    ):  # PEFT's all-linear takes in the routed experts
         adapter.adapt_experts(file, lora)
 
 
@@ -187,12 +208,18 @@ def _balancing(file: SourceFile, model: BaseModel, kind: str) -> None:
 def _rows(file: SourceFile, model: BaseModel, kind: str) -> None:
     if file.is_null("max_length"):
         file.take("max_length", int)
-        file.recipe["data.max_length"] = model.text_config.get("max_position_embeddings", UNLIMITED_LENGTH)
-        file.remarks.append("max_length is null, but memory is planned for a length. Set that of your longest row.")
+        file.recipe["data.max_length"] = model.text_config.get(
+            "max_position_embeddings", UNLIMITED_LENGTH
+        )
+        file.remarks.append(
+            "max_length is null, but memory is planned for a length. Set that of your longest row."
+        )
     else:
         file.carry("data.max_length", "max_length max_seq_length", int, 1024)
         keep_answers_whole(file)
-    file.pass_over("max_(prompt|completion)_length|packing_strategy", "rows are never cut or wrapped")
+    file.pass_over(
+        "max_(prompt|completion)_length|packing_strategy", "rows are never cut or wrapped"
+    )
     file.pass_over("eos_token", "the token that closes a turn is found in the chat template")
     if file.take("packing", bool):
         file.recipe["data.packing"] = True
@@ -207,7 +234,9 @@ def _rows(file: SourceFile, model: BaseModel, kind: str) -> None:
     for key in options.keys() - {"add_special_tokens", "append_concat_token"}:
         file.given[f"dataset_kwargs.{key}"] = options[key]
     if options:
-        file.needless["a row has one start token, and ends as its template does"].append("dataset_kwargs")
+        file.needless["a row has one start token, and ends as its template does"].append(
+            "dataset_kwargs"
+        )
 
     file.carry("data.template", "chat_template", str)
     if str(file.given.get("chat_template_path")).endswith((".jinja", ".j2")):
@@ -228,4 +257,6 @@ def _supervision(file: SourceFile) -> None:
 
 
 def keep_answers_whole(file: SourceFile) -> None:
-    file.remarks.append(f"{file.tool} cuts a long row, whose answer then never ends. Here no answer is cut.")
+    file.remarks.append(
+        f"{file.tool} cuts a long row, whose answer then never ends. Here no answer is cut."
+    )

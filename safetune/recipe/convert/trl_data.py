@@ -51,10 +51,18 @@ def _entry(file: SourceFile, entry: Json) -> str | Json:
         if column in get_args(Role):
             columns[column] = column
         elif column == "chat_template_kwargs":
-            file.refuse(f"the column {column}", "a row cannot hand options to the chat template", "data.ignore")
+            file.refuse(
+                f"the column {column}",
+                "a row cannot hand options to the chat template",
+                "data.ignore",
+            )
     for key, value in entry.items():
         if value is not None:
-            file.refuse(f"datasets.{key}", f"it chooses the rows of {path} in a way that safetune lacks", "data.train")
+            file.refuse(
+                f"datasets.{key}",
+                f"it chooses the rows of {path} in a way that safetune lacks",
+                "data.train",
+            )
     return source(path, subset=subset, split=split, weight=weight, columns=columns)
 
 

@@ -39,17 +39,33 @@ def choose_and_attend(
     return plain(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)[0]
 
 
-def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+def _is_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool
+) -> bool:
     for each in query, key, value:
-        if each.dim() != 4 or each.stride(-1) != 1 or not each.numel() or each.shape[::3] != query.shape[::3]:
+        if (
+            each.dim() != 4
+            or each.stride(-1) != 1
+            or not each.numel()
+            or each.shape[::3] != query.shape[::3]
+        ):
             return False
     if mask is not None and mask.requires_grad:
         return False
     same_heads, settings = query.shape[1] == key.shape[1], torch.backends.cuda
-    flash = query.dtype in HALVES and mask is None and query.shape[-1] <= 256 and (same_heads or grouped)
+    flash = (
+        query.dtype in HALVES
+        and mask is None
+        and query.shape[-1] <= 256
+        and (same_heads or grouped)
+    )
     flash = flash and card().capability >= (8, 0)
-    efficient = query.dtype != torch.float64 and same_heads and query.shape[-1] * query.itemsize % 16 == 0
-    return (flash and settings.flash_sdp_enabled()) or (efficient and settings.mem_efficient_sdp_enabled())
+    efficient = (
+        query.dtype != torch.float64 and same_heads and query.shape[-1] * query.itemsize % 16 == 0
+    )
+    return (flash and settings.flash_sdp_enabled()) or (
+        efficient and settings.mem_efficient_sdp_enabled()
+    )
 
 
 def flash_forward(
@@ -67,13 +83,26 @@ def flash_forward(
 ) -> tuple[Tensor, ...]:
     """`_flash_attention_forward` on host views of [tokens, heads, width], for rows laid end to end."""
     scale, window = _checked(query, key, value, dropout, causal, **options)
-    output, lse = torch.zeros_like(query), query.new_zeros(query.shape[1], len(query), dtype=torch.float32)
+    output, lse = (
+        torch.zeros_like(query),
+        query.new_zeros(query.shape[1], len(query), dtype=torch.float32),
+    )
     for rows, columns in _rows(query_offsets, key_offsets, most_queries, most_keys):
-        q, k, v = (_by_head(each, query.shape[1]) for each in (query[rows], key[columns], value[columns]))
+        q, k, v = (
+            _by_head(each, query.shape[1]) for each in (query[rows], key[columns], value[columns])
+        )
         scores = _scores(q, k, scale, window)
-        lse[:, rows] = scores.logsumexp(-1).nan_to_num(torch.nan, torch.inf, torch.inf)  # a query that sees no key
+        lse[:, rows] = scores.logsumexp(-1).nan_to_num(
+            torch.nan, torch.inf, torch.inf
+        )  # a query that sees no key
         output[rows] = ((scores - lse[:, rows, None]).exp() @ v).transpose(0, 1)
-    return output, lse, torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64), query.new_empty(0)
+    return (
+        output,
+        lse,
+        torch.zeros(2, dtype=torch.uint64),
+        torch.zeros((), dtype=torch.uint64),
+        query.new_empty(0),
+    )
 
 
 def flash_backward(
@@ -135,13 +164,17 @@ def _checked(
     **others: Any,
 ) -> tuple[float, Window]:
     if query.dim() != 3 or dropout or others:
-        raise NotImplementedError("The simulated flash kernel takes only rows laid end to end, without dropout.")
+        raise NotImplementedError(
+            "The simulated flash kernel takes only rows laid end to end, without dropout."
+        )
     if card().capability < (8, 0):
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if query.dtype not in HALVES or not query.dtype == key.dtype == value.dtype:
         raise RuntimeError("FlashAttention only supports fp16 and bf16 data type")
     if query.shape[-1] % 8 or query.shape[-1] > 256:
-        raise RuntimeError("FlashAttention needs a head size that is a multiple of 8, and at most 256")
+        raise RuntimeError(
+            "FlashAttention needs a head size that is a multiple of 8, and at most 256"
+        )
     if any(each.stride(-1) != 1 for each in (query, key, value)):
         raise RuntimeError("Input tensor must have contiguous last dimension")
     left, right = (None if size == -1 else size for size in (window_size_left, window_size_right))
@@ -151,11 +184,19 @@ def _checked(
 def _rows(
     query_offsets: Tensor | None, key_offsets: Tensor | None, most_queries: int, most_keys: int
 ) -> Iterator[tuple[slice, slice]]:
-    if query_offsets is None or key_offsets is None or not query_offsets.dtype == key_offsets.dtype == torch.int32:
+    if (
+        query_offsets is None
+        or key_offsets is None
+        or not query_offsets.dtype == key_offsets.dtype == torch.int32
+    ):
         raise RuntimeError("cu_seqlens_q and cu_seqlens_k must have dtype int32")
-    for queries, keys in zip(pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True):
+    for queries, keys in zip(
+        pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True
+    ):
         if queries[1] - queries[0] > most_queries or keys[1] - keys[0] > most_keys:
-            raise RuntimeError("A row is longer than max_q or max_k, so a card would leave part of it out")
+            raise RuntimeError(
+                "A row is longer than max_q or max_k, so a card would leave part of it out"
+            )
         yield slice(*queries), slice(*keys)
 
 
@@ -167,5 +208,7 @@ def _scores(query: Tensor, key: Tensor, scale: float, window: Window) -> Tensor:
     """The last query stands at the last key."""
     (left, right), queries, keys = window, query.shape[1], key.shape[1]
     ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
-    hidden = (-ahead > (keys if left is None else left)) | (ahead > (queries if right is None else right))
+    hidden = (-ahead > (keys if left is None else left)) | (
+        ahead > (queries if right is None else right)
+    )
     return (query @ key.mT * scale).masked_fill_(hidden, -torch.inf)

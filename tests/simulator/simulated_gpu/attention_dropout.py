@@ -10,7 +10,13 @@ _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor seed, fl
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
 ) -> Tensor:
     """On [batch, heads, tokens, width]. `mask` is added to the scores."""
     seed = torch.randint(2**62, (), device=query.device)
@@ -28,7 +34,9 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = torch.ops.simulated_gpu.dropout_attention_backward(grad, *ctx.saved_tensors, *ctx.settings)
+        gradients = torch.ops.simulated_gpu.dropout_attention_backward(
+            grad, *ctx.saved_tensors, *ctx.settings
+        )
         return *gradients, None, None, None, None, None
 
 
@@ -37,7 +45,9 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     return _like(query, (weights * kept) @ _for_each_head(value, query))
 
 
-def _backward(grad: Tensor, output: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple:
+def _backward(
+    grad: Tensor, output: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+) -> tuple:
     weights, kept = _weights(query, key, *rest)
     scale = rest[-1]
     grad = grad.float()
@@ -50,7 +60,13 @@ def _backward(grad: Tensor, output: Tensor, query: Tensor, key: Tensor, value: T
 
 
 def _weights(
-    query: Tensor, key: Tensor, mask: Tensor | None, seed: Tensor, dropout: float, causal: bool, scale: float
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    seed: Tensor,
+    dropout: float,
+    causal: bool,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     """The softmax of the scores, and what dropout multiplies it by."""
     scores = query.float() @ _for_each_head(key, query).mT * scale
@@ -73,6 +89,8 @@ def _like(states: Tensor, by_head: Tensor) -> Tensor:
 
 
 _library.define(f"dropout_attention({_INPUTS}) -> Tensor")
-_library.define(f"dropout_attention_backward(Tensor grad, Tensor output, {_INPUTS}) -> (Tensor, Tensor, Tensor)")
+_library.define(
+    f"dropout_attention_backward(Tensor grad, Tensor output, {_INPUTS}) -> (Tensor, Tensor, Tensor)"
+)
 _library.impl("dropout_attention", _forward, "CPU")
 _library.impl("dropout_attention_backward", _backward, "CPU")

@@ -9,7 +9,13 @@ import sys
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "native"
-FLAGS = "-std=c++20", "-O1", "-DNDEBUG", "-shared", "-fPIC"  # without NDEBUG, torch's classes have another layout
+FLAGS = (
+    "-std=c++20",
+    "-O1",
+    "-DNDEBUG",
+    "-shared",
+    "-fPIC",
+)  # without NDEBUG, torch's classes have another layout
 native: ctypes.CDLL
 
 
@@ -17,7 +23,9 @@ def load(torch_folder: str) -> ctypes.CDLL:
     global native
     torch = Path(torch_folder)
     if (torch / "lib/libtorch_cuda.so").exists():
-        raise ImportError("The simulated GPU needs a CPU-only torch, and this one is built for CUDA.")
+        raise ImportError(
+            "The simulated GPU needs a CPU-only torch, and this one is built for CUDA."
+        )
     # These two by their paths, so that one compiled library serves every installation of this version.
     ctypes.CDLL(str(torch / "lib/libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
     ctypes.CDLL(str(torch / "lib/libtorch_cpu.so"))
@@ -30,8 +38,12 @@ def load(torch_folder: str) -> ctypes.CDLL:
 
 def _compiled(torch: Path) -> Path:
     files = [torch / "version.py", *sorted(SOURCES.iterdir())]
-    key = hashlib.sha256(b"\0".join([" ".join(FLAGS).encode(), *map(Path.read_bytes, files)])).hexdigest()[:16]
-    target = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "simulated_gpu", f"{key}.so")
+    key = hashlib.sha256(
+        b"\0".join([" ".join(FLAGS).encode(), *map(Path.read_bytes, files)])
+    ).hexdigest()[:16]
+    target = Path(
+        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "simulated_gpu", f"{key}.so"
+    )
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:
@@ -44,7 +56,13 @@ def _compiled(torch: Path) -> Path:
 def _compile(torch: Path, target: Path) -> None:
     print("Compiling the simulated GPU, once.", file=sys.stderr, flush=True)
     unfinished = target.with_suffix(f".{os.getpid()}.part")
-    command = [os.environ.get("CXX", "g++"), *FLAGS, "-isystem", str(torch / "include"), str(SOURCES / "library.cpp")]
+    command = [
+        os.environ.get("CXX", "g++"),
+        *FLAGS,
+        "-isystem",
+        str(torch / "include"),
+        str(SOURCES / "library.cpp"),
+    ]
     command += ["-o", str(unfinished), f"-L{torch / 'lib'}", "-lc10", "-ltorch_cpu"]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:

@@ -10,10 +10,10 @@ from safetune.data.sample import Example
 from safetune.data.schemas.layouts import Asking, Schema
 from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
+from safetune.generation.sampling import Decoding, answer_all
 from safetune.modalities.scores import Scores
 from safetune.recipe.schema import SAMPLE_TOKENS, Json
-from safetune.training.job import Job
-from safetune.training.sampling import Decoding, answer_all
+from safetune.resolve.job import Job
 from safetune.training.tuner import Tuner
 
 
@@ -21,7 +21,9 @@ def checked_prompt(job: Job, question: Question) -> Example:
     name = f"{question.origin}: the prompt" if question.origin else "The prompt"
     if _scores_answers(job) and not question.record.answers:
         cure = "Give it as --completion, in a column completion, or in the one that data.columns.completion names"
-        raise UserError(f"{name} has no answer, and this model was trained to score answers. {cure}.")
+        raise UserError(
+            f"{name} has no answer, and this model was trained to score answers. {cure}."
+        )
     try:
         prompt = job.modality.read_question(job.encoder, question)
     except BadRow as problem:
@@ -40,7 +42,9 @@ def _scores_answers(job: Job) -> bool:
     """Whether a reward model's or classifier's rows had an answer apart from their prompt."""
     kind, roles = job.recipe.objective.kind, set(job.trained.roles)
     if kind == "reward":
-        return bool(job.tokenizer.chat_template or "prompt" in roles or job.recipe.data.prompt_template)
+        return bool(
+            job.tokenizer.chat_template or "prompt" in roles or job.recipe.data.prompt_template
+        )
     return kind == "classify" and "completion" in roles
 
 
@@ -48,22 +52,32 @@ def file_questions(job: Job, path: str) -> list[Question]:
     """The rows of `generate --input`, whose columns have the roles that they had in training."""
     recipe, roles = job.recipe, set(job.trained.roles)
     # Older runs did not record their roles.
-    may_be_text = recipe.objective.has_head and not (job.tokenizer.chat_template or recipe.data.prompt_template)
+    may_be_text = recipe.objective.has_head and not (
+        job.tokenizer.chat_template or recipe.data.prompt_template
+    )
     asking = Asking(
         plain_text="text" in roles if roles else may_be_text,
         with_answers=not roles or bool(roles & {"completion", "messages"}),
         mappings=[source.columns for source in as_sources(recipe.data.train)],
     )
-    schema = Schema(recipe.objective.kind, job.rules, job.modality.takes_media, asking, new_files=True)
+    schema = Schema(
+        recipe.objective.kind, job.rules, job.modality.takes_media, asking, new_files=True
+    )
     tables = find_tables(path, "--input", recipe.data, schema)
-    return [question for table in tables for question in read_questions(table, recipe, schema.sees_media)]
+    return [
+        question
+        for table in tables
+        for question in read_questions(table, recipe, schema.sees_media)
+    ]
 
 
 def sample_prompts(job: Job) -> list[Example]:
     prompts = []
     for number, given in enumerate(job.recipe.samples, 1):
         try:
-            prompts.append(checked_prompt(job, typed_question(given, job.recipe.data.prompt_template)))
+            prompts.append(
+                checked_prompt(job, typed_question(given, job.recipe.data.prompt_template))
+            )
         except BadRow as problem:
             raise UserError(f"samples: number {number}: {problem}.") from None
     return prompts
@@ -82,7 +96,11 @@ class Generated:
 
 
 def answer_texts(
-    tuner: Tuner, prompts: Sequence[Example], decoding: Decoding, batching: Batching, title: str | None = None
+    tuner: Tuner,
+    prompts: Sequence[Example],
+    decoding: Decoding,
+    batching: Batching,
+    title: str | None = None,
 ) -> list[Generated]:
     """A classifier gives its label, and a reward model its score."""
     if isinstance(modality := tuner.job.modality, Scores):
@@ -91,7 +109,9 @@ def answer_texts(
     skips = not modality.decoder_only  # such as the start token that BART writes first
     answers = []
     for new in answer_all(tuner, prompts, decoding, batching, title):
-        text = tuner.tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=skips)
+        text = tuner.tokenizer.decode(
+            [token for token in new if token not in stops], skip_special_tokens=skips
+        )
         answers.append(Generated(text.strip(), cut=stops.isdisjoint(new)))
     return answers
 

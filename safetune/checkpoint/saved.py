@@ -10,6 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
+from safetune.checkpoint.files import (
+    CHECKPOINT_FILES,
+    Identity,
+    TrainState,
+    load_checkpoint,
+    read_state,
+)
+from safetune.checkpoint.resume import (
+    base_identity,
+    other_rows,
+    other_weights,
+    read_data_of,
+    start_identity,
+)
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.data.corpus import Corpus, Trained
 from safetune.data.templates import own_template
@@ -24,16 +38,16 @@ from safetune.model.weights.stored import open_file
 from safetune.recipe.load import load_stored_recipe
 from safetune.recipe.schema import Json, ModelSection, Recipe
 from safetune.recipe.versions import Rules, rules_of
+from safetune.resolve.job import Job, read_data, resolve
 from safetune.run import Run, is_checkpoint, open_run
-from safetune.training.checkpoint import CHECKPOINT_FILES, Identity, TrainState, load_checkpoint, read_state
-from safetune.training.job import Job, read_data, resolve
-from safetune.training.resume import base_identity, other_rows, other_weights, read_data_of, start_identity
 from safetune.training.tuner import Tuner
 from safetune.zero.state import WEIGHT
 
 
 def with_targets_of(job: Job, checkpoint: Path, ranks: Ranks) -> Job:
-    paths = ranks.first_only(lambda: sorted(adapted_paths(open_file(checkpoint / CHECKPOINT_FILES[WEIGHT]))))
+    paths = ranks.first_only(
+        lambda: sorted(adapted_paths(open_file(checkpoint / CHECKPOINT_FILES[WEIGHT])))
+    )
     return replace(job, base=replace(job.base, adapted=frozenset(paths)))
 
 
@@ -49,10 +63,18 @@ class SavedRun:
             self.run = open_run(folder)[0]
         self.identity, own = ranks.first_only(lambda: self._records(recipe))
         self.own = Recipe.model_validate(own)
-        if recipe.zero.sequence_parallel == self.own.zero.sequence_parallel:  # the run may have had other ranks
-            recipe = recipe.changed({"zero.sequence_parallel": math.gcd(recipe.zero.sequence_parallel, ranks.size)})
+        if (
+            recipe.zero.sequence_parallel == self.own.zero.sequence_parallel
+        ):  # the run may have had other ranks
+            recipe = recipe.changed(
+                {"zero.sequence_parallel": math.gcd(recipe.zero.sequence_parallel, ranks.size)}
+            )
         self.job = resolve(recipe, target_of(ranks))
-        if ranks.from_first(not self.run) and has_tokenizer(folder) and (new := self._added_tokens()):
+        if (
+            ranks.from_first(not self.run)
+            and has_tokenizer(folder)
+            and (new := self._added_tokens())
+        ):
             self.job = resolve(recipe.changed({"model.new_tokens": new}), target_of(ranks))
         trained = Trained(
             self.identity.get("roles", ()),
@@ -70,7 +92,9 @@ class SavedRun:
             return Identity(version=Rules.CURRENT.value), recipe.changed(
                 {"adapter": {}, "data.eval": None}
             ).model_dump()
-        found: list = [read_state(self.folder)] if is_checkpoint(self.folder) else [run.read("identity.json")]
+        found: list = (
+            [read_state(self.folder)] if is_checkpoint(self.folder) else [run.read("identity.json")]
+        )
         found += [Run(checkpoint).read("state.json") for checkpoint in run.checkpoints()]
         identity = next((record for record in found if "settings" in record), Identity())
         return identity, load_stored_recipe(run.folder / "recipe.yaml").model_dump()
@@ -99,7 +123,9 @@ class SavedRun:
         settings, model = self.identity["settings"], self.job.recipe.model
         name_then, name_now = settings.get(key), now["settings"][key]
         digests = self.identity.get("weights", {}).get(key)
-        was_folder, is_folder = (str(name).startswith("a folder with") for name in (name_then, name_now))
+        was_folder, is_folder = (
+            str(name).startswith("a folder with") for name in (name_then, name_now)
+        )
         renamed = [f"  {key}: {name_then} -> {name_now}"] if name_then != name_now else []
         if was_folder and is_folder:
             only_this = Identity(weights={key: digests} if digests else {})
@@ -114,7 +140,9 @@ class SavedRun:
             digests = digests or digests_of(ModelSection(path=name_then, revision=revision))
         except SafetuneError as error:
             cure = f"A copy of {self.folder} outside its run is taken on trust."
-            raise UserError(f"{section.path} cannot be compared with the run's base. {error} {cure}") from None
+            raise UserError(
+                f"{section.path} cannot be compared with the run's base. {error} {cure}"
+            ) from None
         if sorted(digests.values()) == sorted(digests_of(section).values()):
             return []
         return [f"  {key}: the weights are not those of {name_then}"]
@@ -140,12 +168,19 @@ class SavedRun:
         """The model with no adapter, or before full fine-tuning, on the tokens that training used."""
         trained, own = trained or self.as_trained(), self.own
         if trained.recipe.objective.has_head:
-            raise UserError("--base: a reward model's or classifier's head is new, so its base gives no scores.")
+            raise UserError(
+                "--base: a reward model's or classifier's head is new, so its base gives no scores."
+            )
         # A new LoRA changes nothing, and is the least that an engine can be built on.
-        changes = {"adapter": {"r": 1} if own.model.pretrained else own.adapter.model_dump(), "federated": None}
+        changes = {
+            "adapter": {"r": 1} if own.model.pretrained else own.adapter.model_dump(),
+            "federated": None,
+        }
         changes |= {"model": own.model.model_dump()} if own.adapter.method == "none" else {}
         job = resolve(trained.recipe.changed(changes), target_of(self.ranks))
-        job = replace(job, tokenizer=trained.tokenizer, rules=trained.rules, trained=trained.trained)
+        job = replace(
+            job, tokenizer=trained.tokenizer, rules=trained.rules, trained=trained.trained
+        )
         return job.with_media(trained.modality.most_media)
 
     @contextmanager
@@ -162,17 +197,31 @@ class SavedRun:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                message = explain_inference(job.recipe, self.ranks.rank, meter.phase, usage_now(meter))
+                message = explain_inference(
+                    job.recipe, self.ranks.rank, meter.phase, usage_now(meter)
+                )
                 raise SafetuneError(message) from None
 
     def at_start(self) -> Job:
         """The job with the weights that the run began with, which are its reference."""
-        own, is_whole_model = self.own, self.own.adapter.method == "none" and not is_checkpoint(self.folder)
-        changes = {"adapter": own.adapter.model_dump()} | ({"model": own.model.model_dump()} if is_whole_model else {})
+        own, is_whole_model = (
+            self.own,
+            self.own.adapter.method == "none" and not is_checkpoint(self.folder),
+        )
+        changes = {"adapter": own.adapter.model_dump()} | (
+            {"model": own.model.model_dump()} if is_whole_model else {}
+        )
         job = resolve(self.job.recipe.changed(changes), target_of(self.ranks))
-        if other := self.ranks.first_only(lambda: other_weights(self.identity, start_identity(job.recipe))):
+        if other := self.ranks.first_only(
+            lambda: other_weights(self.identity, start_identity(job.recipe))
+        ):
             raise UserError(
-                "\n".join([f"The reference of {self.folder} has changed. Put it back. It differs in:", *other])
+                "\n".join(
+                    [
+                        f"The reference of {self.folder} has changed. Put it back. It differs in:",
+                        *other,
+                    ]
+                )
             )
         return job
 
@@ -196,18 +245,24 @@ class SavedRun:
         data, own, progress = self.job.recipe.data, self.own.data, self.ranks.first
         kept = data.template == own.template
         job, fraction = self.as_trained() if kept else self.job, isinstance(data.eval, float)
-        named_anew = self.job.recipe.value("data.eval") != self.own.value("data.eval") and not fraction
+        named_anew = (
+            self.job.recipe.value("data.eval") != self.own.value("data.eval") and not fraction
+        )
         if named_anew:  # version 0 refused no row, since it had to keep those that it had
             job = replace(job, rules=max(job.rules, Rules.VERSION_1))
         job = replace(job, trained=replace(job.trained, prompts=self._trained_prompts()))
-        found = read_data(job, progress, keep_template=kept, only_eval=not fraction, new_files=named_anew)
+        found = read_data(
+            job, progress, keep_template=kept, only_eval=not fraction, new_files=named_anew
+        )
         job, rows = job.with_media(found.most_media), found.eval
         assert rows is not None
         if not fraction:
             return job, rows
         cure = "Give data.eval=FILE with rows that it never saw."
         if not isinstance(own.eval, float):
-            raise UserError(f"data.eval={data.eval} would draw rows that {self.folder} was trained on. {cure}")
+            raise UserError(
+                f"data.eval={data.eval} would draw rows that {self.folder} was trained on. {cure}"
+            )
         trained = replace(job if kept else self.as_trained(), recipe=self._with_own_data())
         read = partial(read_data, trained, progress, keep_template=True)
         then, same = read_data_of(self.identity, read) if self.identity else (read(), True)
@@ -217,5 +272,7 @@ class SavedRun:
                 f"It differs in {other_rows(self.identity, then.counts)}. Put the data back. Or: {cure}"
             )
         if seen := len(rows.places() & then.train.places()):
-            raise UserError(f"With these settings, {seen:,} of the rows drawn were trained on. {cure}")
+            raise UserError(
+                f"With these settings, {seen:,} of the rows drawn were trained on. {cure}"
+            )
         return job, rows

@@ -4,13 +4,13 @@ import json
 import time
 from collections.abc import Iterator
 
+from safetune.checkpoint.files import checksum_of
+from safetune.checkpoint.resume import start_identity
 from safetune.cluster.ranks import Ranks
 from safetune.disk import write_text
 from safetune.recipe.schema import Recipe
 from safetune.run import Run
-from safetune.training.checkpoint import checksum_of
 from safetune.training.prepared import Prepared
-from safetune.training.resume import start_identity
 from safetune.training.tuner import Rows
 
 FILE = "reference_scores.json"
@@ -30,13 +30,18 @@ def score_and_store(tuner: Prepared, run: Run, step: int) -> None:
         nonlocal stored
         if ranks.first and len(known) > stored:
             scores, stored = list(known.items()), len(known)
-            write_text(run.folder / FILE, json.dumps({"checksum": checksum_of([start, scores]), "scores": scores}))
+            write_text(
+                run.folder / FILE,
+                json.dumps({"checksum": checksum_of([start, scores]), "scores": scores}),
+            )
 
     def batches() -> Iterator[Rows]:
         saved_at = time.monotonic()
         for batch in tuner.batches_to_come(step):
             yield batch
-            if time.monotonic() - saved_at > SAVE_SECONDS:  # a job that is killed now keeps most of this work
+            if (
+                time.monotonic() - saved_at > SAVE_SECONDS
+            ):  # a job that is killed now keeps most of this work
                 store()
                 saved_at = time.monotonic()
 
@@ -49,15 +54,26 @@ def stored_scores(run: Run, recipe: Recipe, ranks: Ranks) -> dict[int, float]:
 
     def read() -> int:
         content = run.read(FILE)
-        if content and content.get("checksum") == checksum_of([_start(recipe), content.get("scores")]):
+        if content and content.get("checksum") == checksum_of(
+            [_start(recipe), content.get("scores")]
+        ):
             scores.extend(content["scores"])
         return len(scores)
 
     scores: list[tuple[int, float]] = []
     starts = range(0, ranks.first_only(read), ROWS_A_MESSAGE)
-    return {key: score for at in starts for key, score in ranks.from_first(scores[at : at + ROWS_A_MESSAGE])}
+    return {
+        key: score
+        for at in starts
+        for key, score in ranks.from_first(scores[at : at + ROWS_A_MESSAGE])
+    }
 
 
 def _start(recipe: Recipe) -> list:
     model = recipe.model.model_dump(exclude={"path", "shape", "kernels", "trust_remote_code"})
-    return [start_identity(recipe), model, recipe.adapter.model_dump(exclude={"init_from"}), recipe.train.seed]
+    return [
+        start_identity(recipe),
+        model,
+        recipe.adapter.model_dump(exclude={"init_from"}),
+        recipe.train.seed,
+    ]

@@ -32,16 +32,28 @@ def examine() -> bool:
         try:
             findings = list(check())
         except Exception as error:  # a broken library fails in any way it likes
-            findings = [Finding("FAIL", f"{check.__name__.replace('_', ' ')}: {error}", "Install safetune again.")]
+            findings = [
+                Finding(
+                    "FAIL",
+                    f"{check.__name__.replace('_', ' ')}: {error}",
+                    "Install safetune again.",
+                )
+            ]
         for finding in findings:
-            print(*filter(None, [f"{finding.level:<5} {finding.text}", finding.cure]), sep="\n      ", flush=True)
+            print(
+                *filter(None, [f"{finding.level:<5} {finding.text}", finding.cure]),
+                sep="\n      ",
+                flush=True,
+            )
             healthy &= finding.level != "FAIL"
     return healthy
 
 
 def versions() -> Iterator[Finding]:
     if installed_version("safetune") is None:
-        yield Finding("note", "safetune runs from a folder and is not installed, so no versions are checked.")
+        yield Finding(
+            "note", "safetune runs from a folder and is not installed, so no versions are checked."
+        )
         return
     for wanted in map(Requirement, requires("safetune") or ()):
         if wanted.marker or not wanted.specifier:
@@ -62,10 +74,19 @@ def gpus() -> Iterator[Finding]:
         text = f"There is a GPU, but torch {installed_version('torch')} cannot use it: {cause}."
         yield Finding("FAIL", text, cure_for_an_unusable_gpu())
     elif not cards:
-        yield Finding("note", "No GPU: training runs on the CPU, in fp32.", "`plan` and `rehearse` size GPU jobs.")
+        yield Finding(
+            "note",
+            "No GPU: training runs on the CPU, in fp32.",
+            "`plan` and `rehearse` size GPU jobs.",
+        )
     for index, (name, size, ampere) in enumerate(cards):
-        text, cure = f"GPU {index}: {name}, {size:,.0f} MiB", "Leave model.dtype on auto, which is fp16 here."
-        yield Finding("ok", f"{text}, bf16") if ampere else Finding("note", f"{text}, no bf16", cure)
+        text, cure = (
+            f"GPU {index}: {name}, {size:,.0f} MiB",
+            "Leave model.dtype on auto, which is fp16 here.",
+        )
+        yield (
+            Finding("ok", f"{text}, bf16") if ampere else Finding("note", f"{text}, no bf16", cure)
+        )
     if len(cards) > 1:
         lines = [line for line in nvidia_smi("topo", "-m").splitlines() if line.startswith("GPU")]
         links = {link for line in lines for link in line.split()[1 : len(cards) + 1]} - {"X"}
@@ -87,7 +108,11 @@ def four_bits() -> Iterator[Finding]:
     if error < 0.15:  # NF4 loses about 9% of a normal weight
         yield Finding("ok", f"bitsandbytes quantizes on {weight.device.type}.")
     else:
-        yield Finding("FAIL", f"bitsandbytes loses {error:.0%} of a weight.", "`python -m bitsandbytes` says why.")
+        yield Finding(
+            "FAIL",
+            f"bitsandbytes loses {error:.0%} of a weight.",
+            "`python -m bitsandbytes` says why.",
+        )
 
 
 def shared_memory() -> Iterator[Finding]:
@@ -108,6 +133,13 @@ def training_step() -> Iterator[Finding]:
         record.begin(["start", "lora fp32"], {})
         results = run_checks(record, ranks, cpu=not cards, show=False)
     if failed := [result for result in results if result.status == "FAIL"]:
-        yield Finding("FAIL", f"A training step on {where} failed: {failed[0].summary}\n{failed[0].log}".rstrip())
+        yield Finding(
+            "FAIL",
+            f"A training step on {where} failed: {failed[0].summary}\n{failed[0].log}".rstrip(),
+        )
     else:
-        yield Finding("ok", f"A training step ran on {where}, as in plain PEFT.", "`safetune verify` checks the rest.")
+        yield Finding(
+            "ok",
+            f"A training step ran on {where}, as in plain PEFT.",
+            "`safetune verify` checks the rest.",
+        )

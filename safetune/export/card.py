@@ -6,12 +6,12 @@ from pathlib import Path
 
 import yaml
 
+from safetune.export.vllm_command import how_to_serve
 from safetune.modalities.text import Modality
 from safetune.model.weights.scaled import FORMATS, stored_quantization
 from safetune.recipe.files import to_yaml
 from safetune.recipe.objective import KIND_KEYS
 from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
-from safetune.training.vllm_command import how_to_serve
 
 REMINDERS = {
     "prompt_template": "Write each prompt as training did: {}",
@@ -21,7 +21,11 @@ TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def loading_code(
-    recipe: Recipe, folder: str, kind: str = "AutoModelForCausalLM", more: Json | None = None, reader: str = "Tokenizer"
+    recipe: Recipe,
+    folder: str,
+    kind: str = "AutoModelForCausalLM",
+    more: Json | None = None,
+    reader: str = "Tokenizer",
 ) -> str:
     model = recipe.model
     imports, options = [kind, f"Auto{reader}"], [repr(model.path)]
@@ -41,13 +45,17 @@ def loading_code(
     base = f"{kind}.from_pretrained({', '.join(options)})"
     if model.encoder:
         imports[:1] = ["AutoModel", "AutoModelForCausalLM", "VisionEncoderDecoderModel"]
-        decoder = f"AutoModelForCausalLM.from_pretrained({', '.join(options)}, add_cross_attention=True)"
+        decoder = (
+            f"AutoModelForCausalLM.from_pretrained({', '.join(options)}, add_cross_attention=True)"
+        )
         base = f"VisionEncoderDecoderModel(encoder=AutoModel.from_pretrained({model.encoder!r}), decoder={decoder})"
     lines = ["from peft import PeftModel", f"from transformers import {', '.join(imports)}"]
     lines += [f"{reader.lower()} = Auto{reader}.from_pretrained({folder!r})", f"base = {base}"]
     if model.new_tokens:
         lines += ["tokenizer = processor.tokenizer"] * (reader != "Tokenizer")
-        lines.append("base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))")
+        lines.append(
+            "base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))"
+        )
     return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {folder!r})"])
 
 
@@ -57,7 +65,9 @@ def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
         advice = f"transformers would round the base otherwise. To load or serve it, merge it first:\n    {command}"
         return "\n".join(filter(None, [advice, _prompt_reminder(recipe)]))
     reader = "Processor" if modality.most_media else "Tokenizer"
-    code = loading_code(recipe, str(folder), modality.auto_class().__name__, modality.loading_options(), reader)
+    code = loading_code(
+        recipe, str(folder), modality.auto_class().__name__, modality.loading_options(), reader
+    )
     code = "\n".join(f"    {line}" for line in code.splitlines())
     serve = how_to_serve(recipe, folder, modality)
     return "\n".join(filter(None, [f"Load it:\n{code}", serve, _prompt_reminder(recipe)]))
@@ -66,23 +76,33 @@ def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
 def _peft_gives_the_trained_model(recipe: Recipe, modality: Modality) -> bool:
     """With a base that transformers holds in 4 bits, which must then be the bits that training had."""
     model = recipe.model
-    if model.quantize == "none" or recipe.adapter.method in PROMPT_METHODS:  # a prompt cannot be merged
+    if (
+        model.quantize == "none" or recipe.adapter.method in PROMPT_METHODS
+    ):  # a prompt cannot be merged
         return True
     if recipe.adapter.init == "pissa":  # training rounded what PiSSA left of each weight
         return False
-    if stored_quantization(modality.config).get("quant_method") in FORMATS:  # transformers keeps those as they are
+    if (
+        stored_quantization(modality.config).get("quant_method") in FORMATS
+    ):  # transformers keeps those as they are
         return False
     # It leaves stacked experts dense, and rounds layers that training kept dense: new ones, and those trained whole.
     text = vars(modality.config.get_text_config(decoder=True))
     has_experts = any("experts" in key and value for key, value in text.items())
     trained_whole = set(recipe.adapter.modules_to_save) - {"lm_head", "embed_tokens"}
-    new_layers = model.encoder or recipe.adapter.train_projector or (recipe.objective.has_head and not modality.causal)
+    new_layers = (
+        model.encoder
+        or recipe.adapter.train_projector
+        or (recipe.objective.has_head and not modality.causal)
+    )
     return not ((has_experts and model.quantize_experts) or trained_whole or new_layers)
 
 
 def _prompt_reminder(recipe: Recipe) -> str:
     settings = _serving_settings(recipe).items()
-    return "\n".join(REMINDERS[key].format(json.dumps(value, ensure_ascii=False)) for key, value in settings)
+    return "\n".join(
+        REMINDERS[key].format(json.dumps(value, ensure_ascii=False)) for key, value in settings
+    )
 
 
 def _serving_settings(recipe: Recipe) -> Json:
@@ -97,7 +117,9 @@ def model_card(recipe: Recipe, steps: int) -> str:
     # The card may be published, so it names no folders and no data.
     settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
     if recipe.objective.kind != "sft":
-        settings["objective"] = recipe.objective.model_dump(include={"kind", *KIND_KEYS[recipe.objective.kind].split()})
+        settings["objective"] = recipe.objective.model_dump(
+            include={"kind", *KIND_KEYS[recipe.objective.kind].split()}
+        )
     settings |= {"data": data} if (data := _serving_settings(recipe)) else {}
     name = Path(recipe.model.path).name if local else recipe.model.path
     what = f"A {recipe.adapter.method} adapter for" if adapted else "A fine-tuned"

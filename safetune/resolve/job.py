@@ -19,26 +19,26 @@ from safetune.data.sample import Example, Sample
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import load_tokenizer
 from safetune.errors import UserError
+from safetune.export.side_files import generation_values
 from safetune.modalities import modality_of
 from safetune.modalities.text import Modality
 from safetune.model.adapters.config import adopt_adapter, labels_at_start
 from safetune.model.base import Base, encoder_section, find_sources, open_base
 from safetune.model.hub import model_folder, revision_of
-from safetune.model.quantize import adopt_quantization
 from safetune.model.skeleton import position_limit
 from safetune.model.vocabulary import refuse_untrained_tokens
+from safetune.model.weights.quantize import adopt_quantization
 from safetune.model.weights.scaled import as_released
 from safetune.model.weights.stored import Stored, zeros
 from safetune.objectives.objective import Objective
 from safetune.objectives.preference import Kto, Pairwise
 from safetune.objectives.scoring import Classify, Reward
 from safetune.objectives.sft import Sft
+from safetune.proof.prove import Verdict, prove
 from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.schema import Changes, Recipe, size_in_bytes
 from safetune.recipe.versions import Rules
-from safetune.training.batching import batching_for, checkpointed_values, why_not_split
-from safetune.training.proof import Verdict, prove
-from safetune.training.side_files import generation_values
+from safetune.resolve.batching import batching_for, checkpointed_values, why_not_split
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,12 @@ class Job:
     def encoder(self) -> Encoder:
         """For prompts, the one that gave the training rows their tokens."""
         encoding = Encoding(
-            self.recipe, self.rules, self.stops, self.positions, self.base_template, self.modality.processor
+            self.recipe,
+            self.rules,
+            self.stops,
+            self.positions,
+            self.base_template,
+            self.modality.processor,
         )
         encoding = replace(encoding, opens_reasoning=self.trained.has_reasoning)
         return self.modality.encoder_for(self.recipe.objective)(self.tokenizer, encoding)
@@ -83,7 +88,9 @@ class Job:
         """With what only the rows to train on can tell: whether they have images, and a classifier's labels."""
         idle = [key for key in self.recipe.keys_for_images() if not data.most_media]
         if idle:
-            raise UserError(f"{idle[0]}: no row has an image. Remove it, or name their column in data.columns.images.")
+            raise UserError(
+                f"{idle[0]}: no row has an image. Remove it, or name their column in data.columns.images."
+            )
         job = replace(self, rules=data.rules, trained=data.trained)
         if self.recipe.objective.kind != "classify":
             return job.with_media(data.most_media if self.modality.processor else 0)
@@ -95,7 +102,9 @@ class Job:
     def recipe_to_plan(self) -> Recipe:
         """With what `with_data` found. Images are planned by the model's own processor, which its `shape` lacks."""
         count = self.modality.most_media
-        return self.recipe.changed({"data.max_images": count} | ({"model.shape": None} if count else {}))
+        return self.recipe.changed(
+            {"data.max_images": count} | ({"model.shape": None} if count else {})
+        )
 
     @property
     def positions(self) -> int:
@@ -108,24 +117,32 @@ class Job:
 
     @property
     def batching(self) -> Batching:
-        return batching_for(self.recipe, self.base, self.modality, self.positions, self.checkpointed_values)
+        return batching_for(
+            self.recipe, self.base, self.modality, self.positions, self.checkpointed_values
+        )
 
     def worst_lengths(self, ranks: int, longest: int) -> list[list[int]]:
         """See `Batching.worst`."""
         batching, rows = self.batching, self.recipe.train.global_batch
         worst = batching.worst(rows, ranks, longest)
-        return worst + ([] if batching.rows else self.modality.more_worst_cases(worst[0], -(-rows // ranks)))
+        return worst + (
+            [] if batching.rows else self.modality.more_worst_cases(worst[0], -(-rows // ranks))
+        )
 
     def worst_case(self, length: int) -> Sample:
         # A pack has two rows, so that a model that masks packs does, and one of them as long as can be.
         positions = np.arange(length) % max(length - 1, 1) if self.recipe.data.packing else None
-        return self.objective.worst_case(replace(self.modality.heaviest(length), position_ids=positions))
+        return self.objective.worst_case(
+            replace(self.modality.heaviest(length), position_ids=positions)
+        )
 
     def proven(self, ranks: Ranks) -> "Job":
         """With the verdict on its memory savers. The first rank finds it, so that all follow the same."""
         if self.verdict:
             return self
-        verdict = Verdict(**ranks.first_only(lambda: asdict(prove(self.recipe, self.base, self.modality))))
+        verdict = Verdict(
+            **ranks.first_only(lambda: asdict(prove(self.recipe, self.base, self.modality)))
+        )
         gc.collect()  # the thin copies, before the meter starts
         for note in () if self.base.shape_only else verdict.notes:
             tell(note)
@@ -137,7 +154,10 @@ class Job:
     def warning_for(self, longest: int) -> str | None:
         """If rows of this length go beyond the positions that the model's rope is set for."""
         config = self.base.text_config
-        rope, trained = getattr(config, "rope_parameters", None), getattr(config, "max_position_embeddings", None)
+        rope, trained = (
+            getattr(config, "rope_parameters", None),
+            getattr(config, "max_position_embeddings", None),
+        )
         if not (rope and trained):
             return None
         stretched = rope.get("rope_type") in ("linear", "dynamic")
@@ -150,7 +170,9 @@ class Job:
         )
 
 
-def resolve(recipe: Recipe, target: Target, shape_only: bool = False, resumed_batch: int | None = None) -> Job:
+def resolve(
+    recipe: Recipe, target: Target, shape_only: bool = False, resumed_batch: int | None = None
+) -> Job:
     """Decide what the recipe leaves open: the dtype, the batch, the revision, and what stored weights dictate.
 
     With `shape_only`, for a plan or a rehearsal, no file but a config is read.
@@ -167,13 +189,18 @@ def resolve(recipe: Recipe, target: Target, shape_only: bool = False, resumed_ba
     new_tokens = list(range(vocab_size, vocab_size + len(recipe.model.new_tokens)))
     if base.folder and not shape_only:
         recipe = recipe.changed({"model.revision": revision_of(recipe.model, base.folder)})
-        tokenizer, processor = load_tokenizer(recipe, str(base.folder)), model_folder(encoder_section(recipe.model))
+        tokenizer, processor = (
+            load_tokenizer(recipe, str(base.folder)),
+            model_folder(encoder_section(recipe.model)),
+        )
         new_tokens = tokenizer.convert_tokens_to_ids(recipe.model.new_tokens)
         generation_values(base)  # saving needs them, so a damaged file is refused now
     base = replace(base, section=recipe.model).with_new_tokens(new_tokens)
     base = base.with_head(recipe.objective, tokenizer.pad_token_id if tokenizer else None)
     modality = modality_of(base.config, processor)
-    modality = modality.for_recipe(recipe, base.folder, partial(load_tokenizer, recipe, str(base.folder)))
+    modality = modality.for_recipe(
+        recipe, base.folder, partial(load_tokenizer, recipe, str(base.folder))
+    )
     _refuse_what_cannot_work(recipe, base, modality, target.ranks)
     objective = _objective(recipe, position_limit(base.config))
     values = checkpointed_values(base.text_config)
@@ -183,19 +210,28 @@ def resolve(recipe: Recipe, target: Target, shape_only: bool = False, resumed_ba
 
 def _refuse_what_cannot_work(recipe: Recipe, base: Base, modality: Modality, ranks: int) -> None:
     if recipe.objective.kind != "sft" and not modality.decoder_only:
-        raise UserError(f"objective.kind: {recipe.objective.kind} does not work on encoder-decoder models.")
+        raise UserError(
+            f"objective.kind: {recipe.objective.kind} does not work on encoder-decoder models."
+        )
     if recipe.model.new_tokens and modality.row_encoder.has_source:
         raise UserError("model.new_tokens does not work on encoder-decoder text models.")
-    skipping = {key: 0.0 for key, value in vars(base.config).items() if key.endswith("layerdrop") and value}
+    skipping = {
+        key: 0.0 for key, value in vars(base.config).items() if key.endswith("layerdrop") and value
+    }
     if skipping and ranks > 1 and not recipe.objective.without_dropout:
         cure = f"Set model.config={json.dumps(skipping)}."
-        raise UserError(f"{recipe.model.path} skips blocks at random, so ranks would not stay in step. {cure}")
+        raise UserError(
+            f"{recipe.model.path} skips blocks at random, so ranks would not stay in step. {cure}"
+        )
 
 
 def _objective(recipe: Recipe, positions: int | None) -> Objective:
     settings = recipe.objective
     if settings.kind == "kto":
-        return Kto(settings, min(recipe.data.max_length, (positions or 2**31) - recipe.adapter.positions_taken))
+        return Kto(
+            settings,
+            min(recipe.data.max_length, (positions or 2**31) - recipe.adapter.positions_taken),
+        )
     if settings.has_head:
         return Reward(settings) if settings.kind == "reward" else Classify(settings)
     return Sft() if settings.kind == "sft" else Pairwise(settings)
@@ -243,17 +279,25 @@ def find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str,
     """The checkpoint's, or for a shape alone zeros: memory depends on no value."""
     recipe, base, adapter = job.recipe, job.base, job.recipe.adapter
     if base.shape_only:
-        dense = {name: zeros(tuple(like.shape), like.dtype) for name, like in skeleton.state_dict().items()}
+        dense = {
+            name: zeros(tuple(like.shape), like.dtype)
+            for name, like in skeleton.state_dict().items()
+        }
         return {name: as_released(skeleton, name, like) for name, like in dense.items()}
     if recipe.data.packing and "position_ids" not in inspect.signature(skeleton.forward).parameters:
         raise UserError(f"data.packing: {type(skeleton).__name__} cannot keep packed rows apart.")
     if job.modality.generates and base.folder and (base.folder / "generation_config.json").exists():
         skeleton.generation_config = GenerationConfig.from_pretrained(base.folder)
-    if topology().local_rank == 0 and recipe.model.pretrained:  # one download a node, with its progress
+    if (
+        topology().local_rank == 0 and recipe.model.pretrained
+    ):  # one download a node, with its progress
         for section in recipe.model, encoder_section(recipe.model):
             model_folder(section, weights=True)
     ranks.gather(None)
-    sources, embedding = find_sources(base, skeleton, recipe.train.seed), skeleton.get_input_embeddings()
+    sources, embedding = (
+        find_sources(base, skeleton, recipe.train.seed),
+        skeleton.get_input_embeddings(),
+    )
     if job.templated and adapter.method != "none" and not adapter.init_from:
         name = next(name for name, module in skeleton.named_modules() if module is embedding)
         if name.rpartition(".")[2] not in [*adapter.targets, *adapter.modules_to_save]:

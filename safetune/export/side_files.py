@@ -39,7 +39,12 @@ WRITTEN_FILES = (
     r"(adapter_|generation_)?config\.json|safetune\.json|README\.md"
     r"|(adapter_)?model[^/]*\.safetensors(\.index\.json)?"
 )
-NAMING_CODE = "config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json"
+NAMING_CODE = (
+    "config.json",
+    "tokenizer_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+)
 TEMPLATE_FILES = "chat_template.jinja", "chat_template.json", "additional_chat_templates"
 
 
@@ -49,13 +54,17 @@ def write_model(base: Base, weights: TunedWeights, folder: Path) -> None:
     weights.write(folder)
 
 
-def write_serving_files(base: Base, modality: Modality, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def write_serving_files(
+    base: Base, modality: Modality, tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> None:
     _write_tokenizer(base, tokenizer, folder)
     if not modality.generates:
         return (folder / "generation_config.json").unlink(missing_ok=True)
     values = generation_values(base) | modality.generation_values()
     values["eos_token_id"] = stop_tokens(tokenizer, values.get("eos_token_id"))
-    values.pop("_from_model_config", None)  # with it, transformers takes config.json's tokens instead
+    values.pop(
+        "_from_model_config", None
+    )  # with it, transformers takes config.json's tokens instead
     write_json(folder / "generation_config.json", values)
     modality.save(folder)
 
@@ -64,7 +73,9 @@ def files_of_result(folder: Path, tokenizer: PreTrainedTokenizerBase) -> list[Pa
     """Without what a user has put beside them."""
     patterns = [WRITTEN_FILES, _tokenizer_files(tokenizer), PROCESSOR_FILES, LICENCE_FILES]
     files = _matching(folder, "|".join(patterns))
-    files += [folder / name for name in weight_files(folder, lambda name: (folder / name).is_file())]
+    files += [
+        folder / name for name in weight_files(folder, lambda name: (folder / name).is_file())
+    ]
     for name in NAMING_CODE:
         files += _code_named_in(folder / name)
     return sorted(set(files))
@@ -85,7 +96,11 @@ def _copy_other_files(base: Base, folder: Path) -> None:
 
 def _matching(source: Path, pattern: str) -> list[Path]:
     files = [*source.glob("*"), *source.glob("*/*")]
-    return [file for file in files if re.fullmatch(pattern, file.relative_to(source).as_posix()) and file.is_file()]
+    return [
+        file
+        for file in files
+        if re.fullmatch(pattern, file.relative_to(source).as_posix()) and file.is_file()
+    ]
 
 
 def _code_named_in(config: Path) -> list[Path]:
@@ -107,13 +122,17 @@ def copy_files(source: Path, files: list[Path], folder: Path) -> None:
         shutil.copyfile(file, target)
 
 
-def _write_config(base: Base, model: PreTrainedModel, folder: Path, untied: bool, dtype: torch.dtype | None) -> None:
+def _write_config(
+    base: Base, model: PreTrainedModel, folder: Path, untied: bool, dtype: torch.dtype | None
+) -> None:
     assert base.folder is not None
     now = base.config.to_dict()
     if base.section.encoder:  # no file describes the two together
         values = model.config.to_diff_dict()
     else:
-        then = AutoConfig.from_pretrained(base.folder, trust_remote_code=base.section.trust_remote_code).to_dict()
+        then = AutoConfig.from_pretrained(
+            base.folder, trust_remote_code=base.section.trust_remote_code
+        ).to_dict()
         values = _with_changes(read_json(base.folder / "config.json"), then, now)
     values["architectures"] = [type(model).__name__]
     inner = [values[key] for key in base.config.sub_configs if isinstance(values.get(key), dict)]
@@ -124,21 +143,34 @@ def _write_config(base: Base, model: PreTrainedModel, folder: Path, untied: bool
         part["tie_word_embeddings"] = False
     for part in [values, *inner] if dtype else ():
         stated = [key for key in ("dtype", "torch_dtype") if key in part]
-        part.update(dict.fromkeys(stated or (["dtype"] if part is values else []), str(dtype).removeprefix("torch.")))
+        part.update(
+            dict.fromkeys(
+                stated or (["dtype"] if part is values else []), str(dtype).removeprefix("torch.")
+            )
+        )
     write_json(folder / "config.json", values)
 
 
 def _with_changes(stored: Json, then: Json, now: Json) -> Json:
     """The file's values, with those that differ between the base's config as loaded and the job's."""
     for key, value in now.items():
-        if key.startswith("_") or key in ("dtype", "transformers_version") or value == then.get(key):
+        if (
+            key.startswith("_")
+            or key in ("dtype", "transformers_version")
+            or value == then.get(key)
+        ):
             continue
         if isinstance(value, dict) and "model_type" in value and isinstance(stored.get(key), dict):
             _with_changes(stored[key], then[key], value)
-        elif key == "rope_parameters" and key not in stored and "rope_theta" in value:  # a file in the older manner
+        elif (
+            key == "rope_parameters" and key not in stored and "rope_theta" in value
+        ):  # a file in the older manner
             scaling = {name: each for name, each in value.items() if name != "rope_theta"}
             plain = scaling.get("rope_type", "default") == "default"
-            stored |= {"rope_theta": value["rope_theta"], "rope_scaling": None if plain else scaling}
+            stored |= {
+                "rope_theta": value["rope_theta"],
+                "rope_scaling": None if plain else scaling,
+            }
         else:
             stored[key] = value
     return stored
@@ -159,17 +191,30 @@ def _write_tokenizer(base: Base, tokenizer: PreTrainedTokenizerBase, folder: Pat
     settings: Json = {"tokenizer_class": _class_name(tokenizer)} | stored
 
     added = {str(index): token for index, token in tokenizer.added_tokens_decoder.items()}
-    if new := {index: token for index, token in added.items() if int(index) not in original.added_tokens_decoder}:
+    if new := {
+        index: token
+        for index, token in added.items()
+        if int(index) not in original.added_tokens_decoder
+    }:
         # Whichever of the two lists exists is the one that is read.
         if "added_tokens_decoder" in settings or not tokenizer.is_fast:
             listed = settings.get("added_tokens_decoder") or {}
             more = new if listed else added
-            settings["added_tokens_decoder"] = listed | {index: t.__getstate__() for index, t in more.items()}
+            settings["added_tokens_decoder"] = listed | {
+                index: t.__getstate__() for index, t in more.items()
+            }
         if tokenizer.is_fast:
-            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {
+                "truncation": None,
+                "padding": None,
+            }
             write_json(folder / "tokenizer.json", rules)
     roles = tokenizer.special_tokens_map
-    if changed := {role: token for role, token in roles.items() if token != original.special_tokens_map.get(role)}:
+    if changed := {
+        role: token
+        for role, token in roles.items()
+        if token != original.special_tokens_map.get(role)
+    }:
         settings |= changed
         if older := read_json(folder / "special_tokens_map.json"):
             write_json(folder / "special_tokens_map.json", older | changed)

@@ -15,12 +15,18 @@ def _sizes(rows: dict[str, float]) -> None:
 
 
 def _time(plan: Plan) -> dict[str, str]:
-    each, hours, nodes = plan["seconds_per_step"], plan["hours_per_run"], plan["sent_across_nodes_mib_per_step"]
+    each, hours, nodes = (
+        plan["seconds_per_step"],
+        plan["hours_per_run"],
+        plan["sent_across_nodes_mib_per_step"],
+    )
     parts = ", ".join(f"{part} {seconds:,.2f}" for part, seconds in plan["seconds_by_part"].items())
     return ({"Of that, across nodes": f"{nodes:,.0f} MiB"} if nodes else {}) | {
         "Operations a step": f"{plan['operations_per_step']:,}",
         "A step, estimated": f"{each:,.2f} s, bound by the {plan['bound_by']} ({parts})",
-        "A run, estimated": f"{each / 3.6:,.1f} hours for each 1,000 steps" if hours is None else f"{hours:,.2f} hours",
+        "A run, estimated": f"{each / 3.6:,.1f} hours for each 1,000 steps"
+        if hours is None
+        else f"{hours:,.2f} hours",
         "Assumed, in hardware": " ".join(f"{key}={rate:g}" for key, rate in plan["rates"].items()),
     }
 
@@ -32,16 +38,26 @@ def print_plan(plan: Plan) -> None:
     print(f"One rank of {target}, {plan['dtype']}, {tokens} tokens at once\n")
     _sizes(plan["parts"])
     print("  " + "-" * 60)
-    extra = "allowance: context, NCCL, fragmentation" if target.gpu else "allowance: Python and libraries"
+    extra = (
+        "allowance: context, NCCL, fragmentation"
+        if target.gpu
+        else "allowance: Python and libraries"
+    )
     _sizes({f"peak, in {plan['phase']}": plan["peak_mib"], extra: plan["allowance_mib"]})
     _sizes({"available": target.capacity_mib})
     room = plan["headroom_mib"]
-    verdict = f"fits, with room for {room:,} MiB more tensors" if plan["fits"] else f"does not fit, by {-room:,} MiB"
+    verdict = (
+        f"fits, with room for {room:,} MiB more tensors"
+        if plan["fits"]
+        else f"does not fit, by {-room:,} MiB"
+    )
     print(f"\nIt {verdict}.")
     if plan["chosen"]:
         print("Chosen for the room that there is:", as_overrides(plan["chosen"]))
     facts = {
-        "By phase, MiB": ", ".join(f"{phase} {size:,.0f}" for phase, size in plan["phases"].items()),
+        "By phase, MiB": ", ".join(
+            f"{phase} {size:,.0f}" for phase, size in plan["phases"].items()
+        ),
         "Largest micro-batch": plan["max_micro_batch"] or "none fits",
         "Longest rows": f"{plan['max_length']:,} tokens" if plan["max_length"] else "none fit",
         **({"Fewest GPUs": plan["min_gpus"] or "no number is enough"} if target.gpu else {}),
@@ -76,7 +92,9 @@ def _columns(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *rest in rows:
         print(
-            first.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)), sep="  "
+            first.ljust(widths[0]),
+            *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)),
+            sep="  ",
         )
 
 
@@ -87,7 +105,10 @@ def _cell(value: object) -> str:
 def print_scores(result: Json) -> None:
     sides = {"Base": "base_", "Tuned": ""} if "base_eval_loss" in result else {"Tuned": ""}
     names = [name for name in result if not name.startswith("base_") and name not in COUNTS]
-    rows = [[TITLES.get(name, name), *(_cell(result.get(side + name)) for side in sides.values())] for name in names]
+    rows = [
+        [TITLES.get(name, name), *(_cell(result.get(side + name)) for side in sides.values())]
+        for name in names
+    ]
     _columns([["", *sides], *rows])
     print(rows_scored(result))
 
@@ -100,13 +121,21 @@ def print_sweep(records: list[Json]) -> None:
         "base_eval_loss": "Base's eval loss",
         "best_eval_loss": "Best eval loss",
     }
-    titles |= {"eval_accuracy": "Accuracy", "eval_reward_accuracy": "Reward accuracy", "peak_mib": "Peak MiB"}
+    titles |= {
+        "eval_accuracy": "Accuracy",
+        "eval_reward_accuracy": "Reward accuracy",
+        "peak_mib": "Peak MiB",
+    }
     titles = {key: title for key, title in titles.items() if any(key in record for record in done)}
     groups = [record.get("group", "") for record in done]
     rows = [
         [
             f"{place} {record['run']}",
-            *(_cell(round(v) if key == "peak_mib" and v else v) for key in titles for v in [record.get(key)]),
+            *(
+                _cell(round(v) if key == "peak_mib" and v else v)
+                for key in titles
+                for v in [record.get(key)]
+            ),
         ]
         for place, record in zip(places(groups), done, strict=True)
     ]

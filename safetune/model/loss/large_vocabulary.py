@@ -26,26 +26,38 @@ MOST_PIECES = 32
 LEAST_BLOCK = 2**17  # bytes. Smaller pieces would save nothing worth a message each
 
 
-def use_pieces(model: PreTrainedModel, blocks: Sequence[nn.Module], device: torch.device) -> set[nn.Parameter]:
+def use_pieces(
+    model: PreTrainedModel, blocks: Sequence[nn.Module], device: torch.device
+) -> set[nn.Parameter]:
     """Call on sharded weights. Returns those that their modules fetch themselves from now on."""
     block = max(LEAST_BLOCK, *(sum(map(_bytes, each.parameters())) for each in blocks))
-    adapted = [layer for layer in adapted_layers(model) if not isinstance(layer, TrainableTokensLayer)]
+    adapted = [
+        layer for layer in adapted_layers(model) if not isinstance(layer, TrainableTokensLayer)
+    ]
     inside = {module for outer in (*blocks, *adapted) for module in outer.modules()}
     heads = [module for module in head_of(model).modules() if type(module) is ShardedLinear]
-    heads = heads if output_bias(model) is None else []  # which is added to all of a token's logits at once
+    heads = (
+        heads if output_bias(model) is None else []
+    )  # which is added to all of a token's logits at once
     readers: dict[nn.Parameter, list[nn.Module]] = {}
     for module in model.modules():
         for weight in module.parameters(recurse=False):
-            if not is_resident(weight) and _bytes(weight) > block:  # a smaller one fits the blocks' window
+            if (
+                not is_resident(weight) and _bytes(weight) > block
+            ):  # a smaller one fits the blocks' window
                 readers.setdefault(weight, []).append(module)
 
     def can(module: nn.Module) -> bool:
         frozen = module not in inside and not any(p.requires_grad for p in module.parameters())
-        return frozen and (module in heads or (isinstance(module, nn.Embedding) and _only_looks_up(module, device)))
+        return frozen and (
+            module in heads or (isinstance(module, nn.Embedding) and _only_looks_up(module, device))
+        )
 
     readers = {weight: modules for weight, modules in readers.items() if all(map(can, modules))}
     for module in chain.from_iterable(readers.values()):
-        module.piece_count = min(math.ceil(2 * _bytes(module.weight) / block), MOST_PIECES)  # two are held at once
+        module.piece_count = min(
+            math.ceil(2 * _bytes(module.weight) / block), MOST_PIECES
+        )  # two are held at once
         embed = partial(_embed, _Lookup(module.weight, partial(_rows, module)), module.forward)
         module.forward = partial(_Logits.apply, module) if module in heads else embed
     return set(readers)
@@ -70,14 +82,21 @@ class TablePiece:
 
     def places(self, ids: torch.Tensor) -> torch.Tensor:
         """Each token's row here, or the nearest. One that is in no piece stays out of range, and so fails."""
-        return (ids - self.first).clamp_(0 if self.first else -1, len(self.rows) - (not self.is_last))
+        return (ids - self.first).clamp_(
+            0 if self.first else -1, len(self.rows) - (not self.is_last)
+        )
 
 
 def pieces_of(module: nn.Module, device: torch.device) -> Iterator[TablePiece]:
     bias, tokens = getattr(module, "bias", None), full_shape(module.weight)[0]
 
     def described(first: int, rows: torch.Tensor) -> TablePiece:
-        return TablePiece(first, rows, None if bias is None else bias[first:][: len(rows)], first + len(rows) == tokens)
+        return TablePiece(
+            first,
+            rows,
+            None if bias is None else bias[first:][: len(rows)],
+            first + len(rows) == tokens,
+        )
 
     return starmap(described, pieces(module.weight, module.piece_count, device))
 
@@ -105,8 +124,14 @@ class _Lookup(TorchFunctionMode):
         super().__init__()
         self.weight, self.rows = weight, rows
 
-    def __torch_function__(self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> object:
-        return self.rows(args[0]) if call is F.embedding and args[1] is self.weight else call(*args, **kwargs or {})
+    def __torch_function__(
+        self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        return (
+            self.rows(args[0])
+            if call is F.embedding and args[1] is self.weight
+            else call(*args, **kwargs or {})
+        )
 
 
 def _embed(lookup: _Lookup, forward: Callable, *args: object, **kwargs: object) -> torch.Tensor:
@@ -118,7 +143,12 @@ def _embed(lookup: _Lookup, forward: Callable, *args: object, **kwargs: object) 
 def _rows(embedding: nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
     output = embedding.weight.new_zeros(*ids.shape, embedding.embedding_dim, device=ids.device)
     for piece in pieces_of(embedding, ids.device):
-        torch.where((ids >= piece.first)[..., None], F.embedding(piece.places(ids), piece.rows), output, out=output)
+        torch.where(
+            (ids >= piece.first)[..., None],
+            F.embedding(piece.places(ids), piece.rows),
+            output,
+            out=output,
+        )
         del piece
     return output
 
@@ -127,8 +157,14 @@ def _only_looks_up(embedding: nn.Embedding, device: torch.device) -> bool:
     """Whether it runs with no values in its weight, as it has none now."""
     blank = embedding.weight.new_zeros(1, 2, embedding.embedding_dim, device=device)
     with suppress(Exception):
-        ids, lookup = torch.zeros(1, 2, dtype=torch.long, device=device), _Lookup(embedding.weight, lambda ids: blank)
-        return embedding.max_norm is None and _embed(lookup, embedding.forward, ids).shape == blank.shape
+        ids, lookup = (
+            torch.zeros(1, 2, dtype=torch.long, device=device),
+            _Lookup(embedding.weight, lambda ids: blank),
+        )
+        return (
+            embedding.max_norm is None
+            and _embed(lookup, embedding.forward, ids).shape == blank.shape
+        )
     return False
 
 

@@ -11,7 +11,14 @@ import torch
 import torch.distributed as dist
 
 from safetune.compat.deepspeed import loss_scaler
-from safetune.disk import TensorFiles, file_digest, new_folder, read_tensors, remove_folder, write_tensors
+from safetune.disk import (
+    TensorFiles,
+    file_digest,
+    new_folder,
+    read_tensors,
+    remove_folder,
+    write_tensors,
+)
 from safetune.errors import UserError
 from safetune.model.towers import on_whole_model
 from safetune.model.weights.stored import open_file
@@ -22,7 +29,9 @@ from safetune.zero.state import MOMENTS, WEIGHT
 
 FORMAT = 1
 SCALER_KEYS = r"(cur|last)_.*(scale|iter|hysteresis)"
-CHECKPOINT_FILES = {WEIGHT: "weights.safetensors"} | {moment: f"{moment}.safetensors" for moment in MOMENTS}
+CHECKPOINT_FILES = {WEIGHT: "weights.safetensors"} | {
+    moment: f"{moment}.safetensors" for moment in MOMENTS
+}
 
 
 class Damaged(UserError):
@@ -41,7 +50,9 @@ class TrainState:
     best_loss: float | None = None
     stale_evaluations: int = 0
     loss_scaler: dict[str, float] = field(default_factory=dict)
-    test_at_best: Json = field(default_factory=dict)  # with `train.patience`, which may make the best the result
+    test_at_best: Json = field(
+        default_factory=dict
+    )  # with `train.patience`, which may make the best the result
 
     def is_out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.stale_evaluations >= patience
@@ -82,8 +93,12 @@ def save_checkpoint(tuner: Tuner, run: Run, state: TrainState, identity: Identit
         write_tensors(folder, checkpoint_files(tuner))
         sums = {file: file_digest(folder / file) for file in CHECKPOINT_FILES.values()}
         content = {"format": FORMAT, "position": asdict(state), **identity, "sha256": sums}
-        (folder / "state.json").write_text(json.dumps(content | {"checksum": checksum_of(content)}, indent=1))
-    for old in run.checkpoints()[tuner.recipe.train.keep_checkpoints :]:  # only now that the new one is whole
+        (folder / "state.json").write_text(
+            json.dumps(content | {"checksum": checksum_of(content)}, indent=1)
+        )
+    for old in run.checkpoints()[
+        tuner.recipe.train.keep_checkpoints :
+    ]:  # only now that the new one is whole
         remove_folder(old)
 
 
@@ -92,7 +107,9 @@ def read_state(folder: Path) -> Identity:
     try:
         content = json.loads((folder / "state.json").read_text())
         if content["format"] > FORMAT:
-            raise UserError(f"{folder} has format {content['format']}, and this safetune reads {FORMAT}. Upgrade it.")
+            raise UserError(
+                f"{folder} has format {content['format']}, and this safetune reads {FORMAT}. Upgrade it."
+            )
         if content.pop("checksum") != checksum_of(content):
             raise Damaged(folder, "state.json does not match its checksum")
         for file, digest in content["sha256"].items():
@@ -101,11 +118,15 @@ def read_state(folder: Path) -> Identity:
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Damaged(folder, f"{type(error).__name__}: {error}") from None
     except OSError as error:  # it may pass, and a checkpoint that is called damaged gets removed
-        raise UserError(f"{folder} cannot be read ({error.strerror}). Try again once it can.") from None
+        raise UserError(
+            f"{folder} cannot be read ({error.strerror}). Try again once it can."
+        ) from None
     return content
 
 
-def load_checkpoint(tuner: Tuner, folder: Path, progress: TrainState, weights_only: bool = False) -> None:
+def load_checkpoint(
+    tuner: Tuner, folder: Path, progress: TrainState, weights_only: bool = False
+) -> None:
     """The first rank reads each tensor and sends it, and every rank keeps its part."""
     tuner.meter.enter("load")
     state, ranks = tuner.sharded.state, tuner.ranks
@@ -117,7 +138,9 @@ def load_checkpoint(tuner: Tuner, folder: Path, progress: TrainState, weights_on
             whole = torch.empty(shape.numel(), device=ranks.device)
             if ranks.first:
                 if name not in stored or stored[name].shape != tuple(shape):
-                    raise UserError(f"{folder} has no {name} of shape {list(shape)}: it is of another model.")
+                    raise UserError(
+                        f"{folder} has no {name} of shape {list(shape)}: it is of another model."
+                    )
                 stored[name].copy_to(whole)
             dist.broadcast(whole, 0)
             state.write(name, whole, kind)

@@ -43,9 +43,9 @@ from safetune.model.savers import (
 from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.thin import WINDOW
 from safetune.objectives.policy import Policy
+from safetune.proof.thin_copy import LENGTHS, TILE, ThinCopy, find_thin_copy, thin_copy_with_media
 from safetune.recipe.schema import Recipe
-from safetune.training.batching import may_tile_rows
-from safetune.training.thin_copy import LENGTHS, TILE, ThinCopy, find_thin_copy, thin_copy_with_media
+from safetune.resolve.batching import may_tile_rows
 
 TOLERANCES = {"its loss": 1e-4, "a gradient": 1e-3}
 NUDGE = 3e-7
@@ -78,28 +78,47 @@ def prove(recipe: Recipe, base: Base, modality: Modality | None = None) -> Verdi
     use_checked_grouped_mm()  # or experts of an odd width would have no thin copy
     with seeded(CPU, 0), torch.enable_grad():
         verdict = _on_text(recipe, base)
-        return _on_media(recipe, base, modality, verdict) if modality and modality.most_media else verdict
+        return (
+            _on_media(recipe, base, modality, verdict)
+            if modality and modality.most_media
+            else verdict
+        )
 
 
 def _on_text(recipe: Recipe, base: Base) -> Verdict:
     found = find_thin_copy(recipe, base)
     if isinstance(found, str):
-        build_skeleton(recipe.model, base.config, torch.float32)  # which refuses what no size would mend
-        return Verdict(EVERY_SAVER, [f"No thin copy of this model runs ({found}), {UNCHECKED}"], checked=False)
+        build_skeleton(
+            recipe.model, base.config, torch.float32
+        )  # which refuses what no size would mend
+        return Verdict(
+            EVERY_SAVER, [f"No thin copy of this model runs ({found}), {UNCHECKED}"], checked=False
+        )
     thin, bare = found
     # Some draw noise in training that their config does not name.
     generates, decoder_only = thin.modality.generates, thin.modality.decoder_only
-    training = next((mode for mode in (True, False) if not (generates and _sees_ahead(thin, bare.train(mode)))), None)
+    training = next(
+        (mode for mode in (True, False) if not (generates and _sees_ahead(thin, bare.train(mode)))),
+        None,
+    )
     if training is None:
         raise UserError(f"{recipe.model.path} ({base.config.model_type}) {SEES_AHEAD}")
-    notes = [OWN_LOSS] if generates and decoder_only and _has_another_loss(thin, bare.eval()) else []
+    notes = (
+        [OWN_LOSS] if generates and decoder_only and _has_another_loss(thin, bare.eval()) else []
+    )
     # PEFT lengthens the mask for a learnt prompt, so that needs a real one.
     lean = recipe.model.attn_implementation == "auto" and not recipe.adapter.positions_taken
     lean = lean and decoder_only and thin.modality.causal and takes_lean_attention(bare)
     del found, bare
-    unused = set() if lean else {*LEAN, *([ROW_TILES] if thin.modality.row_encoder.has_source else [])}
+    unused = (
+        set() if lean else {*LEAN, *([ROW_TILES] if thin.modality.row_encoder.has_source else [])}
+    )
     dropped = _savers_at_fault(recipe, unused, _trial(thin, training), notes)
-    named = recipe.model.attn_implementation not in ("auto", "sdpa", "eager")  # the thin copy lacks that kernel
+    named = recipe.model.attn_implementation not in (
+        "auto",
+        "sdpa",
+        "eager",
+    )  # the thin copy lacks that kernel
     square = not named and SPLITTING in dropped  # a row that can be split is never in one place
     return Verdict(sorted(dropped), notes, square=square and _makes_a_square(thin, dropped))
 
@@ -110,13 +129,17 @@ def _on_media(recipe: Recipe, base: Base, modality: Modality, on_text: Verdict) 
     if isinstance(found := thin_copy_with_media(recipe, base, modality), str):
         if base.folder is None:
             cause = f"does not run on what its family's default processor makes ({found})"
-            raise UserError(f"model.shape {cause}. Give its sizes in model.processor, or set model.shape=null.")
+            raise UserError(
+                f"model.shape {cause}. Give its sizes in model.processor, or set model.shape=null."
+            )
         notes.append(f"No thin copy of this model runs on images ({found}), {UNCHECKED}")
         return Verdict([*EVERY_SAVER, TOWERS], notes, False, on_text.square)
     thin, bare = found
     if not _runs_alike(thin, bare):
         dropped.add(TOWERS)
-        notes.append(f"This model does without {TOWERS}, whose work depends on the images: each rank holds them whole.")
+        notes.append(
+            f"This model does without {TOWERS}, whose work depends on the images: each rank holds them whole."
+        )
     training = _is_steady(thin, bare.train())
     del found, bare
     dropped = _savers_at_fault(recipe, dropped, _trial(thin, training), notes)
@@ -129,8 +152,12 @@ def _runs_alike(thin: ThinCopy, model: nn.Module) -> bool:
     inside = {module for block in find_blocks(model) for module in list(block.modules())[1:]}
     calls: list[list[nn.Module]] = []
     with ExitStack() as hooks:
-        for module in (each for each in model.modules() if each not in inside and list(each.parameters())):
-            hooks.enter_context(module.register_forward_pre_hook(lambda module, args: calls[-1].append(module)))
+        for module in (
+            each for each in model.modules() if each not in inside and list(each.parameters())
+        ):
+            hooks.enter_context(
+                module.register_forward_pre_hook(lambda module, args: calls[-1].append(module))
+            )
         for row in chain(*thin.micro_batches(0)):
             calls.append([])
             thin.logits(model, row)
@@ -147,7 +174,9 @@ def _trial(thin: ThinCopy, training: bool) -> Callable[[Collection[str]], str | 
     """A function that says what goes wrong when all savers but the named ones are used."""
     expected = cache(lambda seed: _plain(thin, training, seed))
     # With random weights some families amplify rounding. How much shows when the weights move by as little.
-    rounding = cache(lambda seed: _errors(_plain(thin, training, seed, nudge=NUDGE), expected(seed)))
+    rounding = cache(
+        lambda seed: _errors(_plain(thin, training, seed, nudge=NUDGE), expected(seed))
+    )
 
     @cache
     def fault_on(seed: int, without: frozenset[str]) -> str | None:
@@ -166,7 +195,10 @@ def _trial(thin: ThinCopy, training: bool) -> Callable[[Collection[str]], str | 
 
 
 def _savers_at_fault(
-    recipe: Recipe, dropped: set[str], fault: Callable[[Collection[str]], str | None], notes: list[str]
+    recipe: Recipe,
+    dropped: set[str],
+    fault: Callable[[Collection[str]], str | None],
+    notes: list[str],
 ) -> set[str]:
     """Those that take the place of the checkpoints have trials of their own."""
     unjoined = {JOINING} if recipe.train.micro_batch != "auto" else set()
@@ -175,17 +207,25 @@ def _savers_at_fault(
         return fault({*without, *unjoined, ROW_TILES, TOKEN_TILES, SPLITTING})
 
     if plain_fault(dropped):
-        dropped |= _one_by_one(recipe, dropped, lambda without: plain_fault({*without, JOINING}), notes)
-        if dropped & {ATTENTION, PADDING} or (not unjoined and plain_fault(dropped)):  # which only costs some padding
+        dropped |= _one_by_one(
+            recipe, dropped, lambda without: plain_fault({*without, JOINING}), notes
+        )
+        if dropped & {ATTENTION, PADDING} or (
+            not unjoined and plain_fault(dropped)
+        ):  # which only costs some padding
             dropped.add(JOINING)
-    if dropped & {ATTENTION, CHECKPOINTS, TOKEN_TILES} or not (recipe.memory.checkpointing or recipe.memory.budget):
+    if dropped & {ATTENTION, CHECKPOINTS, TOKEN_TILES} or not (
+        recipe.memory.checkpointing or recipe.memory.budget
+    ):
         dropped |= {TOKEN_TILES, SPLITTING}
     elif JOINING in dropped or fault(dropped | {ROW_TILES}):
         dropped.add(SPLITTING)
         if cause := fault(dropped | unjoined | {ROW_TILES}):
             dropped.add(TOKEN_TILES)
             note = f"This model does without {TOKEN_TILES}, with which {cause}: each goes through a block whole."
-            notes += [note] if recipe.data.max_length > recipe.memory.attention_tile_tokens > 0 else []
+            notes += (
+                [note] if recipe.data.max_length > recipe.memory.attention_tile_tokens > 0 else []
+            )
     tiles_rows = may_tile_rows(recipe) and not dropped & {CHECKPOINTS, PADDING, ROW_TILES}
     if tiles_rows and (cause := fault(dropped | {TOKEN_TILES, SPLITTING})):
         dropped.add(ROW_TILES)
@@ -195,13 +235,18 @@ def _savers_at_fault(
 
 
 def _one_by_one(
-    recipe: Recipe, unused: set[str], fault: Callable[[Collection[str]], str | None], notes: list[str]
+    recipe: Recipe,
+    unused: set[str],
+    fault: Callable[[Collection[str]], str | None],
+    notes: list[str],
 ) -> set[str]:
     if not fault(unused):
         return set()
     dropped = set(SAVERS)
     if cause := fault(dropped):
-        raise UserError(f"{recipe.model.path} cannot be trained right: even with no memory saver, {cause}.")
+        raise UserError(
+            f"{recipe.model.path} cannot be trained right: even with no memory saver, {cause}."
+        )
     for saver in [saver for saver in SAVERS if saver not in unused]:
         if not (cause := fault(dropped - {saver})):
             dropped.remove(saver)
@@ -215,16 +260,24 @@ def _makes_a_square(thin: ThinCopy, without: Collection[str]) -> bool:
     found, length = [], 37 + thin.recipe.adapter.positions_taken
 
     class Watch(TorchFunctionMode):
-        def __torch_function__(self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        def __torch_function__(
+            self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+        ) -> Any:
             result = call(*args, **kwargs or {})
             in_our_kernel = not torch.is_grad_enabled()  # where a block of scores is this whole row
-            found.append(not in_our_kernel and torch.is_tensor(result) and result.shape.count(length) > 1)
+            found.append(
+                not in_our_kernel and torch.is_tensor(result) and result.shape.count(length) > 1
+            )
             return result
 
-    built = assemble(thin.recipe, replace(thin.base, dropped_savers=frozenset(without)), lambda skeleton: {})
+    built = assemble(
+        thin.recipe, replace(thin.base, dropped_savers=frozenset(without)), lambda skeleton: {}
+    )
     thin.fill(built.model, built.inner)
     with suppress(Exception), Watch():
-        thin.our_loss(Policy(built.model, thin.modality, CPU, torch.float32), [thin.modality.blank(37)])
+        thin.our_loss(
+            Policy(built.model, thin.modality, CPU, torch.float32), [thin.modality.blank(37)]
+        )
     return any(found)
 
 
@@ -249,7 +302,9 @@ def _has_another_loss(thin: ThinCopy, model: nn.Module) -> bool:
         own = model(input_ids=ids[None], labels=ids[None], use_cache=False).loss
     except Exception:  # it has none for rows of text
         return False
-    return own is not None and not torch.allclose(own, F.cross_entropy(thin.logits(model, row), ids[1:]), 1e-4)
+    return own is not None and not torch.allclose(
+        own, F.cross_entropy(thin.logits(model, row), ids[1:]), 1e-4
+    )
 
 
 def _plain(thin: ThinCopy, training: bool, seed: int, nudge: float = 0.0) -> LossAndGradients:
@@ -259,11 +314,15 @@ def _plain(thin: ThinCopy, training: bool, seed: int, nudge: float = 0.0) -> Los
         model, _ = add_adapters(inner, adapter_config(thin.recipe.adapter, thin.base, inner))
     thin.fill(model.train(training), inner, nudge)
     try:
-        loss = torch.stack([thin.plain_loss(model, row) for rows in thin.micro_batches(seed) for row in rows]).sum()
+        loss = torch.stack(
+            [thin.plain_loss(model, row) for rows in thin.micro_batches(seed) for row in rows]
+        ).sum()
         loss.backward()
     except Exception as error:
         cure = " Change adapter.targets or adapter.method." if model is not inner else ""
-        raise UserError(f"{thin.recipe.model.path} fails in plain PEFT too ({first_line(error)}).{cure}") from None
+        raise UserError(
+            f"{thin.recipe.model.path} fails in plain PEFT too ({first_line(error)}).{cure}"
+        ) from None
     return LossAndGradients(loss.item(), _gradients(model))
 
 
@@ -273,11 +332,24 @@ def _ours(thin: ThinCopy, training: bool, seed: int, without: Collection[str]) -
     model, batches = built.model, thin.micro_batches(seed)
     thin.fill(model.train(training), built.inner)
     row_tile = None if ROW_TILES in without else 1
-    memory, token_tile = thin.recipe.memory, None if TOKEN_TILES in without else (WINDOW - 2) * thin.scale
+    memory, token_tile = (
+        thin.recipe.memory,
+        None if TOKEN_TILES in without else (WINDOW - 2) * thin.scale,
+    )
     if PADDING in without:
         batches = [[row] for rows in batches for row in rows]
-        memory = memory.model_copy(update={"tile_tokens": TILE * thin.scale // 2})  # or no row alone would be tiled
-    save_activations(built.inner, memory, without, lambda count: [], sum(LENGTHS[0]) * thin.scale, row_tile, token_tile)
+        memory = memory.model_copy(
+            update={"tile_tokens": TILE * thin.scale // 2}
+        )  # or no row alone would be tiled
+    save_activations(
+        built.inner,
+        memory,
+        without,
+        lambda count: [],
+        sum(LENGTHS[0]) * thin.scale,
+        row_tile,
+        token_tile,
+    )
     policy = Policy(model, thin.modality, CPU, torch.float32, JOINING not in without)
     policy.split = None if SPLITTING in without else SequenceGroup(2)
     if LOSS not in without and thin.modality.generates:
@@ -290,7 +362,9 @@ def _ours(thin: ThinCopy, training: bool, seed: int, without: Collection[str]) -
         loss = thin.our_loss(policy, rows) / 2
         arrived.clear()
         loss.backward()
-        if max(arrived.values()) > 1:  # each checkpoint of a block that runs twice has a backward pass of its own
+        if (
+            max(arrived.values()) > 1
+        ):  # each checkpoint of a block that runs twice has a backward pass of its own
             raise RuntimeError("ZeRO would be given a gradient twice")
         total += loss.item()
     return LossAndGradients(total, _gradients(model))
@@ -303,6 +377,10 @@ def _gradients(model: nn.Module) -> list[torch.Tensor]:
 def _errors(ours: LossAndGradients, plain: LossAndGradients) -> dict[str, float]:
     """Relative. Gradients go tensor by tensor, so that a fault in one block does not drown in the others."""
     norms = torch.stack([gradient.norm() for gradient in plain.gradients])
-    errors = torch.stack([(one - other).norm() for one, other in zip(ours.gradients, plain.gradients, strict=True)])
-    worst = (errors / norms.clamp_min(1e-2 * norms.max() + 1e-30)).max()  # those near zero hold only rounding
+    errors = torch.stack(
+        [(one - other).norm() for one, other in zip(ours.gradients, plain.gradients, strict=True)]
+    )
+    worst = (
+        errors / norms.clamp_min(1e-2 * norms.max() + 1e-30)
+    ).max()  # those near zero hold only rounding
     return {"its loss": abs(ours.loss / plain.loss - 1), "a gradient": float(worst)}

@@ -20,7 +20,9 @@ def checkpointed_values(config: PreTrainedConfig) -> int:
 
 def may_tile_rows(recipe: Recipe) -> bool:
     """A budget may choose to offload."""
-    return recipe.train.micro_batch == "auto" and bool(recipe.memory.offload_activations or recipe.memory.budget)
+    return recipe.train.micro_batch == "auto" and bool(
+        recipe.memory.offload_activations or recipe.memory.budget
+    )
 
 
 def token_tile(recipe: Recipe, base: Base) -> int | None:
@@ -41,12 +43,19 @@ def why_not_split(recipe: Recipe, base: Base) -> str | None:
     return None
 
 
-def batching_for(recipe: Recipe, base: Base, modality: Modality, positions: int, values_a_token: int) -> Batching:
-    shared_by = recipe.zero.sequence_parallel
-    found = _filled(recipe, base, modality, positions, values_a_token / shared_by)
-    found = replace(found, sequences=recipe.objective.sequences, apart=found.apart or _pairs_apart(recipe))
+def batching_for(
+    recipe: Recipe, base: Base, modality: Modality, positions: int, values_a_token: int
+) -> Batching:
+    context_parallel_size = recipe.zero.sequence_parallel
+    found = _filled(recipe, base, modality, positions, values_a_token / context_parallel_size)
+    found = replace(
+        found, sequences=recipe.objective.sequences, apart=found.apart or _pairs_apart(recipe)
+    )
     return replace(
-        found, joined=found.joined or shared_by > 1, token_tile=token_tile(recipe, base), shared_by=shared_by
+        found,
+        joined=found.joined or context_parallel_size > 1,
+        token_tile=token_tile(recipe, base),
+        context_parallel_size=context_parallel_size,
     )
 
 
@@ -55,7 +64,9 @@ def _pairs_apart(recipe: Recipe) -> bool:
     return by_default if recipe.memory.pairs_apart is None else recipe.memory.pairs_apart
 
 
-def _filled(recipe: Recipe, base: Base, modality: Modality, positions: int, values_a_token: float) -> Batching:
+def _filled(
+    recipe: Recipe, base: Base, modality: Modality, positions: int, values_a_token: float
+) -> Batching:
     train, memory, dropped = recipe.train, recipe.memory, base.dropped_savers
     if PADDING in dropped:
         return Batching(1, apart=True)
@@ -63,11 +74,15 @@ def _filled(recipe: Recipe, base: Base, modality: Modality, positions: int, valu
         return Batching(train.micro_batch)
     if not modality.sized_by_tokens or rotates_by_the_longest_row(recipe, base.text_config):
         return Batching(1, apart=True)
-    row = min(recipe.data.max_length, positions) * (1 if _pairs_apart(recipe) else recipe.objective.sequences)
+    row = min(recipe.data.max_length, positions) * (
+        1 if _pairs_apart(recipe) else recipe.objective.sequences
+    )
     at_once, joined = train.micro_batch_tokens or row, JOINING not in dropped
     if not memory.offload_activations or CHECKPOINTS in dropped:
         return Batching(None, at_once, joined)
-    on_host = int(size_in_bytes(memory.host_budget) / (values_a_token * DTYPES[recipe.model.dtype].itemsize))
+    on_host = int(
+        size_in_bytes(memory.host_budget) / (values_a_token * DTYPES[recipe.model.dtype].itemsize)
+    )
     if on_host <= at_once or memory.plain_blocks or ROW_TILES in dropped:
         return Batching(None, min(on_host, at_once), joined)
     return Batching(None, on_host, joined, row_tile=at_once)

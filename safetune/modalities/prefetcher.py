@@ -10,7 +10,7 @@ Key = tuple[int, ...]
 DEPTH = 2
 
 
-class Ahead(Generic[T, R]):
+class MediaPrefetcher(Generic[T, R]):
     """Items are known by their identity."""
 
     def __init__(self, process: Callable[[Sequence[T]], R]) -> None:
@@ -32,5 +32,6 @@ class Ahead(Generic[T, R]):
         """The one before is kept too, since the two sides of a pair take turns."""
         wanted = list(self.coming)[max(now - 1, 0) : now + DEPTH + 1]
         self.started = {
-            key: self.started.get(key) or self.thread.submit(self.process, self.coming[key]) for key in wanted
+            key: self.started.get(key) or self.thread.submit(self.process, self.coming[key])
+            for key in wanted
         }

@@ -10,12 +10,33 @@ from safetune.recipe.schema import PROMPT_METHODS, Recipe
 # Model types whose class in vLLM 0.36 has `SupportsLoRA`, and finds its layers under transformers' names.
 # A type that is missing here only costs a merge, while a wrong one gives a server that does not start.
 LORA_FAMILIES = {
-    *("cohere", "cohere2", "exaone4", "gpt_oss", "granite", "llama", "mistral", "mixtral", "phi3", "smollm3"),
+    *(
+        "cohere",
+        "cohere2",
+        "exaone4",
+        "gpt_oss",
+        "granite",
+        "llama",
+        "mistral",
+        "mixtral",
+        "phi3",
+        "smollm3",
+    ),
     *("gemma", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"),
     *("olmo", "olmo2", "olmo3"),
     *("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl"),
 }
-LORA_LAYERS = {"q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj", "down_proj"}
+LORA_LAYERS = {
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "qkv_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "down_proj",
+}
 LORA_RANKS = 8, 16, 32, 64, 128, 256  # values of --max-lora-rank
 
 

@@ -11,16 +11,20 @@ from torch.autograd.function import FunctionCtx
 from transformers import PreTrainedConfig
 
 from safetune.cluster.device import seeded
-from safetune.model.large_vocabulary import in_pieces, output_bias, whole
-from safetune.model.piecewise_loss import Transform, chunks, piecewise_losses
+from safetune.model.loss.large_vocabulary import in_pieces, output_bias, whole
+from safetune.model.loss.piecewise_loss import Transform, chunks, piecewise_losses
 
-TokenLoss = Callable[..., torch.Tensor]  # (fp32 logits [n, vocabulary], targets [n], **extras [n]) -> losses [n]
+TokenLoss = Callable[
+    ..., torch.Tensor
+]  # (fp32 logits [n, vocabulary], targets [n], **extras [n]) -> losses [n]
 
 CHUNK_LOGITS = 2**22
 MIN_CHUNK_TOKENS = 128  # each chunk reads the whole head twice
 
 
-def cross_entropy(logits: torch.Tensor, targets: torch.Tensor, **extras: torch.Tensor) -> torch.Tensor:
+def cross_entropy(
+    logits: torch.Tensor, targets: torch.Tensor, **extras: torch.Tensor
+) -> torch.Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
 
@@ -34,12 +38,17 @@ class Supervision:
 
 
 @contextmanager
-def _intercept(head: nn.Module, forward: Callable, before: Callable, after: Callable) -> Iterator[None]:
+def _intercept(
+    head: nn.Module, forward: Callable, before: Callable, after: Callable
+) -> Iterator[None]:
     """Run `forward` in the head's place, inside ZeRO's hooks, and `before` and `after` outside them."""
     own = head.__dict__.get("forward")
     head.forward = forward
     try:
-        with head.register_forward_pre_hook(before, prepend=True), head.register_forward_hook(after):
+        with (
+            head.register_forward_pre_hook(before, prepend=True),
+            head.register_forward_hook(after),
+        ):
             yield
     finally:
         del head.forward
@@ -61,7 +70,9 @@ def loss_at_head(
     The head is called, and so gathered, once: ranks differ in their number of chunks. With no `transform`
     known for what the model does after its head, the model makes its full logits.
     """
-    tokens = next(inputs[key] for key in ("decoder_input_ids", "input_ids") if key in inputs).shape[1]
+    tokens = next(inputs[key] for key in ("decoder_input_ids", "input_ids") if key in inputs).shape[
+        1
+    ]
     if transform is None:
         logits = model(**inputs).logits[:, -tokens:].flatten(0, 1)[supervision.positions].float()
         each = token_loss(logits, supervision.targets, **supervision.extras)
@@ -81,22 +92,30 @@ def loss_at_head(
     def chunked(given: torch.Tensor) -> torch.Tensor:
         def losses_of(rows: torch.Tensor, span: slice) -> torch.Tensor:
             extras = {name: values[span] for name, values in supervision.extras.items()}
-            losses = token_loss(transform(project(rows)).float(), supervision.targets[span], **extras)
+            losses = token_loss(
+                transform(project(rows)).float(), supervision.targets[span], **extras
+            )
             if losses.shape != (len(rows),):
-                raise ValueError(f"The loss must be one value per token, not of shape {list(losses.shape)}.")
+                raise ValueError(
+                    f"The loss must be one value per token, not of shape {list(losses.shape)}."
+                )
             return losses
 
         hidden = held.pop() if past_hooks else given
         # Prompt tuning puts its own tokens first.
         flat = hidden[:, hidden.shape[1] - tokens :].flatten(0, 1)
-        size = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS // model.config.get_text_config(decoder=True).vocab_size)
+        size = max(
+            MIN_CHUNK_TOKENS, CHUNK_LOGITS // model.config.get_text_config(decoder=True).vocab_size
+        )
         positions, learning = supervision.positions, torch.is_grad_enabled()
         if is_cross_entropy and in_pieces(head):
             loss = piecewise_losses(head, transform, flat, positions, supervision.targets)
             loss = loss.sum() if summed else loss
         else:
             with whole(head, flat.device):
-                loss = function.apply(_Chunked(losses_of, positions, size, learning), flat, *trained)
+                loss = function.apply(
+                    _Chunked(losses_of, positions, size, learning), flat, *trained
+                )
         if not past_hooks:
             return loss
         results.append(loss)
@@ -118,10 +137,16 @@ class _Chunked:
     size: int
     learning: bool
 
-    def run(self, hidden: torch.Tensor, *trained: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def run(
+        self, hidden: torch.Tensor, *trained: torch.Tensor
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The losses [n] from hidden [sequences × tokens, width], and if `learning` the gradients of their sum."""
         losses = torch.zeros(len(self.positions), device=hidden.device)
-        grads = [tensor.new_zeros(tensor.shape) for tensor in (hidden, *trained)] if self.learning else []
+        grads = (
+            [tensor.new_zeros(tensor.shape) for tensor in (hidden, *trained)]
+            if self.learning
+            else []
+        )
         for span in chunks(len(losses), self.size):
             rows = hidden.detach()[self.positions[span]].requires_grad_(self.learning)
             with torch.set_grad_enabled(self.learning):
@@ -140,7 +165,9 @@ class _TokenLosses(torch.autograd.Function):
     """Each token's share of the gradient is known only in backward, so the head's product is repeated there."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, chunked: _Chunked, hidden: torch.Tensor, *trained: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: FunctionCtx, chunked: _Chunked, hidden: torch.Tensor, *trained: torch.Tensor
+    ) -> torch.Tensor:
         ctx.save_for_backward(hidden)
         seed = int(torch.randint(2**62, (), device="cpu"))
         ctx.call = chunked, trained, seed
@@ -150,7 +177,9 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionCtx, grad_losses: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         chunked, trained, seed = ctx.call
-        weighted = replace(chunked, losses_of=lambda rows, span: chunked.losses_of(rows, span) * grad_losses[span])
+        weighted = replace(
+            chunked, losses_of=lambda rows, span: chunked.losses_of(rows, span) * grad_losses[span]
+        )
         with seeded(grad_losses.device, seed):
             return None, *weighted.run(*ctx.saved_tensors, *trained)[1]
 
@@ -167,7 +196,9 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: FunctionCtx, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         for piece in (piece for grad in grads for piece in grad.view(-1).split(CHUNK_LOGITS)):
-            piece.copy_(piece.float() * scale)  # a GPU's mul_ would first round the scale to 16 bits
+            piece.copy_(
+                piece.float() * scale
+            )  # a GPU's mul_ would first round the scale to 16 bits
         return None, *grads
 
 
@@ -188,16 +219,24 @@ def probe_head(model: nn.Module, inputs: Mapping[str, torch.Tensor]) -> Transfor
     if len(made) == 1 and made[0].shape == output.logits.shape:
         tolerance = 4 * torch.finfo(made[0].dtype).eps
         bias = output_bias(model)
-        for transform in _known_transforms(config) if bias is None else [lambda logits: logits + bias]:
-            if torch.allclose(transform(made[0]).float(), output.logits.float(), tolerance, tolerance):
+        for transform in (
+            _known_transforms(config) if bias is None else [lambda logits: logits + bias]
+        ):
+            if torch.allclose(
+                transform(made[0]).float(), output.logits.float(), tolerance, tolerance
+            ):
                 return transform
     return None
 
 
 def _known_transforms(config: PreTrainedConfig) -> Iterator[Transform]:
-    if cap := getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None):
+    if cap := getattr(config, "final_logit_softcapping", None) or getattr(
+        config, "logits_soft_cap", None
+    ):
         yield lambda logits: torch.tanh(logits / cap) * cap
-    if factor := getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None):
+    if factor := getattr(config, "logit_scale", None) or getattr(
+        config, "lm_head_multiplier", None
+    ):
         yield lambda logits: logits * factor
     if divisor := getattr(config, "logits_scaling", None):
         yield lambda logits: logits / divisor

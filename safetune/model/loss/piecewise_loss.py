@@ -14,7 +14,7 @@ from torch import nn
 from torch.autograd.function import FunctionCtx
 
 from safetune.model.adapters import token_rows
-from safetune.model.large_vocabulary import TablePiece, in_pieces, pieces_of
+from safetune.model.loss.large_vocabulary import TablePiece, in_pieces, pieces_of
 
 Transform = Callable[[torch.Tensor], torch.Tensor]  # what a model does to its logits after its head
 CHUNK_LOGITS = 2**23
@@ -26,19 +26,31 @@ def chunks(count: int, size: int) -> Iterator[slice]:
 
 
 def piecewise_losses(
-    head: nn.Module, transform: Transform, hidden: torch.Tensor, positions: torch.Tensor, targets: torch.Tensor
+    head: nn.Module,
+    transform: Transform,
+    hidden: torch.Tensor,
+    positions: torch.Tensor,
+    targets: torch.Tensor,
 ) -> torch.Tensor:
     """[n], from hidden [sequences × tokens, width]."""
-    linear, layer = in_pieces(head), next((m for m in head.modules() if isinstance(m, TrainableTokensLayer)), None)
+    linear, layer = (
+        in_pieces(head),
+        next((m for m in head.modules() if isinstance(m, TrainableTokensLayer)), None),
+    )
     assert linear is not None
     table, learning = pieces_of(linear, hidden.device), torch.is_grad_enabled()
     if layer is None:
         return _Losses.apply(table, transform, hidden, positions, targets, learning)[0]
-    table = (replace(piece, rows=token_rows.written_into(piece.rows, piece.first, layer)) for piece in table)
+    table = (
+        replace(piece, rows=token_rows.written_into(piece.rows, piece.first, layer))
+        for piece in table
+    )
     losses, totals = _Losses.apply(table, transform, hidden, positions, targets, learning)
     # The new tokens' rows get their gradient from a term whose value is zero.
     logits = transform(token_rows.new_logits(layer, hidden.detach())[positions]).float()
-    slopes = (logits.detach() - totals).exp() - (targets[:, None] == token_rows.new_ids(layer, hidden.device)).float()
+    slopes = (logits.detach() - totals).exp() - (
+        targets[:, None] == token_rows.new_ids(layer, hidden.device)
+    ).float()
     return losses + ((logits - logits.detach()) * slopes).sum(1)
 
 
@@ -66,7 +78,11 @@ class _Losses(torch.autograd.Function):
                 raw = F.linear(hidden[positions[span]], rows, piece.bias).requires_grad_(learning)
                 with torch.enable_grad():
                     transformed = transform(raw)
-                logits, at, hit = transformed.detach().to(torch.float32, copy=True), places[span], here[span]
+                logits, at, hit = (
+                    transformed.detach().to(torch.float32, copy=True),
+                    places[span],
+                    here[span],
+                )
                 picked = logits.gather(1, at)
                 own[span] += picked * hit
                 logits.scatter_(1, at, picked.masked_fill_(hit, torch.finfo(torch.float32).min))
@@ -80,7 +96,9 @@ class _Losses(torch.autograd.Function):
                     (shares,) = torch.autograd.grad(transformed, raw, shares)
                     slope = shares.gather(1, at) * hit
                     of_own[span].addcmul_(slope, rows[at[:, 0]])
-                    of_others[span].mul_(before / total).add_(shares.scatter_add_(1, at, -slope) @ rows)
+                    of_others[span].mul_(before / total).add_(
+                        shares.scatter_add_(1, at, -slope) @ rows
+                    )
                     del shares
                 del raw, transformed, logits
             del piece, rows
@@ -91,7 +109,11 @@ class _Losses(torch.autograd.Function):
         return F.softplus(others - own)[:, 0], totals
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad_losses: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(
+        ctx: FunctionCtx, grad_losses: torch.Tensor, _: torch.Tensor
+    ) -> tuple[torch.Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        grad = grads.new_zeros(ctx.shape).index_copy_(0, ctx.positions, grads.mul_(grad_losses[:, None]))
+        grad = grads.new_zeros(ctx.shape).index_copy_(
+            0, ctx.positions, grads.mul_(grad_losses[:, None])
+        )
         return None, None, grad, None, None, None

@@ -23,7 +23,7 @@ from safetune.data.sample import Example
 from safetune.model.attention.interface import own_attention
 from safetune.model.savers import ATTENTION, PADDING
 from safetune.recipe.schema import Json
-from safetune.training.batching import rotates_by_the_longest_row
+from safetune.resolve.batching import rotates_by_the_longest_row
 
 if TYPE_CHECKING:
     from safetune.training.tuner import Tuner
@@ -43,11 +43,19 @@ class Decoding:
 
 
 def answer_all(
-    tuner: "Tuner", prompts: Sequence[Example], decoding: Decoding, batching: Batching, title: str | None = None
+    tuner: "Tuner",
+    prompts: Sequence[Example],
+    decoding: Decoding,
+    batching: Batching,
+    title: str | None = None,
 ) -> list[list[int]]:
     """The new ids for each prompt, through its end token, on every rank. With a `title` it shows its progress."""
     ranks, found = tuner.ranks, list[tuple[int, list[int]]]()
-    shown = {"disable": not (title and ranks.first), "delay": 1, "mininterval": 0.2 if sys.stderr.isatty() else 10}
+    shown = {
+        "disable": not (title and ranks.first),
+        "delay": 1,
+        "mininterval": 0.2 if sys.stderr.isatty() else 10,
+    }
     with (
         tuner.inference("generate"),
         own_attention(tuner.model),
@@ -56,31 +64,50 @@ def answer_all(
         for step in _steps(tuner, prompts, decoding.max_new_tokens, batching):
             every = [index for part in step for index in part]
             room = min(tuner.job.room_after(prompts[index]) for index in every)
-            mine = step[ranks.rank]  # a rank with none repeats another's, so that all run the same modules
-            answers = _generate(tuner, [prompts[index] for index in mine or every[-1:]], mine, decoding, room)
+            mine = step[
+                ranks.rank
+            ]  # a rank with none repeats another's, so that all run the same modules
+            answers = _generate(
+                tuner, [prompts[index] for index in mine or every[-1:]], mine, decoding, room
+            )
             found += zip(mine, answers, strict=False)
             bar.update(len(every))
-            dist.all_reduce(torch.zeros(1, device=ranks.device))  # the watchdog takes collectives for progress
-    return [answer for _, answer in sorted(pair for of_rank in ranks.gather(found) for pair in of_rank)]
+            dist.all_reduce(
+                torch.zeros(1, device=ranks.device)
+            )  # the watchdog takes collectives for progress
+    return [
+        answer for _, answer in sorted(pair for of_rank in ranks.gather(found) for pair in of_rank)
+    ]
 
 
-def _steps(tuner: "Tuner", prompts: Sequence[Example], most: int, batching: Batching) -> Iterator[list[list[int]]]:
+def _steps(
+    tuner: "Tuner", prompts: Sequence[Example], most: int, batching: Batching
+) -> Iterator[list[list[int]]]:
     """For each rank its prompts. Those of one step have the same room for an answer."""
     job, ranks = tuner.job, tuner.ranks.size
     # Padding goes on the left, which only attention through transformers' masks is sure to pass over.
     masked = not (
-        job.base.dropped_savers & {ATTENTION, PADDING} or rotates_by_the_longest_row(job.recipe, job.base.text_config)
+        job.base.dropped_savers & {ATTENTION, PADDING}
+        or rotates_by_the_longest_row(job.recipe, job.base.text_config)
     )
     masked = masked and job.modality.decoder_only and not job.recipe.adapter.positions_taken
-    can_pad = masked or (job.modality.row_encoder.has_source and PADDING not in job.base.dropped_savers)
+    can_pad = masked or (
+        job.modality.row_encoder.has_source and PADDING not in job.base.dropped_savers
+    )
 
     def kind(index: int) -> tuple[bool, int, int]:
         prompt = prompts[index]
-        return bool(prompt.media), min(job.room_after(prompt), most), 0 if can_pad else len(prompt.input_ids)
+        return (
+            bool(prompt.media),
+            min(job.room_after(prompt), most),
+            0 if can_pad else len(prompt.input_ids),
+        )
 
     for (has_media, room, _), group in groupby(sorted(range(len(prompts)), key=kind), kind):
         indices = list(group)
-        if has_media:  # every rank takes the same one, since a tower's work may depend on its images
+        if (
+            has_media
+        ):  # every rank takes the same one, since a tower's work may depend on its images
             yield from ([[index]] + [[]] * (ranks - 1) for index in indices)
             continue
         lengths = [len(prompts[index].input_ids) + room for index in indices]
@@ -104,17 +131,31 @@ def _generate(
     }
     options |= {"eos_token_id": ends, "pad_token_id": ends[0], "synced_gpus": tuner.ranks.size > 1}
     options |= {} if decoding.reshaped else {"repetition_penalty": 1, "no_repeat_ngram_size": 0}
-    draws = [torch.Generator(device).manual_seed(zlib.crc32(f"{decoding.seed} {at}".encode())) for at in indices]
-    noise = LogitsProcessorList([partial(_with_noise, draws, decoding)] if indices and decoding.temperature else [])
+    draws = [
+        torch.Generator(device).manual_seed(zlib.crc32(f"{decoding.seed} {at}".encode()))
+        for at in indices
+    ]
+    noise = LogitsProcessorList(
+        [partial(_with_noise, draws, decoding)] if indices and decoding.temperature else []
+    )
     inputs = tuner.policy.moved(modality.prompt(prompts))
     with cache_with_room() if len(prompts) > 1 else nullcontext():
-        output = tuner.engine(partial(tuner.model.generate, **inputs, **options, logits_processor=noise))
-    rows = output[:, modality.answer_start(max(len(prompt.input_ids) for prompt in prompts)) :].tolist()
-    return [new[: next((at + 1 for at, token in enumerate(new) if token in ends), None)] for new in rows]
+        output = tuner.engine(
+            partial(tuner.model.generate, **inputs, **options, logits_processor=noise)
+        )
+    rows = output[
+        :, modality.answer_start(max(len(prompt.input_ids) for prompt in prompts)) :
+    ].tolist()
+    return [
+        new[: next((at + 1 for at, token in enumerate(new) if token in ends), None)] for new in rows
+    ]
 
 
 def _with_noise(
-    generators: list[torch.Generator], decoding: Decoding, input_ids: torch.Tensor, scores: torch.Tensor
+    generators: list[torch.Generator],
+    decoding: Decoding,
+    input_ids: torch.Tensor,
+    scores: torch.Tensor,
 ) -> torch.Tensor:
     """The largest of the logits plus Gumbel noise is a draw from their softmax. Each row has a stream of its own."""
     scores, noise = scores / decoding.temperature, torch.empty_like(scores)
@@ -137,8 +178,14 @@ def using_free_memory(tuner: "Tuner", batch_size: int | None) -> Iterator[Batchi
             for parameter in sharded:
                 gather_together([parameter])
         else:
-            tell("The weights do not fit a rank whole, so they are gathered again for each token. That is slow.")
+            tell(
+                "The weights do not fit a rank whole, so they are gathered again for each token. That is slow."
+            )
         text = job.base.text_config
         # Keys and values as wide as the model, and a block's activations while the prompt is read.
-        values = 2 * job.checkpointed_values + 16 * getattr(text, "hidden_size", 1) + text.vocab_size // MOST_ROWS
+        values = (
+            2 * job.checkpointed_values
+            + 16 * getattr(text, "hidden_size", 1)
+            + text.vocab_size // MOST_ROWS
+        )
         yield Batching(batch_size, int(free / 2 / (values * tuner.policy.dtype.itemsize)))

@@ -1,0 +1,1 @@
+"""Writes what was learnt as a folder that PEFT and transformers load."""

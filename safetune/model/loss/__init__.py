@@ -1,0 +1,1 @@
+"""The loss at the model's head, computed without the full logits."""

@@ -1,0 +1,1 @@
+"""The start-up proof: each optimization must give the plain path's result."""
