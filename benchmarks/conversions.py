@@ -244,7 +244,8 @@ def llama_factory(given: dict, path: Path, checkout: Path) -> dict | None:
         each.get("hf_hub_url") or str(checkout / "data" / each["file_name"]) for each in entries
     ]
     meaning["data"] = [
-        (name, each.get("subset"), each.get("split"), 1) for name, each in zip(paths, entries)
+        (name, each.get("subset"), each.get("split"), 1)
+        for name, each in zip(paths, entries, strict=False)
     ]
     meaning |= {"data.max_length": keys["cutoff_len"], "data.max_rows": keys.get("max_samples")}
     meaning |= {

@@ -131,9 +131,8 @@ def twins_runs(twin: str, tokenizer: object, row: dict) -> list[str] | None:
 
 
 def difference(ours: list[list[str]], theirs: list[str], stops: list[str]) -> str:
-    one, other = (
-        "".join(re.sub(r"\s", "", run) for run in runs) for runs in (sum(ours, []), theirs)
-    )
+    one = re.sub(r"\s", "", "".join(run for runs in ours for run in runs))
+    other = re.sub(r"\s", "", "".join(theirs))
     if one == other:
         return "the same, white space apart"
     if len(ours) > 1:
