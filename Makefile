@@ -25,7 +25,8 @@ test-gpu: install
 	$(BIN)/pytest -m gpu --durations 10
 
 # The core tests at both ends of the supported ranges. Each end downloads a CUDA torch of several gigabytes.
-CORE := $(addprefix tests/test_,$(addsuffix .py,verify parity loading results attention machine hub recipe data_files))
+CORE_NAMES := verify parity loading results attention machine hub recipe data_files
+CORE := $(foreach name,$(CORE_NAMES),$(wildcard tests/*/test_$(name).py))
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 

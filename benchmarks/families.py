@@ -3,7 +3,7 @@
     python benchmarks/families.py [tokens|images|prompts [FAMILY ...]]
 
 Without names it tries all. docs/families.md is rewritten. Each family is planned, trained for two steps on two ZeRO-3
-ranks, evaluated and merged. tests/families.py says what must hold. Most processors of images need the extra `vision`.
+ranks, evaluated and merged. tests/support/families.py says what must hold. Most processors of images need the extra `vision`.
 """
 
 import json
@@ -17,10 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
-import families  # noqa: E402
-import forks  # noqa: E402
-import jobs  # noqa: E402
 import transformers  # noqa: E402
+from support import families, forks, jobs  # noqa: E402
 from transformers.models.auto import modeling_auto  # noqa: E402
 
 RESULTS = ROOT / "benchmarks/results"

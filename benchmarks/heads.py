@@ -13,15 +13,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-import families
-import forks
-import formulas
-import jobs
 import peft
-import plain
 import torch
 import transformers as hf
-from models import byte_tokenizer, write_rows
+from support import families, forks, formulas, jobs, plain
+from support.models import byte_tokenizer, write_rows
 from transformers.models.auto import modeling_auto as auto
 
 import safetune

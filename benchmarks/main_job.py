@@ -11,8 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-import cards
-import jobs
+from support import cards, jobs
 
 RECIPE = jobs.ROOT / "recipes/llama7b_lora_zero3.yaml"
 LAUNCHERS = {

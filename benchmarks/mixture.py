@@ -11,7 +11,7 @@ import transformers as hf
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from models import byte_tokenizer
+from support.models import byte_tokenizer
 
 SHAPE = {
     "hidden_size": 1024,

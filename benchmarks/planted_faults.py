@@ -58,7 +58,7 @@ def is_found(name):
             "-q",
             "--exitfirst",
             "--tb=short",
-            "tests/test_gpu_jobs.py",
+            "tests/jobs/test_gpu_jobs.py",
         ]
         env = os.environ | {"PYTHONPATH": scratch, "CI": "true"}
         done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from chats import faults_in, prepared, supervised_runs, tokenizer_for
+from support.chats import faults_in, prepared, supervised_runs, tokenizer_for
 
 from safetune.data.chat.forms import form_of
 from safetune.data.templates import render_with

@@ -1,12 +1,11 @@
 import os
 from functools import cache
 
-import cards
-import forks
 import pytest
 import torch
-from gpu_jobs import Inputs
-from models import token_rows, write_model, write_rows
+from support import cards, forks
+from support.gpu_jobs import Inputs
+from support.models import token_rows, write_model, write_rows
 
 # Started first, so that no worker is left with one of them while the other idles.
 SLOW = [

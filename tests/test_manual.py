@@ -6,9 +6,9 @@ import shlex
 import subprocess
 import sys
 
-import jobs
 import pytest
 import typer
+from support import jobs
 
 from safetune.cli import app
 from safetune.recipe.load import load_recipe

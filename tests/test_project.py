@@ -6,7 +6,7 @@ import runpy
 from collections import Counter
 
 import pytest
-from jobs import ROOT
+from support.jobs import ROOT
 
 from safetune import UserError
 from safetune.recipe.load import load_recipe

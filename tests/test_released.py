@@ -2,9 +2,8 @@
 
 import json
 
-import jobs
 import pytest
-import surface
+from support import jobs, surface
 
 RELEASED = json.loads((jobs.ROOT / "tests/released.json").read_text())
 # The first changes no result. CHANGELOG.md has the step that keeps the second's.

@@ -1,0 +1,243 @@
+"""The start-up proof names the memory saver that a planted fault breaks, and no other."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers as hf
+from support import families, jobs, plain
+from support.families import SHARED_KEYS
+from support.proofs import verdict
+from transformers.models.llama import modeling_llama
+
+import safetune
+from safetune import UserError
+from safetune.model import savers
+from safetune.model.activations import checkpointing, recompute
+from safetune.model.attention import interface
+from safetune.model.base import open_base
+from safetune.model.experts import forward as experts
+from safetune.model.loss import head
+from safetune.model.weights import dense
+from safetune.proof import thin_copy
+from safetune.proof.prove import Verdict
+from safetune.recipe.load import load_recipe
+from safetune.training.probes import check_loaded_model
+
+
+@pytest.fixture(scope="module")
+def gemma4(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gemma4")
+    assert families.write_family("gemma4_text", folder / "base", SHARED_KEYS, depth=2) is None
+    return folder
+
+
+def blind_to_shared_state(patch):
+    patch.setattr(checkpointing, "MutableMapping", dict)  # Gemma 4's is a UserDict
+
+
+def test_state_that_passes_the_checkpoint_unseen_is_caught(gemma4, monkeypatch):
+    whole_blocks = [savers.SPLITTING, savers.TOKEN_TILES]  # they have a second input that learns
+    assert verdict(gemma4 / "base") == Verdict(whole_blocks)
+    assert verdict(gemma4 / "base", "memory.budget=auto") == Verdict(
+        [savers.ROW_TILES, *whole_blocks]
+    )
+    blind_to_shared_state(monkeypatch)
+    found = verdict(gemma4 / "base")
+    assert (
+        found.dropped == [savers.CHECKPOINTS, *whole_blocks] and "a gradient is" in found.notes[0]
+    )
+
+
+def train_with_the_fault(recipe):
+    with pytest.MonkeyPatch.context() as patch:
+        blind_to_shared_state(patch)
+        return families.train_and_evaluate(recipe)
+
+
+def test_the_run_then_says_so_and_learns_the_right_thing(gemma4):
+    recipe = families.write_job(gemma4, memory={"preflight": False, "offload_activations": True})
+    status, remark = families.judge(
+        gemma4, jobs.on_ranks(2, gemma4, {"job": (train_with_the_fault, recipe)})["job"][0]
+    )
+    assert status == "works" and "does without checkpointing" in remark
+
+
+def mixing_tokens(patch):
+    forward = modeling_llama.LlamaMLP.forward
+    patch.setattr(
+        modeling_llama.LlamaMLP, "forward", lambda self, x: forward(self, x + 0.1 * x.cumsum(1))
+    )
+
+
+def counting_the_padding(patch):
+    forward = modeling_llama.LlamaModel.forward
+
+    def scaled(self, input_ids, **options):
+        output = forward(self, input_ids, **options)
+        output.last_hidden_state = output.last_hidden_state * (1 + (input_ids == 0).float().mean())
+        return output
+
+    patch.setattr(modeling_llama.LlamaModel, "forward", scaled)
+
+
+def wrong_scale(patch):
+    attend = interface._causal
+    patch.setattr(
+        interface, "_causal", lambda visible, query, *rest: attend(visible, 1.1 * query, *rest)
+    )
+
+
+FAULTS = {
+    savers.TILES: mixing_tokens,
+    savers.PADDING: counting_the_padding,
+    savers.ATTENTION: wrong_scale,
+    savers.EXPERTS: lambda patch: patch.setattr(
+        experts, "apply_gate", lambda module, x: x.chunk(2, -1)[0]
+    ),
+    savers.SKIPPING: lambda patch: patch.setattr(recompute, "_reads", lambda *_: False),
+    savers.LOSS: lambda patch: patch.setattr(head, "chunks", lambda count, size: [slice(1, count)]),
+}
+
+
+@pytest.mark.parametrize("saver", FAULTS)
+def test_each_saver_is_dropped_for_its_own_fault(tiny, monkeypatch, saver):
+    FAULTS[saver](monkeypatch)
+    found = verdict(tiny("mixtral" if saver == savers.EXPERTS else "llama"), "train.micro_batch=2")
+    assert [name for name in found.dropped if name in savers.SAVERS] == [saver]
+    assert saver == savers.ATTENTION or saver in found.notes[0]
+
+
+def test_a_layer_that_mixes_tokens_is_given_neither_joined_rows_nor_tiles(tiny, monkeypatch):
+    mixing_tokens(monkeypatch)
+    assert verdict(tiny("llama")).dropped == [
+        savers.JOINING,
+        savers.SPLITTING,
+        savers.TOKEN_TILES,
+        savers.TILES,
+    ]
+
+
+def test_a_fault_that_no_saver_explains_is_refused(tiny, monkeypatch):
+    backward = dense._Project.backward
+
+    def wrong(ctx, grad):
+        return backward(ctx, 1.01 * grad)
+
+    monkeypatch.setattr(dense._Project, "backward", staticmethod(wrong))
+    with pytest.raises(UserError, match="even with no memory saver, a gradient is"):
+        verdict(tiny("llama"))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [
+            "model.dtype=bf16",
+            "adapter.dropout=0.5",
+            "model.config={attn_pdrop: 0.5, resid_pdrop: 0.5}",
+        ],
+        ["model.dtype=fp16", "model.quantize=nf4", "adapter.method=dora", "adapter.exclude=[h.1]"],
+        ["adapter.method=none"],
+    ],
+)
+def test_no_false_alarm_and_no_draw_from_the_runs_random_numbers(tiny, overrides):
+    folder, state = tiny("gpt2"), torch.get_rng_state()
+    assert verdict(folder, *overrides) == Verdict() and torch.equal(state, torch.get_rng_state())
+
+
+def test_no_false_alarm_in_a_family_that_amplifies_rounding(tmp_path):
+    hf.AutoConfig.for_model("dory", n_recurrent_loops=1).save_pretrained(tmp_path)
+    assert verdict(tmp_path) == Verdict()
+
+
+@pytest.mark.parametrize("name", ["gpt2_lora", "llama70b_qlora_offload", "qwen2_5_7b_lora"])
+def test_the_copy_of_a_real_model_is_small(name):
+    recipe = load_recipe(name)
+    _, model = thin_copy.find_thin_copy(recipe, open_base(recipe.model, shape_only=True))
+    assert model.num_parameters() < 300_000
+
+
+def without_a_copy(recipe):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(thin_copy, "MOST_PARAMETERS", 0)
+        return families.train_and_evaluate(recipe)
+
+
+def switched_off(recipe, *overrides):
+    job, ids = safetune.prepare(recipe, overrides), torch.tensor([[5, 9, 7, 200]])
+    job.step(next(job.batches()))
+    with torch.no_grad():
+        tuned = job.model(input_ids=ids).logits.tolist()
+        try:
+            with job.model.disable_adapter():
+                base = job.model(input_ids=ids).logits.tolist()
+        except UserError as error:
+            base = str(error)
+    learns = isinstance(base, str) or job.step(next(job.batches())).grad_norm
+    job.close()
+    return tuned, base, learns
+
+
+SWITCHED = {
+    "lora": [],
+    "dora": ["adapter.method=dora"],
+    "pissa": ["adapter.init=pissa"],
+    "ia3": ["adapter.method=ia3", "adapter.r=16"],
+}
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory, tiny, rows_file):
+    folder, calls = tmp_path_factory.mktemp("proof"), {}
+    for family in "bert", "llama":
+        families.write_family(family, folder / family / "base")
+        calls[family] = (
+            without_a_copy,
+            families.write_job(folder / family, memory={"preflight": False}),
+        )
+    recipe = jobs.write_recipe(folder / "own.yaml", tiny("llama"), rows_file)
+    calls |= {name: (switched_off, recipe, *overrides) for name, overrides in SWITCHED.items()}
+    calls["copies"] = switched_off, recipe, "adapter.modules_to_save=[lm_head]"
+    return {name: outcome[0] for name, outcome in jobs.on_ranks(2, folder, calls).items()}
+
+
+def test_with_no_copy_every_saver_is_off(tiny, monkeypatch):
+    monkeypatch.setattr(thin_copy, "MOST_PARAMETERS", 0)
+    others = {savers.JOINING, savers.ROW_TILES, savers.TOKEN_TILES, savers.SPLITTING}
+    assert set(verdict(tiny("llama")).dropped) == {*savers.SAVERS, *others}
+
+
+def test_with_no_copy_it_says_so_and_the_real_model_is_still_checked_for_seeing_ahead(ran):
+    assert (
+        "could not be checked" in ran["llama"]["notes"][0]
+        and "see the later ones" in ran["bert"]["error"]
+    )
+
+
+@pytest.mark.parametrize("name", SWITCHED)
+def test_a_disabled_adapter_gives_the_bases_logits(ran, tiny, name):
+    tuned, base, grad_norm = ran[name]
+    expected = plain.base_model(tiny("llama"))(torch.tensor([[5, 9, 7, 200]])).logits
+    torch.testing.assert_close(torch.tensor(base), expected, atol=1e-4, rtol=1e-4)
+    assert (torch.tensor(tuned) - expected).abs().max() > 1e-2 and grad_norm > 0
+
+
+def test_a_module_that_is_trained_whole_cannot_be_disabled(ran):
+    assert "cannot be switched off" in ran["copies"][1]
+
+
+@pytest.mark.parametrize(
+    ("has_experts", "moved_by", "refused"),
+    [(True, 3e-4, False), (True, 2e-2, True), (False, 3e-4, True)],
+)
+def test_rounding_in_experts_is_not_taken_for_a_pack_that_leaks(has_experts, moved_by, refused):
+    """In fp16, where a loss is rounded to 1e-3 of itself."""
+    recipe = load_recipe("quickstart", ["data.packing=true", "model.dtype=fp16"])
+    losses = iter([5.0, 5.0 * (1 + moved_by), 5.0])  # after one first row, after another, and alone
+    with pytest.raises(UserError, match="not kept apart") if refused else nullcontext():
+        check_loaded_model(
+            SimpleNamespace(recipe=recipe, verdict=None), lambda example: next(losses), has_experts
+        )
+    assert next(losses, None) is None

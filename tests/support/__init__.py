@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, plain references, and ways to launch ranks."""

@@ -1,0 +1,59 @@
+"""Jobs for a rank on a card, with what the card itself has counted."""
+
+from collections import Counter
+from unittest.mock import patch
+
+import torch
+
+from support import cards, jobs
+
+
+class Peak:
+    """The allocator's peak of active bytes from now on, whoever resets torch's own counter meanwhile."""
+
+    def __init__(self):
+        from safetune.memory.process import workspaces_mib
+
+        torch.cuda.synchronize()
+        workspaces_mib(jobs.ranks_here().device)  # so that cuBLAS has made them
+        self.before = self.highest = torch.cuda.memory_allocated()
+        self.reset = torch.cuda.reset_peak_memory_stats
+        self.reset()
+
+    def read_and_reset(self, device=None):
+        self.highest = max(self.highest, torch.cuda.memory_stats()["active_bytes.all.peak"])
+        self.reset()
+
+    @property
+    def mib(self):
+        self.read_and_reset()
+        return (self.highest - self.before) / 2**20
+
+
+def host_waits():
+    """So far, by source line. A real card does not tell."""
+    report = cards.simulators_report()
+    return report.host_waits.copy() if report else Counter()
+
+
+def train(recipe, *overrides):
+    """`jobs.train`, with the peak, and the host waits of the last step that did not also evaluate or save."""
+    from safetune.jobs.output import RunOutput
+
+    log, totals = RunOutput.log, []
+
+    def counted_log(output, line):
+        if "eval_loss" not in line:
+            totals.append(host_waits())
+        log(output, line)
+
+    peak = Peak()
+    with (
+        patch.object(RunOutput, "log", counted_log),
+        patch.object(torch.cuda, "reset_peak_memory_stats", peak.read_and_reset),
+    ):
+        run = jobs.train(recipe, *overrides)
+    if isinstance(run, dict):
+        return run
+    waits = totals[-1] - totals[-2] if len(totals) > 1 else {}
+    return {"run": run, "peak_mib": peak.mib, "waits": waits}
