@@ -10,7 +10,6 @@ from safetune.export.vllm_command import how_to_serve
 from safetune.modalities.text import Modality
 from safetune.model.weights.scaled import FORMATS, stored_quantization
 from safetune.recipe.files import to_yaml
-from safetune.recipe.objective import KIND_KEYS
 from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
 
 REMINDERS = {
@@ -118,7 +117,7 @@ def model_card(recipe: Recipe, steps: int) -> str:
     settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
     if recipe.objective.kind != "sft":
         settings["objective"] = recipe.objective.model_dump(
-            include={"kind", *KIND_KEYS[recipe.objective.kind].split()}
+            include={"kind", *recipe.objective.traits.keys}
         )
     settings |= {"data": data} if (data := _serving_settings(recipe)) else {}
     name = Path(recipe.model.path).name if local else recipe.model.path

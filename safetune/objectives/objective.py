@@ -1,4 +1,4 @@
-"""What the step asks of an objective. examples/preference.py is one."""
+"""What the training step asks of an objective. `examples/preference.py` shows one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,52 +9,84 @@ import torch
 from safetune.data.sample import Example, Sample
 from safetune.objectives.policy import Policy
 
+# `loss` and any metrics by name, each summed over samples.
 Sums = dict[str, torch.Tensor]
-Score = Callable[
-    [Sequence[Sample]], list[list[float]]
-]  # for each sample, its sequences' summed log-probabilities
+# Gives, for each sample, the summed log-probability of each of its sequences.
+Score = Callable[[Sequence[Sample]], list[list[float]]]
 
 
 class Objective(Protocol):
+    """A loss. A step minimises the sum of its samples' losses over the sum of their weights."""
+
     def weight(self, sample: Sample) -> float:
-        """A step's loss is the sum of its samples' losses over the sum of these: tokens, or 1 for each pair."""
+        """Return what a sample counts for in the mean: its supervised tokens, say, or 1."""
 
     def loss(self, policy: Policy, samples: Sequence[Sample]) -> Sums:
-        """Scalar sums over a micro-batch: `loss`, and any metrics. It runs the model once, on all their sequences."""
+        """Return scalar sums over a micro-batch: `loss`, and any metrics.
+
+        It must run the model exactly once, on all the sequences of all the samples.
+        """
 
     def worst_case(self, longest: Example) -> Sample:
-        """The sample that takes the most memory, for plans and for the trial before the first step."""
+        """Return the sample that takes the most memory, given the longest sequence.
+
+        Plans use it, and so does the trial before the first step.
+        """
 
 
 @dataclass(frozen=True)
 class Scorers:
-    now: Score
-    reference: Score
+    """Two ways to score samples without gradients, on every rank."""
+
+    now: Score  # by the model as it is at this step
+    reference: Score  # by the model as it was before the first step
 
 
 class RowObjective:
-    """A base for objectives whose loss is a mean over rows, and may depend on the whole global batch."""
+    """A base for objectives whose loss is a mean over rows, and may depend on the global batch."""
 
     def weight(self, sample: Sample) -> float:
+        """Count every row once."""
         return 1
 
     def for_reference(self, batch: Sequence[Sample]) -> list[Sample]:
-        """What `with_targets` will ask the reference for, which must be scored before the first step."""
+        """Return the samples for which `with_targets` will ask the reference, given this batch.
+
+        They are scored before the first step, while the model still is the reference.
+        """
         return []
 
     def with_targets(self, batch: Sequence[Sample], scorers: Scorers) -> list[Sample]:
-        """A global batch, with all that a micro-batch's loss needs to know of the rest of it."""
+        """Return a global batch with its `targets` filled in.
+
+        `loss` sees only a micro-batch, so all that it needs from the other rows goes there.
+        """
         return list(batch)
 
     def metrics(self, means: Sums) -> Sums:
-        """From the means of what `loss` sums, which need not be scalars here."""
+        """Turn the global means of what `loss` summed into the scalars to log.
+
+        An objective that overrides this may return sums from `loss` that are not scalars.
+        """
         return means
 
 
-def with_more(sample: Sample, **targets: float) -> Sample:
+def all_sequences(samples: Sequence[Sample]) -> list[Example]:
+    """Return the sequences of the first sample, then those of the second, and so on."""
+    sequences: list[Example] = []
+    for sample in samples:
+        sequences.extend(sample.sequences)
+    return sequences
+
+
+def add_targets(sample: Sample, **targets: float) -> Sample:
+    """Return a copy of the sample with these targets beside those that it has."""
     return replace(sample, targets={**sample.targets, **targets})
 
 
-def target(policy: Policy, samples: Sequence[Sample], name: str) -> torch.Tensor:
-    """[samples] in fp32. A worst case has no targets, and its values do not matter."""
+def target_values(policy: Policy, samples: Sequence[Sample], name: str) -> torch.Tensor:
+    """Return one target of each sample, as [samples] in fp32 on the device.
+
+    A missing target reads as 0, since a worst case has none and its values do not matter.
+    """
     return policy.values([sample.targets.get(name, 0.0) for sample in samples])

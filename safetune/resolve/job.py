@@ -30,10 +30,8 @@ from safetune.model.vocabulary import refuse_untrained_tokens
 from safetune.model.weights.quantize import adopt_quantization
 from safetune.model.weights.scaled import as_released
 from safetune.model.weights.stored import Stored, zeros
+from safetune.objectives.choose import choose_objective
 from safetune.objectives.objective import Objective
-from safetune.objectives.preference import Kto, Pairwise
-from safetune.objectives.scoring import Classify, Reward
-from safetune.objectives.sft import Sft
 from safetune.proof.prove import Verdict, prove
 from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.schema import Changes, Recipe, size_in_bytes
@@ -202,14 +200,14 @@ def resolve(
         recipe, base.folder, partial(load_tokenizer, recipe, str(base.folder))
     )
     _refuse_what_cannot_work(recipe, base, modality, target.ranks)
-    objective = _objective(recipe, position_limit(base.config))
+    objective = choose_objective(recipe, position_limit(base.config))
     values = checkpointed_values(base.text_config)
     base_template = own_template(tokenizer) if tokenizer is not None else None
     return Job(recipe, base, modality, objective, tokenizer, values, base_template=base_template)
 
 
 def _refuse_what_cannot_work(recipe: Recipe, base: Base, modality: Modality, ranks: int) -> None:
-    if recipe.objective.kind != "sft" and not modality.decoder_only:
+    if not recipe.objective.is_supervised and not modality.decoder_only:
         raise UserError(
             f"objective.kind: {recipe.objective.kind} does not work on encoder-decoder models."
         )
@@ -223,18 +221,6 @@ def _refuse_what_cannot_work(recipe: Recipe, base: Base, modality: Modality, ran
         raise UserError(
             f"{recipe.model.path} skips blocks at random, so ranks would not stay in step. {cure}"
         )
-
-
-def _objective(recipe: Recipe, positions: int | None) -> Objective:
-    settings = recipe.objective
-    if settings.kind == "kto":
-        return Kto(
-            settings,
-            min(recipe.data.max_length, (positions or 2**31) - recipe.adapter.positions_taken),
-        )
-    if settings.has_head:
-        return Reward(settings) if settings.kind == "reward" else Classify(settings)
-    return Sft() if settings.kind == "sft" else Pairwise(settings)
 
 
 def _within_free_ram(recipe: Recipe, target: Target) -> Recipe:
