@@ -1,9 +1,11 @@
-"""The project's own rules."""
+"""The project's own rules. Each is first shown to catch a breach, and then held to the source."""
 
 import ast
+import graphlib
 import re
 import runpy
 from collections import Counter
+from functools import cache
 
 import pytest
 from support.jobs import ROOT
@@ -15,8 +17,6 @@ from safetune.recipe.load import load_recipe
 LAYERS = [
     "__main__",
     "cli",
-    "doctor",
-    "tables",
     "__init__",
     "api",
     "consent",
@@ -24,10 +24,13 @@ LAYERS = [
     "verification",
     "jobs",
     "sizing",
-]
-LAYERS += [
     "results",
+    "checkpoint",
     "training",
+    "export",
+    "generation",
+    "resolve",
+    "proof",
     "objectives",
     "model",
     "modalities",
@@ -35,59 +38,93 @@ LAYERS += [
     "memory",
     "zero",
     "cluster",
+    "execution",
     "run",
+    "disk",
+    "recipe",
+    "errors",
+    "compat",
 ]
-LAYERS += ["disk", "recipe", "errors", "compat"]
 PACKAGE = ROOT / "safetune"
 SOURCES = {
     str(path.relative_to(PACKAGE)): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))
 }
+LAUNCHER_VARIABLES = re.compile(
+    r"\b(RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_SIZE|LOCAL_WORLD_SIZE"
+    r"|CROSS_\w+|MASTER_\w+|TORCHELASTIC_\w+|SLURM_\w+)\b"
+)
+
+
+@cache
+def nodes_of(text):
+    """Return every node of a file's syntax tree, at any depth."""
+    return list(ast.walk(ast.parse(text)))
+
+
+def imported_names(text):
+    """Yield the full dotted name of everything that a file imports, wherever it does so."""
+    for node in nodes_of(text):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def upward_imports(path, text):
-    own = LAYERS.index(path.partition("/")[0].removesuffix(".py"))
-    for node in ast.walk(ast.parse(text)):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            yield ast.unparse(node)
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for package, *rest in ((prefix + alias.name).split(".") for alias in node.names):
-                layer = rest[0] if rest and rest[0] in LAYERS else "__init__"
-                if package == "safetune" and LAYERS.index(layer) < own:
-                    yield ast.unparse(node)
+    layer = path.partition("/")[0].removesuffix(".py")
+    assert layer in LAYERS, f"{path} needs a place in LAYERS"
+    for name in imported_names(text):
+        package, _, inner_name = name.partition(".")
+        imported_layer = inner_name.partition(".")[0]
+        if imported_layer not in LAYERS:
+            imported_layer = "__init__"
+        is_relative = not package
+        is_upward = package == "safetune" and LAYERS.index(imported_layer) < LAYERS.index(layer)
+        if is_relative or is_upward:
+            yield name
+
+
+def mocks(path, text):
+    for name in imported_names(text):
+        if name == "unittest" or f"{name}.".startswith(("unittest.mock.", "mock.")):
+            yield name
+
+
+def conditions_in(node):
+    if isinstance(node, ast.If | ast.IfExp | ast.While):
+        return [node.test]
+    if isinstance(node, ast.BoolOp | ast.Compare):
+        return [node]
+    return getattr(node, "ifs", [])
 
 
 def branches_on_images(path, text):
-    if path.startswith(
-        ("modalities/", "data/image", "recipe/convert/")
-    ):  # the last reads other tools' keys
+    # recipe/convert reads other tools' keys.
+    if path.startswith(("modalities/", "data/image", "recipe/convert/")):
         return
-    for node in ast.walk(ast.parse(text)):
-        conditions = (
-            [node] if isinstance(node, ast.BoolOp | ast.Compare) else getattr(node, "ifs", [])
-        )
-        if isinstance(node, ast.If | ast.IfExp | ast.While):
-            conditions = [node.test]
-        for condition in map(ast.unparse, conditions):
+    for node in nodes_of(text):
+        for condition in map(ast.unparse, conditions_in(node)):
             if re.search(r"(?i)image|pixel|caption|(?<!re)vision", condition):
                 yield condition
 
 
 def launcher_variables(path, text):
-    names = r"RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_SIZE|LOCAL_WORLD_SIZE|CROSS_\w+|MASTER_\w+|TORCHELASTIC_\w+|SLURM_\w+"
-    return [] if path == "cluster/topology.py" else re.findall(rf"\b({names})\b", text)
+    if path == "cluster/topology.py":
+        return []
+    return LAUNCHER_VARIABLES.findall(text)
 
 
 def cuda(path, text):
-    return (
-        []
-        if path.startswith(("cluster/", "memory/", "compat/"))
-        else re.findall(r"(?i).*cuda.*", text)
-    )
+    if path.startswith(("cluster/", "memory/", "compat/")):
+        return []
+    return [line for line in text.splitlines() if "cuda" in line.lower()]
 
 
 def private_parts_of_libraries(path, text):
-    for node in () if path.startswith("compat/") else ast.walk(ast.parse(text)):
+    if path.startswith("compat/"):
+        return
+    for node in nodes_of(text):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "os"):
             yield from re.findall(r"^(?:_[a-z]|ds_)\w*", node.attr)
         elif isinstance(node, ast.Import | ast.ImportFrom):
@@ -99,6 +136,13 @@ BREACHES = {
         "from safetune import api",
         "import safetune.training.loop",
         "from safetune import train",
+        "from . import build",
+    ],
+    mocks: [
+        "from unittest.mock import patch",
+        "from unittest import mock",
+        "import unittest.mock",
+        "def plan():\n    import unittest",
     ],
     branches_on_images: [
         "x = 1 if row.image else 2",
@@ -117,8 +161,120 @@ BREACHES = {
 
 @pytest.mark.parametrize("rule", BREACHES)
 def test_the_source_has_no(rule):
-    assert all(list(rule("model/new.py", text)) for text in BREACHES[rule])
-    assert [(path, found) for path, text in SOURCES.items() for found in rule(path, text)] == []
+    for text in BREACHES[rule]:
+        assert list(rule("model/new.py", text)), text
+    assert [(path, breach) for path, text in SOURCES.items() for breach in rule(path, text)] == []
+
+
+def file_that_defines(name, sources):
+    """Return the innermost file of the package that a dotted name leads to, or None."""
+    package, *parts = name.split(".")
+    if package != "safetune":
+        return None
+    while parts:
+        stem = "/".join(parts)
+        for path in f"{stem}.py", f"{stem}/__init__.py":
+            if path in sources:
+                return path
+        parts.pop()
+    return "__init__.py"
+
+
+def import_graph(sources):
+    """Map each file to the other files that it imports."""
+    graph = {}
+    for path, text in sources.items():
+        imported = {file_that_defines(name, sources) for name in imported_names(text)}
+        graph[path] = sorted(imported - {None, path})
+    return graph
+
+
+def import_circle(sources):
+    """Return the files along one circle of imports, or [] if there is none."""
+    try:
+        graphlib.TopologicalSorter(import_graph(sources)).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return []
+
+
+@pytest.mark.parametrize(
+    "way_back",
+    [
+        "import safetune.model.first",
+        "from safetune.model import first",
+        "def later():\n    from safetune.model.first import build",
+        "if TYPE_CHECKING:\n    from safetune.model.first import Base",
+    ],
+)
+def test_an_import_circle_is_caught(way_back):
+    sources = {
+        "model/first.py": "from safetune.model.second import load",
+        "model/second/__init__.py": "from safetune.model.third import load",
+        "model/third.py": "",
+    }
+    assert import_circle(sources) == []
+    assert set(import_circle(sources | {"model/third.py": way_back})) == set(sources)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert import_circle(SOURCES) == []
+
+
+def is_the_word_forward(node):
+    return isinstance(node, ast.Constant) and node.value == "forward"
+
+
+def assigns_forward(node):
+    """Whether this node sets an attribute called `forward`, directly or through its name."""
+    if isinstance(node, ast.Attribute):
+        return node.attr == "forward" and isinstance(node.ctx, ast.Store)
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        is_namespace = re.search(r"^vars\(|__dict__$", ast.unparse(node.value))
+        return is_the_word_forward(node.slice) and bool(is_namespace)
+    if isinstance(node, ast.Call):
+        function = ast.unparse(node.func)
+        if re.search(r"setattr(__)?$", function):
+            return any(map(is_the_word_forward, node.args))
+        if re.search(r"(^vars\(.*\)|__dict__)\.(update|setdefault)$", function):
+            return bool(re.search(r"'forward'|\bforward=", ast.unparse(node)))
+    return False
+
+
+def files_that_assign_forward(sources):
+    """Return those for adapters, and those for everything else."""
+    paths = [path for path, text in sources.items() if any(map(assigns_forward, nodes_of(text)))]
+    for_adapters = [path for path in paths if path.startswith("model/adapters/")]
+    for_blocks = [path for path in paths if path not in for_adapters]
+    return for_adapters, for_blocks
+
+
+@pytest.mark.parametrize(
+    "breach",
+    [
+        "block.forward = tiled",
+        "block.forward, size = tiled, 2",
+        "setattr(block, 'forward', tiled)",
+        "object.__setattr__(block, 'forward', tiled)",
+        "vars(block)['forward'] = tiled",
+        "block.__dict__['forward'] = tiled",
+        "vars(block).update(forward=tiled)",
+        "block.__dict__.update({'forward': tiled})",
+    ],
+)
+def test_an_assignment_to_forward_is_caught(breach):
+    sources = {
+        "model/adapters/new.py": breach,
+        "model/new.py": breach,
+        "model/reader.py": "inner = block.forward\npeaks['forward'] = vars(block)['forward']",
+    }
+    assert files_that_assign_forward(sources) == (["model/adapters/new.py"], ["model/new.py"])
+
+
+def test_forward_is_assigned_in_one_module_for_blocks_and_in_one_for_adapters():
+    for_adapters, for_blocks = files_that_assign_forward(SOURCES)
+    assert len(for_adapters) <= 1, for_adapters
+    assert len(for_blocks) <= 1, for_blocks
 
 
 def test_no_two_classes_have_one_name():
@@ -145,7 +301,7 @@ def test_links_in_the_docs_lead_somewhere():
 
 
 def test_the_table_of_adapters_says_what_is_refused():
-    """test_parity.py trains each method on ZeRO-3 and on 4 bits, and test_results.py merges them."""
+    """test_parity.py trains each method on ZeRO-3 and on 4 bits. test_results.py merges them."""
     options = [
         "zero.stage=3",
         "model.quantize=nf4",
