@@ -326,7 +326,7 @@ def _find_all(
         return tables, notes
 
     train = find_tables(
-        data.train, "data.train", data, schema, apart=[table.path for table in measured]
+        data.train, "data.train", data, schema, held_out_files=[table.path for table in measured]
     )
     notes = [note for table in train for note in table.notes] + notes
     versions = {table.version for table in measured}

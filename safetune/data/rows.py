@@ -1,4 +1,4 @@
-"""A row as a reader hands it over, and the ways to get at its fields."""
+"""A row as a reader hands it over, and the checked ways to get at its fields."""
 
 import datetime
 import decimal
@@ -19,49 +19,66 @@ TOO_DEEP = f"nested over {MAX_DEPTH} levels deep, which is the limit. Flatten it
 
 
 class BadRow(Exception):
-    """One row cannot be used. The message has field, cause and cure; the catcher adds file and line."""
+    """One row cannot be used.
+
+    The message names the field, the cause and the fix, and has no final full stop. Whoever catches
+    it adds the file and the line, or skips the row under `data.bad_rows: skip`.
+    """
 
 
 @dataclass(slots=True)
 class Row:
-    number: int  # its first line, or its place in a file that has no lines. From 1
+    """One row of a file, with its values by column name."""
+
+    # Its first line, or its position where lines do not tell rows apart. It counts from 1.
+    number: int
     values: Json
-    problem: str = ""  # why it could not be read. Readers do not raise it, so that the next row can still be read
+    # Why it could not be read. Readers do not raise this, so that the next row can still be read.
+    problem: str = ""
 
 
 @lru_cache(maxsize=4096)
 def plain_name(column: str) -> str:
-    """Column names match whatever their case, and the spaces and separators in them."""
+    """Return the spelling in which column names are compared: `Input_IDs` gives `input ids`."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", " ", column).strip().casefold()
 
 
 def field(values: Json, column: str) -> Any:
+    """Return a row's value in `column`, however that is spelt, or None if the row lacks it."""
     if column in values:
         return values[column]
     matches = [name for name in values if plain_name(name) == plain_name(column)]
+    if not matches:
+        return None
     if len(matches) > 1:
         raise BadRow(
             f"field {column}: could be {matches[0]!r} or {matches[1]!r}. Rename one of them"
         )
-    return values[matches[0]] if matches else None
+    return values[matches[0]]
 
 
 def is_null(value: object) -> bool:
+    """Return whether a value is missing. Data frames write NaN for that."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_blank(value: object) -> bool:
+    """Return whether a value is missing, white space, or an empty list or mapping."""
     if isinstance(value, str):
         return value.strip() in ("", "[]")
     return is_null(value) or value in ([], {})
 
 
 def on_purpose(name: str) -> str:
+    """Return the sentence that tells the user how to leave a column or key out."""
     return f"To train without it, add {name} to data.ignore"
 
 
 def as_text(value: object, name: str) -> str:
-    """Text, or a number or date as it was written. Nothing else is turned into text."""
+    """Return a string as it is, and a number or date as it was written. Refuse anything else.
+
+    Here and below, `name` is the field that an error names.
+    """
     if isinstance(value, str):
         if len(value) > MAX_ROW_CHARS:
             raise BadRow(f"field {name}: {TOO_LARGE}")
@@ -71,9 +88,8 @@ def as_text(value: object, name: str) -> str:
         return value
     if is_null(value):
         raise BadRow(f"field {name}: is missing or null. Fill it in")
-    if isinstance(value, int | float | decimal.Decimal | datetime.date) and not isinstance(
-        value, bool
-    ):
+    is_number = isinstance(value, int | float | decimal.Decimal) and not isinstance(value, bool)
+    if is_number or isinstance(value, datetime.date):
         return str(value)
     raise BadRow(
         f"field {name}: is a {type(value).__name__}, where text is needed. Write it as a string"
@@ -81,14 +97,23 @@ def as_text(value: object, name: str) -> str:
 
 
 def refuse_surrogates(text: str, name: str) -> None:
-    """Half of a character, as when an emoji is cut in two. No tokenizer takes it, and no UTF-8 file holds it."""
-    found = None if text.isascii() else re.search("[\ud800-\udfff]", text)
-    if found:
-        cause = f"holds bytes that are not text (the lone surrogate {ascii(found[0])[1:-1]})"
-        raise BadRow(f"{name}: {cause}. Remove it, or save the file as UTF-8")
+    """Refuse text that has half of a character, as when an emoji is cut in two.
+
+    No tokenizer takes such text, and no UTF-8 file holds it.
+    """
+    if text.isascii():
+        return
+    surrogate = re.search("[\ud800-\udfff]", text)
+    if surrogate:
+        escaped = ascii(surrogate[0]).strip("'")
+        raise BadRow(
+            f"{name}: holds bytes that are not text (the lone surrogate {escaped}). "
+            "Remove it, or save the file as UTF-8"
+        )
 
 
 def filled_text(value: object, name: str) -> str:
+    """Return `as_text(value)`, and refuse it if it is only white space."""
     text = as_text(value, name)
     if not text.strip():
         raise BadRow(f"field {name}: is empty. Fill it in")
@@ -96,7 +121,7 @@ def filled_text(value: object, name: str) -> str:
 
 
 def as_list(value: object, name: str) -> list:
-    """A list, which a spreadsheet's cell holds as JSON."""
+    """Return a list, decoding it first if it is JSON text, as in a spreadsheet's cell."""
     if isinstance(value, str):
         try:
             value = parse_json(value)
@@ -109,7 +134,7 @@ def as_list(value: object, name: str) -> list:
     return value
 
 
-class _Number(float):
+class _SpeltFloat(float):
     """A JSON number that remembers its spelling: 1.50 is not the same text as 1.5."""
 
     def __init__(self, spelling: str) -> None:
@@ -119,18 +144,23 @@ class _Number(float):
         return self.spelling
 
 
-def _object(pairs: list[tuple[str, object]]) -> Json:
+def _object_with_unique_keys(pairs: list[tuple[str, object]]) -> Json:
     values = dict(pairs)
     if len(values) < len(pairs):
-        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise BadRow(f"field {name}: is given twice. Keep one")
+        counts = Counter(name for name, _ in pairs)
+        repeated = max(counts, key=counts.__getitem__)
+        raise BadRow(f"field {repeated}: is given twice. Keep one")
     return values
 
 
-JSON_DECODER = json.JSONDecoder(parse_float=_Number, object_pairs_hook=_object, strict=False)
+# Without `strict`, a string may hold a tab or a line break as it was typed.
+JSON_DECODER = json.JSONDecoder(
+    parse_float=_SpeltFloat, object_pairs_hook=_object_with_unique_keys, strict=False
+)
 
 
 def parse_json(text: str) -> object:
+    """Decode one JSON value. Raise ValueError if it is not JSON, and BadRow if it is too deep."""
     try:
         value = JSON_DECODER.decode(text)
     except RecursionError:
@@ -140,14 +170,21 @@ def parse_json(text: str) -> object:
 
 
 def check_depth(value: object, text: str) -> None:
-    """`text` is the JSON of `value`. Most rows have too few brackets to need the walk."""
-    if not isinstance(value, dict | list) or text.count("[") + text.count("{") <= MAX_DEPTH:
+    """Refuse a value that is nested deeper than `MAX_DEPTH`. `text` is its JSON."""
+    if not isinstance(value, dict | list):
         return
-    level = [value]
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return  # Most rows have too few brackets to need the walk.
+    containers = [value]
     for _ in range(MAX_DEPTH):
-        items = (
-            item for node in level for item in (node.values() if isinstance(node, dict) else node)
-        )
-        level = [item for item in items if isinstance(item, dict | list)]
-    if level:
+        containers = _containers_inside(containers)
+    if containers:
         raise BadRow(TOO_DEEP)
+
+
+def _containers_inside(containers: list[dict | list]) -> list[dict | list]:
+    inner = []
+    for container in containers:
+        items = container.values() if isinstance(container, dict) else container
+        inner += [item for item in items if isinstance(item, dict | list)]
+    return inner

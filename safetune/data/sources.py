@@ -1,93 +1,65 @@
-"""From what a recipe names (files, folders, globs, hub ids) to tables of rows."""
+"""Turns what a recipe names (files, folders, globs, hub ids) into tables with a known layout."""
 
-import glob
 import itertools
-import os
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from safetune.compat.versions import dataset_fingerprint
+from safetune.data.file_search import find_files
 from safetune.data.images.rows import has_image_column, layout_with_images
-from safetune.data.readers.columnar import (
-    is_saved_dataset,
-    open_dataset,
-    read_columnar,
-    read_dataset,
-)
-from safetune.data.readers.csv_files import read_csv
-from safetune.data.readers.json_files import read_json_rows
-from safetune.data.readers.stored_runs import guessed_encoding
-from safetune.data.readers.text_files import (
-    COMPRESSED,
-    read_head,
-    read_plain_text,
-    unicode_encoding,
-)
-from safetune.data.readers.totals import without_the_total
-from safetune.data.readers.workbooks import choose_sheet, read_sheet
+from safetune.data.readers.columnar import is_saved_dataset, open_dataset, read_dataset
+from safetune.data.readers.files import FIRST_ROWS, DataFile, FileFormat, file_version, format_of
+from safetune.data.readers.options import ReadOptions
 from safetune.data.rows import Row, plain_name
-from safetune.data.schemas.layouts import Layout, Schema
-from safetune.disk import file_digest
-from safetune.errors import UserError, did_you_mean
+from safetune.data.schemas.layouts import BESIDE_A_PROMPT, Layout, Schema
+from safetune.errors import UserError
 from safetune.recipe.data import Columns, DataSection, Source, Sources
+from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
-from safetune.run import written_by_runs
 
-FORMATS = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
-    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
-    **dict.fromkeys([".xlsx", ".xlsm"], "workbook"),
-    **dict.fromkeys([".parquet", ".arrow", ".feather"], "columnar"),
-    **dict.fromkeys([".txt", ".text", ".md"], "text"),
-}
-OTHER_TABLES = {
-    ".xls",
-    ".xlsb",
-    ".ods",
-    ".fods",
-    ".numbers",
-    ".xml",
-    ".avro",
-    ".orc",
-    ".pkl",
-    ".dbf",
-    ".sqlite",
-}
-OTHER_TABLES |= {".tar", ".tgz", ".7z", ".rar", *COMPRESSED}
-LAYOUT_ROWS = 100
-HASHED_BYTES = 2**28
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 @dataclass(frozen=True)
 class Table:
-    """One file, or one split of a data set."""
+    """One file, or one split of a data set, whose columns have been given their roles."""
 
     path: str
     source: int  # which of the listed sources it belongs to
     unit: str  # what a row's number counts: `line` or `row`
-    names: list[str]
+    names: list[str]  # the columns of its first rows
     layout: Layout
     version: str  # changes whenever the content does
     encoding: str | None
-    read: Callable[[], Iterator[Row]]
+    read: Callable[[], Iterator[Row]]  # starts from the first row at each call
     notes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
+        """The file's name without its folder, for messages."""
         return Path(self.path).name
 
     def cut_to(self, rows: int) -> "Table":
-        return replace(
-            self, version=f"{self.version} {rows}", read=lambda: itertools.islice(self.read(), rows)
-        )
+        """Return a table of only the first `rows` rows."""
+
+        def read_first_rows() -> Iterator[Row]:
+            return itertools.islice(self.read(), rows)
+
+        return replace(self, version=f"{self.version} {rows}", read=read_first_rows)
 
 
 def as_sources(named: Sources) -> list[Source]:
-    listed = named if isinstance(named, list) else [named]
-    return [Source(path=item, weight=1.0) if isinstance(item, str) else item for item in listed]
+    """Return the value of a key such as `data.train` as a list of sources."""
+    items = named if isinstance(named, list) else [named]
+    sources = []
+    for item in items:
+        if isinstance(item, str):
+            item = Source(path=item, weight=1.0)
+        sources.append(item)
+    return sources
 
 
 def find_tables(
@@ -95,248 +67,182 @@ def find_tables(
     key: str,
     data: DataSection,
     schema: Schema | None = None,
-    apart: Collection[str] = (),
+    held_out_files: Collection[str] = (),
 ) -> list[Table]:
-    """`key` is the recipe's key, such as `data.train`. A folder or glob leaves out the files that are kept `apart`."""
-    schema = schema or Schema()
+    """Return the tables that the recipe's `key`, such as `data.train`, names as `named`.
+
+    `schema` says which layouts the job can read, by default those of supervised training. A folder
+    or glob leaves out the `held_out_files`, unless they are all that it has.
+    """
     tables: list[Table] = []
     for index, source in enumerate(as_sources(named)):
-        if source.weight != 1 and key != "data.train":
-            raise UserError(
-                f"{key}: every row is measured once, so {source.path} cannot have a weight. Remove it."
-            )
-        notes: list[str] = []
-        files = (
-            [] if _is_dataset(source) else _find_files(source, key, apart, schema.file_rules, notes)
-        )
-        for option, kind in ("sheet", "workbook"), ("quotes", "csv"):
-            if getattr(source, option) is not None and kind not in map(_format, files):
-                raise UserError(f"{key}: {option} has no meaning for {source.path}. Remove it.")
-        found = [_file_table(path, source, index, data, schema) for path in files]
-        if not found:
-            found = [_dataset_table(source, index, key, data, schema)]
-        if not any(found):
-            raise UserError(f"{key}: {source.path} has no rows. Name data that has some.")
-        first, *rest = filter(None, found)
-        tables += [replace(first, notes=(*notes, *first.notes)), *rest]
+        opener = _SourceOpener(source, index, key, data, schema or Schema())
+        tables += opener.tables(held_out_files)
     if not tables:
         raise UserError(f"{key}: the list is empty. Name a file, folder, glob or hub id.")
     return tables
 
 
-def _format(path: Path) -> str | None:
-    name = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
-    return FORMATS.get(name.suffix.lower())
+@dataclass(frozen=True)
+class _SourceOpener:
+    """Opens the tables of one source."""
+
+    source: Source
+    index: int
+    key: str
+    data: DataSection
+    schema: Schema
+
+    @property
+    def mapping(self) -> Columns:
+        """The roles that the user gave to columns."""
+        return self.source.columns or self.data.columns
+
+    def tables(self, held_out_files: Collection[str]) -> list[Table]:
+        source = self.source
+        if source.weight != 1 and self.key != "data.train":
+            raise UserError(
+                f"{self.key}: every row is measured once, so {source.path} cannot have a weight. "
+                "Remove it."
+            )
+        notes = []
+        if _is_dataset(source):
+            self._refuse_unused_keys(files=[])
+            opened = [self._dataset_table()]
+        else:
+            files = self._find_files()
+            held_out = self._held_out_among(files, held_out_files)
+            if held_out:
+                names = ", ".join(sorted(file.name for file in held_out))
+                notes.append(f"{self.key}: {names} is left out, since it is held out.")
+            files = [file for file in files if file not in held_out]
+            self._refuse_unused_keys(files)
+            opened = [self._file_table(file) for file in files]
+
+        tables = [table for table in opened if table is not None]
+        if not tables:
+            raise UserError(f"{self.key}: {source.path} has no rows. Name data that has some.")
+        tables[0] = replace(tables[0], notes=(*notes, *tables[0].notes))
+        return tables
+
+    def _find_files(self) -> list[Path]:
+        if self.source.subset or self.source.split:
+            raise UserError(
+                f"{self.key}: subset and split are for data sets, not files like "
+                f"{self.source.path}. Remove them."
+            )
+        return find_files(self.source.path, self.key, self.schema.file_rules)
+
+    def _held_out_among(self, files: list[Path], held_out_files: Collection[str]) -> set[Path]:
+        if self.schema.file_rules < Rules.VERSION_1:
+            return set()
+        real_paths = {Path(name).resolve() for name in held_out_files}
+        held_out = {file for file in files if file.resolve() in real_paths}
+        if len(held_out) == len(files):
+            return set()  # The user evaluates on the training files on purpose.
+        return held_out
+
+    def _refuse_unused_keys(self, files: list[Path]) -> None:
+        formats = {format_of(file) for file in files}
+        if self.source.sheet is not None and FileFormat.WORKBOOK not in formats:
+            raise UserError(f"{self.key}: sheet has no meaning for {self.source.path}. Remove it.")
+        if self.source.quotes is not None and FileFormat.CSV not in formats:
+            raise UserError(f"{self.key}: quotes has no meaning for {self.source.path}. Remove it.")
+
+    def _file_table(self, path: Path) -> Table | None:
+        """Return None for a file that has no rows."""
+        file = DataFile(path, self.source, self._read_options())
+        first_rows = list(itertools.islice(file.read(), FIRST_ROWS))
+        if not first_rows:
+            return None
+        if all(row.problem for row in first_rows):
+            first = first_rows[0]
+            raise UserError(f"{path} {file.unit} {first.number}: {first.problem}.")
+        names = _column_names(first_rows)
+        # Plain text has no columns, so the mapping that other sources need does not bind it.
+        mapping = self.source.columns if file.format is FileFormat.TEXT else self.mapping
+        return Table(
+            path=str(path),
+            source=self.index,
+            unit=file.unit,
+            names=names,
+            layout=self._layout(str(path), names, mapping, first_rows, in_cells=file.in_cells),
+            version=file.version,
+            encoding=file.encoding,
+            read=file.read,
+            notes=tuple(file.notes),
+        )
+
+    def _read_options(self) -> ReadOptions:
+        rules = self.schema.file_rules
+        prompt_parts: set[str] = set()
+        if rules is Rules.CURRENT:
+            for names in BESIDE_A_PROMPT.values():
+                prompt_parts.update(names)
+            prompt_parts -= self._ignored_columns()
+        return ReadOptions(self._is_usable, rules, frozenset(prompt_parts), self.data.text_rows)
+
+    def _is_usable(self, names: list[str]) -> bool:
+        if self.schema.is_header(names, self.mapping, self.data.prompt_template):
+            return True
+        return has_image_column(names, self.mapping, self.schema.sees_media)
+
+    def _ignored_columns(self) -> set[str]:
+        return {plain_name(name) for name in self.data.ignore}
+
+    def _dataset_table(self) -> Table | None:
+        """Return None for a data set that has no rows."""
+        dataset = open_dataset(self.source, self.key)
+        if len(dataset) == 0:
+            return None
+        read = partial(read_dataset, dataset, self.schema.file_rules)
+        first_rows = list(itertools.islice(read(), FIRST_ROWS))
+        names = dataset.column_names
+        file_versions = [file_version(Path(file["filename"])) for file in dataset.cache_files]
+        return Table(
+            path=self.source.path,
+            source=self.index,
+            unit="row",
+            names=names,
+            layout=self._layout(self.source.path, names, self.mapping, first_rows, in_cells=False),
+            version=" ".join([dataset_fingerprint(dataset), *file_versions]),
+            encoding=None,
+            read=read,
+        )
+
+    def _layout(
+        self, path: str, names: list[str], mapping: Columns, first_rows: list[Row], in_cells: bool
+    ) -> Layout:
+        schema = self.schema
+        template = self.data.prompt_template
+        ignored = self._ignored_columns()
+        names = [name for name in names if plain_name(name) not in ignored]
+        rows: list[Json] = [row.values for row in first_rows if not row.problem]
+
+        def layout_of_text(text_names: list[str], text_mapping: Columns) -> Layout:
+            """Return the layout of the columns that hold no images."""
+            asks_about_images = schema.asking is not None and len(text_names) < len(names)
+            if asks_about_images and schema.match(text_names, text_mapping, template) is None:
+                return Layout("prompted", {}, schema.rules, in_cells)  # Images are the prompt.
+            return schema.find(path, text_names, text_mapping, template, rows, in_cells)
+
+        mapping = schema.mapping_for(names, mapping)
+        return layout_with_images(path, names, mapping, schema.sees_media, layout_of_text)
 
 
 def _is_dataset(source: Source) -> bool:
+    """Return whether the `datasets` library reads the source, rather than our readers."""
     path = Path(source.path)
     if path.is_dir():
         return is_saved_dataset(path) or bool(source.subset or source.split)
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path)
-    return bool(is_hub_id) and not path.exists() and _format(path) is None
+    if path.exists() or format_of(path) is not None:
+        return False
+    return _HUB_ID.fullmatch(source.path) is not None
 
 
-def _find_files(
-    source: Source, key: str, apart: Collection[str], rules: Rules, notes: list[str]
-) -> list[Path]:
-    path = Path(source.path).expanduser()
-    if source.subset or source.split:
-        raise UserError(
-            f"{key}: subset and split are for data sets, not files like {path}. Remove them."
-        )
-    if path.is_file():
-        return [path]
-    current = rules >= Rules.VERSION_1
-    listed = (
-        _below(path, current) if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-    )
-    # Folders also hold descriptions, images, and the lock files of spreadsheet programs.
-    found = {
-        file
-        for file in listed
-        if file.is_file() and not re.match(r"(?i)~\$|(readme|license)(\.|$)", file.name)
-    }
-    found -= written_by_runs(found)
-    files = {file for file in found if _format(file) and (current or _format(file) != "workbook")}
-    unread = sorted(file for file in found - files if file.suffix.lower() in OTHER_TABLES)
-    if unread and rules is Rules.CURRENT:
-        raise UserError(
-            f"{key}: {unread[0]} may hold rows, in a format that is not read. Save it as .xlsx, .csv or .jsonl, "
-            f"or name only the other files, with a pattern such as {unread[0].parent / '*.csv'}."
-        )
-    measured = {Path(name).resolve() for name in apart} if current else set()
-    if (shared := {file for file in files if file.resolve() in measured}) and shared != files:
-        notes.append(
-            f"{key}: {', '.join(sorted(file.name for file in shared))} is left out, since it is held out."
-        )
-        files -= shared
-    if files:
-        return sorted(files)
-    if path.is_dir() or re.search(r"[*?]", source.path):
-        raise UserError(
-            f"{key}: {path} has no data files. Their names end in {', '.join(FORMATS)}."
-        )
-    hint = did_you_mean(path.name, [file.name for file in path.parent.glob("*")])
-    raise UserError(f"{key}: there is no file {path}.{hint or ' Check the path.'}")
-
-
-def _below(folder: Path, follow_links: bool) -> Iterator[Path]:
-    """All that is not hidden. A folder that several links lead to is read once."""
-    seen = set()
-    for parent, folders, files in os.walk(folder, followlinks=follow_links):
-        again = os.path.realpath(parent) in seen
-        seen.add(os.path.realpath(parent))
-        shown = (name for name in folders if not (again or name.startswith(".")))
-        folders[:] = sorted(
-            shown, key=lambda name: (os.path.islink(os.path.join(parent, name)), name)
-        )
-        yield from (Path(parent, name) for name in files if not (again or name.startswith(".")))
-
-
-def _file_table(
-    path: Path, source: Source, index: int, data: DataSection, schema: Schema
-) -> Table | None:
-    rules = schema.file_rules
-    kind, columns = _format(path), source.columns or data.columns
-    if kind is None:
-        raise UserError(
-            f"{path}: its name does not tell a known format. Save it as one of {', '.join(FORMATS)}."
-        )
-
-    def usable(names: list[str]) -> bool:
-        has_roles = schema.is_header(names, columns, data.prompt_template)
-        return any([has_roles, has_image_column(names, columns, schema.sees_media)])
-
-    in_cells = kind in ("csv", "workbook")
-
-    def read() -> Iterator[Row]:
-        if in_cells and rules is Rules.CURRENT:
-            return without_the_total(every_row())
-        return every_row()
-
-    def every_row() -> Iterator[Row]:
-        with _reading(path):
-            if kind == "workbook":
-                yield from read_sheet(path, sheet, usable)
-            elif encoding is None:
-                yield from read_columnar(path, class_names=rules is Rules.CURRENT)
-            elif kind == "text":
-                yield from read_plain_text(path, encoding, data.text_rows)
-            elif kind == "csv":
-                yield from read_csv(
-                    path, encoding, usable, source.quotes if rules >= Rules.VERSION_1 else True
-                )
-            else:
-                yield from read_json_rows(path, encoding, usable)
-
-    encoding, sheet, notes = None, "", []
-    with _reading(path):
-        if kind == "workbook":
-            sheet, others = choose_sheet(path, source.sheet, usable)
-            if others and not source.sheet:
-                notes.append(f"{path}: the sheet {sheet} is read, and not {', '.join(others)}.")
-        elif kind != "columnar":
-            encoding = source.encoding or _encoding(path, rules)
-        version = f"{_version(path)} {sheet} {source.quotes}"
-    unit = "line" if encoding else "row"
-    if (names := _column_names(str(path), unit, read())) is None:
-        return None
-    # Plain text has no columns, so the mapping that other sources need does not bind it.
-    mapped = source.columns if kind == "text" else columns
-    layout = _layout(str(path), names, mapped, data, schema, read, in_cells)
-    return Table(str(path), index, unit, names, layout, version, encoding, read, tuple(notes))
-
-
-def _encoding(path: Path, rules: Rules) -> str:
-    if rules is Rules.CURRENT:
-        return unicode_encoding(path)
-    return guessed_encoding(read_head(path), rules is Rules.FORMAT_1)
-
-
-def _dataset_table(
-    source: Source, index: int, key: str, data: DataSection, schema: Schema
-) -> Table | None:
-    dataset = open_dataset(source, key)
-    if not len(dataset):
-        return None
-    names = dataset.column_names
-    layout = _layout(
-        source.path,
-        names,
-        source.columns or data.columns,
-        data,
-        schema,
-        lambda: read_dataset(dataset),
-        in_cells=False,
-    )
-    version = " ".join(
-        [
-            dataset_fingerprint(dataset),
-            *(_version(Path(f["filename"])) for f in dataset.cache_files),
-        ]
-    )
-    return Table(
-        source.path, index, "row", names, layout, version, None, lambda: read_dataset(dataset)
-    )
-
-
-def _layout(
-    path: str,
-    names: list[str],
-    mapped: Columns,
-    data: DataSection,
-    schema: Schema,
-    read: Callable[[], Iterator[Row]],
-    in_cells: bool,
-) -> Layout:
-    names = [name for name in names if plain_name(name) not in map(plain_name, data.ignore)]
-    rows = [row.values for row in itertools.islice(read(), LAYOUT_ROWS) if not row.problem]
-
-    def of_text(text_names: list[str], mapped: Columns) -> Layout:
-        has_more = len(text_names) < len(names)
-        if (
-            schema.asking
-            and has_more
-            and schema.match(text_names, mapped, data.prompt_template) is None
-        ):
-            return Layout(
-                "prompted", {}, schema.rules, in_cells
-            )  # the other column is the whole prompt
-        return schema.find(path, text_names, mapped, data.prompt_template, rows, in_cells)
-
-    return layout_with_images(
-        path, names, schema.mapping_for(names, mapped), schema.sees_media, of_text
-    )
-
-
-def _column_names(path: str, unit: str, rows: Iterator[Row]) -> list[str] | None:
-    """Those of the first rows together, since JSON rows may leave some out. None if there are no rows."""
-    first = [
-        (row.number, row.problem, list(row.values)) for row in itertools.islice(rows, LAYOUT_ROWS)
-    ]
-    if not first:
-        return None
-    if all(problem for _, problem, _ in first):
-        raise UserError(f"{path} {unit} {first[0][0]}: {first[0][1]}.")
-    return list(dict.fromkeys(name for _, _, names in first for name in names))
-
-
-def _version(path: Path) -> str:
-    stat = path.stat()
-    if stat.st_size > HASHED_BYTES:  # hashing it would slow every start
-        return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    return file_digest(path)
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # each decompressor has errors of its own
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(
-            f"{path}: cannot be read ({cause}). Check that the file is whole and readable."
-        ) from None
+def _column_names(rows: list[Row]) -> list[str]:
+    """Return the columns that any of the rows has, since a JSON row may leave some out."""
+    names: dict[str, None] = {}
+    for row in rows:
+        names.update(dict.fromkeys(row.values))
+    return list(names)

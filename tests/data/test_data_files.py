@@ -15,7 +15,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from safetune.data.readers import json_files
+from safetune.data.readers import json_stream
 from safetune.data.rows import MAX_ROW_CHARS, BadRow, field, filled_text
 from safetune.data.schemas.labels import single_labels
 from safetune.data.schemas.layouts import Schema
@@ -223,7 +223,7 @@ def test_the_refusal_shows_the_text_in_the_likeliest_encoding(tmp_path):
     ],
 )
 def test_a_broken_json_line_is_one_bad_row_wherever_it_stands(tmp_path, monkeypatch, broken):
-    monkeypatch.setattr(json_files, "CHUNK_CHARS", 5)
+    monkeypatch.setattr(json_stream, "CHUNK_CHARS", 5)
     for place in range(len(RECORDS) + 1):
         lines = JSONL.splitlines()
         lines[place:place] = [broken, broken]
@@ -389,7 +389,7 @@ def test_misspelt_names_get_the_nearest(tmp_path):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_what_the_standard_library_writes_is_read_back(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(json_files, "CHUNK_CHARS", 37)  # so that rows straddle the window
+    monkeypatch.setattr(json_stream, "CHUNK_CHARS", 37)  # so that rows straddle the window
     generator = random.Random(seed)
 
     def text():
@@ -434,3 +434,72 @@ def test_a_stored_run_reads_its_files_as_it_did(tmp_path):
 def test_a_label_that_is_typed_another_way_is_no_new_class(stray):
     assert single_labels(["maybe", stray, "etc."], [], "data.train") == ["maybe", "maybe", "etc."]
     assert single_labels(["maybe", stray], ["maybe", stray], "data.train") == ["maybe", stray]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [json.dumps(RECORDS), json.dumps({"data": RECORDS}, indent=1)],
+    ids=["one line", "wrapped"],
+)
+def test_json_rows_without_lines_of_their_own_are_numbered_by_position(tmp_path, content):
+    rows = read(saved(tmp_path, "a.json", content))
+    assert [(table.unit, row.number) for table, row in rows] == [("row", 1), ("row", 2), ("row", 3)]
+
+
+def test_no_two_rows_share_a_number_where_files_were_joined_without_a_line_break(tmp_path):
+    rows = read(saved(tmp_path, "a.jsonl", (JSONL * 40).rstrip() + JSONL))
+    assert [row.number for _, row in rows] == list(range(1, 124))
+
+
+def test_a_wrapper_loses_no_part_of_a_prompt(tmp_path):
+    wrapper = {"authors": [{"name": "a"}], "system": "Be brief.", "data": RECORDS}
+    path = saved(tmp_path, "a.json", json.dumps(wrapper))
+    with pytest.raises(UserError, match="field system: stands beside the list of rows"):
+        pairs(path)
+    assert pairs(path, ignore=["system"]) == PAIRS
+
+
+def test_a_table_inside_a_cell_is_not_the_header(tmp_path):
+    rows = [("a", "b"), ("Show a table", "Here:\n| id | text | label |\n| 1 | x | y |"), ("c", "d")]
+    assert pairs(saved(tmp_path, "a.csv", table_text(rows))) == rows
+
+
+def test_joined_exports_lose_and_swap_nothing(tmp_path):
+    def joined(second_header, second_rows):
+        return saved(tmp_path, "a.csv", table_text() + table_text(second_rows, second_header))
+
+    assert pairs(joined(("Prompt", "Completion"), PAIRS)) == PAIRS * 2
+    with pytest.raises(UserError, match="line 6: a second header has the columns in another order"):
+        pairs(joined(("completion", "prompt"), [("answer", "question")]))
+    with pytest.raises(BadRow, match="line 6: has 3 cells"):
+        pairs(joined(("prompt", "completion", "id"), [("a", "b", 1)]))
+
+
+def test_only_a_real_row_of_totals_is_left_out(tmp_path):
+    header = ("prompt", "completion", "n")
+    rows = [("a", "b", 1), ("c", "d", ""), ("e", "f", 2)]
+    with_total = table_text([*rows, ("Total", "", 3)], header)
+    assert len(pairs(saved(tmp_path, "a.csv", with_total))) == 3
+    with_example = table_text([*rows, ("What does adding give?", "sum", 3)], header)
+    assert len(pairs(saved(tmp_path, "a.csv", with_example))) == 4
+
+
+def test_a_workbooks_numbers_are_rounded_and_padded_as_in_excel(tmp_path):
+    cells = [(2.5, "0", "3"), (2.675, "0.00", "2.68"), (0.125, "0%", "13%"), (-7, "000", "-007")]
+    rows = [["prompt", "completion"], *(["q", value] for value, _, _ in cells)]
+    book = workbook(tmp_path / "a.xlsx", Rows=rows)
+    for number, (_, number_format, _) in enumerate(cells, 2):
+        book["Rows"].cell(number, 2).number_format = number_format
+    book.save(tmp_path / "a.xlsx")
+    assert [text for _, text in pairs(str(tmp_path / "a.xlsx"))] == [text for *_, text in cells]
+
+
+def test_a_call_in_parquet_does_not_gain_the_arguments_of_other_calls(tmp_path):
+    def chat(arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        question = {"role": "user", "content": "Go"}
+        return {"messages": [question, {"role": "assistant", "tool_calls": [call]}]}
+
+    chats = [chat({"city": "Oslo"}), chat({"days": 2})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "a.parquet")
+    assert [row.values for _, row in read(str(tmp_path / "a.parquet"))] == chats

@@ -1,1 +1,1 @@
-"""From a file of one format to its rows."""
+"""Readers turn a file of one format into rows. `files.py` chooses the reader for a file."""

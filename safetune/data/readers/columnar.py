@@ -1,147 +1,200 @@
-"""Parquet and Arrow files, and the data sets of the `datasets` library."""
+"""Reads Parquet and Arrow files, and the data sets of the `datasets` library."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet
 
 from safetune.data.images.pixels import with_images_undecoded
-from safetune.data.readers.text_files import COMPRESSED, open_bytes
+from safetune.data.readers.text_files import is_compressed, open_bytes
 from safetune.data.rows import Row
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import Source
+from safetune.recipe.schema import Json
+from safetune.recipe.versions import Rules
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 BATCH_ROWS = 256
+PARQUET_MAGIC = b"PAR1"
+ARROW_FILE_MAGIC = b"ARROW1"
+# Evaluation never falls back on the training split.
+DEFAULT_SPLITS = {
+    "data.train": ["train"],
+    "data.eval": ["validation", "valid", "dev", "eval"],
+    "data.test": ["test"],
+}
+ClassNames = dict[str, list[str]]  # for each ClassLabel column, the names of its classes
 
 
-def read_columnar(path: Path, class_names: bool = True) -> Iterator[Row]:
-    """With `class_names`, a column that the `datasets` library wrote as a ClassLabel gives names, not numbers."""
+def read_columnar(path: Path, rules: Rules) -> Iterator[Row]:
+    """Yield the rows of a Parquet or Arrow file, whichever its first bytes say that it is.
+
+    A column that the `datasets` library wrote as a ClassLabel gives names, not numbers.
+    """
     try:
-        with (
-            open_bytes(path)
-            if path.suffix.lower() in COMPRESSED
-            else pyarrow.OSFile(str(path)) as opened
-        ):
-            # Both formats keep their index at the end, and a compressed stream cannot seek.
-            file = (
-                pyarrow.BufferReader(opened.read()) if path.suffix.lower() in COMPRESSED else opened
-            )
-            magic = file.read(6)
-            file.seek(0)
-            if magic.startswith(b"PAR1"):
-                parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
-                schema = parquet.schema_arrow
-                batches = parquet.iter_batches(BATCH_ROWS)
-            elif magic == b"ARROW1":
-                reader = pyarrow.ipc.open_file(file)
-                schema = reader.schema
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(file)
-                schema = batches.schema
-            classes = _classes_in(schema) if class_names else {}
-            parts = (
-                batch.slice(at, BATCH_ROWS)
-                for batch in batches
-                for at in range(0, len(batch), BATCH_ROWS)
-            )
-            for number, values in enumerate(
-                (values for part in parts for values in part.to_pylist()), 1
-            ):
-                yield _with_class_names(number, values, classes)
+        with _open_seekable(path) as file:
+            schema, batches = _open_batches(file)
+            class_names = _class_names_in(schema) if rules is Rules.CURRENT else {}
+            yield from _as_rows(_values_in(batches), schema, class_names, rules)
     except pyarrow.ArrowException as error:
         raise UserError(
             f"{path}: not a whole Parquet or Arrow file ({error}). Export it again."
         ) from None
 
 
-def _classes_in(schema: pyarrow.Schema) -> dict[str, list[str]]:
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    classes = {}
-    for column, feature in described.get("info", {}).get("features", {}).items():
-        is_class = isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        if (
-            is_class
-            and column in schema.names
-            and pyarrow.types.is_integer(schema.field(column).type)
-        ):
-            classes[column] = feature["names"]
-    return classes
+@contextmanager
+def _open_seekable(path: Path) -> Iterator[pyarrow.NativeFile]:
+    """Both formats keep their index at the end, and a compressed stream cannot seek."""
+    if is_compressed(path):
+        with open_bytes(path) as stream:
+            yield pyarrow.BufferReader(stream.read())
+    else:
+        with pyarrow.OSFile(str(path)) as file:
+            yield file
 
 
-def _with_class_names(number: int, values: dict, classes: dict[str, list[str]]) -> Row:
-    """A negative number marks a row that has no label."""
-    for column, names in classes.items():
+def _open_batches(file: pyarrow.NativeFile) -> tuple[pyarrow.Schema, Iterable[pyarrow.RecordBatch]]:
+    magic = file.read(len(ARROW_FILE_MAGIC))
+    file.seek(0)
+    if magic.startswith(PARQUET_MAGIC):
+        parquet = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+        return parquet.schema_arrow, parquet.iter_batches(BATCH_ROWS)
+    if magic == ARROW_FILE_MAGIC:
+        reader = pyarrow.ipc.open_file(file)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    stream = pyarrow.ipc.open_stream(file)
+    return stream.schema, stream
+
+
+def _values_in(batches: Iterable[pyarrow.RecordBatch]) -> Iterator[Json]:
+    for batch in batches:
+        for start in range(0, len(batch), BATCH_ROWS):
+            yield from batch.slice(start, BATCH_ROWS).to_pylist()
+
+
+def _class_names_in(schema: pyarrow.Schema) -> ClassNames:
+    metadata = schema.metadata or {}
+    description = json.loads(metadata.get(b"huggingface", "{}"))
+    features = description.get("info", {}).get("features", {})
+    class_names = {}
+    for column, feature in features.items():
+        if not isinstance(feature, dict) or feature.get("_type") != "ClassLabel":
+            continue
+        if column in schema.names and pyarrow.types.is_integer(schema.field(column).type):
+            class_names[column] = feature["names"]
+    return class_names
+
+
+def _as_rows(
+    records: Iterable[Json], schema: pyarrow.Schema, class_names: ClassNames, rules: Rules
+) -> Iterator[Row]:
+    struct_columns = []
+    if rules is Rules.CURRENT:
+        struct_columns = [column for column in schema if _holds_structs(column.type)]
+    for number, values in enumerate(records, 1):
+        for column in struct_columns:
+            if column.name in values:
+                values[column.name] = _without_absent_keys(values[column.name], column.type)
+        yield _with_class_names(number, values, class_names)
+
+
+def _holds_structs(arrow_type: pyarrow.DataType) -> bool:
+    while isinstance(arrow_type, pyarrow.ListType | pyarrow.LargeListType):
+        arrow_type = arrow_type.value_type
+    return pyarrow.types.is_struct(arrow_type)
+
+
+def _without_absent_keys(value: Any, arrow_type: pyarrow.DataType) -> Any:
+    """Drop the nulls of structs. Arrow gives each object the keys of all the others, as nulls.
+
+    A call to one tool would otherwise be learnt with the arguments of every other tool.
+    """
+    if isinstance(value, list) and _holds_structs(arrow_type):
+        return [_without_absent_keys(item, arrow_type.value_type) for item in value]
+    if isinstance(value, dict) and pyarrow.types.is_struct(arrow_type):
+        return {
+            key: _without_absent_keys(item, arrow_type.field(key).type)
+            for key, item in value.items()
+            if item is not None
+        }
+    return value
+
+
+def _with_class_names(number: int, values: Json, class_names: ClassNames) -> Row:
+    for column, names in class_names.items():
         index = values[column]
-        if index is not None and index >= len(names):
-            return Row(
-                number,
-                values,
-                f"field {column}: is {index}, and it has {len(names)} classes. Correct it",
-            )
-        values[column] = None if index is None or index < 0 else names[index]
+        if index is None or index < 0:  # A negative number marks a row that has no label.
+            values[column] = None
+        elif index < len(names):
+            values[column] = names[index]
+        else:
+            problem = f"field {column}: is {index}, and it has {len(names)} classes. Correct it"
+            return Row(number, values, problem)
     return Row(number, values)
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    has_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return has_split or (folder / "dataset_dict.json").is_file()
+    """Return whether `save_to_disk` wrote the folder, with one split or with several."""
+    if (folder / "dataset_dict.json").is_file():
+        return True
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
 def open_dataset(source: Source, key: str) -> "Dataset":
-    """One split of a hub data set, of a copy of its repository, or of a `save_to_disk` folder."""
+    """Return one split of a hub data set, a copy of its repository, or a `save_to_disk` folder.
+
+    `key` is the recipe's key, such as `data.eval`, which decides the default split.
+    """
     import datasets
 
-    saved = is_saved_dataset(Path(source.path))
-    if saved and source.subset:
+    is_saved = is_saved_dataset(Path(source.path))
+    if is_saved and source.subset:
         raise UserError(
             f"{key}: {source.path} is a saved data set, which has no subsets. Remove subset."
         )
     try:
-        if saved:
+        if is_saved:
             dataset = datasets.load_from_disk(source.path)
         else:
             dataset = datasets.load_dataset(source.path, source.subset, split=source.split)
-    except (
-        Exception
-    ) as error:  # the library has no common base for what a wrong name or no network raises
+    except Exception as error:  # A wrong name and a lost network raise errors of no common base.
         raise UserError(
             f"{key}: {source.path} is not a file here, and it could not be loaded as a data set: "
-            f"{str(error).strip().rstrip('.')}. Check the path or id, its subset and split, and the network."
+            f"{str(error).strip().rstrip('.')}. "
+            "Check the path or id, its subset and split, and the network."
         ) from None
     if isinstance(dataset, dict):
-        dataset = dataset[_split_name(source, key, list(map(str, dataset)))]
-    elif saved and source.split:
+        splits = [str(name) for name in dataset]
+        dataset = dataset[_choose_split(source, key, splits)]
+    elif is_saved and source.split:
         raise UserError(f"{key}: {source.path} is saved without splits. Remove split.")
     return with_images_undecoded(dataset)
 
 
-def _split_name(source: Source, key: str, splits: list[str]) -> str:
-    # Evaluation never falls back on the training split.
-    usual = {
-        "data.train": ["train"],
-        "data.eval": ["validation", "valid", "dev", "eval"],
-        "data.test": ["test"],
-    }
-    for name in [source.split] if source.split else usual[key]:
+def _choose_split(source: Source, key: str, splits: list[str]) -> str:
+    wanted = [source.split] if source.split else DEFAULT_SPLITS.get(key, [])
+    for name in wanted:
         if name in splits:
             return name
-    cure = f"{did_you_mean(source.split or '', splits)} Name one: {{path: {source.path}, split: {splits[0]}}}."
-    raise UserError(f"{key}: {source.path} has the splits {', '.join(splits)}.{cure}")
+    raise UserError(
+        f"{key}: {source.path} has the splits {', '.join(splits)}."
+        f"{did_you_mean(source.split or '', splits)} "
+        f"Name one: {{path: {source.path}, split: {splits[0]}}}."
+    )
 
 
-def read_dataset(dataset: "Dataset") -> Iterator[Row]:
+def read_dataset(dataset: "Dataset", rules: Rules = Rules.CURRENT) -> Iterator[Row]:
+    """Yield the rows of a data set, with the names of its classes in place of their numbers."""
     import datasets
 
-    classes = {
-        name: kind.names
-        for name, kind in dataset.features.items()
-        if isinstance(kind, datasets.ClassLabel)
+    class_names = {
+        column: feature.names
+        for column, feature in dataset.features.items()
+        if isinstance(feature, datasets.ClassLabel)
     }
-    for number, values in enumerate(dataset, 1):
-        yield _with_class_names(number, values, classes)
+    return _as_rows(dataset, dataset.features.arrow_schema, class_names, rules)

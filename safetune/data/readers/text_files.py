@@ -1,11 +1,10 @@
-"""Opening files as people save them: compressed or not, with or without a byte order mark, with any line ends."""
+"""Opens files as people save them: compressed or not, with any byte order mark and line ends."""
 
 import codecs
 import io
 import itertools
 import json
 import os
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,84 +18,120 @@ from safetune.data.rows import MAX_ROW_CHARS, TOO_LARGE, Row
 from safetune.errors import UserError
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-HEAD_BYTES = 2**20
+HEAD_BYTES = 2**20  # The encoding is checked on so many bytes.
+BYTE_ORDER_MARK = "\ufeff"
+CTRL_Z = "\x1a"
+# How much of a file an error shows around the first byte that is not Unicode.
+BYTES_SHOWN_BEFORE = 20
+BYTES_SHOWN_AFTER = 40
+
+
+def is_compressed(path: Path) -> bool:
+    """Return whether the file's name says that it is compressed."""
+    return path.suffix.lower() in COMPRESSED
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """The file's content, decompressed."""
+    """Open the file's content as a binary stream, decompressed."""
     if path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
-            if len(names) != 1:
-                raise UserError(f"{path}: is a zip of {len(names)} files, not of one. Unpack it.")
-            with archive.open(names[0]) as file:
-                yield file
-    else:  # with no name to go by, xopen goes by the content: browsers unpack a file and keep its name
-        with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as unpacked:
-            yield unpacked
+        with zipfile.ZipFile(path) as archive, archive.open(_only_member(archive, path)) as file:
+            yield file
+        return
+    # Browsers unpack a file and keep its name. Given no name, xopen goes by the content.
+    with open(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
+        yield file
+
+
+def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
+    names = [
+        name
+        for name in archive.namelist()
+        if not name.startswith("__MACOSX/") and not name.endswith("/")
+    ]
+    if len(names) != 1:
+        raise UserError(f"{path}: is a zip of {len(names)} files, not of one. Unpack it.")
+    return names[0]
 
 
 def read_head(path: Path) -> bytes:
+    """Return the first `HEAD_BYTES` of the file's content."""
     with open_bytes(path) as file:
         return file.read(HEAD_BYTES)
 
 
 def unicode_encoding(path: Path) -> str:
-    """UTF-8, -16 or -32. A code page is never guessed: `Győr` in one is `Gyõr` in another, and both look like text."""
+    """Return which of UTF-8, -16 and -32 the file is in, and refuse any other file.
+
+    A code page is never guessed. `Győr` in one is `Gyõr` in another, both look like text, and
+    among English rows a detector is as confident of the wrong one as of the right one.
+    """
     head = read_head(path)
     encoding = json.detect_encoding(head)
+    decoder = codecs.getincrementaldecoder(encoding)()
     try:
-        codecs.getincrementaldecoder(encoding)().decode(head, final=len(head) < HEAD_BYTES)
+        decoder.decode(head, final=len(head) < HEAD_BYTES)
     except UnicodeDecodeError as error:
         raise UserError(_ask_for_encoding(path, error)) from None
     return encoding
 
 
 def _ask_for_encoding(path: Path, error: UnicodeDecodeError) -> str:
-    """Shows the first doubtful words in the likeliest encoding, so that the user can tell whether it is right."""
+    """Show the first doubtful words in the likeliest encoding, so that the user can judge it."""
     line = error.object.count(b"\n", 0, error.start) + 1
     likeliest = chardet.detect(error.object, prefer_superset=True)["encoding"] or "cp1252"
     name = codecs.lookup(likeliest).name
-    words = error.object[max(error.start - 20, 0) : error.start + 40].decode(name, errors="replace")
+    start = max(error.start - BYTES_SHOWN_BEFORE, 0)
+    words = error.object[start : error.start + BYTES_SHOWN_AFTER].decode(name, errors="replace")
     return (
-        f"{path} line {line}: is not {error.encoding.upper()}. Read as {name}, it has {words!r}. If that is right, "
-        f"give the source as {{path: {path}, encoding: {name}}}. Else name its encoding, or save it as UTF-8."
+        f"{path} line {line}: is not {error.encoding.upper()}. Read as {name}, it has {words!r}. "
+        f"If that is right, give the source as {{path: {path}, encoding: {name}}}. "
+        "Else name its encoding, or save it as UTF-8."
     )
 
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    """Open the file as text. A wrong byte becomes a lone surrogate, which makes its row bad."""
     with open_bytes(path) as file:
         yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Yield each line with its line break, which is always `\\n`."""
     with open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+        for number in itertools.count(1):
+            line = file.readline(MAX_ROW_CHARS + 1)
+            if not line:
+                return
             if len(line) > MAX_ROW_CHARS:
                 raise UserError(f"{path} line {number}: {TOO_LARGE}.")
             # Joined files have byte order marks inside, and DOS programs end a file with Ctrl-Z.
-            yield line.lstrip("\ufeff").rstrip("\x1a")
+            yield line.lstrip(BYTE_ORDER_MARK).rstrip(CTRL_Z)
 
 
 def read_plain_text(path: Path, encoding: str, unit: str) -> Iterator[Row]:
-    """A row for each `unit`: line, paragraph or file."""
-    lines = enumerate(read_lines(path, encoding), 1)
-    same_row = {
-        "line": lambda numbered: numbered[0],
-        "paragraph": lambda numbered: not numbered[1].strip(),
-        "file": lambda numbered: 0,
-    }
-    for _, group in itertools.groupby(lines, same_row[unit]):
-        number, first = next(group)
-        parts, size = [first], len(first)
-        for _, line in group:  # noqa: B031 (the rest of the group)
-            parts.append(line)
-            size += len(line)
-            if size > MAX_ROW_CHARS:
-                raise UserError(
-                    f"{path} line {number}: {TOO_LARGE}, with data.text_rows: paragraph."
-                )
-        if text := "".join(parts).lstrip("\n").rstrip():
-            yield Row(number, {"text": text})
+    """Yield a row with the column `text` for each `unit`: a line, a paragraph or the file."""
+    first_line = 1
+    lines: list[str] = []
+    size = 0
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        lines.append(line)
+        size += len(line)
+        if size > MAX_ROW_CHARS:
+            raise UserError(
+                f"{path} line {first_line}: {TOO_LARGE}, with data.text_rows: paragraph."
+            )
+        if unit == "line" or (unit == "paragraph" and not line.strip()):
+            yield from _text_row(first_line, lines)
+            first_line = number + 1
+            lines = []
+            size = 0
+    yield from _text_row(first_line, lines)
+
+
+def _text_row(number: int, lines: list[str]) -> Iterator[Row]:
+    """Yield the lines as one row, unless they are blank."""
+    text = "".join(lines).lstrip("\n").rstrip()
+    if text:
+        yield Row(number, {"text": text})

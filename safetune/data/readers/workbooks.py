@@ -1,6 +1,7 @@
-"""Excel workbooks. A cell gives the text that it shows."""
+"""Reads Excel workbooks. A cell gives the text that it shows."""
 
 import datetime
+import decimal
 import itertools
 import re
 import warnings
@@ -16,91 +17,145 @@ from openpyxl.worksheet.worksheet import Worksheet
 from safetune.data.readers.headers import (
     HEADER_WITHIN_LINES,
     Header,
-    Usable,
+    TableBody,
     choose_header,
     names_in,
 )
+from safetune.data.readers.options import ReadOptions
 from safetune.data.rows import Row
 from safetune.errors import UserError, did_you_mean
+from safetune.recipe.versions import Rules
+
+EXCEL_DIGITS = 15  # all that Excel keeps of a number
+# The number formats that are followed, such as `000`, `#,##0.00` and `0%`.
+_NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 
 
-def _open(path: Path) -> closing[Workbook]:
+def choose_sheet(
+    path: Path, wanted: str | int | None, options: ReadOptions
+) -> tuple[str, list[str]]:
+    """Return the sheet to read, and the other sheets that are not empty.
+
+    `wanted` is a name or a position from 1. Without it, the only visible sheet that has the
+    columns is chosen.
+    """
+    with _open_workbook(path) as book:
+        headers = {sheet.title: _find_header(sheet, options) for sheet in book.worksheets}
+        visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    if wanted is None:
+        chosen = _default_sheet(path, headers, visible, options)
+    else:
+        chosen = _named_sheet(path, list(headers), wanted)
+    others = [name for name, header in headers.items() if header and name != chosen]
+    return chosen, others
+
+
+def _default_sheet(
+    path: Path, headers: dict[str, Header | None], visible: list[str], options: ReadOptions
+) -> str:
+    filled = {name: header for name, header in headers.items() if header and name in visible}
+    usable = [name for name, header in filled.items() if options.is_usable(header.names)]
+    if len(usable) > 1:
+        raise UserError(
+            f"{path}: the sheets {', '.join(usable)} all have the columns. Name one, or list each "
+            f"as a source: {{path: {path.name}, sheet: {usable[0]}}}."
+        )
+    # If none is usable, the error will list the columns of the likeliest one.
+    by_preference = [*usable, *filled, *headers]
+    return by_preference[0]
+
+
+def _named_sheet(path: Path, names: list[str], wanted: str | int) -> str:
+    for name in names:
+        if name.strip().casefold() == str(wanted).strip().casefold():
+            return name
+    if isinstance(wanted, int) and 1 <= wanted <= len(names):
+        return names[wanted - 1]
+    raise UserError(
+        f"{path}: has no sheet {wanted}.{did_you_mean(str(wanted), names)} "
+        f"It has: {', '.join(names)}."
+    )
+
+
+def read_sheet(path: Path, name: str, options: ReadOptions) -> Iterator[Row]:
+    """Yield the rows below a sheet's header. A cell under no name gets one such as `column D`."""
+    with _open_workbook(path) as book:
+        header = _find_header(book[name], options)
+        if header is None:
+            return
+        body = TableBody(header, f"{path} row", options.rules)
+        lines = enumerate(_read_cells(book[name], options.rules), 1)
+        for number, cells in itertools.islice(lines, header.line, None):
+            row = body.row(number, cells)
+            if row is None:
+                continue
+            named_cells = itertools.zip_longest(header.names, cells)
+            for position, (column, cell) in enumerate(named_cells, 1):
+                if cell and not column:
+                    row.values[f"column {get_column_letter(position)}"] = cell
+            yield row
+
+
+def _open_workbook(path: Path) -> closing[Workbook]:
     try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # about styles and extensions that it does not read
+        # openpyxl warns about the styles and extensions that it does not read.
+        with warnings.catch_warnings(action="ignore"):
             return closing(load_workbook(path, read_only=True, data_only=True))
-    except Exception as error:  # the zip, the XML and the workbook each have errors of their own
+    except Exception as error:  # The zip, the XML and the workbook each have errors of their own.
         raise UserError(
             f"{path}: is not a whole workbook, or has a password ({error}). Save it again."
         ) from None
 
 
-def choose_sheet(path: Path, wanted: str | int | None, usable: Usable) -> tuple[str, list[str]]:
-    """The sheet to read, and the others that hold anything."""
-    with _open(path) as book:
-        headers = {sheet.title: _header(sheet, usable) for sheet in book.worksheets}
-        visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    names = list(headers)
-    if wanted is None:
-        fit = [name for name in visible if (header := headers[name]) and usable(header.names)]
-        if len(fit) > 1:
-            cure = f"Name one, or list each as a source: {{path: {path.name}, sheet: {fit[0]}}}."
-            raise UserError(f"{path}: the sheets {', '.join(fit)} all have the columns. {cure}")
-        chosen = [*fit, *(name for name in visible if headers[name]), *names][0]
-    elif same := [
-        name for name in names if name.strip().casefold() == str(wanted).strip().casefold()
-    ]:
-        chosen = same[0]
-    elif isinstance(wanted, int) and 1 <= wanted <= len(names):
-        chosen = names[wanted - 1]
-    else:
-        raise UserError(
-            f"{path}: has no sheet {wanted}.{did_you_mean(str(wanted), names)} It has: {', '.join(names)}."
-        )
-    return chosen, [name for name in names if headers[name] and name != chosen]
+def _find_header(sheet: Worksheet, options: ReadOptions) -> Header | None:
+    head = itertools.islice(_read_cells(sheet, options.rules), HEADER_WITHIN_LINES)
+    candidates = []
+    for number, cells in enumerate(head, 1):
+        names = names_in([cell or "" for cell in cells])
+        if names:
+            candidates.append(Header(number, names))
+    return choose_header(candidates, options)
 
 
-def read_sheet(path: Path, name: str, usable: Usable) -> Iterator[Row]:
-    with _open(path) as book:
-        if (header := _header(book[name], usable)) is None:
-            return
-        header.refuse_twins(f"{path} row")
-        for number, cells in itertools.islice(_texts(book[name]), header.line, None):
-            if row := header.row(number, cells):
-                places = enumerate(itertools.zip_longest(header.names, cells), 1)
-                row.values |= {
-                    f"column {get_column_letter(at)}": cell
-                    for at, (of, cell) in places
-                    if cell and not of
-                }
-                yield row
+def _read_cells(sheet: Worksheet, rules: Rules) -> Iterator[list[str | None]]:
+    sheet.reset_dimensions()  # Some programs write a size that is too small.
+    for cells in sheet.iter_rows():
+        yield [_cell_text(cell, rules) for cell in cells]
 
 
-def _header(sheet: Worksheet, usable: Usable) -> Header | None:
-    head = itertools.islice(_texts(sheet), HEADER_WITHIN_LINES)
-    lines = ((number, names_in([cell or "" for cell in cells])) for number, cells in head)
-    return choose_header([Header(number, names) for number, names in lines if names], usable)
-
-
-def _texts(sheet: Worksheet) -> Iterator[tuple[int, list[str | None]]]:
-    sheet.reset_dimensions()  # some programs write a size that is too small
-    return ((number, list(map(_shown, cells))) for number, cells in enumerate(sheet.iter_rows(), 1))
-
-
-def _shown(cell: Cell) -> str | None:
-    """None for an error such as #N/A. A formula gives the result that was saved with it."""
+def _cell_text(cell: Cell, rules: Rules) -> str | None:
+    """Return None for an error such as #N/A. A formula gives the result that was saved with it."""
     value = cell.value
     if value is None or isinstance(value, str):
-        return None if cell.data_type == "e" else escape.unescape(value or "").replace("\r\n", "\n")
+        if cell.data_type == "e":
+            return None
+        return escape.unescape(value or "").replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
+    if isinstance(value, int | float):
+        return _number_text(value, cell.number_format, rules)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
-    if not isinstance(value, int | float):
-        return str(value)
-    if not (plain := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format)):
-        return f"{value:.15g}"  # all that Excel keeps
-    grouped, digits, decimals, percent = plain.groups("")
-    width = len(digits) + len(decimals) + bool(decimals)
-    return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+    return str(value)
+
+
+def _number_text(value: float, number_format: str, rules: Rules) -> str:
+    kept_digits = f"{value:.{EXCEL_DIGITS}g}"
+    parts = _NUMBER_FORMAT.fullmatch(number_format)
+    if parts is None:
+        return kept_digits
+    thousands, digits, decimals, percent = parts.groups("")
+    scale = 100 if percent else 1
+    grouping = "," if thousands else ""
+    width = len(digits)
+    if decimals:
+        width += len(f".{decimals}")
+    specification = f"0{width}{grouping}.{len(decimals)}f"
+    if rules < Rules.CURRENT:
+        return format(value * scale, specification) + percent
+
+    # Excel rounds the decimal digits half away from zero, and pads them without the sign.
+    number = decimal.Decimal(kept_digits) * scale
+    sign = "-" if number < 0 else ""
+    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
+        return sign + format(abs(number), specification) + percent
