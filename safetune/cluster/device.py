@@ -6,10 +6,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from safetune.cluster.cards import free_host_mib
+from safetune.cluster.rehearsal import current_rehearsal
 from safetune.cluster.topology import tell, topology
 from safetune.compat.torch import has_cuda_kernels
 from safetune.errors import UserError
@@ -63,21 +65,33 @@ def use_tf32(dtype: str, device: torch.device) -> None:
 
 
 def has_flash_kernel(query: torch.Tensor) -> bool:
-    return is_ampere_or_later(query.device) and suits_flash_kernel(query)
-
-
-def suits_flash_kernel(query: torch.Tensor) -> bool:
-    return query.element_size() == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    """Return whether torch's flash kernel takes this query, [..., head_dim], on its device."""
+    gpu = _gpu_behind(query.device)
+    head_dim = query.shape[-1]
+    suits_kernel = query.element_size() == 2 and head_dim % 8 == 0 and head_dim <= 256
+    return gpu.exists and gpu.is_ampere_or_later and suits_kernel
 
 
 def fuses_grouped_heads(query: torch.Tensor) -> bool:
     """On CUDA only the flash kernel does. A CPU answers as an Ampere card would, so that plans hold for one."""
+    gpu = _gpu_behind(query.device)
+    if gpu.exists and not gpu.is_ampere_or_later:
+        return False
     narrow = query.shape[-1] <= 192  # for wider heads some cards have no backward kernel
-    return (
-        narrow
-        and query.element_size() == 2
-        and (not query.is_cuda or is_ampere_or_later(query.device))
-    )
+    return narrow and query.element_size() == 2
+
+
+class _Gpu(NamedTuple):
+    exists: bool
+    is_ampere_or_later: bool
+
+
+def _gpu_behind(device: torch.device) -> _Gpu:
+    """Describe the GPU whose kernels to choose. In a rehearsal the CPU stands for the target."""
+    rehearsal = current_rehearsal()
+    if rehearsal is not None:
+        return _Gpu(rehearsal.target.gpu is not None, rehearsal.target.ampere)
+    return _Gpu(is_gpu(device), is_ampere_or_later(device))
 
 
 def is_ampere_or_later(device: torch.device) -> bool:

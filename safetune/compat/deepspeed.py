@@ -28,7 +28,7 @@ def start_deepspeed() -> None:
     own_gather, deepspeed.comm.comm.cdb.reduce_scatter_function = shard_collectives()
     if dist.get_backend() == "gloo":
         replace_all_gather(_gather_by_broadcasts)
-    elif dist.get_backend() != "fake":  # a rehearsal brings its own
+    else:
         replace_all_gather(own_gather)
     if deepspeed.get_accelerator().device_name() == "cpu":
         # CPU ranks can compute in fp16 without oneDNN's kernels for it, if slowly.

@@ -105,7 +105,7 @@ class DryRun(DispatchMode):
         self.layouts: dict[Hashable, Any] = {}
         self.collective: Callable[[str, list[torch.Tensor]], None] = lambda name, tensors: None
         self.counts: Counter[str] = Counter()  # operations without views, and the flops of products
-        self.repeats = 1  # how many rounds of a loop the one that is running stands for
+        self.rehearsal: Any = None
 
     def dispatch(self, op: Operator, args: tuple, kwargs: dict) -> object:
         if op.kind == "collective":
@@ -115,9 +115,9 @@ class DryRun(DispatchMode):
         if op.kind in ("view", "collective"):
             return op.call(*args, **kwargs)
         result = _write(op, args, kwargs) if op.kind == "write" else self._compute(op, args, kwargs)
-        self.counts["operations"] += self.repeats
+        self.counts["operations"] += self.rehearsal.repeats
         if op.name in PRODUCTS:
-            self.counts["flops"] += self.repeats * _flops(op.name, args)
+            self.counts["flops"] += self.rehearsal.repeats * _flops(op.name, args)
         if self.gauge:
             for output in result if isinstance(result, tuple | list) else (result,):
                 if isinstance(output, torch.Tensor) and not output.is_meta:

@@ -15,18 +15,15 @@ import torch.nn.functional as F
 from torch.autograd.function import FunctionCtx
 
 from safetune.cluster.cards import Target
-from safetune.cluster.device import CPU, suits_flash_kernel
+from safetune.cluster.device import CPU
 from safetune.cluster.ranks import Ranks
+from safetune.cluster.rehearsal import Rehearsal, rehearsing
 from safetune.compat.deepspeed import replace_all_gather, start_deepspeed
 from safetune.compat.torch import join_fake_group
 from safetune.memory.meter import Meter, memory_record
-from safetune.model.activations import long_rows, tiling
-from safetune.model.attention import blocks, flash, interface, split
+from safetune.model.attention import flash, split
 from safetune.model.attention.metadata import Spans
 from safetune.model.experts import forward as experts
-from safetune.model.experts import routes
-from safetune.model.loss import head, piecewise_loss
-from safetune.model.weights import four_bit
 from safetune.recipe.schema import Json, Recipe
 from safetune.sizing.blank import blank_run, shape_only_job
 from safetune.sizing.dry_run import MOST_REAL, DryRun, untouched_zeros
@@ -113,66 +110,15 @@ def fake_cluster(target: Target, mode: DryRun) -> Iterator[FakeCluster]:
             )
             stack.enter_context(patch.object(F, "dropout", _gpu_dropout))
             stack.enter_context(patch.object(F, "rms_norm", _gpu_norm))
-        stack.enter_context(patch.object(routes, "expert_ends", routes.worst_ends))
         # Any routes take these flops and this output. torch's own function has no meta kernel for fp32.
         stack.enter_context(patch.object(experts, "grouped_mm", _GroupedProduct.apply))
-        if not target.ampere:  # no kernel there takes grouped heads
-            stack.enter_context(patch.object(interface, "fuses_grouped_heads", lambda query: False))
-        elif target.gpu:
-            stack.enter_context(
-                patch.multiple(
-                    interface, has_flash_kernel=suits_flash_kernel, flash_works=lambda *_: True
-                )
-            )
+        if target.gpu and target.ampere:
             stack.enter_context(patch.object(flash, "forward", partial(_flash_forward, mode)))
             stack.enter_context(patch.object(flash, "backward", partial(_flash_backward, mode)))
-        if mode.gauge:  # a plan
-            loops = (
-                (tiling, "each_of"),
-                (head, "chunks"),
-                (piecewise_loss, "chunks"),
-                (four_bit, "piece_starts"),
-            )
-            for module, name in *loops, (blocks, "block_pairs"):
-                stack.enter_context(
-                    patch.object(module, name, _first_few(getattr(module, name), mode))
-                )
-            # These differ in how many experts they meet, so a few are all run.
-            stack.enter_context(
-                patch.object(routes, "tile_spans", _first_few(routes.tile_spans, mode, 8))
-            )
-            stack.enter_context(
-                patch.object(long_rows, "each_tile", partial(_first_and_last, mode))
-            )
+        mode.rehearsal = Rehearsal(target, bool(mode.gauge), lambda *_: None)
+        stack.enter_context(rehearsing(mode.rehearsal))
         stack.enter_context(mode)
         yield FakeCluster(Ranks(0, target.ranks, CPU), traffic)
-
-
-def _first_few(loop: Callable, mode: DryRun, run: int = 3) -> Callable:
-    """Each round of these loops holds what the one before did, so the first few show the peak of any number."""
-
-    def rounds(*arguments: object) -> Iterator:
-        every, repeats = list(loop(*arguments)), mode.repeats
-        yield from every[: run - 1]
-        mode.repeats *= max(len(every) - run + 1, 1)
-        yield from every[run - 1 : run]
-        mode.repeats = repeats
-
-    return rounds
-
-
-def _first_and_last(
-    mode: DryRun, tiles: list[long_rows.TokenTile]
-) -> Iterator[long_rows.TokenTile]:
-    """Attention's work grows evenly along a row, so these two stand for half of the tiles each."""
-    size = max((len(tile.tokens) for tile in tiles), default=0)
-    full, repeats = [tile for tile in tiles if len(tile.tokens) >= size - 1], mode.repeats
-    if len(full) > 3:
-        count, tiles = round(sum(len(tile.tokens) for tile in tiles) / size), [full[0], full[-1]]
-    for index, tile in enumerate(tiles):
-        mode.repeats = repeats * ((count + index) // 2 if len(full) > 3 else 1)
-        yield tile
-    mode.repeats = repeats
 
 
 def _count_attention(mode: DryRun, spans: Spans, query: torch.Tensor, products: int) -> None:
@@ -180,7 +126,7 @@ def _count_attention(mode: DryRun, spans: Spans, query: torch.Tensor, products: 
     pairs = sum(
         count * min(keys - count * spans.causal / 2, spans.window or keys) for count, keys in rows
     )
-    mode.counts["flops"] += round(mode.repeats * 2 * products * pairs * query[0].numel())
+    mode.counts["flops"] += round(mode.rehearsal.repeats * 2 * products * pairs * query[0].numel())
 
 
 def _flash_forward(

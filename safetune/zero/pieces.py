@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from safetune.cluster.rehearsal import report_gather
 from safetune.compat.deepspeed import full_shape, is_gathered, shard_group, shard_of
 from safetune.zero.units import Wait
 
@@ -37,6 +38,7 @@ def fetch(
     flat: torch.Tensor, start: int, shard: torch.Tensor, group: dist.ProcessGroup
 ) -> list[Wait]:
     """Start to fill `flat` from this element of the whole on. Each rank that holds a part of it sends that."""
+    report_gather([flat], group.size())
     size, stop, waits = len(shard), start + len(flat), []
     for owner in range(start // size, -(-stop // size)):
         low, high = max(start, owner * size), min(stop, (owner + 1) * size)

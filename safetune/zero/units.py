@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from safetune.cluster.offload import beside_compute
+from safetune.cluster.rehearsal import report_gather
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import all_gather, is_gathered, set_gathered, shard_group, shard_of
 from safetune.compat.torch import as_one_collective
@@ -62,6 +63,7 @@ def gather(
     wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup
 ) -> list[Wait]:
     """Start to fill each whole from the ranks' shards, which may be in host memory."""
+    report_gather(wholes, group.size())
     if group.size() == 1 or shards[0].device != wholes[0].device:
         places = (whole.view(group.size(), -1)[group.rank()] for whole in wholes)
         shards = [
@@ -70,6 +72,8 @@ def gather(
         ]
     if group.size() == 1:
         return []
+    if dist.get_backend(group) == "fake":  # a rehearsal, which counts what NCCL would send
+        return [_coalesced(wholes, shards, group)]
     if dist.get_backend(group) == "nccl" and _coalescing_works(group, wholes[0].device):
         return [_coalesced(wholes, shards, group)]
     if dist.get_backend(group) == "gloo" and sum(whole.nbytes for whole in wholes) <= MOST_PACKED:

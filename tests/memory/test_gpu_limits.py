@@ -3,10 +3,8 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -112,7 +110,7 @@ def flash_backward_of(lengths):
     from safetune.model.attention.flash import FlashKernel
     from safetune.model.attention.function import Attention
     from safetune.model.attention.metadata import Spans
-    from safetune.sizing.rehearsal import _flash_backward
+    from safetune.sizing.fake.flash import FlashCall
 
     spans = Spans(lengths, lengths, None, jobs.ranks_here().device)
     grad, *states = (
@@ -129,9 +127,10 @@ def flash_backward_of(lengths):
 
     found, mib = gradients(FlashKernel(spans, 0.2), torch.bfloat16)
     expected, _ = gradients(BlockKernel(spans, 0.2), torch.float32)
-    counted = watched.Peak()
-    _flash_backward(SimpleNamespace(counts=Counter(), repeats=1), spans, 0.2, grad, *states)
-    counted_mib = counted.mib
+    scratch = FlashCall(
+        *states, lengths, lengths, causal=True, window=None
+    ).backward_scratch_bytes()
+    counted_mib = (scratch + sum(each.nbytes for each in states)) / 2**20
     return {
         "error": float((found - expected).norm() / expected.norm()),
         "mib": mib,

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from safetune.cluster.device import seeded
+from safetune.cluster.rehearsal import growing_rounds
 from safetune.compat.torch import pytree
 from safetune.model.activations.row_tiles import BlockCall, in_row_tiles
 from safetune.model.activations.tiling import Index, Tiling, add_gradients, placed
@@ -83,8 +84,8 @@ def token_tiles(rows: AttentionMetadata, shape: torch.Size, size: int) -> Iterat
 
 
 def each_tile(tiles: list[TokenTile]) -> Iterable[TokenTile]:
-    """A plan runs only two."""
-    return tiles
+    """Return the tiles to loop over: all of them, or in a plan only two."""
+    return growing_rounds(tiles, lambda tile: len(tile.tokens))
 
 
 class _ReachedAttention(Exception):

@@ -1,7 +1,7 @@
 """Runs wide MLPs and norms a few tokens at a time, so that their inner activations are never whole."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -11,6 +11,7 @@ from torch import nn
 from torch.autograd.function import FunctionCtx
 
 from safetune.cluster.device import seeded
+from safetune.cluster.rehearsal import equal_rounds
 from safetune.model.activations.recompute import Recompute, is_skipped
 from safetune.model.experts.stacks import has_interface
 from safetune.model.weights.dense import WeightFormat, unpacked_once, weight_formats
@@ -112,11 +113,6 @@ class Tiling:
         return _Tiled.apply(self, tiles, x, *self.trained)
 
 
-def each_of(tiles: list[Tile]) -> Iterable[Tile]:
-    """A plan runs only the first few."""
-    return tiles
-
-
 class _Tiled(torch.autograd.Function):
     """Keeps only its input. Backward runs each tile again, with the same dropout, and sums the gradients."""
 
@@ -132,7 +128,7 @@ class _Tiled(torch.autograd.Function):
             return x.new_zeros((), dtype=tiling.output[1]).expand(*x.shape[:-1], tiling.output[0])
         output = None
         with seeded(x.device, ctx.seed), unpacked_once(tiling.packed if tiles[1:] else ()):
-            for index, forward in each_of(tiles):
+            for index, forward in equal_rounds(tiles):
                 result = forward(x[index])
                 tiling.output = result.shape[-1], result.dtype
                 output = placed(result, index, output, x, len(tiles))
@@ -143,7 +139,7 @@ class _Tiled(torch.autograd.Function):
         (tiling, tiles), (x,) = ctx.call, ctx.saved_tensors
         grad_x, sums = None, list[torch.Tensor]()
         with seeded(x.device, ctx.seed), unpacked_once(tiling.packed if tiles[1:] else ()):
-            for index, forward in each_of(tiles):
+            for index, forward in equal_rounds(tiles):
                 tile = x[index].detach().requires_grad_()
                 with torch.enable_grad():
                     output = tiling.recompute(partial(forward, tile))

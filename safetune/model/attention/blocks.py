@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from safetune.cluster.device import seeded, to_device
+from safetune.cluster.rehearsal import equal_rounds
 from safetune.model.attention.metadata import Spans
 
 SCORES_AT_ONCE = 2**22
@@ -47,7 +48,7 @@ class BlockKernel:
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output = torch.zeros_like(query, dtype=torch.float32, memory_format=torch.contiguous_format)
         lse = output.new_full((query.shape[1], len(query)), torch.finfo(torch.float32).min)
-        for rows, columns in block_pairs(self.reach, query.shape[1]):
+        for rows, columns in equal_rounds(block_pairs(self.reach, query.shape[1])):
             scores = self._masked(self._scores(query[rows], key[columns]), rows, columns)
             top = torch.maximum(scores.amax(-1), lse[:, rows])
             before = (lse[:, rows] - top).exp_()
@@ -62,7 +63,7 @@ class BlockKernel:
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
     ) -> Iterator[Gradients]:
         means, heads = (grad * output).sum(-1, dtype=torch.float32).T[..., None], key.shape[1]
-        for rows, columns in block_pairs(self.reach, query.shape[1]):
+        for rows, columns in equal_rounds(block_pairs(self.reach, query.shape[1])):
             scores = self._scores(query[rows], key[columns])
             slopes = (scores / self.softcap).square_().neg_().add_(1) if self.softcap else None
             shares = self._masked(scores, rows, columns).sub_(lse[:, rows, None]).exp_()

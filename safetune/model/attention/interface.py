@@ -20,6 +20,7 @@ from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.masking_utils import and_masks, packed_sequence_mask_function
 
 from safetune.cluster.device import fuses_grouped_heads, has_flash_kernel, to_device
+from safetune.cluster.rehearsal import current_rehearsal
 from safetune.compat import transformers as internals
 from safetune.model.attention.blocks import BlockKernel
 from safetune.model.attention.flash import FlashKernel, flash_works
@@ -154,7 +155,8 @@ def _causal(
     if simple and len(spans.queries) == batch:
         return _sdpa(query, key, value, scale, dropout).contiguous()
     fused = not (softcap or dropout) and has_flash_kernel(query)
-    fused = fused and flash_works(heads, key.shape[1], width, query.dtype, query.device)
+    if fused and current_rehearsal() is None:  # a rehearsal has no values to check
+        fused = flash_works(heads, key.shape[1], width, query.dtype, query.device)
     query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
     if simple and not fused:
         rows = zip(

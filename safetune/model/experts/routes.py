@@ -12,6 +12,9 @@ from itertools import pairwise
 import torch
 
 from safetune.cluster.device import to_device
+from safetune.cluster.rehearsal import current_rehearsal, equal_rounds
+
+TILES_IN_A_PLAN = 8  # tiles differ in how many experts they meet, so a plan runs several
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ def route_tiles(
     edges = [len(routes) * index // count for index in range(count + 1)]
     # Packed experts are dequantized a few at a time, so the host must know which have rows. Dense ones go together.
     ends = expert_ends(by_expert, experts, edges[1], at_once) if at_once < experts else None
-    for start, stop in tile_spans(edges):
+    for start, stop in equal_rounds(pairwise(edges), TILES_IN_A_PLAN):
         if ends is None:
             offsets = _ends_on_device(by_expert[start:stop], experts)
             whole = Group(slice(0, experts), slice(0, stop - start), offsets)
@@ -71,13 +74,10 @@ def _ends_on_device(by_expert: torch.Tensor, experts: int) -> torch.Tensor:
     return torch.searchsorted(by_expert, every, right=True, out_int32=True)
 
 
-def tile_spans(edges: list[int]) -> Iterator[tuple[int, int]]:
-    """A plan runs only the first few."""
-    return pairwise(edges)
-
-
 def expert_ends(by_expert: torch.Tensor, experts: int, tile_rows: int, at_once: int) -> list[int]:
     """Where each expert's routes end. This is the one time in a pass that the host waits for a layer's router."""
+    if current_rehearsal() is not None:  # its router has no real values
+        return worst_ends(by_expert, experts, tile_rows, at_once)
     return _ends_on_device(by_expert, experts).tolist()
 
 

@@ -4,7 +4,7 @@ A token's loss is softplus(log-sum-exp of the other logits − its target's logi
 gradients, so that nothing cancels in 16 bits where the model is sure of its target.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,7 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import nn
 from torch.autograd.function import FunctionCtx
 
+from safetune.cluster.rehearsal import equal_rounds
 from safetune.model.adapters import token_rows
 from safetune.model.loss.large_vocabulary import TablePiece, in_pieces, pieces_of
 
@@ -21,8 +22,8 @@ CHUNK_LOGITS = 2**23
 MIN_CHUNK_TOKENS = 256
 
 
-def chunks(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))
+def chunks(count: int, size: int) -> Iterable[slice]:
+    return equal_rounds(slice(start, start + size) for start in range(0, count, size))
 
 
 def piecewise_losses(

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from safetune.cluster.rehearsal import equal_rounds
 from safetune.compat.deepspeed import is_sharded, local_part, shard_group
 from safetune.errors import UserError
 from safetune.model.weights.stored import Stored, by_rows, in_memory
@@ -96,10 +97,6 @@ class QuantLayout:
         return torch.cat([torch.cat([nested.absmax, mean[None]]).view(torch.uint8), codes])
 
 
-def piece_starts(start: int, stop: int) -> Iterable[int]:
-    return range(start, stop, QUANTIZED_AT_ONCE)
-
-
 def quantize_into(
     weight: nn.Parameter, packing: QuantLayout, source: Stored, device: torch.device
 ) -> None:
@@ -108,7 +105,7 @@ def quantize_into(
     part.zero_()
     scales = torch.zeros(packing.blocks, device=device)
     stop = min(-(-2 * (start + part.numel()) // BLOCK) * BLOCK, packing.values)
-    for at in piece_starts(2 * start // BLOCK * BLOCK, stop):
+    for at in equal_rounds(range(2 * start // BLOCK * BLOCK, stop, QUANTIZED_AT_ONCE)):
         values = source.read(at, min(at + QUANTIZED_AT_ONCE, stop)).to(device, packing.dtype)
         packed, state = _bnb().quantize_4bit(values, blocksize=BLOCK, quant_type=packing.kind)
         _place(part, start, packed.view(-1), at // 2)

@@ -1,0 +1,37 @@
+"""Makes this process rank 0 of hardware that is not there. Only a child process may do so."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from safetune.cluster.cards import Target
+from safetune.cluster.device import CPU
+from safetune.cluster.ranks import Ranks
+from safetune.cluster.rehearsal import rehearsing
+from safetune.compat.deepspeed import start_deepspeed
+from safetune.compat.torch import join_fake_group
+from safetune.sizing.fake.counts import Counts
+from safetune.sizing.fake.dry_run import DryRun
+from safetune.sizing.fake.kernels import kernels_of
+from safetune.sizing.fake.memory import StorageGauge
+
+
+@dataclass(frozen=True)
+class FakeCluster:
+    """The ranks to train on, and the running counts of all that has been done on them."""
+
+    ranks: Ranks
+    counts: Counts
+
+
+@contextmanager
+def fake_cluster(target: Target, gauge: StorageGauge | None = None) -> Iterator[FakeCluster]:
+    """Run the block as rank 0 of `target`, on a fake process group and without arithmetic.
+
+    A plan gives a `gauge`, which then counts every tensor. `DryRun` says what else that changes.
+    """
+    join_fake_group(target.ranks)
+    start_deepspeed()
+    dry_run = DryRun(target, gauge)
+    with rehearsing(dry_run.rehearsal), kernels_of(target), dry_run:
+        yield FakeCluster(Ranks(0, target.ranks, CPU), dry_run.counts)
