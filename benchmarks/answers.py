@@ -18,8 +18,8 @@ import transformers as hf
 from peft import PeftModel
 
 import safetune
-from safetune.data.batches import Batching
 from safetune.data.encode.questions import typed_question
+from safetune.execution.batching import Batching
 from safetune.generation.sampling import Decoding
 from safetune.results.answers import answer_texts, checked_prompt
 

@@ -116,7 +116,8 @@ def preview(
     """Print rows as the model sees them."""
     loaded = _load(recipe, overrides)
     from safetune.data.preview import preview as show_rows
-    from safetune.resolve.job import read_data, resolve
+    from safetune.resolve.inputs import read_data
+    from safetune.resolve.job import resolve
 
     job = resolve(
         loaded.changed({"zero.config": None}), cpu_ranks(1)

@@ -38,7 +38,8 @@ from safetune.model.weights.stored import open_file
 from safetune.recipe.load import load_stored_recipe
 from safetune.recipe.schema import Json, ModelSection, Recipe
 from safetune.recipe.versions import Rules, rules_of
-from safetune.resolve.job import Job, read_data, resolve
+from safetune.resolve.inputs import read_data
+from safetune.resolve.job import Job, resolve
 from safetune.run import Run, is_checkpoint, open_run
 from safetune.training.tuner import Tuner
 from safetune.zero.state import WEIGHT

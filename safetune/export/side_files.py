@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from safetune.data.chat.stops import stop_tokens
@@ -19,6 +19,7 @@ from safetune.data.tokenizer import open_tokenizer
 from safetune.disk import read_json, write_json
 from safetune.modalities.text import Modality
 from safetune.model.base import Base
+from safetune.model.generation_config import generation_values
 from safetune.model.hub import weight_files
 from safetune.model.weights.saving import TunedWeights
 from safetune.recipe.schema import Json
@@ -174,12 +175,6 @@ def _with_changes(stored: Json, then: Json, now: Json) -> Json:
         else:
             stored[key] = value
     return stored
-
-
-def generation_values(base: Base) -> Json:
-    """As the file has them. transformers refuses to save some that it loads, such as a temperature with no sampling."""
-    stored = read_json(base.folder / "generation_config.json") if base.folder else {}
-    return stored or GenerationConfig.from_model_config(base.config).to_diff_dict()
 
 
 def _write_tokenizer(base: Base, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:

@@ -18,12 +18,12 @@ from safetune.cluster.device import free_bytes
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import full_shape, gather_together, is_gathered, is_sharded
 from safetune.compat.kv_cache import cache_with_room
-from safetune.data.batches import Batching
 from safetune.data.sample import Example
+from safetune.execution.batching import Batching
+from safetune.execution.optimizations import Optimization
 from safetune.model.attention.interface import own_attention
-from safetune.model.savers import ATTENTION, PADDING
 from safetune.recipe.schema import Json
-from safetune.resolve.batching import rotates_by_the_longest_row
+from safetune.resolve.execution import rope_depends_on_longest_row
 
 if TYPE_CHECKING:
     from safetune.training.tuner import Tuner
@@ -86,14 +86,14 @@ def _steps(
     """For each rank its prompts. Those of one step have the same room for an answer."""
     job, ranks = tuner.job, tuner.ranks.size
     # Padding goes on the left, which only attention through transformers' masks is sure to pass over.
-    masked = not (
-        job.base.dropped_savers & {ATTENTION, PADDING}
-        or rotates_by_the_longest_row(job.recipe, job.base.text_config)
+    pads_exactly = job.execution.uses(Optimization.MASK_FREE_PADDING)
+    masked = (
+        pads_exactly
+        and job.execution.uses(Optimization.MASK_FREE_ATTENTION)
+        and not rope_depends_on_longest_row(job.recipe, job.base.text_config)
     )
     masked = masked and job.modality.decoder_only and not job.recipe.adapter.positions_taken
-    can_pad = masked or (
-        job.modality.row_encoder.has_source and PADDING not in job.base.dropped_savers
-    )
+    can_pad = masked or (job.modality.row_encoder.has_source and pads_exactly)
 
     def kind(index: int) -> tuple[bool, int, int]:
         prompt = prompts[index]

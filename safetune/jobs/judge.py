@@ -14,9 +14,9 @@ from safetune.data.corpus import Corpus
 from safetune.data.encode.questions import Question, read_questions
 from safetune.data.sample import Example, as_sample
 from safetune.errors import UserError
-from safetune.export.side_files import generation_values
 from safetune.generation.sampling import Decoding
 from safetune.jobs.infer import answer_freely
+from safetune.model.generation_config import generation_values
 from safetune.objectives.objective import RowObjective
 from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
 from safetune.resolve.job import Job

@@ -4,7 +4,8 @@ from safetune.cluster.device import use_tf32
 from safetune.cluster.ranks import join, target_of
 from safetune.model.kernels import check_kernels
 from safetune.recipe.schema import Recipe
-from safetune.resolve.job import read_data, resolve
+from safetune.resolve.inputs import read_data
+from safetune.resolve.job import resolve
 from safetune.sizing.preflight import plan_or_refuse
 from safetune.training.prepared import Prepared
 

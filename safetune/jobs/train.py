@@ -29,7 +29,8 @@ from safetune.model.hub import bytes_to_download
 from safetune.model.kernels import check_kernels
 from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.recipe.versions import as_it_began, as_recorded_then
-from safetune.resolve.job import Job, read_data, resolve
+from safetune.resolve.inputs import read_data
+from safetune.resolve.job import Job, resolve
 from safetune.results.answers import sample_prompts
 from safetune.results.publish import check_can_publish, publish
 from safetune.results.report import CUT, write_report

@@ -56,8 +56,6 @@ class Base:
     )
     # The layers that a stored run has adapters on. It keeps them, whatever its targets would mean for a new run.
     adapted: frozenset[str] = frozenset()
-    # The memory savers that gave this model another result than the plain path, and so are not used.
-    dropped_savers: frozenset[str] = frozenset()
     stored_labels: tuple[
         str, ...
     ] = ()  # if the checkpoint is a classifier, in the order of its outputs

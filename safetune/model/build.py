@@ -23,7 +23,8 @@ from safetune.compat.deepspeed import (
     shard_of,
 )
 from safetune.compat.transformers import use_checked_grouped_mm
-from safetune.data.batches import Batching
+from safetune.execution.optimizations import Optimization
+from safetune.execution.plan import ExecutionPlan
 from safetune.memory.meter import Meter
 from safetune.model.adapters import lora, methods, pissa
 from safetune.model.adapters.config import (
@@ -44,7 +45,7 @@ from safetune.model.experts.stacks import expert_modules
 from safetune.model.kernels import liger_is_installed, use_liger_kernels
 from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.norms import use_fused_norms
-from safetune.model.savers import ATTENTION, EXPERTS, FUSING, SKIPPING, TOWERS, save_activations
+from safetune.model.savers import save_activations
 from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.towers import frozen_towers, is_within, projectors, towers
 from safetune.model.units import gather_in_units, gathers_by_block, resident_parameters
@@ -95,7 +96,7 @@ class ShardedModel:
         gather_together(self.resident)
 
 
-def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
+def assemble(recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWeights) -> Assembled:
     """Refuses an adapter that cannot work before `find` is asked for any weight."""
     inner = build_skeleton(recipe.model, copy.deepcopy(base.config), DTYPES[recipe.model.dtype])
     config = (
@@ -105,7 +106,7 @@ def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
     sources = find(inner)
     parts = Assembled(inner, inner, {tensors[name]: stored for name, stored in sources.items()}, [])
     use_sharded_linears(inner)
-    if ATTENTION not in base.dropped_savers:
+    if execution.uses(Optimization.MASK_FREE_ATTENTION):
         use_lean_attention(inner)
     in_four_bits, stacked = (
         set(modules_to_quantize(inner, recipe.model).values()),
@@ -120,21 +121,24 @@ def assemble(recipe: Recipe, base: Base, find: FindWeights) -> Assembled:
     if recipe.adapter.init == "pissa":
         pissa.check_targets(parts.model)
     use_checked_grouped_mm()
-    if EXPERTS not in base.dropped_savers:
-        use_grouped_experts(inner, recipe.memory.tile_tokens, SKIPPING not in base.dropped_savers)
+    if execution.uses(Optimization.GROUPED_EXPERTS):
+        use_grouped_experts(
+            inner, recipe.memory.tile_tokens, execution.uses(Optimization.RECOMPUTE_SKIPPING)
+        )
     pack_weights(inner, in_four_bits, recipe.model, parts.sources)
     parts.notes = notes_on_experts(recipe, inner, stacked.values())
     methods.use_lean_forwards(inner)
-    if FUSING not in base.dropped_savers:
+    if execution.uses(Optimization.FUSED_LAYERS):
         use_fused_norms(inner)
-        lora.share_inputs(inner, resident_parameters(recipe, parts.model, parts.adapters))
+        lora.share_inputs(inner, resident_parameters(execution.layout, parts.model, parts.adapters))
     return parts
 
 
 def build_model(
-    recipe: Recipe, base: Base, batching: Batching, find: FindWeights, meter: Meter
+    recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWeights, meter: Meter
 ) -> ShardedModel:
-    parts = assemble(recipe, base, find)
+    parts = assemble(recipe, base, execution, find)
+    batching = execution.batching
     model, inner, trainable = parts.model, parts.inner, trainable_by_name(parts.model)
     if balancing := recipe.train.router_aux_loss_coef:
         check_balancing(inner)
@@ -144,8 +148,8 @@ def build_model(
     carried = {name: tensor for name, (tensor, _) in saved.items() if name not in trainable}
     parts.sources.update(saved[name] for name in carried)
     adapter_bytes = sum(parameter.nbytes for parameter in parts.adapters)
-    resident = resident_parameters(recipe, model, parts.adapters)
-    if TOWERS in base.dropped_savers:
+    resident = resident_parameters(execution.layout, model, parts.adapters)
+    if not execution.uses(Optimization.SHARDED_TOWERS):
         resident |= {
             parameter
             for name in towers(inner)
@@ -153,18 +157,18 @@ def build_model(
         }
     token_loss = (
         cross_entropy
-        if FUSING in base.dropped_savers
+        if not execution.uses(Optimization.FUSED_LAYERS)
         else _choose_kernels(recipe, inner, meter.device)
     )
     by_hooks = not gathers_by_block(recipe, model, blocks := find_blocks(inner))
     config = deepspeed_config(
-        recipe, blocks, resident, is_gpu(meter.device), dist.get_world_size(), by_hooks
+        recipe, blocks, resident, is_gpu(meter.device), execution.layout, by_hooks
     )
     _load_weights(recipe, parts, resident, config, meter)
     tiles, slots = (batching.row_tile, batching.token_tile), partial(_metered_slots, meter)
-    at_once = batching.at_once(recipe.data.max_length)
+    at_once = batching.max_block_tokens(recipe.data.max_length)
     load = ExpertLoad(inner, balancing, meter.device) if routed_experts(inner) else None
-    tiled = save_activations(inner, recipe.memory, base.dropped_savers, slots, at_once, *tiles)
+    tiled = save_activations(inner, recipe.memory, execution, slots, at_once)
     state, gathers = _start_zero(recipe, parts, trainable, config, meter), BlockGathers()
     if state.engine.zero_optimization_stage() == 3:
         gathers = gather_in_units(

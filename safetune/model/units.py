@@ -9,8 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from safetune.cluster.offload import copy_stream
-from safetune.cluster.topology import topology
 from safetune.compat.deepspeed import gather_as_one, is_resident, remove_from_zero
+from safetune.execution.layout import Layout
 from safetune.model.adapters.config import adapted_layers
 from safetune.model.adapters.token_rows import trained_rows
 from safetune.model.experts.forward import all_stacks
@@ -22,14 +22,13 @@ from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Recipe
 from safetune.zero.blocks import BlockGathers
 from safetune.zero.engine import Root
-from safetune.zero.settings import adapters_stay_whole, nothing_travels
 
 
 def resident_parameters(
-    recipe: Recipe, model: nn.Module, adapters: list[nn.Parameter]
+    layout: Layout, model: nn.Module, adapters: list[nn.Parameter]
 ) -> set[nn.Parameter]:
     """Norms, biases and small adapters stay whole on every rank between steps, and are gathered once a step."""
-    if nothing_travels(recipe, topology().size):
+    if not layout.gathers_weights:
         return set(model.parameters())
     travelling = {parameter for layer in weight_formats(model) for parameter in layer.travelling()}
     travelling |= {stack.weight for stack in all_stacks(model)}
@@ -39,7 +38,7 @@ def resident_parameters(
         trained_rows(layer) for layer in model.modules() if isinstance(layer, TrainableTokensLayer)
     }
     return vectors | set(
-        adapters if adapters_stay_whole(recipe, sum(p.nbytes for p in adapters)) else ()
+        adapters if layout.keeps_adapters_whole(sum(p.nbytes for p in adapters)) else ()
     )
 
 

@@ -2,14 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from safetune.data.sample import IGNORE, Example
 from safetune.errors import UserError, first_line
@@ -19,216 +20,266 @@ from safetune.model.base import Base
 from safetune.model.thin import VOCABULARY, WIDTH, WINDOW, small_ids, thin_config
 from safetune.model.towers import is_within, seeing_parts, towers
 from safetune.objectives.policy import Policy
-from safetune.recipe.schema import TOWER_KEYS, Recipe
+from safetune.recipe.schema import TOWER_KEYS, Json, Recipe
 
-MOST_PARAMETERS = 2**25
-MEDIA_INPUTS = "pixel|image|audio|token_type|input_features"
+MAX_PARAMETERS = 2**25
+FIRST_ORDINARY_TOKEN = 8  # the ids below may be special
+MEDIA_INPUTS = re.compile("pixel|image|audio|token_type|input_features")
 # The first micro-batch is longer than a sliding window and than a tile, and the second is not.
-LENGTHS, TILE = ((WINDOW + 3, WINDOW + 1), (WINDOW - 1, 3)), 2 * WINDOW
+ROW_LENGTHS = ((WINDOW + 3, WINDOW + 1), (WINDOW - 1, 3))
+TILE_TOKENS = 2 * WINDOW
+NOT_FINITE = "its logits are not finite"
+
+
+class NoThinCopy(Exception):
+    """No thin copy of the model runs. The message is the cause."""
 
 
 @dataclass(frozen=True)
 class ThinCopy:
+    """The recipe and config of a thin copy, and the rows to try it on."""
+
     recipe: Recipe
     base: Base
     modality: Modality
-    with_media: list[list[Example]] = field(
-        default_factory=list
-    )  # in place of rows of text, with this copy's ids
+    # Micro-batches with images, in this copy's token ids. They take the place of rows of text.
+    media_batches: list[list[Example]] = field(default_factory=list)
 
     @property
     def scale(self) -> int:
-        """How many times as long its rows are as those of text. Tiles grow alike, or they would take minutes."""
-        return (
-            max(
-                (len(row.input_ids) // LENGTHS[0][0] for rows in self.with_media for row in rows),
-                default=1,
-            )
-            or 1
-        )
+        """How many times as long as rows of text its rows are.
+
+        Tiles grow by this factor too, or a trial would take minutes.
+        """
+        longest = max((len(row.input_ids) for row in chain(*self.media_batches)), default=0)
+        return max(longest // ROW_LENGTHS[0][0], 1)
 
     def micro_batches(self, seed: int) -> list[list[Example]]:
-        draw, most = (
-            np.random.default_rng(seed),
-            min(self.base.text_config.vocab_size, VOCABULARY // 2),
-        )
+        """Return micro-batches of random tokens. The same seed gives the same ones."""
+        generator = np.random.default_rng(seed)
+        micro_batches = []
+        if self.media_batches:
+            for rows in self.media_batches:
+                micro_batches.append([self._with_random_answer(row, generator) for row in rows])
+        else:
+            for lengths in ROW_LENGTHS:
+                micro_batches.append([self._random_row(length, generator) for length in lengths])
+        return micro_batches
 
-        def tokens(count: int) -> np.ndarray:
-            return draw.integers(min(8, most // 2), most, count)  # clear of the special ones
-
-        def row(length: int) -> Example:
-            ids, blank = tokens(length), self.modality.blank(length)
-            source = None if blank.source is None else tokens(length + 2)
-            return replace(blank, input_ids=ids, labels=np.append(IGNORE, ids[1:]), source=source)
-
-        def with_new_text(row: Example) -> Example:
-            ids = np.where(row.labels == IGNORE, row.input_ids, tokens(len(row.labels)))
-            return replace(row, input_ids=ids, labels=np.where(row.labels == IGNORE, IGNORE, ids))
-
-        with_media = [list(map(with_new_text, rows)) for rows in self.with_media]
-        return with_media or [[row(length) for length in lengths] for lengths in LENGTHS]
+    def rows(self, seed: int) -> list[Example]:
+        """Return the rows of all of `micro_batches`."""
+        return list(chain(*self.micro_batches(seed)))
 
     def fill(self, model: nn.Module, inner: PreTrainedModel, nudge: float = 0.0) -> None:
-        fill_with_noise(model, inner, nudge, bool(self.with_media))
+        """Give a skeleton of this copy its weights, which are the same each time."""
+        fill_with_noise(model, inner, nudge, seeing=bool(self.media_batches))
 
     def logits(self, model: nn.Module, row: Example) -> torch.Tensor:
-        """[tokens - 1, vocabulary]: for each token but the first, by the model's own forward pass on this row alone."""
-        inputs, shift = self.modality.collate([row]), self.modality.row_encoder.label_shift
-        logits = model(**inputs, use_cache=False).logits[0, -len(row.input_ids) :]
-        return logits[:-1] if shift else logits[1:]
+        """Return [tokens - 1, vocabulary]: the model's own logits for each token but the first."""
+        output = model(**self.modality.collate([row]), use_cache=False)
+        logits = output.logits[0, -len(row.input_ids) :]
+        if self.modality.row_encoder.label_shift:
+            return logits[:-1]
+        return logits[1:]
 
     def plain_loss(self, model: nn.Module, row: Example) -> torch.Tensor:
-        """A sum, by the model's own forward pass on this row alone."""
+        """Return one row's summed loss, by the model's own forward pass."""
         if not self.modality.generates:
-            return F.softplus(model(**self.modality.collate([row])).logits).sum()
-        return F.cross_entropy(
-            self.logits(model, row), torch.from_numpy(row.labels[1:]), reduction="sum"
-        )
+            scores = model(**self.modality.collate([row])).logits
+            return F.softplus(scores).sum()
+        labels = torch.from_numpy(row.labels[1:])
+        return F.cross_entropy(self.logits(model, row), labels, reduction="sum")
 
     def our_loss(self, policy: Policy, rows: list[Example]) -> torch.Tensor:
-        return (
-            policy.summed_loss(rows)
-            if self.modality.generates
-            else F.softplus(policy.scores(rows)).sum()
-        )
+        """Return the same loss for a micro-batch, as training computes it."""
+        if not self.modality.generates:
+            return F.softplus(policy.scores(rows)).sum()
+        return policy.summed_loss(rows)
+
+    def _random_tokens(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        stop = min(self.base.text_config.vocab_size, VOCABULARY // 2)
+        return generator.integers(min(FIRST_ORDINARY_TOKEN, stop // 2), stop, count)
+
+    def _random_row(self, length: int, generator: np.random.Generator) -> Example:
+        ids = self._random_tokens(length, generator)
+        row = replace(self.modality.blank(length), input_ids=ids, labels=np.append(IGNORE, ids[1:]))
+        if row.source is not None:
+            row = replace(row, source=self._random_tokens(length + 2, generator))
+        return row
+
+    def _with_random_answer(self, row: Example, generator: np.random.Generator) -> Example:
+        in_prompt = row.labels == IGNORE
+        ids = np.where(in_prompt, row.input_ids, self._random_tokens(len(row.labels), generator))
+        return replace(row, input_ids=ids, labels=np.where(in_prompt, IGNORE, ids))
 
 
-def find_thin_copy(recipe: Recipe, base: Base) -> tuple[ThinCopy, PreTrainedModel] | str:
-    """The thinnest copy that runs, and its model with no adapter. Else why none runs."""
-    small, causes = (
-        _small_recipe(
-            recipe.changed(dict.fromkeys(["adapter.train_tower", "adapter.train_projector"], False))
-        ),
-        [],
-    )
+def thin_copy_for_text(recipe: Recipe, base: Base) -> tuple[ThinCopy, PreTrainedModel]:
+    """Return the thinnest copy that runs on text, and its model without an adapter.
+
+    Raises `NoThinCopy` if none runs.
+    """
+    text_only = recipe.changed({"adapter.train_tower": False, "adapter.train_projector": False})
+    small_recipe = _small_recipe(text_only)
     shallow = not recipe.adapter.names_blocks
-    whole = modality_of(
-        base.config
-    ).towers()  # never run, so their sizes matter only where the config checks them
-    for narrow, keep in (
-        [(True, whole), (True, []), (False, whole)] if whole else [(True, whole), (False, whole)]
-    ):
-        inputs: Iterable[str] = ()
+
+    # Text never runs the towers, so their sizes matter only where the config checks them.
+    tower_names = modality_of(base.config).towers()
+    attempts = [(True, tower_names)]
+    if tower_names:
+        attempts.append((True, []))
+    attempts.append((False, tower_names))
+
+    causes = []
+    for narrow, kept_whole in attempts:
+        model_inputs: Collection[str] = ()
         try:
-            config = thin_config(base.config, narrow, shallow, keep)
-            thin = ThinCopy(
-                small, Base(small.model, config, None, adapted=base.adapted), modality_of(config)
-            )
-            fill_with_noise(model := thin.base.skeleton(), model)
-            inputs = inspect.signature(model.forward).parameters
-            with torch.no_grad():
-                if thin.plain_loss(model.train(), thin.micro_batches(0)[0][0]).isfinite():
-                    return thin, model
-            causes.append("its logits are not finite")
-        except (
-            Exception
-        ) as error:  # a family's code may raise anything at sizes that it was not written for
-            media = [name for name in inputs if re.search(MEDIA_INPUTS, name)]
-            named = [name for name in media if re.search(rf"[`' ]{name}\b", str(error))]
-            if named and named[0] not in thin.modality.collate(thin.micro_batches(0)[0]):
+            config = thin_config(base.config, narrow, shallow, kept_whole)
+            thin_base = _thin_base(small_recipe, config, base)
+            thin = ThinCopy(small_recipe, thin_base, modality_of(config))
+            model = _filled_model(thin)
+            model_inputs = inspect.signature(model.forward).parameters
+            if _has_finite_loss(thin, model, thin.rows(0)[:1]):
+                return thin, model
+            causes.append(NOT_FINITE)
+        except Exception as error:  # a family may raise anything at sizes it was not written for
+            missing = _media_input_named_in(error, model_inputs)
+            if missing and missing not in thin.modality.collate(thin.micro_batches(0)[0]):
                 raise UserError(
-                    f"{recipe.model.path} needs {named[0]} besides text, which rows do not give."
+                    f"{recipe.model.path} needs {missing} besides text, which rows do not give."
                 ) from None
             causes.append(first_line(error))
-    return causes[0]
+    raise NoThinCopy(causes[0])
 
 
-def thin_copy_with_media(
+def thin_copy_for_media(
     recipe: Recipe, base: Base, modality: Modality
-) -> tuple[ThinCopy, PreTrainedModel] | str:
-    """The same with thin towers, for what the model's own processor makes of a few images."""
-    ids, causes = small_ids(base.config), []
-    others = [token for token in range(8, VOCABULARY // 2) if token not in ids.values()]
+) -> tuple[ThinCopy, PreTrainedModel]:
+    """Return a copy with thin towers too, for what the model's processor makes of a few images.
 
-    def renumbered(row: Example) -> Example:
-        return replace(
-            row,
-            input_ids=np.array(
-                [ids.get(token, others[token % len(others)]) for token in row.input_ids]
-            ),
-        )
+    Raises `NoThinCopy` if none runs.
+    """
+    media_batches = _with_thin_ids(modality.trial_rows(), base.config)
+    depths = [False]
+    if not recipe.adapter.names_blocks:
+        depths.insert(0, True)
 
-    rows = [list(map(renumbered, rows)) for rows in modality.trial_rows()]
-    for shallow in {not recipe.adapter.names_blocks: None, False: None}:
+    causes = []
+    for shallow in depths:
         try:
-            config, small = thin_config(base.config, True, shallow), _small_recipe(recipe)
-            thin = ThinCopy(
-                small, Base(small.model, config, None, adapted=base.adapted), modality, rows
-            )
-            thin = replace(
-                thin,
-                recipe=small.changed(
-                    {"memory.tile_tokens": small.memory.tile_tokens and TILE * thin.scale}
-                ),
-            )
-            thin.fill(model := thin.base.skeleton(), model)
-            with torch.no_grad():
-                if all(
-                    thin.plain_loss(model.train(), row).isfinite()
-                    for row in thin.micro_batches(0)[0]
-                ):
-                    return thin, model
-            causes.append("its logits are not finite")
-        except (
-            Exception
-        ) as error:  # a family's code may raise anything at sizes that it was not written for
+            config = thin_config(base.config, True, shallow)
+            small_recipe = _small_recipe(recipe)
+            thin_base = _thin_base(small_recipe, config, base)
+            thin = ThinCopy(small_recipe, thin_base, modality, media_batches)
+            if small_recipe.memory.tile_tokens:
+                larger_tiles = {"memory.tile_tokens": TILE_TOKENS * thin.scale}
+                thin = replace(thin, recipe=small_recipe.changed(larger_tiles))
+            model = _filled_model(thin)
+            if _has_finite_loss(thin, model, thin.micro_batches(0)[0]):
+                return thin, model
+            causes.append(NOT_FINITE)
+        except Exception as error:  # a family may raise anything at sizes it was not written for
             causes.append(first_line(error))
-    return causes[0]
-
-
-def _small_recipe(recipe: Recipe) -> Recipe:
-    adapter = recipe.adapter.model_dump(
-        include={
-            "method",
-            "targets",
-            "target_pattern",
-            "exclude",
-            "modules_to_save",
-            *TOWER_KEYS.split(),
-        }
-    )
-    adapter |= {"virtual_tokens": 1} if recipe.adapter.positions_taken else {}
-    adapter |= {"r": 2, "alpha": 1} if recipe.adapter.method in ("lora", "dora") else {}
-    adapter |= {"expert_r": 1} if recipe.adapter.expert_r else {}
-    model = recipe.model.model_dump(
-        include={"path", "encoder", "pretrained", "trust_remote_code"}
-    ) | {"dtype": "fp32"}
-    if recipe.model.attn_implementation != "auto":  # other kernels than these need a GPU
-        model["attn_implementation"] = (
-            "sdpa" if recipe.model.attn_implementation == "sdpa" else "eager"
-        )
-    chosen_later = recipe.memory.budget and recipe.adapter.method != "prefix"
-    memory = (
-        {"tile_tokens": TILE}
-        if recipe.memory.checkpointing or chosen_later
-        else {"checkpointing": False}
-    )
-    return recipe.changed(
-        {"model": model, "adapter": adapter, "memory": memory, "zero.sequence_parallel": 1}
-    )
+    raise NoThinCopy(causes[0])
 
 
 def fill_with_noise(
     model: nn.Module, inner: PreTrainedModel, nudge: float = 0.0, seeing: bool = False
 ) -> None:
-    """With weights that keep each layer's output near one. Towers that are never run stay placeholders."""
-    paths = [name for name in towers(inner) if not (seeing and name in seeing_parts(inner))]
-    unreached = {
-        parameter for name, parameter in inner.named_parameters() if is_within(name, paths)
+    """Fill a skeleton with seeded weights that keep each layer's output near one.
+
+    `nudge` moves each weight by that fraction. Towers that are never run stay placeholders: all of
+    them, or with `seeing` those that images do not reach.
+    """
+    idle_towers = towers(inner)
+    if seeing:
+        idle_towers = [name for name in idle_towers if name not in seeing_parts(inner)]
+    idle = {p for name, p in inner.named_parameters() if is_within(name, idle_towers)}
+    to_fill = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter not in idle and parameter.is_floating_point()
     }
-    named = [
-        (name, p)
-        for name, p in model.named_parameters()
-        if p not in unreached and p.is_floating_point()
-    ]
-    if (count := sum(parameter.numel() for _, parameter in named)) > MOST_PARAMETERS:
+    count = sum(parameter.numel() for parameter in to_fill.values())
+    if count > MAX_PARAMETERS:
         raise MemoryError(f"it has {count:,} parameters")
-    draw = torch.Generator().manual_seed(0)
-    for name, parameter in named:
-        noise = torch.randn(parameter.shape, generator=draw)
+
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in to_fill.items():
+        noise = torch.randn(parameter.shape, generator=generator)
         noise += nudge * noise.flatten().flip(0).view(noise.shape)
-        inputs = (
-            parameter[0].numel() if parameter.dim() > 3 else max(parameter.shape[-1:], default=1)
-        )
         is_scale = (parameter.dim() < 2 and "bias" not in name) or "ia3_" in name
-        parameter.data = 1 + 0.1 * noise if is_scale else noise * max(inputs, WIDTH) ** -0.5
+        if is_scale:
+            parameter.data = 1 + 0.1 * noise
+        else:
+            parameter.data = noise * max(_fan_in(parameter), WIDTH) ** -0.5
+
+
+def _fan_in(parameter: nn.Parameter) -> int:
+    if parameter.dim() > 3:  # a convolution's kernel
+        return parameter[0].numel()
+    return max(parameter.shape[-1:], default=1)
+
+
+def _thin_base(small_recipe: Recipe, config: PreTrainedConfig, base: Base) -> Base:
+    return Base(small_recipe.model, config, None, adapted=base.adapted)
+
+
+def _filled_model(thin: ThinCopy) -> PreTrainedModel:
+    model = thin.base.skeleton()
+    thin.fill(model, model)
+    return model
+
+
+@torch.no_grad()
+def _has_finite_loss(thin: ThinCopy, model: nn.Module, rows: list[Example]) -> bool:
+    return all(thin.plain_loss(model.train(), row).isfinite() for row in rows)
+
+
+def _media_input_named_in(error: Exception, model_inputs: Collection[str]) -> str | None:
+    """Return the first of the model's inputs for media that the error's message names."""
+    for name in model_inputs:
+        if MEDIA_INPUTS.search(name) and re.search(rf"[`' ]{name}\b", str(error)):
+            return name
+    return None
+
+
+def _with_thin_ids(batches: list[list[Example]], config: PreTrainedConfig) -> list[list[Example]]:
+    """Move the rows' tokens into the thin vocabulary. Special tokens keep their roles."""
+    special_ids = small_ids(config)
+    candidates = range(FIRST_ORDINARY_TOKEN, VOCABULARY // 2)
+    ordinary_ids = [token for token in candidates if token not in special_ids.values()]
+
+    def thin_id(token: int) -> int:
+        return special_ids.get(token, ordinary_ids[token % len(ordinary_ids)])
+
+    def renumbered(row: Example) -> Example:
+        return replace(row, input_ids=np.array([thin_id(token) for token in row.input_ids]))
+
+    return [list(map(renumbered, rows)) for rows in batches]
+
+
+def _small_recipe(recipe: Recipe) -> Recipe:
+    """Keep the keys that choose a code path, and shrink those that are sizes."""
+    adapter_keys = {"method", "targets", "target_pattern", "exclude", "modules_to_save"}
+    adapter = recipe.adapter.model_dump(include=adapter_keys | set(TOWER_KEYS.split()))
+    if recipe.adapter.positions_taken:
+        adapter["virtual_tokens"] = 1
+    if recipe.adapter.method in ("lora", "dora"):
+        adapter |= {"r": 2, "alpha": 1}
+    if recipe.adapter.expert_r:
+        adapter["expert_r"] = 1
+
+    model = recipe.model.model_dump(include={"path", "encoder", "pretrained", "trust_remote_code"})
+    model["dtype"] = "fp32"
+    if recipe.model.attn_implementation == "sdpa":
+        model["attn_implementation"] = "sdpa"
+    elif recipe.model.attn_implementation != "auto":  # the other kernels need a GPU
+        model["attn_implementation"] = "eager"
+
+    budget_may_checkpoint = recipe.memory.budget and recipe.adapter.method != "prefix"
+    memory: Json = {"checkpointing": False}
+    if recipe.memory.checkpointing or budget_may_checkpoint:
+        memory = {"tile_tokens": TILE_TOKENS}
+
+    changes = {"model": model, "adapter": adapter, "memory": memory, "zero.sequence_parallel": 1}
+    return recipe.changed(changes)

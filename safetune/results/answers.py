@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from safetune.data.batches import Batching
 from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
 from safetune.data.schemas.layouts import Asking, Schema
 from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
+from safetune.execution.batching import Batching
 from safetune.generation.sampling import Decoding, answer_all
 from safetune.modalities.scores import Scores
 from safetune.recipe.schema import SAMPLE_TOKENS, Json

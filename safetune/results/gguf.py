@@ -22,6 +22,7 @@ from safetune.errors import SafetuneError, UserError
 from safetune.export import side_files
 from safetune.model.adapters.config import saved_config
 from safetune.model.adapters.tensors import ADAPTER_FILE, PREFIX, saved_tensors
+from safetune.model.generation_config import generation_values
 from safetune.model.hub import model_folder
 from safetune.recipe.schema import Recipe
 from safetune.resolve.job import Job
@@ -128,9 +129,7 @@ def write_gguf(
             )
         elif not is_whole:
             merge(recipe, source, scratch)
-        stops = stop_tokens(
-            job.tokenizer, side_files.generation_values(job.base).get("eos_token_id")
-        )
+        stops = stop_tokens(job.tokenizer, generation_values(job.base).get("eos_token_id"))
         _convert(tools, source if is_whole else scratch, folder / "model.gguf", kind, _closer(job))
         for made in scratch, folder / "peft":
             shutil.rmtree(made, ignore_errors=True)

@@ -17,6 +17,7 @@ from safetune.cluster.device import CPU
 from safetune.cluster.ranks import ALONE
 from safetune.disk import new_folder
 from safetune.errors import UserError
+from safetune.execution.optimizations import Optimization
 from safetune.export import side_files
 from safetune.model.adapters import experts, pissa, token_rows
 from safetune.model.adapters.config import (
@@ -31,7 +32,6 @@ from safetune.model.adapters.lora import factors
 from safetune.model.adapters.tensors import place_saved
 from safetune.model.base import find_sources
 from safetune.model.experts.stacks import expert_modules, stack_names
-from safetune.model.savers import EXPERTS
 from safetune.model.weights.dense import use_sharded_linears
 from safetune.model.weights.four_bit import Prepacked, QuantLayout, rounded
 from safetune.model.weights.packed import packing_for
@@ -132,7 +132,9 @@ class _MergedTensors:
         use_sharded_linears(model)
         quantized = modules_to_quantize(model, recipe.model) if dequantized else {}
         if (
-            stacks and quantized and EXPERTS in job.proven(ALONE).base.dropped_savers
+            stacks
+            and quantized
+            and not job.proven(ALONE).execution.uses(Optimization.GROUPED_EXPERTS)
         ):  # so training left them dense
             quantized = {
                 path: module

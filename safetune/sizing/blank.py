@@ -110,9 +110,9 @@ def blank_run(
     """Load, train, evaluate and save, writing nothing. Returns each step's memory fields, and the meter's summary."""
     # Below stage 3, a second micro-batch begins with the first one's gradient held. More add time and no memory.
     batch = (
-        len(job.worst_lengths(ranks.size, job.recipe.data.max_length)[0])
+        len(job.worst_lengths(job.recipe.data.max_length)[0])
         * ranks.size
-        // job.batching.context_parallel_size
+        // job.execution.batching.context_parallel_size
     )
     batch = max(micro_batches * batch, 2 if job.recipe.objective.kind == "kto" else 1)
     short: Changes = {"train.global_batch": batch, "train.steps": STEPS}

@@ -9,11 +9,11 @@ from operator import or_
 
 from safetune.cluster.cards import PROCESS_MIB, Target
 from safetune.cluster.topology import tell
-from safetune.data.batches import Batching
+from safetune.execution.batching import Batching
 from safetune.model.activations.tiling import MIN_TILE_TOKENS
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Changes, Recipe, as_overrides, size_in_bytes
-from safetune.resolve.batching import why_not_split
+from safetune.resolve.execution import why_no_context_parallel
 from safetune.sizing.footprint import Estimator
 from safetune.sizing.timing import Timing, timing
 
@@ -77,7 +77,7 @@ class Search:
         )
 
     def batching(self, changes: Changes) -> Batching:
-        return replace(self.estimator.job, recipe=self.recipe.changed(changes)).batching
+        return replace(self.estimator.job, recipe=self.recipe.changed(changes)).execution.batching
 
 
 def new_in(changes: Changes, recipe: Recipe) -> Changes:
@@ -161,8 +161,8 @@ def _host_budget_for(search: Search, tokens: int) -> Changes:
 def splits(search: Search) -> Iterator[Changes]:
     """Among more and more ranks, where rows are long and the model allows it."""
     recipe, ranks = search.recipe, search.target.ranks
-    if search.estimator.length >= LEAST_SPLIT_ROW and not why_not_split(
-        recipe, search.estimator.job.base
+    if search.estimator.length >= LEAST_SPLIT_ROW and not why_no_context_parallel(
+        recipe, search.estimator.job.model_facts
     ):
         for size in [
             size

@@ -40,6 +40,7 @@ class Plan(Limits, Spare):
     length: int
     dtype: str
     chosen: Changes
+    execution: Json  # the `ExecutionPlan`
     offloaded_mib: float
     host_mib_per_rank: int
     host_mib_per_node: int

@@ -19,18 +19,18 @@ from safetune.compat.deepspeed import (
     shard_of,
     stepped_tensors,
 )
+from safetune.execution.layout import layout_for
 from safetune.memory.meter import Meter
 from safetune.model.skeleton import find_blocks, head_of
 from safetune.model.towers import tower_blocks
 from safetune.recipe.schema import Changes, Recipe
-from safetune.resolve.batching import checkpointed_values
+from safetune.resolve.execution import checkpointed_values, host_bytes_per_token
 from safetune.resolve.job import Job
 from safetune.sizing.blank import generate_blank
 from safetune.sizing.depth import Kept, scaling_of, with_only
 from safetune.sizing.dry_run import StorageGauge
 from safetune.sizing.rehearsal import FakeCluster
 from safetune.training.tuner import Tuner
-from safetune.zero.settings import adapters_stay_whole
 
 Figures = dict[
     str, float
@@ -94,17 +94,11 @@ class Estimator:
 
     def worst_lengths(self, recipe: Recipe) -> list[int]:
         """Of the rows of the largest micro-batch."""
-        return replace(self.job, recipe=recipe).worst_lengths(self.cluster.ranks.size, self.length)[
-            0
-        ]
+        return replace(self.job, recipe=recipe).worst_lengths(self.length)[0]
 
     def host_bytes_a_token(self, recipe: Recipe) -> float:
         """Of a rank, where activations are offloaded."""
-        return (
-            self.job.checkpointed_values
-            * DTYPES[recipe.model.dtype].itemsize
-            / recipe.zero.sequence_parallel
-        )
+        return host_bytes_per_token(recipe, self.job.checkpointed_values)
 
     def blocks_rehearsed(self, recipe: Recipe) -> int:
         """For each setting that is tried: all of them, where the figures do not scale."""
@@ -140,7 +134,7 @@ class Estimator:
 
     def sequences_at_once(self, recipe: Recipe) -> int:
         """Of one of the longest rows."""
-        batching = replace(self.job, recipe=recipe).batching
+        batching = replace(self.job, recipe=recipe).execution.batching
         return 1 if batching.splits_pairs(self.length * batching.sequences) else batching.sequences
 
     def _scaled(self, recipe: Recipe) -> tuple[Recipe, Kept | None, Figures]:
@@ -163,7 +157,7 @@ class Estimator:
             figures = base = self._measure(shallow, scaling.small)
             for deeper, times in scaling.deeper:
                 figures = _moved(figures, base, self._measure(shallow, deeper), times)
-            if adapters_stay_whole(recipe, figures["adapters"]):
+            if layout_for(recipe, self.job.ranks).keeps_adapters_whole(figures["adapters"]):
                 break
         if plain:
             deeper = scaling.deeper[0][0]
@@ -200,7 +194,9 @@ class Estimator:
         with patch.object(
             tuner.engine, "step", partial(_marking, tuner.engine.step, marks, traffic)
         ):
-            tuner.step([job.worst_case(2)] * (ranks // job.batching.context_parallel_size))
+            tuner.step(
+                [job.worst_case(2)] * (ranks // job.execution.batching.context_parallel_size)
+            )
         figures = _of_a_step(
             job, ranks, length, marks[2] - marks[1], marks[-1] - marks[-2], traffic - marks[-1]
         )
@@ -260,17 +256,17 @@ def _of_a_step(
     job: Job, ranks: int, length: int, worst: Counter, last: Counter, update: Counter
 ) -> Figures:
     """For a global batch of the longest rows, from the worst micro-batch, a short last one, and the update."""
-    recipe, sequences = job.recipe, job.batching.sequences
-    steps = job.batching.split([length * sequences] * recipe.train.global_batch, ranks)
+    recipe, sequences = job.recipe, job.execution.batching.sequences
+    steps = job.execution.batching.split([length * sequences] * recipe.train.global_batch, ranks)
     tokens = length * sum(max(map(len, step)) for step in steps)
-    share = tokens / sum(job.worst_lengths(ranks, length)[0])
+    share = tokens / sum(job.worst_lengths(length)[0])
     sent = (
         "bytes",
         "across nodes",
         "collectives",
         "shards",
     )  # below stage 2, only the last micro-batch reduces
-    apart = sequences > 1 and job.batching.splits_pairs(length * sequences)
+    apart = sequences > 1 and job.execution.batching.splits_pairs(length * sequences)
     last = worst if apart else last  # a short pair goes whole
     figures: Figures = {
         key: (len(steps) - 1) * worst[key] + last[key] + update[key] for key in sent

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from safetune.cluster.cards import PROCESS_MIB, Target
 from safetune.model.skeleton import position_limit
 from safetune.recipe.schema import Recipe
-from safetune.resolve.batching import token_tile
 from safetune.sizing.budget import MARGIN, PINNED
 from safetune.sizing.child import Limits
 from safetune.sizing.footprint import Estimator, Footprint
@@ -58,7 +58,8 @@ def find_limits(recipe: Recipe, target: Target, estimator: Estimator, room: floa
             peak(rows, tokens) + (0 if target.gpu else tokens * on_host) if tokens > 1 else math.inf
         )
 
-    tile = token_tile(recipe.changed({"data.max_length": max(longest, 2)}), base)
+    at_longest = replace(estimator.job, recipe=recipe.changed({"data.max_length": max(longest, 2)}))
+    tile = at_longest.execution.batching.token_tile
     bends = [size * recipe.zero.sequence_parallel for size in (3 * tile, tile)] if tile else []
     most = min(_largest(at_length, length, longest, footprint, room, bends), longest)
     return Limits(

@@ -71,6 +71,7 @@ def plan(
             "length": length,
             "dtype": recipe.model.dtype,
             "chosen": new_in(chosen, job.recipe),
+            "execution": job.changed(chosen).execution.to_json(),
             "offloaded_mib": round(host, 1),
             "host_mib_per_rank": round(per_rank),
             "host_mib_per_node": round(on_node * per_rank),
@@ -86,7 +87,7 @@ def plan(
             "hours_per_run": round(steps * time.seconds / 3600, 3)
             if (steps := _steps(recipe))
             else None,
-            "quadratic": bool(job.verdict and job.verdict.square),
+            "quadratic": bool(job.verdict and job.verdict.quadratic),
             "advice": [],
         }
         if (

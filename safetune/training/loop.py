@@ -118,7 +118,7 @@ def _try_the_longest_rows(tuner: Prepared, first_batch: list[Example | Sample]) 
     ]
     longest, (worst, *others) = (
         tuner.data.longest,
-        tuner.job.worst_lengths(tuner.ranks.size, tuner.data.longest),
+        tuner.job.worst_lengths(tuner.data.longest),
     )
     sizes = [length * tuner.batching.sequences for length in lengths]
     micro_batches = tuner.batching.split(sizes, tuner.ranks.size)

@@ -11,9 +11,9 @@ import torch
 
 from safetune.cluster.ranks import Ranks
 from safetune.compat.deepspeed import forget_trace, loss_scaler
-from safetune.data.batches import Batching
 from safetune.data.sample import Sample
 from safetune.errors import UserError
+from safetune.execution.batching import Batching
 from safetune.memory.meter import Meter
 from safetune.model.build import ShardedModel
 from safetune.objectives.objective import Objective, Sums
@@ -166,7 +166,7 @@ class Passes:
         self.sharded.gather_resident()
 
     def _size(self, sample: Sample) -> int:
-        return sample.total_tokens if self.batching.joined else sample.padded_tokens
+        return sample.total_tokens if self.batching.padding_free else sample.padded_tokens
 
     def _forward(
         self,

@@ -7,7 +7,7 @@ import numpy as np
 
 from safetune.data.sample import IGNORE, Example
 from safetune.errors import UserError
-from safetune.proof.prove import SEES_AHEAD
+from safetune.proof.prove import not_causal_error
 from safetune.resolve.job import Job
 
 ROUNDING = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1e-2}  # of a loss, relative
@@ -22,7 +22,7 @@ def check_loaded_model(job: Job, loss_of: Callable[[Example], float], has_expert
             loss_of(replace(job.modality.blank(6), input_ids=ids, labels=labels)) for ids in rows
         )
         if abs(one - other) > (1e-5 if recipe.model.dtype == "fp32" else 5e-3) * one:
-            raise UserError(f"{recipe.model.path} ({job.base.config.model_type}) {SEES_AHEAD}")
+            raise not_causal_error(recipe, job.base)
     if recipe.data.packing:  # the second row of a pack must not see the first
         second, positions = np.array([3, 4, 5, 6]), np.array([0, 1, 2, 0, 1, 2, 3])
         packs = [

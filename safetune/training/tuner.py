@@ -19,24 +19,26 @@ from safetune.cluster.device import DTYPES
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import free_storage, release_trained
-from safetune.data.batches import Batching, in_batches
+from safetune.data.batches import in_batches
 from safetune.data.chat.stops import stop_tokens
 from safetune.data.corpus import Corpus
 from safetune.data.images.media import Media
 from safetune.data.sample import Example, Sample, SampleLike, as_sample
 from safetune.errors import UserError
+from safetune.execution.batching import Batching
+from safetune.execution.optimizations import Optimization
 from safetune.generation.sampling import Decoding, answer_all
 from safetune.memory.meter import Meter, meter_for
 from safetune.model.attention.split import sequence_group
 from safetune.model.build import FindWeights, build_model
 from safetune.model.experts.stacks import expert_modules
 from safetune.model.loss.head import TokenLoss, cross_entropy
-from safetune.model.savers import LOSS, PADDING
 from safetune.model.towers import towers_learn
 from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums
 from safetune.objectives.policy import Policy
 from safetune.objectives.sft import Sft
-from safetune.resolve.job import Job, find_weights
+from safetune.resolve.inputs import find_weights
+from safetune.resolve.job import Job
 from safetune.training.passes import MicroBatch, Passes
 from safetune.training.probes import check_loaded_model
 from safetune.training.reference import Reference
@@ -71,18 +73,18 @@ class Tuner:
         self.recipe, self.tokenizer, self.ranks = job.recipe, job.tokenizer, ranks
         self.meter, self.batching = (
             meter or meter_for(job.recipe.memory, ranks.device),
-            job.batching,
+            job.execution.batching,
         )
         find = find or partial(find_weights, job, ranks)
-        self.sharded = build_model(job.recipe, job.base, self.batching, find, self.meter)
+        self.sharded = build_model(job.recipe, job.base, job.execution, find, self.meter)
         self.model, self.engine = self.sharded.model, self.sharded.engine
-        dtype, joined = DTYPES[job.recipe.model.dtype], self.batching.joined
+        dtype, joined = DTYPES[job.recipe.model.dtype], self.batching.padding_free
         self.policy = Policy(
             self.model, job.modality, ranks.device, dtype, joined, self.sharded.cross_entropy
         )
         self.policy.expert_load = self.sharded.expert_load
         self.policy.split = sequence_group(self.batching.context_parallel_size, dist.group.WORLD)
-        can_pad = PADDING not in job.base.dropped_savers
+        can_pad = job.execution.uses(Optimization.MASK_FREE_PADDING)
         media_learn = bool(job.modality.most_media) and (
             towers_learn(self.sharded.inner) or not job.modality.sized_by_tokens
         )
@@ -96,7 +98,7 @@ class Tuner:
         self.steps = self.updates = self.draws = 0
         self.inferring = False
         self.reference = Reference(self.score, lambda: self.updates > 0)
-        if LOSS not in job.base.dropped_savers and job.modality.generates:
+        if job.execution.uses(Optimization.CHUNKED_LOSS):
             with self.inference("load"):
                 self.engine(self.policy.probe)
             if self.policy.transform is None:
@@ -166,7 +168,7 @@ class Tuner:
     def try_longest(self, length: int) -> None:
         """Meet the worst micro-batch now. It has weight zero, so the next step's gradient is unchanged."""
         # A short pass comes first: the peak is higher once gradients accumulate and ZeRO prefetches.
-        for lengths in [2], *self.job.worst_lengths(self.ranks.size, length):
+        for lengths in [2], *self.job.worst_lengths(length):
             if self.job.modality.row_encoder.has_source and len(lengths) > 1 and lengths[-1] > 2:
                 lengths = [
                     *lengths[:-1],

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.data.sample import Sample
 from safetune.model.weights.scaled import ScaledLayout
-from safetune.proof.prove import Verdict
+from safetune.proof.verdict import Verdict
 from safetune.recipe.schema import Recipe
 from safetune.resolve.job import resolve
 from safetune.training.tuner import Rows, Tuner

@@ -4,31 +4,12 @@ from collections.abc import Collection, Sequence
 
 from torch import nn
 
+from safetune.execution.layout import Layout
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Json, Recipe
 
-RESIDENT_ADAPTER_BYTES = 512 * 2**20
 MIN_REDUCE_BUCKET = 2**20
 SUB_GROUP = 2**24  # elements that the optimizer steps at once; its temporaries are this large
-
-
-def adapters_stay_whole(recipe: Recipe, adapter_bytes: float) -> bool:
-    if recipe.zero.resident_adapters is not None:
-        return recipe.zero.resident_adapters
-    return adapter_bytes <= RESIDENT_ADAPTER_BYTES
-
-
-def nothing_travels(recipe: Recipe, ranks: int) -> bool:
-    return recipe.zero.stage < 3 or (ranks == 1 and not recipe.zero.offload_params)
-
-
-def _stage(recipe: Recipe, ranks: int) -> int:
-    """Stage 3 takes its time over each adapter even on one rank, where stage 2 holds the same."""
-    has_own_sizes = bool(passed_on(recipe).get("zero_optimization"))
-    plain = recipe.adapter.method != "none" and not (recipe.zero.offload_optimizer or has_own_sizes)
-    return (
-        min(recipe.zero.stage, 2) if plain and nothing_travels(recipe, ranks) else recipe.zero.stage
-    )
 
 
 def deepspeed_config(
@@ -36,7 +17,7 @@ def deepspeed_config(
     blocks: Sequence[nn.Module],
     resident: Collection[nn.Parameter],
     pinned: bool,
-    ranks: int,
+    layout: Layout,
     prefetches: bool = True,
 ) -> Json:
     """Call while the parameters still have their full shapes. `prefetches` is whether DeepSpeed gathers the blocks."""
@@ -46,13 +27,13 @@ def deepspeed_config(
     travelling = [[p.numel() for p in part if p not in resident] for part in parts]
     # While a block's largest part (its MLP) computes, one more tensor is on its way: DeepSpeed prefetches
     # until it has passed its limit.
-    window = int(recipe.zero.prefetch * max(map(sum, travelling))) + 1
-    ahead = int(recipe.zero.prefetch * max(size for part in travelling for size in (*part, 1)))
+    window = int(layout.prefetch * max(map(sum, travelling))) + 1
+    ahead = int(layout.prefetch * max(size for part in travelling for size in (*part, 1)))
     bucket = max(
         MIN_REDUCE_BUCKET, *(p.numel() for part in parts for p in part if p.requires_grad), 0
     )
     zero: Json = {
-        "stage": _stage(recipe, ranks),
+        "stage": layout.zero_stage,
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": SUB_GROUP,
         "sub_group_size": SUB_GROUP,
@@ -69,9 +50,9 @@ def deepspeed_config(
     # DeepSpeed's own streams do not wait for compute, so the host must, or gathered weights pile up.
     # NCCL overlaps its gathers without them.
     zero["overlap_comm"] = False
-    if recipe.zero.offload_params:
+    if layout.offload_params:
         zero["offload_param"] = {"device": "cpu", "pin_memory": pinned}
-    if recipe.zero.offload_optimizer:
+    if layout.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": pinned}
     derived = {
         # The step weights each micro-batch itself and says where a global batch ends. DeepSpeed only

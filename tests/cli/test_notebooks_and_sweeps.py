@@ -20,7 +20,8 @@ from safetune.cluster.cards import cpu_ranks
 from safetune.data.in_memory import with_rows_written
 from safetune.disk import cache_folder
 from safetune.recipe.load import load_recipe
-from safetune.resolve.job import read_data, resolve
+from safetune.resolve.inputs import read_data
+from safetune.resolve.job import resolve
 from safetune.sweeps import choices, run_sweep
 
 ROWS = [{"prompt": f"Say {n}", "completion": str(n)} for n in range(6)]

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from safetune import UserError
-from safetune.data.batches import Batching, global_batch
+from safetune.data.batches import global_batch
+from safetune.execution.batching import Batching
 from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import FederatedSection
 from safetune.training.federated import best_of_rank, split_rows
@@ -30,7 +31,7 @@ def test_the_largest_micro_batch_is_the_largest_of_any_batch():
     for batch, micro, ranks in (16, 5, 1), *drawn:
         splits = (Batching(micro).split([1] * size, ranks) for size in range(1, batch + 1))
         most = max(len(part) for split in splits for step in split for part in step)
-        assert Batching(micro).worst(batch, ranks, 7) == [[7] * most]
+        assert Batching(micro).worst_cases(batch, ranks, 7) == [[7] * most]
 
 
 @pytest.mark.parametrize("joined", [True, False])
@@ -50,14 +51,14 @@ def test_a_split_by_tokens_has_each_row_once_and_never_passes_the_worst_case(joi
             size <= batching.tokens or len(part) == 1
             for size, part in zip(sizes, parts, strict=True)
         )
-        worst = batching.worst(len(lengths), ranks, max(lengths))
+        worst = batching.worst_cases(len(lengths), ranks, max(lengths))
         assert max(sizes) <= max(sum(rows) + (0 if joined else len(rows)) for rows in worst)
 
 
 def test_ranks_get_like_work_in_as_few_steps_as_hold_it():
     lengths = [90, 10, 10, 50, 40, 20, 30, 50]
     for tokens, expected in (150, [[150, 150]]), (149, [[90, 70], [70, 70]]):
-        steps = Batching(None, tokens, joined=True).split(lengths, 2)
+        steps = Batching(None, tokens, padding_free=True).split(lengths, 2)
         assert [
             [sum(lengths[index] for index in part) for part in step] for step in steps
         ] == expected

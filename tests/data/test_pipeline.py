@@ -29,7 +29,8 @@ from safetune.errors import UserError
 from safetune.jobs.judge import _asked
 from safetune.recipe.load import load_recipe
 from safetune.recipe.versions import Rules
-from safetune.resolve.job import read_data, resolve
+from safetune.resolve.inputs import read_data
+from safetune.resolve.job import resolve
 from safetune.results.answers import checked_prompt, file_questions
 
 TURNS = "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|stop|>\n{% endfor %}"

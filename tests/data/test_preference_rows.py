@@ -9,10 +9,10 @@ import transformers as hf
 from support.chats import supervised_runs, tokenizer_for
 from support.models import LLAMA, write_rows
 
-from safetune.data.batches import Batching
 from safetune.data.corpus import load_data
 from safetune.data.preview import preview
 from safetune.errors import UserError
+from safetune.execution.batching import Batching
 from safetune.modalities import modality_of
 from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Recipe
@@ -341,11 +341,15 @@ def test_no_micro_batch_of_pairs_has_more_tokens_at_once_than_the_planned_worst(
     for _ in range(300):
         longest, count, ranks = draw.randint(2, 40), draw.randint(1, 20), draw.randint(1, 3)
         batching = Batching(
-            None, draw.randint(0, 150), draw.random() < 0.5, sequences=2, apart=draw.random() < 0.5
+            None,
+            draw.randint(0, 150),
+            draw.random() < 0.5,
+            sequences=2,
+            may_split_pairs=draw.random() < 0.5,
         )
 
         def size(pair, batching=batching):
-            return sum(pair) if batching.joined else 2 * max(pair)
+            return sum(pair) if batching.padding_free else 2 * max(pair)
 
         def at_once(part, apart, batching=batching):
             groups = (
@@ -354,10 +358,12 @@ def test_no_micro_batch_of_pairs_has_more_tokens_at_once_than_the_planned_worst(
                 else [[side for pair in part for side in pair]]
             )
             return max(
-                sum(group) if batching.joined else len(group) * max(group) for group in groups
+                sum(group) if batching.padding_free else len(group) * max(group) for group in groups
             )
 
-        worst = [[(n, n) for n in lengths] for lengths in batching.worst(count, ranks, longest)]
+        worst = [
+            [(n, n) for n in lengths] for lengths in batching.worst_cases(count, ranks, longest)
+        ]
         planned = max(at_once(part, batching.splits_pairs(size(part[0]))) for part in worst)
         pairs = [
             (draw.randint(1, longest), draw.choice([longest, draw.randint(1, longest)]))
@@ -367,6 +373,6 @@ def test_no_micro_batch_of_pairs_has_more_tokens_at_once_than_the_planned_worst(
             parts = [[pairs[index] for index in part] for part in step if part]
             apart = any(batching.splits_pairs(size(pair)) for part in parts for pair in part)
             slack = (
-                1 if batching.joined else 2 * len(pairs)
+                1 if batching.padding_free else 2 * len(pairs)
             )  # the worst case has sides of one whole length
             assert all(at_once(part, apart) <= planned + slack for part in parts)

@@ -22,7 +22,8 @@ from safetune.cluster.cards import cpu_ranks
 from safetune.data.images import pixels as images
 from safetune.data.images.media import StoredMedia, pack_media, unpack_media
 from safetune.recipe.load import load_recipe
-from safetune.resolve.job import read_data, resolve
+from safetune.resolve.inputs import read_data
+from safetune.resolve.job import resolve
 
 A, B = seeing.picture(0), seeing.picture(1)
 

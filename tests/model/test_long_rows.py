@@ -11,7 +11,7 @@ from support.models import token_rows, write_rows
 from support.proofs import verdict
 
 import safetune
-from safetune.model import savers
+from safetune.execution.optimizations import Optimization
 
 ROWS = token_rows(10, 41)
 AUTO, TILES = {"train": {"micro_batch": "auto"}}, {"memory": {"attention_tile_tokens": 8}}
@@ -77,7 +77,7 @@ def own_objective(recipe, size):
             return {
                 "loss": policy.log_probs([sample.sequences[0] for sample in samples])
                 .sum(1)
-                .square()
+                .quadratic()
                 .sum()
             }
 
@@ -188,11 +188,16 @@ def test_it_learns_what_plain_peft_does_with_eager_attention(ran, base, name):
 
 
 @pytest.mark.parametrize("family", sorted({family for _, family, _ in CASES.values()}))
-def test_these_families_keep_every_saver(base, family):
+def test_these_families_keep_every_optimization(base, family):
     found = verdict(base(family))
     assert (
-        found.dropped == ([savers.JOINING, savers.SPLITTING] if family == "jamba" else [])
-        and not found.square
+        found.dropped
+        == (
+            {Optimization.PADDING_FREE, Optimization.CONTEXT_PARALLEL}
+            if family == "jamba"
+            else set()
+        )
+        and not found.quadratic
     )
 
 

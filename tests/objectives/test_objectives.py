@@ -14,8 +14,8 @@ from support import jobs, plain
 from support.models import byte_tokenizer, token_rows, write_rows
 
 import safetune
-from safetune.data.batches import Batching
 from safetune.data.sample import Example, Sample
+from safetune.execution.batching import Batching
 from safetune.training.tuner import Tuner
 
 # Batches of 5, 5 and 1: in the last, one rank has no pair.

@@ -1,4 +1,4 @@
-"""The start-up proof names the memory saver that a planted fault breaks, and no other."""
+"""The start-up proof names the optimization that a planted fault breaks, and no other."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama
 
 import safetune
 from safetune import UserError
-from safetune.model import savers
+from safetune.execution.optimizations import Optimization
 from safetune.model.activations import checkpointing, recompute
 from safetune.model.attention import interface
 from safetune.model.base import open_base
@@ -21,7 +21,8 @@ from safetune.model.experts import forward as experts
 from safetune.model.loss import head
 from safetune.model.weights import dense
 from safetune.proof import thin_copy
-from safetune.proof.prove import Verdict
+from safetune.proof.prove import FALLBACKS
+from safetune.proof.verdict import Verdict
 from safetune.recipe.load import load_recipe
 from safetune.training.probes import check_loaded_model
 
@@ -38,15 +39,17 @@ def blind_to_shared_state(patch):
 
 
 def test_state_that_passes_the_checkpoint_unseen_is_caught(gemma4, monkeypatch):
-    whole_blocks = [savers.SPLITTING, savers.TOKEN_TILES]  # they have a second input that learns
+    # Its blocks have a second input that learns.
+    whole_blocks = {Optimization.CONTEXT_PARALLEL, Optimization.TOKEN_TILES}
     assert verdict(gemma4 / "base") == Verdict(whole_blocks)
     assert verdict(gemma4 / "base", "memory.budget=auto") == Verdict(
-        [savers.ROW_TILES, *whole_blocks]
+        {Optimization.LAYER_MAJOR, *whole_blocks}
     )
     blind_to_shared_state(monkeypatch)
     found = verdict(gemma4 / "base")
     assert (
-        found.dropped == [savers.CHECKPOINTS, *whole_blocks] and "a gradient is" in found.notes[0]
+        found.dropped == {Optimization.CHECKPOINTING, *whole_blocks}
+        and "a gradient is" in found.notes[0]
     )
 
 
@@ -90,43 +93,53 @@ def wrong_scale(patch):
 
 
 FAULTS = {
-    savers.TILES: mixing_tokens,
-    savers.PADDING: counting_the_padding,
-    savers.ATTENTION: wrong_scale,
-    savers.EXPERTS: lambda patch: patch.setattr(
+    Optimization.MLP_TILES: mixing_tokens,
+    Optimization.MASK_FREE_PADDING: counting_the_padding,
+    Optimization.MASK_FREE_ATTENTION: wrong_scale,
+    Optimization.GROUPED_EXPERTS: lambda patch: patch.setattr(
         experts, "apply_gate", lambda module, x: x.chunk(2, -1)[0]
     ),
-    savers.SKIPPING: lambda patch: patch.setattr(recompute, "_reads", lambda *_: False),
-    savers.LOSS: lambda patch: patch.setattr(head, "chunks", lambda count, size: [slice(1, count)]),
+    Optimization.RECOMPUTE_SKIPPING: lambda patch: patch.setattr(
+        recompute, "_reads", lambda *_: False
+    ),
+    Optimization.CHUNKED_LOSS: lambda patch: patch.setattr(
+        head, "chunks", lambda count, size: [slice(1, count)]
+    ),
 }
 
 
-@pytest.mark.parametrize("saver", FAULTS)
-def test_each_saver_is_dropped_for_its_own_fault(tiny, monkeypatch, saver):
-    FAULTS[saver](monkeypatch)
-    found = verdict(tiny("mixtral" if saver == savers.EXPERTS else "llama"), "train.micro_batch=2")
-    assert [name for name in found.dropped if name in savers.SAVERS] == [saver]
-    assert saver == savers.ATTENTION or saver in found.notes[0]
+@pytest.mark.parametrize("optimization", FAULTS)
+def test_each_optimization_is_dropped_for_its_own_fault(tiny, monkeypatch, optimization):
+    FAULTS[optimization](monkeypatch)
+    found = verdict(
+        tiny("mixtral" if optimization == Optimization.GROUPED_EXPERTS else "llama"),
+        "train.micro_batch=2",
+    )
+    assert [name for name in found.dropped if name in FALLBACKS] == [optimization]
+    assert (
+        optimization == Optimization.MASK_FREE_ATTENTION
+        or optimization.description in found.notes[0]
+    )
 
 
 def test_a_layer_that_mixes_tokens_is_given_neither_joined_rows_nor_tiles(tiny, monkeypatch):
     mixing_tokens(monkeypatch)
-    assert verdict(tiny("llama")).dropped == [
-        savers.JOINING,
-        savers.SPLITTING,
-        savers.TOKEN_TILES,
-        savers.TILES,
-    ]
+    assert verdict(tiny("llama")).dropped == {
+        Optimization.PADDING_FREE,
+        Optimization.CONTEXT_PARALLEL,
+        Optimization.TOKEN_TILES,
+        Optimization.MLP_TILES,
+    }
 
 
-def test_a_fault_that_no_saver_explains_is_refused(tiny, monkeypatch):
+def test_a_fault_that_no_optimization_explains_is_refused(tiny, monkeypatch):
     backward = dense._Project.backward
 
     def wrong(ctx, grad):
         return backward(ctx, 1.01 * grad)
 
     monkeypatch.setattr(dense._Project, "backward", staticmethod(wrong))
-    with pytest.raises(UserError, match="even with no memory saver, a gradient is"):
+    with pytest.raises(UserError, match="even with no optimization, a gradient is"):
         verdict(tiny("llama"))
 
 
@@ -155,13 +168,13 @@ def test_no_false_alarm_in_a_family_that_amplifies_rounding(tmp_path):
 @pytest.mark.parametrize("name", ["gpt2_lora", "llama70b_qlora_offload", "qwen2_5_7b_lora"])
 def test_the_copy_of_a_real_model_is_small(name):
     recipe = load_recipe(name)
-    _, model = thin_copy.find_thin_copy(recipe, open_base(recipe.model, shape_only=True))
+    _, model = thin_copy.thin_copy_for_text(recipe, open_base(recipe.model, shape_only=True))
     assert model.num_parameters() < 300_000
 
 
 def without_a_copy(recipe):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(thin_copy, "MOST_PARAMETERS", 0)
+        patch.setattr(thin_copy, "MAX_PARAMETERS", 0)
         return families.train_and_evaluate(recipe)
 
 
@@ -203,10 +216,15 @@ def ran(tmp_path_factory, tiny, rows_file):
     return {name: outcome[0] for name, outcome in jobs.on_ranks(2, folder, calls).items()}
 
 
-def test_with_no_copy_every_saver_is_off(tiny, monkeypatch):
-    monkeypatch.setattr(thin_copy, "MOST_PARAMETERS", 0)
-    others = {savers.JOINING, savers.ROW_TILES, savers.TOKEN_TILES, savers.SPLITTING}
-    assert set(verdict(tiny("llama")).dropped) == {*savers.SAVERS, *others}
+def test_with_no_copy_every_optimization_is_off(tiny, monkeypatch):
+    monkeypatch.setattr(thin_copy, "MAX_PARAMETERS", 0)
+    others = {
+        Optimization.PADDING_FREE,
+        Optimization.LAYER_MAJOR,
+        Optimization.TOKEN_TILES,
+        Optimization.CONTEXT_PARALLEL,
+    }
+    assert set(verdict(tiny("llama")).dropped) == {*FALLBACKS, *others}
 
 
 def test_with_no_copy_it_says_so_and_the_real_model_is_still_checked_for_seeing_ahead(ran):

@@ -207,7 +207,7 @@ def generate(run, prompt, image=None, completion=None, options=None):
 
 def _proven_once(prove):
     """Most jobs of a launch are on one model."""
-    from safetune.resolve.batching import may_tile_rows
+    from safetune.proof.prove import may_use_layer_major
 
     verdicts = {}
 
@@ -233,7 +233,7 @@ def _proven_once(prove):
         key += str(
             [
                 recipe.train.micro_batch == "auto",
-                may_tile_rows(recipe),
+                may_use_layer_major(recipe),
                 recipe.adapter.positions_taken,
             ]
         )

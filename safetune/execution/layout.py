@@ -1,0 +1,56 @@
+"""Where a job's weights and optimizer state live."""
+
+from dataclasses import dataclass
+
+from safetune.recipe.deepspeed_json import passed_on
+from safetune.recipe.schema import Recipe
+
+MAX_RESIDENT_ADAPTER_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is sharded over which ranks, and what is offloaded to the host."""
+
+    ranks: int
+    zero_stage: int  # the one that DeepSpeed runs, which on one rank can be below the recipe's
+    gathers_weights: bool  # False if every rank holds all weights whole, on its device
+    shard_within: str  # "world", or "node" if each node holds all frozen weights
+    offload_params: bool
+    offload_optimizer: bool
+    prefetch: float  # how far ahead weights are gathered, as `zero.prefetch` counts it
+    resident_adapters: bool | None  # None leaves it to their size
+
+    def keeps_adapters_whole(self, adapter_bytes: float) -> bool:
+        """Whether adapters of this total size stay whole on every rank between steps."""
+        if self.resident_adapters is not None:
+            return self.resident_adapters
+        return adapter_bytes <= MAX_RESIDENT_ADAPTER_BYTES
+
+
+def layout_for(recipe: Recipe, ranks: int) -> Layout:
+    """Return the layout that the recipe's `zero` section means on this many ranks."""
+    zero = recipe.zero
+    gathers_weights = zero.stage == 3 and (ranks > 1 or zero.offload_params)
+    return Layout(
+        ranks=ranks,
+        zero_stage=_zero_stage(recipe, gathers_weights),
+        gathers_weights=gathers_weights,
+        shard_within=zero.shard_within,
+        offload_params=zero.offload_params,
+        offload_optimizer=zero.offload_optimizer,
+        prefetch=zero.prefetch,
+        resident_adapters=zero.resident_adapters,
+    )
+
+
+def _zero_stage(recipe: Recipe, gathers_weights: bool) -> int:
+    """Stage 3 spends time on each adapter even on one rank, where stage 2 holds the same."""
+    stage = recipe.zero.stage
+    trains_all_weights = recipe.adapter.method == "none"
+    has_own_zero_settings = bool(passed_on(recipe).get("zero_optimization"))
+    if gathers_weights or trains_all_weights:
+        return stage
+    if recipe.zero.offload_optimizer or has_own_zero_settings:
+        return stage
+    return min(stage, 2)
