@@ -1,23 +1,42 @@
-"""The private parts of DeepSpeed."""
+"""The private parts of DeepSpeed: its collectives, its sharded parameters and its optimizers."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
+from typing import NamedTuple
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
 from safetune.compat.deepspeed_waits import forget_engine
 from safetune.compat.torch import shard_collectives
 
-# ZeRO releases a parameter only when no module's id is in its set of users. These stand among them.
-_RECOMPUTE, _RESIDENT = -1, -2
+# ZeRO releases a parameter only when its set of users' module ids is empty. This id is no module's.
+_RESIDENT_USER = -2
+
+
+class LocalPart(NamedTuple):
+    """This rank's part of a flattened parameter, without padding."""
+
+    start: int  # in the flattened parameter
+    values: torch.Tensor
+
+
+class MasterPart(NamedTuple):
+    """Where the optimizer keeps this rank's part of a trainable parameter in fp32."""
+
+    start: int  # in the flattened parameter
+    stepped: torch.Tensor  # one of `stepped_tensors`
+    span: slice  # of the flattened `stepped`
+
+
+# Starting DeepSpeed, and its collectives
 
 
 def start_deepspeed() -> None:
@@ -25,35 +44,44 @@ def start_deepspeed() -> None:
     # Else it runs a compiler to see which ops it could build, and on a CPU builds one.
     deepspeed.ops.__compatible_ops__ = defaultdict(bool)
     deepspeed.init_distributed(dist.get_backend())
-    own_gather, deepspeed.comm.comm.cdb.reduce_scatter_function = shard_collectives()
+    torch_all_gather, torch_reduce_scatter = shard_collectives()
+    deepspeed.comm.comm.cdb.reduce_scatter_function = torch_reduce_scatter
     if dist.get_backend() == "gloo":
         replace_all_gather(_gather_by_broadcasts)
     else:
-        replace_all_gather(own_gather)
-    if deepspeed.get_accelerator().device_name() == "cpu":
+        replace_all_gather(torch_all_gather)
+    accelerator = deepspeed.get_accelerator()
+    if accelerator.device_name() == "cpu":
         # CPU ranks can compute in fp16 without oneDNN's kernels for it, if slowly.
-        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        accelerator.is_fp16_supported = lambda: True
 
 
 def pin_through(guard: Callable[..., torch.Tensor]) -> None:
-    """Whenever DeepSpeed pins a tensor, `guard` is called in its place, with DeepSpeed's function first."""
+    """Have DeepSpeed pin each tensor by calling `guard(its_own_function, tensor, ...)`."""
     accelerator = deepspeed.get_accelerator()
-    own = partial(type(accelerator).pin_memory, accelerator)
-    accelerator.pin_memory = partial(guard, own)
+    pin = partial(type(accelerator).pin_memory, accelerator)
+    accelerator.pin_memory = partial(guard, pin)
 
 
 def replace_all_gather(function: Callable) -> None:
+    """Set the all-gather that DeepSpeed and `all_gather` use."""
     deepspeed.comm.comm.cdb.all_gather_function = function
 
 
 def all_gather(whole: torch.Tensor, shard: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
-    return deepspeed.comm.comm.cdb.all_gather_function(whole, shard, group, True)
+    """Start to fill `whole`, [ranks × n], from each rank's `shard`, [n]."""
+    return deepspeed.comm.comm.cdb.all_gather_function(whole, shard, group, async_op=True)
 
 
-class _Broadcasts(list):
+class _Broadcasts:
+    """Several broadcasts that are waited for as one collective."""
+
+    def __init__(self, works: list[dist.Work]) -> None:
+        self._works = works
+
     def wait(self) -> None:
-        while self:
-            self.pop().wait()
+        while self._works:
+            self._works.pop().wait()
 
 
 def _gather_by_broadcasts(
@@ -64,242 +92,244 @@ def _gather_by_broadcasts(
 ) -> _Broadcasts:
     """gloo's own all-gather makes a second copy of the whole output, which NCCL's does not."""
     group = group or dist.group.WORLD
-    slices = output_tensor.detach().view(torch.uint8).view(group.size(), -1).unbind()
-    slices[group.rank()].copy_(input_tensor.detach().view(-1).view(torch.uint8))
-    works = _Broadcasts(group.broadcast(part, sender) for sender, part in enumerate(slices))
+    parts = output_tensor.detach().view(torch.uint8).view(group.size(), -1).unbind()
+    parts[group.rank()].copy_(input_tensor.detach().view(-1).view(torch.uint8))
+    broadcasts = _Broadcasts([group.broadcast(part, sender) for sender, part in enumerate(parts)])
     if not async_op:
-        works.wait()
-    return works
+        broadcasts.wait()
+    return broadcasts
 
 
-def copy_when_gathered(parameters: Iterable[nn.Parameter]) -> None:
-    """A lone CPU rank would use an offloaded shard in place, where a GPU needs a copy that plans must count."""
-
-    def gather(
-        original: Callable, wanted: Sequence[nn.Parameter], *args: object, **options: object
-    ) -> object:
-        handle = original(wanted, *args, **options)
-        for parameter in wanted:
-            whole = torch.empty_like(parameter.data)
-            deepspeed.comm.comm.cdb.all_gather_function(whole.view(-1), parameter.data, None, False)
-            parameter.data = whole
-        return handle
-
-    for parameter in parameters:
-        parameter.all_gather_coalesced = partial(gather, parameter.all_gather_coalesced)
+# Sharded parameters
 
 
 def is_sharded(parameter: nn.Parameter) -> bool:
+    """Whether ZeRO stage 3 manages this parameter. It may be resident all the same."""
     return hasattr(parameter, "ds_tensor")
+
+
+def shard_of(parameter: nn.Parameter) -> torch.Tensor:
+    """Return this rank's flat slice of a sharded parameter, with its padding."""
+    return parameter.ds_tensor
+
+
+def shard_group(parameter: nn.Parameter) -> dist.ProcessGroup:
+    """Return the ranks that hold a parameter's shards."""
+    return parameter.ds_process_group or dist.group.WORLD
+
+
+def full_shape(parameter: nn.Parameter) -> torch.Size:
+    """Return the shape that a parameter has when it is whole."""
+    return parameter.ds_shape if is_sharded(parameter) else parameter.shape
+
+
+def full_nbytes(parameter: nn.Parameter) -> int:
+    """Return the bytes that a parameter takes when it is whole."""
+    return full_shape(parameter).numel() * parameter.itemsize
+
+
+def local_part(parameter: nn.Parameter) -> LocalPart:
+    """Return what this rank stores of a parameter: its shard, or all of one that is not sharded."""
+    if not is_sharded(parameter):
+        return LocalPart(0, parameter.data.view(-1))
+    shard = shard_of(parameter)
+    rank = dist.get_rank(shard_group(parameter))
+    start = min(rank * shard.numel(), parameter.ds_numel)
+    return LocalPart(start, shard[: parameter.ds_numel - start])
 
 
 def enlarge(
     parameter: nn.Parameter, shape: torch.Size, pinned_like: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
-    """Give a sharded parameter a larger shape, and a shard with no values. DeepSpeed shards only what is whole."""
-    old, ranks = parameter.ds_tensor, shard_group(parameter).size()
-    size = -(-shape.numel() // ranks)
-    new = torch.empty(size, dtype=old.dtype, device=old.device)
-    if old.is_pinned():
-        new = pinned_like(new)
-    vars(new).update(vars(old), ds_numel=size)
-    parameter.ds_tensor, parameter.ds_shape = new, shape
-    parameter.ds_numel, parameter.ds_numel_aligned = shape.numel(), size * ranks
-    new[len(local_part(parameter)[1]) :].zero_()
+    """Give a sharded parameter a larger shape, and a shard that is uninitialised but for padding.
 
-
-def shard_of(parameter: nn.Parameter) -> torch.Tensor:
-    """This rank's slice of a sharded parameter, with its padding."""
-    return parameter.ds_tensor
-
-
-def shard_group(parameter: nn.Parameter) -> dist.ProcessGroup:
-    """The ranks that hold its shards."""
-    return parameter.ds_process_group or dist.group.WORLD
+    DeepSpeed itself shards only a tensor that is whole.
+    """
+    old_shard = shard_of(parameter)
+    ranks = shard_group(parameter).size()
+    shard_numel = math.ceil(shape.numel() / ranks)
+    shard = torch.empty(shard_numel, dtype=old_shard.dtype, device=old_shard.device)
+    if old_shard.is_pinned():
+        shard = pinned_like(shard)
+    vars(shard).update(vars(old_shard), ds_numel=shard_numel)
+    parameter.ds_tensor = shard
+    parameter.ds_shape = shape
+    parameter.ds_numel = shape.numel()
+    parameter.ds_numel_aligned = shard_numel * ranks
+    padding = shard[len(local_part(parameter).values) :]
+    padding.zero_()
 
 
 def is_gathered(parameter: nn.Parameter) -> bool:
+    """Whether a sharded parameter has its whole values now."""
     return parameter.ds_status != ZeroParamStatus.NOT_AVAILABLE
 
 
 def set_gathered(parameter: nn.Parameter, whole: torch.Tensor | None) -> None:
-    """Give a sharded parameter its flat, padded values, or take them away."""
+    """Give a sharded parameter its flat, padded values, or with None take them away."""
     if whole is None:
-        parameter.data, parameter.ds_status = (
-            parameter.data.new_empty(0),
-            ZeroParamStatus.NOT_AVAILABLE,
-        )
+        parameter.data = parameter.data.new_empty(0)
+        parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
     else:
         parameter.data = whole[: parameter.ds_numel].view(parameter.ds_shape)
         parameter.ds_status = ZeroParamStatus.AVAILABLE
 
 
-def full_shape(parameter: nn.Parameter) -> torch.Size:
-    return parameter.ds_shape if is_sharded(parameter) else parameter.shape
+def remove_fetch_hooks(engine: DeepSpeedEngine) -> None:
+    """Stop a stage 3 engine from fetching weights, when modules are called or weights are read.
+
+    Its hooks for gradients are on the parameters, and stay.
+    """
+    engine.optimizer.parameter_offload._remove_module_hooks()
+    for module in engine.module.model.modules():
+        module._parameters = dict(module._parameters.items())
 
 
-def local_part(parameter: nn.Parameter) -> tuple[int, torch.Tensor]:
-    """This rank's flat part of a parameter, without padding, and where in the whole it starts."""
-    if not is_sharded(parameter):
-        return 0, parameter.data.view(-1)
-    start = min(
-        dist.get_rank(shard_group(parameter)) * parameter.ds_tensor.numel(), parameter.ds_numel
-    )
-    return start, parameter.ds_tensor[: parameter.ds_numel - start]
+# Resident parameters, which are whole between steps
 
 
 def is_resident(parameter: nn.Parameter) -> bool:
+    """Whether a parameter is whole on every rank between steps, so that no pass gathers it."""
     return getattr(parameter, "ds_persist", True)
 
 
 def make_resident(parameter: nn.Parameter) -> None:
-    """DeepSpeed chooses by size alone, which cannot tell an adapter from a small frozen matrix."""
+    """Mark a sharded parameter as resident.
+
+    DeepSpeed chooses by size alone, which cannot tell an adapter from a small frozen matrix.
+    """
     parameter.ds_persist = True
 
 
 def gather_together(parameters: Sequence[nn.Parameter]) -> None:
-    """Gather them in one collective for each dtype, to stay until the next optimizer step or `release_all`."""
-    wanted = [p for p in parameters if p.ds_status == ZeroParamStatus.NOT_AVAILABLE]
-    if wanted:
-        wanted[0].all_gather_coalesced(wanted).wait()
-    for parameter in wanted:
-        parameter.ds_active_sub_modules.add(_RESIDENT)
+    """Gather sharded parameters, in one collective for each dtype.
+
+    Frozen ones stay whole for good, and trained ones until the optimizer's step or `release_all`.
+    """
+    missing = [parameter for parameter in parameters if not is_gathered(parameter)]
+    if not missing:
+        return
+    missing[0].all_gather_coalesced(missing).wait()
+    for parameter in missing:
+        parameter.ds_active_sub_modules.add(_RESIDENT_USER)
 
 
 def release_trained(parameters: Sequence[nn.Parameter]) -> None:
-    """Of those that `gather_together` holds. The optimizer's step would release them too, but slowly."""
+    """Release those that are trained and held by `gather_together`.
+
+    The optimizer's step would release them too, but slowly.
+    """
     for parameter in parameters:
-        if parameter.requires_grad and _RESIDENT in parameter.ds_active_sub_modules:
+        if parameter.requires_grad and _RESIDENT_USER in parameter.ds_active_sub_modules:
             parameter.ds_active_sub_modules.clear()
             set_gathered(parameter, None)
 
 
 def release_all(engine: DeepSpeedEngine) -> None:
+    """Release the whole copies of all parameters that the engine trains."""
     if engine.zero_optimization_stage() == 3:
-        engine.optimizer.empty_partition_cache()  # the engine's own also runs the garbage collector
+        # The engine's method of this name also runs the garbage collector.
+        engine.optimizer.empty_partition_cache()
 
 
-def forget_trace(engine: DeepSpeedEngine) -> None:
-    """Drop the recorded order of modules, after a pass that training will not repeat."""
-    if engine.zero_optimization_stage() == 3:
-        coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
-        if not coordinator.is_invalid_trace():
-            coordinator._invalidate_trace()
-    release_all(engine)
+def copy_when_gathered(parameters: Iterable[nn.Parameter]) -> None:
+    """Make `gather_together` copy these parameters' shards, on a lone CPU rank.
 
-
-def gather_as_one(module: nn.Module) -> None:
-    """Fetch all of a module's parameters when it is called, and nothing inside it.
-
-    Ranks may then call its children a different number of times. This runs after the engine is built,
-    because a module that is a leaf before that also has its gradients reduced when its input's gradient
-    is ready, which is too early for an embedding or a tied weight.
+    That rank would use an offloaded shard in place, where a GPU needs a copy that plans must count.
     """
-    set_z3_leaf_module(module, True)
-    for child in list(module.modules())[1:]:
-        _remove_hooks(child)
 
+    def gather_and_copy(
+        original: Callable, wanted: Sequence[nn.Parameter], *args: object, **options: object
+    ) -> object:
+        handle = original(wanted, *args, **options)
+        for parameter in wanted:
+            whole = torch.empty_like(parameter.data)
+            deepspeed.comm.comm.cdb.all_gather_function(
+                whole.view(-1), parameter.data, group=None, async_op=False
+            )
+            parameter.data = whole
+        return handle
 
-def remove_from_zero(module: nn.Module) -> None:
-    """DeepSpeed no longer fetches this module's own weights, neither when it is called nor when they are read."""
-    _remove_hooks(module)
-    module._parameters = dict(module._parameters.items())
-
-
-def _remove_hooks(module: nn.Module) -> None:
-    for hooks in module._forward_pre_hooks, module._forward_hooks:
-        for key in [key for key, hook in hooks.items() if _is_zero_hook(hook)]:
-            del hooks[key]
-
-
-def _is_zero_hook(hook: Callable) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("deepspeed.")
-
-
-@contextmanager
-def keep_for_backward(block: nn.Module) -> Iterator[None]:
-    """Weights that a block's recompute gathers stay until their own layer's backward, and no longer.
-
-    DeepSpeed would fetch trainable ones a third time, and hold frozen ones until the whole block is
-    done, which leaves no room to prefetch the next block.
-    """
-    parameters = (
-        list(block.parameters()) if any(map(_is_zero_hook, block._forward_hooks.values())) else []
-    )
     for parameter in parameters:
-        parameter.ds_active_sub_modules.add(_RECOMPUTE)
-    try:
-        yield
-    finally:
-        for parameter in parameters:
-            parameter.ds_active_sub_modules.difference_update((_RECOMPUTE, block.ds_id))
+        parameter.all_gather_coalesced = partial(gather_and_copy, parameter.all_gather_coalesced)
 
 
-def master_part(
-    engine: DeepSpeedEngine, parameter: nn.Parameter
-) -> tuple[int, torch.Tensor, slice] | None:
-    """Where the optimizer keeps this rank's part of a trainable parameter in fp32, if it has one.
+# The optimizer's state
 
-    Returns the part's start in the flat parameter, the tensor that the optimizer steps, and the span in it.
-    """
+
+def master_part(engine: DeepSpeedEngine, parameter: nn.Parameter) -> MasterPart | None:
+    """Find this rank's fp32 part of a trainable parameter. At stages 1 and 2 it may have none."""
     optimizer = engine.optimizer
-    if engine.zero_optimization_stage() == 3:
+    stage = engine.zero_optimization_stage()
+    if stage == 3:
         group, offset, _ = optimizer.grad_position[optimizer.get_param_id(parameter)]
-        start, part = local_part(parameter)
-        return (
-            start,
-            optimizer.fp32_partitioned_groups_flat[group],
-            slice(offset, offset + part.numel()),
-        )
-    if engine.zero_optimization_stage() > 0:
-        if (mapping := parameter._hp_mapping) is None:
+        part = local_part(parameter)
+        span = slice(offset, offset + part.values.numel())
+        return MasterPart(part.start, stepped_tensors(engine)[group], span)
+
+    if stage > 0:
+        mapping = parameter._hp_mapping
+        if mapping is None:
             return None
-        at, flat = mapping.hp_fragment_address, stepped_tensors(engine)[mapping.param_group_index]
-        return mapping.lp_fragment_address.start, flat, slice(at.start, at.start + at.numel)
-    working = [p for group in getattr(optimizer, "fp16_groups", ()) for p in group]
-    master = dict(zip(working, stepped_tensors(engine), strict=False)).get(parameter, parameter)
-    return 0, master, slice(0, parameter.numel())
+        fragment = mapping.hp_fragment_address
+        return MasterPart(
+            start=mapping.lp_fragment_address.start,
+            stepped=stepped_tensors(engine)[mapping.param_group_index],
+            span=slice(fragment.start, fragment.start + fragment.numel),
+        )
+
+    # In 16 bits each parameter has an fp32 twin. In fp32 it is stepped itself.
+    half_precision = chain.from_iterable(getattr(optimizer, "fp16_groups", ()))
+    twins = dict(zip(half_precision, stepped_tensors(engine), strict=False))
+    return MasterPart(0, twins.get(parameter, parameter), slice(0, parameter.numel()))
 
 
 def stepped_tensors(engine: DeepSpeedEngine) -> list[torch.Tensor]:
-    """The fp32 tensors that AdamW updates on this rank."""
+    """Return the fp32 tensors that AdamW updates on this rank."""
     if engine.zero_optimization_stage() == 3:
         return engine.optimizer.fp32_partitioned_groups_flat
-    return [tensor for group in engine.basic_optimizer.param_groups for tensor in group["params"]]
-
-
-def host_tensors(engine: DeepSpeedEngine) -> list[torch.Tensor]:
-    """What `offload_optimizer` keeps in host memory."""
-    own = vars(engine.optimizer)
-    tensors = list(own.get("grad_partitions_flat_buffers", {}).values())  # at stage 3
-    # Below it: the 16-bit weights on their way back, and the gradients as they add up.
-    tensors += own.get("param_buffer_of_bit16_for_cpu_offload_groups", [])
-    sums = own.get("accumulated_grads_in_cpu", [])
-    sums = list(
-        sums.values() if isinstance(sums, dict) else sums
-    )  # by parameter before DeepSpeed 0.20
-    tensors += [
-        tensor
-        for tensor in [*sums, own.get("temp_grad_buffer_for_cpu_offload")]
-        if tensor is not None
-    ]
-    for flat in stepped_tensors(engine):
-        tensors += [flat, *engine.basic_optimizer.state[flat].values()]
-        tensors += [flat.grad] if flat.grad is not None else []
+    tensors = []
+    for group in engine.basic_optimizer.param_groups:
+        tensors.extend(group["params"])
     return tensors
 
 
+def host_tensors(engine: DeepSpeedEngine) -> list[torch.Tensor]:
+    """Return the tensors that `offload_optimizer` keeps in host memory."""
+    attributes = vars(engine.optimizer)
+    # At stage 3: the gradients.
+    tensors = list(attributes.get("grad_partitions_flat_buffers", {}).values())
+
+    # Below it: the 16-bit weights on their way back, and the gradients as they add up.
+    tensors.extend(attributes.get("param_buffer_of_bit16_for_cpu_offload_groups", []))
+    accumulated = attributes.get("accumulated_grads_in_cpu", [])
+    if isinstance(accumulated, dict):  # by parameter, before DeepSpeed 0.20
+        accumulated = accumulated.values()
+    tensors.extend(accumulated)
+    tensors.append(attributes.get("temp_grad_buffer_for_cpu_offload"))
+
+    for stepped in stepped_tensors(engine):
+        tensors.append(stepped)
+        tensors.extend(engine.basic_optimizer.state[stepped].values())
+        tensors.append(stepped.grad)
+    return [tensor for tensor in tensors if tensor is not None]
+
+
 def loss_scaler(engine: DeepSpeedEngine) -> dict[str, float]:
-    """fp16's dynamic loss scale and its counters, as a live dictionary. Empty in other precisions."""
+    """Return fp16's loss scale and its counters, as a live dictionary. Else it is empty."""
     if not engine.fp16_enabled():
         return {}
-    return vars(
-        getattr(engine.optimizer, "loss_scaler", None) or engine.optimizer.loss_scale_config
-    )
+    scaler = getattr(engine.optimizer, "loss_scaler", None)
+    if scaler is None:
+        scaler = engine.optimizer.loss_scale_config
+    return vars(scaler)
 
 
 def free_storage(engine: DeepSpeedEngine) -> None:
-    """Hooks that torch holds in C++ keep a destroyed engine alive, out of the garbage collector's sight."""
+    """Free all tensors of a destroyed engine and of its model.
+
+    Hooks that torch holds in C++ keep the engine alive, out of the garbage collector's sight.
+    """
     forget_engine(engine)
     for parameter in engine.module.model.parameters():
         parameter.data = parameter.new_empty(0)

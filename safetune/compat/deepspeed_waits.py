@@ -1,40 +1,41 @@
-"""Removes the places where DeepSpeed makes the host wait for the GPU: once a tensor, a bucket or a micro-batch.
+"""Removes the places where DeepSpeed makes the host wait for the GPU.
 
-A host that waits cannot queue the next kernels, so the GPU idles after each wait.
+It would wait once for each tensor, bucket or micro-batch. A host that waits cannot queue the next
+kernels, so the GPU idles after each wait.
 """
 
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import partial
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
-from deepspeed.runtime.zero import partitioned_param_coordinator
 from torch import nn
 
-_overlapping: set[int] = set()  # the ids of the open engines that have `overlap_comm`
+_overlapping_engines: set[int] = set()  # the ids of the open engines that have `overlap_comm`
 
 
 def avoid_host_waits(engine: DeepSpeedEngine) -> None:
-    """Call once the engine is built on a GPU. With `offload_optimizer`, call `finish_offloading` before each step."""
+    """Remove the waits of an engine that has been built on a GPU.
+
+    With `offload_optimizer`, call `finish_offloading` before each step from then on.
+    """
     optimizer = engine.optimizer
     stage = engine.zero_optimization_stage()
     if stage > 0 and engine.zero_overlap_comm():
-        _overlapping.add(id(engine))
+        _overlapping_engines.add(id(engine))
 
-    # On one stream, work is in order and freed memory is reused in order, so DeepSpeed need wait for neither.
-    # It asks the accelerator, which all engines of a process share.
+    # On one stream, work is in order and freed memory is reused in order, so DeepSpeed need wait
+    # for neither. It asks the accelerator, which all engines of a process share.
     accelerator = deepspeed.get_accelerator()
     accelerator.resolves_data_dependency = _all_on_one_stream
     accelerator.handles_memory_backpressure = _all_on_one_stream
 
     if stage == 3:
-        partitioned_param_coordinator.assert_ints_same_as_other_ranks = _assert_same_on_all_ranks
         for parameter in engine.module.model.parameters():
             if parameter.ds_tensor.is_cpu:
-                parameter.ds_tensor.__class__ = _HostShard
+                parameter.ds_tensor.__class__ = _NonBlockingShard
     elif stage > 0:
         optimizer.update_offload_overflow_tracker = partial(_note_overflow, optimizer)
     elif hasattr(optimizer, "overflow_checker"):
@@ -42,46 +43,35 @@ def avoid_host_waits(engine: DeepSpeedEngine) -> None:
 
 
 def forget_engine(engine: DeepSpeedEngine) -> None:
-    _overlapping.discard(id(engine))
+    """Note that an engine is closed, so that its `overlap_comm` slows no later one."""
+    _overlapping_engines.discard(id(engine))
 
 
 def finish_offloading(engine: DeepSpeedEngine) -> None:
-    """The step's one wait for the gradients that are on their way to the host."""
+    """Wait, once in a step, for the gradients that are on their way to the host."""
     torch.cuda.synchronize(engine.device)
     norms = engine.optimizer.norm_for_param_grads
-    if norms and engine.zero_optimization_stage() < 3:  # which would fetch each norm by itself
-        on_host = torch.stack(list(norms.values())).cpu()
-        norms.update(zip(list(norms), on_host, strict=True))
+    # Below stage 3, DeepSpeed would fetch each of these norms by itself.
+    if norms and engine.zero_optimization_stage() < 3:
+        norms_on_host = torch.stack(list(norms.values())).cpu()
+        norms.update(zip(list(norms), norms_on_host, strict=True))
 
 
 def _all_on_one_stream() -> bool:
-    """Without `overlap_comm` DeepSpeed works on the default stream, where a user's own loop need not compute."""
-    return not _overlapping and torch.cuda.current_stream() == torch.cuda.default_stream()
+    """Without `overlap_comm` DeepSpeed uses the default stream. A user's own loop may not."""
+    if _overlapping_engines:
+        return False
+    return torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
-@cache
-def _host_group(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo")
-
-
-def _assert_same_on_all_ranks(numbers: list[int]) -> None:
-    """DeepSpeed checks this on the GPU whenever the order of modules changes, as it does from pass to pass."""
-    if dist.get_world_size() == 1:
-        return
-    digest = hash(tuple(numbers)) % 2**62
-    extremes = torch.tensor([digest, -digest], device="cpu")
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, _host_group(dist.group.WORLD))
-    if extremes.sum() != 0:
-        raise RuntimeError("The ranks did not run the same modules in the same order.")
-
-
-class _HostShard(torch.Tensor):
+class _NonBlockingShard(torch.Tensor):
     """An offloaded shard. DeepSpeed sends it to the GPU with a plain `to`, which would block."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def to(self, *arguments: object, **options: object) -> torch.Tensor:
-        return super().to(*arguments, **options | {"non_blocking": True})
+        options["non_blocking"] = True
+        return super().to(*arguments, **options)
 
 
 def _note_overflow(optimizer: ZeROOptimizer, gradient: torch.Tensor | None) -> None:
@@ -92,7 +82,9 @@ def _note_overflow(optimizer: ZeROOptimizer, gradient: torch.Tensor | None) -> N
 
 def _any_overflow(parameters: Iterable[nn.Parameter]) -> bool:
     flags = [_overflows(parameter.grad) for parameter in parameters if parameter.grad is not None]
-    return bool(flags) and bool(torch.stack(flags).any())
+    if not flags:
+        return False
+    return bool(torch.stack(flags).any())
 
 
 def _overflows(gradient: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._profiler import (
     ProfilerActivity,
     ProfilerConfig,
@@ -25,6 +25,32 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 pytree = _pytree
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or itself if it is no view."""
+    if tensor._base is None:
+        return tensor
+    return tensor._base
+
+
+class _WatchedParameters(dict):
+    """A module's own parameters by name. `module.weight` looks here, and iterating does not."""
+
+    on_read: Callable[[nn.Parameter], None]
+
+    def __getitem__(self, name: str) -> nn.Parameter | None:
+        parameter = super().__getitem__(name)
+        if parameter is not None:
+            self.on_read(parameter)
+        return parameter
+
+
+def watch_parameter_reads(module: nn.Module, on_read: Callable[[nn.Parameter], None]) -> None:
+    """Call `on_read(parameter)` whenever one of the module's parameters is read by its name."""
+    watched = _WatchedParameters(module._parameters.items())
+    watched.on_read = on_read
+    module._parameters = watched
 
 
 def has_cuda_kernels() -> bool:

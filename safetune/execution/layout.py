@@ -20,6 +20,11 @@ class Layout:
     offload_optimizer: bool
     prefetch: float  # how far ahead weights are gathered, as `zero.prefetch` counts it
     resident_adapters: bool | None  # None leaves it to their size
+    # These four count elements. The last three are the `stage3_` sizes of a DeepSpeed JSON.
+    reuse_distance: int  # a weight that backward needs again within this many stays gathered
+    max_live_parameters: int | None  # the window of gathered blocks, in place of `prefetch`'s
+    prefetch_bucket_size: int | None  # past this many, no further gather is started at once
+    persistence_threshold: int  # a weight of at most this many stays whole on every rank
 
     def keeps_adapters_whole(self, adapter_bytes: float) -> bool:
         """Whether adapters of this total size stay whole on every rank between steps."""
@@ -32,6 +37,7 @@ def layout_for(recipe: Recipe, ranks: int) -> Layout:
     """Return the layout that the recipe's `zero` section means on this many ranks."""
     zero = recipe.zero
     gathers_weights = zero.stage == 3 and (ranks > 1 or zero.offload_params)
+    json_sizes = passed_on(recipe).get("zero_optimization", {})
     return Layout(
         ranks=ranks,
         zero_stage=_zero_stage(recipe, gathers_weights),
@@ -41,6 +47,10 @@ def layout_for(recipe: Recipe, ranks: int) -> Layout:
         offload_optimizer=zero.offload_optimizer,
         prefetch=zero.prefetch,
         resident_adapters=zero.resident_adapters,
+        reuse_distance=zero.reuse_distance,
+        max_live_parameters=json_sizes.get("stage3_max_live_parameters"),
+        prefetch_bucket_size=json_sizes.get("stage3_prefetch_bucket_size"),
+        persistence_threshold=json_sizes.get("stage3_param_persistence_threshold", 0),
     )
 
 

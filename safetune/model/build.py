@@ -48,14 +48,14 @@ from safetune.model.norms import use_fused_norms
 from safetune.model.savers import save_activations
 from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.towers import frozen_towers, is_within, projectors, towers
-from safetune.model.units import gather_in_units, gathers_by_block, resident_parameters
+from safetune.model.units import create_gathers, gather_outside_blocks, resident_parameters
 from safetune.model.weights.dense import fill_shard, use_sharded_linears, weight_formats
 from safetune.model.weights.packed import fill_packed
 from safetune.model.weights.quantize import modules_to_quantize, pack_weights
 from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import AdapterSection, Json, Recipe
-from safetune.zero.blocks import BlockGathers
 from safetune.zero.engine import start_engine
+from safetune.zero.gathers import Gathers
 from safetune.zero.settings import deepspeed_config
 from safetune.zero.state import TrainableState
 from safetune.zero.storage import give_storage, node_group, placeholder
@@ -87,7 +87,7 @@ class ShardedModel:
     carried: dict[
         str, torch.Tensor
     ]  # frozen tensors that came with `adapter.init_from`, by their names in its file
-    blocks: BlockGathers
+    gathers: Gathers
     cross_entropy: TokenLoss
     expert_load: ExpertLoad | None
     notes: list[str]
@@ -160,20 +160,19 @@ def build_model(
         if not execution.uses(Optimization.FUSED_LAYERS)
         else _choose_kernels(recipe, inner, meter.device)
     )
-    by_hooks = not gathers_by_block(recipe, model, blocks := find_blocks(inner))
-    config = deepspeed_config(
-        recipe, blocks, resident, is_gpu(meter.device), execution.layout, by_hooks
-    )
+    blocks = find_blocks(inner)
+    config = deepspeed_config(recipe, execution.layout, blocks, pin_memory=is_gpu(meter.device))
     _load_weights(recipe, parts, resident, config, meter)
     tiles, slots = (batching.row_tile, batching.token_tile), partial(_metered_slots, meter)
     at_once = batching.max_block_tokens(recipe.data.max_length)
     load = ExpertLoad(inner, balancing, meter.device) if routed_experts(inner) else None
-    tiled = save_activations(inner, recipe.memory, execution, slots, at_once)
-    state, gathers = _start_zero(recipe, parts, trainable, config, meter), BlockGathers()
-    if state.engine.zero_optimization_stage() == 3:
-        gathers = gather_in_units(
-            recipe, state.engine.module, inner, tiled, any(tiles), meter.device
-        )
+    save_activations(inner, recipe.memory, execution, slots, at_once)
+    gathers = create_gathers(execution.layout, inner, meter.device)
+    for block in blocks:
+        gathers.attach_block(block, row_tiles=any(tiles))
+    state = _start_zero(recipe, parts, trainable, config, meter)
+    if execution.layout.gathers_weights:
+        gather_outside_blocks(gathers, state.engine.module, inner, meter.device)
     _set_first_values(parts, state, saved)
     whole = [
         parameter

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from safetune.cluster.ranks import Ranks
-from safetune.compat.deepspeed import forget_trace, loss_scaler
+from safetune.compat.deepspeed import loss_scaler, release_all
 from safetune.data.sample import Sample
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
@@ -130,7 +130,7 @@ class Passes:
                 )
             # The second term makes the gradient of an infinite loss NaN, which makes all ranks skip the step.
             backward(engine, sums["loss"] * (scale + 0 * sums["loss"].detach()))
-            self.sharded.blocks.release()
+            self.sharded.gathers.release()
             # The loss's graph holds each block's masks and position tables, which the next pass makes anew.
             sums = {name: value.detach() for name, value in sums.items()}
         return sums
@@ -160,9 +160,9 @@ class Passes:
         self.reset()
 
     def reset(self) -> None:
-        """Between passes that learn and those that do not, since ZeRO's order of prefetches differs."""
-        self.sharded.blocks.release()
-        forget_trace(self.sharded.engine)
+        """Release what earlier passes left gathered, and gather the trained weights afresh."""
+        self.sharded.gathers.release()
+        release_all(self.sharded.engine)
         self.sharded.gather_resident()
 
     def _size(self, sample: Sample) -> int:

@@ -19,8 +19,8 @@ from safetune.sizing.blank import shape_only_job
 from safetune.training.tuner import Tuner
 from safetune.verification.fixtures import SMALL
 from safetune.verification.results import Result
+from safetune.zero.collectives import gather
 from safetune.zero.storage import node_group
-from safetune.zero.units import gather
 
 ROUNDS = 10
 

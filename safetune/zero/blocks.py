@@ -1,157 +1,250 @@
-"""Gathers the blocks' weights, two units a block, within a window of fixed size.
+"""Gathers the weights of the transformer blocks ahead of need, within a window of fixed size.
 
-DeepSpeed's own hooks take several times as long as a block's other Python, and its prefetch has no firm limit.
-The shards, the gradients and the optimizer stay DeepSpeed's.
+A block is gathered in two units: its largest child, usually the MLP, and the rest. The forward
+pass prefetches the blocks that follow, and the backward pass the blocks that came before.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import nn
 
-from safetune.compat.deepspeed import full_shape, is_resident
+from safetune.compat.deepspeed import full_nbytes, is_resident
 from safetune.compat.torch import pytree
-from safetune.zero.units import Unit
+from safetune.execution.layout import Layout
+from safetune.zero.units import Unit, has_backward
 
-MLP = re.compile("MLP|Mlp|Moe|MoE|FeedForward|FFN")
+MLP_CLASS_NAME = re.compile("MLP|Mlp|Moe|MoE|FeedForward|FFN")
+
+
+@dataclass(frozen=True)
+class BlockUnits:
+    """The sharded weights of a block. `mlp` is its largest child, whatever that is."""
+
+    attention: Unit
+    mlp: Unit
+
+    def __iter__(self) -> Iterator[Unit]:
+        return iter((self.attention, self.mlp))
+
+    @property
+    def numel(self) -> int:
+        return self.attention.numel + self.mlp.numel
 
 
 @dataclass
-class Call:
-    """A block's, in a pass that learns."""
+class BlockCall:
+    """One forward call of a block, remembered for its backward pass."""
 
-    units: list[Unit]  # the rest of the block, then its largest child
-    previous: "Call | None"
-    mlp_calls: int = 0
-    in_backward: bool = False
+    block: nn.Module
+    units: BlockUnits
+    previous: "BlockCall | None"
+    mlp_was_called: bool = False
+    backward_has_begun: bool = False
 
     def earlier_units(self) -> Iterator[Unit]:
+        """Yield the units that the backward pass needs after this call's, in that order."""
         call = self.previous
-        while call:
+        while call is not None:
             yield from call.units
             call = call.previous
 
 
 class BlockGathers:
-    def __init__(self, first: Collection[nn.Module] = ()) -> None:
-        """The `first` blocks run before the others, in the passes that run them at all."""
-        self.first = first
-        self.units: dict[nn.Module, list[Unit]] = {}
-        self.window = 0.0  # bytes
-        self.order: list[
-            nn.Module
-        ] = []  # as first called. Some blocks, such as a tower's, never are
-        self.held: list[Unit] = []
-        self.last: Call | None = None
-        self.current: Call | None = None
+    """Keeps the current block's weights gathered, and the next ones on their way."""
 
-    def take_over(
+    def __init__(
         self,
-        blocks: Sequence[nn.Module],
-        prefetch: float,
-        row_tiles: bool,
+        layout: Layout,
         device: torch.device,
-        stream: object,
+        stream: torch.Stream | None,
+        tower_blocks: Collection[nn.Module],
     ) -> None:
-        """With `row_tiles` an MLP's backward runs many times, so it stays until the whole block is done."""
-        for block in blocks:
-            largest = max(
-                block.children(), key=lambda child: _size(_travelling(child)), default=block
-            )
-            late = _travelling(largest)
-            early = [p for p in _travelling(block) if p not in set(late)]
-            self.units[block] = [Unit(early, device, stream), Unit(late, device, stream)]
-            # Only an MLP is sure to be called before its weights are read.
-            is_mlp = largest is not block and bool(MLP.search(type(largest).__name__))
-            # Row tiles hand trained weights to autograd, which notes their shapes, before the MLP is called.
-            waits_later = is_mlp and not (row_tiles and any(p.requires_grad for p in late))
-            block.register_forward_pre_hook(partial(self._enter, waits_later))
-            block.register_forward_hook(self._leave, with_kwargs=True)
-            if is_mlp:
-                largest.register_forward_pre_hook(
-                    partial(self._enter_mlp, self.units[block][1], not row_tiles)
-                )
-        early_bytes, late_bytes = (
-            max(units[at].nbytes for units in self.units.values()) for at in (0, 1)
+        """`tower_blocks` run before the other blocks, in the passes that run them at all."""
+        self._layout = layout
+        self._device = device
+        self._stream = stream
+        self._tower_blocks = tower_blocks
+        self._units: dict[nn.Module, BlockUnits] = {}
+        self._window_bytes = 0.0
+        # In the order of their first calls. Some blocks, such as a tower's, are never called.
+        self._called_blocks: list[nn.Module] = []
+        self._held: list[Unit] = []  # gathered, or on their way
+        self._kept_for_backward: list[Unit] = []
+        self._last_call: BlockCall | None = None  # the latest that has a backward pass
+        self._current_call: BlockCall | None = None
+
+    def attach(self, block: nn.Module, row_tiles: bool) -> None:
+        """Register the hooks that gather and release this block's sharded weights."""
+        weights = _sharded_weights(block)
+        if not weights:
+            return
+        largest_child = max(block.children(), key=_sharded_bytes, default=block)
+        mlp_weights = _sharded_weights(largest_child)
+        in_mlp = set(mlp_weights)
+        other_weights = [weight for weight in weights if weight not in in_mlp]
+        units = BlockUnits(
+            attention=Unit(other_weights, self._device, self._stream),
+            mlp=Unit(mlp_weights, self._device, self._stream),
         )
-        self.window = max(early.nbytes + late.nbytes for early, late in self.units.values())
-        self.window += (
-            (early_bytes or late_bytes) + (prefetch - 1) * late_bytes if prefetch >= 1 else 0
-        )
+        self._units[block] = units
+        self._window_bytes = _window_bytes(self._units.values(), self._layout.prefetch)
+
+        # Only an MLP is sure to be called before its weights are read.
+        class_name = type(largest_child).__name__
+        is_mlp = largest_child is not block and MLP_CLASS_NAME.search(class_name) is not None
+        # Row tiles hand trained weights to autograd, which notes their shapes, before the MLP is
+        # called.
+        read_early = row_tiles and any(weight.requires_grad for weight in mlp_weights)
+        defer_mlp_wait = is_mlp and not read_early
+        block.register_forward_pre_hook(partial(self._before_block, defer_mlp_wait))
+        block.register_forward_hook(self._after_block, with_kwargs=True)
+        if is_mlp:
+            largest_child.register_forward_pre_hook(partial(self._before_mlp, units, row_tiles))
 
     def release(self) -> None:
-        self.last = self.current = None
-        self._hold([], [])
+        """Release all weights of the blocks, and forget the current pass."""
+        self._last_call = None
+        self._current_call = None
+        self._kept_for_backward = []
+        self._hold(needed=[], upcoming=[])
 
-    def _hold(self, needed: list[Unit], upcoming: Iterable[Unit]) -> None:
-        """Have these gathered or on their way, and nothing else: all that is needed, and what else fits."""
-        wanted, size = list(needed), sum(unit.nbytes for unit in needed)
-        for unit in upcoming:
-            if unit not in wanted:
-                if (size := size + unit.nbytes) > self.window:
-                    break
-                wanted.append(unit)
-        before, self.held = self.held, wanted
-        for unit in before:
-            if unit not in wanted:
-                unit.release()
-        for unit in wanted:
-            if unit not in before:
-                unit.start()
+    def is_within_reuse_distance(self, numel: int) -> bool:
+        """Whether `numel` elements that the forward pass has just used should stay for backward.
 
-    def _after(self, block: nn.Module) -> Iterator[Unit]:
-        return chain.from_iterable(
-            map(self.units.__getitem__, self.order[self.order.index(block) + 1 :])
-        )
+        Until then, each block that has not run yet is used twice: in forward and in backward.
+        """
+        if not self._layout.reuse_distance:
+            return False
+        blocks = self._towers_first(self._units)
+        if self._last_call is not None:
+            blocks = blocks[blocks.index(self._last_call.block) + 1 :]
+        distance = numel + 2 * sum(self._units[block].numel for block in blocks)
+        return distance <= self._layout.reuse_distance
 
-    def _enter(self, mlp_waits_later: bool, block: nn.Module, args: tuple) -> None:
-        if block not in self.order:
-            self.order = sorted([*self.order, block], key=lambda each: each not in self.first)
-        self._hold(units := self.units[block], self._after(block))
-        for unit in units[:1] if mlp_waits_later else units:
-            unit.wait()
-        self.current = Call(units, self.last)
-        if self.last is None and args and _has_a_backward(args[0]):
+    def _before_block(self, defer_mlp_wait: bool, block: nn.Module, args: tuple) -> None:
+        if block not in self._called_blocks:
+            self._called_blocks = self._towers_first([*self._called_blocks, block])
+        units = self._units[block]
+        self._hold(needed=units, upcoming=self._units_after(block))
+        units.attention.wait()
+        if not defer_mlp_wait:
+            units.mlp.wait()
+        self._current_call = BlockCall(block, units, previous=self._last_call)
+
+        is_last_in_backward = self._last_call is None
+        if is_last_in_backward and args and has_backward(args[0]):
             args[0].register_hook(lambda grad: self.release())
 
-    def _enter_mlp(self, unit: Unit, releases: bool, mlp: nn.Module, args: tuple) -> None:
-        unit.wait()
-        if releases and (call := self.current) and args and _has_a_backward(args[0]):
-            call.mlp_calls += 1
-            if call.mlp_calls == 1:  # whose backward comes last
-                args[0].register_hook(lambda grad: self._hold(call.units[:1], call.earlier_units()))
+    def _before_mlp(self, units: BlockUnits, row_tiles: bool, mlp: nn.Module, args: tuple) -> None:
+        call = self._current_call
+        if call is not None and call.units is not units:
+            return  # blocks share this MLP, and another of them is calling it
+        units.mlp.wait()
+        if row_tiles:
+            return  # the MLP's backward runs many times, so it stays until the block is done
+        if call is None or call.mlp_was_called or not args or not has_backward(args[0]):
+            return
+        # The backward pass of the first call comes last. The MLP's weights can go after it.
+        call.mlp_was_called = True
+        args[0].register_hook(partial(self._after_mlp_backward, call))
 
-    def _leave(self, block: nn.Module, args: tuple, kwargs: dict, output: object) -> None:
-        call, self.current = self.current, None
-        self._hold([], self._after(block))
-        given = set(
-            map(id, (*args, *kwargs.values()))
-        )  # an input that is handed on has its gradient much later
-        for leaf in [output] if isinstance(output, torch.Tensor) else pytree.tree_leaves(output):
-            if call and _has_a_backward(leaf) and id(leaf) not in given:
-                self.last = call
-                leaf.register_hook(partial(self._enter_backward, call))
+    def _after_block(self, block: nn.Module, args: tuple, kwargs: dict, output: object) -> None:
+        call = self._current_call
+        self._current_call = None
+        outputs = _outputs_with_backward(output, inputs=[*args, *kwargs.values()])
+        if call is not None and outputs:
+            self._last_call = call
+            for tensor in outputs:
+                tensor.register_hook(partial(self._before_block_backward, call))
+            if self.is_within_reuse_distance(call.units.numel):
+                self._kept_for_backward.extend(call.units)
+        self._hold(needed=[], upcoming=self._units_after(block))
 
-    def _enter_backward(self, call: Call, grad: torch.Tensor) -> None:
-        if not call.in_backward:
-            call.in_backward, self.last, self.current = True, None, call
-            self._hold(call.units, call.earlier_units())
-            for unit in call.units:
-                unit.wait()
+    def _before_block_backward(self, call: BlockCall, grad: torch.Tensor) -> None:
+        if call.backward_has_begun:
+            return
+        call.backward_has_begun = True
+        self._last_call = None
+        self._current_call = call
+        for unit in call.units:
+            if unit in self._kept_for_backward:
+                self._kept_for_backward.remove(unit)
+        self._hold(needed=call.units, upcoming=call.earlier_units())
+        for unit in call.units:
+            unit.wait()
+
+    def _after_mlp_backward(self, call: BlockCall, grad: torch.Tensor) -> None:
+        self._hold(needed=[call.units.attention], upcoming=call.earlier_units())
+
+    def _hold(self, needed: Iterable[Unit], upcoming: Iterable[Unit]) -> None:
+        """Hold the `needed` units and as many `upcoming` ones as fit, and release all others."""
+        previous = self._held
+        self._held = self._units_to_hold(list(needed), upcoming)
+        for unit in previous:
+            if unit not in self._held:
+                unit.release()
+        for unit in self._held:
+            unit.start()
+
+    def _units_to_hold(self, needed: list[Unit], upcoming: Iterable[Unit]) -> list[Unit]:
+        max_live_numel = self._layout.max_live_parameters
+        bucket_numel = self._layout.prefetch_bucket_size
+        units = list(dict.fromkeys([*needed, *self._kept_for_backward]))
+        bytes_in_window = sum(unit.nbytes for unit in needed)
+        live_numel = sum(unit.numel for unit in units)
+        started_numel = 0
+        for unit in upcoming:
+            if unit in units:
+                continue
+            bytes_in_window += unit.nbytes
+            live_numel += unit.numel
+            if max_live_numel is None:
+                fits = bytes_in_window <= self._window_bytes
+            else:
+                fits = live_numel <= max_live_numel
+            if not fits:
+                break
+            if unit not in self._held:
+                if bucket_numel is not None and started_numel >= bucket_numel:
+                    break
+                started_numel += unit.numel
+            units.append(unit)
+        return units
+
+    def _units_after(self, block: nn.Module) -> Iterator[Unit]:
+        position = self._called_blocks.index(block)
+        for later_block in self._called_blocks[position + 1 :]:
+            yield from self._units[later_block]
+
+    def _towers_first(self, blocks: Iterable[nn.Module]) -> list[nn.Module]:
+        return sorted(blocks, key=lambda block: block not in self._tower_blocks)
 
 
-def _has_a_backward(value: object) -> bool:
-    """A leaf has none: its hook may run before its neighbours' gradients are in."""
-    return isinstance(value, torch.Tensor) and value.grad_fn is not None and torch.is_grad_enabled()
+def _window_bytes(blocks: Collection[BlockUnits], prefetch: float) -> float:
+    """Return room for the largest block, and for what `zero.prefetch` gathers beside it."""
+    block_bytes = max(units.attention.nbytes + units.mlp.nbytes for units in blocks)
+    if prefetch < 1:
+        return block_bytes
+    attention_bytes = max(units.attention.nbytes for units in blocks)
+    mlp_bytes = max(units.mlp.nbytes for units in blocks)
+    first_unit_bytes = attention_bytes or mlp_bytes
+    return block_bytes + first_unit_bytes + (prefetch - 1) * mlp_bytes
 
 
-def _travelling(module: nn.Module) -> list[nn.Parameter]:
+def _outputs_with_backward(output: object, inputs: list[object]) -> list[torch.Tensor]:
+    """An input that the block hands on does not count, since its gradient comes much later."""
+    leaves = [output] if isinstance(output, torch.Tensor) else pytree.tree_leaves(output)
+    input_ids = {id(value) for value in inputs}
+    return [leaf for leaf in leaves if has_backward(leaf) and id(leaf) not in input_ids]
+
+
+def _sharded_weights(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if not is_resident(parameter)]
 
 
-def _size(parameters: list[nn.Parameter]) -> int:
-    return sum(full_shape(parameter).numel() * parameter.itemsize for parameter in parameters)
+def _sharded_bytes(module: nn.Module) -> int:
+    return sum(full_nbytes(weight) for weight in _sharded_weights(module))

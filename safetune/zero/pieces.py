@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from safetune.cluster.offload import Wait
 from safetune.cluster.rehearsal import report_gather
 from safetune.compat.deepspeed import full_shape, is_gathered, shard_group, shard_of
-from safetune.zero.units import Wait
 
 
 def pieces(

@@ -1,133 +1,132 @@
-"""Weights that are gathered together, each straight into a tensor of its own."""
+"""Gathers a set of sharded weights into whole tensors, and releases them."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from safetune.cluster.offload import beside_compute
+from safetune.cluster.offload import beside_compute, finish_all
 from safetune.cluster.rehearsal import report_gather
-from safetune.cluster.topology import tell
-from safetune.compat.deepspeed import all_gather, is_gathered, set_gathered, shard_group, shard_of
-from safetune.compat.torch import as_one_collective
-from safetune.errors import first_line
-
-Wait = Callable[[], object]
-MOST_PACKED = 2**16  # bytes. Up to here a second copy costs less than a message for each weight
+from safetune.compat.deepspeed import full_shape, is_gathered, set_gathered, shard_group
+from safetune.zero.collectives import gather
+from safetune.zero.sources import ShardSource, shard_source
 
 
-class Unit:
-    """Its parameters get their values only in `wait`, so one that is read too early fails, and is never wrong."""
+class PendingGather:
+    """Weights that one `Unit.start` set on their way. Whoever needs one first waits for all."""
 
     def __init__(
         self, parameters: Sequence[nn.Parameter], device: torch.device, stream: torch.Stream | None
     ) -> None:
-        self.parameters, self.device, self.stream = parameters, device, stream
-        self.nbytes = sum(shard_of(p).nbytes * shard_group(p).size() for p in parameters)
-        self.wholes: dict[nn.Parameter, torch.Tensor] = {}
-        self.waits: list[Wait] | None = None
+        self._buffers: dict[nn.Parameter, torch.Tensor] = {}
+        sources = {parameter: shard_source(parameter, device) for parameter in parameters}
+        by_group: dict[dist.ProcessGroup, list[nn.Parameter]] = {}
+        for parameter in parameters:
+            group = shard_group(parameter)
+            numel = sources[parameter].numel * group.size()
+            self._buffers[parameter] = torch.empty(numel, dtype=parameter.dtype, device=device)
+            by_group.setdefault(group, []).append(parameter)
+        with beside_compute(stream) as self._waits:
+            for group, members in by_group.items():
+                self._start_group({p: sources[p] for p in members}, group)
+
+    def _start_group(
+        self, sources: dict[nn.Parameter, ShardSource], group: dist.ProcessGroup
+    ) -> None:
+        buffers = [self._buffers[parameter] for parameter in sources]
+        report_gather(buffers, group.size())
+        pairs = list(zip(sources.values(), buffers, strict=True))
+        if group.size() == 1:
+            for source, buffer in pairs:
+                source.read_into(buffer)
+            return
+        shards = [source.on_device(buffer, group.rank()) for source, buffer in pairs]
+        self._waits.extend(gather(buffers, shards, group))
+
+    def finish(self) -> None:
+        """Make compute wait for the values, and give them to the parameters."""
+        finish_all(self._waits)
+        for parameter, buffer in self._buffers.items():
+            set_gathered(parameter, buffer)
+        self._buffers = {}
+
+
+@dataclass
+class Lease:
+    """Counts the units that hold a weight, since tied and shared weights are in several."""
+
+    gather: PendingGather
+    holders: int = 0
+
+
+class Unit:
+    """Sharded weights that are gathered together, each straight into a tensor of its own.
+
+    They get their values only in `wait`, so a weight that is read too early fails, and is never
+    wrong. Each method may be called again, and then does nothing.
+    """
+
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], device: torch.device, stream: torch.Stream | None
+    ) -> None:
+        self._parameters = parameters
+        self._device = device
+        self._stream = stream
+        self._leases: dict[nn.Parameter, Lease] | None = None  # None while it is released
+        self.numel = sum(full_shape(parameter).numel() for parameter in parameters)
+        self.nbytes = sum(_padded_nbytes(parameter, device) for parameter in parameters)
 
     def start(self) -> None:
-        by_group: dict[dist.ProcessGroup, list[nn.Parameter]] = {}
-        for parameter in self.parameters:
-            if not is_gathered(parameter):  # else the user's own code holds it
-                shard, group = shard_of(parameter), shard_group(parameter)
-                self.wholes[parameter] = shard.new_empty(
-                    len(shard) * group.size(), device=self.device
-                )
-                by_group.setdefault(group, []).append(parameter)
-        with beside_compute(self.stream) as self.waits:
-            for group, parameters in by_group.items():
-                self.waits += gather(
-                    [self.wholes[p] for p in parameters], list(map(shard_of, parameters)), group
-                )
+        """Start to gather the weights that nobody holds yet. All ranks must call this together."""
+        if self._leases is not None:
+            return
+        # A weight that is gathered and has no lease is held by the user's own code.
+        missing = [p for p in self._parameters if _lease_of(p) is None and not is_gathered(p)]
+        if missing:
+            pending = PendingGather(missing, self._device, self._stream)
+            for parameter in missing:
+                parameter.gather_lease = Lease(pending)
+        self._leases = {}
+        for parameter in self._parameters:
+            lease = _lease_of(parameter)
+            if lease is not None:
+                lease.holders += 1
+                self._leases[parameter] = lease
 
     def wait(self) -> None:
-        if self.waits is not None:
-            while self.waits:
-                self.waits.pop()()
-            self.waits = None
-            for parameter, whole in self.wholes.items():
-                set_gathered(parameter, whole)
+        """Make compute wait for the weights that were started. The host does not wait for a GPU."""
+        if self._leases is None:
+            return
+        for lease in self._leases.values():
+            lease.gather.finish()
 
     def release(self) -> None:
+        """Free the weights that no other unit holds."""
+        if self._leases is None:
+            return
         self.wait()  # or the memory could be used again while the gather still writes it
-        for parameter in self.wholes:
-            set_gathered(parameter, None)
-        self.wholes = {}
+        for parameter, lease in self._leases.items():
+            lease.holders -= 1
+            if lease.holders == 0:
+                parameter.gather_lease = None
+                set_gathered(parameter, None)
+        self._leases = None
 
 
-def gather(
-    wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup
-) -> list[Wait]:
-    """Start to fill each whole from the ranks' shards, which may be in host memory."""
-    report_gather(wholes, group.size())
-    if group.size() == 1 or shards[0].device != wholes[0].device:
-        places = (whole.view(group.size(), -1)[group.rank()] for whole in wholes)
-        shards = [
-            place.copy_(shard, non_blocking=True)
-            for place, shard in zip(places, shards, strict=True)
-        ]
-    if group.size() == 1:
-        return []
-    if dist.get_backend(group) == "fake":  # a rehearsal, which counts what NCCL would send
-        return [_coalesced(wholes, shards, group)]
-    if dist.get_backend(group) == "nccl" and _coalescing_works(group, wholes[0].device):
-        return [_coalesced(wholes, shards, group)]
-    if dist.get_backend(group) == "gloo" and sum(whole.nbytes for whole in wholes) <= MOST_PACKED:
-        return [_packed(wholes, shards, group)]
-    return [
-        all_gather(whole, shard, group).wait for whole, shard in zip(wholes, shards, strict=True)
-    ]
+def _padded_nbytes(parameter: nn.Parameter, device: torch.device) -> int:
+    numel = shard_source(parameter, device).numel * shard_group(parameter).size()
+    return numel * parameter.itemsize
 
 
-def _packed(
-    wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup
-) -> Wait:
-    """gloo's own coalesced all-gather can corrupt the heap when several are under way (torch 2.13)."""
-    mine = torch.cat([shard.detach().view(torch.uint8) for shard in shards])
-    work = all_gather(everyones := mine.new_empty(group.size(), len(mine)), mine, group)
-    places = [whole.view(torch.uint8).view(group.size(), -1) for whole in wholes]
-
-    def wait() -> None:
-        work.wait()
-        torch.split_with_sizes_copy(
-            everyones, [place.shape[1] for place in places], dim=1, out=places
-        )
-
-    return wait
+def _lease_of(parameter: nn.Parameter) -> Lease | None:
+    return getattr(parameter, "gather_lease", None)
 
 
-def _coalesced(
-    wholes: list[torch.Tensor], shards: list[torch.Tensor], group: dist.ProcessGroup
-) -> Wait:
-    with as_one_collective(group) as work:
-        for whole, shard in zip(
-            wholes, shards, strict=True
-        ):  # as bytes, since their types may differ
-            all_gather(whole.view(torch.uint8), shard.detach().view(torch.uint8), group)
-    return work.wait
+def has_backward(value: object) -> bool:
+    """Whether this is a tensor whose gradient marks a point in the backward pass.
 
-
-@cache
-def _coalescing_works(group: dist.ProcessGroup, device: torch.device) -> bool:
-    sizes = 3, 8
-    expected = [torch.arange(1.0, size * group.size() + 1, device=device) for size in sizes]
-    found = list(map(torch.zeros_like, expected))
-    try:
-        _coalesced(
-            found, [whole.view(group.size(), -1)[group.rank()] for whole in expected], group
-        )()
-        works, cause = all(map(torch.equal, found, expected)), "gives other values"
-    except (RuntimeError, ValueError) as error:
-        works, cause = False, f"fails ({first_line(error)})"
-    dist.all_reduce(
-        everywhere := torch.tensor([int(works)], device=device), dist.ReduceOp.MIN, group
-    )
-    if not everywhere:
-        tell(
-            f"Gathering several weights in one collective {cause}, so each has its own. That only costs time."
-        )
-    return bool(everywhere)
+    A leaf does not: its hook may run before its neighbours' gradients are in.
+    """
+    return isinstance(value, torch.Tensor) and value.grad_fn is not None and torch.is_grad_enabled()

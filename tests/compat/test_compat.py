@@ -15,15 +15,17 @@ from safetune.compat import deepspeed as zero
 from safetune.compat import peft, transformers
 from safetune.compat.torch import CpuGauge, DispatchMode, collectives_entered, set_nccl_timeout
 from safetune.compat.versions import dataset_fingerprint
+from safetune.execution.layout import layout_for
 from safetune.recipe.load import default_recipe
 from safetune.zero.engine import backward, start_engine, update
+from safetune.zero.gathers import Gathers
 from safetune.zero.settings import deepspeed_config
 from safetune.zero.storage import give_storage
 
 VALUES = torch.arange(15.0).view(5, 3) / 16
 
 
-def engine_for(*overrides, resident=False):
+def engine_for(*overrides, resident=False, gathered=True):
     """Three layers, each with a weight of 15 known values, which two ranks cannot share evenly."""
     ranks, recipe = jobs.ranks_here(), default_recipe("unused", ["model.dtype=fp32", *overrides])
     model = nn.Sequential(*(nn.Linear(3, 5, bias=False) for _ in range(3)))
@@ -32,15 +34,21 @@ def engine_for(*overrides, resident=False):
             torch.float16 if recipe.model.dtype == "fp16" else torch.float32, copy=True
         )
     whole = set(model.parameters() if resident else ())
-    config = deepspeed_config(recipe, [model], whole, False, ranks.size)
+    layout = layout_for(recipe, ranks.size)
+    config = deepspeed_config(recipe, layout, [model], pin_memory=False)
     list(give_storage(list(model.parameters()), whole, config, ranks.device))
-    return start_engine(recipe, model, config), model
+    engine = start_engine(recipe, model, config)
+    engine.gathers = Gathers(layout, ranks.device)
+    if gathered:
+        engine.gathers.attach_other_modules(engine.module)
+    return engine, model
 
 
 def take_a_step(engine, model):
     engine.set_gradient_accumulation_boundary(True)
     x = torch.ones(3, dtype=model[0].weight.dtype, requires_grad=True)
     backward(engine, engine(lambda: sum(layer(x).float().sum() for layer in model)))
+    engine.gathers.release()
     return update(engine, 0.0)
 
 
@@ -77,38 +85,10 @@ def resident_weights_come_in_one_gather_and_stay_until_released():
     assert not any(map(is_whole, model))
 
 
-def in_a_unit_ranks_may_call_children_unlike_often():
-    engine, model = engine_for()
-    model.forward = lambda x: sum(model[0](x) for _ in range(1 + dist.get_rank()))
-    zero.gather_as_one(model)
-    with torch.no_grad():
-        output = engine(lambda: model(torch.ones(3)))
-    assert torch.equal(output, (1 + dist.get_rank()) * VALUES.sum(1)) and not any(
-        map(is_whole, model)
-    )
-
-
-def a_weight_that_a_recompute_gathers_stays_for_backward():
-    engine, model = engine_for()
-    with torch.no_grad():
-        engine(lambda: model[0](torch.ones(3)))
-        assert not is_whole(model[0])
-        with zero.keep_for_backward(model[0]):
-            engine(lambda: model[0](torch.ones(3)))
-    assert is_whole(model[0])
-
-
-def a_forgotten_trace_prefetches_nothing():
-    (engine, model), seen = engine_for("zero.prefetch=9"), []
-    second = model[1].weight  # asked for inside a pass, it would be fetched
-    model[0].register_forward_pre_hook(
-        lambda *_: seen.append(second.ds_status.name != "NOT_AVAILABLE")
-    )
-    for _ in range(3):
-        take_a_step(engine, model)
-    zero.forget_trace(engine)
-    take_a_step(engine, model)
-    assert seen[-2:] == [True, False], seen
+def deepspeed_fetches_nothing_when_a_layer_is_called_or_read():
+    engine, model = engine_for(gathered=False)
+    model[0].forward = lambda: is_whole(model[0]) or is_whole(model[1])
+    assert not engine(model[0])
 
 
 def the_optimizers_parts_make_up_each_weight():
@@ -169,9 +149,7 @@ def collectives_are_counted():
 ON_RANKS = [
     a_shard_is_an_even_slice_with_padding,
     resident_weights_come_in_one_gather_and_stay_until_released,
-    in_a_unit_ranks_may_call_children_unlike_often,
-    a_weight_that_a_recompute_gathers_stays_for_backward,
-    a_forgotten_trace_prefetches_nothing,
+    deepspeed_fetches_nothing_when_a_layer_is_called_or_read,
     the_optimizers_parts_make_up_each_weight,
     an_offloaded_optimizer_holds_weights_gradients_and_moments,
     the_loss_scale_is_live,

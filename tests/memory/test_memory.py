@@ -127,7 +127,7 @@ def products_and_gathers(recipe, *overrides):
         ),
         patch.object(cdb, "all_gather_function", counted_gather),
         patch(
-            "safetune.zero.units.MOST_PACKED", 0
+            "safetune.zero.collectives.MAX_PACKED_BYTES", 0
         ),  # so that each weight travels by itself, as a large one does
     ):
         job.step(batch)

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from safetune.cluster.offload import HostSlot
-from safetune.compat.deepspeed import keep_for_backward
 from safetune.compat.torch import pytree
 from safetune.errors import UserError
 from safetune.model.activations.constant_outputs import ConstantOutputs
@@ -120,8 +119,7 @@ def _forward(
     def run_or_recompute(*tensors: torch.Tensor) -> tuple:
         if not torch.is_grad_enabled():
             return run(*tensors)
-        with keep_for_backward(block):
-            return recompute(partial(run, *tensors))
+        return recompute(partial(run, *tensors))
 
     if not tensors and not _learns(
         block
