@@ -2,36 +2,39 @@
 
 import json
 from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from safetune.recipe.load import KEYS
 
 
+def default_of(key: str, field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if key == "output":
+        return "`runs/<recipe name>`"
+    default = json.dumps(field.default).strip('"')
+    return f"`{default}`"
+
+
+def meaning_of(field: FieldInfo) -> str:
+    description = " ".join(field.description.split())
+    if get_origin(field.annotation) is not Literal:
+        return description
+    choices = ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
+    return f"{description} One of {choices}."
+
+
 def page() -> str:
     lines = ["# Every key", "", "Generated from the schema by `python docs/keys.py`."]
-    section = None
+    previous_section = None
     for key, field in KEYS.items():
-        if section != (section := key.rpartition(".")[0]):
-            lines += [
-                "",
-                f"## {section or 'Top level'}",
-                "",
-                "| Key | Default | Meaning |",
-                "| --- | --- | --- |",
-            ]
-        default = (
-            "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
-        )
-        choices = (
-            getattr(field.annotation, "__args__", ())
-            if "Literal[" in str(field.annotation)[:16]
-            else ()
-        )
-        meaning = " ".join(
-            field.description.split()
-        ) + f" One of {', '.join(f'`{c}`' for c in choices)}." * bool(choices)
-        lines.append(
-            f"| `{key}` | {'`runs/<recipe name>`' if key == 'output' else default} | {meaning} |"
-        )
+        section = key.rpartition(".")[0] or "Top level"
+        if section != previous_section:
+            lines += ["", f"## {section}", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
+            previous_section = section
+        lines.append(f"| `{key}` | {default_of(key, field)} | {meaning_of(field)} |")
     return "\n".join(lines) + "\n"
 
 

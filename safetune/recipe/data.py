@@ -34,32 +34,40 @@ PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
 
 
 def is_jinja(template: str) -> bool:
-    """Whether `data.template` is the template itself. Any chat template has a statement, and no file's name does."""
+    """Whether a `data.template` value is Jinja text, and not the name of a file."""
+    # Every chat template has a statement, and no file's name does.
     return "{%" in template
 
 
 class Source(Section):
+    """One data set, with the options for reading it."""
+
     path: str
-    """A file, folder, glob or hub id."""
+    """A file, a folder, a glob pattern, or the id of a data set on the Hugging Face Hub."""
     subset: str | None = None
-    """The configuration of a hub data set."""
+    """The name of a Hub data set's configuration. If unset, its default one is used."""
     split: str | None = None
-    """The split of a hub data set."""
+    """The split of a Hub data set to read, such as `train` or `train[:5%]`."""
     weight: float = Field(1.0, gt=0)
-    """How often an epoch sees this source: 2 repeats it, 0.5 takes a seeded half."""
+    """How many times an epoch sees this source. 2 repeats every row, and 0.5 takes a seeded random
+    half."""
     columns: Columns = Field(default={})
-    """Replaces `data.columns` for this source."""
+    """The mapping from roles to columns for this source, used instead of `data.columns`."""
     encoding: str | None = None
-    """Such as `cp1252` or `shift_jis`, for a file that is not in UTF-8, -16 or -32."""
+    """The file's text encoding, such as `cp1252` or `shift_jis`. It is needed only for a file that
+    is not in UTF-8, UTF-16 or UTF-32."""
     sheet: str | int | None = None
-    """A workbook's sheet, by name or by its place from 1. By default the only one that has the columns."""
+    """The sheet of a workbook to read, by name or by position counted from 1. If unset, it is the
+    only sheet that has the needed columns."""
     quotes: bool | None = None
-    """Whether cells of a CSV or TSV file are quoted. With `false`, a quote is an ordinary character."""
+    """Whether the cells of a CSV or TSV file may be quoted. With `false`, a quotation mark is an
+    ordinary character."""
 
     @field_validator("encoding")
     @classmethod
-    def is_known(cls, encoding: str | None) -> str | None:
+    def _check_encoding(cls, encoding: str | None) -> str | None:
         try:
+            # Encoding something also rejects the codecs that are not for text, such as `base64`.
             "".encode(codecs.lookup(encoding or "utf-8").name)
         except LookupError:
             raise ValueError(
@@ -72,56 +80,81 @@ Sources = str | Source | list[str | Source]
 
 
 class DataSection(Section):
+    """Where the rows come from, and how they become tokens."""
+
     train: Sources
-    """A file, folder, glob or hub id; a source with `path` and options; or a list of them."""
+    """The training data: a file, a folder, a glob pattern or a Hub data set's id. Give a mapping
+    with `path` to set options for a source, or a list to mix several sources."""
     eval: Sources | Fraction | RowCount | None = None
-    """The same, or a fraction or a number of rows held out of `train`."""
+    """The validation data, given like `train`. A fraction such as `0.05`, or a number of rows such
+    as `500`, holds those rows out of `train` instead. If unset, the run does not evaluate."""
     test: Sources | Fraction | RowCount | None = None
-    """Like `eval`, but measured once, when training ends."""
+    """The test data, given like `eval`. It is measured only once, when training ends."""
     group_by: str | None = None
-    """Rows that share this column's value are held out together."""
+    """The name of a column. Rows that have the same value in it are held out together, so that no
+    group is in both the training and the held-out data."""
     split_seed: int | None = Field(None, ge=0, lt=2**32)
-    """Seeds which rows a fraction holds out. By default 0, whatever `train.seed` is."""
+    """The random seed that chooses which rows are held out. If unset it is 0, whatever
+    `train.seed` is."""
     columns: Columns = Field(default={})
-    """Role to column, such as `{prompt: mr, completion: ref}`. Columns named as roles need no entry."""
+    """A mapping from each role to the column that holds it, such as
+    `{prompt: question, completion: answer}`. A column that is named after its role needs no
+    entry."""
     template: str = "auto"
-    """`auto` (the tokenizer's template, if it has one), `none`, `chat`, `default`, or Jinja as a file or as text."""
+    """The chat template. `auto` uses the tokenizer's if it has one. `chat` does too, and falls
+    back to a plain built-in template, which `default` always uses. `none` uses no template. Any
+    other value is a Jinja file, or Jinja text."""
     prompt_template: str | None = None
-    """Text around each prompt, such as `"Q: {prompt}\\nA:"`. Any column can be named in braces."""
+    """Text to wrap around each prompt, such as `"Q: {prompt}\\nA:"`. Any column can be named in
+    braces. If unset, prompts are used as they are."""
     supervise: Literal["answers", "chats", "all"] = "answers"
-    """What `sft` learns. `chats` adds every turn of rows of messages, as TRL does, and `all` every prompt too."""
+    """The tokens that the `sft` loss covers. `answers` covers completions and assistant turns.
+    `chats` also covers every other turn in rows of messages, as TRL does. `all` also covers the
+    prompts of other rows."""
     text_rows: Literal["line", "paragraph", "file"] = "line"
-    """What one row of a plain text file is."""
+    """The part of a plain text file that makes one row."""
     max_length: int = Field(1024, ge=2)
-    """The most tokens in a sequence."""
+    """The maximum length of a sequence in tokens. `too_long` says what happens to longer rows."""
     max_rows: int | None = Field(None, ge=1)
-    """Only the first so many rows of each file or hub split in `train`."""
+    """Only this many rows are read from the start of each file or Hub split in `train`. If unset,
+    all rows are read."""
     too_long: Literal["auto", "truncate", "drop"] = "auto"
-    """What to do with longer rows. `auto` leaves them out whole, and refuses if they are over 5% of the rows."""
+    """What happens to rows longer than `max_length`. `truncate` cuts them, and `drop` leaves them
+    out. `auto` leaves them out too, but refuses the job if they are over 5% of the rows."""
     bad_rows: Literal["refuse", "skip"] = "refuse"
-    """`skip` leaves out unreadable rows and counts them."""
+    """What happens when a row cannot be read. `refuse` stops the job and names the row. `skip`
+    leaves such rows out and reports how many there were."""
     ignore: list[str] = []
-    """Columns and keys of messages to leave out on purpose, such as `[images, label, reasoning]`."""
+    """Columns, and keys of messages, that are left out on purpose, such as
+    `[images, label, reasoning]`."""
     special_tokens: Literal["auto", "parse", "text"] = "auto"
-    """Whether a typed `</s>` stays `text` or becomes that token. `auto` parses only rows that are templated already."""
+    """How a special token that is typed in a row, such as `</s>`, is tokenized. `parse` makes it
+    that token, and `text` keeps it as ordinary text. `auto` parses it only in rows that are
+    already formatted with a chat template."""
     lossy_answers: Literal["refuse", "allow"] = "refuse"
-    """What to do with an answer that the tokenizer cannot write, as T5's cannot write `{` or a line break."""
+    """What happens when the tokenizer cannot represent an answer, as T5's cannot represent `{` or
+    a line break. `allow` trains on what is left of the answer."""
     image_folder: str | None = None
-    """Where the paths of images start. By default the data file's folder, or else the one above it."""
+    """The folder that relative image paths start from. If unset, it is the data file's folder, or
+    else the folder above that."""
     max_pixels: int | None = Field(None, ge=1024)
-    """A larger image is scaled down to this many pixels before a vision-language model's processor takes it."""
+    """An image with more pixels than this is scaled down before a vision-language model's
+    processor gets it. If unset, only the processor resizes images."""
     max_images: int | None = Field(None, ge=0)
-    """The most images in a row, for a plan. A row with more is refused. By default the data's."""
+    """The most images that one row may have. Memory is planned for this many, and a row with more
+    is refused. If unset, it is the largest number in the data."""
     fetch_urls: bool = False
-    """Download the images that rows give by URL, once, into the cache. Without it such a row is refused."""
+    """Whether images that rows give by URL are downloaded, once, into the cache. With `false`,
+    such a row is refused."""
     packing: bool = False
-    """Fill each sequence with several rows, which never attend to each other."""
+    """Whether several rows are packed into each sequence of `max_length` tokens. Packed rows never
+    attend to each other."""
     shuffle: bool = True
-    """Draw a new seeded order for each epoch."""
+    """Whether each epoch takes the rows in a new seeded random order."""
 
     @field_validator("prompt_template")
     @classmethod
-    def has_a_placeholder(cls, template: str | None) -> str | None:
+    def _check_prompt_template(cls, template: str | None) -> str | None:
         if template is not None and not any(PLACEHOLDER.findall(template)):
             raise ValueError(
                 "it would give every row the same prompt. Put {prompt} or a {column} in it"

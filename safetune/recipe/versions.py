@@ -1,4 +1,8 @@
-"""The versions of a run's folder, and what each older one meant. A run keeps the version that it began with."""
+"""The versions of a run's folder, and what each older one meant.
+
+A run keeps the version that it began with. In this file, a `record` is the content of a run's
+identity.json or of a checkpoint's state.json.
+"""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -9,58 +13,86 @@ from safetune.recipe.schema import Json, Recipe
 
 
 class Rules(IntEnum):
-    """How rows become tokens, and which of them are held out. The number is the version of a run and of its caches.
+    """How rows become tokens, and which are held out. The number versions a run and its caches.
 
-    Version 1 differs from the current one in these ways, which the code marks by comparing with `CURRENT`:
+    Version 1 differs from the current one in these ways, which the code marks by comparing with
+    `CURRENT`:
 
-    - A typed special token became that token, and `data.too_long: auto` cut rows.
+    - A typed special token became that token, and `data.too_long: auto` truncated rows.
     - Fractions were drawn by row, with `train.seed`, and held-out rows could be in training too.
-    - `input`, `context` and `history` were read only beside `instruction`, and any JSON with a role was a message.
+    - `input`, `context` and `history` were read only beside `instruction`, and any JSON with a
+      role was a message.
     - A system prompt or tools that the chat template cannot hold were left out.
-    - An encoder got a prompt and its answer as one text, and a number among the labels was a place.
+    - An encoder got a prompt and its answer as one text, and a numeric label was an index.
     - The encoding of a file was guessed.
     """
 
-    FORMAT_1 = -1  # the tokens and masks of version 0 as it was trained: only to check that its data is unedited
-    SAME_ROWS = 0  # version 0, which recorded no raw rows. It goes on with its own rows and the masks of version 1
+    # The tokens and masks of version 0 as it was trained. They serve only to check that its data
+    # has not been edited.
+    FORMAT_1 = -1
+    # Version 0, which recorded no raw rows. It continues with its own rows and version 1's masks.
+    SAME_ROWS = 0
     VERSION_1 = 1
     CURRENT = 2
 
 
-# What a key meant in the runs that were stored before it existed. They keep that, whatever their recipe says now.
+# What a key meant in the runs that were stored before it existed. Those runs keep this value,
+# whatever their recipe says now.
 BEFORE_THEY_EXISTED: Json = {"model.quantize_experts": False, "data.lossy_answers": "allow"}
-# Since version 2 these are `auto`, by default and in the shipped recipes. An older run keeps the value that it had.
+# The defaults before version 2. They are `auto` now, and a recipe that says `auto` resumes an older
+# run with the value that the run recorded.
 OLD_DEFAULTS = {"data.special_tokens": "parse", "data.too_long": "auto"}
+# The shipped recipes that version 2 changed to a value other than `auto`, each by the values that
+# it gained. A recipe that has all of one entry's values resumes an older run with those that the
+# run recorded. An entry includes a key that is new in version 2, so it matches the shipped recipe
+# and those that extend it, but no value that a user gave to the older run.
+CHANGED_RECIPES: dict[str, Json] = {
+    "flan_t5_xxl_lora": {"data.too_long": "drop", "data.lossy_answers": "allow"},
+}
 
 
 def rules_of(record: Mapping[str, Any]) -> Rules:
-    """`record` is a run's identity.json, or a checkpoint's state.json."""
+    """Return a stored run's version. A version that is newer than this code is refused."""
     if "version" not in record:
-        return Rules.VERSION_1 if record.get("rules") == "current" else Rules.SAME_ROWS
+        if record.get("rules") == "current":
+            return Rules.VERSION_1
+        return Rules.SAME_ROWS
     if record["version"] not in list(Rules):
-        cause = f"This run has version {record['version']}, and this safetune reads up to {Rules.CURRENT.value}"
-        raise UserError(f"{cause}. Upgrade it.")
+        raise UserError(
+            f"This run has version {record['version']}, and this safetune reads up to "
+            f"{Rules.CURRENT.value}. Upgrade it."
+        )
     return Rules(record["version"])
 
 
 def stored_settings(record: Mapping[str, Any]) -> Json:
-    """Those of a stored run, with the keys that it is too old to have."""
+    """Return a stored run's settings by dotted key, including the keys it is too old to have."""
     return BEFORE_THEY_EXISTED | OLD_DEFAULTS | record["settings"]
 
 
 def as_it_began(recipe: Recipe, record: Mapping[str, Any]) -> Recipe:
-    """A recipe that resumes a stored run, with the defaults that the run began with."""
-    changes: Json = {
-        key: value for key, value in BEFORE_THEY_EXISTED.items() if key not in record["settings"]
-    }
+    """Return `recipe` as it resumes a stored run, so that the same command continues that run.
+
+    Where a default or a shipped recipe has changed since the run began, the run's value is kept.
+    """
+    kept_keys = _keys_newer_than(record)
     if rules_of(record) < Rules.CURRENT:
-        for key in OLD_DEFAULTS:
-            if recipe.value(key) == "auto":
-                changes[key] = stored_settings(record)[key]
-    return recipe.changed(changes)
+        kept_keys.update(key for key in OLD_DEFAULTS if recipe.value(key) == "auto")
+        for new_values in CHANGED_RECIPES.values():
+            if all(recipe.value(key) == value for key, value in new_values.items()):
+                kept_keys.update(new_values)
+    stored = stored_settings(record)
+    return recipe.changed({key: stored[key] for key in kept_keys})
 
 
 def as_recorded_then(settings: Json, record: Mapping[str, Any]) -> Json:
-    """A resumed run's settings without the keys that it never had, so that the same command resumes it again."""
-    never_had = BEFORE_THEY_EXISTED.keys() - record["settings"].keys()
-    return {key: value for key, value in settings.items() if key not in never_had}
+    """Return a resumed run's settings without the keys that it never had.
+
+    Recording those keys would stop the same command from resuming the run a second time.
+    """
+    newer_keys = _keys_newer_than(record)
+    return {key: value for key, value in settings.items() if key not in newer_keys}
+
+
+def _keys_newer_than(record: Mapping[str, Any]) -> set[str]:
+    return BEFORE_THEY_EXISTED.keys() - record["settings"].keys()

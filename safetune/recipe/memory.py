@@ -1,0 +1,82 @@
+"""The `memory` section of a recipe."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from safetune.recipe.section import Section
+
+BYTES_PER_UNIT = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
+
+
+def size_in_bytes(text: str) -> int:
+    """Parse a size such as `10GiB` or `900MB`. Raises ValueError for any other text."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([MG]i?B)\s*", text, re.IGNORECASE)
+    if not match:
+        raise ValueError(f"{text!r} is not a size. Write one such as 10GiB or 900MiB")
+    number, unit = match.groups()
+    return int(float(number) * BYTES_PER_UNIT[unit.lower()])
+
+
+class MemorySection(Section):
+    """How speed is traded for memory, and how memory is checked."""
+
+    checkpointing: bool = True
+    """Whether to use activation (gradient) checkpointing: only each block's input is kept, and its
+    activations are recomputed in the backward pass."""
+    plain_blocks: int = Field(0, ge=0)
+    """The number of blocks at the end of the model that are not checkpointed. More is faster and
+    takes more memory."""
+    tile_tokens: int | None = Field(None, ge=0)
+    """The number of tokens that a checkpointed MLP computes at a time. 0 turns all tiling off. If
+    unset, it is chosen from the MLP's width."""
+    attention_tile_tokens: int = Field(4096, ge=0)
+    """For rows longer than this, a whole block, attention included, computes this many tokens at a
+    time. 0 turns that off, and so does `tile_tokens: 0`."""
+    dequantize_once: bool = True
+    """Whether a tiled 4-bit MLP is dequantized once for all its tiles. `false` holds one
+    dequantized matrix at a time, which takes less memory and more time."""
+    offload_activations: bool = False
+    """Whether the checkpointed inputs of blocks are kept in host memory. A block then runs on all
+    of a GPU's rows while it is gathered (layer-major execution)."""
+    host_budget: str = "8GiB"
+    """The host memory that each rank may use for offloaded activations, with
+    `train.micro_batch: auto`. One row is always allowed, even if it needs more."""
+    pairs_apart: bool | None = None
+    """Whether a preference pair that is too large for one micro-batch is computed
+    [one answer at a time](objectives.md#memory). If unset, it is on with `offload_activations`."""
+    budget: str | None = None
+    """The memory that each rank may use, such as `10GiB`, or `auto` for what the device has. The
+    planner chooses settings that fit. It counts the whole process on a GPU, and only tensors on a
+    CPU. If unset, the recipe's settings are used as they are."""
+    preflight: bool = True
+    """Whether `train` plans the job before it loads the model, and refuses a job that cannot fit.
+    `false` starts it anyway."""
+    meter: bool = True
+    """Whether memory is measured during the run. `false` turns off the memory figures and the leak
+    check, so that a profiler can run."""
+    on_leak: Literal["warn", "stop"] = "warn"
+    """What happens when the memory that is held between steps keeps growing."""
+
+    @field_validator("budget")
+    @classmethod
+    def _check_budget(cls, budget: str | None) -> str | None:
+        if budget is not None and budget != "auto":
+            size_in_bytes(budget)
+        return budget
+
+    @field_validator("host_budget")
+    @classmethod
+    def _check_host_budget(cls, size: str) -> str:
+        size_in_bytes(size)
+        return size
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        for key in ("offload_activations", "plain_blocks", "tile_tokens"):
+            if getattr(self, key) and not self.checkpointing:
+                raise ValueError(f"{key} needs checkpointing: true")
+        if self.on_leak == "stop" and not self.meter:
+            raise ValueError("on_leak: stop needs meter: true")
+        return self

@@ -1,0 +1,76 @@
+"""The `train` section of a recipe."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from safetune.recipe.section import Section
+
+
+class TrainSection(Section):
+    """The length of a run, its batch size, its optimizer, and when it saves and evaluates."""
+
+    steps: int | None = Field(None, ge=1)
+    """The number of optimizer steps to take. If unset, `epochs` sets the length of the run."""
+    epochs: float = Field(1, gt=0)
+    """The number of passes over the training data, which may be fractional. Setting it clears a
+    `steps` value that was inherited through `extends`."""
+    global_batch: int = Field(16, ge=1)
+    """The number of rows, pairs or packed sequences in one optimizer step, over all GPUs. It does
+    not depend on the hardware, since gradients are accumulated as needed."""
+    micro_batch: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """The most rows, pairs or packed sequences that one GPU computes at once, padded to one
+    length. `auto` [fills each micro-batch up to a number of tokens](speed.md) instead."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The number of tokens that one GPU computes at once with `micro_batch: auto`. A micro-batch
+    always holds at least one row. If unset, it is `data.max_length`."""
+    lr: float = Field(2e-4, ge=0)
+    """The peak learning rate. Objectives other than `sft` have
+    [their own defaults](objectives.md)."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate decays after warm-up. The schedules are those of transformers."""
+    warmup_steps: int = Field(0, ge=0)
+    """The number of steps over which the learning rate rises linearly from 0 to its peak."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """The length of the warm-up as a fraction of all steps, used instead of `warmup_steps`."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay. It applies to every trained tensor, including norms and biases."""
+    betas: list[float] = Field([0.9, 0.999], min_length=2, max_length=2)
+    """AdamW's decay rates for its first and second moments."""
+    eps: float = Field(1e-8, gt=0)
+    """The constant that AdamW adds to its denominator."""
+    clip: float | None = Field(1.0, ge=0)
+    """Gradients are scaled down so that their global norm is at most this. 0 or null turns
+    clipping off."""
+    router_aux_loss_coef: float = Field(0.0, ge=0)
+    """The weight of the [load-balancing loss](experts.md#load-and-balance) of a mixture of
+    experts, computed over the global batch. 0 turns it off."""
+    tf32: bool = False
+    """Whether fp32 matrix multiplications use TF32, which is faster and has a 10-bit mantissa. It
+    needs `model.dtype: fp32` and an Ampere or later GPU."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """The random seed for the adapter's initial weights, the order of rows, and dropout."""
+    save_every: int | None = Field(None, ge=1)
+    """The number of steps between checkpoints. If unset, one is saved every 15 minutes. One is
+    always saved at the end."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """The number of checkpoints to keep on disk. Older ones are deleted."""
+    eval_every: int | None = Field(None, ge=1)
+    """The number of steps between evaluations on `data.eval`. If unset, the run evaluates after
+    each epoch and at the end."""
+    patience: int | None = Field(None, ge=1)
+    """Training stops early after this many evaluations without a lower loss, and its result is the
+    weights of the best evaluation. If unset, it never stops early."""
+    timeout: float = Field(1800, gt=0)
+    """The number of seconds without progress after which the job ends and names the rank that
+    hangs."""
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("give warmup_steps or warmup_ratio, and set the other to 0")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError("betas must be at least 0 and below 1")
+        if self.micro_batch_tokens and self.micro_batch != "auto":
+            raise ValueError("micro_batch_tokens needs micro_batch: auto")
+        return self
