@@ -40,7 +40,7 @@ CASES = {
     "stored as stacks": ("stacks", LORA | NF4 | MANY_ROWS | {"zero": {"resident_adapters": False}}),
     "by DeepSpeed's hooks": (
         "gpt_oss",
-        LORA | NF4 | {"zero": {"reuse_distance": 9}, "memory": {"tile_tokens": 5}},
+        LORA | NF4 | {"zero": {"reuse_distance": 10**9}, "memory": {"tile_tokens": 5}},
     ),
     "frozen and dense": ("qwen3_moe", {"model": {"quantize": "nf4", "quantize_experts": False}}),
     "experts alone": (

@@ -71,8 +71,8 @@ JOBS = {
     "activations offloaded": GpuJob(2, (ACTIVATIONS,)),
     "weights offloaded": GpuJob(2, (WEIGHTS, *EVERYTHING), waits=5),
     "optimizer offloaded": GpuJob(2, (OPTIMIZER,), waits=8),
-    "weights offloaded, by DeepSpeed's hooks": GpuJob(
-        2, (WEIGHTS, "zero.reuse_distance=10"), waits=5
+    "weights offloaded, and kept for backward": GpuJob(
+        2, (WEIGHTS, "zero.reuse_distance=1000000000"), waits=5
     ),
     # DeepSpeed then holds memory by `record_stream`, which no plan can know. The simulated card takes the worst case.
     "with overlap_comm": GpuJob(

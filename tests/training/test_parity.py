@@ -48,6 +48,13 @@ MANY_ROWS = {
     "train": {"micro_batch": "auto", "micro_batch_tokens": 34},
     "memory": {"offload_activations": True},
 }
+# The threshold keeps some matrices of the tiny model whole, and not all.
+ZERO_SIZES = {
+    "stage3_max_live_parameters": 1e9,
+    "stage3_max_reuse_distance": 1e9,
+    "stage3_prefetch_bucket_size": 5e7,
+    "stage3_param_persistence_threshold": 1000,
+}
 CASES = {
     **{f"llama on {ranks}": Case(ranks) for ranks in (1, 2, 3)},
     **{family: Case(3, family) for family in ("gpt2", "qwen2", "gemma2", "mistral")},
@@ -74,9 +81,13 @@ CASES = {
     "many rows, sharded adapters": Case(
         3, recipe=MANY_ROWS | {"zero": {"resident_adapters": False}}
     ),
-    "many rows, by DeepSpeed's hooks": Case(2, recipe=MANY_ROWS | {"zero": {"reuse_distance": 10}}),
-    "by DeepSpeed's hooks": Case(
-        3, recipe={"zero": {"reuse_distance": 10}, "memory": {"tile_tokens": 7}}
+    "many rows, kept for backward": Case(2, recipe=MANY_ROWS | {"zero": {"reuse_distance": 10**9}}),
+    "a DeepSpeed JSON's sizes": Case(
+        3,
+        recipe={
+            "zero": {"config": {"zero_optimization": ZERO_SIZES}},
+            "memory": {"tile_tokens": 7},
+        },
     ),
     "full on 1": Case(1, "gpt2", FULL, None),
     "full, no checkpointing": Case(

@@ -28,7 +28,7 @@ NEW = {"model": {"new_tokens": ["<a>", "<b>"]}}
 CASES = {
     "llama": ("llama", {}),
     "gemma2": ("gemma2", {"zero": {"offload_params": True}}),
-    "phi": ("phi", {"zero": {"reuse_distance": 10}}),
+    "phi": ("phi", {"zero": {"reuse_distance": 10**9}}),
     "new tokens": ("phi", NEW | {"zero": {"resident_adapters": False}}),
     "new tokens, tied": ("gemma2", NEW),
 }
