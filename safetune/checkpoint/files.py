@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypedDict
 
@@ -24,6 +24,7 @@ from safetune.model.towers import on_whole_model
 from safetune.model.weights.stored import open_file
 from safetune.recipe.schema import Json
 from safetune.run import Run
+from safetune.training.state import TrainState
 from safetune.training.tuner import Tuner
 from safetune.zero.state import MOMENTS, WEIGHT
 
@@ -37,29 +38,6 @@ CHECKPOINT_FILES = {WEIGHT: "weights.safetensors"} | {
 class Damaged(UserError):
     def __init__(self, folder: Path, cause: str) -> None:
         super().__init__(f"{folder} is damaged ({cause}).")
-
-
-@dataclass
-class TrainState:
-    """Where a run stands. The step also fixes the place in the data and the random state."""
-
-    step: int = 0
-    updates: int = 0  # steps that were not skipped. The schedule follows this
-    optimizer_steps: int = 0
-    failures: int = 0  # non-finite steps in a row
-    best_loss: float | None = None
-    stale_evaluations: int = 0
-    loss_scaler: dict[str, float] = field(default_factory=dict)
-    test_at_best: Json = field(
-        default_factory=dict
-    )  # with `train.patience`, which may make the best the result
-
-    def is_out_of_patience(self, patience: int | None) -> bool:
-        return patience is not None and self.stale_evaluations >= patience
-
-    def ends_on_best(self, patience: int | None) -> bool:
-        """Whether the run's result is its best evaluation, and not its last step."""
-        return self.is_out_of_patience(patience) and self.best_loss is not None
 
 
 class Identity(TypedDict, total=False):

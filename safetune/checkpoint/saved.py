@@ -13,7 +13,6 @@ import numpy as np
 from safetune.checkpoint.files import (
     CHECKPOINT_FILES,
     Identity,
-    TrainState,
     load_checkpoint,
     read_state,
 )
@@ -41,6 +40,7 @@ from safetune.recipe.versions import Rules, rules_of
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import Job, resolve
 from safetune.run import Run, is_checkpoint, open_run
+from safetune.training.state import TrainState
 from safetune.training.tuner import Tuner
 from safetune.zero.state import WEIGHT
 

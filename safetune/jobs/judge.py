@@ -23,7 +23,7 @@ from safetune.resolve.job import Job
 from safetune.results.answers import checked_prompt
 from safetune.results.replies import Exchange, ReplyReader
 from safetune.results.scores import is_exact, row_counts, score
-from safetune.training.reference import unknown
+from safetune.training.reference import unscored
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _reference_scores(saved: SavedRun, job: Job, rows: Corpus) -> dict[int, floa
         [as_sample(row, False, job.modality.row_encoder.label_shift) for row in batch]
         for batch in batches()
     )
-    if any(unknown(known, objective.for_reference(batch)) for batch in samples):
+    if any(unscored(known, objective.for_reference(batch)) for batch in samples):
         with saved.loaded(start, tuned=False) as tuner:
             tuner.reference.known = known
             tuner.score_reference(batches(), steps_per_epoch(job.recipe, len(rows)))

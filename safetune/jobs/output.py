@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, closing
 
-from safetune.checkpoint.files import Identity, TrainState, save_checkpoint
+from safetune.checkpoint.files import Identity, save_checkpoint
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import total_steps
 from safetune.recipe.schema import Json
@@ -11,6 +11,7 @@ from safetune.run import Run
 from safetune.training import trackers
 from safetune.training.prepared import Prepared
 from safetune.training.progress import StepDisplay
+from safetune.training.state import TrainState
 
 
 class RunOutput(ExitStack):

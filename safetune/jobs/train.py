@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from safetune.checkpoint import resume
-from safetune.checkpoint.files import Identity, TrainState, load_checkpoint
+from safetune.checkpoint.files import Identity, load_checkpoint
 from safetune.checkpoint.saved import with_targets_of
 from safetune.checkpoint.stored_reference import score_and_store
 from safetune.cluster.device import device_name, is_gpu, use_tf32
@@ -41,6 +41,7 @@ from safetune.sizing.preflight import check_disk, plan_or_refuse
 from safetune.training import loop, trackers
 from safetune.training.federated import split_rows
 from safetune.training.prepared import Prepared
+from safetune.training.state import TrainState
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ plan and on every rank, costs a GPU nothing, and can be held to a tolerance that
 would not meet.
 """
 
+import copy
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,7 @@ from safetune.modalities.text import Modality
 from safetune.model.attention.interface import takes_lean_attention
 from safetune.model.base import Base
 from safetune.model.experts.stacks import expert_modules
+from safetune.model.skeleton import build_skeleton
 from safetune.model.towers import towers
 from safetune.proof import traits
 from safetune.proof.thin_copy import NoThinCopy, ThinCopy, thin_copy_for_media, thin_copy_for_text
@@ -58,7 +60,7 @@ def prove(recipe: Recipe, base: Base, modality: Modality | None = None) -> Verdi
         if modality and modality.most_media:
             verdict = _prove_on_media(recipe, base, modality, verdict)
         # Building the real skeleton also refuses a model that no thin copy could mend.
-        skeleton = base.skeleton()
+        skeleton = build_skeleton(recipe.model, copy.deepcopy(base.config), torch.float32)
     return replace(
         verdict, has_experts=bool(expert_modules(skeleton)), has_towers=bool(towers(skeleton))
     )

@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -179,6 +180,14 @@ class Job:
             return worst
         rows_per_rank = math.ceil(global_batch / self.ranks)
         return worst + self.modality.more_worst_cases(worst[0], rows_per_rank)
+
+    def worst_micro_batches(self, longest: int) -> Iterator[list[Sample]]:
+        """Yield meaningless samples for each micro-batch of `worst_lengths`."""
+        for lengths in self.worst_lengths(longest):
+            if self.modality.row_encoder.has_source and len(lengths) > 1 and lengths[-1] > 2:
+                # An encoder makes a mask for each row only if some row is padded.
+                lengths = [*lengths[:-1], lengths[-1] - 1]
+            yield [self.worst_case(length) for length in lengths]
 
     def worst_case(self, length: int) -> Sample:
         """Return a meaningless sample that takes the most memory of any with this length."""

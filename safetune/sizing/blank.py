@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from safetune.checkpoint.files import TrainState, checkpoint_files
+from safetune.checkpoint.files import checkpoint_files
 from safetune.cluster.cards import Target
 from safetune.cluster.ranks import ALONE, Ranks
 from safetune.data.corpus import Corpus, Data
@@ -22,6 +22,7 @@ from safetune.resolve.job import Job, resolve
 from safetune.results.answers import sample_prompts
 from safetune.training.loop import train
 from safetune.training.prepared import Prepared
+from safetune.training.state import TrainState
 from safetune.training.tuner import Tuner
 
 STEPS = 3

@@ -1,4 +1,4 @@
-"""The order of a run's steps. Any step follows from its number, so a resumed run needs nothing else."""
+"""The order of a run's steps. A step follows from its number, so resuming needs nothing else."""
 
 from collections.abc import Iterator
 
@@ -7,42 +7,53 @@ from safetune.data.corpus import Corpus
 from safetune.data.sample import Example, Sample
 from safetune.training.tuner import Tuner
 
+Batch = list[Example | Sample]
+
 
 class Epochs:
-    """Passes over all the rows. `Rounds` is the other order."""
+    """The usual order: passes over all the rows. `Rounds` is the federated one.
+
+    Steps count from 1.
+    """
 
     def __init__(self, tuner: Tuner, rows: Corpus) -> None:
-        self.tuner, self.rows = tuner, rows
+        self.tuner = tuner
+        self.rows = rows
         self.total = total_steps(tuner.recipe, len(rows))
-        self.period = steps_per_epoch(tuner.recipe, len(rows))
-        self.read_ahead: dict[int, list[Example | Sample]] = {}
+        self.period = steps_per_epoch(tuner.recipe, len(rows))  # steps between evaluations
+        self.prefetched: dict[int, Batch] = {}  # by step
 
-    def begin(self, step: int) -> tuple[list[Example | Sample], float]:
-        """A step's global batch and learning rate."""
-        return self.read_ahead.pop(step, None) or self._batch(step), self.tuner.schedule(
-            self.tuner.updates
-        )
+    def begin(self, step: int) -> tuple[Batch, float]:
+        """Return a step's global batch and its learning rate."""
+        batch = self.prefetched.pop(step, None) or self._batch(step)
+        return batch, self.tuner.schedule(self.tuner.updates)
 
-    def following(self, step: int) -> list[Example | Sample]:
-        """The very rows that `begin` will give after this step, if they have images to decode meanwhile."""
-        wanted = (
-            step < self.total
-            and self.tuner.job.modality.decodes_ahead
-            and not self.tuner.recipe.federated
-        )
-        self.read_ahead = {step + 1: self._batch(step + 1) if wanted else []}
-        return self.read_ahead[step + 1]
+    def following(self, step: int) -> Batch:
+        """Return the next step's rows if they have images to decode during this one, else none.
 
-    def _batch(self, step: int) -> list[Example | Sample]:
-        return [self.rows[index] for index in global_batch(self.tuner.recipe, len(self.rows), step)]
-
-    def batches_after(self, step: int) -> Iterator[list[Example | Sample]]:
-        return (self.begin(later)[0] for later in range(step + 1, self.total + 1))
+        `begin` then gives these very objects, by which the decoded images are found.
+        """
+        has_images = self.tuner.job.modality.decodes_ahead
+        if step == self.total or not has_images or self.tuner.recipe.federated:
+            return []
+        batch = self._batch(step + 1)
+        self.prefetched = {step + 1: batch}
+        return batch
 
     def end(self, step: int) -> dict[str, float]:
-        """More fields for the step's line of metrics."""
+        """Finish a step, and return more fields for its line of metrics."""
         return {}
 
     def is_global(self, step: int) -> bool:
-        """Whether the weights after this step are the run's and not one client's, and so can be saved and evaluated."""
+        """Whether the weights after this step can be saved and evaluated as the run's own."""
         return True
+
+    def batches_after(self, step: int) -> Iterator[Batch]:
+        """Yield the global batches of all later steps."""
+        for later in range(step + 1, self.total + 1):
+            batch, _ = self.begin(later)
+            yield batch
+
+    def _batch(self, step: int) -> Batch:
+        indices = global_batch(self.tuner.recipe, len(self.rows), step)
+        return [self.rows[index] for index in indices]

@@ -1,28 +1,29 @@
-"""The training loop. Real runs, federated rounds and rehearsals are all this one."""
+"""The training loop. Real runs, federated rounds and rehearsals all go through it."""
 
 import math
 import time
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
-from safetune.checkpoint.files import TrainState
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import loss_scaler
 from safetune.data.corpus import Corpus
-from safetune.data.sample import Example, Sample
 from safetune.errors import SafetuneError
-from safetune.recipe.schema import Json, Recipe
-from safetune.training.epochs import Epochs
+from safetune.recipe.schema import Json
+from safetune.training.epochs import Batch, Epochs
 from safetune.training.federated import Rounds
 from safetune.training.prepared import Prepared
+from safetune.training.state import TrainState
 from safetune.training.tuner import Interrupted, StepResult, Tuner
 
-SAVE_SECONDS = 15 * 60
-MAX_FAILURES = 5
+SAVE_SECONDS = 15 * 60  # between checkpoints, unless the recipe gives a number of steps
+MAX_FAILURES = 5  # steps in a row that are not finite
+MAX_ROWS_NAMED = 16  # in the error about those steps
+SETTLED_LOSS_SCALE = 64  # above it, an overflow in fp16 only means that the scale is still too high
 
 
 class Output(Protocol):
-    """Where the loop's results go: a run's folder, or a rehearsal's figures. Every rank calls each method."""
+    """Where the loop reports: a run's folder, or a rehearsal. Every rank calls each method."""
 
     def log(self, line: Json) -> None: ...
     def save_checkpoint(self, state: TrainState) -> None: ...
@@ -31,170 +32,254 @@ class Output(Protocol):
     def stop_requested(self) -> bool: ...
 
 
-class Status(NamedTuple):
+class RankStatus(NamedTuple):
     """What the ranks tell each other after a step, so that all decide alike."""
 
     memory: dict[str, float]
     leak: str | None
     seconds_unsaved: float
-    stop: bool
+    stop_requested: bool
 
 
 def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
-    """Train from `state` to the end, moving it along. Returns False if a signal stopped it before."""
-    recipe, data, ranks = tuner.recipe, tuner.data, tuner.ranks
-    order = (Rounds if recipe.federated else Epochs)(tuner, data.train)
-    first = saved = evaluated = state.step
-    saved_at, leak = time.monotonic(), None
+    """Train from `state` to the end, and update `state` on the way.
 
-    def is_finished() -> bool:
-        return state.step == order.total or state.is_out_of_patience(recipe.train.patience)
+    Returns False if a signal stopped the run first. A checkpoint is saved in either case.
+    """
+    return _Loop(tuner, state, output).run()
 
-    def is_due(last_time: int, every: int) -> bool:
-        return order.is_global(state.step) and state.step // every > last_time // every
 
-    before = (
-        _finite(tuner.measure(data.eval)[0], "base_eval_") if data.eval and not state.step else {}
-    )
-    while not is_finished():
-        began = time.monotonic()
-        batch, lr = order.begin(state.step + 1)
-        if state.step == first:
-            _try_the_longest_rows(tuner, batch)
-        try:
-            result = tuner.step(
-                batch,
-                lr=lr,
-                stopping=lambda: any(ranks.gather(output.stop_requested())),
-                following=order.following(state.step + 1),
+def finite_metrics(tuner: Tuner, rows: Corpus, prefix: str) -> Json:
+    """Evaluate the rows, and return the metrics as a line of metrics.jsonl holds them."""
+    means, _ = tuner.measure(rows)
+    return _as_json(means, prefix)
+
+
+class _Loop:
+    def __init__(self, tuner: Prepared, state: TrainState, output: Output) -> None:
+        self.tuner = tuner
+        self.state = state
+        self.output = output
+        self.recipe = tuner.recipe
+        self.data = tuner.data
+        if self.recipe.federated:
+            self.order: Epochs = Rounds(tuner, tuner.data.train)
+        else:
+            self.order = Epochs(tuner, tuner.data.train)
+        self.first_step = state.step
+        self.evaluated_step = state.step
+        self.saved_step = state.step
+        self.saved_time = time.monotonic()
+
+    def run(self) -> bool:
+        state = self.state
+        leak = None
+        # The loss before training goes in the first step's line.
+        base_metrics = {}
+        if self.data.eval and state.step == 0:
+            base_metrics = finite_metrics(self.tuner, self.data.eval, "base_eval_")
+
+        while not self._is_finished():
+            try:
+                line, statuses = self._step(base_metrics)
+            except Interrupted:
+                break
+            base_metrics = {}
+
+            line |= self._evaluate_if_due()
+            line |= self._test_if_finished()
+            line |= _worst_rank([status.memory for status in statuses])
+            self.output.log(line)
+            if self._is_save_due(statuses[0].seconds_unsaved):
+                self._save()
+
+            leak = self._fatal_leak(statuses)
+            if leak or any(status.stop_requested for status in statuses):
+                break
+
+        if self._has_passed_a_multiple(1, self.saved_step):
+            self._save()
+        if leak:
+            raise SafetuneError(
+                f"{leak}\nStopped, since memory.on_leak is stop. Step {self.saved_step} is saved."
             )
-        except Interrupted:
-            break
-        state.step, state.updates = state.step + 1, tuner.updates
-        memory, alarm = tuner.meter.step_figures(), tuner.guard.check(state.step)
-        line = _line(state.step, result, time.monotonic() - began) | order.end(state.step)
-        line, before = line | before, {}
-        _count_failures(tuner, state, result, batch)
-        mine = Status(memory, alarm, time.monotonic() - saved_at, output.stop_requested())
-        every_rank = [Status(*status) for status in ranks.gather(mine)]
+        if self._is_finished() and state.step < self.order.total:
+            patience = self.recipe.train.patience
+            tell(f"Stopped early: {patience} evaluations in a row did not improve.")
+        return self._is_finished()
 
-        if data.eval and (
-            is_finished() or is_due(evaluated, recipe.train.eval_every or order.period)
-        ):
-            line, evaluated = line | _evaluate(tuner, data.eval, state, output), state.step
-            output.evaluated(state.step)
-        if state.ends_on_best(recipe.train.patience):
-            line |= state.test_at_best
-        elif data.test and is_finished():
-            line |= _finite(tuner.measure(data.test)[0], "test_")
-        output.log(line | _worst_rank([status.memory for status in every_rank]))
+    def _step(self, base_metrics: Json) -> tuple[Json, list[RankStatus]]:
+        """Take the next step. Returns its line of metrics, and every rank's status after it."""
+        tuner = self.tuner
+        state = self.state
+        step = state.step + 1
+        began = time.monotonic()
 
-        every = recipe.train.save_every or (order.period if recipe.federated else None)
-        if is_due(saved, every) if every else every_rank[0].seconds_unsaved > SAVE_SECONDS:
-            output.save_checkpoint(state)
-            saved, saved_at = state.step, time.monotonic()
-
-        leak = _fatal_leak(recipe, every_rank)
-        if leak or any(status.stop for status in every_rank):
-            break
-
-    if is_due(saved, 1):
-        output.save_checkpoint(state)
-        saved = state.step
-    if leak:
-        raise SafetuneError(
-            f"{leak}\nStopped, since memory.on_leak is stop. Step {saved} is saved."
+        batch, lr = self.order.begin(step)
+        if state.step == self.first_step:
+            _try_longest_rows(tuner, batch)
+        result = tuner.step(
+            batch, lr=lr, stopping=self._any_rank_is_stopping, following=self.order.following(step)
         )
-    if is_finished() and state.step < order.total:
-        tell(f"Stopped early: {recipe.train.patience} evaluations in a row did not improve.")
-    return is_finished()
+        state.step = step
+        state.updates = tuner.updates
 
+        memory = tuner.meter.step_figures()
+        leak = tuner.guard.check(step)
+        line = _step_line(step, result, time.monotonic() - began)
+        line |= self.order.end(step)
+        line |= base_metrics
+        self._count_failures(result, batch)
 
-def _try_the_longest_rows(tuner: Prepared, first_batch: list[Example | Sample]) -> None:
-    """A job that cannot hold them fails now, not hours in. Nothing is learnt from this."""
-    lengths = [
-        min(len(each.input_ids) for each in sample.sequences)
-        for sample in tuner.as_samples(first_batch)
-    ]
-    longest, (worst, *others) = (
-        tuner.data.longest,
-        tuner.job.worst_lengths(tuner.data.longest),
-    )
-    sizes = [length * tuner.batching.sequences for length in lengths]
-    micro_batches = tuner.batching.split(sizes, tuner.ranks.size)
-    # Below stage 3 a step's first micro-batch takes less than the others, since no gradient is held yet.
-    later = micro_batches[1:] or micro_batches
-    parts = [[lengths[index] for index in part] for by_rank in later for part in by_rank]
-    by_tokens_alone = not (
-        tuner.job.modality.most_media or tuner.job.modality.row_encoder.has_source
-    )
-    if others or worst not in parts or not by_tokens_alone:
-        tell(
-            f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak."
-        )
-        tuner.try_longest(longest)
+        seconds_unsaved = time.monotonic() - self.saved_time
+        status = RankStatus(memory, leak, seconds_unsaved, self.output.stop_requested())
+        return line, [RankStatus(*values) for values in tuner.ranks.gather(status)]
 
+    def _is_finished(self) -> bool:
+        is_last_step = self.state.step == self.order.total
+        return is_last_step or self.state.is_out_of_patience(self.recipe.train.patience)
 
-def _line(step: int, result: StepResult, seconds: float) -> Json:
-    line = {"step": step, **asdict(result), "seconds": round(seconds, 4)}
-    line |= _finite(line.pop("metrics") | {"loss": result.loss})
-    return line | ({"skipped": True} if result.grad_norm is None else {})
+    def _any_rank_is_stopping(self) -> bool:
+        return any(self.tuner.ranks.gather(self.output.stop_requested()))
 
+    def _has_passed_a_multiple(self, every: int, last_time: int) -> bool:
+        """Whether something that happens `every` so many steps is due. It waits for a round's end."""
+        step = self.state.step
+        return self.order.is_global(step) and step // every > last_time // every
 
-def _finite(values: dict[str, float], prefix: str = "") -> Json:
-    """JSON has no other numbers."""
-    return {
-        prefix + name: value if math.isfinite(value) else None for name, value in values.items()
-    }
+    def _evaluate_if_due(self) -> Json:
+        state = self.state
+        every = self.recipe.train.eval_every or self.order.period
+        is_due = self._is_finished() or self._has_passed_a_multiple(every, self.evaluated_step)
+        if not (self.data.eval and is_due):
+            return {}
 
+        means, _ = self.tuner.measure(self.data.eval)
+        loss_to_beat = math.inf if state.best_loss is None else state.best_loss
+        if means["loss"] < loss_to_beat:
+            state.best_loss = means["loss"]
+            state.stale_evaluations = 0
+            self.output.save_best()
+            if self.data.test and self.recipe.train.patience:
+                # These weights may become the result, and will be gone when the run stops.
+                state.test_at_best = finite_metrics(self.tuner, self.data.test, "test_")
+        else:
+            state.stale_evaluations += 1
+        self.evaluated_step = state.step
+        self.output.evaluated(state.step)
+        return _as_json(means, "eval_")
 
-def _worst_rank(figures: list[dict[str, float]]) -> Json:
-    worst = {key: max(rank.get(key, 0) for rank in figures) for key in figures[0]}
-    return worst | {
-        f"rank_{key}": [rank[key] for rank in figures]
-        for key in ("peak_mib", "resting_mib")
-        if worst
-    }
+    def _test_if_finished(self) -> Json:
+        if self.state.ends_on_best(self.recipe.train.patience):
+            return self.state.test_at_best
+        if self.data.test and self._is_finished():
+            return finite_metrics(self.tuner, self.data.test, "test_")
+        return {}
 
+    def _is_save_due(self, seconds_unsaved: float) -> bool:
+        if self.recipe.train.save_every:
+            return self._has_passed_a_multiple(self.recipe.train.save_every, self.saved_step)
+        if self.recipe.federated:
+            return self._has_passed_a_multiple(self.order.period, self.saved_step)
+        return seconds_unsaved > SAVE_SECONDS
 
-def _count_failures(
-    tuner: Tuner, state: TrainState, result: StepResult, batch: list[Example | Sample]
-) -> None:
-    scaler = loss_scaler(tuner.engine)
-    searching = (scaler.get("dynamic") or scaler.get("dynamic_loss_scale")) and scaler[
-        "cur_scale"
-    ] > 64
-    if result.grad_norm is not None:
-        state.failures = 0
-    elif not (
-        searching and math.isfinite(result.loss)
-    ):  # fp16 overflows until its scale is low enough
-        state.failures += 1
-    if state.failures >= MAX_FAILURES:
-        culprits = [e for e in batch if not math.isfinite(tuner.evaluate([e])[0])] or batch
+    def _save(self) -> None:
+        self.output.save_checkpoint(self.state)
+        self.saved_step = self.state.step
+        self.saved_time = time.monotonic()
+
+    def _count_failures(self, result: StepResult, batch: Batch) -> None:
+        """Stop a run whose steps keep being skipped, and name the rows that may be the cause."""
+        state = self.state
+        if result.grad_norm is not None:
+            state.failures = 0
+        elif not (_is_lowering_loss_scale(self.tuner) and math.isfinite(result.loss)):
+            state.failures += 1
+        if state.failures < MAX_FAILURES:
+            return
+
+        not_finite = [row for row in batch if not math.isfinite(self.tuner.evaluate([row])[0])]
+        suspects = not_finite or batch
+        origins = "; ".join(row.origin for row in suspects[:MAX_ROWS_NAMED])
         raise SafetuneError(
-            f"The loss or its gradient was not finite in {MAX_FAILURES} steps in a row, up to step {state.step}. "
-            f"They changed no weight. The last had these rows: {'; '.join(e.origin for e in culprits[:16])}. "
+            f"The loss or its gradient was not finite in {MAX_FAILURES} steps in a row, up to step "
+            f"{state.step}. They changed no weight. The last had these rows: {origins}. "
             "Check them, lower train.lr, or use bf16 in place of fp16."
         )
 
-
-def _evaluate(tuner: Prepared, rows: Corpus, state: TrainState, output: Output) -> Json:
-    means = tuner.measure(rows)[0]
-    state.stale_evaluations += 1
-    if (loss := means["loss"]) < (math.inf if state.best_loss is None else state.best_loss):
-        state.best_loss, state.stale_evaluations = loss, 0
-        output.save_best()
-        if (
-            tuner.data.test and tuner.recipe.train.patience
-        ):  # when the run stops, these weights are gone
-            state.test_at_best = _finite(tuner.measure(tuner.data.test)[0], "test_")
-    return _finite(means, "eval_")
+    def _fatal_leak(self, statuses: list[RankStatus]) -> str | None:
+        """Return the leak that any rank has found, unless the recipe only wants a warning."""
+        leaks = [status.leak for status in statuses if status.leak]
+        if not leaks:
+            return None
+        if self.recipe.memory.on_leak == "warn":
+            tell(f"Warning: {leaks[0]}")
+            return None
+        return leaks[0]
 
 
-def _fatal_leak(recipe: Recipe, every_rank: list[Status]) -> str | None:
-    leak = next((status.leak for status in every_rank if status.leak), None)
-    if leak and recipe.memory.on_leak == "warn":
-        tell(f"Warning: {leak}")
-        return None
-    return leak
+def _try_longest_rows(tuner: Prepared, first_batch: Batch) -> None:
+    """Run the worst micro-batch, so that a job that cannot hold it fails now and not hours in."""
+    if _reaches_worst_case(tuner, first_batch):
+        return
+    longest = tuner.data.longest
+    tell(
+        f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak."
+    )
+    tuner.try_longest(longest)
+
+
+def _reaches_worst_case(tuner: Prepared, batch: Batch) -> bool:
+    """Whether this global batch has the worst micro-batch already, so that no trial is needed."""
+    modality = tuner.job.modality
+    worst_cases = tuner.job.worst_lengths(tuner.data.longest)
+    if modality.most_media or modality.row_encoder.has_source or len(worst_cases) > 1:
+        return False  # then the rows' lengths alone do not tell
+
+    lengths = []
+    for sample in tuner.as_samples(batch):
+        lengths.append(min(len(sequence.input_ids) for sequence in sample.sequences))
+    sizes = [length * tuner.batching.sequences for length in lengths]
+    steps = tuner.batching.split(sizes, tuner.ranks.size)
+    if len(steps) > 1:
+        # Below stage 3 the first micro-batch takes less than the others: no gradient is held yet.
+        steps = steps[1:]
+    for micro_batches in steps:
+        for indices in micro_batches:
+            if [lengths[index] for index in indices] == worst_cases[0]:
+                return True
+    return False
+
+
+def _is_lowering_loss_scale(tuner: Tuner) -> bool:
+    """Whether fp16's loss scale is still so high that gradients are expected to overflow."""
+    scaler = loss_scaler(tuner.engine)
+    is_dynamic = scaler.get("dynamic") or scaler.get("dynamic_loss_scale")
+    return bool(is_dynamic) and scaler["cur_scale"] > SETTLED_LOSS_SCALE
+
+
+def _step_line(step: int, result: StepResult, seconds: float) -> Json:
+    line = {"step": step, **asdict(result), "seconds": round(seconds, 4)}
+    metrics = line.pop("metrics")
+    line |= _as_json(metrics | {"loss": result.loss})
+    if result.grad_norm is None:
+        line["skipped"] = True
+    return line
+
+
+def _as_json(metrics: dict[str, float], prefix: str = "") -> Json:
+    """JSON has no infinity and no NaN, so those become null."""
+    return {
+        prefix + name: value if math.isfinite(value) else None for name, value in metrics.items()
+    }
+
+
+def _worst_rank(memory_by_rank: list[dict[str, float]]) -> Json:
+    """Return each memory figure's maximum over the ranks, and two of them for every rank."""
+    line: Json = {}
+    for key in memory_by_rank[0]:
+        line[key] = max(figures.get(key, 0) for figures in memory_by_rank)
+    if line:  # else the meter is off
+        for key in ("peak_mib", "resting_mib"):
+            line[f"rank_{key}"] = [figures[key] for figures in memory_by_rank]
+    return line

@@ -1,4 +1,4 @@
-"""One progress bar on a terminal, and plain lines when piped."""
+"""Shows a run's steps: one progress bar on a terminal or in a notebook, and lines when piped."""
 
 import os
 import sys
@@ -10,57 +10,77 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from safetune.cluster.launch import NOTEBOOK
 from safetune.recipe.schema import Json
 
-SHOWN = "loss", "reward_accuracy", "reward_margin", "accuracy", "macro_f1"
-RARE = [
-    *(f"{part}_{name}" for part in ("base_eval", "eval", "test") for name in SHOWN),
-    "aggregation_error",
-]
+RECENT_STEPS = 20  # the speed is a mean over so many
+EVALUATION_PREFIXES = "base_eval", "eval", "test"
+EVALUATION_METRICS = "loss", "reward_accuracy", "reward_margin", "accuracy", "macro_f1"
+NOTEBOOK_BAR_WIDTH = 20
+NOTEBOOK_LINE_WIDTH = 100
 
 
 class StepDisplay:
+    """Shows the steps of a run of `total` steps, of which `done` were taken before."""
+
     def __init__(self, total: int, done: int) -> None:
         self.total = total
-        self.recent: deque[Json] = deque(maxlen=20)
-        columns = (
-            "step",
-            MofNCompleteColumn(),
-            BarColumn(None),
-            TextColumn("{task.description}", markup=False),
-        )
-        self.bar = Progress(*columns, expand=True) if sys.stdout.isatty() else None
-        if self.bar:
+        self.recent: deque[Json] = deque(maxlen=RECENT_STEPS)
+        self.bar: Progress | None = None
+        if sys.stdout.isatty():
+            description = TextColumn("{task.description}", markup=False)
+            self.bar = Progress(
+                "step", MofNCompleteColumn(), BarColumn(None), description, expand=True
+            )
             self.task = self.bar.add_task("", total=total, completed=done)
             self.bar.start()
 
     def show(self, line: Json) -> None:
+        """Show one line of metrics.jsonl. Evaluations stay on the screen, above the bar."""
         self.recent.append(line)
-        seconds = max(sum(past["seconds"] for past in self.recent), 1e-9)
-        left = timedelta(seconds=round((self.total - line["step"]) * seconds / len(self.recent)))
-        speed = sum(past["total_tokens"] for past in self.recent) / seconds
-        loss = "skipped: not finite" if line.get("skipped") else f"loss {line['loss']:.4f}"
-        peak = [f"peak {line['peak_mib']:,.0f} MiB"] if "peak_mib" in line else []
-        right = [
-            f"accuracy {line[key]:.0%}"
-            for key in ("reward_accuracy", "accuracy")
-            if line.get(key) is not None
-        ]
-        parts = [loss, *right, f"{speed:,.0f} tok/s", *peak, f"{left} left"]
-        rare = [f"{key} {line[key]:.4f}" for key in RARE if line.get(key) is not None]
+        counter = f"step {line['step']}/{self.total}"
+        status = self._status(line)
+        evaluations = _evaluations(line)
         if self.bar:
-            self.bar.update(self.task, completed=line["step"], description="  ".join(parts))
-        step, kept = f"step {line['step']}/{self.total}", rare or line["step"] == self.total
-        if (
-            NOTEBOOK in os.environ
-        ):  # which draws a line anew after a carriage return, and knows no other control
-            bar = ("█" * (20 * line["step"] // self.total)).ljust(20, "░")
-            print(
-                "\r" + "  ".join([step, bar, *parts, *rare]).ljust(100),
-                end="\n" if kept else "",
-                flush=True,
-            )
-        elif rare or not self.bar:
-            print(step, *([] if self.bar else parts), *rare, sep="  ", flush=True)
+            self.bar.update(self.task, completed=line["step"], description="  ".join(status))
+
+        if NOTEBOOK in os.environ:
+            # A notebook redraws a line after a carriage return, and knows no other control.
+            filled = NOTEBOOK_BAR_WIDTH * line["step"] // self.total
+            bar = ("█" * filled).ljust(NOTEBOOK_BAR_WIDTH, "░")
+            text = "  ".join([counter, bar, *status, *evaluations]).ljust(NOTEBOOK_LINE_WIDTH)
+            if evaluations or line["step"] == self.total:
+                text += "\n"
+            print("\r" + text, end="", flush=True)
+        elif not self.bar:
+            print(counter, *status, *evaluations, sep="  ", flush=True)
+        elif evaluations:
+            print(counter, *evaluations, sep="  ", flush=True)
 
     def close(self) -> None:
         if self.bar:
             self.bar.stop()
+
+    def _status(self, line: Json) -> list[str]:
+        if line.get("skipped"):
+            parts = ["skipped: not finite"]
+        else:
+            parts = [f"loss {line['loss']:.4f}"]
+        for key in ("reward_accuracy", "accuracy"):
+            if line.get(key) is not None:
+                parts.append(f"accuracy {line[key]:.0%}")
+
+        seconds = max(sum(past["seconds"] for past in self.recent), 1e-9)
+        tokens = sum(past["total_tokens"] for past in self.recent)
+        parts.append(f"{tokens / seconds:,.0f} tok/s")
+        if "peak_mib" in line:
+            parts.append(f"peak {line['peak_mib']:,.0f} MiB")
+        seconds_left = (self.total - line["step"]) * seconds / len(self.recent)
+        parts.append(f"{timedelta(seconds=round(seconds_left))} left")
+        return parts
+
+
+def _evaluations(line: Json) -> list[str]:
+    """Return the figures that only some steps have."""
+    keys = []
+    for prefix in EVALUATION_PREFIXES:
+        keys += [f"{prefix}_{metric}" for metric in EVALUATION_METRICS]
+    keys.append("aggregation_error")
+    return [f"{key} {line[key]:.4f}" for key in keys if line.get(key) is not None]

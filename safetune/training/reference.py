@@ -1,4 +1,7 @@
-"""The reference policy is the model as a run starts. It is scored once, so no second model is ever held."""
+"""The reference policy of DPO, IPO and KTO, which is the model as the run starts.
+
+Its log-probabilities are computed once, before the first update, so no second model is ever held.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,31 +12,45 @@ from safetune.objectives.objective import Score
 
 
 class Reference:
+    """Remembers what `score` gives for each sequence, for as long as `has_changed` is False."""
+
     def __init__(self, score: Score, has_changed: Callable[[], bool]) -> None:
-        self.score, self.has_changed = score, has_changed
+        self.score = score
+        self.has_changed = has_changed
         self.known: dict[int, float] = {}  # by a hash of a sequence's tokens, labels and images
 
     def __call__(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """Like `Tuner.score`. New rows can be scored only until the first update."""
-        if (new := unknown(self.known, samples)) and self.has_changed():
+        """Return the summed log-probability of each sequence of each sample."""
+        new_samples = unscored(self.known, samples)
+        if new_samples:
+            self._remember(new_samples)
+        return [self._recall(sample) for sample in samples]
+
+    def _remember(self, samples: list[Sample]) -> None:
+        if self.has_changed():
             raise UserError(
                 "The reference is the model as it started, and has not scored these rows. "
                 "Call score_reference with all your batches before the first step."
             )
-        for sample, scores in zip(new, self.score(new) if new else (), strict=True):
+        for sample, scores in zip(samples, self.score(samples), strict=True):
             for sequence, score in zip(sample.sequences, scores, strict=True):
                 self.known.setdefault(_hash(sequence), score)
-        return [[self.known[_hash(each)] for each in sample.sequences] for sample in samples]
+
+    def _recall(self, sample: Sample) -> list[float]:
+        return [self.known[_hash(sequence)] for sequence in sample.sequences]
 
 
-def unknown(known: dict[int, float], samples: Sequence[Sample]) -> list[Sample]:
-    return [
-        sample for sample in samples if any(_hash(each) not in known for each in sample.sequences)
-    ]
+def unscored(known: dict[int, float], samples: Sequence[Sample]) -> list[Sample]:
+    """Return the samples that have a sequence with no score in `known`."""
+
+    def is_scored(sample: Sample) -> bool:
+        return all(_hash(sequence) in known for sequence in sample.sequences)
+
+    return [sample for sample in samples if not is_scored(sample)]
 
 
 def _hash(sequence: Example) -> int:
-    shown = sequence.media.digest if sequence.media else b""
-    return hash64(
-        sequence.input_ids.astype("<i8").tobytes() + sequence.labels.astype("<i8").tobytes() + shown
-    )
+    content = sequence.input_ids.astype("<i8").tobytes() + sequence.labels.astype("<i8").tobytes()
+    if sequence.media:
+        content += sequence.media.digest
+    return hash64(content)

@@ -1,7 +1,10 @@
-"""Sends metrics to TensorBoard, Weights & Biases and MLflow. Each reads its own environment variables."""
+"""Sends metrics to TensorBoard, Weights & Biases and MLflow.
 
-import hashlib
+Each of them reads its own environment variables.
+"""
+
 import os
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,50 +15,58 @@ from safetune.cluster.topology import tell
 from safetune.errors import UserError, first_line
 from safetune.recipe.schema import Recipe
 
+# Sends one step's metrics.
 Track = Callable[[int, dict[str, float]], object]
 
 
 def check_trackers(recipe: Recipe) -> None:
-    """Find a missing package, key or server before the model loads."""
+    """Refuse a tracker whose package, key or server is missing, before the model loads."""
     for name in recipe.trackers:
         if find_spec(name) is None:
             raise UserError(f"trackers: {name} is not installed. Run `pip install {name}`.")
     if "wandb" in recipe.trackers:
-        with _refused("wandb", "Run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline."):
-            import wandb
-
-            if wandb.setup().settings.mode not in (
-                "offline",
-                "dryrun",
-                "disabled",
-            ) and not wandb.login(verify=True):
-                raise ValueError("no API key")
+        _check_wandb()
     if "mlflow" in recipe.trackers and "MLFLOW_TRACKING_URI" in os.environ:
-        with _refused(
-            "mlflow", "Check MLFLOW_TRACKING_URI, or unset it to log into the run's folder."
-        ):
-            import mlflow
+        _check_mlflow_server()
 
-            os.environ.setdefault(
-                "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2"
-            )  # its own 7 hold a step for minutes
-            mlflow.MlflowClient().search_experiments(max_results=1)
+
+def _check_wandb() -> None:
+    with _refused("wandb", "Run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline."):
+        import wandb
+
+        is_online = wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
+        if is_online and not wandb.login(verify=True):
+            raise ValueError("no API key")
+
+
+def _check_mlflow_server() -> None:
+    with _refused("mlflow", "Check MLFLOW_TRACKING_URI, or unset it to log into the run's folder."):
+        import mlflow
+
+        # MLflow's own 7 retries would hold up a step for minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        mlflow.MlflowClient().search_experiments(max_results=1)
 
 
 @contextmanager
-def _refused(name: str, cure: str) -> Iterator[None]:
+def _refused(name: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each library has errors of its own
-        raise UserError(f"trackers: {name} cannot be used ({first_line(error)}). {cure}") from None
+        raise UserError(
+            f"trackers: {name} cannot be used ({first_line(error)}). {remedy}"
+        ) from None
 
 
 @contextmanager
 def open_tracker(name: str, recipe: Recipe, step: int) -> Iterator[Track]:
-    """`step` is the one that the run resumes after. A tracker that fails is dropped, and the run goes on."""
+    """Open a tracker for a run that has taken `step` steps, and yield the function that logs.
+
+    A tracker that fails is dropped with a warning, and the run goes on.
+    """
     opener = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}[name]
     stack = ExitStack()
-    working: list[Track] = []
+    working: list[Track] = []  # the tracker, until it fails
 
     @contextmanager
     def dropped_on_failure() -> Iterator[None]:
@@ -64,7 +75,8 @@ def open_tracker(name: str, recipe: Recipe, step: int) -> Iterator[Track]:
         except Exception as error:
             working.clear()
             tell(
-                f"Warning: {name} failed ({first_line(error)}), and gets no more metrics. metrics.jsonl has them all."
+                f"Warning: {name} failed ({first_line(error)}), and gets no more metrics. "
+                "metrics.jsonl has them all."
             )
 
     def track(step: int, values: dict[str, float]) -> None:
@@ -94,7 +106,7 @@ def _tensorboard(recipe: Recipe, folder: Path, done: int) -> Iterator[Track]:
 
 
 def _run_id(folder: Path, done: int, name: str, make: Callable[[], str]) -> str:
-    """A resumed run continues under the id that it began with."""
+    """Return the tracker's id for this run. A resumed run keeps the one that it began with."""
     path = folder / f".{name}-id"
     if not (done and path.exists()):
         path.write_text(make())
@@ -105,16 +117,15 @@ def _run_id(folder: Path, done: int, name: str, make: Callable[[], str]) -> str:
 def _wandb(recipe: Recipe, folder: Path, done: int) -> Iterator[Track]:
     import wandb
 
-    key = _run_id(folder, done, "wandb", lambda: hashlib.sha256(os.urandom(16)).hexdigest()[:12])
-    project = os.environ.get("WANDB_PROJECT", "safetune")
-    options = {
-        "id": key,
-        "resume": "allow",
-        "name": folder.name,
-        "dir": folder,
-        "config": recipe.model_dump(),
-    }
-    with wandb.init(project=project, **options) as run:  # type: ignore[arg-type, unused-ignore]
+    run = wandb.init(
+        project=os.environ.get("WANDB_PROJECT", "safetune"),
+        id=_run_id(folder, done, "wandb", lambda: secrets.token_hex(6)),
+        resume="allow",
+        name=folder.name,
+        dir=folder,
+        config=recipe.model_dump(),
+    )
+    with run:
         yield lambda step, values: run.log(values, step=step)
 
 

@@ -1,4 +1,4 @@
-"""A sharded model with its step. Every rank makes the same calls with the same arguments."""
+"""A sharded model with its training step, its evaluation and its generation."""
 
 import gc
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -49,67 +49,50 @@ Rows = Sequence[SampleLike]
 
 @dataclass(frozen=True)
 class StepResult:
+    """What one optimizer step did, the same on every rank."""
+
     loss: float  # the mean over the global batch, by the objective's weights
-    grad_norm: (
-        float | None
-    )  # before clipping. None if it was not finite: then no rank changed its weights
+    grad_norm: float | None  # before clipping. None if not finite: then no weight was changed
     lr: float
     tokens: int  # supervised
     total_tokens: int
-    metrics: dict[str, float] = field(
-        default_factory=dict
-    )  # the objective's, as means like the loss
+    metrics: dict[str, float] = field(default_factory=dict)  # the objective's, as means
 
 
 class Interrupted(Exception):
-    """A step was given up between two micro-batches. The weights are whole and can be saved, but not stepped."""
+    """A step was given up between micro-batches. The weights can be saved, but not stepped."""
 
 
 class Tuner:
+    """A job's model, sharded over the ranks. Every rank makes the same calls, with the same rows."""
+
     def __init__(
         self, job: Job, ranks: Ranks, meter: Meter | None = None, find: FindWeights | None = None
     ) -> None:
-        self.job = job = job.proven(ranks)
-        self.recipe, self.tokenizer, self.ranks = job.recipe, job.tokenizer, ranks
-        self.meter, self.batching = (
-            meter or meter_for(job.recipe.memory, ranks.device),
-            job.execution.batching,
-        )
+        """Load the model. `find` gives its weights, which by default are the checkpoint's."""
+        job = job.proven(ranks)
+        self.job = job
+        self.recipe = job.recipe
+        self.tokenizer = job.tokenizer
+        self.execution = job.execution
+        self.batching = job.execution.batching
+        self.ranks = ranks
+        self.meter = meter or meter_for(job.recipe.memory, ranks.device)
+
         find = find or partial(find_weights, job, ranks)
         self.sharded = build_model(job.recipe, job.base, job.execution, find, self.meter)
-        self.model, self.engine = self.sharded.model, self.sharded.engine
-        dtype, joined = DTYPES[job.recipe.model.dtype], self.batching.padding_free
-        self.policy = Policy(
-            self.model, job.modality, ranks.device, dtype, joined, self.sharded.cross_entropy
-        )
-        self.policy.expert_load = self.sharded.expert_load
-        self.policy.split = sequence_group(self.batching.context_parallel_size, dist.group.WORLD)
-        can_pad = job.execution.uses(Optimization.MASK_FREE_PADDING)
-        media_learn = bool(job.modality.most_media) and (
-            towers_learn(self.sharded.inner) or not job.modality.sized_by_tokens
-        )
-        self.passes = Passes(
-            self.sharded, self.policy, self.batching, ranks, self.meter, can_pad, media_learn
-        )
-        self.reports = (
-            ranks.rank % self.batching.context_parallel_size == 0
-        )  # the ranks of a group all have its sums
+        self.model = self.sharded.model
+        self.engine = self.sharded.engine
+        self.policy = self._make_policy()
+        self.passes = self._make_passes()
+
         self.schedule: Callable[[int], float] = lambda updates: job.recipe.train.lr
-        self.steps = self.updates = self.draws = 0
+        self.steps = 0
+        self.updates = 0  # steps that were not skipped
+        self.draws = 0  # calls of `sample` since the last step
         self.inferring = False
-        self.reference = Reference(self.score, lambda: self.updates > 0)
-        if job.execution.uses(Optimization.CHUNKED_LOSS):
-            with self.inference("load"):
-                self.engine(self.policy.probe)
-            if self.policy.transform is None:
-                tell(
-                    "This model changes its logits after its head, so they are computed whole, not in chunks."
-                )
-        if not job.base.shape_only:
-            has_experts = bool(expert_modules(self.sharded.inner))
-            check_loaded_model(
-                job, lambda example: self.evaluate([example], cross_entropy)[0], has_experts
-            )
+        self.reference = Reference(self.score, has_changed=lambda: self.updates > 0)
+        self._check_model()
 
     def step(
         self,
@@ -120,67 +103,48 @@ class Tuner:
         objective: Objective | None = None,
         following: Rows = (),
     ) -> StepResult:
-        """One optimizer step on a global batch, which is split among the ranks here. docs/recipes.md has the forms.
+        """Take one optimizer step on a global batch, which is split among the ranks here.
 
-        `following` are the next step's rows, whose images are then decoded during this one.
+        The loss is the job's, unless a `token_loss` or an `objective` is given. `stopping` is asked
+        between micro-batches, and raises `Interrupted` if it says yes. `following` are the next
+        step's rows, whose images are then decoded during this one.
         """
-        objective, sums = self._objective(token_loss, objective), Sums()
+        objective = self._objective(token_loss, objective)
         samples = self._with_targets(objective, rows)
         weight = sum(map(objective.weight, samples)) or 1
+
         self.meter.begin_step()
-        micro_batches, load = (
-            self.passes.micro_batches(samples, learning=True),
-            self.sharded.expert_load,
-        )
+        micro_batches = self.passes.micro_batches(samples, learning=True)
         self.passes.expect(micro_batches + self.passes.micro_batches(self.as_samples(following)))
-        if load and load.begin_step(sum(each.sides for each in micro_batches)):
-            self._seed_dropout()
-            self.passes.count_routes(objective, micro_batches)
-        self._seed_dropout()
-        for number, micro_batch in enumerate(micro_batches, 1):
-            if number > 1 and stopping():
-                raise Interrupted
-            scale = (
-                bool(micro_batch.indices) * self.ranks.size / weight
-            )  # DeepSpeed averages gradients over ranks
-            found = self.passes.accumulate(
-                objective, micro_batch, scale, last=number == len(micro_batches)
-            )
-            sums = self._added(sums, found, micro_batch)
+        sums = self._accumulate_gradients(objective, micro_batches, weight, stopping)
+
         self.meter.enter("optimizer")
-        lr = self.schedule(self.updates) if lr is None else lr
-        release_trained(self.sharded.resident)
-        grad_norm = update(self.engine, lr)
-        self.sharded.gather_resident()
-        self.steps, self.draws = self.steps + 1, 0
-        self.updates += grad_norm is not None
-        means = _means(objective, _over_ranks(sums), weight)
-        if load:
-            means |= load.metrics()
-            means["loss"] += load.coefficient * means.get("aux_loss", 0)
+        if lr is None:
+            lr = self.schedule(self.updates)
+        grad_norm = self._update_weights(lr)
+
+        means = _means(objective, _sum_over_ranks(sums), weight)
+        expert_load = self.sharded.expert_load
+        if expert_load:
+            means |= expert_load.metrics()
+            means["loss"] += expert_load.coefficient * means.get("aux_loss", 0)
         self.meter.enter("rest")
-        tokens = (
-            sum(sample.supervised_tokens for sample in samples),
-            sum(sample.total_tokens for sample in samples),
+        return StepResult(
+            loss=means.pop("loss"),
+            grad_norm=grad_norm,
+            lr=lr,
+            tokens=sum(sample.supervised_tokens for sample in samples),
+            total_tokens=sum(sample.total_tokens for sample in samples),
+            metrics=means,
         )
-        return StepResult(means.pop("loss"), grad_norm, lr, *tokens, means)
 
     def try_longest(self, length: int) -> None:
-        """Meet the worst micro-batch now. It has weight zero, so the next step's gradient is unchanged."""
-        # A short pass comes first: the peak is higher once gradients accumulate and ZeRO prefetches.
-        for lengths in [2], *self.job.worst_lengths(length):
-            if self.job.modality.row_encoder.has_source and len(lengths) > 1 and lengths[-1] > 2:
-                lengths = [
-                    *lengths[:-1],
-                    lengths[-1] - 1,
-                ]  # padding gives each row a mask of its own
-            samples = list(map(self.job.worst_case, lengths))
-            self.passes.accumulate(
-                self.job.objective,
-                MicroBatch([], samples, self.passes.sides(samples)),
-                0.0,
-                last=False,
-            )
+        """Run the worst micro-batches for rows of this length. They add nothing to the gradient."""
+        # A short pass comes first, since the peak is higher once a gradient is held.
+        short = [self.job.worst_case(2)]
+        for samples in chain([short], self.job.worst_micro_batches(length)):
+            micro_batch = MicroBatch([], samples, self.passes.sides(samples))
+            self.passes.accumulate(self.job.objective, micro_batch, 0.0, last=False)
         self.meter.enter("rest")
 
     def evaluate(
@@ -189,7 +153,7 @@ class Tuner:
         token_loss: TokenLoss | None = None,
         objective: Objective | None = None,
     ) -> tuple[float, float]:
-        """The mean loss of all rows, each taken once, and their weight: by default, their supervised tokens."""
+        """Return the rows' mean loss, and their weight: by default, their supervised tokens."""
         means, weight = self.measure(rows, token_loss, objective)
         return means.get("loss", 0.0), weight
 
@@ -199,73 +163,79 @@ class Tuner:
         token_loss: TokenLoss | None = None,
         objective: Objective | None = None,
     ) -> tuple[dict[str, float], float]:
-        """Like `evaluate`, with the objective's metrics beside the `loss`."""
-        objective, totals = self._objective(token_loss, objective), Sums()
+        """Like `evaluate`, but return all of the objective's metrics by name, `loss` among them."""
+        objective = self._objective(token_loss, objective)
+        totals = Sums()
         weight: float = 0
         with self.inference("eval"):
-            for batch in in_batches(
-                rows, self.recipe.train.global_batch
-            ):  # so no micro-batch outgrows training's
-                samples, sums = self._with_targets(objective, batch), Sums()
+            # A global batch at a time, so that no micro-batch is larger than in training.
+            for batch in in_batches(rows, self.recipe.train.global_batch):
+                samples = self._with_targets(objective, batch)
                 weight += sum(map(objective.weight, samples))
-                for each in self.passes.expect(self.passes.micro_batches(samples)):
-                    sums = self._added(
-                        sums,
-                        self.passes.infer(partial(objective.loss, self.policy, each.samples), each),
-                        each,
-                    )
-                # Each time, since the watchdog takes collectives for progress.
-                totals = {
-                    name: totals.get(name, 0) + value for name, value in _over_ranks(sums).items()
-                }
-        return _means(objective, totals, weight or 1) if totals else {}, weight
+                sums = Sums()
+                for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
+                    loss = partial(objective.loss, self.policy, micro_batch.samples)
+                    self._add_to(sums, self.passes.infer(loss, micro_batch), micro_batch)
+                # After each batch, since the watchdog takes collectives as a sign of progress.
+                for name, value in _sum_over_ranks(sums).items():
+                    totals[name] = totals.get(name, 0) + value
+        if not totals:
+            return {}, weight
+        return _means(objective, totals, weight or 1), weight
 
     def score(self, rows: Rows) -> list[list[float]]:
-        """For each sample in order, on every rank, the summed log-probability of each of its sequences."""
-        found = self._for_each_sequence(
-            rows, lambda sequences: self.policy.log_probs(sequences).sum(1, keepdim=True)
-        )
-        return [scores[:, 0].tolist() for scores in found]
+        """Return the summed log-probability of each sequence of each sample, on every rank."""
+
+        def summed_log_probs(sequences: list[Example]) -> torch.Tensor:
+            return self.policy.log_probs(sequences).sum(1, keepdim=True)
+
+        return [scores[:, 0].tolist() for scores in self._for_each_sequence(rows, summed_log_probs)]
 
     def predict(self, rows: Rows) -> list[torch.Tensor]:
-        """The same for a model with a head: each sample's [sequences, outputs], a reward or the classes' logits."""
+        """Return a head's [sequences, outputs] for each sample: a reward, or the classes' logits."""
         return self._for_each_sequence(rows, self.policy.scores)
 
     def score_reference(self, batches: Iterable[Rows], count: int | None = None) -> None:
-        """Have the reference score all that the objective will ask of it for these global batches."""
-        if not (
-            isinstance(objective := self.job.objective, RowObjective)
-            and self.recipe.objective.has_reference
-        ):
+        """Have the reference score all that the objective will ask of it for these global batches.
+
+        `count` is their number, for the progress bar.
+        """
+        objective = self.job.objective
+        if not (isinstance(objective, RowObjective) and self.recipe.objective.has_reference):
             return
-        interval, title = 0.2 if sys.stderr.isatty() else 30, "Scoring the reference"
+        with_progress = tqdm(
+            batches,
+            desc="Scoring the reference",
+            total=count,
+            disable=not self.ranks.first,
+            delay=1,
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+        )
         with self.inference("eval"):
-            for batch in tqdm(
-                batches, title, count, disable=not self.ranks.first, delay=1, mininterval=interval
-            ):
+            for batch in with_progress:
                 self.reference(objective.for_reference(self.as_samples(batch)))
 
     def sample(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int = 64, temperature: float = 1.0
     ) -> list[list[int]]:
-        """An answer to each prompt, with its end token, on every rank. It is greedy at a temperature of 0."""
+        """Return an answer to each prompt, as token ids with the end token, on every rank.
+
+        At a temperature of 0 the answers are greedy.
+        """
         if not (self.job.modality.generates and self.job.modality.decoder_only):
             raise UserError("Only a decoder-only language model can sample answers.")
-        longest = max(map(len, prompts), default=0) + max_new_tokens
-        if temperature < 0 or not all(map(len, prompts)) or longest > self.job.positions:
+        lengths = [len(prompt) for prompt in prompts]
+        has_room = max(lengths, default=0) + max_new_tokens <= self.job.positions
+        if temperature < 0 or 0 in lengths or not has_room:
             raise UserError(
-                "Sampling needs a temperature of 0 or more, and prompts that have tokens and leave room."
+                "Sampling needs a temperature of 0 or more, "
+                "and prompts that have tokens and leave room."
             )
         self.draws += 1
-        decoding = Decoding(
-            max_new_tokens,
-            temperature,
-            seed=f"{self.recipe.train.seed} {self.steps} {self.draws}",
-            reshaped=False,
-        )
-        return answer_all(
-            self, list(map(_as_prompt, prompts)), decoding, self.batching.for_generation()
-        )
+        seed = f"{self.recipe.train.seed} {self.steps} {self.draws}"
+        decoding = Decoding(max_new_tokens, temperature, seed=seed, reshaped=False)
+        examples = [_as_prompt(prompt) for prompt in prompts]
+        return answer_all(self, examples, decoding, self.batching.for_generation())
 
     def generate(
         self,
@@ -274,24 +244,24 @@ class Tuner:
         image: Image.Image | None = None,
         media: Media | None = None,
     ) -> list[int]:
-        """Continue a prompt greedily. The ranks step together until all have ended."""
+        """Continue one prompt greedily, and return the new token ids on every rank."""
         if not self.job.modality.generates:
             raise UserError(
                 "A reward model or classifier writes no text. `predict` gives its scores."
             )
         prompt = replace(_as_prompt(ids), image=image, media=media)
-        return answer_all(self, [prompt], Decoding(max_new_tokens), Batching(1))[0]
+        return answer_all(self, [prompt], Decoding(max_new_tokens), Batching(rows=1))[0]
 
     @property
     def end_tokens(self) -> list[int]:
-        of_model = self.sharded.inner.generation_config.eos_token_id
-        return (
-            stop_tokens(self.tokenizer, of_model) if self.tokenizer else [1]
-        )  # a plan has no tokenizer
+        """The tokens that end an answer."""
+        if not self.tokenizer:  # in a plan
+            return [1]
+        return stop_tokens(self.tokenizer, self.sharded.inner.generation_config.eos_token_id)
 
     @contextmanager
     def inference(self, phase: str) -> Iterator[None]:
-        """Run the model without learning."""
+        """Run the model without learning. The meter counts its memory under `phase`."""
         was_inferring = self.inferring  # KTO scores other rows in the middle of an evaluation
         self.inferring = True
         self.meter.enter(phase)
@@ -316,76 +286,164 @@ class Tuner:
         gc.collect()
 
     def as_samples(self, rows: Rows) -> list[Sample]:
-        return [
-            as_sample(row, self.recipe.data.packing, self.job.modality.row_encoder.label_shift)
-            for row in rows
-        ]
+        """Return rows in any of the forms that `step` takes as checked `Sample`s."""
+        label_shift = self.job.modality.row_encoder.label_shift
+        return [as_sample(row, self.recipe.data.packing, label_shift) for row in rows]
+
+    def _make_policy(self) -> Policy:
+        policy = Policy(
+            self.model,
+            self.job.modality,
+            self.ranks.device,
+            DTYPES[self.recipe.model.dtype],
+            self.batching.padding_free,
+            self.sharded.cross_entropy,
+        )
+        policy.expert_load = self.sharded.expert_load
+        policy.split = sequence_group(self.batching.context_parallel_size, dist.group.WORLD)
+        return policy
+
+    def _make_passes(self) -> Passes:
+        modality = self.job.modality
+        media_learn = False
+        if modality.most_media:
+            media_learn = towers_learn(self.sharded.inner) or not modality.sized_by_tokens
+        can_pad = self.execution.uses(Optimization.MASK_FREE_PADDING)
+        return Passes(
+            self.sharded, self.policy, self.batching, self.ranks, self.meter, can_pad, media_learn
+        )
+
+    def _check_model(self) -> None:
+        """Find out what only the loaded weights can show."""
+        if self.execution.uses(Optimization.CHUNKED_LOSS):
+            with self.inference("load"):
+                self.engine(self.policy.probe)
+            if self.policy.transform is None:
+                tell(
+                    "This model changes its logits after its head, "
+                    "so they are computed whole, not in chunks."
+                )
+        if self.job.base.shape_only:
+            return
+
+        def loss_of(example: Example) -> float:
+            loss, _ = self.evaluate([example], cross_entropy)
+            return loss
+
+        check_loaded_model(self.job, loss_of, bool(expert_modules(self.sharded.inner)))
 
     def _objective(self, token_loss: TokenLoss | None, objective: Objective | None) -> Objective:
         if token_loss and objective:
             raise UserError("Give token_loss or objective, not both.")
-        return Sft(token_loss) if token_loss else objective or self.job.objective
+        if token_loss:
+            return Sft(token_loss)
+        return objective or self.job.objective
 
     def _with_targets(self, objective: Objective, rows: Rows) -> list[Sample]:
-        samples, scorers = self.as_samples(rows), Scorers(self.score, self.reference)
-        return (
-            objective.with_targets(samples, scorers)
-            if isinstance(objective, RowObjective)
-            else samples
-        )
+        samples = self.as_samples(rows)
+        if isinstance(objective, RowObjective):
+            return objective.with_targets(samples, Scorers(self.score, self.reference))
+        return samples
 
-    def _added(self, sums: Sums, found: Sums, micro_batch: MicroBatch) -> Sums:
-        counts = self.reports and bool(micro_batch.indices)
-        parts = {
-            name: value.detach() if counts else torch.zeros_like(value)
-            for name, value in found.items()
-        }
-        return {name: sums.get(name, 0) + part for name, part in parts.items()}
+    def _accumulate_gradients(
+        self,
+        objective: Objective,
+        micro_batches: list[MicroBatch],
+        weight: float,
+        stopping: Callable[[], bool],
+    ) -> Sums:
+        """Run forward and backward on this rank's micro-batches, and return the objective's sums."""
+        expert_load = self.sharded.expert_load
+        pass_count = sum(micro_batch.sides for micro_batch in micro_batches)
+        if expert_load and expert_load.begin_step(pass_count):
+            self._seed_dropout()
+            self.passes.count_routes(objective, micro_batches)
+
+        self._seed_dropout()
+        sums = Sums()
+        for number, micro_batch in enumerate(micro_batches, 1):
+            if number > 1 and stopping():
+                raise Interrupted
+            scale = 0.0  # for a filler
+            if micro_batch.indices:
+                scale = self.ranks.size / weight  # DeepSpeed averages gradients over the ranks
+            is_last = number == len(micro_batches)
+            new_sums = self.passes.accumulate(objective, micro_batch, scale, last=is_last)
+            self._add_to(sums, new_sums, micro_batch)
+        return sums
+
+    def _update_weights(self, lr: float) -> float | None:
+        """Clip and step. Returns the gradient's norm, or None if the step was skipped."""
+        release_trained(self.sharded.resident)
+        grad_norm = update(self.engine, lr)
+        self.sharded.gather_resident()
+        self.steps += 1
+        self.draws = 0
+        if grad_norm is not None:
+            self.updates += 1
+        return grad_norm
+
+    def _reports(self, micro_batch: MicroBatch) -> bool:
+        """Whether this rank's results for the micro-batch count in a sum over the ranks."""
+        # Ranks that share a row all have its results, so only the first of them reports.
+        is_first_of_group = self.ranks.rank % self.batching.context_parallel_size == 0
+        return is_first_of_group and bool(micro_batch.indices)
+
+    def _add_to(self, sums: Sums, new_sums: Sums, micro_batch: MicroBatch) -> None:
+        for name, value in new_sums.items():
+            if self._reports(micro_batch):
+                sums[name] = sums.get(name, 0) + value.detach()
+            else:
+                sums[name] = sums.get(name, 0) + torch.zeros_like(value)
 
     def _for_each_sequence(
         self, rows: Rows, compute: Callable[[list[Example]], torch.Tensor]
     ) -> list[torch.Tensor]:
-        """`compute` gives [sequences, values]."""
-        samples, table = self.as_samples(rows), None
+        """Return [sequences, values] for each sample, on the host of every rank.
+
+        `compute` gives [sequences, values] for the sequences of a micro-batch.
+        """
+        samples = self.as_samples(rows)
         if not samples:
             return []
-        edges = [0, *accumulate(len(sample.sequences) for sample in samples)]
+        offsets = [0, *accumulate(len(sample.sequences) for sample in samples)]
+
+        table = None  # [all sequences, values]. Each rank fills its rows, and the rest stay zero
         with self.inference("eval"):
-            for each in self.passes.expect(self.passes.micro_batches(samples)):
-                found = self.passes.infer(
-                    partial(compute, [one for row in each.samples for one in row.sequences]), each
-                )
-                table = found.new_zeros(edges[-1], found.shape[1]) if table is None else table
-                if places := [
-                    at for index in each.indices for at in range(edges[index], edges[index + 1])
-                ]:
-                    table[self.policy.on_device(torch.tensor(places))] = found * self.reports
+            for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
+                sequences = list(chain(*(sample.sequences for sample in micro_batch.samples)))
+                values = self.passes.infer(partial(compute, sequences), micro_batch)
+                if table is None:
+                    table = values.new_zeros(offsets[-1], values.shape[1])
+                if self._reports(micro_batch):
+                    table_rows: list[int] = []
+                    for index in micro_batch.indices:
+                        table_rows += range(offsets[index], offsets[index + 1])
+                    table[self.policy.on_device(torch.tensor(table_rows))] = values
             assert table is not None
             dist.all_reduce(table)
-        return list(table.cpu().tensor_split(edges[1:-1]))
+        return list(table.cpu().tensor_split(offsets[1:-1]))
 
     def _seed_dropout(self) -> None:
-        """By the step, so that a resumed run draws the same with no state to save."""
-        torch.manual_seed(
-            zlib.crc32(f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}".encode())
-        )
+        """Seed by the step, so that a resumed run draws the same with no state to save."""
+        key = f"{self.recipe.train.seed} {self.steps} {self.ranks.rank}"
+        torch.manual_seed(zlib.crc32(key.encode()))
 
 
 def _as_prompt(ids: Sequence[int]) -> Example:
     return Example(np.array(ids, np.int64), np.array(ids, np.int64))
 
 
-def _over_ranks(sums: Sums) -> Sums:
-    """In one collective, and on the host."""
-    dist.all_reduce(totals := torch.cat([value.float().view(-1) for value in sums.values()]))
-    parts = totals.cpu().double().split([value.numel() for value in sums.values()])
-    return {
-        name: part.view(value.shape)
-        for (name, value), part in zip(sums.items(), parts, strict=True)
-    }
+def _sum_over_ranks(sums: Sums) -> Sums:
+    """Add up all ranks' sums in one collective, and return them on the host."""
+    flat = torch.cat([value.float().view(-1) for value in sums.values()])
+    dist.all_reduce(flat)
+    parts = flat.cpu().double().split([value.numel() for value in sums.values()])
+    return {name: part.view(sums[name].shape) for name, part in zip(sums, parts, strict=True)}
 
 
 def _means(objective: Objective, totals: Sums, weight: float) -> dict[str, float]:
     means = {name: total / weight for name, total in totals.items()}
-    means = objective.metrics(means) if isinstance(objective, RowObjective) else means
+    if isinstance(objective, RowObjective):
+        means = objective.metrics(means)
     return {name: mean.item() for name, mean in means.items()}

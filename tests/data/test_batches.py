@@ -9,7 +9,8 @@ from safetune.data.batches import global_batch
 from safetune.execution.batching import Batching
 from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import FederatedSection
-from safetune.training.federated import best_of_rank, split_rows
+from safetune.training.aggregation import best_of_rank
+from safetune.training.federated import split_rows
 
 
 def test_a_split_has_each_row_once_in_the_fewest_accumulation_steps():
