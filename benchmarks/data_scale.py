@@ -20,7 +20,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from safetune.data.corpus import load_data
+from safetune.data.load import DataRequest, load_data
 from safetune.recipe.schema import Recipe
 
 MOST_GROWTH, LEAST_GAIN = 12, 1.6
@@ -56,7 +56,7 @@ def measure(name: str, path: Path, cores: int) -> Measured:
         recipe = Recipe.model_validate(
             {"model": {"path": name}, "data": {"train": str(rows), "max_length": 10**6}}
         )
-        return load_data(recipe, tokenizer, len(tokenizer), None, progress=False)
+        return load_data(DataRequest(recipe, tokenizer, len(tokenizer)))
 
     with tempfile.TemporaryDirectory() as cache:
         os.environ["SAFETUNE_CACHE"] = cache

@@ -1,1 +1,6 @@
-"""From files to rows to tokens to batches."""
+"""From files to rows to tokens to batches. `load.py` runs the whole pipeline.
+
+`sources.py` and `readers/` turn files into rows, and `schemas/` turns each row into one record.
+`chat/`, `images/` and `encode/` turn records into tokens, which `store.py` keeps on disk.
+`splits.py` chooses the held-out rows, and `corpus.py` hands rows to `batches.py`.
+"""

@@ -1,7 +1,12 @@
-"""Which rows ask the same, so that no held-out prompt is trained on."""
+"""Tells which rows ask the same, so that no held-out prompt is trained on.
+
+Each row has two hashes. `prompt` covers all that it asks, and `opening` covers what comes before a
+chat's first answer. The arrays of `rows` below are records of a store, which holds both.
+"""
 
 import json
 import unicodedata
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,72 +16,75 @@ from safetune.data.schemas.messages import Message
 from safetune.data.schemas.record import RowRecord
 from safetune.data.store import hash64
 
-# An opening is a greeting, and no question, if chats go on from it to more prompts than both of these.
-GREETING_PROMPTS, GREETING_SHARE = 2, 0.05
-START_TOKENS = 2  # so few unsupervised tokens before a tokenized row are no prompt
+# An opening is a greeting, not a question, if more prompts than both of these follow it.
+GREETING_PROMPTS = 2
+GREETING_SHARE = 0.05
+# So few unsupervised tokens at the start of a tokenized row are start tokens, not a prompt.
+START_TOKENS = 2
 
 
-def prompt_hashes(record: RowRecord, media_hash: bytes, whole: bool) -> tuple[int, int]:
-    """Of what a row asks, and of that up to its first answer. If `whole`, the model is given the answer too.
+class PromptHashes(NamedTuple):
+    prompt: int
+    opening: int
 
-    They depend on no template, tokenizer, layout or white space.
+
+def prompt_hashes(record: RowRecord, media_hash: bytes, whole: bool) -> PromptHashes:
+    """Return a row's hashes, which depend on no template, tokenizer, layout or white space.
+
+    With `whole`, the answer counts as part of the prompt, because a classifier is given it too.
     """
     if record.tokens:
         return _hashes_of_tokens(record.tokens)
     messages = record.prompt
-    if whole or not (media_hash or any(message["content"].strip() for message in messages)):
-        messages = [message for conversation in record.conversations for message in conversation]
-    texts = list(map(_normal, messages))
+    has_a_prompt = bool(media_hash) or any(message["content"].strip() for message in messages)
+    if whole or not has_a_prompt:
+        messages = []
+        for conversation in record.conversations:
+            messages += conversation
     context = media_hash + json.dumps(record.tools, default=str).encode()
+    texts = [_normalized(message) for message in messages]
     prompt = hash64(context + "\0".join(texts).encode())
-    first_answer = next(
-        (at for at, message in enumerate(messages) if message["role"] == "assistant"), 0
-    )
-    if whole or not first_answer:
-        return prompt, prompt
-    return prompt, hash64(context + "\0".join(texts[:first_answer]).encode())
+
+    roles = [message["role"] for message in messages]
+    if whole or "assistant" not in roles or roles[0] == "assistant":
+        return PromptHashes(prompt, opening=prompt)
+    opening_texts = texts[: roles.index("assistant")]
+    return PromptHashes(prompt, opening=hash64(context + "\0".join(opening_texts).encode()))
 
 
-def _normal(message: Message) -> str:
-    text = " ".join(unicodedata.normalize("NFC", without_places(message["content"])).split())
+def _normalized(message: Message) -> str:
+    words = unicodedata.normalize("NFC", without_places(message["content"])).split()
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return f"{message['role']} {text} {calls}"
+    return f"{message['role']} {' '.join(words)} {calls}"
 
 
-def _hashes_of_tokens(tokens: Tokens) -> tuple[int, int]:
+def _hashes_of_tokens(tokens: Tokens) -> PromptHashes:
     ids, labels = map(np.array, tokens)
     supervised = labels != IGNORE
-    starts = np.flatnonzero(supervised[1:] & ~supervised[:-1]) + 1
-    ends = starts[starts > START_TOKENS].tolist() or [len(ids)]
-    return hash64(ids[: ends[-1]].tobytes()), hash64(ids[: ends[0]].tobytes())
+    answer_starts = np.flatnonzero(supervised[1:] & ~supervised[:-1]) + 1
+    prompt_ends = answer_starts[answer_starts > START_TOKENS].tolist() or [len(ids)]
+    return PromptHashes(
+        prompt=hash64(ids[: prompt_ends[-1]].tobytes()),
+        opening=hash64(ids[: prompt_ends[0]].tobytes()),
+    )
 
 
 def question_keys(rows: np.ndarray) -> np.ndarray:
-    """For each of a store's rows, a number that those which ask the same share.
+    """Return a number for each row, which the rows that ask the same share.
 
-    A chat's first answer is learnt too, so chats that open alike ask the same, unless they open with a greeting.
+    A chat's first answer is learnt too, so chats that open alike ask the same, unless they open
+    with a greeting.
     """
     if _have_one_prompt(rows):
         return np.array(rows["content"])
     return np.where(_open_with_a_greeting(rows), rows["prompt"], rows["opening"])
 
 
-def _have_one_prompt(rows: np.ndarray) -> bool:
-    """Such as "Write a poem.", or an instruction that is all the rows have. Their answers differ."""
-    return len(np.unique(rows["prompt"])) == 1
-
-
-def _open_with_a_greeting(rows: np.ndarray) -> np.ndarray:
-    distinct, first = np.unique(rows["prompt"], return_index=True)
-    shared, counts = np.unique(rows["opening"][first], return_counts=True)
-    greetings = shared[counts > max(GREETING_PROMPTS, GREETING_SHARE * len(distinct))]
-    return np.isin(rows["opening"], greetings)
-
-
 def trained_keys(rows: np.ndarray) -> np.ndarray:
-    """All that `were_trained_on` needs to know of the training rows.
+    """Return the hashes of the training rows that `were_trained_on` compares with.
 
-    An opening has its bits inverted, so that a row which asks only "Hi" is not taken for all chats that open so.
+    An opening has its bits inverted, so that a row which asks only "Hi" is not taken for all the
+    chats that open so.
     """
     if _have_one_prompt(rows):
         return np.unique(rows["content"])
@@ -85,6 +93,24 @@ def trained_keys(rows: np.ndarray) -> np.ndarray:
 
 
 def were_trained_on(rows: np.ndarray, trained: np.ndarray) -> np.ndarray:
-    """`rows` are all of a store's, since it takes them all to tell a greeting."""
-    opens_alike = np.isin(np.invert(rows["opening"]), trained) & ~_open_with_a_greeting(rows)
-    return opens_alike | np.isin(rows["prompt"], trained) | np.isin(rows["content"], trained)
+    """Return whether each row asks what a training row does. `trained` is from `trained_keys`.
+
+    `rows` must be all of a store's, since it takes them all to tell a greeting.
+    """
+    same_opening = np.isin(np.invert(rows["opening"]), trained) & ~_open_with_a_greeting(rows)
+    same_prompt = np.isin(rows["prompt"], trained)
+    same_content = np.isin(rows["content"], trained)
+    return same_opening | same_prompt | same_content
+
+
+def _have_one_prompt(rows: np.ndarray) -> bool:
+    """Rows that all ask "Write a poem." can only be told apart by their answers."""
+    return len(np.unique(rows["prompt"])) == 1
+
+
+def _open_with_a_greeting(rows: np.ndarray) -> np.ndarray:
+    prompts, first_rows = np.unique(rows["prompt"], return_index=True)
+    openings, prompt_counts = np.unique(rows["opening"][first_rows], return_counts=True)
+    threshold = max(GREETING_PROMPTS, GREETING_SHARE * len(prompts))
+    greetings = openings[prompt_counts > threshold]
+    return np.isin(rows["opening"], greetings)

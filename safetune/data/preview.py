@@ -1,10 +1,10 @@
-"""Showing rows as the model sees them."""
+"""`safetune preview`: prints rows as the model sees them."""
 
 import itertools
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from rich.console import Console
@@ -14,9 +14,12 @@ from transformers import PreTrainedTokenizerBase
 from safetune.data.corpus import Corpus, Data
 from safetune.data.images.pixels import describe
 from safetune.data.sample import IGNORE, Example, Sample
+from safetune.recipe.schema import Json
 
 DEFAULT_ROWS = 3
-REPEATED = re.compile(r"(<[^<>\s]+>|\[\w+\])\1{3,}")  # as the tokens of an image are
+# One token four times or more, as the tokens of an image are.
+_REPEATED_TOKEN = re.compile(r"(<[^<>\s]+>|\[\w+\])\1{3,}")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def preview(
@@ -26,97 +29,116 @@ def preview(
     as_json: bool,
     label_shift: int = 1,
 ) -> None:
-    """Prints the first `rows` training sequences: by default a few, or all of them as JSON."""
-    count = min(
-        len(data.train), (len(data.train) if as_json else DEFAULT_ROWS) if rows is None else rows
-    )
+    """Print the first `rows` training sequences: by default a few, or all of them as JSON.
+
+    The labels of a sequence's first `label_shift` tokens do not count as supervised.
+    """
+    if rows is None:
+        rows = len(data.train) if as_json else DEFAULT_ROWS
+    count = min(rows, len(data.train))
     if as_json:
         for index in range(count):
-            print(_json_line(data.train[index], data.labels))
+            print(json.dumps(_row_as_json(data.train[index], data.labels)))
         for note in data.notes:
             print(note, file=sys.stderr)
         return
+
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print("Supervised tokens are between ⟦ and ⟧.\n")
     for index in range(count):
-        for side, example in _sides(data.train[index], data.labels):
-            supervised = np.count_nonzero(example.labels[label_shift:] != IGNORE)
-            shown = getattr(example.media, "images", ())
-            size = f"{len(example.input_ids)} tokens, {supervised} supervised{describe(example.image, *shown)}"
-            console.print(f"{example.origin}{side}: {size}", style="bold")
+        for title, example in _titled_sequences(data.train[index], data.labels).items():
+            console.print(f"{title}: {_size_of(example, label_shift)}", style="bold")
             if example.source is not None:
-                console.print(
-                    _marked(
-                        Example(example.source, np.full_like(example.source, IGNORE)), tokenizer
-                    )
-                )
-            console.print(_marked(example, tokenizer), end="\n\n")
-    for name, corpus in ("train", data.train), ("eval", data.eval), ("test", data.test):
-        if corpus is not None:
-            console.print(f"{name}: {_statistics(corpus)}")
+                source = Example(example.source, np.full_like(example.source, IGNORE))
+                console.print(_marked_text(source, tokenizer))
+            console.print(_marked_text(example, tokenizer), end="\n\n")
+    for split, corpus in data.splits.items():
+        console.print(f"{split}: {_statistics(corpus)}")
     for note in data.notes:
         console.print(note)
 
 
-def _sides(row: Example | Sample, labels: Sequence[str]) -> Iterable[tuple[str, Example]]:
+def _titled_sequences(row: Example | Sample, labels: Sequence[str]) -> dict[str, Example]:
     if isinstance(row, Example):
-        return [("", row)]
-    names = (
-        [f", label {labels[int(row.targets['label'])]!r}"]
-        if row.targets
-        else [", chosen", ", rejected"]
-    )
-    return zip(names, row.sequences, strict=True)
-
-
-def _json_line(row: Example | Sample, labels: Sequence[str]) -> str:
-    def arrays(example: Example) -> dict[str, list[int]]:
-        named = {
-            "input_ids": example.input_ids,
-            "labels": example.labels,
-            "position_ids": example.position_ids,
-        }
-        if example.source is not None:  # as transformers names them
-            named |= {"input_ids": example.source}
-        return {name: values.tolist() for name, values in named.items() if values is not None}
-
-    if isinstance(row, Example):
-        return json.dumps(arrays(row))
+        return {row.origin: row}
     if row.targets:
-        return json.dumps(arrays(row.sequences[0]) | {"label": labels[int(row.targets["label"])]})
-    return json.dumps(dict(zip(("chosen", "rejected"), map(arrays, row.sequences), strict=True)))
+        label = labels[int(row.targets["label"])]
+        return {f"{row.origin}, label {label!r}": row.sequences[0]}
+    chosen, rejected = row.sequences
+    return {f"{row.origin}, chosen": chosen, f"{row.origin}, rejected": rejected}
 
 
-def _marked(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
-    def decode(ids: list[int]) -> str:
-        return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+def _size_of(example: Example, label_shift: int) -> str:
+    supervised = np.count_nonzero(example.labels[label_shift:] != IGNORE)
+    images = describe(example.image, *getattr(example.media, "images", ()))
+    return f"{len(example.input_ids)} tokens, {supervised} supervised{images}"
 
-    marked, ids, start = Text(), example.input_ids.tolist(), 0
-    for supervised, run in itertools.groupby(example.labels != IGNORE):
+
+def _row_as_json(row: Example | Sample, labels: Sequence[str]) -> Json:
+    if isinstance(row, Example):
+        return _example_as_json(row)
+    if row.targets:
+        label = labels[int(row.targets["label"])]
+        return _example_as_json(row.sequences[0]) | {"label": label}
+    chosen, rejected = row.sequences
+    return {"chosen": _example_as_json(chosen), "rejected": _example_as_json(rejected)}
+
+
+def _example_as_json(example: Example) -> Json:
+    # For an encoder-decoder model, transformers calls the encoder's ids `input_ids`.
+    input_ids = example.input_ids if example.source is None else example.source
+    values = {"input_ids": input_ids.tolist(), "labels": example.labels.tolist()}
+    if example.position_ids is not None:
+        values["position_ids"] = example.position_ids.tolist()
+    return values
+
+
+def _marked_text(example: Example, tokenizer: PreTrainedTokenizerBase) -> Text:
+    """Return the decoded sequence, with each run of supervised tokens in brackets."""
+    marked = Text()
+    ids = example.input_ids.tolist()
+    start = 0
+    for is_supervised, run in itertools.groupby(example.labels != IGNORE):
         end = start + len(list(run))
-        # Decoded alone, a run would lose its leading space with SentencePiece.
-        before, text = decode(ids[max(0, start - 1) : start]), decode(ids[max(0, start - 1) : end])
-        text = text[len(before) :] if text.startswith(before) else decode(ids[start:end])
+        text = _decode_run(tokenizer, ids, start, end)
         # Control characters are shown, not sent to the terminal.
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
-        marked.append(
-            f"⟦{text}⟧" if supervised else REPEATED.sub(_counted, text),
-            "green" if supervised else "dim",
-        )
+        text = _CONTROL_CHARACTER.sub(lambda match: repr(match[0]).strip("'"), text)
+        if is_supervised:
+            marked.append(f"⟦{text}⟧", "green")
+        else:
+            marked.append(_REPEATED_TOKEN.sub(_token_and_count, text), "dim")
         start = end
     return marked
 
 
-def _counted(run: re.Match[str]) -> str:
-    return f"{run[1]}×{len(run[0]) // len(run[1])}"
+def _decode_run(tokenizer: PreTrainedTokenizerBase, ids: list[int], start: int, end: int) -> str:
+    """Decode `ids[start:end]` after the token before it, or SentencePiece would drop its space."""
+
+    def decode(first: int, last: int) -> str:
+        return tokenizer.decode(ids[first:last], clean_up_tokenization_spaces=False)
+
+    previous = max(0, start - 1)
+    prefix = decode(previous, start)
+    text = decode(previous, end)
+    if text.startswith(prefix):
+        return text.removeprefix(prefix)
+    return decode(start, end)
+
+
+def _token_and_count(run: re.Match[str]) -> str:
+    token = run[1]
+    return f"{token}×{len(run[0]) // len(token)}"
 
 
 def _statistics(corpus: Corpus) -> str:
     lengths = corpus.lengths
-    median, high = np.percentile(lengths, [50, 95])
-    spread = (
-        f"min {lengths.min():,}, median {median:,.0f}, mean {lengths.mean():,.1f}, p95 {high:,.0f}"
+    first = corpus[0]
+    if isinstance(first, Sample) and len(first.sequences) > 1:
+        size = f"{len(corpus):,} pairs, each by its longer side"
+    else:
+        size = f"{len(corpus):,} sequences, {lengths.sum():,} tokens"
+    median, p95 = np.percentile(lengths, [50, 95])
+    return (
+        f"{size}. Length: min {lengths.min():,}, median {median:,.0f}, "
+        f"mean {lengths.mean():,.1f}, p95 {p95:,.0f}, max {lengths.max():,}"
     )
-    is_pair = isinstance(first := corpus[0], Sample) and len(first.sequences) > 1
-    size = "pairs, each by its longer side" if is_pair else f"sequences, {lengths.sum():,} tokens"
-    return f"{len(corpus):,} {size}. Length: {spread}, max {lengths.max():,}"

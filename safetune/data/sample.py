@@ -1,4 +1,4 @@
-"""What training sees of a row."""
+"""What training sees of a row: `Example` is one sequence, and `Sample` is one or several."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,133 +9,159 @@ from PIL import Image
 from safetune.data.images.media import Media
 from safetune.errors import UserError
 
-IGNORE = -100
+IGNORE = -100  # the label of a token that is not supervised
 Tokens = tuple[list[int], list[int]]  # ids and their labels
 
 
 @dataclass(frozen=True)
 class Example:
-    """One sequence. Each array has a value per token."""
+    """One sequence. Every array but `source` has the shape [tokens]."""
 
     input_ids: np.ndarray
-    labels: np.ndarray  # unshifted: the token itself where it is supervised, else IGNORE
-    position_ids: np.ndarray | None = None  # only in a pack, where they restart at 0 with each row
+    # Unshifted: the token itself where it is supervised, and IGNORE elsewhere.
+    labels: np.ndarray
+    # Only a pack has these. They restart at 0 with each of its rows.
+    position_ids: np.ndarray | None = None
+    # The image of a captioning model, which its encoder reads.
     image: Image.Image | None = None
-    extras: Mapping[str, np.ndarray] = field(
-        default_factory=dict
-    )  # more fields, which reach the loss by name
-    origin: str = ""  # for messages: `train.csv line 12`
-    media: Media | None = (
-        None  # a vision-language model's images, whose tokens are among `input_ids`
-    )
-    source: np.ndarray | None = None  # the ids that an encoder-decoder model's encoder reads
+    # More values for each token, which reach the loss by name.
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # Where it came from, for messages: `train.csv line 12`.
+    origin: str = ""
+    # The images of a vision-language model, whose tokens are among `input_ids`.
+    media: Media | None = None
+    # The ids that the encoder of an encoder-decoder model reads, of shape [source tokens].
+    source: np.ndarray | None = None
 
     @property
     def source_length(self) -> int:
+        """The number of tokens that the encoder reads, which is 0 for a decoder-only model."""
         return 0 if self.source is None else len(self.source)
 
 
 @dataclass(frozen=True)
 class Sample:
-    """What is never split across ranks or micro-batches: one sequence, or several, such as a chosen and a rejected."""
+    """The sequences that one term of a loss needs together, such as a chosen and a rejected answer.
+
+    A sample is never split across ranks or micro-batches.
+    """
 
     sequences: Sequence[Example]
-    targets: Mapping[str, float] = field(default_factory=dict)  # of the whole, such as a reward
+    # Values that belong to the whole sample, such as a reward or a class.
+    targets: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def total_tokens(self) -> int:
+        """The number of tokens in all sequences and their sources."""
         return sum(len(sequence.input_ids) + sequence.source_length for sequence in self.sequences)
 
     @property
     def padded_tokens(self) -> int:
-        return len(self.sequences) * max(
-            max(len(each.input_ids), each.source_length) for each in self.sequences
-        )
+        """The number of tokens once every sequence is padded to the longest sequence or source."""
+        lengths = [
+            max(len(sequence.input_ids), sequence.source_length) for sequence in self.sequences
+        ]
+        return len(self.sequences) * max(lengths)
 
     @property
     def has_media(self) -> bool:
+        """Whether a sequence has images for a vision-language model."""
         return any(sequence.media for sequence in self.sequences)
 
     @property
     def origin(self) -> str:
+        """Where the sample came from, for messages."""
         return self.sequences[0].origin
 
     @property
     def supervised_tokens(self) -> int:
+        """The number of tokens that have a label."""
         return sum(int((sequence.labels != IGNORE).sum()) for sequence in self.sequences)
 
     def filler(self, blank: Example | None = None) -> "Sample":
-        """One of the same make with short sequences and no label, for a rank that has nothing to do."""
-        least = blank or Example(np.ones(2, np.int64), np.full(2, IGNORE))
+        """Return a sample for a rank that has nothing to do, but must stay in step with the others.
 
-        def short(sequence: Example) -> Example:
+        It has the same number of sequences, extras and targets as this one. Each sequence is
+        `blank`, by default two tokens with no label.
+        """
+        if blank is None:
+            blank = Example(np.ones(2, np.int64), np.full(2, IGNORE))
+        sequences = []
+        for sequence in self.sequences:
             extras = {
-                name: np.zeros(len(least.labels), values.dtype)
+                name: np.zeros(len(blank.labels), values.dtype)
                 for name, values in sequence.extras.items()
             }
-            return replace(least, extras=extras)
-
-        return Sample(list(map(short, self.sequences)), self.targets)
-
-
-def end_to_end(examples: Sequence[Example]) -> Example:
-    """One pack of them all."""
-    own = (
-        np.arange(len(each.input_ids)) if each.position_ids is None else each.position_ids
-        for each in examples
-    )
-    positions = np.concatenate(list(own))
-    labels = np.concatenate([np.append(IGNORE, each.labels[1:]) for each in examples])
-    extras = {
-        name: np.concatenate([each.extras[name] for each in examples])
-        for name in examples[0].extras
-    }
-    return Example(
-        np.concatenate([each.input_ids for each in examples]), labels, positions, extras=extras
-    )
+            sequences.append(replace(blank, extras=extras))
+        return Sample(sequences, self.targets)
 
 
 SampleLike = Sample | Example | Mapping[str, Sequence[float]]
 
 
+def end_to_end(examples: Sequence[Example]) -> Example:
+    """Return one pack that holds all the examples, each of which may be a pack already."""
+    positions = []
+    labels = []
+    for example in examples:
+        if example.position_ids is None:
+            positions.append(np.arange(len(example.input_ids)))
+        else:
+            positions.append(example.position_ids)
+        # The example before must not be asked to predict this one's first token.
+        labels.append(np.append(IGNORE, example.labels[1:]))
+    extras = {}
+    for name in examples[0].extras:
+        extras[name] = np.concatenate([example.extras[name] for example in examples])
+    return Example(
+        input_ids=np.concatenate([example.input_ids for example in examples]),
+        labels=np.concatenate(labels),
+        position_ids=np.concatenate(positions),
+        extras=extras,
+    )
+
+
 def as_sample(row: SampleLike, packing: bool, label_shift: int) -> Sample:
-    """Without the labels of the first `label_shift` tokens, which follow nothing and so are never predicted."""
-    sample = (
-        row
-        if isinstance(row, Sample)
-        else Sample([row if isinstance(row, Example) else _example(row, packing)])
-    )
-    predicted = (
-        np.where(np.arange(len(each.labels)) < label_shift, IGNORE, each.labels)
-        for each in sample.sequences
-    )
-    sequences = [
-        replace(each, labels=labels)
-        for each, labels in zip(sample.sequences, predicted, strict=True)
-    ]
+    """Return any kind of row as a sample. A mapping may hold a pack only with `packing`.
+
+    The first `label_shift` tokens lose their labels: they follow nothing, so are never predicted.
+    """
+    if isinstance(row, Sample):
+        sample = row
+    elif isinstance(row, Example):
+        sample = Sample([row])
+    else:
+        sample = Sample([_example_from_mapping(row, packing)])
+    sequences = []
+    for sequence in sample.sequences:
+        is_unpredicted = np.arange(len(sequence.labels)) < label_shift
+        labels = np.where(is_unpredicted, IGNORE, sequence.labels)
+        sequences.append(replace(sequence, labels=labels))
     return Sample(sequences, sample.targets)
 
 
-def _example(row: Mapping[str, Sequence[float]], packing: bool) -> Example:
-    """A row from a user's own loop."""
+def _example_from_mapping(row: Mapping[str, Sequence[float]], packing: bool) -> Example:
+    """Check a row from a user's own loop. The entries that we do not know become extras."""
     columns = {name: np.asarray(values) for name, values in row.items()}
     ids = columns.pop("input_ids", np.zeros(0)).astype(np.int64)
-    if not len(ids) or any(values.shape != ids.shape for values in columns.values()):
+    if len(ids) == 0 or any(values.shape != ids.shape for values in columns.values()):
         raise UserError(
             "A row needs input_ids, and one value per token in each of its other entries."
         )
-    if "attention_mask" in columns and not columns.pop("attention_mask").all():
+    attention_mask = columns.pop("attention_mask", None)
+    if attention_mask is not None and not attention_mask.all():
         raise UserError("Give rows without padding: the step pads them itself.")
-    labels, positions = (
-        columns.pop("labels", ids).astype(np.int64),
-        columns.pop("position_ids", None),
-    )
+    labels = columns.pop("labels", ids).astype(np.int64)
+    positions = columns.pop("position_ids", None)
     if positions is None or np.array_equal(positions, np.arange(len(ids))):
         return Example(ids, labels, extras=columns)
-    if not packing or positions[0] or ((np.diff(positions) != 1) & (positions[1:] != 0)).any():
+
+    starts_a_row = positions == 0
+    counts_on = np.diff(positions) == 1
+    is_a_pack = starts_a_row[0] and (counts_on | starts_a_row[1:]).all()
+    if not (packing and is_a_pack):
         raise UserError(
             "position_ids mark a pack: they count from 0 in each row, and need data.packing=true."
         )
-    return Example(
-        ids, np.where(positions == 0, IGNORE, labels), positions.astype(np.int64), extras=columns
-    )
+    labels = np.where(starts_a_row, IGNORE, labels)
+    return Example(ids, labels, positions.astype(np.int64), extras=columns)

@@ -1,4 +1,9 @@
-"""Tokenized rows on disk: raw arrays that are written once per node, then memory-mapped."""
+"""Tokenized rows on disk: raw arrays that one process of a node writes, and all memory-map.
+
+A store is a folder. `rows.bin` has a `RECORD` for each row, `input_ids.field` and `labels.field`
+have an int32 for each token, `media.bin` has references to images, and `manifest.json` has the
+rest.
+"""
 
 import hashlib
 import json
@@ -22,34 +27,37 @@ from safetune.errors import UserError
 from safetune.recipe.schema import Json
 
 FORMAT = 2
-# `table` and `number` tell where a row came from. `content`, `group` and `client` are 64-bit hashes.
-# `second` is where a pair's rejected side or an answer's source begins, and `label` a place in the store's `labels`.
-# Each is -1 for none. `prompt` is a hash of what a row asks, and `opening` one of its first question.
-# A row that is left out for its length has no tokens.
+BYTES_PER_TOKEN = 4
+ABSENT = -1  # in the columns `second` and `label`
 COLUMNS = [
-    "start",
-    "length",
+    "start",  # of its tokens in each field
+    "length",  # 0 for a row that is left out for being too long
     "media_start",
     "media_size",
-    "content",
-    "second",
-    "label",
-    "prompt",
-    "opening",
+    "content",  # a hash of its tokens, labels and media
+    "second",  # where a pair's rejected side, or an encoder-decoder answer's source, begins
+    "label",  # a place in the store's `labels`
+    "prompt",  # a hash of what it asks
+    "opening",  # a hash of its first question
+    "table",  # the place of the table that it came from
+    "number",  # its line or position there
+    "group",  # rows that share this are held out together
+    "client",  # a hash of its federated client
 ]
-COLUMNS += ["table", "number", "group", "client"]
 RECORD = np.dtype([(name, np.int64) for name in COLUMNS])
 
 
 def hash64(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+    """Return a hash that fits an int64 and is the same in every process."""
+    digest = hashlib.blake2b(content, digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 @dataclass(slots=True)
 class StoredRow:
-    """Each field has an int32 for each token, and a file of its own."""
+    """One row as the bytes to write. See `COLUMNS` for the numbers."""
 
-    fields: dict[str, bytes]
+    fields: dict[str, bytes]  # each with an int32 for each token
     media: bytes
     content: int
     second: int
@@ -65,144 +73,177 @@ def stored_row(
     media: bytes = b"",
     media_hash: bytes = b"",
 ) -> StoredRow:
-    """`prompts` are the hashes of its prompt and of its opening."""
+    """Return the row for one or two sequences. `prompts` is the result of `prompt_hashes`."""
     input_ids = b"".join(array("i", ids).tobytes() for ids, _ in sides)
     labels = b"".join(array("i", labels).tobytes() for _, labels in sides)
-    second = len(sides[0][0]) if len(sides) > 1 else -1
-    more = str(second) if second >= 0 else label or ""
-    content = hash64(input_ids + labels + media_hash + more.casefold().encode())
+    if len(sides) > 1:
+        first_ids, _ = sides[0]
+        second = len(first_ids)
+        target = str(second)
+    else:
+        second = ABSENT
+        target = label or ""
+    prompt, opening = prompts
     return StoredRow(
-        {"input_ids": input_ids, "labels": labels}, media, content, second, label, *prompts
+        fields={"input_ids": input_ids, "labels": labels},
+        media=media,
+        content=hash64(input_ids + labels + media_hash + target.casefold().encode()),
+        second=second,
+        label=label,
+        prompt=prompt,
+        opening=opening,
     )
 
 
-def data_cache() -> Path:
-    with _explaining(cache_folder("data")):
-        return private_folder(cache_folder("data"))
-
-
 class StoreWriter:
+    """Appends rows to the files of a new store."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         self.raw = xxhash.xxh3_128()  # of what the rows said before they were tokenized
-        self.files = {name: private_file(folder / name) for name in ("rows.bin", "media.bin")}
         self.tokens = 0
-        self.media_bytes = 0
-        self.labels: dict[str, int] = {}
+        self.labels: dict[str, int] = {}  # each label's place, in the order of appearance
         self.skipped = 0  # bad rows
         self.has_reasoning = False
+        self._folder = folder
+        self._files = {name: private_file(folder / name) for name in ("rows.bin", "media.bin")}
+        self._media_bytes = 0
 
     def add(self, row: StoredRow, keys: tuple[int, ...]) -> None:
-        """`keys` are the last four of `COLUMNS`."""
-        length = len(row.fields["input_ids"]) // 4
-        label = -1 if row.label is None else self.labels.setdefault(row.label, len(self.labels))
-        places = self.tokens, length, self.media_bytes, len(row.media)
-        self.files["rows.bin"].write(
-            array("q", (*places, row.content, row.second, label, row.prompt, row.opening, *keys))
-        )
-        self.files["media.bin"].write(row.media)
+        """Append a row. `keys` are its `table`, `number`, `group` and `client`."""
+        length = len(row.fields["input_ids"]) // BYTES_PER_TOKEN
+        label = ABSENT
+        if row.label is not None:
+            label = self.labels.setdefault(row.label, len(self.labels))
+        places = [self.tokens, length, self._media_bytes, len(row.media)]
+        record = [*places, row.content, row.second, label, row.prompt, row.opening, *keys]
+        self._files["rows.bin"].write(array("q", record))
+        self._files["media.bin"].write(row.media)
         for name, values in row.fields.items():
-            if name not in self.files:
-                self.files[name] = private_file(self.folder / f"{name}.field")
-            self.files[name].write(values)
+            if name not in self._files:
+                self._files[name] = private_file(self._folder / f"{name}.field")
+            self._files[name].write(values)
         self.tokens += length
-        self.media_bytes += len(row.media)
+        self._media_bytes += len(row.media)
 
     def close(self) -> None:
-        for file in self.files.values():
+        """Close the files."""
+        for file in self._files.values():
             file.close()
 
 
 class Store:
-    def __init__(
-        self,
-        folder: Path,
-        notes: list[str],
-        raw: str,
-        labels: list[str],
-        skipped: int,
-        has_reasoning: bool,
-    ) -> None:
-        def mapped(path: Path, dtype: type | np.dtype) -> np.ndarray:
-            return np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0, dtype)
+    """A written store, mapped into memory. `rows` has a `RECORD` for each row."""
 
-        self.folder, self.notes, self.raw, self.labels = folder, notes, raw, labels
-        self.skipped = skipped
-        self.has_reasoning = has_reasoning
-        self.rows, self._media = (
-            mapped(folder / "rows.bin", RECORD),
-            mapped(folder / "media.bin", np.uint8),
-        )
-        self._fields = {path.stem: mapped(path, np.int32) for path in folder.glob("*.field")}
+    def __init__(self, folder: Path, about: Json) -> None:
+        """`about` is the part of the manifest that describes the rows."""
+        self.folder = folder
+        self.notes: list[str] = about["notes"]
+        self.raw: str = about["raw"]
+        self.labels: list[str] = about["labels"]
+        self.skipped: int = about["skipped"]
+        self.has_reasoning: bool = about["has_reasoning"]
+        self.rows = _memory_map(folder / "rows.bin", RECORD)
+        self._media = _memory_map(folder / "media.bin", np.uint8)
+        self._fields = {path.stem: _memory_map(path, np.int32) for path in folder.glob("*.field")}
 
     def fields(self, row: int) -> dict[str, np.ndarray]:
-        start, length = self.rows["start"][row], self.rows["length"][row]
+        """Return a row's `input_ids` and `labels`, as int64 arrays of shape [length]."""
+        start = self.rows["start"][row]
+        end = start + self.rows["length"][row]
         return {
-            name: np.array(values[start : start + length], np.int64)
-            for name, values in self._fields.items()
+            name: np.array(values[start:end], np.int64) for name, values in self._fields.items()
         }
 
     def media(self, row: int) -> bytes:
-        start, size = self.rows["media_start"][row], self.rows["media_size"][row]
-        return self._media[start : start + size].tobytes()
+        """Return a row's references to its images, or no bytes if it has none."""
+        start = self.rows["media_start"][row]
+        end = start + self.rows["media_size"][row]
+        return self._media[start:end].tobytes()
 
-    def seal(self) -> str:
-        """Changes if a file of the store is damaged, or one that it points to is changed."""
+    def checksum(self) -> str:
+        """Return a hash that changes if a file is damaged, or an image that it names is changed."""
         digest = xxhash.xxh3_128()
         for path in sorted([*self.folder.glob("*.bin"), *self.folder.glob("*.field")]):
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value, unused-ignore]
-        for row in range(len(self.rows) if len(self._media) else 0):
-            digest.update(b"".join(map(image_version, references_in(self.media(row)))))
+        if len(self._media):
+            for row in range(len(self.rows)):
+                for reference in references_in(self.media(row)):
+                    digest.update(image_version(reference))
         return digest.hexdigest()
 
 
+def _memory_map(path: Path, dtype: type | np.dtype) -> np.ndarray:
+    if path.stat().st_size == 0:
+        return np.empty(0, dtype)  # An empty file cannot be mapped.
+    return np.memmap(path, dtype, "r")
+
+
+def data_cache() -> Path:
+    """Return the folder that holds the stores, making it if need be."""
+    folder = cache_folder("data")
+    with _explaining_cache_errors(folder):
+        return private_folder(folder)
+
+
 def cached_store(key: str, write: Callable[[StoreWriter], list[str]]) -> Store:
-    """The store for `key`. The first process to ask calls `write`, which returns notes; the others wait."""
+    """Return the store for `key`, writing it first if the cache has no whole one.
+
+    The first process to ask calls `write`, which adds the rows and returns notes for the user.
+    The other processes wait for it.
+    """
     root = data_cache()
-    folder, draft = root / key, root / f"{key}.partial"
-    with _explaining(root), FileLock(root / f"{key}.lock", mode=0o600):
-        if store := _open_whole(folder):
+    folder = root / key
+    with _explaining_cache_errors(root), FileLock(root / f"{key}.lock", mode=0o600):
+        store = _open_if_whole(folder)
+        if store is not None:
             return store
-        for stale in folder, draft:
-            shutil.rmtree(stale, ignore_errors=True)
+        draft = root / f"{key}.partial"
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
         try:
-            with closing(StoreWriter(private_folder(draft))) as writer:
-                notes = write(writer)
-            about: Json = {
-                "notes": notes,
-                "raw": writer.raw.hexdigest(),
-                "labels": list(writer.labels),
-            }
-            about |= {"skipped": writer.skipped, "has_reasoning": writer.has_reasoning}
-            manifest = {"version": FORMAT, "about": about, "seal": Store(draft, **about).seal()}
-            with private_file(draft / "manifest.json") as file:
-                file.write(json.dumps(manifest).encode())
+            about = _write_store(draft, write)
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        return Store(folder, **about)
+        return Store(folder, about)
+
+
+def _write_store(folder: Path, write: Callable[[StoreWriter], list[str]]) -> Json:
+    with closing(StoreWriter(private_folder(folder))) as writer:
+        notes = write(writer)
+    about = {
+        "notes": notes,
+        "raw": writer.raw.hexdigest(),
+        "labels": list(writer.labels),
+        "skipped": writer.skipped,
+        "has_reasoning": writer.has_reasoning,
+    }
+    manifest = {"version": FORMAT, "about": about, "seal": Store(folder, about).checksum()}
+    with private_file(folder / "manifest.json") as file:
+        file.write(json.dumps(manifest).encode())
+    return about
+
+
+def _open_if_whole(folder: Path) -> Store | None:
+    try:
+        manifest = json.loads((folder / "manifest.json").read_text())
+        if manifest["version"] != FORMAT:
+            return None  # A cache is never migrated, since the rows can be read again.
+        store = Store(folder, manifest["about"])
+        if store.checksum() != manifest["seal"]:
+            return None
+        return store
+    except (OSError, ValueError, KeyError, TypeError, IndexError):
+        return None
 
 
 @contextmanager
-def _explaining(root: Path) -> Iterator[None]:
+def _explaining_cache_errors(root: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cure = "Set SAFETUNE_CACHE to a folder of your own, with room."
         raise UserError(
-            f"The data cache {root} cannot be written ({error.strerror or error}). {cure}"
+            f"The data cache {root} cannot be written ({error.strerror or error}). "
+            "Set SAFETUNE_CACHE to a folder of your own, with room."
         ) from None
-
-
-def _open_whole(folder: Path) -> Store | None:
-    try:
-        manifest = json.loads((folder / "manifest.json").read_text())
-        if (
-            manifest["version"] != FORMAT
-        ):  # a cache is never migrated, since the rows can be read again
-            return None
-        store = Store(folder, **manifest["about"])
-        return store if store.seal() == manifest["seal"] else None
-    except (OSError, ValueError, KeyError, TypeError, IndexError):
-        return None

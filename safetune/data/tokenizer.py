@@ -1,116 +1,138 @@
-"""Loading the tokenizer, and the ids that a prompt begins with."""
+"""Loads the tokenizer, and finds its start tokens and special tokens."""
 
 import copy
 import json
 from pathlib import Path
 
-from tokenizers import models, normalizers
+from tokenizers import Tokenizer, models, normalizers
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerBase
 
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe
 
-BREAK = "\ufdd3"  # a Unicode noncharacter, which stands inside a special token that is only text
+# A Unicode noncharacter. It is put inside a special token that a user typed, so that it stays text.
+BREAK = "\ufdd3"
+# From a config.json alone, transformers builds a tokenizer with no more ordinary tokens than this.
+STUB_VOCABULARY = 2
 
 
 def load_tokenizer(recipe: Recipe, folder: str) -> PreTrainedTokenizerBase:
-    """The tokenizer in a local folder, with `model.new_tokens` added."""
+    """Return the tokenizer in a local folder, with `model.new_tokens` added."""
     new_tokens = recipe.model.new_tokens
     for token in new_tokens:
         if not token.strip(" "):
             raise UserError(f"model.new_tokens: {token!r} is empty. Remove it.")
         if new_tokens.count(token) > 1:
             raise UserError(f"model.new_tokens: {token} is listed twice. Keep one.")
-    tokenizer = open_tokenizer(folder, recipe.model.trust_remote_code, "model.path: ")
-    if (
-        recipe.objective.has_head and tokenizer.pad_token is None
-    ):  # transformers needs one to score a batch
-        tokenizer.pad_token = tokenizer.eos_token
-    known = tokenizer.get_vocab() if new_tokens else {}
-    tokenizer.add_tokens(
-        [AddedToken(token, normalized=False) for token in new_tokens if token not in known]
-    )
+    tokenizer = open_tokenizer(folder, recipe.model.trust_remote_code, key="model.path: ")
+    if recipe.objective.has_head and tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token  # transformers needs one to score a batch.
+    if new_tokens:
+        known = tokenizer.get_vocab()
+        tokenizer.add_tokens(
+            [AddedToken(token, normalized=False) for token in new_tokens if token not in known]
+        )
     return tokenizer
 
 
 def has_tokenizer(folder: str | Path) -> bool:
+    """Return whether a folder has a tokenizer's files."""
     return any(Path(folder).glob("tokenizer*"))
 
 
 def open_tokenizer(folder: str, trust: bool, key: str = "") -> PreTrainedTokenizerBase:
-    """`key` begins each error."""
+    """Return the tokenizer in a local folder as it is.
+
+    `trust` lets it run its own code. `key` begins each error.
+    """
     missing = f"{key}{folder} has no tokenizer. Copy the model's tokenizer files there."
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=trust, local_files_only=True
         )
-    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+    except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
         if "trust_remote_code" in str(error):
-            cure = "Read it, then set model.trust_remote_code: true."
-            raise UserError(f"{key}the tokenizer in {folder} runs its own code. {cure}") from None
+            raise UserError(
+                f"{key}the tokenizer in {folder} runs its own code. "
+                "Read it, then set model.trust_remote_code: true."
+            ) from None
         if not has_tokenizer(folder):
             raise UserError(missing) from None
         cause = " ".join(str(error).split())
         raise UserError(
             f"{key}the tokenizer in {folder} does not load ({cause}). Copy it again."
         ) from None
-    # From a config.json alone, transformers builds a tokenizer that has next to no vocabulary.
-    has_files = any(
-        Path(folder, name).is_file()
-        for name in ["tokenizer.json", *tokenizer.vocab_files_names.values()]
-    )
-    if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2 and not has_files:
+    vocabulary_files = ["tokenizer.json", *tokenizer.vocab_files_names.values()]
+    has_vocabulary_file = any(Path(folder, name).is_file() for name in vocabulary_files)
+    ordinary_tokens = len(tokenizer) - len(tokenizer.added_tokens_decoder)
+    if ordinary_tokens <= STUB_VOCABULARY and not has_vocabulary_file:
         raise UserError(missing)
     return tokenizer
 
 
 def plain_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    """Return the ids of each text, with no start or end token added."""
     if not texts:
         return []
-    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)[
-        "input_ids"
-    ]
+    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    return encoded["input_ids"]
 
 
 def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the tokenizer puts before a text. Having a `bos_token` does not mean that it adds one."""
-    [bare], whole = plain_ids(tokenizer, ["a"]), tokenizer("a")["input_ids"]
-    return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(bare)] == bare), [])
+    """Return the ids that the tokenizer puts before a text. It need not add its `bos_token`."""
+    [bare] = plain_ids(tokenizer, ["a"])
+    whole = tokenizer("a")["input_ids"]
+    for start in range(len(whole)):
+        if whole[start : start + len(bare)] == bare:
+            return whole[:start]
+    return []
 
 
 def with_start(ids: list[int], start: list[int]) -> list[int]:
-    return ids if ids[: len(start)] == start else start + ids
+    """Return `ids` with `start` before them, unless they begin with it already."""
+    if ids[: len(start)] == start:
+        return ids
+    return start + ids
 
 
 def special_tokens_of(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    """Return the id of each special token, by its text."""
     return {
-        token.content: index
-        for index, token in tokenizer.added_tokens_decoder.items()
+        token.content: token_id
+        for token_id, token in tokenizer.added_tokens_decoder.items()
         if token.special
     }
 
 
 def reading_broken_tokens(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """A copy that drops `BREAK` only after it has looked for special tokens, so that a broken one is plain text."""
+    """Return a copy that reads a special token with `BREAK` inside it as ordinary text.
+
+    The copy looks for special tokens first, and only then drops `BREAK`, in its normalizer.
+    """
     tokenizer = copy.deepcopy(tokenizer)
     backend = tokenizer.backend_tokenizer
-    late = [
-        token
+    # A `normalized` token is looked for after the normalizer, which would have mended it.
+    unnormalized = [
+        AddedToken(**token.__getstate__() | {"normalized": False})
         for token in tokenizer.added_tokens_decoder.values()
         if token.special and token.normalized
     ]
-    backend.add_special_tokens(
-        [AddedToken(**token.__getstate__() | {"normalized": False}) for token in late]
-    )
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Replace(BREAK, ""), *filter(None, [backend.normalizer])]
-    )
-    if isinstance(
-        backend.model, models.Unigram
-    ):  # which has the special tokens among its likeliest pieces too
-        model, special = json.loads(backend.to_str())["model"], special_tokens_of(tokenizer)
-        pieces = [
-            (BREAK + piece if piece in special else piece, score) for piece, score in model["vocab"]
-        ]
-        backend.model = models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+    backend.add_special_tokens(unnormalized)
+    steps = [normalizers.Replace(BREAK, "")]
+    if backend.normalizer:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)
+    if isinstance(backend.model, models.Unigram):
+        backend.model = _without_special_pieces(backend, special_tokens_of(tokenizer))
     return tokenizer
+
+
+def _without_special_pieces(backend: Tokenizer, special: dict[str, int]) -> models.Unigram:
+    """A Unigram model has the special tokens among its likeliest pieces too, so rename those."""
+    model = json.loads(backend.to_str())["model"]
+    pieces = []
+    for piece, score in model["vocab"]:
+        if piece in special:
+            piece = BREAK + piece
+        pieces.append((piece, score))
+    return models.Unigram(pieces, model["unk_id"], model["byte_fallback"])

@@ -6,7 +6,8 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import topology
-from safetune.data.corpus import Data, load_data
+from safetune.data.corpus import Data
+from safetune.data.load import DataRequest, load_data
 from safetune.errors import UserError
 from safetune.model.adapters.config import labels_at_start
 from safetune.model.base import encoder_section, find_sources
@@ -26,14 +27,13 @@ def read_data(
     only_eval: bool = False,
     new_files: bool = False,
 ) -> Data:
-    """The options are those of `load_data`. By default the `rules` are the job's."""
+    """Return the job's data. `DataRequest` explains the options; `rules` default to the job's."""
     recipe = job.recipe
-    return load_data(
-        recipe,
-        job.tokenizer,
-        job.base.text_config.vocab_size,
-        job.positions,
-        progress,
+    request = DataRequest(
+        recipe=recipe,
+        tokenizer=job.tokenizer,
+        vocab_size=job.base.text_config.vocab_size,
+        max_positions=job.positions,
         client_column=recipe.federated.column if recipe.federated and not only_eval else None,
         keep_template=keep_template,
         only_eval=only_eval,
@@ -46,6 +46,7 @@ def read_data(
         trained=job.trained,
         new_files=new_files,
     )
+    return load_data(request, progress)
 
 
 def find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str, Stored]:

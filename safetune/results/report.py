@@ -101,11 +101,11 @@ def _verdict(run: Summary, who: str) -> str:
     held_out = run.evaluations.get("held_out") or {
         "rows": run.run.read("identity.json").get("rows", {}).get("eval")
     }
-    verdict = f"{who} held-out loss {change} in {run.result_step:,} steps."
+    verdict = f"{who} {_eval_title(run).lower()} loss {change} in {run.result_step:,} steps."
     if held_out.get("rows"):
         verdict += f" {rows_scored(held_out)}"
-    if held_out.get("rows_trained_on"):
-        verdict += " So it shows what was learnt by heart, and not how the model does on new rows."
+    if run.eval_rows_trained_on:
+        verdict += " So it reflects what was learnt by heart, not how the model does on new rows."
     if run.result_step < run.figures["step"]:
         verdict += (
             f" It got no lower by step {run.figures['step']:,}, so the result is that earlier step."
@@ -113,6 +113,11 @@ def _verdict(run: Summary, who: str) -> str:
     elif best != after:
         verdict += f" It was lower before, at {best:.4f}, and best/ holds that step."
     return verdict
+
+
+def _eval_title(run: Summary) -> str:
+    """Return what to call a run's evaluation figures, which are held out only with no overlap."""
+    return "Evaluation" if run.eval_rows_trained_on else "Held-out"
 
 
 def _ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
@@ -175,14 +180,14 @@ def _against_the_base(run: Summary, of: str) -> str:
     for key, title in METRICS.items():
         if after := run.values(f"eval_{key}"):
             before = run.values(f"base_eval_{key}")
-            rows[f"Held-out {_lower(title)}"] = [
+            rows[f"{_eval_title(run)} {_lower(title)}"] = [
                 before[0] if before else None,
                 run.of_result(f"eval_{key}"),
                 (min if key == "loss" else max)(after),
             ]
             if key == "loss" and run.settings.get("objective.kind") == "sft":
                 rows["Perplexity"] = [
-                    loss and math.exp(min(loss, 700)) for loss in rows["Held-out loss"]
+                    loss and math.exp(min(loss, 700)) for loss in rows[f"{_eval_title(run)} loss"]
                 ]
     cells = ([name, *map(_figure, figures)] for name, figures in rows.items())
     start = "At the start" if run.settings.get("adapter.init_from") else "Base"

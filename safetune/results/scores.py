@@ -102,15 +102,20 @@ def row_counts(rows: "Corpus") -> Json:
     if rows.left_out:
         counts["rows_left_out"] = sum(rows.left_out.values())
         counts["left_out_because"] = rows.left_out
-    if rows.is_trained_on:
-        counts["rows_trained_on"] = len(rows)
+    if rows.trained_on:
+        counts["rows_trained_on"] = rows.trained_on
     return counts
 
 
 def rows_scored(result: Json) -> str:
     """The same in sentences, with the answers that were cut."""
-    kind = "training row" if result.get("rows_trained_on") else "held-out row"
-    text = f"On {counted(result['rows'], kind)}"
+    trained_on = result.get("rows_trained_on", 0)
+    if not trained_on:
+        text = f"On {counted(result['rows'], 'held-out row')}"
+    elif trained_on == result["rows"]:
+        text = f"On {counted(trained_on, 'training row')}"
+    else:
+        text = f"On {counted(result['rows'], 'row')} ({trained_on:,} of them trained on)"
     if "prompts" in result:
         text += f", with {counted(result['prompts'], 'prompt')}"
     text += "."

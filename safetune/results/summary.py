@@ -15,7 +15,7 @@ from safetune.recipe.schema import Json
 from safetune.run import EVALUATIONS, GIVEN_ROWS, Run
 
 NOT_SETTINGS = "output", "samples", "trackers", "push_to_hub", "push_to_hub_public", "model.shape"
-GROUPS = "Losses compare only within a group: the groups differ in their held-out rows, tokens or objective."
+GROUPS = "Losses compare only within a group: the groups differ in their evaluation rows, tokens or objective."
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,12 @@ class Summary:
         if not digest:  # then only equal settings show that the rows and their tokens are the same
             keys += ["model.path", *(key for key in self.settings if key.startswith("data."))]
             keys += ["train.seed"] if isinstance(self.settings.get("data.eval"), float) else []
-        return repr([digest, *(self.settings.get(key) for key in keys)])
+        return repr([digest, self.eval_rows_trained_on, *(self.settings.get(key) for key in keys)])
+
+    @property
+    def eval_rows_trained_on(self) -> int:
+        """How many evaluation rows have a prompt that was trained on. Held-out rows have none."""
+        return self.evaluations.get("held_out", {}).get("rows_trained_on", 0)
 
     @property
     def figures(self) -> dict[str, float]:

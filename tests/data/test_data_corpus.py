@@ -14,9 +14,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from safetune.data import store
-from safetune.data.corpus import load_data
 from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.encode.questions import typed_question
+from safetune.data.load import DataRequest, load_data
 from safetune.data.preview import preview
 from safetune.data.selection import pack
 from safetune.data.tokenizer import load_tokenizer
@@ -82,7 +82,14 @@ def load(
     recipe = recipe_for(**({"train": write("train.jsonl", rows)} if rows else {}), **options)
     tokenizer = tokenizer or new_tokenizer()
     return load_data(
-        recipe, tokenizer, len(tokenizer), max_positions, False, client_column, encoder=encoder
+        DataRequest(
+            recipe,
+            tokenizer,
+            len(tokenizer),
+            max_positions,
+            encoder=encoder,
+            client_column=client_column,
+        )
     )
 
 
@@ -420,7 +427,7 @@ def test_images_beside_the_file_or_in_it(tmp_path):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "set/b.parquet")
     write("set/a.csv", "image,completion\na.png,hi\n")
     data = load(train="set", encoder=CaptionEncoder)
-    assert data.has_images and len(data.train) == 2
+    assert data.kinds == {"image"} and len(data.train) == 2
     for example in data.train:
         assert example.input_ids.tolist() == example.labels.tolist() == [*ids("hi"), END]
         assert example.image.getpixel((2, 1)) == (9, 9, 9)
@@ -472,12 +479,12 @@ def test_prompts_can_be_learnt_too(tmp_path, supervise, of_chat, of_prompt):
     for row, learnt in (chat, of_chat), ({"prompt": "Q", "completion": "R"}, of_prompt):
         (tmp_path / "a.jsonl").write_text(json.dumps(row))
         recipe = recipe_for(train="a.jsonl", template=template, supervise=supervise)
-        example = load_data(recipe, new_tokenizer(), len(VOCABULARY), None, False).train[0]
+        example = load_data(DataRequest(recipe, new_tokenizer(), len(VOCABULARY))).train[0]
         expected = [START, *ids("uQ"), END, *ids("aR"), END]
         assert example.input_ids.tolist() == expected
         assert example.labels.tolist()[1:] == ([IGNORE] * (7 - learnt) + expected[-learnt:])[1:]
     recipe = recipe_for(train="a.jsonl", supervise="all")
-    example = load_data(recipe, new_tokenizer(), len(VOCABULARY), None, False).train[0]
+    example = load_data(DataRequest(recipe, new_tokenizer(), len(VOCABULARY))).train[0]
     assert example.labels.tolist()[1:] == [*ids("QR"), END]
 
 
@@ -486,6 +493,6 @@ def test_a_number_of_rows_is_held_out(tmp_path):
         "prompt,completion\n" + "".join(f"q{number},a\n" for number in range(20))
     )
     data = load_data(
-        recipe_for(train="a.csv", eval=7, test=0.1), new_tokenizer(), len(VOCABULARY), None, False
+        DataRequest(recipe_for(train="a.csv", eval=7, test=0.1), new_tokenizer(), len(VOCABULARY))
     )
     assert (len(data.train), len(data.eval), len(data.test)) == (11, 7, 2)

@@ -326,7 +326,7 @@ def test_no_held_out_prompt_is_trained_on(read):
         {"messages": [said("user", "Hi"), GOOD, said("user", f"Say {n}"), BAD]} for n in range(20)
     ]
     assert len(read(greeted, eval=0.25)[1].eval) == 5
-    assert read(rows[:1] * 8, eval=0.25)[1].eval.is_trained_on
+    assert read(rows[:1] * 8, eval=0.25)[1].eval.trained_on == 2
 
 
 def test_a_held_out_file_is_not_trained_on_and_what_is_not_measured_is_counted(read):
@@ -435,7 +435,7 @@ def test_a_trained_greeting_does_not_take_the_chats_that_open_with_it(read):
     held_out = write_rows("held.jsonl", [hello, *chats[:4]])
     assert lines(read([hello, {"messages": [ASKED, GOOD]}], eval=held_out)[1].eval) == [2, 3, 4, 5]
     drawn = read([hello, *chats], eval=0.25)[1].eval
-    assert len(drawn) == 5 and not drawn.is_trained_on
+    assert len(drawn) == 5 and not drawn.trained_on
 
     followed_up = write_rows("held.jsonl", [{"messages": [ASKED, GOOD, ASKED, BAD]}, chats[19]])
     assert lines(

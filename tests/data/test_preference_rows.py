@@ -9,7 +9,7 @@ import transformers as hf
 from support.chats import supervised_runs, tokenizer_for
 from support.models import LLAMA, write_rows
 
-from safetune.data.corpus import load_data
+from safetune.data.load import DataRequest, load_data
 from safetune.data.preview import preview
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
@@ -54,7 +54,7 @@ def read(rows, kind, template=TEMPLATE, labels=(), **options):
     encoder = modality_of(hf.LlamaConfig(**LLAMA, problem_type=problem)).encoder_for(
         recipe.objective
     )
-    return load_data(recipe, tokenizer, len(tokenizer), None, False, encoder=encoder), tokenizer
+    return load_data(DataRequest(recipe, tokenizer, len(tokenizer), encoder=encoder)), tokenizer
 
 
 def sides(rows, kind="dpo", **options):

@@ -147,7 +147,7 @@ LAYOUTS = {
 def test_each_layout_gives_what_the_processor_does(read, bases, name):
     data = read([LAYOUTS[name]])
     assert_is(data.train[0], bases, PLAIN, [A, B])
-    assert data.has_images and data.notes == []
+    assert data.most_media and data.notes == []
 
 
 @pytest.mark.parametrize("kind", ["csv", "xlsx", "parquet", "saved"])
@@ -331,7 +331,7 @@ def test_images_are_capped_decoded_late_and_part_of_the_fingerprint(read):
 
 
 def test_images_that_are_ignored_leave_rows_of_text(read):
-    assert not read([{"messages": PLAIN} | BOTH], ignore=["images", "image"]).has_images
+    assert not read([{"messages": PLAIN} | BOTH], ignore=["images", "image"]).most_media
 
 
 def turned():

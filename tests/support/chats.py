@@ -8,7 +8,7 @@ import json
 import re
 
 from safetune.data.chat.stops import stop_tokens
-from safetune.data.corpus import load_data
+from safetune.data.load import DataRequest, load_data
 from safetune.recipe.schema import Recipe
 from support.models import byte_tokenizer, write_rows
 
@@ -29,15 +29,8 @@ def prepared(rows, tokenizer, stops=("</s>",), **options):
     rules = {"rules": options.pop("rules")} if "rules" in options else {}
     data = {"train": write_rows("rows.jsonl", rows), "max_length": 10**5} | options
     recipe = Recipe.model_validate({"model": {"path": "unused"}, "data": data})
-    return load_data(
-        recipe,
-        tokenizer,
-        len(tokenizer),
-        None,
-        False,
-        stops=tokenizer.convert_tokens_to_ids(list(stops)),
-        **rules,
-    )
+    stop_ids = tokenizer.convert_tokens_to_ids(list(stops))
+    return load_data(DataRequest(recipe, tokenizer, len(tokenizer), stops=stop_ids, **rules))
 
 
 def supervised_runs(example, tokenizer):

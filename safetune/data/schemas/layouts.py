@@ -82,6 +82,10 @@ class Layout:
     def has_a_prompt(self) -> bool:
         return self.kind in ("chat", "prompted", "text") and not self.is_document
 
+    @property
+    def takes_a_prompt_template(self) -> bool:
+        return self.kind in ("prompted", "chat") and not {"messages", "text"} & self.columns.keys()
+
     def with_side_columns(self, names: Iterable[str]) -> "Layout":
         """For a row with these columns. A file's first rows need not have them all."""
         free = {plain_name(name): name for name in names if name not in self.columns.values()}
