@@ -1,4 +1,7 @@
-"""Writing so that a crash leaves the old thing or the new one, and never half of either."""
+"""Writing files and folders so that a crash leaves the old version or the new one, never half.
+
+Everything is first written under a hidden name, the draft, which then replaces its target.
+"""
 
 import ctypes
 import errno
@@ -19,74 +22,100 @@ from safetune.recipe.schema import Json
 if TYPE_CHECKING:
     import torch
 
-_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "float64": "F64", "bool": "BOOL"}
-_DTYPES |= {"uint8": "U8", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64"}
 DRAFT = ".partial"
+_WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EBADF, errno.EOPNOTSUPP)
+# Arguments of Linux's renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+_SAFETENSORS_DTYPES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
+}
+
+
+def draft_of(path: Path) -> Path:
+    """Return the hidden name beside `path` under which it is written."""
+    return path.with_name(f".{path.name}{DRAFT}")
 
 
 @contextmanager
 def explaining_a_failed_write(path: Path) -> Iterator[None]:
+    """Turn a full disk, or a place that cannot be written, into a message that names `path`."""
     try:
         yield
     except OSError as error:
-        if error.errno in (
-            errno.EACCES,
-            errno.EPERM,
-            errno.EROFS,
-            errno.ENOTDIR,
-            errno.EISDIR,
-            errno.EEXIST,
-        ):
+        if error.errno in _WRONG_PLACE:
             raise UserError(
                 f"{path} cannot be written ({error.strerror}). Choose another place."
             ) from None
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise SafetuneError(
-            f"The disk is full ({error.strerror}), so {path} was not written. What was saved before is whole. "
-            "Free some space and run the same command again."
-        ) from None
+        if error.errno in _NO_SPACE:
+            raise SafetuneError(
+                f"The disk is full ({error.strerror}), so {path} was not written. What was saved "
+                "before is whole. Free some space and run the same command again."
+            ) from None
+        raise
 
 
 @contextmanager
 def new_folder(target: Path, replace: bool = True) -> Iterator[Path]:
-    """Yield a hidden folder to fill. It is then synced, and takes the place of `target` in one step.
+    """Yield a hidden folder to fill. It is then synced, and replaces `target` in one step.
 
-    An empty folder is filled instead: it may be a mount point, or the working folder, or have its own permissions.
-    Without `replace`, a target that holds anything is refused.
+    An empty `target` is kept, and the files are moved into it, since it may be a mount point or
+    the working folder, or have its own permissions. With `replace=False`, a `target` that holds
+    anything is refused.
     """
     target = target.resolve()
-    in_place = target.is_dir() and (is_empty(target) or target.is_mount())
-    draft = target / DRAFT if in_place else target.with_name(f".{target.name}{DRAFT}")
+    keeps_folder = target.is_dir() and (is_empty(target) or target.is_mount())
+    draft = draft_of(target)
+    if keeps_folder:
+        draft = target / DRAFT
+
     if not replace:
         _refuse_unless_empty(target)
-    with explaining_a_failed_write(target), _claimed(draft, target):
-        if not replace:  # another job may have finished meanwhile
+    with explaining_a_failed_write(target), _exclusive_draft(draft, target):
+        if not replace:  # another job may have finished in the meantime
             _refuse_unless_empty(target)
         yield draft
-        for path in *draft.rglob("*"), draft:
+        for path in [*draft.rglob("*"), draft]:
             _sync(path)
-        if not replace:  # or a user have put something there
+        if not replace:  # a user may have put something there in the meantime
             _refuse_unless_empty(target)
-        if in_place:
+
+        if keeps_folder:
             _move_into(draft, target)
-        elif replace and target.exists():
-            _swap(draft, target)
+            _sync(target)
+            return
+        if replace and target.exists():
+            _exchange(draft, target)
         else:
             draft.rename(target)
-        _sync(target if in_place else target.parent)
+        _sync(target.parent)
 
 
 def _refuse_unless_empty(target: Path) -> None:
-    if target.exists() and not (target.is_dir() and is_empty(target)):
+    is_empty_folder = target.is_dir() and is_empty(target)
+    if target.exists() and not is_empty_folder:
         raise UserError(
             f"{target} exists and is not empty. This command never overwrites: give a new folder."
         )
 
 
 @contextmanager
-def _claimed(draft: Path, target: Path) -> Iterator[None]:
-    """An empty draft that no other job writes, and that is removed afterwards. A job that is killed loses its claim."""
+def _exclusive_draft(draft: Path, target: Path) -> Iterator[None]:
+    """Make `draft` an empty folder that no other job writes, and remove it afterwards.
+
+    The system releases the lock of a job that is killed.
+    """
     busy = UserError(f"Another job is writing {target}. Wait for it, or give another folder.")
     draft.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -94,18 +123,17 @@ def _claimed(draft: Path, target: Path) -> Iterator[None]:
             descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, descriptor)
             _lock(descriptor)
-            if not os.path.samestat(
-                os.fstat(descriptor), draft.stat()
-            ):  # its owner has finished, and moved it
+            # The job that held the lock may have finished, and moved the folder that we opened.
+            if not os.path.samestat(os.fstat(descriptor), draft.stat()):
                 raise busy
         except (BlockingIOError, FileNotFoundError):
             raise busy from None
         stack.callback(shutil.rmtree, draft, ignore_errors=True)
-        for path in draft.iterdir():  # left by a job that was killed
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
+        for leftover in draft.iterdir():  # from a job that was killed
+            if leftover.is_dir() and not leftover.is_symlink():
+                shutil.rmtree(leftover)
             else:
-                path.unlink()
+                leftover.unlink()
         yield
 
 
@@ -113,58 +141,67 @@ def _lock(descriptor: int) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        # Some network file systems cannot lock a folder, and a checkpoint must be saved there all the same.
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EBADF, errno.EOPNOTSUPP):
+        # Some network file systems cannot lock a folder, and checkpoints must work there too.
+        if error.errno not in _NO_LOCKS:
             raise
 
 
 def contents(folder: Path) -> list[Path]:
-    """Without what a file system, or a write that was killed, leaves in it."""
+    """List a folder, without what a file system or an interrupted write leaves in it."""
     return [path for path in folder.glob("*") if path.name not in ("lost+found", DRAFT)]
 
 
 def is_empty(folder: Path) -> bool:
+    """Whether `folder` is absent or has no `contents`."""
     return not contents(folder)
 
 
 def _move_into(draft: Path, target: Path) -> None:
-    """The config goes last, so that nothing loads the folder before it is whole."""
-    stale = [
-        path for path in contents(target) if path.is_file() and not (draft / path.name).exists()
-    ]
+    old_files = [path for path in contents(target) if path.is_file()]
+    stale_files = [path for path in old_files if not (draft / path.name).exists()]
+    # The config goes last, so that nothing loads the folder before it is whole.
     for path in sorted(draft.iterdir(), key=lambda path: path.name.endswith("config.json")):
         shutil.rmtree(target / path.name, ignore_errors=True)
         path.replace(target / path.name)
-    for path in stale:
+    for path in stale_files:
         path.unlink()
 
 
-def _swap(draft: Path, target: Path) -> None:
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
-    here, rename_exchange = -100, 2
-    if exchange is None or exchange(here, bytes(draft), here, bytes(target), rename_exchange) != 0:
-        old = target.with_name(f".{target.name}.old")  # NFS cannot exchange
-        shutil.rmtree(old, ignore_errors=True)
-        target.rename(old)
-        draft.rename(target)
-        old.rename(draft)
+def _exchange(draft: Path, target: Path) -> None:
+    """Swap the names of two folders, atomically where the system can."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is not None:
+        status = renameat2(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE)
+        if status == 0:
+            return
+    # NFS, for one, cannot exchange.
+    old = target.with_name(f".{target.name}.old")
+    shutil.rmtree(old, ignore_errors=True)
+    target.rename(old)
+    draft.rename(target)
+    old.rename(draft)
 
 
 def cache_folder(name: str) -> Path:
-    return Path(os.environ.get("SAFETUNE_CACHE") or "~/.cache/safetune").expanduser() / name
+    """Return the path of one of safetune's caches, under `SAFETUNE_CACHE` if that is set."""
+    root = os.environ.get("SAFETUNE_CACHE") or "~/.cache/safetune"
+    return Path(root).expanduser() / name
 
 
 def remove_folder(folder: Path) -> None:
-    """Hide it first, so that a half-removed folder never stands under its name."""
-    hidden = folder.with_name(f".{folder.name}.partial")
+    """Delete a folder. It is renamed first, so that a half-deleted one never has its name."""
+    hidden = draft_of(folder)
     shutil.rmtree(hidden, ignore_errors=True)
-    shutil.rmtree(folder.rename(hidden))
+    folder.rename(hidden)
+    shutil.rmtree(hidden)
 
 
 def read_json(path: Path) -> Json:
-    """A file of settings that a library or a run wrote. Empty if it is absent."""
+    """Return the object in a JSON file, or {} if the file is absent. A damaged one is refused."""
     try:
-        values = json.loads(path.read_bytes()) if path.exists() else {}
+        if not path.exists():
+            return {}
+        values = json.loads(path.read_bytes())
     except (ValueError, OSError) as error:
         raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from None
     if not isinstance(values, dict):
@@ -173,11 +210,13 @@ def read_json(path: Path) -> Json:
 
 
 def write_json(path: Path, values: Mapping[str, object]) -> None:
+    """Replace a file atomically with indented JSON."""
     write_text(path, json.dumps(values, indent=2, ensure_ascii=False) + "\n")
 
 
 def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
+    """Replace a file atomically with UTF-8 text. Its folder is made if needed."""
+    draft = draft_of(path)
     with explaining_a_failed_write(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(text, encoding="utf-8")
@@ -186,6 +225,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -198,41 +238,53 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def safetensors_header(layout: Mapping[str, tuple[Sequence[int], "torch.dtype"]]) -> bytes:
-    header: Json = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, (shape, dtype) in layout.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        code = _DTYPES[str(dtype).removeprefix("torch.")]
-        header[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
-
-
 class LazyTensor(NamedTuple):
+    """A tensor whose values are read only when it is written, so that one is held at a time."""
+
     shape: Sequence[int]
     dtype: "torch.dtype"
     read: Callable[[], "torch.Tensor"]
 
 
-TensorFiles = dict[str, dict[str, LazyTensor]]  # by file, then by name
+TensorFiles = dict[str, dict[str, LazyTensor]]  # by the file's name, then by the tensor's
+
+
+def safetensors_header(layout: Mapping[str, tuple[Sequence[int], "torch.dtype"]]) -> bytes:
+    """Return the start of a safetensors file, given each tensor's shape and dtype in file order."""
+    header: Json = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, (shape, dtype) in layout.items():
+        end = start + math.prod(shape) * dtype.itemsize
+        dtype_code = _SAFETENSORS_DTYPES[str(dtype).removeprefix("torch.")]
+        header[name] = {"dtype": dtype_code, "shape": list(shape), "data_offsets": [start, end]}
+        start = end
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)  # aligns the tensors to 8 bytes
+    return len(encoded).to_bytes(8, "little") + encoded
 
 
 def write_tensors(folder: Path, files: TensorFiles) -> None:
-    """As safetensors, reading one at a time. The library wants them all at once."""
+    """Write safetensors files, holding one tensor at a time. The library needs all at once."""
+    for file_name, tensors in files.items():
+        layout = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+        with open(folder / file_name, "wb") as file:
+            file.write(safetensors_header(layout))
+            for tensor in tensors.values():
+                file.write(_read_bytes(tensor))
+
+
+def _read_bytes(tensor: LazyTensor) -> memoryview:
     import torch  # not at the top: the command line uses this module before it needs torch
 
-    for name, tensors in files.items():
-        with open(folder / name, "wb") as file:
-            file.write(safetensors_header({key: tensor[:2] for key, tensor in tensors.items()}))
-            for _, dtype, read in tensors.values():
-                file.write(
-                    read().to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data
-                )
+    values = tensor.read().to("cpu", tensor.dtype).contiguous()
+    return values.view(-1).view(torch.uint8).numpy().data
 
 
 def read_tensors(files: TensorFiles) -> None:
-    """What a rank that writes nothing does meanwhile: reading a sharded tensor takes every rank."""
-    for tensor in (tensor for tensors in files.values() for tensor in tensors.values()):
-        tensor.read()
+    """Read and discard every tensor, in the order of `write_tensors`.
+
+    The ranks that write nothing call this, since all ranks must join in gathering a sharded tensor.
+    """
+    for tensors in files.values():
+        for tensor in tensors.values():
+            tensor.read()

@@ -1,8 +1,9 @@
 """What to write instead of the well-known keys of TRL and Axolotl."""
 
-OTHER_TOOLS_MODELS = "base_model", "model_name_or_path"
-_STEPS = "sequences / train.global_batch"
-_ADVICE = {
+# A file with one of these keys is another tool's.
+OTHER_TOOLS_MODELS = {"base_model", "model_name_or_path"}
+# Their keys, separated by spaces, and what to write here.
+_REPLACEMENTS = {
     "gradient_accumulation_steps": "train.global_batch: GPUs × micro-batch × accumulation steps",
     "per_device_train_batch_size per_device_eval_batch_size micro_batch_size": "train.micro_batch",
     "batch_size train_batch_size": "train.global_batch",
@@ -12,10 +13,14 @@ _ADVICE = {
     "max_steps": "train.steps",
     "max_grad_norm": "train.clip",
     "save_steps save_strategy": "train.save_every, a number of steps",
-    "saves_per_epoch": f"train.save_every, which counts steps: {_STEPS} / saves_per_epoch",
+    "saves_per_epoch": (
+        "train.save_every, which counts steps: sequences / train.global_batch / saves_per_epoch"
+    ),
     "save_total_limit": "train.keep_checkpoints",
     "eval_steps eval_strategy evaluation_strategy": "train.eval_every, a number of steps",
-    "evals_per_epoch": f"train.eval_every, which counts steps: {_STEPS} / evals_per_epoch",
+    "evals_per_epoch": (
+        "train.eval_every, which counts steps: sequences / train.global_batch / evals_per_epoch"
+    ),
     "early_stopping_patience": "train.patience",
     "adam_beta1 adam_beta2": "train.betas",
     "adam_epsilon": "train.eps",
@@ -56,14 +61,25 @@ _ADVICE = {
     "activation_offloading": "memory.offload_activations",
     "deepspeed": "zero.config",
 }
+# Their keys that have no counterpart, and why none is needed.
 _NEEDLESS = {
     "optim optimizer": "the optimizer is AdamW",
     "logging_steps logging_strategy": "every step is logged",
     "resume_from_checkpoint": "the same command resumes",
     "load_best_model_at_end": "the run keeps its best evaluation in best/",
-    "ref_model precompute_ref_log_probs": "the reference is the model at the start, which is scored once",
+    "ref_model precompute_ref_log_probs": (
+        "the reference is the model at the start, which is scored once"
+    ),
 }
-INSTEAD = {key: f"write {ours}" for keys, ours in _ADVICE.items() for key in keys.split()}
-INSTEAD |= {
-    key: f"remove it, since {why}" for keys, why in _NEEDLESS.items() for key in keys.split()
-}
+
+
+def _advice_by_key() -> dict[str, str]:
+    advice: dict[str, str] = {}
+    for keys, replacement in _REPLACEMENTS.items():
+        advice |= dict.fromkeys(keys.split(), f"write {replacement}")
+    for keys, reason in _NEEDLESS.items():
+        advice |= dict.fromkeys(keys.split(), f"remove it, since {reason}")
+    return advice
+
+
+INSTEAD = _advice_by_key()

@@ -1,4 +1,9 @@
-"""From a recipe file, its `extends` chain and `key=value` overrides to a checked `Recipe`."""
+"""From a recipe file, its `extends` chain and `key=value` overrides to a checked `Recipe`.
+
+The files and the overrides are layers, which are applied in order to one flat table of dotted
+keys. Then `${...}` is interpolated, input paths are made absolute, a DeepSpeed JSON is merged in,
+and the schema checks the result.
+"""
 
 import glob
 import os
@@ -6,260 +11,274 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
-from pydantic_core import ErrorDetails
 
-from safetune.errors import UserError, did_you_mean
+from safetune.errors import UserError
 from safetune.recipe.data import is_jinja
 from safetune.recipe.deepspeed_json import read_deepspeed_json, recipe_values
 from safetune.recipe.files import find_recipe, map_text, parse_yaml, read_recipe_file
-from safetune.recipe.foreign import INSTEAD, OTHER_TOOLS_MODELS
+from safetune.recipe.foreign import OTHER_TOOLS_MODELS
+from safetune.recipe.keys import COMMAND_LINE, KEYS, SECTIONS, Setting, nest
+from safetune.recipe.mistakes import advice_for_unknown, explain, report
 from safetune.recipe.objective import default_rate
 from safetune.recipe.schema import Json, Recipe
-from safetune.recipe.section import Section
 from safetune.recipe.versions import BEFORE_THEY_EXISTED, OLD_DEFAULTS
 
-COMMAND_LINE, MAPPING = "command line", Path("recipe")
-INPUT_PATHS = "model.path model.encoder adapter.init_from data.train data.eval data.test data.template zero.config"
-INPUT_PATHS += " data.image_folder"
+# Stands for the file of a recipe that a program gives as a dict.
+IN_MEMORY = Path("recipe")
+INPUT_PATH_KEYS = (
+    "model.path",
+    "model.encoder",
+    "adapter.init_from",
+    "data.train",
+    "data.eval",
+    "data.test",
+    "data.template",
+    "data.image_folder",
+    "zero.config",
+)
+# Values of those keys that are keywords, even where a file has the same name.
+NOT_PATHS = ("", "auto", "none", "chat")
+# OmegaConf's mark for a value that must still be given.
+MISSING = "???"
 
 
 @dataclass(frozen=True)
-class Setting:
-    value: Any
-    file: Path | None  # None for an override
+class Layer:
+    """The values of one recipe file, or of one override, for which `file` is None."""
+
+    file: Path | None
+    values: Json
 
     @property
     def where(self) -> str:
+        """The place to name in a message about these values."""
         return str(self.file or COMMAND_LINE)
 
 
-def recipe_keys(
-    section: type[Section] = Recipe, prefix: str = ""
-) -> Iterator[tuple[str, FieldInfo]]:
-    """Every dotted key that takes a value, in the schema's order."""
-    for name, field in section.model_fields.items():
-        kinds = get_args(field.annotation) or [field.annotation]
-        if not prefix and isinstance(kinds[0], type) and issubclass(kinds[0], Section):
-            yield from recipe_keys(kinds[0], f"{name}.")
-        else:
-            yield prefix + name, field
-
-
-KEYS = dict(recipe_keys())
-SECTIONS = {key.split(".")[0] for key in KEYS if "." in key}
-
-
 def load_recipe(name: str | Path | Json, overrides: Sequence[str] = ()) -> Recipe:
-    """Load a recipe by path or shipped name, or from its values. Its faults raise one `UserError`."""
+    """Load a recipe from a path, a shipped recipe's name or a dict, and apply `key=value` texts.
+
+    All of its mistakes are reported together, in one `UserError`.
+    """
     if isinstance(name, dict):
-        return _resolve(MAPPING, _with_bases(MAPPING, dict(name), []), overrides)
+        return _resolve(IN_MEMORY, _with_bases(IN_MEMORY, dict(name), []), overrides)
     path = find_recipe(str(name))
-    return _resolve(path, _chain(path, []), overrides)
+    return _resolve(path, _read_layers(path, []), overrides)
 
 
 def load_stored_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    """A run's own. It may come from anyone, so its values are plain: none reads the environment or another file."""
+    """Load the recipe.yaml in a run's folder.
+
+    A run may come from anyone, so its values are taken literally: none can read the environment or
+    another recipe.
+    """
     values = read_recipe_file(path)
     if "extends" in values:
         raise UserError(f"{path}: a run's recipe has every key resolved, and extends no other.")
-    return _resolve(
-        path,
-        [(path, BEFORE_THEY_EXISTED | OLD_DEFAULTS), (path, map_text(values, as_literal))],
-        overrides,
-    )
-
-
-def as_literal(text: str) -> str:
-    """Escapes each `${` that is not escaped yet."""
-    return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", text)
+    layers = [
+        Layer(path, BEFORE_THEY_EXISTED | OLD_DEFAULTS),
+        Layer(path, map_text(values, as_literal)),
+    ]
+    return _resolve(path, layers, overrides)
 
 
 def default_recipe(model: str, overrides: Sequence[str] = (), values: Json | None = None) -> Recipe:
-    """Every default, for a plan of a model that has no recipe yet. A plan reads no data."""
-    return _resolve(
-        Path(COMMAND_LINE),
-        [
-            (
-                None,
-                {"model.path": as_literal(model), "data.train": "none"}
-                | map_text(values or {}, as_literal),
-            )
-        ],
-        overrides,
-    )
+    """Return a recipe for `model` with no data, and with defaults for all but the dotted `values`.
+
+    It serves to plan a model that has no recipe yet, or to load an adapter that has no run.
+    """
+    given = {"model.path": model, "data.train": "none"} | (values or {})
+    return _resolve(Path(COMMAND_LINE), [Layer(None, map_text(given, as_literal))], overrides)
 
 
-def _resolve(
-    path: Path, layers: Sequence[tuple[Path | None, Json]], overrides: Sequence[str]
-) -> Recipe:
+def as_literal(text: str) -> str:
+    """Escape each `${` that is not escaped yet, so that it is not interpolated."""
+    return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", text)
+
+
+def parse_override(override: str) -> Json:
+    """Turn `train.lr=1e-4` into `{"train.lr": 0.0001}`. The value is read as YAML."""
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"{COMMAND_LINE}: {override!r} is not key=value, such as train.lr=1e-4.")
+    key = key.strip()
+    takes_text = key in KEYS and KEYS[key].annotation in (str, str | None)
+    if takes_text and text == "null":
+        return {key: None}
+    if takes_text and not text.startswith(("'", '"')):
+        return {key: text}  # so that output=007 names a folder
+    if key == "objective.labels":
+        # The YAML loader must see this key, to read `yes` and `no` as names.
+        return parse_yaml(f"{key}: {text}", COMMAND_LINE)
+    return {key: parse_yaml(text, f"{COMMAND_LINE}: {key}")}
+
+
+def _read_layers(path: Path, extenders: list[Path]) -> list[Layer]:
+    """Return a recipe file and its bases, the furthest base first.
+
+    `extenders` are the files whose `extends` led here.
+    """
+    if any(path.samefile(extender) for extender in extenders):
+        cycle = " -> ".join(str(file) for file in [*extenders, path])
+        raise UserError(f"{extenders[-1]}: extends makes a cycle: {cycle}.")
+    return _with_bases(path, read_recipe_file(path), [*extenders, path])
+
+
+def _with_bases(path: Path, values: Json, extenders: list[Path]) -> list[Layer]:
+    base = values.pop("extends", None)
+    if base is None:
+        return [Layer(path, values)]
+    if not isinstance(base, str):
+        raise UserError(f"{path}: extends takes one file or shipped recipe's name, not {base!r}.")
+    extender = path if extenders else None  # a dict has no folder to look in
+    base_path = find_recipe(base, extender)
+    return [*_read_layers(base_path, extenders), Layer(path, values)]
+
+
+def _resolve(path: Path, layers: Sequence[Layer], overrides: Sequence[str]) -> Recipe:
     settings = {"output": Setting(f"runs/{path.stem}", path)}
-    faults: list[str] = []
-    for file, values in [*layers, *((None, parse_override(text)) for text in overrides)]:
-        _apply(settings, values, file, faults)
+    mistakes: list[str] = []
+    override_layers = [Layer(None, parse_override(text)) for text in overrides]
+    for layer in [*layers, *override_layers]:
+        _apply_layer(settings, layer, mistakes)
+
     values = _interpolate(settings)
-    shape = values.get("model.shape")
-    if isinstance(shape, dict) and shape.get("of", values.get("model.path")) != values.get(
-        "model.path"
-    ):
-        del values["model.shape"]
-    for key in INPUT_PATHS.split():
+    _drop_shape_of_other_model(values)
+    for key in INPUT_PATH_KEYS:
         if key in values:
             values[key] = _locate(values[key], settings[key].file)
     if isinstance(values.get("output"), str):
         values["output"] = os.path.expanduser(values["output"])
     if values.get("zero.config"):
         _apply_deepspeed_json(values, settings, path)
+
     try:
-        recipe = Recipe.model_validate(_nest(values))
+        # With these sections present, a message can name the required key that is missing.
+        recipe = Recipe.model_validate({"model": {}, "data": {}} | nest(values))
     except ValidationError as error:
-        keys = dict.fromkeys(_key_of(fault) for fault in error.errors())
-        faults += [
-            _explain([each for each in error.errors() if _key_of(each) == key], settings, path)
-            for key in keys
-        ]
-    if any(key in values for _, values in layers for key in OTHER_TOOLS_MODELS):
-        faults.append(
+        mistakes += explain(error, settings, path)
+    if any(layer.values.keys() & OTHER_TOOLS_MODELS for layer in layers):
+        mistakes.append(
             f"This is another tool's file. `safetune convert {path}` makes a recipe of it."
         )
-    if faults:
-        raise UserError(
-            f"There are {len(faults)} mistakes:\n  " + "\n  ".join(faults)
-            if faults[1:]
-            else faults[0]
-        )
+    if mistakes:
+        raise report(mistakes)
     return recipe
 
 
-def _chain(path: Path, below: list[Path]) -> list[tuple[Path, Json]]:
-    """The files that make up a recipe, its furthest base first."""
-    if any(path.samefile(other) for other in below):
-        raise UserError(
-            f"{below[-1]}: extends makes a cycle: {' -> '.join(map(str, [*below, path]))}."
-        )
-    return _with_bases(path, read_recipe_file(path), [*below, path])
-
-
-def _with_bases(path: Path, values: Json, below: list[Path]) -> list[tuple[Path, Json]]:
-    base = values.pop("extends", None)
-    if base is None:
-        return [(path, values)]
-    if not isinstance(base, str):
-        raise UserError(f"{path}: extends takes one file or shipped recipe's name, not {base!r}.")
-    return [*_chain(find_recipe(base, path if below else None), below), (path, values)]
-
-
-def parse_override(override: str) -> Json:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise UserError(f"{COMMAND_LINE}: {override!r} is not key=value, such as train.lr=1e-4.")
-    key = key.strip()
-    if key in KEYS and KEYS[key].annotation in (str, str | None) and text[:1] not in ("'", '"'):
-        return {key: None if text == "null" else text}  # output=007 names a folder
-    if key == "objective.labels":  # the reader knows by this key that yes and no are names
-        return parse_yaml(f"{key}: {text}", COMMAND_LINE)
-    return {key: parse_yaml(text, f"{COMMAND_LINE}: {key}")}
-
-
-def _apply(
-    settings: dict[str, Setting], values: Json, file: Path | None, faults: list[str]
-) -> None:
-    """Lay one file or override over the settings so far. Sections merge; other values are replaced."""
-    flat = dict(_flatten(values, "", str(file or COMMAND_LINE), faults))
-    if (before := settings.get("model.path")) and flat.get(
-        "model.path", before.value
-    ) != before.value:
-        settings.pop("model.revision", None)  # it was the other model's
+def _apply_layer(settings: dict[str, Setting], layer: Layer, mistakes: list[str]) -> None:
+    """Lay one file or override over the settings so far. Sections merge, and values replace."""
+    flat = dict(_flatten(layer.values, "", layer.where, mistakes))
+    both_name_a_model = "model.path" in settings and "model.path" in flat
+    if both_name_a_model and flat["model.path"] != settings["model.path"].value:
+        settings.pop("model.revision", None)  # it was a revision of the other model
     if "train.epochs" in flat:
-        settings.pop("train.steps", None)  # or the earlier length would win
+        settings.pop("train.steps", None)  # or else the inherited length would win
+
     for key, value in flat.items():
-        owner, _, entry = key.rpartition(".")
-        if key in SECTIONS:
-            for gone in [name for name in settings if name.startswith(f"{key}.")]:
-                del settings[gone]
+        if key in SECTIONS:  # an optional section that is set to null
+            for name in list(settings):
+                if name.startswith(f"{key}."):
+                    del settings[name]
         elif key in KEYS:
-            settings[key] = Setting(value, file)
-        else:  # one entry of a mapping, such as data.columns.prompt
-            old = settings[owner].value if owner in settings else None
-            if isinstance(old, str):
-                raise UserError(
-                    f"{file or COMMAND_LINE}: {key} cannot be set, since {owner} is a file. Edit {old}."
-                )
-            settings[owner] = Setting(
-                {**(old if isinstance(old, dict) else {}), entry: value}, file
+            settings[key] = Setting(value, layer.file)
+        else:
+            _set_mapping_entry(settings, key, value, layer)
+
+
+def _set_mapping_entry(settings: dict[str, Setting], key: str, value: object, layer: Layer) -> None:
+    """Set one entry of a key that holds a mapping, such as `data.columns.prompt`."""
+    mapping_key, _, entry = key.rpartition(".")
+    mapping = {}
+    if mapping_key in settings:
+        inherited = settings[mapping_key].value
+        if isinstance(inherited, str):
+            raise UserError(
+                f"{layer.where}: {key} cannot be set, since {mapping_key} is a file. "
+                f"Edit {inherited}."
             )
+        if isinstance(inherited, dict):
+            mapping = inherited
+    settings[mapping_key] = Setting({**mapping, entry: value}, layer.file)
 
 
-def _flatten(values: Json, prefix: str, where: str, faults: list[str]) -> Iterator[tuple[str, Any]]:
+def _flatten(
+    values: Json, prefix: str, where: str, mistakes: list[str]
+) -> Iterator[tuple[str, Any]]:
+    """Yield dotted keys and their values. Unknown keys are added to `mistakes` instead."""
     for name, value in values.items():
         key = f"{prefix}{name}"
-        owner = KEYS.get(key.rpartition(".")[0])
-        if key in SECTIONS and isinstance(value, dict):
-            yield from _flatten(value, f"{key}.", where, faults)
-        elif key in SECTIONS and value is None:
-            if Recipe.model_fields[key].default is None:  # else a heading with nothing under it
-                yield key, None
-        elif key in SECTIONS:
-            names = ", ".join(name for name in KEYS if name.startswith(f"{key}."))
-            faults.append(f"{where}: {key} is a section, not a value. Its keys are {names}.")
-        elif key in KEYS or (owner and "dict[" in str(owner.annotation)):
+        if key in KEYS or _is_mapping_entry(key):
             yield key, value
+        elif key not in SECTIONS:
+            mistakes.append(f"{where}: unknown key {key}.{advice_for_unknown(key)}")
+        elif isinstance(value, dict):
+            yield from _flatten(value, f"{key}.", where, mistakes)
+        elif value is None:
+            # Null removes an optional section. For any other, it is a heading with no keys.
+            if Recipe.model_fields[key].default is None:
+                yield key, None
         else:
-            faults.append(f"{where}: unknown key {key}.{_advice(key)}")
+            names = ", ".join(other for other in KEYS if other.startswith(f"{key}."))
+            mistakes.append(f"{where}: {key} is a section, not a value. Its keys are {names}.")
 
 
-def _advice(key: str) -> str:
-    name = key.rpartition(".")[2]
-    if name in INSTEAD:
-        return f" That is another tool's key; {INSTEAD[name]}."
-    siblings = [other for other in KEYS if other.rpartition(".")[0] == key.rpartition(".")[0]]
-    elsewhere = [other for other in KEYS if other.rpartition(".")[2] == name]
-    if elsewhere:
-        return f" Did you mean {' or '.join(elsewhere)}?"
-    return did_you_mean(key, [*siblings, *SECTIONS, "extends"]) or did_you_mean(key, KEYS)
-
-
-def _nest(flat: Json) -> Json:
-    nested: Json = {"model": {}, "data": {}}
-    for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
-    return nested
+def _is_mapping_entry(key: str) -> bool:
+    parent = key.rpartition(".")[0]
+    return parent in KEYS and "dict[" in str(KEYS[parent].annotation)
 
 
 def _interpolate(settings: dict[str, Setting]) -> Json:
-    defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
+    """Return the values by dotted key, with each `${...}` resolved. One may refer to a default."""
     values = {key: setting.value for key, setting in settings.items()}
+    defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
     defaults["train.lr"] = default_rate(values.get("objective.kind"), values.get("adapter.method"))
     try:
-        config = OmegaConf.create(_nest(defaults | values))
+        config = OmegaConf.create(nest(defaults | values))
         for key, value in values.items():
-            if "${" in str(value):
-                found = OmegaConf.select(config, key)
-                values[key] = OmegaConf.to_object(found) if OmegaConf.is_config(found) else found
+            if "${" not in str(value):
+                continue
+            resolved = OmegaConf.select(config, key)
+            if OmegaConf.is_config(resolved):
+                resolved = OmegaConf.to_object(resolved)
+            values[key] = resolved
     except OmegaConfBaseException as error:
         key = next((key for key in settings if str(error.full_key).startswith(key)), "output")
         cause = str(error).splitlines()[0]
         raise UserError(
             f"{settings[key].where}: {key}: {cause}. Write \\${{ for a plain ${{."
         ) from None
-    return {key: value for key, value in values.items() if value != "???"}
+    return {key: value for key, value in values.items() if value != MISSING}
 
 
-def _locate(value: object, file: Path | None) -> Any:
-    """Make input paths absolute: from the working folder, else from beside their recipe."""
+def _drop_shape_of_other_model(values: Json) -> None:
+    """An inherited `model.shape` no longer applies once `model.path` names another model."""
+    shape = values.get("model.shape")
+    if isinstance(shape, dict) and "of" in shape and shape["of"] != values.get("model.path"):
+        del values["model.shape"]
+
+
+def _locate(value: object, recipe_file: Path | None) -> Any:
+    """Make the input paths in a value absolute. Anything that is not found stays as it is.
+
+    A path is looked for from the working folder, and then from beside the recipe that names it.
+    """
     if isinstance(value, list):
-        return [_locate(item, file) for item in value]
+        return [_locate(item, recipe_file) for item in value]
     if isinstance(value, dict) and "path" in value:
-        return {**value, "path": _locate(value["path"], file)}
-    if not isinstance(value, str) or value in ("", "auto", "none", "chat") or is_jinja(value):
+        return {**value, "path": _locate(value["path"], recipe_file)}
+    if not isinstance(value, str) or value in NOT_PATHS or is_jinja(value):
         return value
-    for folder in [Path.cwd(), *([file.parent.absolute()] if file else [])]:
+
+    folders = [Path.cwd()]
+    if recipe_file is not None:
+        folders.append(recipe_file.parent.absolute())
+    for folder in folders:
         path = folder / Path(value).expanduser()
         if path.exists() or glob.glob(str(path), recursive=True):
             return str(path)
@@ -267,59 +286,44 @@ def _locate(value: object, file: Path | None) -> Any:
 
 
 def _apply_deepspeed_json(values: Json, settings: dict[str, Setting], path: Path) -> None:
-    """The JSON beats what is inherited. Against the recipe itself or an override, it is a clash."""
+    """Read `zero.config`, and set the recipe's keys that it has values for.
+
+    The JSON replaces inherited values. A different value in the recipe at `path`, or in an
+    override, is refused. A JSON that is given on the command line replaces the recipe's values too.
+    """
     if isinstance(values["zero.config"], str):
         values["zero.config"] = read_deepspeed_json(values["zero.config"])
-    if not isinstance(config := values["zero.config"], dict):
+    config = values["zero.config"]
+    if not isinstance(config, dict):
         return  # the schema will refuse it
-    own = {key for key, setting in settings.items() if setting.file in (None, path)}
-    if settings["zero.config"].file is None:  # given on the command line, it beats the recipe too
-        own = {key for key in own if settings[key].file is None}
-    for key, (name, value) in recipe_values(config).items():
-        if key in own and values[key] not in (value, "auto"):
+
+    binding_files = [None, path]
+    if settings["zero.config"].file is None:
+        binding_files = [None]
+    explicit_keys = {key for key, setting in settings.items() if setting.file in binding_files}
+    for key, (json_key, value) in recipe_values(config).items():
+        if key in explicit_keys and values[key] not in (value, "auto"):
             raise UserError(
-                f"{settings[key].where}: {key} is {values[key]}, but {name} in zero.config makes it {value}. "
-                'Remove one, or write "auto" in the JSON.'
+                f"{settings[key].where}: {key} is {values[key]}, but {json_key} in zero.config "
+                f'makes it {value}. Remove one, or write "auto" in the JSON.'
             )
-        values[key], settings[key] = value, Setting(value, Path(f"zero.config ({name})"))
-    # A resolved recipe spells out every default, so in a file a default is no choice.
-    chosen = {
-        key for key in own if settings[key].file is None or values.get(key) != KEYS[key].default
-    }
-    if (
-        "train.global_batch" in chosen
-        and config.get("gradient_accumulation_steps", "auto") != "auto"
-    ):
-        config["train_batch_size"] = values[
-            "train.global_batch"
-        ]  # checked once the ranks are known
-    if "scheduler" in config and "train.schedule" in chosen:
-        raise UserError(
-            f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's scheduler."
-        )
+        values[key] = value
+        settings[key] = Setting(value, Path(f"zero.config ({json_key})"))
+
+    def is_chosen(key: str) -> bool:
+        # A resolved recipe spells out every default, so a default in a file is not a choice.
+        if key not in explicit_keys:
+            return False
+        return settings[key].file is None or values.get(key) != KEYS[key].default
+
+    fixes_accumulation = config.get("gradient_accumulation_steps", "auto") != "auto"
+    if fixes_accumulation and is_chosen("train.global_batch"):
+        # The two are checked against each other once the number of ranks is known.
+        config["train_batch_size"] = values["train.global_batch"]
     if "scheduler" in config:
+        if is_chosen("train.schedule"):
+            raise UserError(
+                f"{settings['train.schedule'].where}: train.schedule clashes with zero.config's "
+                "scheduler. Remove one."
+            )
         values.pop("train.schedule", None)
-
-
-def _key_of(fault: ErrorDetails) -> str:
-    names = [str(part) for part in fault["loc"]]
-    return ".".join(names[: 2 if names and names[0] in SECTIONS else 1])
-
-
-def _explain(faults: list[ErrorDetails], settings: dict[str, Setting], path: Path) -> str:
-    """Those of one key. A union reports once for each of its members; the deepest report is the one that was meant."""
-    fault = max(faults, key=lambda fault: (fault["type"] == "extra_forbidden", len(fault["loc"])))
-    names, key = [str(part) for part in fault["loc"]], _key_of(fault)
-    where = settings[key].where if key in settings else str(path)
-    if fault["type"] == "missing":
-        return f"{where}: {key} {'is required' if len(names) <= 2 else f'needs {names[-1]}'}."
-    if fault["type"] == "extra_forbidden":
-        return f"{where}: {key} has the unknown key {names[-1]}."
-    if fault["type"] == "value_error":
-        return f"{where}: {key}{': ' if key else ''}{fault['ctx']['error']}."
-    wanted = [
-        other["msg"].removeprefix("Input ") for other in faults if len(other["loc"]) == len(names)
-    ]
-    choices = str(fault.get("ctx", {}).get("expected", "")).split("'")[1::2]
-    hint = did_you_mean(str(fault["input"]), choices)
-    return f"{where}: {key} {', or '.join(dict.fromkeys(wanted))}, but is {fault['input']!r}.{hint}"
