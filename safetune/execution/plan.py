@@ -2,10 +2,20 @@
 
 from dataclasses import asdict, dataclass
 
+from safetune.errors import counted
 from safetune.execution.batching import Batching
 from safetune.execution.layout import Layout
 from safetune.execution.optimizations import Optimization
 from safetune.recipe.schema import Json
+
+# The optimizations that differ from job to job. Nearly every job uses the others.
+IN_SUMMARY = (
+    Optimization.PADDING_FREE,
+    Optimization.LAYER_MAJOR,
+    Optimization.TOKEN_TILES,
+    Optimization.CONTEXT_PARALLEL,
+    Optimization.CHECKPOINTING,
+)
 
 
 @dataclass(frozen=True)
@@ -35,3 +45,31 @@ class ExecutionPlan:
     def to_json(self) -> Json:
         in_order = [option.value for option in Optimization if self.uses(option)]
         return asdict(self) | {"optimizations": in_order}
+
+    @classmethod
+    def from_json(cls, values: Json) -> "ExecutionPlan":
+        return cls(
+            Layout(**values["layout"]),
+            Batching(**values["batching"]),
+            Activations(**values["activations"]),
+            frozenset(map(Optimization, values["optimizations"])),
+        )
+
+    def summary(self) -> str:
+        """Return the main choices as a phrase for users."""
+        parts = [f"ZeRO stage {self.layout.zero_stage}"]
+        if self.layout.offload_params:
+            parts.append("weights on the host")
+        if self.layout.offload_optimizer:
+            parts.append("optimizer on the host")
+
+        if self.batching.rows:
+            parts.append(f"micro-batches of up to {counted(self.batching.rows, 'row')}")
+        else:
+            parts.append(f"micro-batches of up to {self.batching.tokens:,} tokens")
+        parts += [option.description for option in IN_SUMMARY if self.uses(option)]
+        if self.activations.plain_blocks:
+            parts.append(f"{counted(self.activations.plain_blocks, 'block')} with no checkpoint")
+        if self.activations.offload:
+            parts.append("activations on the host")
+        return ", ".join(parts)

@@ -1,4 +1,4 @@
-"""A rank that our own launcher started."""
+"""The entry point of a rank that our own launcher started."""
 
 import os
 import sys
@@ -7,7 +7,8 @@ from safetune.cluster.launch import leave_outcome, start_as_child
 from safetune.cluster.topology import is_first_rank
 from safetune.jobs.rank import run_as_rank
 
-sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for an ASCII locale
+# Printing an answer must not fail in an ASCII locale.
+sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 result = run_as_rank(start_as_child())
 if is_first_rank():
     leave_outcome({"result": result})

@@ -32,8 +32,12 @@ def generate(
     system: Given = None,
     **settings: Any,
 ) -> str | list[Json]:
-    """The answer to the `prompt`, or each of the file's `rows` with its answer. `settings` are a `Decoding`'s."""
-    saved, decoding = SavedRun(recipe, checkpoint, ranks), Decoding(**settings)
+    """Return the answer to `prompt`, or each row of the file `rows` with its answer.
+
+    With `base`, the model answers without its adapter. `settings` are the fields of `Decoding`.
+    """
+    saved = SavedRun(recipe, checkpoint, ranks)
+    decoding = Decoding(**settings)
     job = saved.as_base() if base else saved.as_trained()
     if job.modality.generates and completion is not None:
         raise UserError(
@@ -41,48 +45,57 @@ def generate(
         )
     if not job.modality.generates and decoding.temperature:
         raise UserError("--temperature is for a model that writes text. This one gives scores.")
-    questions = file_questions(job, rows) if rows else [_typed(recipe, prompt, image, completion)]
-    # A reward model scores both answers of a pair.
-    asked = [question.with_system(system).sides() for question in questions]
-    prompts = [checked_prompt(job, side) for sides in asked for side in sides]
+
+    if rows:
+        questions = file_questions(job, rows)
+    else:
+        questions = [_typed_question(recipe, prompt, image, completion)]
+    # A row has two sides where a reward model scores both answers of a pair.
+    sides_by_row = [question.with_system(system).sides() for question in questions]
+    prompts = []
+    for sides in sides_by_row:
+        prompts += [checked_prompt(job, side) for side in sides]
+
     with saved.loaded(job, tuned=not base) as tuner:
-        answers = answer_freely(tuner, prompts, decoding, "Answering")
-    cut = sum(answer.cut for answer in answers)
-    if cut:
+        answers = answer_in_free_memory(tuner, prompts, decoding, "Answering")
+    cut_answers = [answer for answer in answers if answer.cut]
+    if cut_answers:
         tell(
-            f"Cut before the model ended them: {cut:,} of {counted(len(answers), 'answer')}. Raise --max-new-tokens."
+            f"Cut before the model ended them: {len(cut_answers):,} of "
+            f"{counted(len(answers), 'answer')}. Raise --max-new-tokens."
         )
     if not rows:
         return answers[0].text
     remaining = iter(answers)
-    return [_with_answers(sides[0], list(islice(remaining, len(sides)))) for sides in asked]
+    return [_row_record(sides[0], list(islice(remaining, len(sides)))) for sides in sides_by_row]
 
 
-def answer_freely(
+def answer_in_free_memory(
     tuner: Tuner, prompts: list[Example], decoding: Decoding, title: str
 ) -> list[Generated]:
+    """Answer the prompts in batches as large as free memory allows. `title` labels the progress."""
     if not tuner.job.modality.generates:
         return answer_texts(tuner, prompts, decoding, tuner.batching)
     with using_free_memory(tuner, decoding.batch_size) as batching:
         return answer_texts(tuner, prompts, decoding, batching, title)
 
 
-def _typed(recipe: Recipe, prompt: Given, image: Files, completion: Given) -> Question:
-    shown = opened_files(image, recipe.data.max_pixels)
-    if prompt is None and not shown:
+def _typed_question(recipe: Recipe, prompt: Given, image: Files, completion: Given) -> Question:
+    images = opened_files(image, recipe.data.max_pixels)
+    if prompt is None and not images:
         raise UserError("Give --prompt TEXT, --image FILE, or a file of prompts as --input.")
-    return replace(
-        typed_question(prompt or "", recipe.data.prompt_template, completion), images=shown
-    )
+    question = typed_question(prompt or "", recipe.data.prompt_template, completion)
+    return replace(question, images=images)
 
 
-def _with_answers(question: Question, answers: list[Generated]) -> Json:
-    """A column of the row's own that has this name is kept under another."""
-    own = {
-        "original_answer" if name == "answer" else name: value
-        for name, value in question.values.items()
-    }
-    record = as_json(own) | answers[0].as_record()
+def _row_record(question: Question, answers: list[Generated]) -> Json:
+    """Return a row's own columns with the model's answer."""
+    columns = {}
+    for name, value in question.values.items():
+        if name == "answer":  # the model's answer takes this name
+            name = "original_answer"
+        columns[name] = value
+    record = as_json(columns) | answers[0].as_record()
     if len(answers) > 1:
         record |= {"chosen_reward": answers[0].text, "rejected_reward": answers[1].text}
     return record

@@ -1,8 +1,7 @@
-"""`safetune eval` on one rank: the loss on held-out rows, and the scores of the model's answers to them."""
+"""`safetune eval` on one rank: the loss on held-out rows, and scores for the answers to them."""
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 from safetune.checkpoint.saved import SavedRun
 from safetune.checkpoint.stored_reference import stored_scores
@@ -15,20 +14,23 @@ from safetune.data.encode.questions import Question, read_questions
 from safetune.data.sample import Example, as_sample
 from safetune.errors import UserError
 from safetune.generation.sampling import Decoding
-from safetune.jobs.infer import answer_freely
+from safetune.jobs.infer import answer_in_free_memory
 from safetune.model.generation_config import generation_values
 from safetune.objectives.objective import RowObjective
 from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
 from safetune.resolve.job import Job
-from safetune.results.answers import checked_prompt
+from safetune.results.answers import Generated, checked_prompt
 from safetune.results.replies import Exchange, ReplyReader
 from safetune.results.scores import is_exact, row_counts, score
 from safetune.training.reference import unscored
 
+MAX_EXPONENT = 700  # beyond it, exp overflows
+BASE = "base_"  # before the names of the base model's figures
+
 
 @dataclass(frozen=True)
-class Asked:
-    """All the held-out rows that have one prompt."""
+class PromptGroup:
+    """All the held-out rows that have one prompt. Any of their answers is right."""
 
     question: Question
     prompt: Example
@@ -44,107 +46,137 @@ def evaluate(
     metrics: tuple[str, ...] = (),
     max_new_tokens: int | None = None,
 ) -> Json:
-    """The figures by name, the base's with `base_` in front. With `metrics`, also the `answers` as records."""
-    saved = SavedRun(recipe, checkpoint, ranks)
-    job, rows = saved.held_out()
-    jobs = {"": job}
-    if base:
-        jobs["base_"] = saved.as_base(job)
-    reference = _reference_scores(saved, job, rows) if recipe.objective.has_reference else {}
-    found: Json = {}
-    if metrics:
-        asked = _asked(job, rows)
-        reader = ReplyReader(
-            job.tokenizer,
-            stop_tokens(job.tokenizer, generation_values(job.base).get("eos_token_id")),
-        )
-        decoding = Decoding(max_new_tokens or _room_for_answers(reader, asked))
-        references = [list(map(reader.reference, each.exchanges)) for each in asked]
-        records: list[Json] = [
-            {"prompt": each.question.messages, "references": own}
-            for each, own in zip(asked, references, strict=True)
-        ]
+    """Return the held-out figures by name, on every rank.
 
-    for prefix, own in jobs.items():
-        with saved.loaded(own, tuned=not prefix) as tuner:
-            tuner.reference.known = reference
+    With `base`, the base model's are given too. With `metrics`, the model answers each prompt, and
+    the result also has the scores, and a record for each prompt under `answers`.
+    """
+    saved = SavedRun(recipe, checkpoint, ranks)
+    trained_job, rows = saved.held_out()
+    job_by_prefix = {"": trained_job}
+    if base:
+        job_by_prefix[BASE] = saved.as_base(trained_job)
+    reference_scores = {}
+    if recipe.objective.has_reference:
+        reference_scores = _reference_scores(saved, trained_job, rows)
+    scorer = None
+    if metrics:
+        scorer = _AnswerScorer(trained_job, rows, max_new_tokens)
+
+    result: Json = {}
+    for prefix, job in job_by_prefix.items():
+        with saved.loaded(job, tuned=prefix != BASE) as tuner:
+            tuner.reference.known = reference_scores
             means, weight = tuner.measure(rows)
-            if metrics:
-                title = "Answering, base" if prefix else "Answering"
-                answers = answer_freely(tuner, [each.prompt for each in asked], decoding, title)
+            if scorer:
+                title = "Answering, base" if prefix == BASE else "Answering"
+                answers = answer_in_free_memory(tuner, scorer.prompts, scorer.decoding, title)
+
         figures = {f"eval_{name}": mean for name, mean in means.items()}
         if recipe.objective.kind == "sft":
-            figures["perplexity"] = math.exp(min(means["loss"], 700))
-        if metrics and ranks.first:
-            texts = [
-                reader.answer(answer.text, each.exchanges)
-                for answer, each in zip(answers, asked, strict=True)
-            ]
-            figures |= {name: score(name, texts, references) for name in metrics}
-            figures["answers_cut"] = sum(answer.cut for answer in answers)
-            for record, answer, text in zip(records, answers, texts, strict=True):
-                record |= answer.as_record(prefix)
-                if text != answer.text:
-                    record[f"{prefix}scored_as"] = text
-                record[f"{prefix}exact_match"] = is_exact(text, record["references"])
-        found |= {prefix + name: value for name, value in figures.items()}
+            figures["perplexity"] = math.exp(min(means["loss"], MAX_EXPONENT))
+        if scorer and ranks.first:
+            figures |= scorer.score(answers, metrics, prefix)
+        result |= {prefix + name: value for name, value in figures.items()}
 
     if recipe.objective.kind == "sft":
-        found["tokens"] = weight
-    found |= row_counts(rows)
-    if metrics:
-        found |= {
-            "prompts": len(asked),
-            "max_new_tokens": decoding.max_new_tokens,
-            "answers": records,
-        }
-    return ranks.from_first(found)
+        result["tokens"] = weight
+    result |= row_counts(rows)
+    if scorer:
+        result["prompts"] = len(scorer.prompts)
+        result["max_new_tokens"] = scorer.decoding.max_new_tokens
+        result["answers"] = scorer.records
+    return ranks.from_first(result)
 
 
-def _room_for_answers(reader: ReplyReader, asked: list[Asked]) -> int:
-    """Twice the longest right answer with its reasoning, since a good one may be longer."""
-    texts = [reader.written(exchange) for each in asked for exchange in each.exchanges]
-    longest = max(map(len, reader.tokenizer(texts, add_special_tokens=False)["input_ids"]))
-    return max(ANSWER_TOKENS, 2 * longest)
+def prompt_groups(job: Job, rows: Corpus) -> list[PromptGroup]:
+    """Group the rows by their prompt.
 
-
-def _asked(job: Job, rows: Corpus) -> list[Asked]:
-    """From the files, since tokens may be truncated, and need not give a text back as it was."""
+    They are read again from their files, since tokens may be truncated, and need not decode to the
+    text that they came from.
+    """
     if not job.modality.generates:
         raise UserError(
-            "--metric scores the text that a model writes. This one gives scores, whose accuracy eval prints."
+            "--metric scores the text that a model writes. "
+            "This one gives scores, whose accuracy eval prints."
         )
-    found: dict[tuple, Asked] = {}
+    groups: dict[tuple, PromptGroup] = {}
     for table, numbers in rows.numbers_by_table():
         if table.layout.kind in ("tokens", "text") or "label" in table.layout.columns:
             raise UserError(
-                "--metric needs rows with a prompt and its right answer, or chats. These are of another kind."
+                "--metric needs rows with a prompt and its right answer, or chats. "
+                "These are of another kind."
             )
         for question in read_questions(table, job.recipe, job.modality.takes_media, numbers):
             if question.reply is None:
                 raise UserError(f"--metric: {question.origin} has no answer to compare with.")
             prompt = checked_prompt(job, question)
-            key = prompt.input_ids.tobytes(), *(each.reference for each in question.images)
-            exchange = Exchange(question.messages, question.tools, question.reply)
-            found.setdefault(key, Asked(question, prompt, [])).exchanges.append(exchange)
-    return list(found.values())
+            images = tuple(image.reference for image in question.images)
+            key = (prompt.input_ids.tobytes(), images)
+            group = groups.setdefault(key, PromptGroup(question, prompt, []))
+            group.exchanges.append(Exchange(question.messages, question.tools, question.reply))
+    return list(groups.values())
+
+
+class _AnswerScorer:
+    """The held-out prompts with their right answers, and a record of each model's answer."""
+
+    def __init__(self, job: Job, rows: Corpus, max_new_tokens: int | None) -> None:
+        self.groups = prompt_groups(job, rows)
+        self.prompts = [group.prompt for group in self.groups]
+        stops = stop_tokens(job.tokenizer, generation_values(job.base).get("eos_token_id"))
+        self.reader = ReplyReader(job.tokenizer, stops)
+        self.decoding = Decoding(max_new_tokens or self._room_for_answers())
+        self.records: list[Json] = []
+        for group in self.groups:
+            references = [self.reader.reference(exchange) for exchange in group.exchanges]
+            self.records.append({"prompt": group.question.messages, "references": references})
+
+    def score(self, answers: list[Generated], metrics: tuple[str, ...], prefix: str) -> Json:
+        """Return the scores of one model's answers, and add those to the records under `prefix`."""
+        texts = []
+        for answer, group, record in zip(answers, self.groups, self.records, strict=True):
+            text = self.reader.answer(answer.text, group.exchanges)
+            texts.append(text)
+            record |= answer.as_record(prefix)
+            if text != answer.text:
+                record[f"{prefix}scored_as"] = text
+            record[f"{prefix}exact_match"] = is_exact(text, record["references"])
+
+        references = [record["references"] for record in self.records]
+        figures = {name: score(name, texts, references) for name in metrics}
+        figures["answers_cut"] = len([answer for answer in answers if answer.cut])
+        return figures
+
+    def _room_for_answers(self) -> int:
+        """Twice the longest right answer with its reasoning, since a good one may be longer."""
+        texts = []
+        for group in self.groups:
+            texts += [self.reader.written(exchange) for exchange in group.exchanges]
+        token_ids = self.reader.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        return max(ANSWER_TOKENS, 2 * max(map(len, token_ids)))
 
 
 def _reference_scores(saved: SavedRun, job: Job, rows: Corpus) -> dict[int, float]:
-    """Those that the run stored. For other rows, the model is first loaded as the run started."""
+    """Return those that the run stored. For other rows, the run's starting model is loaded."""
+    start_job = saved.at_start().with_media(job.modality.most_media)
+    known: dict[int, float] = {}
+    if saved.run:
+        known = stored_scores(saved.run, start_job.recipe, saved.ranks)
+    if _needs_other_scores(job, rows, known):
+        with saved.loaded(start_job, tuned=False) as tuner:
+            tuner.reference.known = known
+            batches = in_batches(rows, job.recipe.train.global_batch)
+            tuner.score_reference(batches, steps_per_epoch(job.recipe, len(rows)))
+    return known
+
+
+def _needs_other_scores(job: Job, rows: Corpus, known: dict[int, float]) -> bool:
     objective = job.objective
     assert isinstance(objective, RowObjective)
-    start, batches = (
-        saved.at_start().with_media(job.modality.most_media),
-        partial(in_batches, rows, job.recipe.train.global_batch),
-    )
-    known = stored_scores(saved.run, start.recipe, saved.ranks) if saved.run else {}
-    samples = (
-        [as_sample(row, False, job.modality.row_encoder.label_shift) for row in batch]
-        for batch in batches()
-    )
-    if any(unscored(known, objective.for_reference(batch)) for batch in samples):
-        with saved.loaded(start, tuned=False) as tuner:
-            tuner.reference.known = known
-            tuner.score_reference(batches(), steps_per_epoch(job.recipe, len(rows)))
-    return known
+    label_shift = job.modality.row_encoder.label_shift
+    for batch in in_batches(rows, job.recipe.train.global_batch):
+        samples = [as_sample(row, False, label_shift) for row in batch]
+        if unscored(known, objective.for_reference(samples)):
+            return True
+    return False

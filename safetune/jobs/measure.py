@@ -1,4 +1,4 @@
-"""A baseline on real devices: the rehearsal's short run, with real ranks and real arithmetic."""
+"""`safetune baseline` on real devices: a rehearsal's short run, with real arithmetic."""
 
 from safetune.cluster.device import device_name
 from safetune.cluster.ranks import Ranks, target_of
@@ -9,5 +9,7 @@ from safetune.sizing.blank import blank_run, shape_only_job
 
 
 def measure(recipe: Recipe, ranks: Ranks, watchdog: Watchdog) -> MemoryRecord:
-    _, summary = blank_run(shape_only_job(recipe, target_of(ranks)), ranks, Meter(ranks.device))
+    """Return the peak memory of a few steps on the longest rows, with zeros for weights."""
+    job = shape_only_job(recipe, target_of(ranks))
+    _, summary = blank_run(job, ranks, Meter(ranks.device))
     return memory_record(ranks.gather(summary), f"{ranks.size} × {device_name(ranks.device)}")

@@ -1,4 +1,4 @@
-"""Where a real run's loop reports: its folder, the screen and the trackers. Only the first rank writes."""
+"""Where a real run's loop reports: its folder, the screen and the trackers."""
 
 from contextlib import ExitStack, closing
 
@@ -8,36 +8,40 @@ from safetune.data.batches import total_steps
 from safetune.recipe.schema import Json
 from safetune.results.answers import answer_samples
 from safetune.run import Run
-from safetune.training import trackers
 from safetune.training.prepared import Prepared
 from safetune.training.progress import StepDisplay
 from safetune.training.state import TrainState
+from safetune.training.trackers import open_tracker
 
 
 class RunOutput(ExitStack):
+    """The loop's `Output` for `safetune train`. Every rank takes part, and the first writes."""
+
     def __init__(self, tuner: Prepared, run: Run, identity: Identity, watchdog: Watchdog) -> None:
         super().__init__()
-        self.tuner, self.run, self.identity, self.watchdog = tuner, run, identity, watchdog
-        self.answered: int | None = None
-        recipe, done = tuner.recipe, tuner.steps
-        if tuner.ranks.first:
-            self.tracks = [
-                self.enter_context(trackers.open_tracker(name, recipe, done))
-                for name in recipe.trackers
-            ]
-            self.display = self.enter_context(
-                closing(StepDisplay(total_steps(recipe, len(tuner.data.train)), done))
-            )
+        self.tuner = tuner
+        self.run = run
+        self.identity = identity
+        self.watchdog = watchdog
+        self.answered_step: int | None = None
+        if not tuner.ranks.first:
+            return
+
+        self.trackers = []
+        for name in tuner.recipe.trackers:
+            self.trackers.append(self.enter_context(open_tracker(name, tuner.recipe, tuner.steps)))
+        total = total_steps(tuner.recipe, len(tuner.data.train))
+        self.display = self.enter_context(closing(StepDisplay(total, tuner.steps)))
 
     def log(self, line: Json) -> None:
-        if self.tuner.ranks.first:
-            self.run.log(line)
-            self.display.show(line)
-            for track in self.tracks:
-                track(
-                    line["step"],
-                    {k: v for k, v in line.items() if k != "step" and isinstance(v, int | float)},
-                )
+        if not self.tuner.ranks.first:
+            return
+        self.run.log(line)
+        self.display.show(line)
+        numbers = {key: value for key, value in line.items() if isinstance(value, int | float)}
+        del numbers["step"]
+        for track in self.trackers:
+            track(line["step"], numbers)
 
     def save_checkpoint(self, state: TrainState) -> None:
         with self.tuner.meter.during("save"):
@@ -47,13 +51,14 @@ class RunOutput(ExitStack):
         self.tuner.save(self.run.folder / "best", ours=True)
 
     def evaluated(self, step: int) -> None:
-        """The samples are answered, unless they have been at this step."""
-        if self.tuner.recipe.samples and step != self.answered:
-            self.answered, answers = step, answer_samples(self.tuner)
-            if self.tuner.ranks.first:
-                self.run.keep_answers(
-                    step, self.tuner.recipe.samples, [answer.as_record() for answer in answers]
-                )
+        """Answer the recipe's `samples`, unless that was done at this step."""
+        prompts = self.tuner.recipe.samples
+        if not prompts or step == self.answered_step:
+            return
+        self.answered_step = step
+        answers = answer_samples(self.tuner)
+        if self.tuner.ranks.first:
+            self.run.keep_answers(step, prompts, [answer.as_record() for answer in answers])
 
     def stop_requested(self) -> bool:
         return self.watchdog.signal is not None

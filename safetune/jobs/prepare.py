@@ -11,6 +11,7 @@ from safetune.training.prepared import Prepared
 
 
 def prepare_here(recipe: Recipe) -> Prepared:
+    """Join the other ranks, read the data and load the model."""
     ranks = join(recipe.train.timeout)
     check_kernels(recipe.model.kernels, ranks.device)
     job = resolve(recipe, target_of(ranks))
@@ -18,12 +19,12 @@ def prepare_here(recipe: Recipe) -> Prepared:
         use_tf32(job.recipe.model.dtype, ranks.device)
     data = read_data(job, progress=ranks.first)
     job = job.with_data(data)
-    # At data.max_length, since the user's loop may bring rows of its own.
-    plan = (
-        plan_or_refuse(job.recipe_to_plan.changed({"samples": []}), ranks)
-        if recipe.memory.budget
-        else None
-    )
-    tuner = Prepared(job.changed(plan["chosen"] if plan else {}), data, ranks)
+    if recipe.memory.budget:
+        # The plan is for rows of data.max_length, since the user's loop may bring rows of its own.
+        plan = plan_or_refuse(job.recipe_to_plan.changed({"samples": []}), ranks)
+        assert plan
+        job = job.changed(plan["chosen"])
+
+    tuner = Prepared(job, data, ranks)
     tuner.score_reference(tuner.batches_to_come(), tuner.count_to_come())
     return tuner

@@ -1,4 +1,4 @@
-"""A rank's life, under any launcher: join the others, do the work, and end them all if it fails."""
+"""A rank's life under any launcher: join the others, do the work, and end all if it fails."""
 
 import pkgutil
 import traceback
@@ -16,10 +16,13 @@ VERBS = {
     "generate": "safetune.jobs.infer:generate",
     "measure": "safetune.jobs.measure:measure",
 }
-_jobs = count()  # a program may run several in a row, on one store
+STORE_TIMEOUT_SECONDS = 600
+_job_numbers = count()  # a program may run several jobs in a row, on one store
 
 
 class Request(TypedDict):
+    """What a launcher asks each rank to do."""
+
     verb: str  # one of `VERBS`, or `module:function`
     recipe: Json
     cpu: bool
@@ -27,15 +30,17 @@ class Request(TypedDict):
 
 
 def run_as_rank(request: Request) -> Any:
+    """Do the request as one of its ranks, and return the result. A failure ends every rank."""
     configure(request["cpu"])
     quieten()
+    # torch reads the environment when it is imported, so that comes only now.
     import torch.distributed as dist
 
     from safetune.cluster.ranks import join, open_store
     from safetune.cluster.watchdog import Watchdog
 
     recipe = Recipe.model_validate(request["recipe"])
-    store = dist.PrefixStore(f"job{next(_jobs)}", open_store(600))
+    store = dist.PrefixStore(f"job{next(_job_numbers)}", open_store(STORE_TIMEOUT_SECONDS))
     watchdog = Watchdog(store, recipe.train.timeout)
     try:
         with importing_libraries():
@@ -48,7 +53,7 @@ def run_as_rank(request: Request) -> Any:
         watchdog.fail(str(error), error.exit_code)
     except Exception:
         cause = traceback.format_exc().rstrip()
-        try:
+        try:  # if another rank has died, that is the cause to report
             watchdog.fail_if_one_died()
         finally:
             watchdog.fail(f"Rank {watchdog.rank} failed.\n{cause}", 1)

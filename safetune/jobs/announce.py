@@ -1,0 +1,108 @@
+"""What `safetune train` prints before its first step and after its last."""
+
+from datetime import timedelta
+
+from safetune.cluster.device import is_gpu
+from safetune.cluster.ranks import Ranks
+from safetune.cluster.topology import tell
+from safetune.data.batches import total_steps
+from safetune.errors import counted
+from safetune.export.card import how_to_use
+from safetune.jobs.check import Checked
+from safetune.recipe.schema import Json, Recipe, as_overrides
+from safetune.results.report import CUT
+from safetune.run import EVALUATIONS, Run
+from safetune.sizing.child import Plan
+
+
+def announce_start(checked: Checked, ranks: Ranks) -> None:
+    """Say what is trained, where and how, and what it is expected to cost."""
+    recipe = checked.job.recipe
+    plan = checked.plan
+    row_count = len(checked.data.train)
+    steps = total_steps(recipe, row_count)
+
+    devices = counted(ranks.size, "GPU" if is_gpu(ranks.device) else "CPU rank")
+    unit = "pairs" if recipe.objective.sequences > 1 else "sequences"
+    headline = (
+        f"Training {recipe.model.path} in {recipe.model.dtype} on {devices}: "
+        f"{row_count:,} {unit}, {counted(steps, 'step')}."
+    )
+    if plan:
+        headline += f" Planned peak: {plan['peak_mib']:,.0f} MiB a rank."
+    tell(headline)
+    tell(f"Execution: {checked.job.execution.summary()}.")
+    if plan:
+        _announce_plan(recipe, plan, steps)
+
+    global_batch = recipe.train.global_batch
+    if global_batch * recipe.zero.sequence_parallel < ranks.size:
+        tell(
+            f"train.global_batch is {global_batch}, too small to fill {ranks.size} ranks: "
+            "the others idle. zero.sequence_parallel lets several share a long row."
+        )
+    if recipe.adapter.dropout and recipe.objective.without_dropout:
+        tell(
+            "The adapter's dropout is off, as the model's is. "
+            "objective.disable_dropout=false keeps both."
+        )
+    if recipe.federated:
+        tell("The federated clients are simulated: they train one after another on this cluster.")
+
+
+def announce_result(checked: Checked, run: Run, peak_mib: float) -> None:
+    """Say where the result is and how to use it, and show the samples before and after."""
+    recipe = checked.job.recipe
+    state = checked.state
+    result = run.result(recipe)
+    evaluations = run.read(EVALUATIONS)
+    result_step = evaluations.get("result_step", state.step)
+
+    if recipe.memory.meter:
+        print(f"\nDone. A rank peaked at {peak_mib:,.0f} MiB. The result is in {result}.")
+    else:
+        print(f"\nDone. The result is in {result}.")
+    if state.ends_on_best(recipe.train.patience):
+        print(
+            f"It is that of the best evaluation: step {result_step:,}, "
+            f"at a loss of {state.best_loss:.4f}."
+        )
+    elif state.stale_evaluations and state.best_loss is not None:
+        print(
+            f"An earlier evaluation was better, at a loss of {state.best_loss:.4f}: "
+            f"{run.folder / 'best'}."
+        )
+    print(how_to_use(recipe, result, checked.job.modality))
+
+    for prompt in recipe.samples:
+        shown = prompt.strip() if isinstance(prompt, str) else prompt
+        print(f"\nPrompt: {shown!r}")
+        answers = [answer for answer in evaluations.get("samples", ()) if answer["prompt"] == prompt]
+        by_step = {answer["step"]: answer for answer in answers}
+        _print_answer("Before:", by_step.get(0))
+        _print_answer("After:", by_step.get(result_step))
+
+
+def _announce_plan(recipe: Recipe, plan: Plan, steps: int) -> None:
+    if recipe.memory.budget:
+        tell(f"For memory.budget={recipe.memory.budget}, chose {as_overrides(plan['chosen'])}.")
+    elif plan["chosen"]:
+        tell(f"So that it fits, chose {as_overrides(plan['chosen'])}.")
+
+    step_seconds = plan["seconds_per_step"]
+    run_time = timedelta(seconds=round(steps * step_seconds))
+    tell(
+        f"Estimated for rows of {plan['length']:,} tokens: {step_seconds:,.2f} s a step, "
+        f"{run_time} in all, bound by the {plan['bound_by']}."
+    )
+    if "spare" in plan:
+        tell(f"There is room to spare: {plan['spare']}")
+
+
+def _print_answer(label: str, answer: Json | None) -> None:
+    if answer is None:
+        return
+    line = f"{label:<8}{answer['answer']!r}"
+    if answer.get("answer_cut"):
+        line += CUT
+    print(line)

@@ -1,0 +1,165 @@
+"""All that `safetune train` checks before it downloads or loads a weight, cheapest first."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from safetune.checkpoint import resume
+from safetune.checkpoint.files import Identity
+from safetune.checkpoint.identity import identity_of
+from safetune.checkpoint.saved import with_targets_of
+from safetune.cluster.device import use_tf32
+from safetune.cluster.ranks import Ranks, target_of
+from safetune.cluster.topology import tell
+from safetune.data.batches import total_steps
+from safetune.data.corpus import Data
+from safetune.errors import UserError
+from safetune.model.hub import bytes_to_download
+from safetune.model.kernels import check_kernels
+from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.versions import as_it_began, as_recorded_then
+from safetune.resolve.inputs import read_data
+from safetune.resolve.job import Job, resolve
+from safetune.results.answers import sample_prompts
+from safetune.results.publish import check_can_publish
+from safetune.run import Run
+from safetune.sizing.child import Plan
+from safetune.sizing.preflight import check_disk, plan_or_refuse
+from safetune.training.federated import split_rows
+from safetune.training.state import TrainState
+from safetune.training.trackers import check_trackers
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A job that has passed every check, with its data and where it starts."""
+
+    job: Job
+    data: Data
+    plan: Plan | None  # None if the user wants neither a pre-flight check nor a budget
+    identity: Identity
+    checkpoint: Path | None  # to resume from
+    state: TrainState
+
+
+def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | None:
+    """Resolve, check and plan a job on every rank. Returns None if its run is finished already."""
+    check_kernels(recipe.model.kernels, ranks.device)
+    checkpoint, saved, finished = ranks.first_only(lambda: _check_folder(recipe, run, fresh))
+    saved_settings = saved.get("settings", {})
+    if saved_settings:
+        recipe = _as_resumed(recipe, saved)
+    target = target_of(ranks)
+    resumed_batch = saved_settings.get("train.global_batch")
+
+    # A recipe that carries its model's shape is planned before any download. Others are planned
+    # further down, at the length of their data.
+    plan = None
+    if recipe.model.shape:
+        from_shape = resolve(recipe, target, shape_only=True, resumed_batch=resumed_batch)
+        plan = plan_or_refuse(from_shape.recipe_to_plan, ranks)
+
+    job = resolve(recipe, target, resumed_batch=resumed_batch)
+    if recipe.train.tf32:
+        use_tf32(job.recipe.model.dtype, ranks.device)
+    data, is_same_data = _read_data(job, ranks, saved)
+    job = job.with_data(data)
+    if recipe.federated:  # refuses a split that leaves too few clients
+        split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
+
+    total = total_steps(job.recipe, len(data.train))
+    identity = ranks.first_only(lambda: identity_of(job, data))
+    if checkpoint:
+        identity["settings"] = as_recorded_then(identity["settings"], saved)
+        resume.check_same_run(run, saved, identity, total, is_same_data)
+        job = with_targets_of(job, Path(checkpoint), ranks)
+    if finished and not _was_extended(finished, total):
+        tell(f"{run.folder} is finished, after {finished['step']} steps. {resume.FRESH}")
+        return None
+
+    for note in data.notes:
+        tell(note)
+    warning = job.warning_for(data.longest)
+    if warning:
+        tell(warning)
+
+    job = job.proven(ranks)
+    prompt_tokens = max((len(prompt.input_ids) for prompt in sample_prompts(job)), default=0)
+    if not plan or job.modality.most_media:
+        plan = plan_or_refuse(job.recipe_to_plan, ranks, prompt_tokens, max(data.longest, 2))
+    if plan:
+        if ranks.first:
+            _check_disk(job, plan)
+        job = job.changed(plan["chosen"])
+
+    return Checked(
+        job=job,
+        data=data,
+        plan=plan,
+        identity=identity,
+        checkpoint=Path(checkpoint) if checkpoint else None,
+        state=TrainState(**saved.get("position", {})),
+    )
+
+
+def _check_folder(recipe: Recipe, run: Run, fresh: bool) -> tuple[str, Identity, Json]:
+    """Return the checkpoint to resume from, its record, and finished.json. Each may be empty."""
+    run.refuse_inputs_inside(recipe)
+    run.refuse_to_overwrite(fresh)
+    check_trackers(recipe)
+    check_can_publish(recipe)
+    if fresh:
+        return "", {}, {}
+    newest = resume.newest_checkpoint(run)
+    if newest is None:
+        return "", {}, {}
+    folder, saved = newest
+    finished = run.read("finished.json") if run.is_saved(recipe) else {}
+    return str(folder), saved, finished
+
+
+def _as_resumed(recipe: Recipe, saved: Identity) -> Recipe:
+    """Fill in what the recipe leaves open with the choices that its run began with."""
+    settings = saved["settings"]
+    if recipe.model.revision is None and settings.get("model.path") == recipe.model.path:
+        # The same revision, even if the hub has moved on.
+        recipe = recipe.changed({"model.revision": settings["model.revision"]})
+    recipe = as_it_began(recipe, saved)
+
+    labels = settings.get("objective.labels")
+    if labels and recipe.objective.kind == "classify" and not recipe.objective.labels:
+        recipe = recipe.changed({"objective.labels": labels})  # in the same order
+    if recipe.adapter.init_from and settings.get("adapter.init") == "default":
+        recipe = recipe.changed({"adapter.init": "default"})  # the adapter's own settings applied
+    return recipe
+
+
+def _read_data(job: Job, ranks: Ranks, saved: Identity) -> tuple[Data, bool]:
+    """Return the job's data, and whether it is what a resumed run began with."""
+    read = partial(read_data, job, ranks.first)
+    if saved:
+        data, is_same_data = resume.read_data_of(saved, read)
+    else:
+        data = read()
+        is_same_data = True
+    if len(set(ranks.gather(data.fingerprint))) > 1:
+        raise UserError(
+            "The nodes have different data under the same name. Copy the same files to each."
+        )
+    return data, is_same_data
+
+
+def _was_extended(finished: Json, total: int) -> bool:
+    """Whether a finished run goes on: its length has changed, and it had not stopped early."""
+    stopped_early = finished["step"] < finished["total"]
+    return finished["total"] != total and not stopped_early
+
+
+def _check_disk(job: Job, plan: Plan) -> None:
+    recipe = job.recipe
+    if not (recipe.memory.preflight and job.base.folder):
+        return
+    download_bytes = 0
+    if recipe.model.pretrained:
+        download_bytes = bytes_to_download(recipe.model, job.base.folder)
+    check_disk(recipe, plan, download_bytes)
