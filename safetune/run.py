@@ -25,6 +25,7 @@ from safetune.recipe.files import to_yaml
 from safetune.recipe.schema import Json, Recipe
 
 EVALUATIONS = "evaluations.json"  # the answers to `samples`, and the scores of `eval`
+EXECUTION = "execution.json"  # the `ExecutionPlan` of the newest launch
 GIVEN_ROWS = "given_rows"  # the folder for rows that a program gave from memory
 PROMPTS = "trained_prompts.bin"  # hashes, by which `eval` knows a prompt that was trained on
 RESULT_FOLDERS = ("adapter", "model", "best")
@@ -39,6 +40,7 @@ ENTRIES = (
     "finished.json",
     "reference_scores.json",
     EVALUATIONS,
+    EXECUTION,
     PROMPTS,
 )
 TRACKER_ENTRIES = ("tensorboard", "wandb", "mlruns", "mlflow.db")

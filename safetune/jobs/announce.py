@@ -77,7 +77,9 @@ def announce_result(checked: Checked, run: Run, peak_mib: float) -> None:
     for prompt in recipe.samples:
         shown = prompt.strip() if isinstance(prompt, str) else prompt
         print(f"\nPrompt: {shown!r}")
-        answers = [answer for answer in evaluations.get("samples", ()) if answer["prompt"] == prompt]
+        answers = [
+            answer for answer in evaluations.get("samples", ()) if answer["prompt"] == prompt
+        ]
         by_step = {answer["step"]: answer for answer in answers}
         _print_answer("Before:", by_step.get(0))
         _print_answer("After:", by_step.get(result_step))

@@ -17,7 +17,8 @@ from support.drawn_rows import FORMATS, draw_rows, said, save_rows
 from support.models import write_model, write_rows
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from safetune.checkpoint.resume import identity_of, read_data_of
+from safetune.checkpoint.identity import identity_of
+from safetune.checkpoint.resume import read_data_of
 from safetune.cluster.cards import cpu_ranks
 from safetune.data.encode import tokenize
 from safetune.data.encode.questions import typed_question
@@ -26,7 +27,7 @@ from safetune.data.preview import preview
 from safetune.data.sample import Sample
 from safetune.data.schemas.layouts import Schema
 from safetune.errors import UserError
-from safetune.jobs.judge import _asked
+from safetune.jobs.judge import prompt_groups
 from safetune.recipe.load import load_recipe
 from safetune.recipe.versions import Rules
 from safetune.resolve.inputs import read_data
@@ -204,7 +205,7 @@ def test_every_piece_reaches_the_tokens_once_and_every_command_has_the_same_prom
         else:
             assert given[: len(trained)] == [side.input_ids.tolist() for side in trained], case
         if drawn.objective in ("sft", "dpo"):
-            assert _asked(job, data.eval)[0].prompt.input_ids.tolist() == given[0], case
+            assert prompt_groups(job, data.eval)[0].prompt.input_ids.tolist() == given[0], case
 
 
 def turn(role, text):
