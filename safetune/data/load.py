@@ -15,7 +15,7 @@ from safetune.data.held_out import trained_keys, were_trained_on
 from safetune.data.images.count import most_images
 from safetune.data.images.processor import Processor
 from safetune.data.schemas.labels import are_places, class_numbers, in_order, single_labels
-from safetune.data.schemas.layouts import Schema
+from safetune.data.schemas.schema import Schema
 from safetune.data.selection import weigh
 from safetune.data.sources import Table, as_sources, find_tables
 from safetune.data.splits import draw_splits, held_out_sizes

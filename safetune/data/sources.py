@@ -14,7 +14,9 @@ from safetune.data.readers.columnar import is_saved_dataset, open_dataset, read_
 from safetune.data.readers.files import FIRST_ROWS, DataFile, FileFormat, file_version, format_of
 from safetune.data.readers.options import ReadOptions
 from safetune.data.rows import Row, plain_name
-from safetune.data.schemas.layouts import BESIDE_A_PROMPT, Layout, Schema
+from safetune.data.schemas.known_layouts import BESIDE_A_PROMPT
+from safetune.data.schemas.layouts import Layout
+from safetune.data.schemas.schema import Schema
 from safetune.errors import UserError
 from safetune.recipe.data import Columns, DataSection, Source, Sources
 from safetune.recipe.schema import Json

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
-from safetune.data.schemas.layouts import Asking, Schema
+from safetune.data.schemas.schema import Asking, Schema
 from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
 from safetune.execution.batching import Batching

@@ -18,8 +18,8 @@ import pytest
 from safetune.data.readers import json_stream
 from safetune.data.rows import MAX_ROW_CHARS, BadRow, field, filled_text
 from safetune.data.schemas.labels import single_labels
-from safetune.data.schemas.layouts import Schema
 from safetune.data.schemas.prompts import read_prompt
+from safetune.data.schemas.schema import Schema
 from safetune.data.sources import find_tables
 from safetune.errors import UserError
 from safetune.recipe.data import DataSection

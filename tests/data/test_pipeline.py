@@ -25,7 +25,7 @@ from safetune.data.encode.questions import typed_question
 from safetune.data.in_memory import with_rows_written
 from safetune.data.preview import preview
 from safetune.data.sample import Sample
-from safetune.data.schemas.layouts import Schema
+from safetune.data.schemas.schema import Schema
 from safetune.errors import UserError
 from safetune.jobs.judge import prompt_groups
 from safetune.recipe.load import load_recipe

@@ -13,7 +13,8 @@ from safetune.data.rows import BadRow, Row, as_text, refuse_surrogates
 from safetune.data.rows import field as field_of
 from safetune.data.sample import IGNORE, Tokens
 from safetune.data.schemas.columns import ColumnCheck, ColumnTally
-from safetune.data.schemas.record import RecordReader, RowRecord, ignored_keys
+from safetune.data.schemas.reader import RecordReader, ignored_keys
+from safetune.data.schemas.record import RowRecord
 from safetune.data.sources import Table
 from safetune.data.store import StoredRow, hash64, stored_row
 from safetune.data.templates import DEFAULT_TEMPLATE

@@ -9,7 +9,8 @@ from safetune.data.rows import BadRow, as_list, refuse_surrogates
 from safetune.data.schemas.columns import ColumnCheck
 from safetune.data.schemas.messages import Chat, Message, read_messages
 from safetune.data.schemas.prompts import fill_first_slot
-from safetune.data.schemas.record import RecordReader, RowRecord, ignored_keys, said
+from safetune.data.schemas.reader import RecordReader, ignored_keys
+from safetune.data.schemas.record import RowRecord, said
 from safetune.data.sources import Table
 from safetune.errors import UserError
 from safetune.recipe.files import map_text

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safetune.data.images.rows import take_images
 from safetune.data.rows import BadRow, plain_name
-from safetune.data.schemas.layouts import Schema
-from safetune.data.schemas.record import with_messages_decoded
+from safetune.data.schemas.layouts import with_messages_decoded
+from safetune.data.schemas.schema import Schema
 from safetune.data.sources import Table, as_sources, find_tables
 from safetune.data.store import data_cache
 from safetune.disk import read_json, write_json

@@ -12,7 +12,8 @@ from PIL import Image
 from safetune.data import rows
 from safetune.data.images.pixels import read_image, source_in
 from safetune.data.rows import BadRow, is_blank, on_purpose, plain_name
-from safetune.data.schemas.layouts import USUAL_NAMES, Layout
+from safetune.data.schemas.known_layouts import USUAL_NAMES
+from safetune.data.schemas.layouts import Layout
 from safetune.data.schemas.messages import IMAGE_PLACE, Chat
 from safetune.data.schemas.prompts import CONTEXT_ROLES, placeholders
 from safetune.errors import UserError, did_you_mean

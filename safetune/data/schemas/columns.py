@@ -1,4 +1,4 @@
-"""Every column of a row is used, left out on purpose, named in a note, or refused."""
+"""Accounts for every column of a row: it is used, ignored on purpose, noted, or refused."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -6,128 +6,149 @@ from itertools import pairwise
 
 from safetune.data.images.pixels import MEDIA, unshown_media
 from safetune.data.rows import BadRow, as_list, is_blank, on_purpose, plain_name
-from safetune.data.schemas.layouts import BESIDE_A_PROMPT, BESIDE_IDS, Layout
+from safetune.data.schemas.known_layouts import BESIDE_A_PROMPT, BESIDE_IDS
+from safetune.data.schemas.layouts import Layout
 from safetune.data.schemas.prompts import placeholders
 from safetune.recipe.data import DataSection
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
-VERDICTS = {"label", "kto tag"}
+# The columns that may say that an answer is a bad one, and those that may mark a pack.
+VERDICT_COLUMNS = {"label", "kto tag"}
+PACK_COLUMNS = {"position ids", "seq lengths"}
 UNPAIRED = "objective.kind: kto learns from such rows."
-PACKED = {"position ids", "seq lengths"}
-
-
-@dataclass(frozen=True)
-class _Roles:
-    layout: Layout
-    used: list[str]
-    unused: list[str]
-    meaningful: list[str]  # unused ones that may change what the row means
+# A column with so many different values is no verdict, so no more of them are kept.
+ENOUGH_VALUES = 3
 
 
 @dataclass
 class ColumnTally:
     """What some rows of a table showed of the columns that are not used."""
 
+    # Those that were not blank, as an ordered set.
     unused: dict[str, None] = field(default_factory=dict)
-    verdicts: dict[str, set[str]] = field(
-        default_factory=dict
-    )  # a few of the values, of each that may be a verdict
+    # A few of the values of each column that may be a verdict.
+    verdicts: dict[str, set[str]] = field(default_factory=dict)
 
     def add(self, other: "ColumnTally") -> None:
+        """Add the tally of more rows."""
         self.unused |= other.unused
-        for name, seen in other.verdicts.items():
-            known = self.verdicts.setdefault(name, set())
-            if len(known) < 3:
-                known |= seen
+        for name, values in other.verdicts.items():
+            self.add_verdicts(name, values)
+
+    def add_verdicts(self, name: str, values: set[str]) -> None:
+        """Record values of the column `name`."""
+        known = self.verdicts.setdefault(name, set())
+        if len(known) < ENOUGH_VALUES:
+            known |= values
 
     def doubtful(self) -> str | None:
-        """A column of zeros and ones beside the answers, once all rows are read."""
-        return next(
-            (name for name, seen in self.verdicts.items() if "0" in seen and seen <= {"0", "1"}),
-            None,
-        )
+        """Once all rows are read, return a column of zeros and ones that may mark bad answers."""
+        for name, values in self.verdicts.items():
+            if "0" in values and values <= {"0", "1"}:
+                return name
+        return None
+
+
+@dataclass(frozen=True)
+class _ColumnUse:
+    """What becomes of each column, for the rows that have one set of columns."""
+
+    layout: Layout
+    used: list[str]
+    unused: list[str]
+    to_check: list[str]  # the unused ones that may change what the row means
 
 
 class ColumnCheck:
-    """Of one table."""
+    """Checks the unused columns of one table's rows, and counts them in `tally`."""
 
     def __init__(
         self, layout: Layout, names: list[str], data: DataSection, keys: Iterable[str], asking: bool
     ) -> None:
-        """`keys` are the columns that group the rows."""
-        self.layout = layout
-        self.asking = asking
-        self.ignored = set(map(plain_name, data.ignore))
-        self.media = unshown_media(layout.kind, set(map(plain_name, names)))
-        slots = (
-            []
-            if layout.is_document or "messages" in layout.columns
-            else placeholders(data.prompt_template or "")
-        )
-        self.others = set(map(plain_name, [*keys, *slots]))
-        self.roles_by_names: dict[tuple[str, ...], _Roles] = {}
+        """`names` are the table's columns, and `keys` the columns that group its rows.
+
+        With `asking`, the model is to answer the rows, so a verdict on their answers is no matter.
+        """
         self.tally = ColumnTally()
+        self._layout = layout
+        self._asking = asking
+        self._ignored = {plain_name(name) for name in data.ignore}
+        self._unshown_media = unshown_media(layout.kind, {plain_name(name) for name in names})
+        used_without_a_role = list(keys)
+        if not layout.is_document and "messages" not in layout.columns:
+            used_without_a_role += placeholders(data.prompt_template or "")
+        self._used_without_a_role = {plain_name(name) for name in used_without_a_role}
+        self._uses: dict[tuple[str, ...], _ColumnUse] = {}
 
     def read(self, values: Json) -> tuple[Layout, Json]:
-        """The row's layout, and the values that it uses."""
+        """Return the row's own layout and the values that are used, or raise BadRow."""
         names = tuple(values)
-        if names not in self.roles_by_names:
-            self.roles_by_names[names] = self._roles(names)
-        roles = self.roles_by_names[names]
-        for name in roles.meaningful:
+        if names not in self._uses:
+            self._uses[names] = self._use_of(names)
+        use = self._uses[names]
+        for name in use.to_check:
             if not is_blank(values[name]):
                 self._check(name, values[name])
-        for name in roles.unused:
+        for name in use.unused:
             if name not in self.tally.unused and not is_blank(values[name]):
                 self.tally.unused[name] = None
-        return roles.layout, {name: values[name] for name in roles.used}
+        return use.layout, {name: values[name] for name in use.used}
 
-    def _roles(self, names: tuple[str, ...]) -> _Roles:
+    def _use_of(self, names: tuple[str, ...]) -> _ColumnUse:
         columns = {}
-        for role, name in self.layout.with_side_columns(names).columns.items():
-            is_optional = role in BESIDE_A_PROMPT or role in BESIDE_IDS
-            if role == "completion" and "messages" in self.layout.columns:
-                is_optional = True
-            if not (is_optional and plain_name(name) in self.ignored):
+        for role, name in self._layout.with_side_columns(names).columns.items():
+            if not (self._is_optional(role) and plain_name(name) in self._ignored):
                 columns[role] = name
-        taken = self.others | set(map(plain_name, columns.values()))
-        used = [name for name in names if plain_name(name) in taken]
-        unused = [name for name in names if plain_name(name) not in taken | self.ignored]
+        used = self._used_without_a_role | {plain_name(name) for name in columns.values()}
+        unused = [name for name in names if plain_name(name) not in used | self._ignored]
+        meaningful = self._meaningful_columns(is_a_pair="chosen" in columns)
+        return _ColumnUse(
+            layout=replace(self._layout, columns=columns),
+            used=[name for name in names if plain_name(name) in used],
+            unused=unused,
+            to_check=[name for name in unused if plain_name(name) in meaningful],
+        )
 
-        meaningful = set(self.media)
-        if self.layout.kind == "tokens":
-            meaningful |= PACKED
+    def _is_optional(self, role: str) -> bool:
+        if role == "completion":
+            return "messages" in self._layout.columns
+        return role in BESIDE_A_PROMPT or role in BESIDE_IDS
+
+    def _meaningful_columns(self, is_a_pair: bool) -> set[str]:
+        if self._layout.rules < Rules.VERSION_1:
+            return set()
+        meaningful = set(self._unshown_media)
+        if self._layout.kind == "tokens":
+            meaningful |= PACK_COLUMNS
         # Beside a pair, a score says nothing of an answer to learn.
-        if self.layout.kind in ("prompted", "chat") and "chosen" not in columns and not self.asking:
-            meaningful |= VERDICTS
-        if self.layout.rules < Rules.VERSION_1:
-            meaningful = set()
-        risky = [name for name in unused if plain_name(name) in meaningful]
-        return _Roles(replace(self.layout, columns=columns), used, unused, risky)
+        if self._layout.kind in ("prompted", "chat") and not is_a_pair and not self._asking:
+            meaningful |= VERDICT_COLUMNS
+        return meaningful
 
     def _check(self, name: str, value: object) -> None:
-        plain = plain_name(name)
-        if plain in MEDIA:
+        if plain_name(name) in MEDIA:
             raise BadRow(
-                f"field {name}: holds media, which this job would not show to the model. {on_purpose(name)}"
+                f"field {name}: holds media, which this job would not show to the model. "
+                f"{on_purpose(name)}"
             )
-        if plain in PACKED:
-            items = as_list(value, name)
-            if (
-                len(items) > 1
-                if plain == "seq lengths"
-                else list(pairwise(items)).count((0, 1)) > 1
-            ):
+        if plain_name(name) in PACK_COLUMNS:
+            if _rows_in_pack(name, as_list(value, name)) > 1:
                 raise BadRow(
-                    f"field {name}: marks a pack, whose rows would mix. Unpack it and set data.packing"
+                    f"field {name}: marks a pack, whose rows would mix. "
+                    "Unpack it and set data.packing"
                 )
             return
         verdict = str(value).strip().lower()
         if verdict == "false":
             raise BadRow(
-                f"field {name}: is false, so this is an answer not to learn. {UNPAIRED} {on_purpose(name)}"
+                f"field {name}: is false, so this is an answer not to learn. {UNPAIRED} "
+                f"{on_purpose(name)}"
             )
-        seen = self.tally.verdicts.setdefault(name, set())
-        if len(seen) < 3:
-            seen.add(verdict.removesuffix(".0"))
+        self.tally.add_verdicts(name, {verdict.removesuffix(".0")})
+
+
+def _rows_in_pack(name: str, items: list) -> int:
+    if plain_name(name) == "seq lengths":
+        return len(items)
+    return list(pairwise(items)).count((0, 1))  # Positions restart with each row.

@@ -1,5 +1,9 @@
-"""The `label` of a row: a verdict on an answer, or the name of a class."""
+"""Reads a row's `label`, which is a verdict on an answer or the name of a class.
 
+`listed` is always the recipe's `objective.labels`. A name that is listed there stays as it is.
+"""
+
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -9,111 +13,154 @@ from safetune.errors import UserError, did_you_mean
 from safetune.recipe.versions import Rules
 
 MOST_LABELS = 10_000
-VERDICTS = dict.fromkeys(["true", "1", "yes", "good", "desirable", "chosen"], "true")
-VERDICTS |= dict.fromkeys(["false", "0", "-1", "no", "bad", "undesirable", "rejected"], "false")
+VERDICTS = {
+    **dict.fromkeys(["true", "1", "yes", "good", "desirable", "chosen"], "true"),
+    **dict.fromkeys(["false", "0", "-1", "no", "bad", "undesirable", "rejected"], "false"),
+}
 _WHOLE_WITH_A_COMMA = re.compile(r"-?\d+,0+")
 _WITH_AN_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d?")
+_WITH_DECIMALS = re.compile(r"(-?\d+)[.,](\d+)")
 _LIST_IN_A_CELL = re.compile(r"""\[\s*(["'\d].*)?\]|[({]\s*(["'].*|\d+\s*,.*)[)}]""")
+_IS_A_LIST = "is a list, and a row has one label"
 
 
 def read_label(
     value: object, column: str, listed: Sequence[str] = (), rules: Rules = Rules.CURRENT
 ) -> str:
-    """Spreadsheets write TRUE for true, and data frames 1.0 for 1. A name that is `listed` stays as it is."""
+    """Return a class's name in one spelling: spreadsheets write TRUE, and data frames 1.0 for 1."""
     if isinstance(value, list):
-        raise BadRow(f"field {column}: is a list, and a row has one label. Keep one")
-    name = filled_text(str(value) if isinstance(value, bool) else value, column)
-    name = " ".join(unicodedata.normalize("NFC", name).split())
+        raise BadRow(f"field {column}: {_IS_A_LIST}. Keep one")
+    if isinstance(value, bool):
+        value = str(value)
+    name = " ".join(unicodedata.normalize("NFC", filled_text(value, column)).split())
     if rules is Rules.CURRENT:
-        if name in listed or _WHOLE_WITH_A_COMMA.fullmatch(
-            name
-        ):  # only the other rows can tell what 3,0 is
+        if name in listed:
             return name
+        if _WHOLE_WITH_A_COMMA.fullmatch(name):
+            return name  # Only the other rows can tell whether 3,0 is one number or two.
         if _LIST_IN_A_CELL.fullmatch(name):
-            raise BadRow(f"field {column}: is a list, and a row has one label. Keep one")
+            raise BadRow(f"field {column}: {_IS_A_LIST}. Keep one")
         if name.isdecimal():
             return unicodedata.normalize("NFKC", name)
         if _WITH_AN_EXPONENT.fullmatch(name):
             name = f"{float(name):f}"
-    number = re.fullmatch(r"(-?\d+)[.,](\d+)", name)
-    if number and int(number[2]):
-        cause = f"{name[:40]} is a fraction or two labels, and a row has one label, the name of its class"
-        raise BadRow(
-            f"field {column}: {cause}. If this is a name, list them all in objective.labels"
-        )
+
+    number = _WITH_DECIMALS.fullmatch(name)
     if number:
-        return number[1]
-    return name.lower() if name.lower() in ("true", "false") else name
+        whole, decimals = number.groups()
+        if int(decimals) != 0:
+            raise BadRow(
+                f"field {column}: {name[:40]} is a fraction or two labels, and a row has one "
+                "label, the name of its class. If this is a name, list them all in objective.labels"
+            )
+        return whole
+    if name.lower() in ("true", "false"):
+        return name.lower()
+    return name
 
 
 def read_verdict(value: object, column: str) -> str:
-    name = _plain_spelling(re.sub(",0+$", "", read_label(value, column)))
+    """Return `true` if a KTO row's answer is desirable, and `false` if it is not."""
+    without_decimals = re.sub(",0+$", "", read_label(value, column))
+    name = _plain_spelling(without_decimals)
     if name not in VERDICTS:
         raise BadRow(
-            f"field {column}: {name[:40]!r} does not say whether the answer is desirable. Write true or false"
+            f"field {column}: {name[:40]!r} does not say whether the answer is desirable. "
+            "Write true or false"
         )
     return VERDICTS[name]
 
 
-def single_labels(found: Sequence[str], listed: Sequence[str], key: str) -> list[str]:
-    """All the labels that some rows have. One that joins others, such as `billing, login`, is refused."""
-    if not set(found) & set(listed) and all(_WHOLE_WITH_A_COMMA.fullmatch(name) for name in found):
-        return [name.partition(",")[0] for name in found]  # whole numbers, with a decimal comma
-    known = {name.casefold() for name in found}
-    for name in found:
-        parts = [part.strip().casefold() for part in re.split("[,;|]", name)]
-        if (
-            len(parts) > 1
-            and name not in listed
-            and (set(parts) <= known or all(map(str.isdecimal, parts)))
-        ):
-            cure = "Keep one. If this is one class's name, list them all in objective.labels."
-            raise UserError(
-                f"{key}: has the label {name[:40]}, which is a list, and a row has one label. {cure}"
-            )
+def single_labels(row_labels: Sequence[str], listed: Sequence[str], key: str) -> list[str]:
+    """Return the class's name for each distinct label of the rows, judging them all together.
+
+    A label that joins others, such as `billing, login`, is refused. `key` begins the error.
+    """
+    have_decimal_commas = all(_WHOLE_WITH_A_COMMA.fullmatch(name) for name in row_labels)
+    if have_decimal_commas and not set(row_labels) & set(listed):
+        return [name.partition(",")[0] for name in row_labels]
+
+    known = {name.casefold() for name in row_labels}
     # A full stop after a name, or full-width letters, make no other class.
-    plain = {name.casefold(): name for name in reversed([*listed, *found])}
-    return [name if name in listed else plain.get(_plain_spelling(name), name) for name in found]
+    first_spellings = _first_spellings([*listed, *row_labels])
+    names = []
+    for name in row_labels:
+        if name in listed:
+            names.append(name)
+        elif _joins_labels(name, known):
+            raise UserError(
+                f"{key}: has the label {name[:40]}, which {_IS_A_LIST}. Keep one. "
+                "If this is one class's name, list them all in objective.labels."
+            )
+        else:
+            names.append(first_spellings.get(_plain_spelling(name), name))
+    return names
+
+
+def _joins_labels(name: str, known: set[str]) -> bool:
+    parts = [part.strip().casefold() for part in re.split("[,;|]", name)]
+    if len(parts) < 2:
+        return False
+    return set(parts) <= known or all(part.isdecimal() for part in parts)
 
 
 def _plain_spelling(name: str) -> str:
     return unicodedata.normalize("NFKC", name).removesuffix(".").casefold()
 
 
+def _first_spellings(names: Iterable[str]) -> dict[str, str]:
+    """Return the first of the names that differ only in case, by its case-folded form."""
+    spellings: dict[str, str] = {}
+    for name in names:
+        spellings.setdefault(name.casefold(), name)
+    return spellings
+
+
 def in_order(names: Iterable[str], head_labels: Sequence[str] = ()) -> list[str]:
-    """Whole numbers by value, else alphabetically. Of two spellings that differ in case, the first is kept."""
-    distinct = {name.casefold(): name for name in reversed(list(names))}
-    of_head = [label.casefold() for label in head_labels]
-    if sorted(of_head) == sorted(distinct):  # a head that has learnt these classes keeps its order
-        return [distinct[key] for key in of_head]
-    return [distinct[key] for key in sorted(distinct, key=lambda key: (_number(key), key))]
+    """Return the distinct classes in order: whole numbers by value, then names alphabetically.
+
+    A head that has learnt the same classes, which are its `head_labels`, keeps its own order.
+    """
+    spellings = _first_spellings(names)
+    order = [label.casefold() for label in head_labels]
+    if sorted(order) != sorted(spellings):
+        order = sorted(spellings, key=_sort_key)
+    return [spellings[name] for name in order]
 
 
-def _number(name: str) -> float:
-    return int(name) if re.fullmatch(r"-?\d{1,15}", name) else float("inf")
+def _sort_key(name: str) -> tuple[float, str]:
+    number = int(name) if _is_whole_number(name) else math.inf
+    return number, name
 
 
-def are_places(found: Iterable[str], labels: Sequence[str]) -> bool:
-    """Whether rows give their classes by number, while `labels` gives their names."""
-    return all(name.isdecimal() for name in found) and not any(
-        re.fullmatch(r"[-+]?[\d.,]+", name) for name in labels
-    )
+def _is_whole_number(name: str) -> bool:
+    return re.fullmatch(r"-?\d{1,15}", name) is not None
+
+
+def are_places(row_labels: Iterable[str], labels: Sequence[str]) -> bool:
+    """Return whether the rows give their classes by number, while `labels` gives their names."""
+    if any(re.fullmatch(r"[-+]?[\d.,]+", label) for label in labels):
+        return False
+    return all(name.isdecimal() for name in row_labels)
 
 
 def class_numbers(
-    found: Sequence[str], labels: Sequence[str], key: str, by_place: bool
+    row_labels: Sequence[str], labels: Sequence[str], key: str, by_place: bool
 ) -> list[int]:
-    """The place in `labels` of each name that was found. With `by_place`, a number may be that place."""
-    places = {label.strip().casefold(): place for place, label in enumerate(labels)}
-    if by_place and all(_number(label) == float("inf") for label in labels):
-        places |= {str(place): place for place in range(len(labels))}
-    for name in found:
-        if name.casefold() not in places:
+    """Return the index in `labels` of each of `row_labels`.
+
+    With `by_place`, a row's label may be that index itself. `key` begins the error for a label
+    that is no class.
+    """
+    numbers = {label.strip().casefold(): number for number, label in enumerate(labels)}
+    if by_place and not any(_is_whole_number(label) for label in labels):
+        numbers |= {str(number): number for number in range(len(labels))}
+    for name in row_labels:
+        if name.casefold() not in numbers:
             listed = ", ".join(label[:40] for label in labels[:20])
-            cure = (
-                did_you_mean(name, labels) or " Correct it, or list them all in objective.labels."
-            )
+            hint = did_you_mean(name, labels)
             raise UserError(
-                f"{key}: has the label {name[:40]}, and the classifier's labels are: {listed}.{cure}"
+                f"{key}: has the label {name[:40]}, and the classifier's labels are: {listed}."
+                f"{hint or ' Correct it, or list them all in objective.labels.'}"
             )
-    return [places[name.casefold()] for name in found]
+    return [numbers[name.casefold()] for name in row_labels]

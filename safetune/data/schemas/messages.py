@@ -1,8 +1,12 @@
-"""OpenAI and ShareGPT conversations, brought to the form that chat templates read."""
+"""Brings OpenAI, Anthropic and ShareGPT conversations to the form that chat templates read.
+
+A message in that form has a `role` of system, user, assistant or tool, and text as its `content`.
+It may also have `tool_calls`, reasoning and loss flags. In the functions here, `name` is the field
+that an error names, and `ignore` has the plain names of the keys and kinds of part to drop.
+"""
 
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,45 +24,86 @@ from safetune.data.rows import (
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
-IMAGE_PLACE = (
-    "\ufdd4"  # a Unicode noncharacter, which stands in a message's text where it has an image
-)
+Message = Json
+
+# A Unicode noncharacter, which stands in a message's text where it has an image.
+IMAGE_PLACE = "\ufdd4"
+# The speakers whose content is a tool call.
+CALL_SPEAKERS = ("function_call", "tool_call")
+# The role of each speaker that a data set may name.
 ROLES: dict[str, str] = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(
-        ["assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"
-    ),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", *CALL_SPEAKERS], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython", "tool_response"], "tool"),
 }
-REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
-# OpenAI's, ms-swift's two, LLaMA-Factory's, and Axolotl's two.
-LOSS_FLAGS = "weight", "loss", "loss_scale", "loss_weight", "train", "training"
-PARTS = {
-    **dict.fromkeys(["text", "input_text", "output_text", "refusal"], "text"),
-    **dict.fromkeys(["reasoning", "thinking", "think", "reasoning_text"], "reasoning"),
-    **dict.fromkeys(["tool_call", "tool_use", "function_call"], "call"),
-}
-CALL_TEXT = "call_text"  # in data.ignore, the text that an assistant writes beside a tool call
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# The keys that switch a turn's loss off: OpenAI's, ms-swift's two, LLaMA-Factory's, Axolotl's two.
+LOSS_FLAGS = ("weight", "loss", "loss_scale", "loss_weight", "train", "training")
+# The types of a message's parts.
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+REASONING_PARTS = ("reasoning", "thinking", "think", "reasoning_text")
+CALL_PARTS = ("tool_call", "tool_use", "function_call")
+# In `data.ignore`, this stands for the text that an assistant writes beside a tool call.
+CALL_TEXT = "call_text"
+
 _ROLE_IN_JSON = re.compile(
     rf"""\s*\[?\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.S
 )
 _CONTENT_IN_JSON = re.compile(r"""["'](content|value|tool_calls)["']\s*:""")
-Message = Json
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation that is ready for a chat template."""
+
     messages: list[Message]
     tools: list | None
-    supervised: list[
-        int
-    ]  # the places of the assistant's messages, but for those that a loss flag leaves out
-    added: int = 0  # how many more messages it has at its beginning than its row, for errors
+    # The indices of the assistant's messages that are learnt.
+    supervised: list[int]
+    # How many more messages it has at its beginning than its row has, so that errors count right.
+    added: int = 0
+
+
+def as_chat(messages: list[Message], tools: list | None, first_answer: int, rules: Rules) -> Chat:
+    """Return a chat of copies of the messages, without their loss flags.
+
+    The assistant's messages from the index `first_answer` on are supervised, unless a flag says no.
+    """
+    copies = [dict(message) for message in messages]
+    supervised = []
+    for index, message in enumerate(copies):
+        if message["role"] != "assistant":
+            continue
+        if rules is Rules.FORMAT_1:
+            carries_loss = message.pop("weight", 1) != 0
+        else:
+            strict = rules >= Rules.VERSION_1
+            carries_loss = _pop_loss_flags(message, f"message {index + 1}", strict=strict)
+        if carries_loss and index >= first_answer:
+            supervised.append(index)
+    return Chat(copies, tools, supervised)
+
+
+def _pop_loss_flags(message: Message, name: str, strict: bool = True) -> bool:
+    """Remove the message's loss flags, and return whether it carries loss."""
+    carries_loss = True
+    for key in LOSS_FLAGS:
+        if key not in message:
+            continue
+        flag = str(message.pop(key)).strip().lower().removesuffix(".0")
+        if flag in ("0", "false"):
+            carries_loss = False
+        elif strict and flag not in ("1", "true", ""):
+            raise BadRow(
+                f"{name}: its {key} is {flag[:20]}, and only 0 or 1 can be honoured. "
+                f"{on_purpose(key)}"
+            )
+    return carries_loss
 
 
 def holds_messages(value: object, rules: Rules = Rules.CURRENT) -> bool:
-    """A list or a mapping, or text that looks like the JSON of messages."""
+    """Return whether a value is a list, a mapping, or text that looks like the JSON of messages."""
     if not isinstance(value, str):
         return isinstance(value, list | dict)
     if not _ROLE_IN_JSON.match(value):
@@ -67,57 +112,32 @@ def holds_messages(value: object, rules: Rules = Rules.CURRENT) -> bool:
 
 
 def read_history(value: object, name: str, ignore: Collection[str]) -> list[Message]:
-    """Earlier turns: messages, or Alpaca's list of [instruction, answer]."""
-    turns = [] if is_blank(value) else as_list(value, name)
+    """Return earlier turns, given as messages or as Alpaca's [instruction, answer] pairs."""
+    if is_blank(value):
+        return []
+    turns = as_list(value, name)
     if turns and all(isinstance(turn, dict) for turn in turns):
         return read_messages(turns, name, ignore)
     messages = []
     for turn in turns:
-        if not (isinstance(turn, list) and len(turn) == 2):
+        if not isinstance(turn, list) or len(turn) != 2:
             raise BadRow(
                 f"field {name}: is not a list of [instruction, answer] pairs. Write it as one"
             )
-        for role, text in zip(("user", "assistant"), turn, strict=True):
-            messages.append({"role": role, "content": filled_text(text, name)})
+        question, answer = turn
+        messages.append({"role": "user", "content": filled_text(question, name)})
+        messages.append({"role": "assistant", "content": filled_text(answer, name)})
     return messages
 
 
-def as_chat(messages: list[Message], tools: list | None, first_answer: int, rules: Rules) -> Chat:
-    """Answers are supervised from the place `first_answer`. The chat's messages are copies, without loss flags."""
-    messages = [dict(message) for message in messages]
-    supervised = []
-    for at, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        if rules is Rules.FORMAT_1:
-            carries_loss = message.pop("weight", 1) != 0
-        else:
-            carries_loss = _carries_loss(
-                message, f"message {at + 1}", strict=rules >= Rules.VERSION_1
-            )
-        if carries_loss and at >= first_answer:
-            supervised.append(at)
-    return Chat(messages, tools, supervised)
-
-
-def _carries_loss(message: Message, name: str, strict: bool = True) -> bool:
-    carries = True
-    for key in [key for key in LOSS_FLAGS if key in message]:
-        flag = str(message.pop(key)).strip().lower().removesuffix(".0")
-        if strict and flag not in ("0", "1", "false", "true", ""):
-            raise BadRow(
-                f"{name}: its {key} is {flag[:20]}, and only 0 or 1 can be honoured. {on_purpose(key)}"
-            )
-        carries &= flag not in ("0", "false")
-    return carries
-
-
 def read_messages(value: object, name: str, ignore: Collection[str]) -> list[Message]:
-    if not (items := as_list(value, name)):
+    """Return the messages of a list, or of its JSON. There is at least one."""
+    items = as_list(value, name)
+    if not items:
         raise BadRow(f"field {name}: has no messages. Add some")
     messages: list[Message] = []
-    for at, item in enumerate(items):
-        speaker, message = _read_message(item, f"{name}[{at}]", ignore)
+    for index, item in enumerate(items):
+        speaker, message = _read_message(item, f"{name}[{index}]", ignore)
         if speaker == "tool_call" and messages and messages[-1]["role"] == "assistant":
             # ms-swift gives each call of one turn a message of its own.
             calls = [*messages[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
@@ -128,116 +148,140 @@ def read_messages(value: object, name: str, ignore: Collection[str]) -> list[Mes
 
 
 def _read_message(item: object, name: str, ignore: Collection[str]) -> tuple[str, Message]:
+    """Return the speaker as the row names it, and the message."""
     if not isinstance(item, dict):
         raise BadRow(f'field {name}: is not a message. Write it as {{"role": ..., "content": ...}}')
     # Parquet gives every message the keys of all the others, as nulls.
-    message = {key.strip().lower(): value for key, value in item.items() if value is not None}
-    speaker = (
-        as_text(message.pop("role", message.pop("from", None)), f"{name}.role").strip().lower()
-    )
+    keys = {key.strip().lower(): value for key, value in item.items() if value is not None}
+    speaker = as_text(keys.pop("role", keys.pop("from", None)), f"{name}.role").strip().lower()
     if speaker not in ROLES:
         raise BadRow(
             f"field {name}.role: {speaker[:40]!r} is unknown. Use system, user, assistant or tool"
         )
-    content = message.pop("content", message.pop("value", None))
-    if speaker in ("function_call", "tool_call"):
-        message["tool_calls"], content = content, None
+    role = ROLES[speaker]
+
+    content = keys.pop("content", keys.pop("value", None))
+    if speaker in CALL_SPEAKERS:
+        keys["tool_calls"] = content
+        content = None
     if isinstance(content, list):
-        content = _read_parts(content, message, f"{name}.content", ignore)
-    if message:
-        content = _read_other_keys(message, content, name, ignore)
-    needs_text = ROLES[speaker] in ("user", "assistant") and "tool_calls" not in message
-    text = (filled_text if needs_text else as_text)(content, f"{name}.content")
-    if "reasoning" in ignore and ROLES[speaker] == "assistant":
-        text = text.rpartition("</think>")[2].lstrip() if "</think>" in text else text
-    return speaker, {"role": ROLES[speaker], "content": text, **message}
+        content = _read_parts(content, keys, f"{name}.content", ignore)
+    _check_other_keys(keys, name, ignore)
+    calls = keys.pop("tool_calls", None) or keys.pop("function_call", None)
+    if calls:
+        keys["tool_calls"] = _read_calls(calls, f"{name}.tool_calls")
+        if not content or plain_name(CALL_TEXT) in ignore:
+            content = ""
+    elif not content:
+        content = keys.pop("refusal", content)
+
+    if role in ("user", "assistant") and not calls:
+        text = filled_text(content, f"{name}.content")
+    else:
+        text = as_text(content, f"{name}.content")
+    if "reasoning" in ignore and role == "assistant" and "</think>" in text:
+        text = text.rpartition("</think>")[2].lstrip()
+    return speaker, {"role": role, "content": text, **keys}
 
 
-def _read_other_keys(
-    message: Message, content: object, name: str, ignore: Collection[str]
-) -> object:
-    """Changes `message` in place, and returns its content."""
-    for key in list(message):
-        if plain_name(key) in ignore or (
-            key in REASONING_KEYS and ("reasoning" in ignore or is_blank(message[key]))
-        ):
-            del message[key]
+def _check_other_keys(keys: Json, name: str, ignore: Collection[str]) -> None:
+    """Drop the ignored keys of a message in place, and refuse those that cannot be honoured."""
+    for key, value in list(keys.items()):
+        if plain_name(key) in ignore:
+            del keys[key]
         elif key in REASONING_KEYS:
-            message[key] = as_text(message[key], f"{name}.{key}")
-        elif (plain_name(key) in MEDIA or key.startswith("train_detail")) and not is_blank(
-            message[key]
-        ):
+            if "reasoning" in ignore or is_blank(value):
+                del keys[key]
+            else:
+                keys[key] = as_text(value, f"{name}.{key}")
+        elif (plain_name(key) in MEDIA or key.startswith("train_detail")) and not is_blank(value):
             raise BadRow(f"field {name}.{key}: cannot be honoured by this job. {on_purpose(key)}")
-    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
-        message["tool_calls"] = _read_calls(calls, f"{name}.tool_calls")
-        return "" if plain_name(CALL_TEXT) in ignore else content or ""
-    return content or message.pop("refusal", content)
 
 
-def _read_parts(parts: list, message: Message, name: str, ignore: Collection[str]) -> str:
-    """Returns the text. Reasoning, calls and loss flags go into `message`."""
-    found: dict[str, list] = {"text": [], "reasoning": [], "call": []}
-    flags = set()
-    for part in parts:
-        part = {"text": part} if isinstance(part, str) else part
-        part = (
-            {key: value for key, value in part.items() if value is not None}
-            if isinstance(part, dict)
-            else {}
-        )
+def _read_parts(parts: list, keys: Json, name: str, ignore: Collection[str]) -> str:
+    """Return the text of a message's parts. Their reasoning, calls and flags go into `keys`."""
+    texts = []
+    reasoning = []
+    calls = []
+    carry_loss = set()
+    for part in map(_as_part, parts):
         kind = str(part.get("type", "text" if "text" in part else "nameless"))
-        if kind not in PARTS and plain_name(kind) in ignore:
+        value = _first_value(part, ["text", "value", "content", kind])
+        if kind in TEXT_PARTS:
+            texts.append(as_text(value, name))
+        elif kind in REASONING_PARTS:
+            reasoning.append(as_text(value, name))
+        elif kind in CALL_PARTS:
+            # Anthropic's part is the call itself, with its arguments under `input`.
+            anthropic_call = {"arguments": part.get("input")} | part
+            calls.append(_decoded_if_json(value or anthropic_call))
+        elif plain_name(kind) in ignore:
             continue
-        if kind not in PARTS:
+        else:
             raise BadRow(
-                f"field {name}: has a part of type {kind[:40]}, which is not text. {on_purpose(kind[:40])}"
+                f"field {name}: has a part of type {kind[:40]}, which is not text. "
+                f"{on_purpose(kind[:40])}"
             )
-        value = next((part[key] for key in ("text", "value", "content", kind) if key in part), None)
-        call = value or {"arguments": part.get("input")} | part
-        found[PARTS[kind]].append(_decoded(call) if PARTS[kind] == "call" else as_text(value, name))
-        flags.add(
-            _carries_loss(
-                {key: value for key, value in part.items() if key not in ignore}, f"field {name}"
-            )
-        )
-    if len(flags) > 1:
+        flags = {key: flag for key, flag in part.items() if plain_name(key) not in ignore}
+        carry_loss.add(_pop_loss_flags(flags, f"field {name}"))
+
+    if len(carry_loss) > 1:
         raise BadRow(
-            f"field {name}: only some of its parts carry loss, which cannot be honoured. Flag the whole turn"
+            f"field {name}: only some of its parts carry loss, which cannot be honoured. "
+            "Flag the whole turn"
         )
-    message |= {"loss": False} if flags == {False} else {}
-    message |= {"reasoning_content": "".join(found["reasoning"])} if found["reasoning"] else {}
-    message |= (
-        {"tool_calls": [*(message.get("tool_calls") or ()), *found["call"]]}
-        if found["call"]
-        else {}
-    )
-    return "".join(found["text"])
+    if carry_loss == {False}:
+        keys["loss"] = False
+    if reasoning:
+        keys["reasoning_content"] = "".join(reasoning)
+    if calls:
+        keys["tool_calls"] = [*(keys.get("tool_calls") or ()), *calls]
+    return "".join(texts)
+
+
+def _as_part(part: object) -> Json:
+    if isinstance(part, str):
+        return {"text": part}
+    if isinstance(part, dict):
+        return {key: value for key, value in part.items() if value is not None}
+    return {}
+
+
+def _first_value(part: Json, keys: list[str]) -> object:
+    for key in keys:
+        if key in part:
+            return part[key]
+    return None
 
 
 def _read_calls(calls: object, name: str) -> list[Json]:
-    calls = _decoded(calls)
-    read = []
-    for call in calls if isinstance(calls, list) else [calls]:
-        function = (call.get("function") or call) if isinstance(call, dict) else None
-        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise BadRow(
-                f'field {name}: is not a tool call. Write it as {{"name": ..., "arguments": {{...}}}}'
-            )
-        # OpenAI logs hold the arguments as a JSON string, which templates would quote a second time.
-        arguments = _decoded(function.get("arguments") or function.get("parameters") or {})
-        identity = {"id": call["id"]} if call.get("id") else {}
-        read.append(
-            {
-                **identity,
-                "type": "function",
-                "function": {"name": function["name"], "arguments": arguments},
-            }
+    calls = _decoded_if_json(calls)
+    if isinstance(calls, list):
+        return [_read_call(call, name) for call in calls]
+    return [_read_call(calls, name)]
+
+
+def _read_call(call: Any, name: str) -> Json:
+    """Return a call in OpenAI's form, whether or not it was given inside a `function`."""
+    function = call
+    if isinstance(call, dict) and call.get("function"):
+        function = call["function"]
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(
+            f'field {name}: is not a tool call. Write it as {{"name": ..., "arguments": {{...}}}}'
         )
-    return read
+    # OpenAI's logs hold the arguments as a JSON string, which templates would quote a second time.
+    arguments = _decoded_if_json(function.get("arguments") or function.get("parameters") or {})
+    result = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if call.get("id"):
+        return {"id": call["id"]} | result
+    return result
 
 
-def _decoded(value: object) -> Any:
-    if isinstance(value, str):
-        with suppress(ValueError):
-            return parse_json(value)
-    return value
+def _decoded_if_json(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value)
+    except ValueError:
+        return value
