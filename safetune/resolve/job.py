@@ -33,7 +33,9 @@ from safetune.objectives.objective import Objective
 from safetune.proof.prove import prove
 from safetune.proof.verdict import Verdict
 from safetune.recipe.deepspeed_json import with_batch_for
-from safetune.recipe.schema import Changes, Recipe, size_in_bytes
+from safetune.recipe.experts import check_dense_only, without_dense_only
+from safetune.recipe.memory import size_in_bytes
+from safetune.recipe.schema import Changes, Recipe
 from safetune.recipe.versions import Rules
 from safetune.resolve.execution import (
     ModelFacts,
@@ -230,7 +232,9 @@ def resolve(
     the global batch of the run that this job resumes.
     """
     recipe = _for_hardware(recipe, target, resumed_batch)
-    base = open_base(recipe.model, shape_only)
+    base = open_base(without_dense_only(recipe).model, shape_only)
+    check_dense_only(recipe, base.config.to_dict())
+    recipe = without_dense_only(recipe)
     recipe = adopt_adapter(adopt_quantization(recipe, base.config))
 
     tokenizer = None

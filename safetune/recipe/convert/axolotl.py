@@ -7,10 +7,13 @@ from pydantic import PositiveInt
 
 from safetune.recipe.convert import adapter, trainer
 from safetune.recipe.convert.axolotl_data import convert_data
-from safetune.recipe.convert.base_model import BaseModel
-from safetune.recipe.convert.source_file import SourceFile
-from safetune.recipe.convert.trl import convert_dpo_loss
+from safetune.recipe.convert.base_model import ModelInfo
+from safetune.recipe.convert.source_file import NOT_AN_ADAPTER, NOT_AN_OBJECTIVE, SourceFile
+from safetune.recipe.convert.trl_objective import convert_dpo_loss
 
+DEFAULTS = trainer.ToolDefaults(learning_rate=2e-4, epochs=1, schedule="cosine")
+DEFAULT_WARMUP_RATIO = 0.03
+MAX_DEFAULT_WARMUP_STEPS = 100
 HARMLESS_PLUGINS = {
     "cut_cross_entropy",
     "liger",
@@ -19,56 +22,50 @@ HARMLESS_PLUGINS = {
     "swanlab",
     "lm_eval",
 }
-# Its examples have these, so users' files do, but its schema does not.
+# Axolotl's examples have these keys, so users' files do too, but its schema does not.
 NEVER_READ = (
-    "adam_eps|eta_min|test_value|full_finetune|context_parapllel_size|max_prompt_len|max_packed_sequence_len"
-    "|gptq_.*|torchdistx_path"
+    "adam_eps|eta_min|test_value|full_finetune|context_parapllel_size|max_prompt_len"
+    "|max_packed_sequence_len|gptq_.*|torchdistx_path"
 )
 OBJECTIVE_KEYS = "rl_beta|dpo_.*|kto_.*|simpo_gamma|[cr]po_alpha|center_rewards_coefficient"
 
 
-def from_axolotl(file: SourceFile, model: BaseModel) -> None:
-    file.given = {
-        key: value for key, value in file.given.items() if value is not None
-    }  # as Axolotl does
-    _model(file, model)
-    _objective(file)
-    _adapter(file, model)
+def from_axolotl(file: SourceFile, model: ModelInfo) -> None:
+    """Take the keys of an Axolotl file, and fill in `file.recipe`."""
+    # To Axolotl, a key that is null is the same as one that is left out.
+    file.given = {key: value for key, value in file.given.items() if value is not None}
+    _convert_model(file, model)
+    _convert_objective(file)
+    _convert_quantization(file, model)
+    _convert_adapter(file, model)
+    _convert_vision_tower(file)
     convert_data(file, model)
-    _batch(file)
-    _default_warmup(file)
-    trainer.convert_training(file, trainer.Defaults(rate=2e-4, epochs=1, schedule="cosine"))
+    _convert_batch(file)
+    _apply_warmup_rules(file)
+    trainer.convert_training(file, DEFAULTS)
     file.carry("push_to_hub", "hub_model_id", str)
-    offloads = file.take("activation_offloading", Any) not in (None, False, "false")
-    if offloads or str(file.given.get("gradient_checkpointing")).startswith("offload"):
-        file.recipe["memory.offload_activations"] = True
-    for plugin in file.take("plugins", list[str], []):
-        name = plugin.rpartition(".")[2]
-        if HARMLESS_PLUGINS & set(plugin.split(".")):
-            file.needless["it changes only how the run is computed or reported"].append(
-                f"plugins ({name})"
-            )
-        else:
-            file.refuse(f"plugins ({name})", "safetune runs no plugins")
+    _convert_offloading(file)
+    _check_plugins(file)
     file.pass_over(NEVER_READ, "Axolotl does not read it either")
 
 
-def _model(file: SourceFile, model: BaseModel) -> None:
+def _convert_model(file: SourceFile, model: ModelInfo) -> None:
     file.carry("model.revision", "revision_of_model", str)
     file.carry("model.trust_remote_code", "trust_remote_code", bool)
     file.carry("model.processor", "processor_kwargs", dict)
     if file.take("reinit_weights", bool):
         file.recipe["model.pretrained"] = False
-    for key in "base_model_config", "tokenizer_config":
-        if file.take(key, str, file.recipe["model.path"]) != file.recipe["model.path"]:
+    model_path = file.recipe["model.path"]
+    for key in ("base_model_config", "tokenizer_config"):
+        if file.take(key, str, model_path) != model_path:
             file.refuse(key, "the config and the tokenizer come from the model's own folder")
-    changes = file.take("model_config overrides_of_model_config", dict, {})
-    trainer.convert_balancing(file, model, changes)
-    if changes:
-        file.recipe["model.config"] = changes
+    config_changes = file.take("model_config overrides_of_model_config", dict, {})
+    trainer.convert_router_loss(file, model, config_changes)
+    if config_changes:
+        file.recipe["model.config"] = config_changes
 
 
-def _objective(file: SourceFile) -> None:
+def _convert_objective(file: SourceFile) -> None:
     kind = file.take("rl", str | bool) or "sft"
     if file.take("reward_model", bool):
         kind = "reward"
@@ -81,117 +78,156 @@ def _objective(file: SourceFile) -> None:
         file.carry("objective.simpo_gamma", "simpo_gamma", float)
         file.carry("objective.sft_weight", "cpo_alpha", float, 1.0)
     elif kind == "kto":
-        file.recipe["objective.desirable_weight"] = file.take("kto_desirable_weight", float) or 1.0
-        file.recipe["objective.undesirable_weight"] = (
-            file.take("kto_undesirable_weight", float) or 1.0
-        )
+        for name in ("desirable_weight", "undesirable_weight"):
+            # Axolotl takes a weight of 0 to mean 1.
+            file.recipe[f"objective.{name}"] = file.take(f"kto_{name}", float) or 1.0
     elif kind not in ("sft", "ipo", "orpo"):
-        file.refuse(f"rl: {kind}", "it is not among safetune's objectives")
+        file.refuse(f"rl: {kind}", NOT_AN_OBJECTIVE)
         file.pass_over("trl|vllm|ebft", "they belong to that objective")
         return
 
+    if kind != "sft":
+        file.recipe["objective.kind"] = kind
     if kind == "dpo":
         file.carry("objective.label_smoothing", "dpo_label_smoothing", float)
     if kind not in ("sft", "reward"):
-        for_trl = file.take("trl", dict, {})
-        file.given |= {f"trl.{key}": value for key, value in for_trl.items()}
+        # The entries of `trl` become keys of the file, so that any that is left over is refused.
+        for key, value in file.take("trl", dict, {}).items():
+            file.given[f"trl.{key}"] = value
         file.carry("objective.beta", "trl.beta rl_beta dpo_beta orpo_alpha", float)
-    if kind != "sft":
-        file.recipe["objective.kind"] = kind
     if kind in ("dpo", "ipo") and file.take("dpo_use_weighting", bool):
         file.refuse("dpo_use_weighting", "every pair has the same weight")
     file.pass_over(OBJECTIVE_KEYS, f"Axolotl does not read it for {kind}")
 
 
-def _adapter(file: SourceFile, model: BaseModel) -> None:
-    method = file.take("adapter", str)
+def _convert_quantization(file: SourceFile, model: ModelInfo) -> None:
     if file.take("gptq", bool):
         file.refuse(
             "gptq",
             "such a checkpoint cannot be sharded. Name the model in 16 bits, with adapter: qlora",
         )
-    bits = file.take("bnb_config_kwargs", dict, {})
-    experts = file.take("quantize_moe_experts", bool, False)
-    if file.take("load_in_4bit", bool) or method == "qlora":
-        double = file.checked(
-            "bnb_4bit_use_double_quant", bits.get("bnb_4bit_use_double_quant", True), bool
+    bnb_options = file.take("bnb_config_kwargs", dict, {})
+    quantize_experts = file.take("quantize_moe_experts", bool, default=False)
+    if file.take("load_in_4bit", bool) or file.given.get("adapter") == "qlora":
+        double_quant = bnb_options.get("bnb_4bit_use_double_quant", True)
+        adapter.convert_4bit(
+            file,
+            model,
+            quant_type=bnb_options.get("bnb_4bit_quant_type", "nf4"),
+            double_quant=file.checked("bnb_4bit_use_double_quant", double_quant, bool),
+            quantize_experts=quantize_experts,
         )
-        adapter.four_bits(file, model, bits.get("bnb_4bit_quant_type", "nf4"), double, experts)
     if file.take("load_in_8bit", bool):
-        adapter.eight_bits(file, "load_in_8bit")
+        adapter.remark_on_8bit(file, "load_in_8bit")
 
+
+def _convert_adapter(file: SourceFile, model: ModelInfo) -> None:
+    method = file.take("adapter", str)
     if not method:
-        adapter.without_adapter(file)
-    elif method in ("lora", "qlora"):
-        _lora(file, model)
-    else:
-        file.refuse(f"adapter: {method}", "it is not among safetune's adapters")
-    is_frozen = file.take("freeze_mm_modules", bool)
-    unfrozen = [
-        re.sub(r"[\^\\]|\.?\*$", "", pattern)
-        for pattern in file.given.get("unfrozen_parameters", [])
-    ]
-    if set(unfrozen) - {"embed_tokens"} == {"model.language_model", "lm_head"}:
-        file.pass_over("unfrozen_parameters", "only the language model is trained")
-        is_frozen = True
-    if file.given.get("processor_type") and not is_frozen:  # the key that makes Axolotl read images
-        adapter.reach_the_tower(file)
+        adapter.convert_full_fine_tuning(file)
+        return
+    if method not in ("lora", "qlora"):
+        file.refuse(f"adapter: {method}", NOT_AN_ADAPTER)
+        return
 
-
-def _lora(file: SourceFile, model: BaseModel) -> None:
-    targets = file.take("lora_target_modules", str | list[str], [])
-    also_named: set[str] = set()
-    if file.take("lora_target_linear", bool):
-        if isinstance(targets, list) and {"embed_tokens", "lm_head"} & set(targets):
-            why = "all-linear cannot be joined with the embedding or the head, so each layer has to be listed"
-            file.refuse("lora_target_linear with lora_target_modules", why, "adapter.targets")
-        also_named = set(targets)
-        targets = None
-    elif not targets and not file.given.get("lora_target_parameters"):
-        targets = adapter.default_targets(file)
+    targets = _take_targets(file)
     rank = file.take("lora_r", PositiveInt, 8)
-    lora = adapter.Lora(
-        rank, file.take("lora_alpha", float, rank), file.take("lora_dropout", float, 0), targets
-    )
-    adapter.convert_lora(file, model, lora)
-    if model.peft_adapts_experts and also_named & adapter.MLP_LAYERS:
-        adapter.adapt_experts(file, lora)
+    alpha = file.take("lora_alpha", float, rank)
+    dropout = file.take("lora_dropout", float, 0)
+    adapter.convert_lora(file, model, adapter.Lora(rank, alpha, dropout, targets))
     file.carry("adapter.init_from", "lora_model_dir", str)
     file.carry("adapter.exclude", "lora_exclude_modules", list[str])
     if file.given.get("peft_init_lora_weights") == "pissa":
         file.carry("adapter.init", "peft_init_lora_weights", str)
 
 
-def _batch(file: SourceFile) -> None:
-    whole = file.take("batch_size", PositiveInt)
-    accumulation = file.take("gradient_accumulation_steps", PositiveInt)
+def _take_targets(file: SourceFile) -> adapter.Targets:
+    modules = file.take("lora_target_modules", str | list[str]) or []
+    if file.take("lora_target_linear", bool):
+        if isinstance(modules, str):
+            modules = [modules]
+        if {"embed_tokens", "lm_head"} & set(modules):
+            file.refuse(
+                "lora_target_linear with lora_target_modules",
+                "all-linear cannot be joined with the embedding or the head, so each layer has to "
+                "be listed",
+                settled_by="adapter.targets",
+            )
+        return adapter.Targets(modules, listed_linear=True)
+    if modules == "all-linear":
+        return adapter.Targets(all_linear=True)
+    if isinstance(modules, str):
+        return adapter.Targets(pattern=modules)
+    return adapter.named_or_default_targets(file, modules)
+
+
+def _convert_vision_tower(file: SourceFile) -> None:
+    tower_is_frozen = file.take("freeze_mm_modules", bool)
+    # These are regular expressions, such as `^model\.language_model.*`.
+    patterns = file.given.get("unfrozen_parameters", [])
+    unfrozen_modules = {re.sub(r"[\^\\]|\.?\*$", "", pattern) for pattern in patterns}
+    if unfrozen_modules - {"embed_tokens"} == {"model.language_model", "lm_head"}:
+        file.pass_over("unfrozen_parameters", "only the language model is trained")
+        tower_is_frozen = True
+    # `processor_type` is the key that makes Axolotl read images.
+    if file.given.get("processor_type") and not tower_is_frozen:
+        adapter.train_tower_unless_excluded(file)
+
+
+def _convert_batch(file: SourceFile) -> None:
+    rows_per_gpu = file.take("batch_size", PositiveInt)
+    accumulation_steps = file.take("gradient_accumulation_steps", PositiveInt)
     micro_batch = file.take("micro_batch_size", PositiveInt, 1)
-    if accumulation is None:
-        accumulation = max((whole or micro_batch) // micro_batch, 1)
-    context = file.take("context_parallel_size sequence_parallel_degree", PositiveInt, 1)
-    sharing = context * file.take("tensor_parallel_size", PositiveInt, 1)
-    replicas = file.take("dp_shard_size", PositiveInt, 1) * file.take(
-        "dp_replicate_size", PositiveInt, 1
-    )
-    if file.num_gpus is None and replicas > 1:
-        file.num_gpus = replicas * sharing
-    if context > 1:
-        file.recipe["zero.sequence_parallel"] = context
-    trainer.convert_batch(file, micro_batch, accumulation, sharing)
+    if accumulation_steps is None:
+        accumulation_steps = max((rows_per_gpu or micro_batch) // micro_batch, 1)
+
+    context_parallel = file.take("context_parallel_size sequence_parallel_degree", PositiveInt, 1)
+    tensor_parallel = file.take("tensor_parallel_size", PositiveInt, 1)
+    gpus_per_replica = context_parallel * tensor_parallel
+    data_parallel = file.take("dp_shard_size", PositiveInt, 1)
+    data_parallel *= file.take("dp_replicate_size", PositiveInt, 1)
+    if file.num_gpus is None and data_parallel > 1:
+        file.num_gpus = data_parallel * gpus_per_replica
+    if context_parallel > 1:
+        file.recipe["zero.sequence_parallel"] = context_parallel
+    trainer.convert_batch(file, micro_batch, accumulation_steps, gpus_per_replica)
 
 
-def _default_warmup(file: SourceFile) -> None:
-    """Unlike transformers, Axolotl warms up by default, never for just one step, and `warmup_steps: 0` wins."""
+def _apply_warmup_rules(file: SourceFile) -> None:
+    """Rewrite the file's warm-up keys to those that Axolotl gives the Trainer.
+
+    Axolotl warms up by default, and never for just one step. Its `warmup_steps` wins even at 0.
+    """
     if "warmup_steps" in file.given:
         file.pass_over("warmup_ratio", "warmup_steps wins")
         if file.given["warmup_steps"] == 1:
             file.given["warmup_steps"] = 2
-    elif "warmup_ratio" not in file.given:
-        steps = file.checked("max_steps", file.given.get("max_steps", 0), int)
-        if steps > 0:
-            file.given["warmup_steps"] = min(int(0.03 * steps), 100)
+        return
+    if "warmup_ratio" in file.given:
+        return
+    max_steps = file.checked("max_steps", file.given.get("max_steps", 0), int)
+    if max_steps > 0:
+        warmup_steps = int(DEFAULT_WARMUP_RATIO * max_steps)
+        file.given["warmup_steps"] = min(warmup_steps, MAX_DEFAULT_WARMUP_STEPS)
+    else:
+        file.given["warmup_ratio"] = DEFAULT_WARMUP_RATIO
+        file.remarks.append(
+            "Axolotl's default warm-up is 3%, but at most 100 steps: see train.warmup_steps."
+        )
+
+
+def _convert_offloading(file: SourceFile) -> None:
+    offloads = file.take("activation_offloading", Any) not in (None, False, "false")
+    checkpointing = str(file.given.get("gradient_checkpointing"))
+    if offloads or checkpointing.startswith("offload"):
+        file.recipe["memory.offload_activations"] = True
+
+
+def _check_plugins(file: SourceFile) -> None:
+    for plugin in file.take("plugins", list[str], []):
+        parts = plugin.split(".")
+        what = f"plugins ({parts[-1]})"
+        if HARMLESS_PLUGINS.intersection(parts):
+            file.needless["it changes only how the run is computed or reported"].append(what)
         else:
-            file.given["warmup_ratio"] = 0.03
-            file.remarks.append(
-                "Axolotl's default warm-up is 3%, but at most 100 steps: see train.warmup_steps."
-            )
+            file.refuse(what, "safetune runs no plugins")

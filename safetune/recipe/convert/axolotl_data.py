@@ -1,15 +1,17 @@
-"""Axolotl's data sets. The `type` of each says which columns it has, and how they are worded."""
+"""Axolotl's data sets: their files, their columns and their special tokens."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import NonNegativeFloat
 
-from safetune.recipe.convert.base_model import BaseModel
-from safetune.recipe.convert.chat_format import WRITTEN_OUT, convert_named_format
-from safetune.recipe.convert.source_file import SourceFile, is_off, source
+from safetune.recipe.convert.axolotl_prompts import PromptStyle, convert_template, take_prompt_style
+from safetune.recipe.convert.base_model import ModelInfo
+from safetune.recipe.convert.chat_format import JINJA_TEMPLATES
+from safetune.recipe.convert.source_file import SourceFile, data_source, is_off
 from safetune.recipe.schema import Json
 
+# The keys of a data set that name a column, and the role of that column here.
 ROLES = {
     "field_messages": "messages",
     "field_prompt": "prompt",
@@ -23,6 +25,14 @@ ROLES = {
     "field": "text",
     "text_column": "text",
 }
+# The keys of a data set that name a key of its messages.
+MESSAGE_FIELDS = (
+    "message_field_role",
+    "message_field_content",
+    "field_thinking",
+    "template_thinking_key",
+)
+# The keys of messages, and the names of speakers, that safetune reads with nothing set.
 KNOWN_MESSAGE_KEYS = {
     "role",
     "from",
@@ -32,14 +42,14 @@ KNOWN_MESSAGE_KEYS = {
     "reasoning",
     "reasoning_content",
 }
-KNOWN_ROLES = {
+KNOWN_SPEAKERS = {
     "user": {"user", "human"},
     "assistant": {"assistant", "gpt"},
     "system": {"system"},
     "tool": {"tool"},
 }
-# An entry with one of these values asks for what safetune does anyway.
-USUAL = {
+# With one of these values, a data set's key asks for what safetune does anyway.
+HARMLESS_VALUES = {
     "roles_to_train": (["assistant"], ["gpt", "assistant"], ["assistant", "gpt"]),
     "train_on_eos": ("turn",),
     "train_on_eot": ("turn",),
@@ -48,14 +58,7 @@ USUAL = {
     "chat_template": ("tokenizer_default",),
     "ds_type": ("json", "csv", "parquet", "arrow", "text"),
 }
-CHAT_TYPES = {"chat_template", "sharegpt", "bradley_terry.chat_template"}
-PREFERENCE_LAYOUTS = {"default", "argilla", "argilla_chat", "intel", "icr", "prompt_pairs", "ultra"}
-ALPACA = {
-    "alpaca": "### Instruction:\n{prompt}\n\n### Response:\n",
-    "alpaca:chat": "USER: {prompt}\nASSISTANT:",
-}
-ALPACA["alpaca:instruct"] = ALPACA["alpaca"]
-# Files name these to be sure of them. They are the ones that tokenizers have of their own.
+# Tokenizers have these start and end tokens of their own. Files name them only to be sure.
 USUAL_TOKENS = {
     "<s>",
     "</s>",
@@ -63,212 +66,138 @@ USUAL_TOKENS = {
     "<eos>",
     "<|endoftext|>",
     "<|startoftext|>",
+    "<|begin_of_text|>",
     "<|end_of_text|>",
 }
-USUAL_TOKENS |= {"<|begin_of_text|>"}
-
-
-@dataclass(frozen=True)
-class Wording:
-    """How the rows of one data set become text."""
-
-    kind: str  # `chat`, `plain` for a prompt and its answer end to end, or `text`
-    format: str | None = None  # a chat format's name, or a plain prompt's template
+# A `path` that is one of these names a loader of the datasets library, and `data_files` the file.
+LOADERS = ("json", "csv", "parquet", "text")
+FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet", ".txt")
 
 
 @dataclass
-class Datasets:
+class ConvertedDatasets:
+    """A list of Axolotl's data sets as entries of `data.train`, and the styles among them."""
+
     sources: list[str | Json] = field(default_factory=list)
-    wordings: set[Wording] = field(default_factory=set)
+    styles: set[PromptStyle] = field(default_factory=set)
 
 
-def convert_data(file: SourceFile, model: BaseModel) -> None:
+def convert_data(file: SourceFile, model: ModelInfo) -> None:
+    """Set the recipe's `data` keys and `model.new_tokens`. Convert the objective first."""
     entries = file.take("datasets", list[dict], [])
     pretraining = file.take("pretraining_dataset", str | list[dict], [])
     if isinstance(pretraining, str):
         pretraining = [{"path": pretraining}]
-    trained = _datasets(file, entries + [{"type": "pretrain"} | entry for entry in pretraining])
-    file.recipe["data.train"] = trained.sources
-    held_out = _datasets(file, file.take("test_datasets", list[dict], [])).sources
-    size = file.take("val_set_size", NonNegativeFloat, 0)
-    if held_out or size:
-        file.recipe["data.eval"] = held_out or size
+    entries += [{"type": "pretrain"} | entry for entry in pretraining]
+    training = _convert_datasets(file, entries)
+    file.recipe["data.train"] = training.sources
 
+    validation = _convert_datasets(file, file.take("test_datasets", list[dict], []))
+    validation_size = file.take("val_set_size", NonNegativeFloat, 0)
+    if validation.sources:
+        file.recipe["data.eval"] = validation.sources
+    elif validation_size:
+        file.recipe["data.eval"] = validation_size
+
+    kinds = {style.kind for style in training.styles}
+    _convert_row_options(file, is_plain_text=kinds <= {"text"})
+    convert_template(file, model, training.styles)
+    _convert_tokens(file, has_chats="chat" in kinds)
+
+
+def _convert_row_options(file: SourceFile, is_plain_text: bool) -> None:
     file.carry("data.max_length", "sequence_len", int, 512)
     strategy = file.take("excess_length_strategy", str, "drop").lower()
-    is_text = all(
-        wording.kind == "text" for wording in trained.wordings
-    )  # which is split, and never too long
-    if strategy in ("drop", "truncate") and not is_text:
+    # Plain text is split into sequences, so it is never too long.
+    if strategy in ("drop", "truncate") and not is_plain_text:
         file.recipe["data.too_long"] = strategy
-    packs = file.take("sample_packing", bool)
-    if packs and "objective.kind" not in file.recipe:
+    if file.take("sample_packing", bool) and file.is_sft:
         file.recipe["data.packing"] = True
     if file.take("curriculum_sampling", bool):
         file.recipe["data.shuffle"] = False
-    if file.take("train_on_inputs", bool) and "objective.kind" not in file.recipe and not is_text:
+    if file.take("train_on_inputs", bool) and file.is_sft and not is_plain_text:
         file.recipe["data.supervise"] = "all"
-    has_chats = _template(file, model, trained.wordings)
-    _tokens(file, has_chats)
 
 
-def _template(file: SourceFile, model: BaseModel, wordings: set[Wording]) -> bool:
-    """Returns whether the rows go through a chat template."""
-    name = file.take("chat_template", str, "tokenizer_default")
-    jinja = file.take("chat_template_jinja", str)
-    prompted = {wording for wording in wordings if wording.kind != "text"}
-    chats = {wording.format or name for wording in prompted if wording.kind == "chat"}
-    plain = {wording.format for wording in prompted if wording.kind == "plain"}
-    if len(chats) + len(plain) > 1:
-        file.refuse(
-            "datasets.type",
-            "its data sets are worded in several ways, and a run has one",
-            "data.template",
-        )
-    elif plain:
-        file.recipe["data.template"] = "none"
-        file.recipe["data.prompt_template"] = plain.pop()
-    elif chats and jinja:
-        file.recipe["data.template"] = jinja
-    elif chats:
-        name = chats.pop()
-        if not name.startswith("tokenizer_default"):
-            convert_named_format(file, model, "chat_template", name)
-        return True
-    return bool(chats)
-
-
-def _tokens(file: SourceFile, has_chats: bool) -> None:
-    special = file.take("special_tokens", dict, {})
-    added = file.take("tokens", list[str], []) + (special.get("additional_special_tokens") or [])
-    for key in "bos_token", "eos_token":
-        token = special.get(key)
+def _convert_tokens(file: SourceFile, has_chats: bool) -> None:
+    special_tokens = file.take("special_tokens", dict, {})
+    new_tokens = file.take("tokens", list[str], [])
+    new_tokens = new_tokens + (special_tokens.get("additional_special_tokens") or [])
+    for key in ("bos_token", "eos_token"):
+        token = special_tokens.get(key)
         if token is None or token in USUAL_TOKENS:
             continue
         if not has_chats:
             file.refuse(
                 f"special_tokens.{key}", "a row starts and ends with the tokenizer's own tokens"
             )
-        elif file.recipe.get("data.template") == WRITTEN_OUT["chatml"]:
-            added.append(token)
-    if added:
-        file.recipe["model.new_tokens"] = list(dict.fromkeys(added))
-    if special:
-        file.needless[
-            "the tokenizer's own start and end a row, and training needs no padding"
-        ].append("special_tokens")
+        elif file.recipe.get("data.template") == JINJA_TEMPLATES["chatml"]:
+            new_tokens.append(token)
+
+    if new_tokens:
+        file.recipe["model.new_tokens"] = list(dict.fromkeys(new_tokens))
+    if special_tokens:
+        reason = "the tokenizer's own start and end a row, and training needs no padding"
+        file.needless[reason].append("special_tokens")
     file.pass_over("eot_tokens", "the token that closes a turn is found in the chat template")
 
 
-def _datasets(file: SourceFile, entries: list[Json]) -> Datasets:
-    found = Datasets()
+def _convert_datasets(file: SourceFile, entries: list[Json]) -> ConvertedDatasets:
+    converted = ConvertedDatasets()
     for given in entries:
+        # Each step removes the keys that it handles, and any that remain are refused.
         entry = {key: value for key, value in given.items() if value is not None}
         path = file.checked("datasets.path", entry.pop("path", None), str)
-        found.wordings.add(_wording(file, path, entry))
-        _check_messages(file, path, entry)
-        found.sources.append(_source(file, path, entry))
+        converted.styles.add(take_prompt_style(file, path, entry))
+        _check_message_names(file, path, entry)
+        converted.sources.append(_take_source(file, path, entry))
         for key, value in entry.items():
-            if not is_off(value) and value not in USUAL.get(key, ()):
-                file.refuse(
-                    f"datasets.{key}",
-                    f"it changes what is learnt from {path}, and safetune lacks it",
-                )
-    return found
+            if is_off(value) or value in HARMLESS_VALUES.get(key, ()):
+                continue
+            file.refuse(
+                f"datasets.{key}", f"it changes what is learnt from {path}, and safetune lacks it"
+            )
+    return converted
 
 
-def _wording(file: SourceFile, path: str, entry: Json) -> Wording:
-    kind = entry.pop("type", None)
-    if isinstance(kind, dict):
-        entry |= {key: value for key, value in kind.items() if value is not None}
-        return _own_wording(file, entry)
-    if kind in (None, "completion", "pretrain") and "objective.kind" not in file.recipe:
-        return Wording("text")
-    if kind in (None, "passthrough.default"):
-        return Wording("plain")
-    if kind in ALPACA:
-        file.remarks.append(
-            f"datasets.type {kind} keeps its headings, but for the input's, and not its first sentence."
-        )
-        return Wording("plain", ALPACA[kind])
-    if kind in ("alpaca:chatml", "alpaca:phi"):
-        return Wording("chat", kind.removeprefix("alpaca:"))
-    style, _, layout = str(kind).partition(".")
-    is_preference = "objective.kind" in file.recipe and layout in PREFERENCE_LAYOUTS
-    if kind in CHAT_TYPES or (is_preference and style == "chat_template"):
-        return Wording("chat", entry.pop("chat_template", None))
-    if is_preference and style in WRITTEN_OUT:
-        return Wording("chat", style)
-    file.refuse(
-        f"datasets: {path}", f"it has the type {kind}, which is code of Axolotl's or your own"
-    )
-    entry.clear()
-    return Wording("text")
-
-
-def _own_wording(file: SourceFile, entry: Json) -> Wording:
-    """A `type` that is a mapping gives its own columns and format strings."""
-    if "objective.kind" in file.recipe:
-        for role in "chosen", "rejected", "completion":
-            if entry.get(f"{role}_format") == f"{{{role}}}":
-                del entry[f"{role}_format"]
-        return Wording("plain", entry.pop("prompt_format", None))
-    with_input = entry.pop("format", "{instruction} {input} ")
-    template = entry.pop("no_input_format", None)
-    column = entry.pop("field_input", None)
-    if column and template and template != with_input:
-        why = "a row is worded in one way, whether it has an input or not"
-        file.refuse("datasets.type.no_input_format", why, "data.prompt_template")
-    if column or (template is None and "{input}" not in with_input):
-        template = with_input.replace("{input}", f"{{{column}}}")
-    template = (template or "{instruction} ").replace("{instruction}", "{prompt}")
-    system_format = entry.pop("system_format", "{system}")
-    system = entry.pop("system_prompt", "")
-    if system:
-        system = system_format.replace("{system}", system).replace("{", "{{").replace("}", "}}")
-    return Wording("plain", system + template)
-
-
-def _check_messages(file: SourceFile, path: str, entry: Json) -> None:
-    keys = list(entry.pop("message_property_mappings", {}).values())
-    for name in (
-        "message_field_role",
-        "message_field_content",
-        "field_thinking",
-        "template_thinking_key",
-    ):
-        keys.append(entry.pop(name, "role"))
-    unknown = set(keys) - KNOWN_MESSAGE_KEYS
-    for role, names in entry.pop("roles", {}).items():
-        unknown |= set(names) - KNOWN_ROLES.get(role, set())
-    if unknown:
+def _check_message_names(file: SourceFile, path: str, entry: Json) -> None:
+    message_keys = set(entry.pop("message_property_mappings", {}).values())
+    for key in MESSAGE_FIELDS:
+        if key in entry:
+            message_keys.add(entry.pop(key))
+    unknown_names = message_keys - KNOWN_MESSAGE_KEYS
+    for role, speakers in entry.pop("roles", {}).items():
+        unknown_names |= set(speakers) - KNOWN_SPEAKERS.get(role, set())
+    if unknown_names:
         file.refuse(
             f"datasets: {path}",
-            f"its messages have the name {min(unknown)}. Rename it as OpenAI's are",
+            f"its messages have the name {min(unknown_names)}. Rename it as OpenAI's are",
         )
 
 
-def _source(file: SourceFile, path: str, entry: Json) -> str | Json:
+def _take_source(file: SourceFile, path: str, entry: Json) -> str | Json:
     columns = {role: entry.pop(key) for key, role in ROLES.items() if entry.get(key)}
-    for role in "system", "tools":  # a row may lack these, which are found under their own names
+    for role in ("system", "tools"):
+        # Rows may lack these. Under their own names they are found with no entry.
         column = entry.pop(f"field_{role}", role)
         if column != role:
             columns[role] = column
-    split = entry.pop("split", None)
-    files = entry.pop("data_files", [])
-    if isinstance(files, str):
-        files = [files]
-    if len(files) == 1 and path in ("json", "csv", "parquet", "text"):
-        path = files[0]
-    elif len(files) == 1 and Path(path).is_dir():
-        path = str(Path(path, files[0]))
-    elif files:
+
+    data_files = entry.pop("data_files", [])
+    if isinstance(data_files, str):
+        data_files = [data_files]
+    if len(data_files) == 1 and path in LOADERS:
+        path = data_files[0]
+    elif len(data_files) == 1 and Path(path).is_dir():
+        path = str(Path(path, data_files[0]))
+    elif data_files:
         file.refuse(
             f"datasets: {path}",
             "its data_files cannot be chosen. Download and name them",
-            "data.train",
+            settled_by="data.train",
         )
-    is_file = Path(path).suffix in (".json", ".jsonl", ".csv", ".parquet", ".txt")
-    if is_file and split == "train":
-        split = None
-    return source(path, subset=entry.pop("name", None), split=split, columns=columns)
+
+    split = entry.pop("split", None)
+    if Path(path).suffix in FILE_SUFFIXES and split == "train":
+        split = None  # the datasets library calls a whole file its `train` split
+    return data_source(path, subset=entry.pop("name", None), split=split, columns=columns)
