@@ -1,1 +1,1 @@
-"""Ranks, their device, and how they start and end."""
+"""The machine and its ranks: devices, launching, joining, copies to the host and the watchdog."""

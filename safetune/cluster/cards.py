@@ -1,47 +1,65 @@
-"""The hardware that a job is sized for."""
+"""The hardware that a job is sized for: the known GPUs, their memory and their rates."""
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from safetune.errors import UserError, did_you_mean
 
-# MiB that torch can see, which is less than nvidia-smi shows; the maker's dense 16-bit TFLOPS; and the GB/s that we
-# assume a rank sends within a node. docs/cards.md has the source of each.
-_CARDS = {
-    "t4": (14_909, 65, 6),
-    "v100-16": (16_148, 125, 100),
-    "v100-32": (32_501, 125, 100),
-    "a10": (22_521, 125, 15),
-    "a10g": (22_521, 70, 9),
-    "l4": (22_562, 121, 9),
-    "a40": (45_465, 150, 15),
-    "l40": (45_465, 181, 15),
-    "l40s": (45_486, 362, 15),
-    "a6000": (48_058, 155, 15),
-    "rtx6000ada": (45_496, 364, 15),
-    "rtx3080": (10_014, 60, 9),
-    "rtx3080ti": (12_040, 68, 9),
-    "rtx3090": (24_259, 71, 9),
-    "rtx4090": (24_074, 165, 9),
-    "rtx5090": (32_112, 209, 18),
-    "a100-40": (40_326, 312, 200),
-    "a100-80": (81_049, 312, 200),
-    "h100-80": (81_079, 989, 350),
-    "h200": (143_052, 989, 350),
-    "b200": (182_631, 2250, 650),
+
+@dataclass(frozen=True)
+class GpuSpec:
+    """What plans assume of a model of GPU. docs/cards.md has the source of each figure."""
+
+    mib: int  # that torch can see, which is less than nvidia-smi shows
+    tflops: int  # the maker's figure for dense 16-bit products
+    link_gb_per_s: int  # that we assume a rank sends within a node
+    ampere: bool = True  # of compute capability 8.0 or later
+
+
+KNOWN_GPUS = {
+    "t4": GpuSpec(14_909, 65, 6, ampere=False),
+    "v100-16": GpuSpec(16_148, 125, 100, ampere=False),
+    "v100-32": GpuSpec(32_501, 125, 100, ampere=False),
+    "a10": GpuSpec(22_521, 125, 15),
+    "a10g": GpuSpec(22_521, 70, 9),
+    "l4": GpuSpec(22_562, 121, 9),
+    "a40": GpuSpec(45_465, 150, 15),
+    "l40": GpuSpec(45_465, 181, 15),
+    "l40s": GpuSpec(45_486, 362, 15),
+    "a6000": GpuSpec(48_058, 155, 15),
+    "rtx6000ada": GpuSpec(45_496, 364, 15),
+    "rtx3080": GpuSpec(10_014, 60, 9),
+    "rtx3080ti": GpuSpec(12_040, 68, 9),
+    "rtx3090": GpuSpec(24_259, 71, 9),
+    "rtx4090": GpuSpec(24_074, 165, 9),
+    "rtx5090": GpuSpec(32_112, 209, 18),
+    "a100-40": GpuSpec(40_326, 312, 200),
+    "a100-80": GpuSpec(81_049, 312, 200),
+    "h100-80": GpuSpec(81_079, 989, 350),
+    "h200": GpuSpec(143_052, 989, 350),
+    "b200": GpuSpec(182_631, 2250, 650),
 }
-CARDS = {name: mib for name, (mib, _, _) in _CARDS.items()}
-UNKNOWN_CARD = 0, 150, 15
-SUSTAINED = 0.5  # of the maker's figure, over a step with all that is not a matrix product
-BEFORE_AMPERE = "t4", "v100-16", "v100-32"
+CARDS = {name: spec.mib for name, spec in KNOWN_GPUS.items()}
+UNKNOWN_GPU = GpuSpec(mib=0, tflops=150, link_gb_per_s=15)
 SHORT_NAMES = {"h100": "h100-80", "v100": "v100-16"}
+# What makers and users add to a GPU's name without telling models apart.
+NAME_NOISE = re.compile(
+    r"simulated|nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|gb\b|[^a-z0-9]"
+)
+
+SUSTAINED = 0.5  # of the maker's TFLOPS, over a step with all that is not a matrix product
+FP32_SLOWDOWN = 8  # against 16-bit products
+
 # Allowances for what is not a tensor. They are assumptions: see docs/memory.md.
 CONTEXT_MIB = 500
 NCCL_MIB = 500
 FRAGMENTATION = 0.05
 PROCESS_MIB = {"cpu": 700, "gpu": 2500}
+
+CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -55,84 +73,103 @@ class Rates:
     operations_per_s: float = 40_000
 
 
-CPU_RATES = Rates(0.06, 1, 1, 5)
+CPU_RATES = Rates(tflops=0.06, link_gb_per_s=1, network_gb_per_s=1, offload_gb_per_s=5)
 
 
 @dataclass(frozen=True)
 class Target:
+    """The ranks that a job is planned for, whether they are on this machine or only named."""
+
     gpu: str | None  # None for CPU ranks
     ranks: int
     capacity_mib: float  # what one rank may use
-    ampere: bool = True  # of compute capability 8.0 or later. Older cards have no bf16, TF32 or flash attention
-    host_mib: float | None = (
-        None  # a rank's share of its node's free RAM. None for hardware that is only named
-    )
+    # Of compute capability 8.0 or later. Older GPUs have no bf16, TF32 or flash attention.
+    ampere: bool = True
+    # A rank's share of its node's free RAM. None for hardware that is only named.
+    host_mib: float | None = None
     per_node: int = 8  # ranks
 
     def allowance_mib(self, peak_mib: float) -> float:
+        """Return what a rank needs besides its tensors, when those peak at `peak_mib`."""
         if self.gpu is None:
             return PROCESS_MIB["cpu"]
-        return CONTEXT_MIB + (NCCL_MIB if self.ranks > 1 else 0) + FRAGMENTATION * peak_mib
+        fixed_mib = CONTEXT_MIB
+        if self.ranks > 1:
+            fixed_mib += NCCL_MIB
+        return fixed_mib + FRAGMENTATION * peak_mib
 
     def tensor_room_mib(self, total_mib: float) -> float:
-        """The largest peak that fits in `total_mib` together with its allowance."""
-        return (total_mib - self.allowance_mib(0)) / (1 + FRAGMENTATION if self.gpu else 1)
+        """Return the largest peak that fits in `total_mib` together with its allowance."""
+        room_mib = total_mib - self.allowance_mib(0)
+        if self.gpu is None:
+            return float(room_mib)
+        return room_mib / (1 + FRAGMENTATION)
 
     def dtype_for(self, wanted: str) -> str:
+        """Return the dtype that this value of `model.dtype` means here, or refuse it."""
         if wanted == "bf16" and not self.ampere:
             raise UserError(f"{self.gpu} has no bf16. Set model.dtype=fp16.")
-        best = "bf16" if self.ampere else "fp16"
-        return wanted if wanted != "auto" else best if self.gpu else "fp32"
+        if wanted != "auto":
+            return wanted
+        if self.gpu is None:
+            return "fp32"
+        return "bf16" if self.ampere else "fp16"
 
     def rates(self, dtype: str) -> Rates:
+        """Return the rates that the estimate assumes where the recipe gives none."""
         if self.gpu is None:
             return CPU_RATES
-        _, tflops, link = _CARDS.get(_known(self.gpu) or "", UNKNOWN_CARD)
-        return Rates(SUSTAINED * tflops / (8 if dtype == "fp32" else 1), link)
+        known_name = _known_name(self.gpu)
+        spec = KNOWN_GPUS[known_name] if known_name else UNKNOWN_GPU
+        tflops = SUSTAINED * spec.tflops
+        if dtype == "fp32":
+            tflops /= FP32_SLOWDOWN
+        return Rates(tflops, spec.link_gb_per_s)
 
     def __str__(self) -> str:
         return f"{self.ranks} × {self.gpu or 'CPU rank'}"
 
 
-def _plain(name: str) -> str:
-    return re.sub(
-        r"simulated|nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|gb\b|[^a-z0-9]",
-        "",
-        name.lower(),
-    )
-
-
-def _known(name: str) -> str | None:
-    return next(
-        (
-            card
-            for card in CARDS
-            if _plain(name) == _plain(card) or SHORT_NAMES.get(_plain(name)) == card
-        ),
-        None,
-    )
-
-
 def named_card(name: str, ranks: int) -> Target:
-    """A known card however it is spelt, or by its size, such as `48GiB`, any card that has bf16."""
-    if size := re.fullmatch(r"(\d+(?:\.\d+)?)\s*GiB", name, re.IGNORECASE):
-        return Target(name, ranks, float(size[1]) * 1024)
-    if card := _known(name):
-        return Target(card, ranks, CARDS[card], ampere=card not in BEFORE_AMPERE)
-    raise UserError(
-        f"Unknown GPU {name}.{did_you_mean(name, CARDS)} Give a size such as 48GiB, or: {', '.join(CARDS)}."
-    )
+    """Return `ranks` of a known GPU, however its name is spelt.
 
-
-def free_host_mib() -> float:
-    """RAM that is free, within the container's limit if there is one."""
-    free = psutil.virtual_memory().available
-    try:
-        with open("/sys/fs/cgroup/memory.max") as file:
-            return min(free, int(file.read())) / 2**20
-    except (OSError, ValueError):
-        return free / 2**20
+    A size such as `48GiB` stands for any GPU of that size that has bf16.
+    """
+    size = re.fullmatch(r"(\d+(?:\.\d+)?)\s*GiB", name, re.IGNORECASE)
+    if size:
+        return Target(name, ranks, capacity_mib=float(size[1]) * 1024)
+    known_name = _known_name(name)
+    if known_name is None:
+        raise UserError(
+            f"Unknown GPU {name}.{did_you_mean(name, KNOWN_GPUS)} "
+            f"Give a size such as 48GiB, or: {', '.join(KNOWN_GPUS)}."
+        )
+    spec = KNOWN_GPUS[known_name]
+    return Target(known_name, ranks, capacity_mib=spec.mib, ampere=spec.ampere)
 
 
 def cpu_ranks(ranks: int) -> Target:
-    return Target(None, ranks, free_host_mib() / ranks)
+    """Return CPU ranks that share this machine's free RAM."""
+    return Target(gpu=None, ranks=ranks, capacity_mib=free_host_mib() / ranks)
+
+
+def free_host_mib() -> float:
+    """Return the RAM that is free, within the container's limit if there is one."""
+    free_bytes = psutil.virtual_memory().available
+    try:
+        limit_bytes = int(CONTAINER_MEMORY_LIMIT.read_text())
+    except (OSError, ValueError):  # no such file, or the word "max"
+        return free_bytes / 2**20
+    return min(free_bytes, limit_bytes) / 2**20
+
+
+def _known_name(name: str) -> str | None:
+    wanted = _without_noise(name)
+    for known_name in KNOWN_GPUS:
+        if wanted == _without_noise(known_name):
+            return known_name
+    return SHORT_NAMES.get(wanted)
+
+
+def _without_noise(name: str) -> str:
+    return NAME_NOISE.sub("", name.lower())

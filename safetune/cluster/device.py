@@ -19,103 +19,134 @@ from safetune.errors import UserError
 CPU = torch.device("cpu")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
+AMPERE_CAPABILITY = (8, 0)
+MAX_FLASH_HEAD_DIM = 256
+MAX_GROUPED_HEAD_DIM = 192  # for wider heads some GPUs have no backward kernel
+
+# The numbers of glibc's `mallopt` parameters.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
 
 def current_device() -> torch.device:
+    """Return the device that this rank computes on."""
     if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
         return torch.device("cuda", topology().local_rank)
     return CPU
 
 
 def is_gpu(device: torch.device) -> bool:
+    """Whether this is a CUDA device, real or simulated."""
     return device.type == "cuda"
 
 
 def is_simulated(device: torch.device) -> bool:
-    """A CUDA device in a torch that has no CUDA kernels. Its memory counts as a card's, and its times are a CPU's."""
+    """Whether this is a CUDA device in a torch that has no CUDA kernels.
+
+    Its memory counts as a GPU's, and its times are a CPU's.
+    """
     return is_gpu(device) and not has_cuda_kernels()
 
 
 def computes_on_a_gpu(device: torch.device) -> bool:
+    """Whether this is a real GPU."""
     return is_gpu(device) and not is_simulated(device)
 
 
+def is_ampere_or_later(device: torch.device) -> bool:
+    """Whether this is a GPU that has bf16, TF32 and flash attention."""
+    return is_gpu(device) and torch.cuda.get_device_capability(device) >= AMPERE_CAPABILITY
+
+
 def device_name(device: torch.device) -> str:
+    """Return "cpu", or the GPU's name as its driver gives it."""
     if not is_gpu(device):
         return "cpu"
     name = torch.cuda.get_device_name(device)
-    return f"simulated {name}" if is_simulated(device) else name
+    if is_simulated(device):
+        return f"simulated {name}"
+    return name
 
 
 def toolkit_version() -> dict[str, str | None]:
+    """Return the version of CUDA that torch was built with, under its name."""
     return {"cuda": torch.version.cuda}
 
 
 def cure_for_an_unusable_gpu() -> str:
-    driver = "Check CUDA_VISIBLE_DEVICES, and that the driver supports this CUDA."
-    return driver if torch.version.cuda else "Install a CUDA build of torch."
+    """Return advice for a machine that has a GPU which torch does not see."""
+    if not torch.version.cuda:
+        return "Install a CUDA build of torch."
+    return "Check CUDA_VISIBLE_DEVICES, and that the driver supports this CUDA."
 
 
 def use_tf32(dtype: str, device: torch.device) -> None:
+    """Let fp32 products use TF32, or refuse where that would do nothing."""
     if dtype != "fp32" or not is_ampere_or_later(device):
-        here = f"{dtype} on {device_name(device)}"
         raise UserError(
-            f"train.tf32 needs model.dtype=fp32 on an Ampere or later GPU, and this is {here}."
+            "train.tf32 needs model.dtype=fp32 on an Ampere or later GPU, "
+            f"and this is {dtype} on {device_name(device)}."
         )
     torch.set_float32_matmul_precision("high")
 
 
 def has_flash_kernel(query: torch.Tensor) -> bool:
-    """Return whether torch's flash kernel takes this query, [..., head_dim], on its device."""
+    """Whether torch's flash kernel takes this query, [..., head_dim], on its device."""
     gpu = _gpu_behind(query.device)
     head_dim = query.shape[-1]
-    suits_kernel = query.element_size() == 2 and head_dim % 8 == 0 and head_dim <= 256
-    return gpu.exists and gpu.is_ampere_or_later and suits_kernel
+    head_fits = head_dim % 8 == 0 and head_dim <= MAX_FLASH_HEAD_DIM
+    return gpu.exists and gpu.is_ampere_or_later and query.element_size() == 2 and head_fits
 
 
 def fuses_grouped_heads(query: torch.Tensor) -> bool:
-    """On CUDA only the flash kernel does. A CPU answers as an Ampere card would, so that plans hold for one."""
+    """Whether a fused kernel takes this query, [..., head_dim], with fewer heads of keys.
+
+    On CUDA only the flash kernel does. A CPU answers as an Ampere GPU would, so that plans hold
+    for one.
+    """
     gpu = _gpu_behind(query.device)
     if gpu.exists and not gpu.is_ampere_or_later:
         return False
-    narrow = query.shape[-1] <= 192  # for wider heads some cards have no backward kernel
-    return narrow and query.element_size() == 2
+    return query.shape[-1] <= MAX_GROUPED_HEAD_DIM and query.element_size() == 2
 
 
-class _Gpu(NamedTuple):
+class _GpuTraits(NamedTuple):
     exists: bool
     is_ampere_or_later: bool
 
 
-def _gpu_behind(device: torch.device) -> _Gpu:
+def _gpu_behind(device: torch.device) -> _GpuTraits:
     """Describe the GPU whose kernels to choose. In a rehearsal the CPU stands for the target."""
     rehearsal = current_rehearsal()
     if rehearsal is not None:
-        return _Gpu(rehearsal.target.gpu is not None, rehearsal.target.ampere)
-    return _Gpu(is_gpu(device), is_ampere_or_later(device))
-
-
-def is_ampere_or_later(device: torch.device) -> bool:
-    return is_gpu(device) and torch.cuda.get_device_capability(device) >= (8, 0)
+        return _GpuTraits(rehearsal.target.gpu is not None, rehearsal.target.ampere)
+    return _GpuTraits(is_gpu(device), is_ampere_or_later(device))
 
 
 def set_up(device: torch.device) -> None:
     """Select the device, and keep its allocator from fragmenting under ZeRO's gathers."""
-    if is_gpu(device):
-        if device.index >= torch.cuda.device_count():
-            raise UserError(
-                f"More ranks were started than the {torch.cuda.device_count()} visible GPUs."
-            )
-        torch.cuda.set_device(device)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length of row
-    elif "MALLOC_MMAP_THRESHOLD_" not in os.environ and hasattr(
-        libc := ctypes.CDLL(None), "mallopt"
-    ):
-        # Left to itself, glibc grew 4 GB of tensors to 23 GB resident. Below a huge page, mapping is slow.
-        libc.mallopt(-3, 2**21)  # M_MMAP_THRESHOLD
-        libc.mallopt(-1, 2**27)  # M_TRIM_THRESHOLD
+    if not is_gpu(device):
+        _tune_malloc()
+        return
+    visible = torch.cuda.device_count()
+    if device.index >= visible:
+        raise UserError(f"More ranks were started than the {visible} visible GPUs.")
+    torch.cuda.set_device(device)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a graph for each new length of row
+
+
+def _tune_malloc() -> None:
+    """Left to itself, glibc lets 4 GB of tensors grow to 23 GB resident."""
+    if "MALLOC_MMAP_THRESHOLD_" in os.environ:
+        return
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(M_MMAP_THRESHOLD, 2**21)  # below a huge page, mapping is slow
+        libc.mallopt(M_TRIM_THRESHOLD, 2**27)
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all that is queued."""
     if is_gpu(device):
         torch.cuda.synchronize(device)
 
@@ -128,53 +159,51 @@ def release_cache(device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device, ranks_on_node: int) -> int:
-    """What this rank could still take."""
+    """Return how much memory this rank could still take."""
     if not is_gpu(device):
         return int(free_host_mib() * 2**20 / ranks_on_node)
-    return (
-        torch.cuda.mem_get_info(device)[0]
-        + torch.cuda.memory_reserved(device)
-        - torch.cuda.memory_allocated(device)
-    )
+    free, _ = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + cached
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy without making the host wait for the GPU, which a copy from pageable memory would."""
+    """Copy a host tensor without making the host wait, as a copy from pageable memory would."""
     if not is_gpu(device):
         return tensor
     return pin_if_allowed(torch.Tensor.pin_memory, tensor).to(device, non_blocking=True)
 
 
 def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
-    """A host buffer of this one's size, with no values."""
+    """Return an uninitialised pinned buffer like this host tensor, or the tensor if none fits."""
     return pin_if_allowed(torch.empty_like, tensor, pin_memory=True)
 
 
 def pin_if_allowed(
     pin: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: object, **options: object
 ) -> torch.Tensor:
-    """What `pin` makes of a host tensor, or past the system's limit on locked memory the tensor itself."""
+    """Return `pin(tensor, ...)`, or past the system's limit on locked memory the tensor itself."""
     try:
         return pin(tensor, *args, **options)
     except RuntimeError:
-        _tell_of_pageable_memory()
+        _tell_once_of_pageable_memory()
         return tensor
 
 
 @cache
-def _tell_of_pageable_memory() -> None:
+def _tell_once_of_pageable_memory() -> None:
     tell(
-        "No more host memory can be pinned, so some copies to and from the GPU make the host wait. That costs time."
+        "No more host memory can be pinned, so some copies to and from the GPU make the host "
+        "wait. That costs time."
     )
 
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Draw from `seed` inside, and leave the stream outside as it was."""
-    generators = [
-        torch.default_generator,
-        *([torch.cuda.default_generators[device.index]] if is_gpu(device) else []),
-    ]
+    """Draw random numbers from `seed` inside the block, and restore the generators after it."""
+    generators = [torch.default_generator]
+    if is_gpu(device):
+        generators.append(torch.cuda.default_generators[device.index])
     states = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(seed)

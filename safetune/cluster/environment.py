@@ -14,32 +14,37 @@ from safetune.compat.versions import allocator_settings, allocator_variable
 
 
 def configure(cpu: bool = False) -> None:
-    """Call before importing torch. Whatever the user has set stays."""
+    """Set the libraries' environment variables. Call this before importing torch.
+
+    `cpu` hides all GPUs. Apart from that, whatever the user has set stays.
+    """
     if cpu:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # which every torch reads
-        os.environ[allocator_variable()] = os.environ.get(
-            "PYTORCH_ALLOC_CONF", allocator_settings()
-        )
-    if ranks := topology().local_size:  # DeepSpeed's launcher lets every rank take every core
-        os.environ.setdefault("OMP_NUM_THREADS", threads_for_each(ranks))
+        settings = os.environ.get("PYTORCH_ALLOC_CONF", allocator_settings())
+        os.environ[allocator_variable()] = settings
+    ranks_on_node = topology().local_size
+    if ranks_on_node:  # DeepSpeed's launcher lets every rank take every core
+        os.environ.setdefault("OMP_NUM_THREADS", threads_for_each(ranks_on_node))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults for large CPU tensors
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the CPU meter logs each reading
 
 
 def threads_for_each(ranks: int) -> str:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    """Return the value of OMP_NUM_THREADS that shares this process's cores among `ranks`."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
     return str(max(cores // ranks, 1))
 
 
 def quieten() -> None:
-    """Keep each rank's libraries from talking. SAFETUNE_VERBOSE=1 lets them."""
+    """Silence the libraries' warnings and logs, unless SAFETUNE_VERBOSE is set."""
     if os.environ.get("SAFETUNE_VERBOSE"):
         return
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    if topology().local_rank:
+    if topology().local_rank > 0:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -47,17 +52,16 @@ def quieten() -> None:
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Saves each process three seconds."""
+    """Speed up the imports of the large libraries inside the block, by about three seconds."""
     gc.disable()  # imports make a million objects that never die
-    hidden = (
-        "mlflow" not in sys.modules
-    )  # DeepSpeed's autotuner, which we never run, imports it if it can
-    if hidden:
+    # DeepSpeed's autotuner, which we never run, imports mlflow if it can.
+    hide_mlflow = "mlflow" not in sys.modules
+    if hide_mlflow:
         sys.modules["mlflow"] = None  # type: ignore[assignment]
     try:
         yield
     finally:
-        if hidden:
+        if hide_mlflow:
             del sys.modules["mlflow"]
         gc.freeze()
         atexit.register(gc.unfreeze)  # or Triton's bindings end the process with a page of leaks

@@ -1,4 +1,7 @@
-"""Starts a job's processes on this machine and waits for them. Several nodes go through DeepSpeed's launcher."""
+"""Starts a job's processes on this machine and waits for them.
+
+Several nodes go through DeepSpeed's launcher instead.
+"""
 
 import codecs
 import ctypes
@@ -11,7 +14,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,113 +23,172 @@ from safetune.cluster.environment import threads_for_each
 from safetune.cluster.topology import VARIABLES, Topology
 from safetune.errors import SafetuneError
 
-OUTCOME = "SAFETUNE_OUTCOME"  # names the file in which a child leaves its result, or the cause of its failure
-STORE = "SAFETUNE_STORE"
+# The environment variables by which the launcher talks to its children.
+OUTCOME = "SAFETUNE_OUTCOME"  # the file for a child's result, or for the cause of its failure
+STORE = "SAFETUNE_STORE"  # the file in which the ranks meet
+LAUNCHER = "SAFETUNE_LAUNCHER"  # the launcher's process id
 NOTEBOOK = "SAFETUNE_NOTEBOOK"  # set where the children's output goes to a cell
+
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+PR_SET_PDEATHSIG = 1  # Linux's request for a signal when the parent dies
+POLL_SECONDS = 0.05
+
+
+def signal_exit_code(number: int) -> int:
+    """Return the exit code by which shells report that this signal ended a process."""
+    return 128 + number
 
 
 def start_as_child() -> Any:
-    """Children call this first, so that even a killed launcher leaves none behind. Returns the request."""
+    """Tie this process's life to its launcher's, and return the request that it was given.
+
+    Children call this first, so that even a killed launcher leaves none behind.
+    """
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback while libraries load
-    if hasattr(libc := ctypes.CDLL(None), "prctl"):
-        libc.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-        if os.getppid() != int(os.environ["SAFETUNE_LAUNCHER"]):
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "prctl"):
+        libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        launcher_died_already = os.getppid() != int(os.environ[LAUNCHER])
+        if launcher_died_already:
             os._exit(1)
     return json.loads(Path(sys.argv[1]).read_text())
 
 
 def leave_outcome(outcome: Mapping[str, object]) -> None:
+    """Leave the launcher a `result`, or an `error` with its exit `code`."""
     Path(os.environ[OUTCOME]).write_text(json.dumps(outcome))
 
 
 def run_children(
     module: str, request: Mapping[str, object], count: int, env: dict[str, str]
 ) -> Any:
-    """Run `python -m module REQUEST_FILE` as `count` ranks. Returns their result, or raises their first error."""
+    """Run `python -m module REQUEST_FILE` as `count` ranks, with `env` added to our environment.
+
+    Returns the result that a rank left with `leave_outcome`, or raises the ranks' first error.
+    """
     with tempfile.TemporaryDirectory(prefix="safetune-") as scratch:
         folder = Path(scratch)
-        (folder / "request").write_text(json.dumps(request, default=os.fspath))
-        shared = {"OMP_NUM_THREADS": threads_for_each(count)}
-        shared |= {key: value for key, value in os.environ.items() if key not in VARIABLES} | env
-        shared |= {OUTCOME: str(folder / "outcome"), STORE: str(folder / "store")}
-        shared["SAFETUNE_LAUNCHER"] = str(os.getpid())
+        request_file = folder / "request"
+        request_file.write_text(json.dumps(request, default=os.fspath))
         # -P: a user's datasets/ or tokenizers.py in the working folder must not shadow a library.
-        command = [sys.executable, "-P", "-m", module, str(folder / "request")]
-        children: list[subprocess.Popen] = []
-        try:
-            with _forwarding_signals(children), _relayed(folder / "output") as (output, relay):
-                shared |= (
-                    {NOTEBOOK: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
-                    if output
-                    else {}
-                )
-                for rank in range(count):
-                    # A session of its own, so that a rank hears Ctrl-C once: from us.
-                    own = shared | Topology(rank, rank, count).variables()
-                    child = subprocess.Popen(
-                        command,
-                        env=own,
-                        stdin=subprocess.DEVNULL,
-                        stdout=output,
-                        stderr=output,
-                        start_new_session=True,
-                    )
-                    children.append(child)
-                while not any(codes := [child.poll() for child in children]) and None in codes:
-                    time.sleep(0.05)
-                    relay()
-        finally:
-            for child in children:
-                child.kill()
-                child.wait()
-        outcome = {}
-        with suppress(FileNotFoundError, ValueError):
-            outcome = json.loads((folder / "outcome").read_text())
+        command = [sys.executable, "-P", "-m", module, str(request_file)]
+        environment = _children_environment(folder, count, env)
+        exit_codes = _run_ranks(command, count, environment, folder / "output")
+        outcome = _read_outcome(Path(environment[OUTCOME]))
     if "error" in outcome:
         raise SafetuneError.of(outcome["error"], outcome["code"])
-    for index, code in enumerate(codes):
-        if code and -code in STOP_SIGNALS:
-            raise SafetuneError.of("Stopped by a signal.", 128 - code)
+    for rank, code in enumerate(exit_codes):
         if code:
-            how = (
-                f"was killed by {signal.Signals(-code).name}"
-                if code < 0
-                else f"exited with code {code}"
-            )
-            hint = " Often that means a lack of RAM." if code == -signal.SIGKILL else ""
-            raise SafetuneError(f"Rank {index} {how}.{hint}")
+            raise _failure_of(rank, code)
     return outcome.get("result")
 
 
+def _children_environment(folder: Path, count: int, added: dict[str, str]) -> dict[str, str]:
+    environment = {"OMP_NUM_THREADS": threads_for_each(count)}
+    for name, value in os.environ.items():
+        if name not in VARIABLES:  # those of an outer launcher do not describe these ranks
+            environment[name] = value
+    environment.update(added)
+    environment[OUTCOME] = str(folder / "outcome")
+    environment[STORE] = str(folder / "store")
+    environment[LAUNCHER] = str(os.getpid())
+    if _in_notebook():
+        environment.update({NOTEBOOK: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"})
+    return environment
+
+
+def _run_ranks(
+    command: list[str], count: int, environment: dict[str, str], output_path: Path
+) -> list[int | None]:
+    """Wait until all ranks end or one fails. The code of a rank that still ran then is None."""
+    children: list[subprocess.Popen] = []
+    try:
+        with _forwarding_signals(children), _child_output(output_path) as output:
+            for rank in range(count):
+                child = subprocess.Popen(
+                    command,
+                    env=environment | Topology(rank=rank, local_rank=rank, size=count).variables(),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output.file,
+                    stderr=output.file,
+                    start_new_session=True,  # so that a rank hears Ctrl-C once: from us
+                )
+                children.append(child)
+            while True:
+                exit_codes = [child.poll() for child in children]
+                if any(exit_codes) or None not in exit_codes:
+                    return exit_codes
+                time.sleep(POLL_SECONDS)
+                output.relay()
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
+def _read_outcome(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text())
+    except (FileNotFoundError, ValueError):  # no rank got that far
+        return {}
+
+
+def _failure_of(rank: int, code: int) -> SafetuneError:
+    """Explain the exit of a rank that left no error. A negative code is a signal's number."""
+    if code > 0:
+        return SafetuneError(f"Rank {rank} exited with code {code}.")
+    killer = signal.Signals(-code)
+    if killer in STOP_SIGNALS:
+        return SafetuneError.of("Stopped by a signal.", signal_exit_code(killer))
+    if killer == signal.SIGKILL:
+        return SafetuneError(f"Rank {rank} was killed by SIGKILL. Often that means a lack of RAM.")
+    return SafetuneError(f"Rank {rank} was killed by {killer.name}.")
+
+
+@dataclass(frozen=True)
+class _ChildOutput:
+    file: IO | None  # where the children write. None is our own stdout and stderr
+    relay: Callable[[], None]  # prints what they have written there since the last call
+
+
+def _in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
 @contextmanager
-def _relayed(path: Path) -> Iterator[tuple[IO | None, Callable[[], object]]]:
-    """A notebook shows what its kernel prints, and not what other processes do. Elsewhere they write themselves."""
-    if not type(sys.stdout).__module__.startswith("ipykernel"):
-        yield None, lambda: None
+def _child_output(path: Path) -> Iterator[_ChildOutput]:
+    """A notebook shows only what its kernel prints, so there the output goes through `path`."""
+    if not _in_notebook():
+        yield _ChildOutput(file=None, relay=lambda: None)
         return
-    with path.open("ab") as output, path.open("rb") as written:
-        text = codecs.getincrementaldecoder("utf-8")("replace")
-        relay = lambda: print(text.decode(written.read()), end="")  # noqa: E731
-        yield output, relay
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    with path.open("ab") as writer, path.open("rb") as reader:
+
+        def relay() -> None:
+            print(decoder.decode(reader.read()), end="")
+
+        yield _ChildOutput(writer, relay)
         relay()
 
 
 @contextmanager
 def _forwarding_signals(children: list[subprocess.Popen]) -> Iterator[None]:
-    heard: list[int] = []
+    """Pass stop signals on to the children, who then save. A second Ctrl-C stops at once."""
+    received: list[int] = []
 
     def forward(number: int, frame: object) -> None:
-        heard.append(number)
-        if heard.count(signal.SIGINT) > 1:
-            raise SafetuneError.of("Stopped at once, without saving.", 128 + number)
+        received.append(number)
+        if received.count(signal.SIGINT) > 1:
+            raise SafetuneError.of("Stopped at once, without saving.", signal_exit_code(number))
         for child in children:
             child.send_signal(number)
 
-    main = threading.current_thread() is threading.main_thread()  # only it may handle signals
-    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS if main}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # only it may handle signals
+        for number in STOP_SIGNALS:
+            previous_handlers[number] = signal.signal(number, forward)
     try:
         yield
     finally:
-        for number, handler in previous.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

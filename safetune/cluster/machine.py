@@ -1,4 +1,7 @@
-"""Which GPUs this machine has, and how many ranks to start. It imports torch only if there may be any."""
+"""Which GPUs this machine has, and how many ranks to start.
+
+It imports torch only in a child process, and only if there may be a GPU.
+"""
 
 import glob
 import json
@@ -11,89 +14,135 @@ from typing import NamedTuple
 from safetune.cluster.topology import tell, topology
 from safetune.errors import UserError
 
+NVIDIA_SMI_SECONDS = 20
 PROBE_SECONDS = 180  # a first import of torch from a shared disk can take minutes
-# In a child, so that the launcher holds no CUDA context of its own. `init` raises why CUDA is unusable.
-_LIST_GPUS = (
-    "import json, torch; torch.cuda.init();"
-    "cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()));"
-    "print(json.dumps([(p.name, p.total_memory / 2**20, p.major >= 8) for p in cards]))"
-)
+# In a child, so that the launcher holds no CUDA context. `init` raises why CUDA is unusable.
+_LIST_GPUS = """
+import json, torch
+torch.cuda.init()
+gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(json.dumps([(gpu.name, gpu.total_memory / 2**20, gpu.major >= 8) for gpu in gpus]))
+"""
 
 
 class Gpu(NamedTuple):
+    """A GPU that torch can use."""
+
     name: str
     mib: float
-    ampere: bool
+    ampere: bool  # of compute capability 8.0 or later
+
+
+class GpuProbe(NamedTuple):
+    """What torch finds on this machine."""
+
+    gpus: list[Gpu]
+    failure: str = ""  # why torch cannot use a GPU that is there
+
+
+class RankChoice(NamedTuple):
+    """The ranks to start."""
+
+    count: int
+    on_cpu: bool
 
 
 def nvidia_smi(*arguments: str) -> str:
-    """What `nvidia-smi` prints, or nothing where it is absent or finds no GPU."""
+    """Return what `nvidia-smi` prints, or nothing where it is absent or finds no GPU."""
     if not shutil.which("nvidia-smi"):
         return ""
     try:
         done = subprocess.run(
-            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=20
+            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=NVIDIA_SMI_SECONDS
         )
     except subprocess.TimeoutExpired:
         return ""
-    return done.stdout.strip() if done.returncode == 0 else ""
+    if done.returncode != 0:
+        return ""
+    return done.stdout.strip()
 
 
 def used_mib_by_gpu() -> dict[str, float]:
-    """By each card's UUID. A card that does not tell, as under MIG, is left out."""
-    listed = nvidia_smi("--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits")
-    return {card: float(used) for card, used in re.findall(r"(?m)^(\S+), (\d+)$", listed)}
+    """Return the memory in use by GPU UUID. One that does not tell, as under MIG, is left out."""
+    table = nvidia_smi("--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits")
+    return {uuid: float(used) for uuid, used in re.findall(r"(?m)^(\S+), (\d+)$", table)}
 
 
-def has_nvidia_card() -> bool:
-    return bool(glob.glob("/dev/nvidia[0-9]*") or nvidia_smi("-L").startswith("GPU"))
+def has_nvidia_gpu() -> bool:
+    """Whether the machine has an NVIDIA GPU, usable or not."""
+    return bool(glob.glob("/dev/nvidia[0-9]*")) or nvidia_smi("-L").startswith("GPU")
 
 
-def probe_gpus() -> tuple[list[Gpu], str]:
-    """The GPUs that torch can use. If the machine has a card and there are none, also the cause."""
-    if not has_nvidia_card():
-        return [], ""
+def probe_gpus() -> GpuProbe:
+    """Ask torch, in a child process, which GPUs it can use."""
+    if not has_nvidia_gpu():
+        return GpuProbe([])
     command = [sys.executable, "-P", "-c", _LIST_GPUS]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
-        return [], f"CUDA did not start in {PROBE_SECONDS} s"
-    if done.returncode:
-        last_lines = done.stderr.strip().splitlines() or [
-            f"the probe exited with code {done.returncode}"
-        ]
-        errors = [line for line in last_lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
-        return [], (errors or last_lines)[-1].rstrip(".")
-    return [Gpu(*card) for card in json.loads(done.stdout.splitlines()[-1])], ""
+        return GpuProbe([], f"CUDA did not start in {PROBE_SECONDS} s")
+    if done.returncode != 0:
+        return GpuProbe([], _cause_of_failure(done))
+    last_line = done.stdout.splitlines()[-1]
+    return GpuProbe([Gpu(*fields) for fields in json.loads(last_line)])
+
+
+def _cause_of_failure(probe: subprocess.CompletedProcess) -> str:
+    """Return the last line of its output that names an exception, or else the very last."""
+    lines = probe.stderr.strip().splitlines()
+    if not lines:
+        return f"the probe exited with code {probe.returncode}"
+    errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception)\b", line)]
+    return (errors or lines)[-1].rstrip(".")
 
 
 def visible_gpus() -> list[Gpu]:
-    return probe_gpus()[0]
+    """Return the GPUs that torch can use."""
+    return probe_gpus().gpus
 
 
 def choose_ranks(
     named_gpu: str | None, named_count: int | None, asked: int | None, cpu: bool
-) -> tuple[int, bool]:
-    """How many ranks to start, and whether on the CPU."""
+) -> RankChoice:
+    """Decide how many ranks to start, and whether on the CPU.
+
+    `named_gpu` and `named_count` are the recipe's `hardware`. `asked` is --num_gpus, and `cpu` is
+    --cpu.
+    """
+    place = topology()
     if asked is not None and asked < 1:
         raise UserError(f"--num_gpus must be at least 1, not {asked}.")
-    if topology().launched and asked not in (None, topology().size):
-        raise UserError(f"--num_gpus is {asked}, but the launcher started {topology().size} ranks.")
-    cards, cause = ([], "") if cpu else probe_gpus()
-    if gpus := len(cards):
-        if not topology().launched and (asked or 0) > gpus:
-            raise UserError(f"--num_gpus is {asked}, but {gpus} are visible.")
-        return asked or gpus, False
-    if cause:
-        raise UserError(
-            f"There is a GPU, but torch cannot use it ({cause}). Run `safetune doctor`, or pass --cpu."
-        )
-    if not cpu and named_gpu:
-        raise UserError(
-            f"This recipe is written for {named_count or 1} × {named_gpu}, and CUDA is not usable here. "
-            "`safetune plan` and `safetune rehearse` size it without a GPU, `safetune train quickstart` "
-            "trains a small model, and --cpu tries this one on the CPU."
-        )
+    if place.launched and asked not in (None, place.size):
+        raise UserError(f"--num_gpus is {asked}, but the launcher started {place.size} ranks.")
+
     if not cpu:
-        tell("No GPU is visible, so this runs on the CPU.")
-    return asked or (1 if named_gpu else named_count) or 1, True
+        probe = probe_gpus()
+        visible = len(probe.gpus)
+        if visible:
+            if asked is not None and asked > visible and not place.launched:
+                raise UserError(f"--num_gpus is {asked}, but {visible} are visible.")
+            return RankChoice(asked or visible, on_cpu=False)
+        _fall_back_to_cpu(probe.failure, named_gpu, named_count)
+
+    if asked is not None:
+        return RankChoice(asked, on_cpu=True)
+    if named_gpu:  # the recipe's count is of GPUs
+        return RankChoice(1, on_cpu=True)
+    return RankChoice(named_count or 1, on_cpu=True)
+
+
+def _fall_back_to_cpu(failure: str, named_gpu: str | None, named_count: int | None) -> None:
+    """Say that the job runs on the CPU, or refuse where the user must have expected a GPU."""
+    if failure:
+        raise UserError(
+            f"There is a GPU, but torch cannot use it ({failure}). "
+            "Run `safetune doctor`, or pass --cpu."
+        )
+    if named_gpu:
+        raise UserError(
+            f"This recipe is written for {named_count or 1} × {named_gpu}, and CUDA is not usable "
+            "here. `safetune plan` and `safetune rehearse` size it without a GPU, "
+            "`safetune train quickstart` trains a small model, and --cpu tries this one on the CPU."
+        )
+    tell("No GPU is visible, so this runs on the CPU.")

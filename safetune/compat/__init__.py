@@ -1,1 +1,4 @@
-"""Every private use of a library, and every switch on its version. tests/test_compat.py tests each by its behaviour."""
+"""Every use of a library's private parts, and every switch on its version.
+
+The tests in tests/compat check each by its behaviour, and so tell what an upgrade has changed.
+"""

@@ -1,20 +1,30 @@
-"""transformers copies all keys and values for each new token, which is a quarter of a large batch's time."""
+"""A key-value cache that grows in place.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from unittest.mock import patch
+transformers copies all keys and values for each new token, which is a quarter of a large batch's
+time.
+"""
+
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import torch
 from transformers.cache_utils import DynamicLayer
 
+from safetune.compat.transformers import temporarily_replaced
+
 SPARE_TOKENS = 16
 
 
-@contextmanager
-def cache_with_room() -> Iterator[None]:
-    """Whichever cache a family makes, its plain layers are then copied once in `SPARE_TOKENS` tokens."""
-    with patch.object(DynamicLayer, "update", _update):
-        yield
+class _Room(NamedTuple):
+    """A layer's keys or values, [batch, heads, tokens, head_dim], with space for more tokens."""
+
+    buffer: torch.Tensor
+    filled: torch.Tensor  # the view of `buffer` that the layer was given
+
+
+def cache_with_room() -> AbstractContextManager[None]:
+    """Inside this context, any family's plain cache layers move only once in `SPARE_TOKENS`."""
+    return temporarily_replaced(DynamicLayer, "update", _update)
 
 
 def _update(
@@ -26,20 +36,23 @@ def _update(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if not self.is_initialized:
         self.lazy_initialization(key_states, value_states)
-    return _append(self, "keys", key_states), _append(self, "values", value_states)
+    self.keys_room = _append(self.keys, key_states, getattr(self, "keys_room", None))
+    self.keys = self.keys_room.filled
+    self.values_room = _append(self.values, value_states, getattr(self, "values_room", None))
+    self.values = self.values_room.filled
+    return self.keys, self.values
 
 
-def _append(layer: DynamicLayer, name: str, new: torch.Tensor) -> torch.Tensor:
-    old, (given, room) = getattr(layer, name), vars(layer).get(f"{name}_room", (None, None))
-    start = old.shape[-2] if old.dim() > 1 else 0
+def _append(cached: torch.Tensor, new: torch.Tensor, room: _Room | None) -> _Room:
+    """Put `new` after `cached`: in `room` if it still holds `cached` and has space, else anew."""
+    start = cached.shape[-2] if cached.dim() > 1 else 0
     end = start + new.shape[-2]
-    if (
-        old is not given or end > room.shape[-2]
-    ):  # the cache's other methods put another tensor in its place
-        room = new.new_empty(*new.shape[:-2], end + SPARE_TOKENS, new.shape[-1])
+    # The cache's other methods, such as cropping, put another tensor in the place of `filled`.
+    if room is not None and room.filled is cached and end <= room.buffer.shape[-2]:
+        buffer = room.buffer
+    else:
+        buffer = new.new_empty(*new.shape[:-2], end + SPARE_TOKENS, new.shape[-1])
         if start:
-            room[..., :start, :] = old
-    room[..., start:end, :] = new
-    given = room[..., :end, :]
-    vars(layer).update({name: given, f"{name}_room": (given, room)})
-    return given
+            buffer[..., :start, :] = cached
+    buffer[..., start:end, :] = new
+    return _Room(buffer, filled=buffer[..., :end, :])

@@ -27,6 +27,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytree = _pytree
 
 
+def has_cuda_kernels() -> bool:
+    """Whether this torch was built with CUDA."""
+    return torch._C._has_cuda
+
+
+# Tensors and modules
+
+
 def view_base(tensor: Tensor) -> Tensor:
     """Return the tensor that this one is a view of, or itself if it is no view."""
     if tensor._base is None:
@@ -53,93 +61,118 @@ def watch_parameter_reads(module: nn.Module, on_read: Callable[[nn.Parameter], N
     module._parameters = watched
 
 
-def has_cuda_kernels() -> bool:
-    return torch._C._has_cuda
+# Collectives
 
 
 def shard_collectives() -> tuple[Callable, Callable]:
-    """All-gather and reduce-scatter on flat tensors. Since torch 2.13 their older names warn at each call."""
+    """Return the all-gather and the reduce-scatter for flat tensors.
+
+    Since torch 2.13 their older names warn at each call.
+    """
     if hasattr(dist, "reduce_scatter_single"):
         return dist.all_gather_single, dist.reduce_scatter_single
     return dist.all_gather_into_tensor, dist.reduce_scatter_tensor
 
 
 def as_one_collective(group: dist.ProcessGroup) -> AbstractContextManager[dist.Work]:
-    """NCCL runs the all-gathers that are asked for inside as one. Wait for it afterwards."""
+    """Have NCCL run the all-gathers inside this context as one. Wait for its work afterwards."""
     return dist._coalescing_manager(group, async_ops=True)
 
 
-def flash_forward(
-    states: Sequence[Tensor], rows: tuple, causal: bool, window: int | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    """The output and its log-sum-exp, from (query, key, value) of rows laid end to end. `varlen_attn` has no backward
-    that takes a log-sum-exp of ours. `rows` are the offsets of queries and keys, and the most of each in a row.
-    """
-    return torch.ops.aten._flash_attention_forward(
-        *states, *rows, 0.0, causal, False, **_reach(window, scale)
-    )[:2]
-
-
-def flash_backward(
-    states: Sequence[Tensor], rows: tuple, causal: bool, window: int | None, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """From (the output's gradient, query, key, value, output, log-sum-exp)."""
-    no_dropout = (
-        states[0].new_empty(2, dtype=torch.uint64),
-        states[0].new_empty(0, dtype=torch.uint64),
-    )
-    return torch.ops.aten._flash_attention_backward(
-        *states, *rows, 0.0, causal, *no_dropout, **_reach(window, scale)
-    )
-
-
-def _reach(window: int | None, scale: float) -> dict[str, float]:
-    return {"scale": scale} | (
-        {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    )
-
-
 def collectives_entered(group: dist.ProcessGroup | None = None) -> int:
-    """By this rank, in one group or in all."""
-    groups = [group] if group else list(dist.distributed_c10d._world.pg_map)
-    return sum(each._get_sequence_number_for_group() for each in groups)
+    """Count the collectives that this rank has entered, in one group or in all."""
+    if group is not None:
+        return group._get_sequence_number_for_group()
+    all_groups = list(dist.distributed_c10d._world.pg_map)
+    return sum(collectives_entered(group) for group in all_groups)
 
 
 def set_nccl_timeout(wait: timedelta) -> None:
-    """For the groups that are made later, as DeepSpeed's are."""
+    """Set the timeout of the NCCL groups that are made later, as DeepSpeed's are."""
     dist.distributed_c10d.default_pg_nccl_timeout = wait
 
 
 def join_fake_group(size: int) -> None:
-    """As its rank 0. Its collectives return at once."""
+    """Become rank 0 of a group of `size` ranks whose collectives return at once."""
     from torch.testing._internal.distributed.fake_pg import FakeStore  # slow to import
 
     dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
 
 
+# Flash attention. torch's public `varlen_attn` has no backward that takes a log-sum-exp of ours.
+
+
+def flash_forward(
+    states: Sequence[Tensor], rows: tuple, causal: bool, window: int | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Attend within rows that are laid end to end.
+
+    `states` are the query, key and value, each [tokens, heads, head_dim]. `rows` are `cu_seqlens`
+    of the queries and of the keys, and then the longest row of each. Returns the output, shaped
+    like the query, and its log-sum-exp, [heads, tokens].
+    """
+    dropout = 0.0
+    return_debug_mask = False
+    output, log_sum_exp, *_ = torch.ops.aten._flash_attention_forward(
+        *states, *rows, dropout, causal, return_debug_mask, **_flash_options(window, scale)
+    )
+    return output, log_sum_exp
+
+
+def flash_backward(
+    states: Sequence[Tensor], rows: tuple, causal: bool, window: int | None, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the query, key and value of `flash_forward`.
+
+    `states` are the output's gradient, the query, key and value, the output and its log-sum-exp.
+    """
+    dropout = 0.0
+    # The kernel wants the state of dropout's generator all the same.
+    seed = states[0].new_empty(2, dtype=torch.uint64)
+    offset = states[0].new_empty(0, dtype=torch.uint64)
+    return torch.ops.aten._flash_attention_backward(
+        *states, *rows, dropout, causal, seed, offset, **_flash_options(window, scale)
+    )
+
+
+def _flash_options(window: int | None, scale: float) -> dict[str, float]:
+    if not window:
+        return {"scale": scale}
+    return {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
+
+
+# Watching operators
+
+
 class Operator(NamedTuple):
+    """One of torch's operators, as a `DispatchMode` sees it."""
+
     call: OpOverload
     name: str
     kind: str  # view, collective, write or compute
-    returns: bool
-    takes_device: bool
+    returns: bool  # whether it has a result
+    takes_device: bool  # whether it has the keyword `device`
 
 
 @cache
-def _described(op: OpOverload) -> Operator:
-    kind = "write" if op._schema.is_mutable else "compute"
+def _describe(op: OpOverload) -> Operator:
+    schema = op._schema
     if op.is_view or op is torch.ops.aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
         kind = "view"
     elif op.namespace == "c10d":
         kind = "collective"
-    takes_device = any(
-        argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments
+    elif schema.is_mutable:
+        kind = "write"
+    else:
+        kind = "compute"
+    keywords = [argument.name for argument in schema.arguments if argument.kwarg_only]
+    return Operator(
+        op, op._opname, kind, returns=bool(schema.returns), takes_device="device" in keywords
     )
-    return Operator(op, op._opname, kind, bool(op._schema.returns), takes_device)
 
 
 class DispatchMode(TorchDispatchMode):
-    """While it is entered, a subclass's `dispatch(operator, args, kwargs)` runs in place of every operator."""
+    """While entered, a subclass's `dispatch(operator, args, kwargs)` runs for every operator."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -148,42 +181,61 @@ class DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        return self.dispatch(_described(op), args, kwargs or {})
+        return self.dispatch(_describe(op), args, kwargs or {})
+
+
+# The CPU's allocator
 
 
 class CpuGauge:
-    """torch's CPU allocator keeps a total, but tells it only to the profiler, with each allocation."""
+    """Reads the bytes of CPU tensors, for `Meter`.
+
+    torch's CPU allocator keeps a total, but tells it only to the profiler, with each allocation.
+    """
 
     def __init__(self) -> None:
         # Without this flag the total misses what other threads free, and would seem to leak.
-        library = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libc10.*"))))
+        library_folder = Path(torch.__file__).parent / "lib"
+        library = ctypes.CDLL(str(next(library_folder.glob("libc10.*"))))
         self.counting = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage")
         self.counting.value = True
-        self.config = ProfilerConfig(
-            ProfilerState.KINETO, False, True, False, False, False, _ExperimentalConfig()
+        self._config = ProfilerConfig(
+            ProfilerState.KINETO,
+            False,  # report_input_shapes
+            True,  # profile_memory
+            False,  # with_stack
+            False,  # with_flops
+            False,  # with_modules
+            _ExperimentalConfig(),
         )
         self._listen()
 
-    def _listen(self) -> None:
-        self.close()  # another job in this process may be listening
-        _prepare_profiler(self.config, {ProfilerActivity.CPU})
-        # A scope that never occurs: allocations are recorded, and operators are not.
-        _enable_profiler(self.config, {ProfilerActivity.CPU}, {RecordScope.LITE_INTERPRETER})
-        torch.UntypedStorage(1)
-
     def read(self, phase: str) -> tuple[int, int]:
+        """Return the peak since the last reading, and the bytes live now."""
         if not torch.autograd._profiler_enabled():  # another job has closed it
             self._listen()
-        torch.UntypedStorage(1)  # so that the last event is now
+        _record_total_now()
         events = _disable_profiler().experimental_event_tree()
-        totals = [
-            getattr(event.extra_fields, "total_allocated", 0) for event in events
-        ]  # a failure has none
+        # A failed allocation has no total.
+        totals = [getattr(event.extra_fields, "total_allocated", 0) for event in events]
         self._listen()
         return max(totals), totals[-1]
 
     def close(self) -> None:
+        """Stop the profiler."""
         _stop_profiler()
+
+    def _listen(self) -> None:
+        _stop_profiler()  # another job in this process may be listening
+        _prepare_profiler(self._config, {ProfilerActivity.CPU})
+        # A scope that never occurs: allocations are recorded, and operators are not.
+        _enable_profiler(self._config, {ProfilerActivity.CPU}, {RecordScope.LITE_INTERPRETER})
+        _record_total_now()
+
+
+def _record_total_now() -> None:
+    """Allocate and free a byte, which gives the profiler an event."""
+    torch.UntypedStorage(1)
 
 
 @atexit.register  # torch crashes at exit if it is still on

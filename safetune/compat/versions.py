@@ -1,4 +1,4 @@
-"""The libraries' versions, and what can be known without importing them."""
+"""The libraries' versions, and what can be known of them without importing them."""
 
 from importlib.metadata import PackageNotFoundError, version
 
@@ -8,7 +8,7 @@ LIBRARIES = "safetune", "torch", "deepspeed", "transformers", "peft", "bitsandby
 
 
 def installed_version(name: str) -> str | None:
-    """None for a package that is absent, or that runs from a folder without being installed."""
+    """Return a package's version. None if it is absent, or runs from a folder uninstalled."""
     try:
         return version(name)
     except PackageNotFoundError:
@@ -16,27 +16,39 @@ def installed_version(name: str) -> str | None:
 
 
 def library_versions() -> dict[str, str]:
+    """Return the versions that runs and reports record, by package."""
     return {name: installed_version(name) or "unknown" for name in LIBRARIES}
+
+
+def allocator_variable() -> str:
+    """Return the environment variable that configures this torch's CUDA allocator.
+
+    torch 2.9 reads only the older name. Every release reads that one too.
+    """
+    if _torch_release() >= (2, 11):
+        return "PYTORCH_ALLOC_CONF"
+    return "PYTORCH_CUDA_ALLOC_CONF"
+
+
+def allocator_settings() -> str:
+    """Return our value for `allocator_variable`."""
+    settings = ["expandable_segments:True"]
+    # Without the threshold, each offloaded shard pins the next power of two of its size. torch 2.11
+    # rejects the key, and before 2.14.1 it can hand out a cached block that is too small
+    # (pytorch#192722).
+    if _torch_release() >= (2, 14, 1):
+        settings.append("pinned_max_round_threshold_mb:1")
+    return ",".join(settings)
 
 
 def _torch_release() -> tuple[int, ...]:
     """A pre-release counts as older than its release, and an unknown version as the oldest."""
-    found = Version(installed_version("torch") or "0")
-    return (*found.release[:2], -1) if found.is_prerelease else found.release
-
-
-def allocator_variable() -> str:
-    """torch 2.9's CUDA allocator reads only the older name. Every release reads that one too."""
-    return "PYTORCH_ALLOC_CONF" if _torch_release() >= (2, 11) else "PYTORCH_CUDA_ALLOC_CONF"
-
-
-def allocator_settings() -> str:
-    # Without the threshold, each offloaded shard pins the next power of two of its size. torch 2.11 rejects
-    # the key, and before 2.14.1 it can hand out a cached block that is too small (pytorch#192722).
-    exact_pinning = ",pinned_max_round_threshold_mb:1" if _torch_release() >= (2, 14, 1) else ""
-    return f"expandable_segments:True{exact_pinning}"
+    installed = Version(installed_version("torch") or "0")
+    if installed.is_prerelease:
+        return (*installed.release[:2], -1)
+    return installed.release
 
 
 def dataset_fingerprint(dataset: object) -> str:
-    """The one by which `datasets` finds a data set's cache."""
+    """Return the fingerprint by which `datasets` finds a data set's cache."""
     return vars(dataset)["_fingerprint"]

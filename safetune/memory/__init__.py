@@ -1,1 +1,1 @@
-"""The meter, the leak guard and the explanation of running out."""
+"""The memory meter, the leak guard, and the message for running out of memory."""

@@ -1,4 +1,4 @@
-"""What a rank's whole process takes, beyond its tensors. A plan has an allowance for it."""
+"""Measures what a rank's whole process takes, beyond its tensors. Plans have an allowance."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -8,12 +8,17 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from safetune.cluster.device import is_gpu
 from safetune.cluster.machine import used_mib_by_gpu
 from safetune.memory.meter import CudaGauge, Meter
+
+SAMPLE_SECONDS = 0.02
 
 
 @dataclass
 class ProcessPeak:
+    """The most memory that a rank's process has taken."""
+
     # Of the GPU's memory, or for a CPU rank of RAM, without the libraries' files that ranks share.
     total_mib: float = 0.0
     reserved_mib: float | None = None  # by CUDA's caching allocator
@@ -21,25 +26,29 @@ class ProcessPeak:
 
 @contextmanager
 def process_peak(meter: Meter, used_before: Mapping[str, float]) -> Iterator[ProcessPeak]:
-    """Filled in when the block ends. `used_before` is `used_mib_by_gpu()` from before this process began."""
+    """Yield a record of the process's peak, which is complete when the block ends.
+
+    `used_before` is `used_mib_by_gpu()` from before this process began.
+    """
     peak = ProcessPeak()
     if not isinstance(meter.gauge, CudaGauge):
         with _sampling_resident_memory(peak):
             yield peak
         return
     yield peak
-    device = meter.device
-    card = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-    if (
-        card in used_before
-    ):  # in a container nvidia-smi cannot name our process, so this takes what the card has gained
-        used = used_mib_by_gpu()[card] - used_before[card]
-    else:
-        free, total = torch.cuda.mem_get_info(device)
-        used = (total - free) / 2**20
-    outside_the_allocator = used - torch.cuda.memory_reserved(device) / 2**20
+    reserved_now_mib = torch.cuda.memory_reserved(meter.device) / 2**20
+    outside_allocator_mib = _used_gpu_mib(meter.device, used_before) - reserved_now_mib
     peak.reserved_mib = meter.gauge.most_reserved / 2**20
-    peak.total_mib = peak.reserved_mib + outside_the_allocator
+    peak.total_mib = peak.reserved_mib + outside_allocator_mib
+
+
+def _used_gpu_mib(device: torch.device, used_before: Mapping[str, float]) -> float:
+    """In a container nvidia-smi cannot name our process, so this takes what the GPU has gained."""
+    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    if uuid in used_before:
+        return used_mib_by_gpu()[uuid] - used_before[uuid]
+    free, total = torch.cuda.mem_get_info(device)
+    return (total - free) / 2**20
 
 
 @contextmanager
@@ -47,9 +56,9 @@ def _sampling_resident_memory(peak: ProcessPeak) -> Iterator[None]:
     done = threading.Event()
 
     def sample() -> None:
-        while not done.wait(0.02):
-            host = psutil.Process().memory_info()
-            peak.total_mib = max(peak.total_mib, (host.rss - host.shared) / 2**20)
+        while not done.wait(SAMPLE_SECONDS):
+            memory = psutil.Process().memory_info()
+            peak.total_mib = max(peak.total_mib, (memory.rss - memory.shared) / 2**20)
 
     thread = threading.Thread(target=sample, daemon=True)
     thread.start()
@@ -61,10 +70,10 @@ def _sampling_resident_memory(peak: ProcessPeak) -> Iterator[None]:
 
 
 def workspaces_mib(device: torch.device) -> float:
-    """What cuBLAS keeps allocated once products have run in forward and in backward."""
-    if device.type != "cuda":
+    """Return what cuBLAS keeps allocated once products have run in forward and in backward."""
+    if not is_gpu(device):
         return 0.0
-    x = torch.ones(64, 64, device=device, requires_grad=True)
-    torch.addmm(x[0], x, x).sum().backward()
-    del x
+    matrix = torch.ones(64, 64, device=device, requires_grad=True)
+    torch.addmm(matrix[0], matrix, matrix).sum().backward()
+    del matrix
     return round(torch.cuda.memory_allocated(device) / 2**20, 1)

@@ -1,1 +1,1 @@
-"""ZeRO's settings, and reading and writing what it shards."""
+"""Sharded weights: DeepSpeed's engine and settings, the gathers, and the trained state by name."""

@@ -1,4 +1,4 @@
-"""Reads and writes trainable state by name and one whole tensor at a time, whatever the stage and ranks."""
+"""Reads and writes trainable state by name, one whole tensor at a time, at any stage and size."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from torch import nn
 
 from safetune.cluster.device import synchronize
 from safetune.compat.deepspeed import (
+    LocalPart,
     full_shape,
     local_part,
     master_part,
@@ -19,72 +20,89 @@ from safetune.compat.deepspeed import (
 )
 from safetune.disk import LazyTensor
 
+# The kinds of state that a parameter has.
 WEIGHT = "weight"
 MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 @dataclass(frozen=True)
 class TrainableState:
-    """Every rank must make the same calls in the same order."""
+    """The fp32 weights and Adam's moments of the trained `parameters`, wherever ZeRO keeps them.
+
+    Every rank must make the same calls in the same order.
+    """
 
     engine: DeepSpeedEngine
     parameters: Mapping[str, nn.Parameter]
 
     @property
     def shapes(self) -> dict[str, torch.Size]:
-        return {name: full_shape(p) for name, p in self.parameters.items()}
+        """The whole shape of each parameter, by name."""
+        return {name: full_shape(parameter) for name, parameter in self.parameters.items()}
+
+    @property
+    def optimizer_steps(self) -> int:
+        """How many updates Adam has made."""
+        any_state = next(iter(self.engine.basic_optimizer.state.values()))
+        return int(any_state["step"])
 
     def read(self, name: str, kind: str = WEIGHT) -> torch.Tensor:
-        """The whole fp32 weight, or one of its Adam moments, on every rank."""
+        """Return a whole fp32 weight, or one of its `MOMENTS`, on every rank."""
         parameter = self.parameters[name]
         shape = full_shape(parameter)
         whole = torch.zeros(shape.numel(), device=self.engine.device)
-        start, part = self._part(parameter, kind)
-        whole[start : start + part.numel()] = part
+        part = self._optimizer_part(parameter, kind)
+        whole[part.start : part.start + len(part.values)] = part.values
         if self.engine.zero_optimization_stage() > 0:
             dist.all_reduce(whole)
         return whole.view(shape)
 
     def lazy(self, kind: str = WEIGHT) -> dict[str, LazyTensor]:
+        """Return all tensors of one kind by name. Each is read only when it is asked for."""
         return {
-            name: LazyTensor(s, torch.float32, partial(self.read, name, kind))
-            for name, s in self.shapes.items()
+            name: LazyTensor(shape, torch.float32, partial(self.read, name, kind))
+            for name, shape in self.shapes.items()
         }
 
     def write(self, name: str, whole: torch.Tensor, kind: str = WEIGHT) -> None:
         """Set a weight or a moment from the whole tensor. Call `finish_writes` after the last."""
         parameter = self.parameters[name]
-        parts = [self._part(parameter, kind)]
-        if kind == WEIGHT:  # the copy that the model computes with
+        parts = [self._optimizer_part(parameter, kind)]
+        if kind == WEIGHT:  # also the copy that the model computes with
             parts.append(local_part(parameter))
-        for start, part in parts:
-            if part.is_pinned():  # a copy to the device may still be reading it
+        for start, values in parts:
+            if values.is_pinned():  # a copy to the device may still be reading it
                 synchronize(self.engine.device)
-            part.copy_(whole.reshape(-1)[start : start + part.numel()])
+            values.copy_(whole.reshape(-1)[start : start + len(values)])
 
     def finish_writes(self) -> None:
         """Drop stale gathered copies, and finish the writes before another stream gathers them."""
         release_all(self.engine)
         synchronize(self.engine.device)
 
-    @property
-    def optimizer_steps(self) -> int:
-        return int(next(iter(self.engine.basic_optimizer.state.values()))["step"])
-
     def reset_optimizer(self, steps: int = 0) -> None:
-        """Zero Adam's moments. This also allocates them, so that the first step is like any other."""
-        optimizer = self.engine.basic_optimizer
-        for flat in stepped_tensors(self.engine):
-            state = optimizer.state[flat]
-            for moment in MOMENTS:
-                state[moment] = state[moment].zero_() if moment in state else torch.zeros_like(flat)
-            on = flat.device if optimizer.defaults["fused"] else "cpu"
-            state["step"] = torch.tensor(float(steps), device=on)
+        """Zero Adam's moments, and set its count of steps.
 
-    def _part(self, parameter: nn.Parameter, kind: str) -> tuple[int, torch.Tensor]:
-        found = master_part(self.engine, parameter)
-        if found is None:
-            return 0, torch.empty(0)
-        start, flat, span = found
-        tensor = flat if kind == WEIGHT else self.engine.basic_optimizer.state[flat][kind]
-        return start, tensor.detach().view(-1)[span]
+        This also allocates the moments, so that the first step takes the memory of any other.
+        """
+        optimizer = self.engine.basic_optimizer
+        for stepped in stepped_tensors(self.engine):
+            state = optimizer.state[stepped]
+            for moment in MOMENTS:
+                if moment in state:
+                    state[moment].zero_()
+                else:
+                    state[moment] = torch.zeros_like(stepped)
+            step_device = stepped.device if optimizer.defaults["fused"] else "cpu"
+            state["step"] = torch.tensor(float(steps), device=step_device)
+
+    def _optimizer_part(self, parameter: nn.Parameter, kind: str) -> LocalPart:
+        """Return a view of what this rank's optimizer holds of a parameter. It may be empty."""
+        master = master_part(self.engine, parameter)
+        if master is None:
+            return LocalPart(0, torch.empty(0))
+        if kind == WEIGHT:
+            tensor = master.stepped
+        else:
+            tensor = self.engine.basic_optimizer.state[master.stepped][kind]
+        return LocalPart(master.start, tensor.detach().view(-1)[master.span])

@@ -1,7 +1,8 @@
-"""Gives a skeleton's parameters their storage, one at a time, so that no rank ever holds a whole one."""
+"""Gives a skeleton's parameters their storage, one at a time, so that no rank holds a whole one."""
 
 import copy
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import deepspeed
 import torch
@@ -15,6 +16,26 @@ from safetune.errors import UserError
 from safetune.recipe.schema import Json
 
 
+class Sharding(NamedTuple):
+    """How a parameter is sharded. DeepSpeed needs one `zero.Init` for each way."""
+
+    resident: bool
+    group: dist.ProcessGroup | None  # None is all ranks
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Return a tensor with a shape and no storage.
+
+    Beside it PEFT builds real adapters, which it does not beside a `meta` tensor.
+    """
+    return torch.zeros(1, dtype=dtype).expand(tuple(shape))
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether this tensor has no storage for its values yet."""
+    return tensor.untyped_storage().nbytes() < tensor.nbytes
+
+
 def give_storage(
     parameters: Sequence[nn.Parameter],
     resident: Collection[nn.Parameter],
@@ -25,58 +46,69 @@ def give_storage(
     """Yield each parameter once it has storage: this rank's flat shard at stage 3, else all of it.
 
     A parameter with values keeps them. A placeholder's storage is left for the caller to fill.
+    `config` is DeepSpeed's. Frozen parameters are sharded over `frozen_group`, if one is given.
     """
     start_deepspeed()
     pin_through(pin_if_allowed)
-    together = copy.deepcopy(config)
-    together["zero_optimization"]["stage3_allgather_sequential"] = False
-    # A parameter is gathered in the manner of the zero.Init that sharded it: small ones travel together.
-    first_of_kind: dict[tuple, nn.Parameter] = {}
+    shards = config["zero_optimization"]["stage"] == 3
+    first_sharded: dict[Sharding, nn.Parameter] = {}
     for parameter in parameters:
-        shape, empty, sharded = (
-            parameter.shape,
-            is_placeholder(parameter),
-            config["zero_optimization"]["stage"] == 3,
-        )
-        if empty:
-            parameter.data = torch.empty(
-                1 if sharded else shape, dtype=parameter.dtype, device=device
-            )
-        else:
+        shape = parameter.shape
+        has_values = not is_placeholder(parameter)
+        if has_values:
             parameter.data = parameter.data.to(device)
-        if sharded:
-            stays, group = parameter in resident, None if parameter.requires_grad else frozen_group
-            if (stays, group) in first_of_kind:
-                first_of_kind[stays, group].convert_to_zero_parameters([parameter])
-            else:
-                holder, own = nn.ParameterList([parameter]), together if stays else config
-                deepspeed.zero.Init(
-                    module=holder, data_parallel_group=group, config_dict_or_path=own
-                )
-                first_of_kind[stays, group] = parameter
-            if empty:
+        elif shards:
+            # DeepSpeed shards only what is whole, so it gets one element, which is then enlarged.
+            parameter.data = torch.empty(1, dtype=parameter.dtype, device=device)
+        else:
+            parameter.data = torch.empty(shape, dtype=parameter.dtype, device=device)
+
+        if shards:
+            group = None if parameter.requires_grad else frozen_group
+            sharding = Sharding(parameter in resident, group)
+            _shard(parameter, sharding, config, first_sharded)
+            if not has_values:
                 enlarge(parameter, shape, pinned_like)
-            if stays:
+            if sharding.resident:
                 make_resident(parameter)
         yield parameter
 
 
+def _shard(
+    parameter: nn.Parameter,
+    sharding: Sharding,
+    config: Json,
+    first_sharded: dict[Sharding, nn.Parameter],
+) -> None:
+    """Hand a parameter to the `zero.Init` of its kind, which is reached through an earlier one."""
+    if sharding in first_sharded:
+        first_sharded[sharding].convert_to_zero_parameters([parameter])
+        return
+    if sharding.resident:
+        # DeepSpeed gathers a parameter as its `zero.Init` says, and these small ones go together.
+        config = copy.deepcopy(config)
+        config["zero_optimization"]["stage3_allgather_sequential"] = False
+    deepspeed.zero.Init(
+        module=nn.ParameterList([parameter]),
+        data_parallel_group=sharding.group,
+        config_dict_or_path=config,
+    )
+    first_sharded[sharding] = parameter
+
+
 def node_group(device: torch.device) -> dist.ProcessGroup | None:
-    """This node's ranks. None if they are all ranks. Call on every rank."""
+    """Return the group of this node's ranks, or None if they are all ranks. Call on every rank."""
     ranks = dist.get_world_size()
-    size = min(topology().local_size or ranks, ranks)
-    dist.all_reduce(extremes := torch.tensor([size, -size], device=device), dist.ReduceOp.MAX)
-    if extremes.sum() or ranks % size:
+    node_size = min(topology().local_size or ranks, ranks)
+    extremes = torch.tensor([node_size, -node_size], device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    nodes_differ = bool(extremes.sum())  # the largest size less the smallest
+    if nodes_differ or ranks % node_size:
         raise UserError(
-            f"zero.shard_within: node needs as many of the {ranks} ranks on each node. Set it to world."
+            f"zero.shard_within: node needs as many of the {ranks} ranks on each node. "
+            "Set it to world."
         )
-    return dist.new_subgroups(size)[0] if size < ranks else None
-
-
-def placeholder(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A tensor with a shape and no storage. Unlike `meta`, PEFT builds real adapters beside it."""
-    return torch.zeros(1, dtype=dtype).expand(tuple(shape))
-
-
-def is_placeholder(tensor: torch.Tensor) -> bool:
-    return tensor.untyped_storage().nbytes() < tensor.nbytes
+    if node_size == ranks:
+        return None
+    own_group, _ = dist.new_subgroups(node_size)
+    return own_group

@@ -83,7 +83,7 @@ def test_the_oldest_set_is_the_lower_end_of_each_range():
     ],
 )
 def test_a_gpu_that_torch_cannot_use_is_told_with_its_cause(monkeypatch, probe, cause):
-    monkeypatch.setattr(machine, "has_nvidia_card", lambda: True)
+    monkeypatch.setattr(machine, "has_nvidia_gpu", lambda: True)
     monkeypatch.setattr(machine, "_LIST_GPUS", probe)
     monkeypatch.setattr(machine, "PROBE_SECONDS", 1 if "while" in probe else 60)
     with pytest.raises(UserError, match=cause):

@@ -165,7 +165,8 @@ def test_the_host_budget_holds_and_always_allows_a_row(ran):
 
 
 def test_a_block_travels_in_two_units_and_has_no_hooks_inside(ran):
-    assert ran["work"]["units"] == 2 * 2 * 2  # blocks, units and passes
+    # Blocks, units and passes. The frozen embedding and head are gathered in forward only.
+    assert ran["work"]["units"] == 2 * 2 * 2 + 2
     inside = [name for name in ran["work"]["hooked"] if "layers.0" in name or "norm" in name]
     assert inside == ["model.layers.0", "model.layers.0.mlp"]
 
