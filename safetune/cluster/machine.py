@@ -43,7 +43,7 @@ class GpuProbe(NamedTuple):
 class RankChoice(NamedTuple):
     """The ranks to start."""
 
-    count: int
+    ranks: int
     on_cpu: bool
 
 

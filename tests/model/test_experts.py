@@ -38,7 +38,7 @@ CASES = {
         for family in mixtures.CONFIGS
     },
     "stored as stacks": ("stacks", LORA | NF4 | MANY_ROWS | {"zero": {"resident_adapters": False}}),
-    "by DeepSpeed's hooks": (
+    "kept for backward": (
         "gpt_oss",
         LORA | NF4 | {"zero": {"reuse_distance": 10**9}, "memory": {"tile_tokens": 5}},
     ),
