@@ -19,7 +19,7 @@ from safetune.cluster.cards import named_card
 from safetune.cluster.launch import run_children
 from safetune.cluster.machine import visible_gpus
 from safetune.recipe.load import load_recipe
-from safetune.sizing.child import in_child
+from safetune.sizing.child import rehearse_in_child
 
 HERE = Path(__file__).parent
 JOBS = {
@@ -55,7 +55,7 @@ def measure(job: str, side: str, gpus: int, objective: str = "sft") -> dict:
                 "safetune.jobs", request | {"verb": "measure", "options": {}}, gpus, {}
             )
         else:
-            record = in_child("rehearse", recipe, target)
+            record = rehearse_in_child(recipe, target)
     except SafetuneError as error:
         return {"failed": str(error).splitlines()[-1]}
     return {key: record[key] for key in ("peak_mib", "phases")} | record.get("traffic", {})

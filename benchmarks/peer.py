@@ -38,8 +38,9 @@ from safetune.disk import safetensors_header  # noqa: E402
 from safetune.memory.meter import Meter  # noqa: E402
 from safetune.model.adapters.targets import expert_targets  # noqa: E402
 from safetune.recipe.schema import Recipe  # noqa: E402
-from safetune.sizing.dry_run import DryRun, untouched_zeros  # noqa: E402
-from safetune.sizing.rehearsal import fake_cluster  # noqa: E402
+from safetune.sizing.fake.cluster import fake_cluster  # noqa: E402
+from safetune.sizing.fake.counts import Counts  # noqa: E402
+from safetune.sizing.rehearsal import traffic_record  # noqa: E402
 
 
 def write_blank_checkpoint(recipe: Recipe, folder: Path) -> None:
@@ -71,7 +72,7 @@ def train(
     model_path: str,
     rows: datasets.Dataset,
     meter: Meter,
-    traffic: dict,
+    counts: Counts | None,
 ) -> dict:
     limit, dtype = 0 if tuned else 10**9, DTYPES[recipe.model.dtype]
     zero = {"stage": 3, "stage3_max_live_parameters": limit, "stage3_max_reuse_distance": limit}
@@ -124,7 +125,7 @@ def train(
     class Phases(hf.TrainerCallback):
         def on_step_begin(self, *_, **__):
             meter.enter("steps")
-            sent.append(dict(traffic))
+            sent.append(counts and counts.copy())
             starts.append(time.monotonic())
 
         def on_train_end(self, *_, **__):
@@ -158,7 +159,7 @@ def train(
             trainer.model.save_pretrained(
                 f"{recipe.output}/adapter", is_main_process=os.environ["RANK"] == "0"
             )
-    return result | {"traffic": {key: sent[-1][key] - sent[-2].get(key, 0) for key in sent[-1]}}
+    return result | {"traffic": traffic_record(sent[-1] - sent[-2]) if counts else {}}
 
 
 def on_blanks(recipe: Recipe, target: Target, meter: Meter) -> dict:
@@ -180,14 +181,10 @@ def on_blanks(recipe: Recipe, target: Target, meter: Meter) -> dict:
         else:
             join(1800)
             deepspeed.init_distributed()
-        with (
-            fake_cluster(target, DryRun(untouched_zeros))
-            if request["cpu"]
-            else nullcontext() as cluster
-        ):
+        with fake_cluster(target) if request["cpu"] else nullcontext() as cluster:
             recipe = recipe.changed({"output": f"{scratch}/out"})
             return train(
-                recipe, request["tuned"], scratch, rows, meter, cluster.traffic if cluster else {}
+                recipe, request["tuned"], scratch, rows, meter, cluster.counts if cluster else None
             )
 
 
@@ -200,7 +197,7 @@ def on_real_rows(recipe: Recipe, meter: Meter) -> dict:
     deepspeed.init_distributed(torch.distributed.get_backend())
     rows = [json.loads(line) for line in Path(recipe.data.train).read_text().splitlines()]
     result = train(
-        recipe, request["tuned"], recipe.model.path, datasets.Dataset.from_list(rows), meter, {}
+        recipe, request["tuned"], recipe.model.path, datasets.Dataset.from_list(rows), meter, None
     )
     torch.distributed.barrier()
     return result

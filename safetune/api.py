@@ -27,7 +27,8 @@ from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
 from safetune.results.output_files import are_our_answers, checked_output, write_answers
 from safetune.results.scores import metric_names, some_wrong
 from safetune.run import DATA_KEYS, EVALUATIONS, Run, is_checkpoint, open_run, paths_in
-from safetune.sizing.child import Plan, in_child, plan_in_child, within_budget
+from safetune.sizing.child import plan_in_child, rehearse_in_child, within_budget
+from safetune.sizing.records import Plan
 
 if TYPE_CHECKING:
     from safetune.training.prepared import Prepared
@@ -93,7 +94,7 @@ def rehearse(recipe: Given, overrides: Overrides = (), num_gpus: Count = None) -
     while (run.folder / "recipe.yaml").exists() or run.is_begun() or run.foreign_entries():
         run = Run(run.folder / "rehearsal")
     with run.lock():
-        record = in_child("rehearse", within_budget(loaded, target), target)
+        record = rehearse_in_child(within_budget(loaded, target), target)
         (run.folder / "metrics.jsonl").write_text(
             "".join(json.dumps(line) + "\n" for line in record.pop("metrics"))
         )

@@ -6,7 +6,7 @@ from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Json, as_overrides
 from safetune.results.scores import COUNTS, TITLES, rows_scored
 from safetune.results.summary import GROUPS, places
-from safetune.sizing.child import Plan
+from safetune.sizing.records import Plan
 
 
 def _sizes(rows: dict[str, float]) -> None:

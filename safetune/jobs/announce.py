@@ -12,7 +12,7 @@ from safetune.jobs.check import Checked
 from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.results.report import CUT
 from safetune.run import EVALUATIONS, Run
-from safetune.sizing.child import Plan
+from safetune.sizing.records import Plan
 
 
 def announce_start(checked: Checked, ranks: Ranks) -> None:

@@ -23,8 +23,8 @@ from safetune.resolve.job import Job, resolve
 from safetune.results.answers import sample_prompts
 from safetune.results.publish import check_can_publish
 from safetune.run import Run
-from safetune.sizing.child import Plan
 from safetune.sizing.preflight import check_disk, plan_or_refuse
+from safetune.sizing.records import Plan
 from safetune.training.federated import split_rows
 from safetune.training.state import TrainState
 from safetune.training.trackers import check_trackers

@@ -1,9 +1,12 @@
-"""A job from its model's shape alone: zeros for weights, and the longest rows. Memory depends on no value."""
+"""A job from its model's shape alone, with zeros for weights and the longest rows for data.
 
+That is enough to measure it, since memory depends on no value.
+"""
+
+import math
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
@@ -26,47 +29,60 @@ from safetune.training.state import TrainState
 from safetune.training.tuner import Tuner
 
 STEPS = 3
+BATCHES_OF_DATA = 1000  # far more than a blank run takes, so no batch is a short last one
 TEMPLATE_TOKENS = 64  # what a chat template that is not at hand may add to a prompt
 
 
 def shape_only_job(recipe: Recipe, target: Target) -> Job:
-    """With rows as long as the model allows."""
+    """Resolve and prove a job without its weights or data, for rows that the model can take."""
     if recipe.train.tf32 and not target.ampere:
         raise UserError(f"{target.gpu} has no TF32. Set train.tf32=false.")
     job = resolve(recipe, target, shape_only=True)
-    job = job.with_media(job.modality.media_to_plan_for(job.recipe)).proven(ALONE)
+    job = job.with_media(job.modality.media_to_plan_for(job.recipe))
+    job = job.proven(ALONE)
     return job.changed({"data.max_length": min(recipe.data.max_length, job.positions)})
 
 
 def longest_prompt(job: Job) -> int:
-    """In `samples`: by the model's tokenizer and template, or without them a token for each byte, which errs high."""
-    recipe, folder = job.recipe, job.base.folder
-    if recipe.samples and folder and has_tokenizer(folder):
+    """Return the tokens of the longest prompt in the recipe's `samples`, or 0 if it has none.
+
+    Without the model's tokenizer and template, each byte counts as a token, which errs high.
+    """
+    recipe = job.recipe
+    folder = job.base.folder
+    if not recipe.samples:
+        return 0
+    if folder and has_tokenizer(folder):
         with suppress(UserError):  # the data may yet give it a chat template
-            prompts = sample_prompts(replace(job, tokenizer=load_tokenizer(recipe, str(folder))))
+            tokenizer = load_tokenizer(recipe, str(folder))
+            prompts = sample_prompts(replace(job, tokenizer=tokenizer))
             return max(len(prompt.input_ids) for prompt in prompts)
-    around = len((recipe.data.prompt_template or "").encode()) + TEMPLATE_TOKENS
-    return max((len(str(prompt).encode()) + around for prompt in recipe.samples), default=0)
+
+    prompt_bytes = max(len(str(prompt).encode()) for prompt in recipe.samples)
+    template_bytes = len((recipe.data.prompt_template or "").encode())
+    return prompt_bytes + template_bytes + TEMPLATE_TOKENS
 
 
 def generate_blank(tuner: Tuner, prompt_tokens: int) -> None:
-    """Peaks as answering such a prompt does: one pass that fills the cache for prompt and answer."""
-    if prompt_tokens and not tuner.job.modality.generates:
-        tuner.predict([tuner.job.modality.blank(min(prompt_tokens, tuner.job.positions))])
-    elif prompt_tokens:
-        length = min(prompt_tokens + SAMPLE_TOKENS, tuner.job.positions - 1)
-        tuner.generate([1] * length, 1, tuner.job.modality.blank(1).image)
+    """Take the memory that answering a prompt of so many tokens would, if there is a prompt."""
+    job = tuner.job
+    if not prompt_tokens:
+        return
+    if not job.modality.generates:
+        tuner.predict([job.modality.blank(min(prompt_tokens, job.positions))])
+        return
+    # One pass fills the cache as the prompt and its whole answer would.
+    length = min(prompt_tokens + SAMPLE_TOKENS, job.positions - 1)
+    tuner.generate([1] * length, 1, job.modality.blank(1).image)
 
 
 class BlankRows(Corpus):
-    """Nothing but the worst case."""
+    """A corpus in which every row is the same sample."""
 
     def __init__(self, sample: Sample, count: int) -> None:
-        self.sample, self.lengths, self.groups = (
-            sample,
-            np.full(count, len(sample.sequences[0].input_ids)),
-            None,
-        )
+        self.sample = sample
+        self.lengths = np.full(count, len(sample.sequences[0].input_ids))
+        self.groups = None
 
     def __getitem__(self, index: int) -> Sample:
         return self.sample
@@ -74,30 +90,33 @@ class BlankRows(Corpus):
 
 @dataclass
 class RehearsalOutput:
-    """Gathers what a run would write, as the ranks that write nothing do, and keeps each step's memory."""
+    """The loop's output in a blank run: it gathers what a run would write, and writes nothing."""
 
     tuner: Prepared
     after_step: Callable[[], None]
     lines: list[Json] = field(default_factory=list)
 
     def log(self, line: Json) -> None:
-        self.lines.append(
-            {key: value for key, value in line.items() if key == "step" or key.endswith("_mib")}
-        )
+        """Keep a step's number and its memory figures."""
+        kept_keys = [key for key in line if key == "step" or key.endswith("_mib")]
+        self.lines.append({key: line[key] for key in kept_keys})
         self.after_step()
 
     def save_checkpoint(self, state: TrainState) -> None:
+        """Gather a checkpoint's tensors, as the ranks that do not write it do."""
         with self.tuner.meter.during("save"):
             read_tensors(checkpoint_files(self.tuner))
 
     def save_best(self) -> None:
+        """Gather a result's tensors, as the ranks that do not write it do."""
         with self.tuner.meter.during("save"):
             gather_result(self.tuner)
 
     def evaluated(self, step: int) -> None:
-        """Answering the samples is rehearsed once, at the end."""
+        """Do nothing: answering the samples is rehearsed once, at the end."""
 
     def stop_requested(self) -> bool:
+        """Return False, since a blank run always goes to its end."""
         return False
 
 
@@ -108,37 +127,64 @@ def blank_run(
     after_step: Callable[[], None] = lambda: None,
     micro_batches: int = 1,
 ) -> tuple[list[Json], RankMemory]:
-    """Load, train, evaluate and save, writing nothing. Returns each step's memory fields, and the meter's summary."""
-    # Below stage 3, a second micro-batch begins with the first one's gradient held. More add time and no memory.
-    batch = (
-        len(job.worst_lengths(job.recipe.data.max_length)[0])
-        * ranks.size
-        // job.execution.batching.context_parallel_size
-    )
-    batch = max(micro_batches * batch, 2 if job.recipe.objective.kind == "kto" else 1)
-    short: Changes = {"train.global_batch": batch, "train.steps": STEPS}
-    short |= dict.fromkeys(["train.save_every", "train.eval_every", "train.patience"])
-    if rounds := job.recipe.federated:
-        clients = rounds.per_round or rounds.clients
-        one = {
-            "clients": clients,
-            "rounds": 1,
-            "local_steps": -(-STEPS // clients),
-            "aggregate": rounds.aggregate,
-        }
-        short |= {"federated": one, "train.steps": None}
-    rows = partial(BlankRows, job.worst_case(job.recipe.data.max_length))
-    data = Data(
-        rows(1000 * batch),
-        rows(batch) if job.recipe.data.eval else None,
-        None,
-        "",
-        [],
-        set(),
-        False,
-    )
-    with closing(Prepared(job.changed(short), data, ranks, meter)) as tuner:
-        train(tuner, TrainState(), output := RehearsalOutput(tuner, after_step))
+    """Load, train for a few steps, evaluate, save and generate, and write nothing.
+
+    Each step has so many `micro_batches`. Below ZeRO stage 3, a second one begins with the first
+    one's gradient held. More than two add time and no memory.
+
+    Returns the memory fields of each step's metrics, and the meter's summary.
+    """
+    global_batch = _global_batch_for(job, micro_batches)
+    short_job = job.changed(_short_run(job.recipe, global_batch))
+    data = _blank_data(job, global_batch)
+    with closing(Prepared(short_job, data, ranks, meter)) as tuner:
+        output = RehearsalOutput(tuner, after_step)
+        train(tuner, TrainState(), output)
         output.save_best()
         generate_blank(tuner, longest_prompt(job))
         return output.lines, meter.summary()
+
+
+def _global_batch_for(job: Job, micro_batches: int) -> int:
+    """Return the rows that fill so many of the largest micro-batches on every rank."""
+    rows = len(job.worst_lengths(job.recipe.data.max_length)[0])
+    groups = job.ranks // job.execution.batching.context_parallel_size
+    least_rows = 2 if job.recipe.objective.traits.scores_other_rows else 1
+    return max(micro_batches * rows * groups, least_rows)
+
+
+def _short_run(recipe: Recipe, global_batch: int) -> Changes:
+    """Return the keys for a run of a few steps, which evaluates and saves only at its end."""
+    changes: Changes = {
+        "train.global_batch": global_batch,
+        "train.steps": STEPS,
+        "train.save_every": None,
+        "train.eval_every": None,
+        "train.patience": None,
+    }
+    if recipe.federated:
+        clients = recipe.federated.per_round or recipe.federated.clients
+        changes["train.steps"] = None
+        changes["federated"] = {
+            "clients": clients,
+            "rounds": 1,
+            "local_steps": math.ceil(STEPS / clients),
+            "aggregate": recipe.federated.aggregate,
+        }
+    return changes
+
+
+def _blank_data(job: Job, global_batch: int) -> Data:
+    worst_case = job.worst_case(job.recipe.data.max_length)
+    held_out = None
+    if job.recipe.data.eval:
+        held_out = BlankRows(worst_case, global_batch)
+    return Data(
+        train=BlankRows(worst_case, BATCHES_OF_DATA * global_batch),
+        eval=held_out,
+        test=None,
+        fingerprint="",
+        notes=[],
+        kinds=set(),
+        templated=False,
+    )

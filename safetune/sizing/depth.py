@@ -7,136 +7,177 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
-IN_NO_PATTERN = (
-    "first_k_dense_replace",
-    "num_kv_shared_layers",
-    "mlp_only_layers",
-)  # blocks of another kind
-EXPERTS_EVERY = "decoder_sparse_step", "moe_layer_interval", "expert_layer_period"  # so many blocks
-DEPTHS = (
-    ("num_encoder_layers", "num_hidden_layers", "depth"),
-    ("num_decoder_layers", "decoder_layers"),
-)  # an encoder-decoder has both
-PICKED = "feature_layer|layers_indices|deepstack"
-SAME_WEIGHTS = {"full_attention", "sliding_attention"}
+# Config keys that make some blocks of another kind, in no repeating pattern.
+IRREGULAR_KEYS = ("first_k_dense_replace", "num_kv_shared_layers", "mlp_only_layers")
+# Config keys that put experts in every so many blocks.
+EXPERT_INTERVAL_KEYS = ("decoder_sparse_step", "moe_layer_interval", "expert_layer_period")
+# The names that a stack's number of blocks may have. An encoder-decoder has one of each.
+DEPTH_KEYS = ("num_encoder_layers", "num_hidden_layers", "depth")
+DECODER_DEPTH_KEYS = ("num_decoder_layers", "decoder_layers")
+# Config keys that name the blocks of a tower whose outputs the model reads.
+CHOSEN_BLOCK_KEYS = re.compile("feature_layer|layers_indices|deepstack")
+WINDOW_LAYER_TYPES = {"full_attention", "sliding_attention"}  # these have the same weights
+LEAST_PERIODS_TO_SCALE = 3  # up to this depth, one whole rehearsal costs less than two shallow ones
 
-Kept = list[list[int]]  # for each stack of blocks, such as a language model's and a tower's
+# The indices of the blocks to keep in each stack, such as a language model's and a tower's.
+KeptBlocks = list[list[int]]
 
 
 @dataclass(frozen=True)
-class BlockStack:
-    config: PreTrainedConfig
-    key: str  # of its number of blocks
+class DeeperCopy:
+    """A rehearsal with more blocks than the smallest, and how often what it adds counts."""
 
-    @property
-    def depth(self) -> int:
-        return getattr(self.config, self.key)
+    blocks: KeptBlocks
+    times: float
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """The whole model's figures are those of `small`, plus so many times what each deeper copy adds."""
+    """The whole model's figures are those of `small`, plus what each deeper copy adds to them."""
 
-    small: Kept
-    deeper: list[tuple[Kept, float]]
+    small: KeptBlocks
+    deeper: list[DeeperCopy]
+
+
+@dataclass(frozen=True)
+class BlockStack:
+    """A sequence of blocks, as the config that describes it and the key of their number."""
+
+    config: PreTrainedConfig
+    depth_key: str
+
+    @property
+    def depth(self) -> int:
+        """The number of blocks."""
+        return getattr(self.config, self.depth_key)
+
+    @property
+    def per_block_settings(self) -> dict[str, list]:
+        """The config's lists that have one value for each block, by their keys."""
+        return {
+            key: values
+            for key, values in vars(self.config).items()
+            if isinstance(values, list) and len(values) == self.depth and key != "architectures"
+        }
+
+    @property
+    def expert_interval(self) -> int:
+        """After how many blocks the places of experts repeat."""
+        intervals = [vars(self.config).get(key) for key in EXPERT_INTERVAL_KEYS]
+        return math.lcm(*(count for count in intervals if type(count) is int and count > 0))
+
+    @property
+    def period(self) -> int:
+        """After how many blocks their kinds repeat."""
+        periods = map(_period_of, self.per_block_settings.values())
+        return math.lcm(self.expert_interval, *periods)
 
 
 def scaling_of(config: PreTrainedConfig) -> Scaling | None:
-    """None where that would save nothing, or the blocks follow no pattern."""
+    """Return how to scale a model, or None if that saves nothing or its blocks have no pattern."""
     stacks = _stacks(config)
-    if any(getattr(stack.config, key, 0) for stack in stacks for key in IN_NO_PATTERN):
+    for stack in stacks:
+        if any(getattr(stack.config, key, 0) for key in IRREGULAR_KEYS):
+            return None
+    if all(stack.depth <= LEAST_PERIODS_TO_SCALE * stack.period for stack in stacks):
         return None
-    each = list(map(_of_one, stacks))
-    if all(stack.depth <= 3 * _period(stack) for stack in stacks):
-        return None
-    small = [kept for kept, _ in each]
-    deeper = [
-        ([*small[:at], kept, *small[at + 1 :]], times)
-        for at, (_, more) in enumerate(each)
-        for kept, times in more
-    ]
+
+    by_stack = [_scaling_of_stack(stack) for stack in stacks]
+    small = [scaling.small[0] for scaling in by_stack]
+    deeper = []
+    for index, scaling in enumerate(by_stack):
+        for copy_of_stack in scaling.deeper:  # one stack grows while the others stay small
+            blocks = [*small[:index], *copy_of_stack.blocks, *small[index + 1 :]]
+            deeper.append(DeeperCopy(blocks, copy_of_stack.times))
     return Scaling(small, deeper)
 
 
-def with_only(config: PreTrainedConfig, blocks: Kept) -> PreTrainedConfig:
+def with_only(config: PreTrainedConfig, blocks: KeptBlocks) -> PreTrainedConfig:
+    """Return a copy of the config with only these blocks. Stacks without a list keep all theirs."""
     config = copy.deepcopy(config)
     for stack, kept in zip(_stacks(config), blocks, strict=False):
-        for key, values in _by_block(stack).items():
+        for key, values in stack.per_block_settings.items():
             setattr(stack.config, key, [values[index] for index in kept])
-        setattr(stack.config, stack.key, len(kept))
+        setattr(stack.config, stack.depth_key, len(kept))
     return config
 
 
-def _of_one(stack: BlockStack) -> tuple[list[int], list[tuple[list[int], float]]]:
-    depth, period = stack.depth, _period(stack)
-    varying = {
-        key: values
-        for key, values in _by_block(stack).items()
-        if any(v != values[0] for v in values)
-    }
-    kinds = varying.get("layer_types", [])
-    only_windows_vary = len(varying) == 1 and set(kinds) == SAME_WEIGHTS and _every(stack) == 1
-    if period > 2 and only_windows_vary and not stack.config.to_dict().get("per_layer_config"):
-        last = sorted(
-            {kind: index for index, kind in enumerate(kinds)}.values()
-        )  # the peak is in one of these
-        return last, [([index, *last], kinds.count(kinds[index]) - 1) for index in last]
-    count = min(depth, max(2, period))
-    deeper = list(range(min(count + period, depth))), max((depth - count) / period, 1)
-    return list(range(count)), [deeper] if depth > count else []
+def _scaling_of_stack(stack: BlockStack) -> Scaling:
+    """Return the scaling of a model that has only this stack."""
+    if stack.period > 2 and _only_windows_vary(stack):
+        return _scaling_by_layer_type(stack.config.layer_types)
+
+    small_depth = min(stack.depth, max(2, stack.period))
+    small = [list(range(small_depth))]
+    if small_depth == stack.depth:
+        return Scaling(small, deeper=[])
+    deeper_depth = min(small_depth + stack.period, stack.depth)
+    further_periods = max((stack.depth - small_depth) / stack.period, 1)
+    return Scaling(small, [DeeperCopy([list(range(deeper_depth))], further_periods)])
+
+
+def _only_windows_vary(stack: BlockStack) -> bool:
+    """Return whether the blocks differ only in having a sliding window or none."""
+    varying_keys = []
+    for key, values in stack.per_block_settings.items():
+        if any(value != values[0] for value in values):
+            varying_keys.append(key)
+    return (
+        varying_keys == ["layer_types"]
+        and set(stack.config.layer_types) == WINDOW_LAYER_TYPES
+        and stack.expert_interval == 1
+        and not stack.config.to_dict().get("per_layer_config")
+    )
+
+
+def _scaling_by_layer_type(layer_types: list[str]) -> Scaling:
+    """Rehearse one block of each type in place of a long period: its last, which has the peak."""
+    last_of_type = {layer_type: index for index, layer_type in enumerate(layer_types)}
+    small = sorted(last_of_type.values())
+    deeper = []
+    for index in small:
+        others_of_type = layer_types.count(layer_types[index]) - 1
+        deeper.append(DeeperCopy([[index, *small]], others_of_type))
+    return Scaling([small], deeper)
+
+
+def _period_of(values: list) -> int:
+    """Return the shortest shift under which the list repeats itself."""
+    count = len(values)
+    return next(shift for shift in range(1, count + 1) if values[shift:] == values[: count - shift])
 
 
 def _stacks(config: PreTrainedConfig) -> list[BlockStack]:
-    def counted(parts: list) -> list[BlockStack]:
-        names = ([BlockStack(part, key) for key in keys] for part in parts for keys in DEPTHS)
-        found = (
-            [each for each in stacks if type(getattr(each.config, each.key, None)) is int]
-            for stacks in names
-        )
-        return [stacks[0] for stacks in found if stacks]
+    """Return the stacks of blocks that a plan may shorten."""
+    inner_stacks = []
+    for name in config.sub_configs:
+        inner_stacks += _own_stacks(getattr(config, name, None))
+    if not inner_stacks:
+        return _own_stacks(config)
 
-    inner, text = (
-        counted([getattr(config, name, None) for name in config.sub_configs]),
-        config.get_text_config(decoder=True),
-    )
     # A tower stays whole if the model reads from chosen blocks of it.
-    return (
-        [each for each in inner if each.config is text or not _picks_blocks(config, each.config)]
-        if inner
-        else counted([config])
-    )
+    text_config = config.get_text_config(decoder=True)
+    stacks = []
+    for stack in inner_stacks:
+        is_read_by_block = _chooses_blocks(config) or _chooses_blocks(stack.config)
+        if stack.config is text_config or not is_read_by_block:
+            stacks.append(stack)
+    return stacks
 
 
-def _picks_blocks(*configs: PreTrainedConfig) -> bool:
-    values = (
-        value for config in configs for key, value in vars(config).items() if re.search(PICKED, key)
-    )
-    return any(value not in (None, -1, -2, []) for value in values)
+def _own_stacks(config: PreTrainedConfig | None) -> list[BlockStack]:
+    """Return the stacks whose depth this config gives itself, and not in a sub-config."""
+    stacks = []
+    for names in (DEPTH_KEYS, DECODER_DEPTH_KEYS):
+        present = [key for key in names if type(getattr(config, key, None)) is int]
+        if present:
+            stacks.append(BlockStack(config, present[0]))
+    return stacks
 
 
-def _by_block(stack: BlockStack) -> dict[str, list]:
-    lists = {
-        key: values
-        for key, values in vars(stack.config).items()
-        if isinstance(values, list) and key != "architectures"
-    }
-    return {key: values for key, values in lists.items() if len(values) == stack.depth}
-
-
-def _every(stack: BlockStack) -> int:
-    return math.lcm(
-        *(
-            count
-            for count in map(vars(stack.config).get, EXPERTS_EVERY)
-            if type(count) is int and count > 0
-        )
-    )
-
-
-def _period(stack: BlockStack) -> int:
-    """After how many blocks their kinds repeat."""
-    depth, lists = stack.depth, _by_block(stack).values()
-    return math.lcm(
-        _every(stack),
-        *(next(n for n in range(1, depth + 1) if v[n:] == v[: depth - n]) for v in lists),
-    )
+def _chooses_blocks(config: PreTrainedConfig) -> bool:
+    """Return whether the config names blocks to read from, other than the last two."""
+    for key, value in vars(config).items():
+        if CHOSEN_BLOCK_KEYS.search(key) and value not in (None, -1, -2, []):
+            return True
+    return False

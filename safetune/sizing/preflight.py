@@ -5,19 +5,27 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from safetune.cluster.cards import PROCESS_MIB, free_host_mib
+from safetune.cluster.cards import PROCESS_MIB, Target, free_host_mib
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe
-from safetune.sizing.child import Plan, plan_in_child
+from safetune.sizing.child import plan_in_child
+from safetune.sizing.records import MIB, Plan
 
 OVERRULE = "To start it anyway, set memory.preflight=false."
+# Beside the checkpoints that are kept: one while it is written, and the room of another for the
+# result and best/, which each take a third of that.
+EXTRA_CHECKPOINTS = 2
 
 
 def plan_or_refuse(
     recipe: Recipe, ranks: Ranks, prompt_tokens: int = 0, longest: int | None = None
 ) -> Plan | None:
-    """The plan, on every rank. None if the user wants neither a check nor a budget."""
+    """Return the job's plan on every rank, or raise a `UserError` if the job does not fit.
+
+    Returns None if the user wants neither the check nor a budget. `prompt_tokens` and `longest`
+    are the tokens of the longest prompt in `samples` and of the longest row, where they are known.
+    """
     if not (recipe.memory.preflight or recipe.memory.budget):
         return None
     target = target_of(ranks)
@@ -26,35 +34,63 @@ def plan_or_refuse(
             recipe, target, prompt_tokens=prompt_tokens, longest=longest, spare=True
         )
     )
-    if not plan["fits"] and recipe.memory.preflight:
-        limit = (
-            f"memory.budget ({recipe.memory.budget}), even at its leanest"
-            if recipe.memory.budget
-            else str(target)
-        )
-        excess = f"a rank peaks at {plan['peak_mib']:,.0f} MiB, {-plan['headroom_mib']:,} too many"
-        advice = "".join(f"  {line}\n" for line in plan["advice"])
-        raise UserError(f"This job does not fit {limit}: {excess}.\n{advice}{OVERRULE}")
-    needed = ranks.on_node * (plan["host_mib_per_rank"] - PROCESS_MIB["gpu"] / 2)
-    if target.gpu and recipe.memory.preflight and needed > free_host_mib():
-        short = f"{needed:,.0f} MiB more RAM on each node, and {free_host_mib():,.0f} are free"
-        raise UserError(f"This job needs {short}. Offload less. {OVERRULE}")
+    if recipe.memory.preflight:
+        _check_device_memory(recipe, target, plan)
+        if target.gpu:
+            _check_host_memory(plan, ranks.on_node)
     return plan
 
 
 def check_disk(recipe: Recipe, plan: Plan, download_bytes: int) -> None:
-    """For the weights in the hub's cache, and for the checkpoints and results that the run has yet to write."""
+    """Raise a `UserError` unless there is disk space for the weights and all that a run writes."""
     output = Path(recipe.output)
-    there = sum(path.stat().st_size for path in output.glob("checkpoints/step-*/*"))
-    # One more checkpoint than is kept, while it is written. A result is a third of a checkpoint; so is best/.
-    written = plan["checkpoint_mib"] * 2**20 * (recipe.train.keep_checkpoints + 2) - there
-    needs: dict[int, list] = {}
-    for path, size in (output, written), (Path(constants.HF_HUB_CACHE), download_bytes):
-        existing = next(
-            folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists()
+    checkpoints = recipe.train.keep_checkpoints + EXTRA_CHECKPOINTS
+    already_written = sum(path.stat().st_size for path in output.glob("checkpoints/step-*/*"))
+    output_bytes = checkpoints * plan["checkpoint_mib"] * MIB - already_written
+
+    output_folder = _nearest_existing(output)
+    cache_folder = _nearest_existing(Path(constants.HF_HUB_CACHE))
+    if output_folder.stat().st_dev == cache_folder.stat().st_dev:
+        _check_free_space(output_folder, output_bytes + download_bytes)
+    else:
+        _check_free_space(output_folder, output_bytes)
+        _check_free_space(cache_folder, download_bytes)
+
+
+def _check_device_memory(recipe: Recipe, target: Target, plan: Plan) -> None:
+    if plan["fits"]:
+        return
+    limit = str(target)
+    if recipe.memory.budget:
+        limit = f"memory.budget ({recipe.memory.budget}), even at its leanest"
+    advice = "".join(f"  {line}\n" for line in plan["advice"])
+    raise UserError(
+        f"This job does not fit {limit}: a rank peaks at {plan['peak_mib']:,.0f} MiB, "
+        f"{-plan['headroom_mib']:,} too many.\n{advice}{OVERRULE}"
+    )
+
+
+def _check_host_memory(plan: Plan, ranks_on_node: int) -> None:
+    already_held_mib = PROCESS_MIB["gpu"] / 2  # by a rank that has imported its libraries
+    needed_mib = ranks_on_node * (plan["host_mib_per_rank"] - already_held_mib)
+    free_mib = free_host_mib()
+    if needed_mib > free_mib:
+        raise UserError(
+            f"This job needs {needed_mib:,.0f} MiB more RAM on each node, "
+            f"and {free_mib:,.0f} are free. Offload less. {OVERRULE}"
         )
-        needs.setdefault(existing.stat().st_dev, [existing, 0])[1] += size
-    for folder, size in needs.values():
-        if size > (free := shutil.disk_usage(folder).free):
-            short = f"{size / 2**20:,.0f} MiB of disk at {folder}, and {free / 2**20:,.0f} are free"
-            raise UserError(f"This job needs {short}. {OVERRULE}")
+
+
+def _nearest_existing(path: Path) -> Path:
+    """Return the path if it exists, or else the nearest folder above it that does."""
+    path = path.absolute()
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def _check_free_space(folder: Path, needed_bytes: float) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes:
+        raise UserError(
+            f"This job needs {needed_bytes / MIB:,.0f} MiB of disk at {folder}, "
+            f"and {free_bytes / MIB:,.0f} are free. {OVERRULE}"
+        )

@@ -145,7 +145,7 @@ class Tuner:
         for samples in chain([short], self.job.worst_micro_batches(length)):
             micro_batch = MicroBatch([], samples, self.passes.sides(samples))
             self.passes.accumulate(self.job.objective, micro_batch, 0.0, last=False)
-        self.meter.enter("rest")
+            self.meter.enter("rest")  # after each, since a plan counts their work apart
 
     def evaluate(
         self,

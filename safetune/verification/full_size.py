@@ -6,7 +6,8 @@ from safetune.cluster.cards import Target
 from safetune.cluster.device import computes_on_a_gpu
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.recipe.schema import Changes, Recipe
-from safetune.sizing.child import Plan, plan_in_child
+from safetune.sizing.child import plan_in_child
+from safetune.sizing.records import Plan
 from safetune.verification.fixtures import LOW_LOSS_SCALE
 
 LLAMA_3_8B = {

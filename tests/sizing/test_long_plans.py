@@ -137,10 +137,10 @@ def test_the_rehearsed_blocks_add_up_to_the_models(config):
 
     scaling = scaling_of(config)
     total = small = counts(with_only(config, scaling.small))
-    for kept, times in scaling.deeper:
+    for deeper in scaling.deeper:
         total = [
-            t + times * (d - s)
-            for t, d, s in zip(total, counts(with_only(config, kept)), small, strict=True)
+            t + deeper.times * (d - s)
+            for t, d, s in zip(total, counts(with_only(config, deeper.blocks)), small, strict=True)
         ]
     assert total == pytest.approx(counts(config)) and small[0] <= 3
 

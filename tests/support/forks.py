@@ -73,7 +73,7 @@ def _run(module, request, env, server, stdout, stderr):
 
 def _start(command, env, **options):
     """The server has imported torch with the cards hidden."""
-    is_plan = "safetune.sizing.child" in command
+    is_plan = "safetune.sizing" in command
     if "SIMULATED_GPU_COUNT" in env and not is_plan:
         return subprocess.Popen(command, env=env, **options)
     return Child(command, env, **options)

@@ -1,0 +1,287 @@
+"""Measures a job's `Footprint`, by building its model on the fake cluster and taking one step.
+
+Nothing here knows a model family, so it covers whatever trains, and cannot drift from the code.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from safetune.cluster.device import CPU
+from safetune.compat.deepspeed import (
+    full_shape,
+    host_tensors,
+    is_sharded,
+    shard_of,
+    stepped_tensors,
+)
+from safetune.memory.meter import Meter
+from safetune.model.skeleton import find_blocks, head_of
+from safetune.model.towers import tower_blocks
+from safetune.resolve.execution import checkpointed_values, host_bytes_per_token
+from safetune.resolve.job import Job
+from safetune.sizing.blank import generate_blank
+from safetune.sizing.fake.cluster import FakeCluster
+from safetune.sizing.fake.counts import Counts
+from safetune.sizing.fake.memory import Peak, StorageGauge, Use
+from safetune.sizing.footprint import IN_TOWERS, PHASES, Footprint, ModelSize, PhasePeak, Resting
+from safetune.training.tuner import Tuner
+
+SHORTEST_ROW = 2  # tokens
+# What a micro-batch's forward, recompute and backward cost together, in forward passes.
+WORK_OF_A_MICRO_BATCH = 3
+TRAFFIC_OF_A_MICRO_BATCH = 2  # the recompute and backward share one gather
+FOR_A_SPLIT_PAIR = 0.5  # more of both, since one of its two sequences first runs without gradients
+
+
+@dataclass(frozen=True)
+class StepParts:
+    """The counts from which those of a step of any size follow."""
+
+    worst_micro_batch: Counts
+    last_micro_batch: Counts  # a short one. Below ZeRO stage 2, only the last reduces gradients
+    update: Counts
+
+
+class _CountingMeter(Meter):
+    """A meter that also notes the cluster's counts where passes and the update begin."""
+
+    def __init__(self, gauge: StorageGauge, counts: Counts) -> None:
+        super().__init__(CPU, gauge)
+        self.between_rests: list[Counts] = []  # each from a first pass to the next rest
+        self.at_latest_pass = Counts()
+        self.at_update = Counts()
+        self._counts = counts
+        self._at_first_pass: Counts | None = None
+
+    def begin_pass(self) -> None:
+        """Note that a forward pass begins."""
+        self.at_latest_pass = self._counts.copy()
+        if self._at_first_pass is None:
+            self._at_first_pass = self.at_latest_pass
+
+    def enter(self, phase: str) -> None:
+        """End the current phase and begin another."""
+        if phase == "optimizer":
+            self.at_update = self._counts.copy()
+        if phase == "rest" and self._at_first_pass is not None:
+            self.between_rests.append(self._counts - self._at_first_pass)
+            self._at_first_pass = None
+        super().enter(phase)
+
+
+def measure_footprint(
+    job: Job, cluster: FakeCluster, gauge: StorageGauge, length: int, prompt_tokens: int
+) -> Footprint:
+    """Load, train, save and generate once, with exactly the blocks that the job's config has.
+
+    `length` is the tokens of the longest row, and `prompt_tokens` those of the longest prompt in
+    the recipe's `samples`. `gauge` is the one that the cluster was made with.
+    """
+    gauge.reset()
+    meter = _CountingMeter(gauge, cluster.counts)
+    tuner = Tuner(job, cluster.ranks, meter)
+    _attribute_head_to_loss(head_of(tuner.model), gauge)
+    if job.modality.most_media:
+        _meter_towers_apart(tuner.sharded.inner, meter)
+
+    parts = _take_a_step(tuner, meter, cluster.counts, length)
+    step = _counts_of_a_step(job, length, parts)
+    resting = _resting(tuner, meter)
+    model = _model_size(tuner)
+    _read_largest_tensor(tuner)
+    generate_blank(tuner, prompt_tokens)
+
+    footprint = Footprint(
+        peaks={phase: _peak_of(phase, meter, gauge) for phase in (*PHASES, *IN_TOWERS.values())},
+        load_peaks=list(meter.load_peaks),
+        resting=resting,
+        model=model,
+        step=step,
+        copied_bytes=_copied_bytes(job, length, step),
+    )
+    tuner.close()
+    return footprint
+
+
+def _attribute_head_to_loss(head: nn.Module, gauge: StorageGauge) -> None:
+    """Count what is allocated while the head runs as the loss's, since the loss is taken there."""
+
+    def before_head(*_: object) -> None:
+        gauge.current_use = Use.LOSS
+
+    def after_head(*_: object) -> None:
+        gauge.current_use = Use.OTHER
+
+    head.register_forward_pre_hook(before_head)
+    head.register_forward_hook(after_head)
+
+
+def _meter_towers_apart(model: nn.Module, meter: Meter) -> None:
+    """Give the part of each pass that lies below the language model's first block its own phase."""
+
+    def before_first_block(_block: nn.Module, args: tuple) -> None:
+        if meter.phase != "forward":
+            return
+        meter.phase = IN_TOWERS["forward"]  # renames the stretch that ends here
+        meter.enter("forward")
+        if args and args[0].requires_grad:
+            args[0].register_hook(lambda _grad: meter.enter(IN_TOWERS["backward"]))
+
+    of_towers = tower_blocks(model)
+    first_block = next(block for block in find_blocks(model) if block not in of_towers)
+    first_block.register_forward_pre_hook(before_first_block)
+
+
+def _take_a_step(tuner: Tuner, meter: _CountingMeter, counts: Counts, length: int) -> StepParts:
+    """Run the worst micro-batches for their peak, and then a step on the shortest rows."""
+    job = tuner.job
+    groups = job.ranks // job.execution.batching.context_parallel_size
+    # This hook runs after ZeRO's own, whose collectives check the prefetch order once in a run.
+    with tuner.engine.module.register_forward_pre_hook(lambda *_: meter.begin_pass()):
+        tuner.try_longest(length)
+        _short_warm_up, worst_micro_batch, *_ = meter.between_rests
+        tuner.step([job.worst_case(SHORTEST_ROW)] * groups)
+    return StepParts(
+        worst_micro_batch=worst_micro_batch,
+        last_micro_batch=meter.at_update - meter.at_latest_pass,
+        update=counts - meter.at_update,
+    )
+
+
+def _read_largest_tensor(tuner: Tuner) -> None:
+    """Peak as saving does, which gathers one tensor at a time."""
+    state = tuner.sharded.state
+    largest = max(state.shapes, key=lambda name: state.shapes[name].numel())
+    with tuner.meter.during("save"):
+        state.read(largest)
+
+
+def _peak_of(phase: str, meter: Meter, gauge: StorageGauge) -> PhasePeak:
+    by_use = gauge.peaks.get(phase, Peak()).by_use
+    return PhasePeak(
+        total=meter.peaks.get(phase, 0),
+        gathered_weights=by_use.get(Use.GATHERED_WEIGHTS, 0),
+        loss=by_use.get(Use.LOSS, 0),
+    )
+
+
+def _rows_per_micro_batch(job: Job, length: int) -> list[int]:
+    """Return the busiest rank's rows in each accumulation step, if all rows are the longest."""
+    batching = job.execution.batching
+    row_lengths = [length * batching.sequences] * job.recipe.train.global_batch
+    return [max(map(len, by_rank)) for by_rank in batching.split(row_lengths, job.ranks)]
+
+
+def _counts_of_a_step(job: Job, length: int, parts: StepParts) -> Counts:
+    """Return the counts of a whole step on a global batch of the longest rows."""
+    batching = job.execution.batching
+    rows = _rows_per_micro_batch(job, length)
+    micro_batches = len(rows)
+    splits_pairs = batching.sequences > 1 and batching.splits_pairs(length * batching.sequences)
+
+    worst = parts.worst_micro_batch
+    last = parts.last_micro_batch
+    if splits_pairs:
+        last = worst  # the short pair that was measured may have gone through whole
+    traffic = worst * (micro_batches - 1) + last + parts.update
+    operations = micro_batches * worst.operations + parts.update.operations
+    # Flops go by the tokens, since a step's micro-batches need not all be full.
+    flops = worst.flops * length * sum(rows) / sum(job.worst_lengths(length)[0])
+
+    extra_passes = _extra_forward_passes(job, several_passes=micro_batches > 1 or splits_pairs)
+    for_pairs = FOR_A_SPLIT_PAIR if splits_pairs else 0
+    traffic_factor = 1 + extra_passes / (TRAFFIC_OF_A_MICRO_BATCH + for_pairs)
+    work_factor = 1 + extra_passes / (WORK_OF_A_MICRO_BATCH + for_pairs)
+    return replace(
+        traffic * traffic_factor, operations=operations * work_factor, flops=flops * work_factor
+    )
+
+
+def _extra_forward_passes(job: Job, several_passes: bool) -> int:
+    """Return how often a step's rows go through the model without gradients, besides training."""
+    traits = job.recipe.objective.traits
+    passes = 0
+    if job.recipe.train.router_aux_loss_coef and several_passes:
+        passes += 1  # to count the routes first
+    if traits.has_reference:
+        passes += 1  # to score the reference
+    if traits.scores_other_rows:
+        passes += 2  # the policy and the reference, for KTO's divergence
+    return passes
+
+
+def _copied_bytes(job: Job, length: int, step: Counts) -> float:
+    """Return the bytes that offloading copies between the host and the device in a step."""
+    execution = job.execution
+    copied = 0.0
+    if execution.layout.offload_params:
+        copied += step.shard_bytes
+    if execution.activations.offload:
+        tokens = length * execution.batching.sequences * sum(_rows_per_micro_batch(job, length))
+        # Of the blocks that were rehearsed, since the footprint is scaled afterwards.
+        values_per_token = checkpointed_values(job.base.text_config)
+        copied += 2 * tokens * host_bytes_per_token(job.recipe, values_per_token)  # there and back
+    return copied
+
+
+def _resting(tuner: Tuner, meter: Meter) -> Resting:
+    """Return what the rank holds now, after a step."""
+    layout = tuner.job.execution.layout
+    parameters = list(tuner.model.parameters())
+    adapters = []
+    if tuner.job.recipe.adapter.method != "none":
+        adapters = [parameter for parameter in parameters if parameter.requires_grad]
+
+    all_bytes = _bytes_on_device(parameters, layout.offload_params)
+    adapter_bytes = _bytes_on_device(adapters, layout.offload_params)
+    optimizer_bytes = 0
+    if not layout.offload_optimizer:
+        optimizer_bytes = _optimizer_bytes(tuner, parameters)
+    return Resting(
+        total=meter.live,
+        weight_shard=all_bytes - adapter_bytes,
+        adapters_and_optimizer=adapter_bytes + optimizer_bytes,
+        offloaded=meter.host,
+    )
+
+
+def _bytes_on_device(parameters: Iterable[nn.Parameter], shards_offloaded: bool) -> int:
+    """Return the bytes of these parameters' shards, and of those that are also held whole."""
+    total = 0
+    for parameter in parameters:
+        tensors: list[torch.Tensor] = [parameter]
+        if is_sharded(parameter) and not shards_offloaded:
+            tensors.append(shard_of(parameter))
+        # On one rank the shard is the whole, and counts once.
+        by_address = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
+        total += sum(by_address.values())
+    return total
+
+
+def _optimizer_bytes(tuner: Tuner, parameters: list[nn.Parameter]) -> int:
+    """Return the bytes of the optimizer's state, without parameters that it steps in place."""
+    storages = [tensor.untyped_storage() for tensor in host_tensors(tuner.engine)]
+    by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    of_model = set(map(id, parameters))
+    stepped_in_place = [
+        tensor for tensor in stepped_tensors(tuner.engine) if id(tensor) in of_model
+    ]
+    return sum(by_address.values()) - sum(tensor.nbytes for tensor in stepped_in_place)
+
+
+def _model_size(tuner: Tuner) -> ModelSize:
+    model = tuner.model
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return ModelSize(
+        total_bytes=_unsharded_bytes(model),
+        adapter_bytes=tuner.sharded.adapter_bytes,
+        largest_gather_bytes=max(map(_unsharded_bytes, [head_of(model), *find_blocks(model)])),
+        trainable_parameters=sum(full_shape(parameter).numel() for parameter in trained),
+    )
+
+
+def _unsharded_bytes(module: nn.Module) -> int:
+    return sum(full_shape(weight).numel() * weight.itemsize for weight in module.parameters())

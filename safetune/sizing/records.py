@@ -1,0 +1,50 @@
+"""What a plan tells. These records cross from the child process as JSON, and need no torch."""
+
+from typing import NotRequired, TypedDict
+
+from safetune.recipe.schema import Changes, Json
+
+MIB = 2**20
+
+
+class Limits(TypedDict, total=False):
+    """How far a job could grow on its hardware, and how few GPUs would do."""
+
+    max_micro_batch: int
+    max_length: int
+    min_gpus: int | None  # None if no number of them would fit it
+
+
+class Plan(Limits):
+    """What `safetune plan --json` prints. Sizes are of one rank, unless they say otherwise."""
+
+    peak_mib: float
+    fits: bool
+    parts: dict[str, float]  # MiB at the peak, by what they hold
+    phase: str  # the one that has the peak
+    phases: dict[str, float]  # each phase's peak in MiB
+    allowance_mib: int  # for all that is not a tensor
+    headroom_mib: int
+    target: Json
+    micro_batch: int
+    micro_batch_tokens: int
+    length: int  # of the longest row
+    dtype: str
+    chosen: Changes  # the recipe keys that the planner has set
+    execution: Json  # the `ExecutionPlan` that results
+    offloaded_mib: float
+    host_mib_per_rank: int
+    host_mib_per_node: int
+    checkpoint_mib: float
+    sent_mib_per_step: float
+    collectives_per_step: int
+    sent_across_nodes_mib_per_step: float
+    operations_per_step: int
+    seconds_per_step: float  # an estimate, as are the next three
+    seconds_by_part: dict[str, float]
+    bound_by: str
+    hours_per_run: float | None
+    rates: dict[str, float]
+    quadratic: bool  # whether memory grows with the square of a row's length
+    advice: list[str]
+    spare: NotRequired[str]  # a sentence on what a memory budget would gain
