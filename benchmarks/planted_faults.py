@@ -30,8 +30,8 @@ FAULTS = {
     ),
     "a tensor left on the CPU": (
         "objectives/policy.py",
-        "self.on_device(labels[places[fed.here]])",
-        "labels[places[fed.here]]",
+        "self.on_device(labels.view(-1)[local_places])",
+        "labels.view(-1)[local_places]",
     ),
     "an item() in a layer": (
         "model/adapters/lora.py",

@@ -22,6 +22,7 @@ from safetune.data.sample import Example
 from safetune.execution.batching import Batching
 from safetune.execution.optimizations import Optimization
 from safetune.model.attention.interface import own_attention
+from safetune.model.context import ForwardContext
 from safetune.recipe.schema import Json
 from safetune.resolve.execution import rope_depends_on_longest_row
 
@@ -59,6 +60,7 @@ def answer_all(
     with (
         tuner.inference("generate"),
         own_attention(tuner.model),
+        ForwardContext().active(),
         tqdm(None, title, len(prompts), unit=" prompts", **shown) as bar,
     ):
         for step in _steps(tuner, prompts, decoding.max_new_tokens, batching):

@@ -35,17 +35,16 @@ from safetune.model.adapters.config import (
     save_seeded_parts,
 )
 from safetune.model.adapters.tensors import Placed, trainable_by_name
-from safetune.model.attention.interface import use_lean_attention
+from safetune.model.attention.interface import use_mask_free_attention
 from safetune.model.base import Base
 from safetune.model.dropout import turn_dropout_off
 from safetune.model.experts.forward import all_stacks, routed_experts, use_grouped_experts
 from safetune.model.experts.load import ExpertLoad, check_balancing
 from safetune.model.experts.notes import notes_on_experts
 from safetune.model.experts.stacks import expert_modules
-from safetune.model.kernels import liger_is_installed, use_liger_kernels
+from safetune.model.forwards import use_fused_norms, use_liger_kernels, wrap_blocks, wrap_head
+from safetune.model.kernels import liger_is_installed
 from safetune.model.loss.head import TokenLoss, cross_entropy
-from safetune.model.norms import use_fused_norms
-from safetune.model.savers import save_activations
 from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.towers import frozen_towers, is_within, projectors, towers
 from safetune.model.units import create_gathers, gather_outside_blocks, resident_parameters
@@ -107,7 +106,7 @@ def assemble(recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWei
     parts = Assembled(inner, inner, {tensors[name]: stored for name, stored in sources.items()}, [])
     use_sharded_linears(inner)
     if execution.uses(Optimization.MASK_FREE_ATTENTION):
-        use_lean_attention(inner)
+        use_mask_free_attention(inner)
     in_four_bits, stacked = (
         set(modules_to_quantize(inner, recipe.model).values()),
         expert_modules(inner),
@@ -163,16 +162,15 @@ def build_model(
     blocks = find_blocks(inner)
     config = deepspeed_config(recipe, execution.layout, blocks, pin_memory=is_gpu(meter.device))
     _load_weights(recipe, parts, resident, config, meter)
-    tiles, slots = (batching.row_tile, batching.token_tile), partial(_metered_slots, meter)
-    at_once = batching.max_block_tokens(recipe.data.max_length)
     load = ExpertLoad(inner, balancing, meter.device) if routed_experts(inner) else None
-    save_activations(inner, recipe.memory, execution, slots, at_once)
     gathers = create_gathers(execution.layout, inner, meter.device)
-    for block in blocks:
-        gathers.attach_block(block, row_tiles=any(tiles))
+    block_tokens = batching.max_block_tokens(recipe.data.max_length)
+    new_host_slots = partial(_metered_slots, meter)
+    wrap_blocks(inner, execution, recipe.memory, block_tokens, gathers, new_host_slots)
     state = _start_zero(recipe, parts, trainable, config, meter)
     if execution.layout.gathers_weights:
         gather_outside_blocks(gathers, state.engine.module, inner, meter.device)
+    wrap_head(inner)
     _set_first_values(parts, state, saved)
     whole = [
         parameter

@@ -10,8 +10,8 @@ from safetune.execution.layout import Layout
 from safetune.model.adapters.config import adapted_layers
 from safetune.model.adapters.token_rows import trained_rows
 from safetune.model.experts.forward import all_stacks
-from safetune.model.loss.large_vocabulary import use_pieces
-from safetune.model.skeleton import find_blocks, head_of
+from safetune.model.forwards import use_vocabulary_pieces
+from safetune.model.skeleton import head_of
 from safetune.model.towers import tower_blocks
 from safetune.model.weights.dense import weight_formats
 from safetune.zero.gathers import Gathers
@@ -56,7 +56,7 @@ def gather_outside_blocks(
 
     Call this once the blocks are attached and the engine is started.
     """
-    in_pieces = use_pieces(model, find_blocks(model), device)
+    in_pieces = use_vocabulary_pieces(model, device)
     # These read their children's weights, or call them more often on one rank than on another.
     indivisible = {head_of(model), *adapted_layers(model)}
     indivisible.update(stack.module for stack in all_stacks(model))

@@ -1,14 +1,18 @@
-"""The model as an objective sees it. Its logits come in chunks, unless the start-up checks rule that out."""
+"""The model as an objective sees it: examples go in, and losses or scores come out.
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+Collating, padding, attention's metadata and the sharing of rows between ranks all happen here.
+Logits are computed in chunks, unless the start-up checks have ruled that out.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from safetune.cluster.device import seeded, to_device
 from safetune.compat.transformers import packs_not_looked_for
@@ -16,214 +20,269 @@ from safetune.data.sample import IGNORE, Example, end_to_end
 from safetune.errors import UserError
 from safetune.modalities.scores import Scores
 from safetune.modalities.text import Inputs, Modality, padded
-from safetune.model.attention.interface import has_lean_attention, without_masks
-from safetune.model.attention.metadata import AttentionMetadata, rows_of
-from safetune.model.attention.split import SequenceGroup
-from safetune.model.experts.load import ExpertLoad
-from safetune.model.loss.head import (
-    Supervision,
-    TokenLoss,
-    Transform,
-    cross_entropy,
-    loss_at_head,
-    probe_head,
-)
+from safetune.model.attention.context_parallel import ContextParallelGroup
+from safetune.model.attention.interface import has_mask_free_attention
+from safetune.model.attention.metadata import AttentionMetadata
+from safetune.model.context import ForwardContext
+from safetune.model.loss.head import Supervision, TokenLoss, cross_entropy, loss_at_head
+from safetune.model.loss.transforms import Transform, probe_head
 from safetune.model.skeleton import head_of
+from safetune.objectives.forward_pass import ForwardPass
 
-
-@dataclass
-class Sides:
-    """A micro-batch that goes through the model in several passes: the first sequence of each sample, then the second.
-
-    In each pass the loss is taken whole, with the other sides' results as constants. The gradients add up to its own.
-    """
-
-    count: int
-    seed: int  # so that a side has the same dropout each time
-    current: int = 0
-    results: dict[int, torch.Tensor] = field(default_factory=dict)
+PROBE_TOKENS = 3
 
 
 @dataclass(frozen=True)
-class _Fed:
+class _ModelCall:
     """A micro-batch as this rank's model takes it."""
 
     inputs: Inputs
-    rows: AttentionMetadata | None
-    positions: (
-        torch.Tensor
-    )  # in the flattened inputs, of the outputs that are wanted and are this rank's
-    here: (
-        torch.Tensor | slice
-    )  # which of the wanted ones those are. It is on the host, so nothing waits
+    context: ForwardContext
+    # The places, in the flattened inputs, of the outputs that are wanted and are this rank's.
+    positions: Tensor
+    # Selects those from all the wanted outputs. It is on the host, so using it waits for nothing.
+    is_local: Tensor | slice
 
-    def attending(self) -> AbstractContextManager:
-        """Around the forward pass. transformers would wait for the device to learn whether the rows are packed."""
-        if self.rows is None and "position_ids" not in self.inputs:
-            return packs_not_looked_for()
-        return without_masks(self.rows)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Wrap the model's forward pass on `inputs`."""
+        with ExitStack() as stack:
+            stack.enter_context(self.context.active())
+            # transformers would wait for the device to learn whether the rows are packed. It has to
+            # only if they may be, and our attention does not keep them apart.
+            if self.context.attention is not None or "position_ids" not in self.inputs:
+                stack.enter_context(packs_not_looked_for())
+            yield
 
 
 @dataclass
 class Policy:
+    """An objective calls one of `summed_loss`, `log_probs` and `scores`, once per micro-batch."""
+
     model: nn.Module
     modality: Modality
     device: torch.device
     dtype: torch.dtype
-    joined: bool = False  # sequences are laid end to end, and not padded
+    padding_free: bool = False  # whether sequences are laid end to end, and not padded
     cross_entropy: TokenLoss = cross_entropy  # or a kernel that computes the same
-    transform: Transform | None = (
-        None  # what the model does to its logits after its head, once that is probed
-    )
-    passes: int = 0
-    expert_load: ExpertLoad | None = None
-    split: SequenceGroup | None = None  # the ranks that share each row
-    sides: Sides | None = None
+    context_parallel: ContextParallelGroup | None = None  # the ranks that share each row
+    has_routed_experts: bool = False  # their load counts real tokens, so they must be told which
+    transform: Transform | None = None  # what the model does after its head, if `probe` knows it
+    forward_pass: ForwardPass = field(default_factory=ForwardPass)
 
     def summed_loss(
         self, examples: Sequence[Example], token_loss: TokenLoss = cross_entropy
-    ) -> torch.Tensor:
-        """A scalar, over all supervised tokens. It is one product with the head cheaper than `log_probs`."""
-        return self._pass(lambda own: self._losses(own, token_loss, summed=True)[0], examples)
+    ) -> Tensor:
+        """Return the sum of `token_loss` over all supervised tokens, as a differentiable scalar.
 
-    def log_probs(self, examples: Sequence[Example]) -> torch.Tensor:
-        """[sequences, tokens] in fp32, differentiable: aligned with the unshifted labels, and 0 where unsupervised."""
-        return self._pass(
-            self._log_probs, examples, max(len(example.labels) for example in examples)
-        )
+        It takes one product with the head fewer than `log_probs` does.
+        """
+        return self._run(partial(self._summed_loss, token_loss), examples)
 
-    def scores(self, examples: Sequence[Example]) -> torch.Tensor:
-        """[sequences, outputs] in fp32, differentiable: a reward model's one, or a classifier's logits."""
+    def log_probs(self, examples: Sequence[Example]) -> Tensor:
+        """Return each label's log-probability, as [sequences, tokens] in fp32, with gradients.
+
+        The result is aligned with the unshifted labels, and is 0 where a token is not supervised.
+        """
+        longest = max(len(example.labels) for example in examples)
+        return self._run(self._log_probs, examples, width=longest)
+
+    def scores(self, examples: Sequence[Example]) -> Tensor:
+        """Return the head's outputs, as [sequences, outputs] in fp32, with gradients.
+
+        A reward model has one output, and a classifier has a logit for each class.
+        """
         if not isinstance(self.modality, Scores):
             raise UserError(
-                "This model has no head that gives scores. Set objective.kind to reward or classify."
+                "This model has no head that gives scores. "
+                "Set objective.kind to reward or classify."
             )
-        return self._pass(partial(self._scores, self.modality), examples)
+        return self._run(partial(self._scores, self.modality), examples)
 
-    def probe(self) -> None:
-        self.transform = probe_head(
-            self.model, self._as_given(self.modality.collate([self.modality.blank(3)]))
-        )
-
-    def on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return to_device(
-            tensor.to(self.dtype) if tensor.is_floating_point() else tensor, self.device
-        )
-
-    def moved(self, inputs: Inputs) -> Inputs:
-        return {
-            key: self.on_device(value) if torch.is_tensor(value) else value
-            for key, value in inputs.items()
-        }
-
-    def values(self, numbers: Sequence[float]) -> torch.Tensor:
-        """In fp32 on the device, with no wait for it."""
+    def values(self, numbers: Sequence[float]) -> Tensor:
+        """Return the numbers as an fp32 tensor on the device, without waiting for the device."""
         return to_device(torch.tensor(numbers, dtype=torch.float32), self.device)
 
-    def _pass(
-        self, compute: Callable, examples: Sequence[Example], width: int | None = None
-    ) -> torch.Tensor:
-        self.passes += 1
-        total = self.split.total if self.split else lambda part: part
-        if (sides := self.sides) is None:
-            return total(compute(examples))
+    def on_device(self, tensor: Tensor) -> Tensor:
+        """Return the tensor on the device, without waiting. Floats take the model's dtype."""
+        if tensor.is_floating_point():
+            tensor = tensor.to(self.dtype)
+        return to_device(tensor, self.device)
+
+    def moved(self, inputs: Inputs) -> Inputs:
+        """Return a model's inputs with all their tensors on the device."""
+        moved = dict(inputs)
+        for name, value in inputs.items():
+            if torch.is_tensor(value):
+                moved[name] = self.on_device(value)
+        return moved
+
+    def probe(self) -> None:
+        """Learn what the model does to its logits after its head, as the chunked loss needs to."""
+        inputs = self.modality.collate([self.modality.blank(PROBE_TOKENS)])
+        self.transform = probe_head(self.model, self._model_inputs(inputs))
+
+    def for_pass(self, forward_pass: ForwardPass) -> "Policy":
+        """Return the policy to hand to an objective for this one pass."""
+        return replace(self, forward_pass=forward_pass)
+
+    def _run(
+        self,
+        compute: Callable[[Sequence[Example]], Tensor],
+        examples: Sequence[Example],
+        width: int | None = None,
+    ) -> Tensor:
+        """Return `compute` for all examples, although this pass may run only one side of them."""
+        self.forward_pass.model_calls += 1
+        sides = self.forward_pass.sides
+        if sides is None:
+            return self._sum_over_group(compute(examples))
         if len(examples) < sides.count:
             raise UserError("An objective gives the model every sequence of its samples.")
-        with seeded(self.device, sides.seed + sides.current):
-            own = total(compute(examples[sides.current :: sides.count]))
-        sides.results[sides.current] = own.detach()
-        parts = sides.results | {sides.current: own}
-        if not own.dim():
-            return torch.stack(list(parts.values())).sum()
-        whole = own.new_zeros(len(examples), width or own.shape[1])
-        for side, part in parts.items():
-            whole[side :: sides.count, : part.shape[1]] = part
-        return whole
+        side = self.forward_pass.side
+        with seeded(self.device, sides.seed + side):
+            result = self._sum_over_group(compute(examples[side :: sides.count]))
+        return sides.combine(side, result, len(examples), width)
 
-    def _log_probs(self, examples: Sequence[Example]) -> torch.Tensor:
-        losses, here = self._losses(examples, cross_entropy, summed=False)
+    def _sum_over_group(self, part: Tensor) -> Tensor:
+        if self.context_parallel is None:
+            return part
+        return self.context_parallel.sum(part)
+
+    def _summed_loss(self, token_loss: TokenLoss, examples: Sequence[Example]) -> Tensor:
+        loss, _ = self._token_losses(examples, token_loss, summed=True)
+        return loss
+
+    def _log_probs(self, examples: Sequence[Example]) -> Tensor:
+        losses, is_local = self._token_losses(examples, cross_entropy, summed=False)
         labels = self._labels(examples)
-        places = self.on_device((labels.view(-1) != IGNORE).nonzero()[:, 0][here])
+        places = self.on_device(_supervised_places(labels)[is_local])
         return losses.new_zeros(labels.numel()).index_copy(0, places, -losses).view(labels.shape)
 
-    def _losses(
-        self, examples: Sequence[Example], token_loss: TokenLoss, summed: bool
-    ) -> tuple[torch.Tensor, torch.Tensor | slice]:
-        """Also gives which of the supervised tokens are this rank's."""
+    def _token_losses(
+        self, examples: Sequence[Example], token_loss: TokenLoss, *, summed: bool
+    ) -> tuple[Tensor, Tensor | slice]:
+        """Return the losses of this rank's supervised tokens, and which of all those are."""
         if not self.modality.generates:
             raise UserError(
-                "A reward model or classifier predicts no tokens. Its objectives call policy.scores."
+                "A reward model or classifier predicts no tokens. "
+                "Its objectives call policy.scores."
             )
-        examples = [end_to_end(examples)] if self._joins(examples) else examples
-        labels = self._labels(examples).view(-1)
-        places = (labels != IGNORE).nonzero()[:, 0]
-        fed = self._feed(examples, places - self.modality.row_encoder.label_shift)
-        extras = {
-            name: padded([e.extras[name] for e in examples], 0).view(-1)
-            for name in examples[0].extras
-        }
-        extras = {
-            name: to_device(values[places[fed.here]], self.device)
-            for name, values in extras.items()
-        }
-        supervision = Supervision(fed.positions, self.on_device(labels[places[fed.here]]), extras)
-        built_in = token_loss is cross_entropy
-        loss = self.cross_entropy if built_in else token_loss
-        with fed.attending():
-            return loss_at_head(
-                self.model, self.transform, fed.inputs, supervision, loss, built_in, summed
-            ), fed.here
+        if self._lays_end_to_end(examples):
+            examples = [end_to_end(examples)]
+        labels = self._labels(examples)
+        places = _supervised_places(labels)
+        call = self._prepare_call(examples, places - self.modality.row_encoder.label_shift)
 
-    def _scores(self, modality: Scores, examples: Sequence[Example]) -> torch.Tensor:
-        lengths, joins = [len(example.input_ids) for example in examples], self._joins(examples)
-        starts = np.cumsum([0, *lengths[:-1]]) if joins else max(lengths) * np.arange(len(examples))
-        wanted = torch.from_numpy(starts + list(map(modality.scored_token, examples)))
-        fed, by_token = self._feed([end_to_end(examples)] if joins else examples, wanted), []
+        local_places = places[call.is_local]
+        extras = {}
+        for name in examples[0].extras:
+            values = padded([example.extras[name] for example in examples], 0).view(-1)
+            extras[name] = to_device(values[local_places], self.device)
+        is_cross_entropy = token_loss is cross_entropy
+        if is_cross_entropy:
+            token_loss = self.cross_entropy
+        targets = self.on_device(labels.view(-1)[local_places])
+        supervision = Supervision(call.positions, targets, extras, token_loss, is_cross_entropy)
+        with call.running():
+            losses = loss_at_head(
+                self.model, self.transform, call.inputs, supervision, summed=summed
+            )
+        return losses, call.is_local
+
+    def _scores(self, modality: Scores, examples: Sequence[Example]) -> Tensor:
+        lengths = [len(example.input_ids) for example in examples]
+        if self._lays_end_to_end(examples):
+            starts = np.cumsum([0, *lengths[:-1]])
+            sequences: Sequence[Example] = [end_to_end(examples)]
+        else:
+            starts = max(lengths) * np.arange(len(examples))
+            sequences = examples
+        scored_tokens = [modality.scored_token(example) for example in examples]
+        call = self._prepare_call(sequences, torch.from_numpy(starts + scored_tokens))
         if not modality.causal:
-            return self.model(**fed.inputs).logits.float()
-        # A decoder's head scores every token, of which the model would pick one for each whole sequence.
-        with (
-            fed.attending(),
-            head_of(self.model).register_forward_hook(lambda *call: by_token.append(call[2])),
-        ):
-            self.model(**fed.inputs)
-        own = by_token[0].flatten(0, 1)[fed.positions].float()
-        places = self.on_device(torch.arange(len(examples))[fed.here])
-        return own.new_zeros(len(examples), own.shape[1]).index_copy(0, places, own)
+            with call.running():
+                return self.model(**call.inputs).logits.float()
 
-    def _joins(self, examples: Sequence[Example]) -> bool:
-        return bool(self.split) or (self.joined and len(examples) > 1)
+        # A decoder's head scores every token. The model would pick one for each whole sequence,
+        # which may hold several rows here, so the head's own output is read.
+        head_outputs = []
 
-    def _feed(self, examples: Sequence[Example], positions: torch.Tensor) -> _Fed:
-        inputs, here = self.modality.collate(examples), slice(None)
-        lengths = torch.tensor([len(example.input_ids) for example in examples])
-        if (
-            self.split and (short := 2 * self.split.size - int(lengths[0])) > 0
-        ):  # each rank needs a token in each chunk
-            inputs = {key: F.pad(value, (0, short)) for key, value in inputs.items()}
-        rows = rows_of(inputs, self.device, self.split) if has_lean_attention(self.model) else None
-        real = (
-            torch.arange(inputs["input_ids"].shape[1]) < lengths[:, None]
-            if self.expert_load
-            else None
+        def keep_output(head: nn.Module, args: tuple, output: Tensor) -> None:
+            head_outputs.append(output)
+
+        with call.running(), head_of(self.model).register_forward_hook(keep_output):
+            self.model(**call.inputs)
+        local_scores = head_outputs[0].flatten(0, 1)[call.positions].float()
+        rows = self.on_device(torch.arange(len(examples))[call.is_local])
+        scores = local_scores.new_zeros(len(examples), local_scores.shape[1])
+        return scores.index_copy(0, rows, local_scores)
+
+    def _lays_end_to_end(self, examples: Sequence[Example]) -> bool:
+        return self.context_parallel is not None or (self.padding_free and len(examples) > 1)
+
+    def _prepare_call(self, examples: Sequence[Example], positions: Tensor) -> _ModelCall:
+        """Collate a micro-batch, keep this rank's tokens of it, and make its forward context.
+
+        `positions` are the wanted outputs, in the flattened inputs of the whole micro-batch.
+        """
+        inputs = self.modality.collate(examples)
+        group = self.context_parallel
+        if group:
+            inputs = _padded_to(inputs, group.chunk_count)  # each chunk needs a token
+        attention = None
+        if has_mask_free_attention(self.model):
+            attention = AttentionMetadata.from_inputs(inputs, self.device, group)
+        real_tokens = None
+        if self.has_routed_experts:
+            lengths = torch.tensor([len(example.input_ids) for example in examples])
+            real_tokens = torch.arange(inputs["input_ids"].shape[1]) < lengths[:, None]
+
+        is_local: Tensor | slice = slice(None)
+        if group:
+            length = inputs["input_ids"].shape[1]
+            local_tokens = torch.from_numpy(np.concatenate(group.local_chunks(length)))
+            inputs = {name: value[:, local_tokens] for name, value in inputs.items()}
+            positions = _places_among(local_tokens, length)[positions]
+            is_local = positions >= 0
+            if real_tokens is not None:
+                real_tokens = real_tokens[:, local_tokens]
+
+        if real_tokens is not None:
+            real_tokens = self.on_device(real_tokens)
+        context = ForwardContext(
+            attention=attention,
+            real_tokens=real_tokens,
+            counts_routes=self.forward_pass.counts_routes,
+            balancing_scale=self.forward_pass.balancing_scale,
         )
-        if self.split:
-            held = torch.from_numpy(np.concatenate(self.split.held(inputs["input_ids"].shape[1])))
-            own_places = torch.full_like(inputs["input_ids"][0], -1).index_copy_(
-                0, held, torch.arange(len(held))
-            )
-            positions = own_places[positions]
-            inputs, here = {key: value[:, held] for key, value in inputs.items()}, positions >= 0
-            real = None if real is None else real[:, held]
-        if self.expert_load:
-            self.expert_load.real = self.on_device(real)
-        return _Fed(self._as_given(inputs), rows, self.on_device(positions[here]), here)
+        local_positions = self.on_device(positions[is_local])
+        return _ModelCall(self._model_inputs(inputs), context, local_positions, is_local)
 
-    def _as_given(self, inputs: Inputs) -> Inputs:
-        cache: Inputs = {"use_cache": False} if self.modality.causal else {}
-        return cache | self.moved(inputs)
+    def _model_inputs(self, inputs: Inputs) -> Inputs:
+        if self.modality.causal:
+            return {"use_cache": False, **self.moved(inputs)}
+        return self.moved(inputs)
 
-    def _labels(self, examples: Sequence[Example]) -> torch.Tensor:
+    def _labels(self, examples: Sequence[Example]) -> Tensor:
+        """Return [sequences, tokens] on the host, without the labels that nothing predicts."""
         labels = padded([example.labels for example in examples], IGNORE)
         labels[:, : self.modality.row_encoder.label_shift] = IGNORE
         return labels
+
+
+def _supervised_places(labels: Tensor) -> Tensor:
+    return (labels.view(-1) != IGNORE).nonzero()[:, 0]
+
+
+def _padded_to(inputs: Inputs, min_length: int) -> Inputs:
+    missing = min_length - inputs["input_ids"].shape[1]
+    if missing <= 0:
+        return inputs
+    return {name: F.pad(value, (0, missing)) for name, value in inputs.items()}
+
+
+def _places_among(local_tokens: Tensor, length: int) -> Tensor:
+    """Return [length]: each token's place among `local_tokens`, or -1 if it is not there."""
+    places = torch.full((length,), -1)
+    return places.index_copy_(0, local_tokens, torch.arange(len(local_tokens)))

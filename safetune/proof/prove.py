@@ -17,7 +17,7 @@ from safetune.compat.transformers import use_checked_grouped_mm
 from safetune.errors import UserError
 from safetune.execution.optimizations import Optimization
 from safetune.modalities.text import Modality
-from safetune.model.attention.interface import takes_lean_attention
+from safetune.model.attention.interface import takes_mask_free_attention
 from safetune.model.base import Base
 from safetune.model.experts.stacks import expert_modules
 from safetune.model.skeleton import build_skeleton
@@ -162,7 +162,7 @@ def _can_use_our_attention(recipe: Recipe, thin: ThinCopy, model: nn.Module) -> 
         return False
     if recipe.adapter.positions_taken:  # PEFT lengthens the mask for a learnt prompt
         return False
-    return thin.modality.decoder_only and thin.modality.causal and takes_lean_attention(model)
+    return thin.modality.decoder_only and thin.modality.causal and takes_mask_free_attention(model)
 
 
 @dataclass

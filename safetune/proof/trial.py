@@ -16,9 +16,9 @@ from safetune.execution.layout import layout_for
 from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import Activations, ExecutionPlan
 from safetune.model.adapters.config import adapter_config, add_adapters
-from safetune.model.attention.split import SequenceGroup
+from safetune.model.attention.context_parallel import ContextParallelGroup
 from safetune.model.build import assemble
-from safetune.model.savers import save_activations
+from safetune.model.forwards import wrap_blocks, wrap_head
 from safetune.model.thin import WINDOW
 from safetune.objectives.policy import Policy
 from safetune.proof.thin_copy import ROW_LENGTHS, TILE_TOKENS, ThinCopy
@@ -138,11 +138,12 @@ def _run_optimized(
         # A row alone is shorter than the usual tile, and would not be tiled.
         memory = memory.model_copy(update={"tile_tokens": TILE_TOKENS * thin.scale // 2})
     block_tokens = sum(ROW_LENGTHS[0]) * thin.scale
-    save_activations(built.inner, memory, execution, lambda count: [], block_tokens)
+    wrap_blocks(built.inner, execution, memory, block_tokens)
+    wrap_head(built.inner)
 
     policy = Policy(model, thin.modality, CPU, torch.float32, execution.batching.padding_free)
     if execution.uses(Optimization.CONTEXT_PARALLEL):
-        policy.split = SequenceGroup(2)
+        policy.context_parallel = ContextParallelGroup(2)
     if execution.uses(Optimization.CHUNKED_LOSS) and thin.modality.generates:
         with torch.no_grad():
             policy.probe()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import chain
 
-from safetune.model.activations.tiling import MIN_TILE_TOKENS
+from safetune.model.activations.mlp_tiles import MIN_TILE_TOKENS
 from safetune.recipe.schema import Changes
 from safetune.resolve.execution import host_bytes_per_token, why_no_context_parallel
 from safetune.sizing.records import MIB

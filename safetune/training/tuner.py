@@ -29,12 +29,12 @@ from safetune.execution.batching import Batching
 from safetune.execution.optimizations import Optimization
 from safetune.generation.sampling import Decoding, answer_all
 from safetune.memory.meter import Meter, meter_for
-from safetune.model.attention.split import sequence_group
+from safetune.model.attention.context_parallel import context_parallel_group
 from safetune.model.build import FindWeights, build_model
 from safetune.model.experts.stacks import expert_modules
 from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.towers import towers_learn
-from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums
+from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums, all_sequences
 from safetune.objectives.policy import Policy
 from safetune.objectives.sft import Sft
 from safetune.resolve.inputs import find_weights
@@ -174,8 +174,7 @@ class Tuner:
                 weight += sum(map(objective.weight, samples))
                 sums = Sums()
                 for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
-                    loss = partial(objective.loss, self.policy, micro_batch.samples)
-                    self._add_to(sums, self.passes.infer(loss, micro_batch), micro_batch)
+                    self._add_to(sums, self.passes.infer(objective.loss, micro_batch), micro_batch)
                 # After each batch, since the watchdog takes collectives as a sign of progress.
                 for name, value in _sum_over_ranks(sums).items():
                     totals[name] = totals.get(name, 0) + value
@@ -186,14 +185,14 @@ class Tuner:
     def score(self, rows: Rows) -> list[list[float]]:
         """Return the summed log-probability of each sequence of each sample, on every rank."""
 
-        def summed_log_probs(sequences: list[Example]) -> torch.Tensor:
-            return self.policy.log_probs(sequences).sum(1, keepdim=True)
+        def summed_log_probs(policy: Policy, sequences: list[Example]) -> torch.Tensor:
+            return policy.log_probs(sequences).sum(1, keepdim=True)
 
         return [scores[:, 0].tolist() for scores in self._for_each_sequence(rows, summed_log_probs)]
 
     def predict(self, rows: Rows) -> list[torch.Tensor]:
         """Return a head's [sequences, outputs] for each sample: a reward, or the classes' logits."""
-        return self._for_each_sequence(rows, self.policy.scores)
+        return self._for_each_sequence(rows, Policy.scores)
 
     def score_reference(self, batches: Iterable[Rows], count: int | None = None) -> None:
         """Have the reference score all that the objective will ask of it for these global batches.
@@ -291,17 +290,17 @@ class Tuner:
         return [as_sample(row, self.recipe.data.packing, label_shift) for row in rows]
 
     def _make_policy(self) -> Policy:
-        policy = Policy(
+        group = context_parallel_group(self.batching.context_parallel_size, dist.group.WORLD)
+        return Policy(
             self.model,
             self.job.modality,
             self.ranks.device,
             DTYPES[self.recipe.model.dtype],
             self.batching.padding_free,
             self.sharded.cross_entropy,
+            context_parallel=group,
+            has_routed_experts=self.sharded.expert_load is not None,
         )
-        policy.expert_load = self.sharded.expert_load
-        policy.split = sequence_group(self.batching.context_parallel_size, dist.group.WORLD)
-        return policy
 
     def _make_passes(self) -> Passes:
         modality = self.job.modality
@@ -397,7 +396,7 @@ class Tuner:
                 sums[name] = sums.get(name, 0) + torch.zeros_like(value)
 
     def _for_each_sequence(
-        self, rows: Rows, compute: Callable[[list[Example]], torch.Tensor]
+        self, rows: Rows, compute: Callable[[Policy, list[Example]], torch.Tensor]
     ) -> list[torch.Tensor]:
         """Return [sequences, values] for each sample, on the host of every rank.
 
@@ -408,11 +407,13 @@ class Tuner:
             return []
         offsets = [0, *accumulate(len(sample.sequences) for sample in samples)]
 
+        def compute_samples(policy: Policy, local_samples: list[Sample]) -> torch.Tensor:
+            return compute(policy, all_sequences(local_samples))
+
         table = None  # [all sequences, values]. Each rank fills its rows, and the rest stay zero
         with self.inference("eval"):
             for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
-                sequences = list(chain(*(sample.sequences for sample in micro_batch.samples)))
-                values = self.passes.infer(partial(compute, sequences), micro_batch)
+                values = self.passes.infer(compute_samples, micro_batch)
                 if table is None:
                     table = values.new_zeros(offsets[-1], values.shape[1])
                 if self._reports(micro_batch):

@@ -324,7 +324,8 @@ def test_no_phase_peaks_above_a_training_step(ran):
 
 def test_a_constant_that_blocks_hand_on_gets_no_gradient():
     """As T5's position bias: the first block makes it, and the others are given it."""
-    from safetune.model.activations.checkpointing import checkpoint_blocks
+    from safetune.model.forwards import BlockWrapping, wrap_block
+    from safetune.recipe.memory import MemorySection
 
     class Block(torch.nn.Linear):
         def forward(self, hidden, bias=None):
@@ -340,7 +341,8 @@ def test_a_constant_that_blocks_hand_on_gets_no_gradient():
 
     blocks = [Block(3, 3) for _ in range(3)]
     expected, _ = gradient_and_bias(blocks)
-    checkpoint_blocks(blocks, [], False, None, None)
+    for block in blocks:
+        wrap_block(block, BlockWrapping(MemorySection(), max_tokens=1))
     passes = [gradient_and_bias(blocks) for _ in range(2)]
     assert [bias.requires_grad for _, bias in passes] == [
         True,
@@ -351,7 +353,8 @@ def test_a_constant_that_blocks_hand_on_gets_no_gradient():
 
 def test_the_loss_never_holds_the_full_logits():
     from safetune.compat.torch import CpuGauge
-    from safetune.model.loss.head import Supervision, cross_entropy
+    from safetune.model.forwards import wrap_head
+    from safetune.model.loss.head import Supervision
 
     class Model(torch.nn.Module):
         def __init__(self):
@@ -361,7 +364,13 @@ def test_the_loss_never_holds_the_full_logits():
                 torch.nn.Linear(8, 2**15).requires_grad_(False),
             )
             self.config = type(
-                "Config", (), {"vocab_size": 2**15, "get_text_config": lambda self, decoder: self}
+                "Config",
+                (),
+                {
+                    "vocab_size": 2**15,
+                    "problem_type": None,
+                    "get_text_config": lambda self, decoder: self,
+                },
             )()
 
         def get_output_embeddings(self):
@@ -371,11 +380,12 @@ def test_the_loss_never_holds_the_full_logits():
             return type("Output", (), {"logits": self.head(self.embed(input_ids))})
 
     model, ids, found = Model(), torch.randint(VOCABULARY, (1, 1024)), []
+    wrap_head(model)
     for transform in (lambda logits: logits), None:
         gauge = CpuGauge()
         before = gauge.read("")[1]
         supervision = Supervision(torch.arange(1024), ids[0], {})
-        loss = loss_at_head(model, transform, {"input_ids": ids}, supervision, cross_entropy)
+        loss = loss_at_head(model, transform, {"input_ids": ids}, supervision)
         found.append(
             (
                 loss.item(),

@@ -1,6 +1,7 @@
 """Attention without a mask gives what transformers gives each row alone, and never asks the device a question."""
 
 import random
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -12,16 +13,28 @@ from support.models import token_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safetune.compat.torch import flash_backward, flash_forward
+from safetune.compat.transformers import packs_not_looked_for
 from safetune.data.sample import Example
 from safetune.modalities.text import Modality
 from safetune.model.activations.long_rows import token_tiles
-from safetune.model.attention import blocks, flash, interface
+from safetune.model.attention import blocks, causal, flash
+from safetune.model.attention.context_parallel import ContextParallelGroup
 from safetune.model.attention.function import Attention
-from safetune.model.attention.interface import use_lean_attention, without_masks
-from safetune.model.attention.metadata import AttentionMetadata, Spans, rows_of
-from safetune.model.attention.split import SequenceGroup
+from safetune.model.attention.interface import use_mask_free_attention
+from safetune.model.attention.metadata import AttentionMetadata, Spans
+from safetune.model.context import ForwardContext
 
 CPU = torch.device("cpu")
+
+
+@contextmanager
+def without_masks(metadata):
+    """As `Policy` runs the model. With no metadata, transformers is left to itself."""
+    if metadata is None:
+        yield
+        return
+    with ForwardContext(attention=metadata).active(), packs_not_looked_for():
+        yield
 
 
 def two_packs(rows):
@@ -35,7 +48,7 @@ def two_packs(rows):
 
 
 def lean_logits(model, batch, device=CPU):
-    with without_masks(rows_of(batch, device)):
+    with without_masks(AttentionMetadata.from_inputs(batch, device)):
         return model(
             **{key: value.to(device) for key, value in batch.items()}, use_cache=False
         ).logits
@@ -72,7 +85,7 @@ def compare_packed_rows(folder, device, dtype, tolerance):
     ]
     expected = logits_and_gradient(model, torch.cat(alone))
 
-    use_lean_attention(model)
+    use_mask_free_attention(model)
     batch, lengths = two_packs(rows)
     logits = lean_logits(model, batch, torch.device(device))
     found = logits_and_gradient(
@@ -97,7 +110,7 @@ def test_grouped_heads_reach_only_a_kernel_that_fuses_them(tiny, monkeypatch, dt
         "scaled_dot_product_attention",
         lambda q, k, v, **o: seen.add(q.shape != k.shape) or kernel(q, k, v, **o),
     )
-    use_lean_attention(model)
+    use_mask_free_attention(model)
     lean_logits(model, {"input_ids": torch.tensor([[5, 6, 7]])})
     assert seen == {grouped}
 
@@ -110,7 +123,7 @@ def test_a_caller_with_a_mask_of_their_own_gets_it(tiny, family):
         "attention_mask": torch.tensor([[0, 0, 1, 1, 1]]),
     }
     expected = model(**batch).logits
-    use_lean_attention(model)
+    use_mask_free_attention(model)
     assert torch.equal(model(**batch).logits, expected)
 
 
@@ -128,7 +141,10 @@ def test_a_pass_reads_no_value_back_from_the_device(tiny, family):
             return function(*args, **kwargs or {})
 
     def reads(batch, lean):
-        with without_masks(rows_of(batch, CPU) if lean else None), Reads() as mode:
+        with (
+            without_masks(AttentionMetadata.from_inputs(batch, CPU) if lean else None),
+            Reads() as mode,
+        ):
             model(**batch, use_cache=False).logits.sum().backward()
         return mode.count
 
@@ -137,7 +153,7 @@ def test_a_pass_reads_no_value_back_from_the_device(tiny, family):
         [{"input_ids": torch.tensor([[5, 6, 7]])}, two_packs(token_rows(5))[0]],
     )
     assert all(reads(batch, False) for batch in batches)
-    use_lean_attention(model)
+    use_mask_free_attention(model)
     assert not any(reads(batch, True) for batch in batches)
 
 
@@ -197,7 +213,7 @@ def test_both_kernels_give_spelt_out_attention(monkeypatch, seed):
     )
     spans, key_heads = Spans(queries, keys, window, CPU), draw.choice([1, 2, 6])
     monkeypatch.setattr(blocks, "SCORES_AT_ONCE", 1)
-    monkeypatch.setattr(blocks, "LEAST_SIDE", draw.choice([3, 7, 64]))
+    monkeypatch.setattr(blocks, "MIN_BLOCK_SIDE", draw.choice([3, 7, 64]))
     flash_on_the_cpu(monkeypatch)
     shapes = (sum(queries), 6, 8), (sum(keys), key_heads, 8), (sum(keys), key_heads, 8), (6,)
     leaves, grad = (
@@ -219,7 +235,7 @@ def test_both_kernels_give_spelt_out_attention(monkeypatch, seed):
 
 def test_dropout_draws_the_same_in_backward(monkeypatch):
     monkeypatch.setattr(blocks, "SCORES_AT_ONCE", 1)
-    monkeypatch.setattr(blocks, "LEAST_SIDE", 3)
+    monkeypatch.setattr(blocks, "MIN_BLOCK_SIDE", 3)
     torch.manual_seed(0)
     (query, key), spans = torch.randn(2, 8, 1, 8, requires_grad=True), Spans([8], [8], 5, CPU)
     value = torch.eye(8)[:, None].requires_grad_()  # so that the output shows what was dropped
@@ -241,10 +257,10 @@ def test_dropout_draws_the_same_in_backward(monkeypatch):
 )
 def test_the_flash_kernel_proves_itself_or_steps_aside(tiny, monkeypatch, capsys, fault, said):
     model, batch = plain.base_model(tiny("mistral")), two_packs(token_rows(5))[0]
-    use_lean_attention(model)
+    use_mask_free_attention(model)
     expected = logits_and_gradient(model, lean_logits(model, batch))
     flash_on_the_cpu(monkeypatch, fault)
-    monkeypatch.setattr(interface, "has_flash_kernel", lambda query: True)
+    monkeypatch.setattr(causal, "has_flash_kernel", lambda query: True)
     flash.flash_works.cache_clear()
     capsys.readouterr()
     torch.testing.assert_close(
@@ -273,14 +289,14 @@ def test_the_installed_flash_kernel_takes_our_calls():
 @pytest.mark.parametrize("seed", range(30))
 def test_tiles_take_each_token_once_and_are_linked_where_they_cut_a_row(seed):
     draw = random.Random(seed)
-    split = draw.choice([None, SequenceGroup(2), SequenceGroup(3)])
+    split = draw.choice([None, ContextParallelGroup(2), ContextParallelGroup(3)])
     count, length, size = (
         1 if split else draw.randint(1, 3),
         draw.randint(6, 40),
         draw.randint(1, 30),
     )
     edges = sorted({*range(0, count * length + 1, length), *draw.sample(range(count * length), 3)})
-    held = np.concatenate(split.held(length)) if split else np.arange(count * length)
+    held = np.concatenate(split.local_chunks(length)) if split else np.arange(count * length)
     tiles = list(
         token_tiles(
             AttentionMetadata(edges, range(edges[-1]), CPU, split),
@@ -299,6 +315,6 @@ def test_tiles_take_each_token_once_and_are_linked_where_they_cut_a_row(seed):
 
 @pytest.mark.parametrize("size", [2, 3, 8])
 def test_the_ranks_of_a_group_attend_to_as_many_keys(size):
-    chunks = SequenceGroup(size).chunks(10_007)
+    chunks = ContextParallelGroup(size).chunks(10_007)
     work = [sum(sum(chunk) for owner, chunk in chunks if owner == rank) for rank in range(size)]
     assert max(work) < 1.01 * min(work)

@@ -21,7 +21,8 @@ from transformers.models.llama import modeling_llama
 
 from safetune.cluster.device import CPU, current_device
 from safetune.errors import UserError
-from safetune.model.kernels import check_kernels, liger_is_installed, use_liger_kernels
+from safetune.model.forwards import use_liger_kernels
+from safetune.model.kernels import check_kernels, liger_is_installed
 from safetune.model.loss.head import cross_entropy
 
 pytestmark = pytest.mark.skipif(not liger_is_installed(), reason="needs the extra `kernels`")
@@ -318,7 +319,7 @@ if __name__ == "__main__":
     complete_the_interpreter()
     results = {"shared": compare(CONFIGS["llama"]())} | dict(with_faults())
     with patch(
-        "safetune.model.kernels._proven", return_value=True
+        "safetune.model.kernels.liger.kernel_matches", return_value=True
     ):  # the proofs take half of the time
         results |= {
             positions: compare(CONFIGS["llama"](), positions)

@@ -18,7 +18,7 @@ from safetune.model.activations import checkpointing, recompute
 from safetune.model.attention import interface
 from safetune.model.base import open_base
 from safetune.model.experts import forward as experts
-from safetune.model.loss import head
+from safetune.model.loss import chunked_loss
 from safetune.model.weights import dense
 from safetune.proof import thin_copy
 from safetune.proof.prove import FALLBACKS
@@ -86,9 +86,11 @@ def counting_the_padding(patch):
 
 
 def wrong_scale(patch):
-    attend = interface._causal
+    attend = interface.causal_attention
     patch.setattr(
-        interface, "_causal", lambda visible, query, *rest: attend(visible, 1.1 * query, *rest)
+        interface,
+        "causal_attention",
+        lambda rows, query, *rest, **options: attend(rows, 1.1 * query, *rest, **options),
     )
 
 
@@ -103,7 +105,7 @@ FAULTS = {
         recompute, "_reads", lambda *_: False
     ),
     Optimization.CHUNKED_LOSS: lambda patch: patch.setattr(
-        head, "chunks", lambda count, size: [slice(1, count)]
+        chunked_loss, "chunks", lambda count, size: [slice(1, count)]
     ),
 }
 

@@ -11,7 +11,7 @@ import transformers as hf
 from support import jobs
 from support.models import CONFIGS, LLAMA, token_rows
 
-from safetune.model.norms import plain_rms_norms
+from safetune.model.kernels.norms import plain_rms_norms
 
 SHORT = token_rows(32, longest=24)
 FULL = [{"input_ids": [3 + (i * n) % 250 for i in range(64)]} for n in range(1, 9)]

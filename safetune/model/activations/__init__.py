@@ -1,1 +1,4 @@
-"""Keeping few activations: checkpointed blocks, tiled MLPs, and a recompute that skips what backward does not need."""
+"""Ways to keep few activations: checkpoints, offload and tiles, all built on `recompute.py`.
+
+`model/forwards.py` puts them on a model.
+"""

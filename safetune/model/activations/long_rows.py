@@ -1,15 +1,20 @@
-"""Runs a whole block on a long row a tile of tokens at a time. Only the keys and values are handed from tile to tile.
+"""Runs a whole block on a long row, one tile of tokens at a time.
 
-This takes the place of the block's checkpoint: it too keeps only the input. Backward goes over the tiles three times:
-up to the keys and values; through all of the block, summing their gradients; and from those sums back to the input.
-Where ranks share the row, they exchange the keys and values after the first, and the sums after the second.
+Only keys and values are handed from tile to tile. This takes the place of the block's checkpoint,
+and it too keeps only the block's input. Backward goes over the tiles three times:
+
+1. from the input up to the keys and values, to have them all again;
+2. through the whole block and back, summing the gradients of the keys and values on the side;
+3. from those sums back to the input.
+
+Ranks that share a row exchange the keys and values after the first, and the sums after the second.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,207 +23,226 @@ from torch.autograd.function import FunctionCtx
 from safetune.cluster.device import seeded
 from safetune.cluster.rehearsal import growing_rounds
 from safetune.compat.torch import pytree
-from safetune.model.activations.row_tiles import BlockCall, in_row_tiles
-from safetune.model.activations.tiling import Index, Tiling, add_gradients, placed
-from safetune.model.attention.metadata import AttentionMetadata, EarlierKeys
+from safetune.model.activations.recompute import GradientSums, recompute_gradients
+from safetune.model.activations.row_tiles import BlockCall, RowTiledForward, whole_rows
+from safetune.model.activations.tiling import TiledTensor, TileIndex, Tiling
+from safetune.model.attention.metadata import AttentionMetadata, KeySource, VisibleKeys
+from safetune.model.context import current_context
+from safetune.model.dropout import draw_seed
 
 
 @dataclass(frozen=True)
 class TokenTile:
-    index: Index  # into this rank's hidden states
-    tokens: range  # of the whole micro-batch
-    linked: bool  # by a row that goes on in another tile
+    index: TileIndex  # into this rank's hidden states
+    tokens: range  # numbered through the whole micro-batch
+    linked: bool  # whether one of its rows goes on in another tile
 
 
-def in_token_tiles(
-    tiling: Tiling,
-    forward: Callable,
-    keep: Callable,
-    size: int,
-    row_tile: int,
-    x: Tensor,
-    *args: Any,
-    **kwargs: Any,
-) -> object:
-    masks = [
-        leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, AttentionMetadata)
-    ]
-    if not masks:  # a recurrent block, or generation
-        return in_row_tiles(tiling, forward, keep, row_tile, x, *args, **kwargs)
-    call, rows = (
-        BlockCall(forward, x.shape, args, kwargs),
-        min(masks, key=lambda mask: len(mask.edges)),
-    )
-    with keep(x):
-        output = _LongRows.apply(
-            _Block(tiling, call, rows, list(token_tiles(rows, x.shape, size))), x, *tiling.trained
-        )
-    return call.as_returned(output)
+@dataclass
+class TokenTiledForward:
+    """A block's forward, in tiles that may cut a row. It takes and returns what the block does."""
+
+    by_rows: RowTiledForward  # for calls with no attention metadata
+    tile_tokens: int
+
+    def __call__(self, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        metadata = whole_rows(pytree.tree_leaves((args, kwargs)))
+        if metadata is None:  # a recurrent block, or generation
+            return self.by_rows(hidden, *args, **kwargs)
+        tiling = self.by_rows.tiling
+        call = BlockCall(self.by_rows.forward, hidden.shape, args, kwargs)
+        tiles = list(token_tiles(metadata, hidden.shape, self.tile_tokens))
+        tiled_call = _TiledCall(tiling, call, metadata, tiles, seed=draw_seed())
+        with self.by_rows.offload.saving(hidden):
+            output = _LongRows.apply(tiled_call, hidden, *tiling.trained)
+        return call.as_block_output(output)
 
 
-def token_tiles(rows: AttentionMetadata, shape: torch.Size, size: int) -> Iterator[TokenTile]:
-    """Each of at most `size` tokens, and of whole rows where they are short enough."""
-    (count, length), edges, at = shape[:2], rows.edges, 0
-    if count > 1 and length <= size:
-        for first in range(0, count, size // length):
-            stop = min(first + size // length, count)
-            yield TokenTile(
-                (slice(first, stop), slice(0, length)), range(first * length, stop * length), False
-            )
+def token_tiles(metadata: AttentionMetadata, shape: torch.Size, size: int) -> Iterator[TokenTile]:
+    """Cut this rank's hidden states, of `shape` [sequences, tokens, ...], into tiles.
+
+    Each has at most `size` tokens, and holds whole rows where they are short enough.
+    """
+    sequence_count, length = shape[:2]
+    if sequence_count > 1 and length <= size:
+        step = size // length
+        for first in range(0, sequence_count, step):
+            stop = min(first + step, sequence_count)
+            index = TileIndex(slice(first, stop), slice(0, length))
+            yield TokenTile(index, range(first * length, stop * length), linked=False)
         return
-    sequences = [range(start, start + length) for start in range(0, count * length, length)]
-    for held in rows.split.held(edges[-1]) if rows.split else sequences:
-        start = held.start
-        while start < held.stop:
-            stop = min(start + size, held.stop)
-            if stop < held.stop and (edge := edges[bisect_right(edges, stop) - 1]) > start:
-                stop = edge
-            sequence, place = divmod(at, length)
-            linked = bool(rows.split) or start not in edges or stop not in edges
-            yield TokenTile(
-                (slice(sequence, sequence + 1), slice(place, place + stop - start)),
-                range(start, stop),
-                linked,
-            )
-            start, at = stop, at + stop - start
+
+    cu_seqlens = metadata.cu_seqlens
+    group = metadata.context_parallel
+    if group:
+        stretches = group.local_chunks(metadata.token_count)
+    else:
+        starts = range(0, sequence_count * length, length)
+        stretches = [range(start, start + length) for start in starts]
+    local_offset = 0
+    for stretch in stretches:
+        for tokens in _cut_between_rows(stretch, metadata, size):
+            sequence, start = divmod(local_offset, length)
+            index = TileIndex(slice(sequence, sequence + 1), slice(start, start + len(tokens)))
+            cuts_a_row = tokens.start not in cu_seqlens or tokens.stop not in cu_seqlens
+            yield TokenTile(index, tokens, linked=group is not None or cuts_a_row)
+            local_offset += len(tokens)
 
 
-def each_tile(tiles: list[TokenTile]) -> Iterable[TokenTile]:
+def _cut_between_rows(tokens: range, metadata: AttentionMetadata, size: int) -> Iterator[range]:
+    """Yield parts of at most `size` tokens. Each ends with a row, if any row ends within it."""
+    start = tokens.start
+    while start < tokens.stop:
+        stop = min(start + size, tokens.stop)
+        last_row_start = metadata.cu_seqlens[bisect_right(metadata.cu_seqlens, stop) - 1]
+        if stop < tokens.stop and last_row_start > start:
+            stop = last_row_start
+        yield range(start, stop)
+        start = stop
+
+
+def _each_tile(tiles: list[TokenTile]) -> Iterable[TokenTile]:
     """Return the tiles to loop over: all of them, or in a plan only two."""
     return growing_rounds(tiles, lambda tile: len(tile.tokens))
 
 
 class _ReachedAttention(Exception):
-    """Ends a tile's pass, with its keys and values."""
+    """Ends a tile's pass early. Its arguments are the tile's keys and values."""
 
 
-class _SharedKeys:
-    """One block's keys and values side by side, for all of the micro-batch, and the sums of their gradients."""
+def _stop_at_attention(metadata: AttentionMetadata, key: Tensor, value: Tensor) -> NoReturn:
+    raise _ReachedAttention(key, value)
 
-    def __init__(self, tokens: int) -> None:
-        self.tokens = tokens
+
+class _KeyStore:
+    """One block's keys and values for the whole micro-batch, and the sums of their gradients.
+
+    Both are [tokens, key heads, 2 × width], with a key and its value side by side.
+    """
+
+    def __init__(self, token_count: int) -> None:
+        self.token_count = token_count
         self.states: Tensor = None
-        self.sums: Tensor | None = None
-        self.complete = False
+        self.grad_sums: Tensor | None = None
+        self.is_complete = False
 
-    def put(self, tokens: range, key: Tensor, value: Tensor) -> None:
+    def write(self, tokens: range, key: Tensor, value: Tensor) -> None:
         if self.states is None:
-            self.states = key.new_empty(self.tokens, key.shape[1], 2 * key.shape[2])
+            self.states = key.new_empty(self.token_count, key.shape[1], 2 * key.shape[2])
         torch.cat([key, value], -1, out=self.states[tokens.start : tokens.stop])
 
-    def seen_by(
-        self, visible: AttentionMetadata, key: Tensor, value: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        if not self.complete:
-            self.put(visible.queries, key, value)
-        seen = slice(visible.keys.start, visible.keys.stop)
-        key, value = self.states[seen].chunk(2, -1)
-        return key, value, None if self.sums is None else self.sums[seen]
+    def visible_keys(self, metadata: AttentionMetadata, key: Tensor, value: Tensor) -> VisibleKeys:
+        """Take a tile's own keys and values, and return all those that it attends to."""
+        if not self.is_complete:
+            self.write(metadata.queries, key, value)
+        visible = slice(metadata.keys.start, metadata.keys.stop)
+        key, value = self.states[visible].chunk(2, -1)
+        if self.grad_sums is None:
+            return VisibleKeys(key, value)
+        return VisibleKeys(key, value, self.grad_sums[visible])
 
 
-@dataclass
-class _Block:
+@dataclass(frozen=True)
+class _TiledCall:
+    """One call of a block, with its tiles."""
+
     tiling: Tiling
     call: BlockCall
-    rows: AttentionMetadata
+    metadata: AttentionMetadata
     tiles: list[TokenTile]
-    seed: int = 0
+    seed: int  # so that a tile has the same dropout each time that it runs
 
     @property
-    def linked(self) -> list[TokenTile]:
+    def linked_tiles(self) -> list[TokenTile]:
         return [tile for tile in self.tiles if tile.linked]
 
-    def run(
-        self, tile: TokenTile, x: Tensor, earlier: Callable[[AttentionMetadata], EarlierKeys]
-    ) -> Tensor:
-        calls: list[None] = []
+    def run(self, tile: TokenTile, key_source: KeySource, hidden: Tensor) -> Tensor:
+        """Return the block's output for one tile. A linked tile attends through `key_source`."""
+        attention_calls = 0
 
-        def once(
-            visible: AttentionMetadata, key: Tensor, value: Tensor
-        ) -> tuple[Tensor, Tensor, Tensor | None]:
-            calls.append(None)
-            return earlier(visible)(key, value)
+        def counting_source(metadata: AttentionMetadata, key: Tensor, value: Tensor) -> VisibleKeys:
+            nonlocal attention_calls
+            attention_calls += 1
+            return key_source(metadata, key, value)
 
-        def own(mask: AttentionMetadata) -> AttentionMetadata:
-            mask = replace(mask, queries=tile.tokens)
-            return replace(mask, earlier=partial(once, mask)) if tile.linked else mask
-
-        with seeded(x.device, self.seed + tile.tokens.start):  # the same dropout each time
-            output = self.call.on(tile.index, x, own)
-        if len(calls) != tile.linked:
+        source = counting_source if tile.linked else None
+        narrow_metadata: Callable = partial(replace, queries=tile.tokens, key_source=source)
+        with seeded(hidden.device, self.seed + tile.tokens.start):
+            output = self.call.run_tile(tile.index, hidden, narrow_metadata)
+        if tile.linked and attention_calls != 1:
             raise RuntimeError("a block does not attend just once")
         return output
 
-    def with_keys(self, tile: TokenTile, x: Tensor, keys: _SharedKeys) -> Tensor:
-        return self.run(tile, x, lambda visible: partial(keys.seen_by, visible))
-
-    def keys_of(self, tile: TokenTile, x: Tensor) -> tuple[Tensor, ...]:
-        def stop(key: Tensor, value: Tensor) -> Any:
-            raise _ReachedAttention(key, value)
-
+    def keys_and_values(self, tile: TokenTile, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Run a linked tile only as far as its attention, and return its keys and values."""
         try:
-            self.run(tile, x, lambda visible: stop)
+            self.run(tile, _stop_at_attention, hidden)
         except _ReachedAttention as reached:
             return reached.args
-        raise AssertionError
+        raise AssertionError("a linked tile always reaches its attention")
 
-    def all_keys(self, x: Tensor) -> _SharedKeys:
-        keys = _SharedKeys(self.rows.edges[-1])
-        for tile in each_tile(self.linked):
-            keys.put(tile.tokens, *self.keys_of(tile, x[tile.index]))
-        if self.rows.split:
-            self.rows.split.exchange(keys.states)
-        keys.complete = True
-        return keys
+    def complete_store(self, hidden: Tensor) -> _KeyStore:
+        """Return the keys and values of every linked tile, those of other ranks included."""
+        store = _KeyStore(self.metadata.token_count)
+        for tile in _each_tile(self.linked_tiles):
+            store.write(tile.tokens, *self.keys_and_values(tile, hidden[tile.index]))
+        if self.metadata.context_parallel:
+            self.metadata.context_parallel.broadcast_chunks(store.states)
+        store.is_complete = True
+        return store
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Return the block's output for all tiles, as [sequences, tokens, width]."""
+        if self.metadata.context_parallel:
+            store = self.complete_store(hidden)
+        else:  # each tile adds its keys before a later one needs them
+            store = _KeyStore(self.metadata.token_count)
+        output = TiledTensor(hidden.shape, len(self.tiles))
+        for tile in _each_tile(self.tiles):
+            output.write(tile.index, self.run(tile, store.visible_keys, hidden[tile.index]))
+        return output.whole
+
+    def backward(self, hidden: Tensor, grad: Tensor, sums: GradientSums) -> Tensor:
+        """Return the gradient of `hidden`, in the three passes that this module describes."""
+        store = self.complete_store(hidden)
+        if self.linked_tiles:
+            store.grad_sums = torch.zeros_like(store.states, dtype=torch.float32)
+
+        grad_hidden = TiledTensor(hidden.shape, len(self.tiles))
+        for tile in _each_tile(self.tiles):
+            run = partial(self.tiling.recompute.run, partial(self.run, tile, store.visible_keys))
+            (grad_tile,) = recompute_gradients(run, [hidden[tile.index]], grad[tile.index], sums)
+            grad_hidden.write(tile.index, grad_tile)
+            del grad_tile
+        if store.grad_sums is None:
+            return grad_hidden.whole
+
+        dtype = store.states.dtype
+        store.states = None
+        if self.metadata.context_parallel:
+            self.metadata.context_parallel.reduce_chunks(store.grad_sums)
+        for tile in _each_tile(self.linked_tiles):
+            grad_keys = store.grad_sums[tile.tokens.start : tile.tokens.stop].to(dtype).chunk(2, -1)
+            run = partial(self.keys_and_values, tile)
+            (grad_tile,) = recompute_gradients(run, [hidden[tile.index]], grad_keys, sums)
+            grad_hidden.whole[tile.index] += grad_tile
+            del grad_tile
+        return grad_hidden.whole
 
 
 class _LongRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: FunctionCtx, block: _Block, x: Tensor, *trained: Tensor) -> Tensor:
-        ctx.block, block.seed, output = block, int(torch.randint(2**62, (), device="cpu")), None
-        ctx.save_for_backward(x)
-        keys = block.all_keys(x) if block.rows.split else _SharedKeys(block.rows.edges[-1])
-        for tile in each_tile(block.tiles):
-            output = placed(
-                block.with_keys(tile, x[tile.index], keys), tile.index, output, x, len(block.tiles)
-            )
-        return output
+    def forward(ctx: FunctionCtx, call: _TiledCall, hidden: Tensor, *trained: Tensor) -> Tensor:
+        ctx.call = call
+        ctx.forward_context = current_context().for_recompute()
+        ctx.save_for_backward(hidden)
+        return call.forward(hidden)
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
-        block, (x,) = ctx.block, ctx.saved_tensors
-        keys, trained, grad_x, sums = block.all_keys(x), block.tiling.trained, None, list[Tensor]()
-        keys.sums = torch.zeros_like(keys.states, dtype=torch.float32) if block.linked else None
-
-        def to_input(function: Callable, tile: TokenTile, grads: object) -> Tensor:
-            nonlocal sums
-            own = x[tile.index].detach().requires_grad_()
-            with torch.enable_grad():
-                outputs = function(own)
-            of_x, *parts = torch.autograd.grad(
-                outputs, [own, *trained], grads, materialize_grads=True
-            )
-            sums = add_gradients(sums, parts, len(block.tiles) > 1)
-            return of_x
-
-        for tile in each_tile(block.tiles):
-            whole_block = partial(_recomputed, block, tile, keys)
-            grad_x = placed(
-                to_input(whole_block, tile, grad[tile.index]),
-                tile.index,
-                grad_x,
-                x,
-                len(block.tiles),
-            )
-        if keys.sums is not None and grad_x is not None:
-            dtype, keys.states = keys.states.dtype, None
-            if block.rows.split:
-                block.rows.split.exchange(keys.sums, summed=True)
-            for tile in each_tile(block.linked):
-                grads = keys.sums[tile.tokens.start : tile.tokens.stop].to(dtype).chunk(2, -1)
-                grad_x[tile.index] += to_input(partial(block.keys_of, tile), tile, grads)
-        return None, grad_x, *(total.to(p.dtype) for total, p in zip(sums, trained, strict=True))
-
-
-def _recomputed(block: _Block, tile: TokenTile, keys: _SharedKeys, x: Tensor) -> Tensor:
-    return block.tiling.recompute(partial(block.with_keys, tile, x, keys))
+        call: _TiledCall = ctx.call
+        (hidden,) = ctx.saved_tensors
+        sums = GradientSums(call.tiling.trained, several_tiles=len(call.tiles) > 1)
+        with ctx.forward_context.active():
+            grad_hidden = call.backward(hidden, grad, sums)
+        return None, grad_hidden, *sums.totals()

@@ -1,94 +1,174 @@
-"""Running a forward pass again for its backward, without the products that backward does not need.
+"""Running a forward pass again in backward, without the products that backward does not need.
 
-A block's last projection is only added to the residual stream. Its value changes no gradient, so a recompute
-can leave it out. Which layers are like that is read from the autograd graph of the first recompute, so it
-holds for any architecture: after Gemma-2's last projection comes a norm, and it is not skipped.
+Tiles of an MLP, of many rows, of a long row and of experts all take their gradients with
+`recompute_gradients`. A whole block leaves that step to torch's checkpoint. All of them run their
+module through a `Recompute`, which skips what it can.
+
+A block's last projection is only added to the residual stream. Its value changes no gradient, so a
+recompute can leave it out. Which layers are like that is read from the autograd graph of the first
+recompute, so it holds for any architecture: after Gemma-2's last projection comes a norm, and that
+projection is not skipped.
+
+A layer that can be skipped sets `ctx.skippable` to itself in its autograd function, and returns
+zeros there when `is_skipped` says so.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
-# Their backward reads the value of no input. Nor does a GPU's dropout, but its mask depends on its input's
-# layout, which a skipped layer changes.
-_PASS_THROUGH = (  # noqa: SIM905
-    "AddBackward0 ViewBackward0 UnsafeViewBackward0 ReshapeAliasBackward0 ToCopyBackward0 CloneBackward0 "
-    "ExpandBackward0 PreBackwardFunctionForModuleBackward PostBackwardFunctionModuleBackward"
-).split()
+from safetune.model.context import current_context
+
+# Nodes whose backward reads the value of no input. A GPU's dropout reads none either, but its mask
+# depends on its input's memory layout, which a skipped layer changes.
+PASS_THROUGH_NODES = {
+    "AddBackward0",
+    "ViewBackward0",
+    "UnsafeViewBackward0",
+    "ReshapeAliasBackward0",
+    "ToCopyBackward0",
+    "CloneBackward0",
+    "ExpandBackward0",
+    "PreBackwardFunctionForModuleBackward",
+    "PostBackwardFunctionModuleBackward",
+}
+
+
+class GradientSums:
+    """The gradients of a module's trained parameters, summed over its tiles."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], *, several_tiles: bool) -> None:
+        self.parameters = parameters
+        self.several_tiles = several_tiles
+        self.sums: list[Tensor] = []
+
+    def add(self, gradients: Sequence[Tensor]) -> None:
+        """Add one tile's gradients. Several tiles are summed in fp32."""
+        if self.sums:
+            for total, gradient in zip(self.sums, gradients, strict=True):
+                total += gradient
+        elif self.several_tiles:
+            self.sums = [gradient.to(torch.float32, copy=True) for gradient in gradients]
+        else:
+            self.sums = list(gradients)
+
+    def totals(self) -> list[Tensor]:
+        """Return each parameter's gradient, in its own dtype."""
+        pairs = zip(self.sums, self.parameters, strict=True)
+        return [total.to(parameter.dtype) for total, parameter in pairs]
+
+
+def recompute_gradients(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    grad_outputs: Tensor | Sequence[Tensor],
+    sums: GradientSums,
+) -> Sequence[Tensor]:
+    """Run `function(*inputs)` again on detached inputs, and take `grad_outputs` back through it.
+
+    Returns the gradient of each input. The gradients of the parameters are added to `sums`.
+    """
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    with torch.enable_grad():
+        outputs = function(*leaves)
+    gradients = torch.autograd.grad(
+        outputs, [*leaves, *sums.parameters], grad_outputs, materialize_grads=True
+    )
+    sums.add(gradients[len(leaves) :])
+    return gradients[: len(leaves)]
 
 
 def is_skipped(layer: object) -> bool:
-    return vars(layer).get("skipped", False)
+    """Return whether a recompute is running that does not need this layer's output."""
+    return layer in current_context().skipped
 
 
 class Recompute:
-    """Calls one function again and again with gradients on, and learns what to skip the next time."""
+    """Runs all the recomputes of one module, and learns from them which layers to skip."""
 
-    def __init__(self, skip: bool) -> None:
-        self.skip = skip
-        self.unneeded: set[nn.Module] = set()
-        self.sizes: set[int] = (
-            set()
-        )  # powers of two. A graph depends on its size: short inputs are not tiled
+    def __init__(self, *, skip_unneeded: bool) -> None:
+        self.skip_unneeded = skip_unneeded
+        self.unneeded: frozenset[object] = frozenset()
+        # A graph depends on the size of its input, since short inputs are not tiled. So it is read
+        # once for each power of two.
+        self.sizes_seen: set[int] = set()
 
-    def __call__(self, function: Callable[[], Any]) -> Any:
-        for layer in self.unneeded:
-            vars(layer)["skipped"] = True  # a module's own setattr is slow
-        try:
-            output = function()
-        finally:
-            for layer in self.unneeded:
-                vars(layer)["skipped"] = False
-        outputs = output if isinstance(output, tuple) else (output,)
-        tensors = [item for item in outputs if torch.is_tensor(item) and item.requires_grad]
-        if self.skip and (size := tensors[0].numel().bit_length()) not in self.sizes:
-            self.sizes.add(size)
-            self.unneeded.update(_unneeded_layers([tensor.grad_fn for tensor in tensors]))
-        emptied = tuple(
-            _WithoutValue.apply(item) if any(item is t for t in tensors) else item
-            for item in outputs
-        )
-        return emptied if isinstance(output, tuple) else emptied[0]
+    def run(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+        """Call `function(*inputs)`, with gradients on and the forward's own context active.
+
+        Returns its tensor or tuple of outputs. Those with a gradient have lost their values.
+        """
+        with replace(current_context(), skipped=self.unneeded).active():
+            result = function(*inputs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        if self.skip_unneeded:
+            self._learn([output for output in outputs if _has_gradient(output)])
+        emptied = tuple(map(_drop_value, outputs))
+        return emptied if isinstance(result, tuple) else emptied[0]
+
+    def _learn(self, outputs: list[Tensor]) -> None:
+        size = outputs[0].numel().bit_length()
+        if size not in self.sizes_seen:
+            self.sizes_seen.add(size)
+            self.unneeded |= _unneeded_layers([output.grad_fn for output in outputs])
+
+
+def _has_gradient(value: Any) -> bool:
+    return torch.is_tensor(value) and value.requires_grad
+
+
+def _drop_value(output: object) -> object:
+    if not _has_gradient(output):
+        return output
+    return _WithoutValue.apply(output)
 
 
 class _WithoutValue(torch.autograd.Function):
     """Backward starts from a recompute's output but never reads it, so its memory can go."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, tensor: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: FunctionCtx, tensor: Tensor) -> Tensor:
         return tensor.new_zeros(()).expand(tensor.shape)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: FunctionCtx, grad: Tensor) -> Tensor:
         return grad
 
 
-def _unneeded_layers(roots: list[Node]) -> list[nn.Module]:
-    """The skippable layers whose output reaches the roots only through nodes that do not read it."""
-    seen: set[tuple[Node, bool]] = set()
+def _unneeded_layers(roots: list[Node]) -> set[object]:
+    """Return the skippable layers whose output reaches the roots without any node reading it."""
+    visited: set[tuple[Node, bool]] = set()
     stack = [(root, False) for root in roots]
     while stack:
-        node, needed = stack.pop()
-        if node is not None and (node, needed) not in seen:
-            seen.add((node, needed))
-            inputs = [parent for parent, _ in node.next_functions]
-            stack += [
-                (parent, needed or _reads(node, inputs, i)) for i, parent in enumerate(inputs)
-            ]
-    layers = [(node.skippable, needed) for node, needed in seen if hasattr(node, "skippable")]
-    return list({layer for layer, _ in layers} - {layer for layer, needed in layers if needed})
+        node, is_read = stack.pop()
+        if node is None or (node, is_read) in visited:
+            continue
+        visited.add((node, is_read))
+        inputs = [parent for parent, _ in node.next_functions]
+        for index, parent in enumerate(inputs):
+            stack.append((parent, is_read or _reads(node, inputs, index)))
+
+    skippable = set()
+    needed = set()
+    for node, is_read in visited:
+        if hasattr(node, "skippable"):
+            skippable.add(node.skippable)
+            if is_read:
+                needed.add(node.skippable)
+    return skippable - needed
 
 
 def _reads(node: Node, inputs: list[Node], index: int) -> bool:
+    """Return whether the node's backward reads the value of its input at `index`."""
     kind = type(node).__name__
-    if kind == "AddmmBackward0":  # adds a product to its first input
+    if kind == "AddmmBackward0":  # it only adds a product to its first input
         return index > 0
-    if (
-        kind == "MulBackward0"
-    ):  # by a constant or a dropout mask, or by something that needs a gradient
+    if kind == "MulBackward0":
+        # One factor is read for the other's gradient, which a constant or a dropout mask lacks.
         return inputs[1 - index] is not None
-    return kind not in _PASS_THROUGH
+    return kind not in PASS_THROUGH_NODES

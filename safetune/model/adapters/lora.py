@@ -2,11 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import Linear, LoraLayer
 from torch import nn
+
+from safetune.model.context import NO_PASS, current_context
 
 DEFAULT = "default"  # PEFT's name for a model's only adapter
 
@@ -16,34 +19,47 @@ def factors(layer: LoraLayer) -> tuple[torch.Tensor, torch.Tensor, float]:
     return layer.lora_A[DEFAULT].weight, layer.lora_B[DEFAULT].weight, layer.scaling[DEFAULT]
 
 
-class SharedInput:
-    """Adapters side by side that read one tensor, as q, k and v do, take their products with A in one.
+@dataclass
+class _InputProducts:
+    """The products with A that one input has given. They are a handoff in the forward context."""
 
-    Which they are is seen the first time. Backward then makes one gradient for that tensor, and not one for each.
+    source: Callable[[], torch.Tensor | None]  # a weak reference to the input
+    first_reader: LoraLayer
+    waiting: dict[LoraLayer, torch.Tensor] = field(default_factory=dict)
+
+
+class SharedInput:
+    """Lets sibling adapters that read one tensor, as q, k and v do, share their product with A.
+
+    Which adapters those are is seen the first time. Backward then makes one gradient for that
+    tensor, and not one for each.
     """
 
     def __init__(self) -> None:
-        self.readers: dict[LoraLayer, list[LoraLayer]] = {}
-        self.source: Callable[[], torch.Tensor | None] = lambda: None
-        self.first: LoraLayer = None  # to read that tensor
-        self.waiting: dict[LoraLayer, torch.Tensor] = {}
+        self.readers: dict[LoraLayer, list[LoraLayer]] = {}  # each adapter's group, in call order
 
     def product(self, layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
-        """[..., in] -> [..., rank]"""
-        if self.source() is not x:
-            self.source, self.first, self.waiting = weakref.ref(x), layer, {}
-        if layer not in self.readers:
-            self.readers[layer] = self.readers.get(self.first, [])
+        """Return x [..., in] times the layer's A, as [..., rank]."""
+        context = current_context()
+        if context is NO_PASS:  # nothing would free a product that no sibling takes
+            return F.linear(x, layer.lora_A[DEFAULT].weight)
+        products = context.handoffs.lora_products.get(self)
+        if products is None or products.source() is not x:
+            products = _InputProducts(weakref.ref(x), first_reader=layer)
+            context.handoffs.lora_products[self] = products
+
+        group = self.readers.get(layer)
+        if group is None:
+            self.readers[layer] = self.readers.get(products.first_reader, [])
             self.readers[layer].append(layer)
-        elif layer is self.readers[layer][0] and len(group := self.readers[layer]) > 1:
-            parts = [each.lora_A[DEFAULT].weight for each in group]
-            products = F.linear(x, torch.cat(parts)).split([len(part) for part in parts], dim=-1)
-            self.waiting = dict(zip(group, products, strict=True))
-        return (
-            self.waiting.pop(layer)
-            if layer in self.waiting
-            else F.linear(x, layer.lora_A[DEFAULT].weight)
-        )
+        elif layer is group[0] and len(group) > 1:
+            matrices = [reader.lora_A[DEFAULT].weight for reader in group]
+            ranks = [len(matrix) for matrix in matrices]
+            parts = F.linear(x, torch.cat(matrices)).split(ranks, dim=-1)
+            products.waiting = dict(zip(group, parts, strict=True))
+        if layer in products.waiting:
+            return products.waiting.pop(layer)
+        return F.linear(x, layer.lora_A[DEFAULT].weight)
 
 
 def forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from safetune.errors import UserError
 from safetune.model.adapters import dora, lora, pissa, token_rows
 from safetune.model.adapters.config import adapted_layers
 from safetune.model.adapters.lora import DEFAULT
+from safetune.model.experts.forward import all_stacks
 from safetune.model.weights.dense import WeightFormat
 from safetune.model.weights.stored import Stored
 
@@ -35,6 +36,10 @@ def use_lean_forwards(model: nn.Module) -> None:
             and not (layer.lora_variant or layer.lora_bias[DEFAULT])
         ):
             layer.forward = partial(_unless_disabled, layer, lora.forward)
+    # Grouped experts apply their adapters themselves, so PEFT's wrappers only hand the call on.
+    for stack in all_stacks(model):
+        if stack.adapter:
+            stack.adapter.forward = stack.adapter.base_layer.__call__
 
 
 def move_prompt_tokens(model: nn.Module, device: torch.device) -> None:

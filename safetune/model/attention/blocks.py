@@ -1,10 +1,12 @@
-"""Attention in plain torch, a block of scores at a time. It runs on any device, with soft caps and dropout.
+"""Attention in plain torch, one block of scores at a time, with an online softmax.
 
-Tensors are [tokens, heads, width], and a log-sum-exp is [heads, tokens] in fp32.
+It runs on any device, and it has the soft caps and dropout that our flash kernel lacks. Shapes are
+those of `function.py`, and a block of scores is [heads, queries, keys]. Most steps work in place,
+so that few blocks exist at once.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,133 +16,156 @@ from torch import Tensor
 
 from safetune.cluster.device import seeded, to_device
 from safetune.cluster.rehearsal import equal_rounds
+from safetune.model.attention.function import GradientPart, mean_probability_gradients
 from safetune.model.attention.metadata import Spans
+from safetune.model.dropout import SEED_LIMIT
 
 SCORES_AT_ONCE = 2**22
-LEAST_SIDE = 256
-Gradients = tuple[
-    slice, slice, Tensor, Tensor, Tensor
-]  # some queries and keys, and what to add for q, k and v
+MIN_BLOCK_SIDE = 256
 
 
 @dataclass
 class BlockKernel:
+    """Causal attention over the rows of `spans`."""
+
     spans: Spans
     scale: float
     softcap: float | None = None
     dropout: float = 0.0
-    seed: int = 0
+    seed: int = 0  # of the dropout
 
     @cached_property
     def reach(self) -> np.ndarray:
-        """[2, queries]: the first key that each sees, and the last."""
-        queries, keys = np.array(self.spans.queries), np.array(self.spans.keys)
-        last = np.arange(queries.sum()) + np.repeat(keys.cumsum() - queries.cumsum(), queries)
-        first = np.repeat(keys.cumsum() - keys, queries)
-        return np.stack(
-            [np.maximum(first, last - self.spans.window + 1) if self.spans.window else first, last]
-        )
+        """[2, queries]: the first key that each query sees, and the last."""
+        query_lengths = np.array(self.spans.query_lengths)
+        key_lengths = np.array(self.spans.key_lengths)
+        key_stops = key_lengths.cumsum()
+        keys_ahead = np.repeat(key_stops - query_lengths.cumsum(), query_lengths)
+        last = np.arange(query_lengths.sum()) + keys_ahead
+        first = np.repeat(key_stops - key_lengths, query_lengths)
+        if self.spans.window:
+            first = np.maximum(first, last - self.spans.window + 1)
+        return np.stack([first, last])
 
     @cached_property
     def reach_on_device(self) -> Tensor:
         return to_device(torch.from_numpy(self.reach), self.spans.device)[..., None]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the output and `lse`. After each block both are right for the keys so far."""
+        heads = query.shape[1]
         output = torch.zeros_like(query, dtype=torch.float32, memory_format=torch.contiguous_format)
-        lse = output.new_full((query.shape[1], len(query)), torch.finfo(torch.float32).min)
-        for rows, columns in equal_rounds(block_pairs(self.reach, query.shape[1])):
-            scores = self._masked(self._scores(query[rows], key[columns]), rows, columns)
-            top = torch.maximum(scores.amax(-1), lse[:, rows])
-            before = (lse[:, rows] - top).exp_()
-            total = scores.sub_(top[..., None]).exp_().sum(-1).add_(before)
-            shares = self._dropped(scores.div_(total[..., None]), rows, columns).to(value.dtype)
-            output[rows].mul_((before / total).T[..., None]).add_(_times(shares, value[columns]))
-            lse[:, rows] = total.log_().add_(top)
-            del scores, shares
+        lse = output.new_full((heads, len(query)), torch.finfo(torch.float32).min)
+        for queries, keys in self._blocks(heads):
+            scores = self._scores(query[queries], key[keys])
+            self._mask_(scores, queries, keys)
+            top = torch.maximum(scores.amax(-1), lse[:, queries])
+            earlier_total = (lse[:, queries] - top).exp_()
+            total = scores.sub_(top[..., None]).exp_().sum(-1).add_(earlier_total)
+            probabilities = scores.div_(total[..., None])
+            probabilities = self._drop_(probabilities, queries, keys).to(value.dtype)
+            output[queries].mul_((earlier_total / total).T[..., None])
+            output[queries].add_(_sum_over_keys(probabilities, value[keys]))
+            lse[:, queries] = total.log_().add_(top)
+            del scores, probabilities
         return output.to(query.dtype), lse
 
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor
-    ) -> Iterator[Gradients]:
-        means, heads = (grad * output).sum(-1, dtype=torch.float32).T[..., None], key.shape[1]
-        for rows, columns in equal_rounds(block_pairs(self.reach, query.shape[1])):
-            scores = self._scores(query[rows], key[columns])
-            slopes = (scores / self.softcap).square_().neg_().add_(1) if self.softcap else None
-            shares = self._masked(scores, rows, columns).sub_(lse[:, rows, None]).exp_()
-            of_scores = self._dropped(_pairwise(grad[rows], value[columns]).float(), rows, columns)
-            of_scores.sub_(means[:, rows]).mul_(shares)
-            of_scores = (
-                (of_scores if slopes is None else of_scores.mul_(slopes))
-                .mul_(self.scale)
-                .to(query.dtype)
+    ) -> Iterator[GradientPart]:
+        """Yield each block's part of the gradients."""
+        means = mean_probability_gradients(grad, output)[..., None]
+        key_heads = key.shape[1]
+        for queries, keys in self._blocks(query.shape[1]):
+            scores = self._scores(query[queries], key[keys])
+            cap_slopes = None
+            if self.softcap:  # the derivative of tanh is 1 - tanh²
+                cap_slopes = (scores / self.softcap).square_().neg_().add_(1)
+            self._mask_(scores, queries, keys)
+            probabilities = scores.sub_(lse[:, queries, None]).exp_()
+
+            grad_scores = _dot_products(grad[queries], value[keys]).float()
+            self._drop_(grad_scores, queries, keys)
+            grad_scores.sub_(means[:, queries]).mul_(probabilities)
+            if cap_slopes is not None:
+                grad_scores.mul_(cap_slopes)
+            grad_scores = grad_scores.mul_(self.scale).to(query.dtype)
+
+            self._drop_(probabilities, queries, keys)
+            grad_value = _sum_over_queries(probabilities.to(grad.dtype), grad[queries], key_heads)
+            yield GradientPart(
+                queries,
+                keys,
+                grad_query=_sum_over_keys(grad_scores, key[keys]),
+                grad_key=_sum_over_queries(grad_scores, query[queries], key_heads),
+                grad_value=grad_value,
             )
-            of_value = _by_key(
-                self._dropped(shares, rows, columns).to(grad.dtype), grad[rows], heads
-            )
-            yield (
-                rows,
-                columns,
-                _times(of_scores, key[columns]),
-                _by_key(of_scores, query[rows], heads),
-                of_value,
-            )
-            del scores, slopes, shares, of_scores, of_value
+            del scores, cap_slopes, probabilities, grad_scores, grad_value
+
+    def _blocks(self, heads: int) -> Iterable[tuple[slice, slice]]:
+        """Return the queries and keys of each block in which some query sees some key."""
+        side = max(math.isqrt(SCORES_AT_ONCE // heads), MIN_BLOCK_SIDE)
+        first_keys, last_keys = self.reach
+        query_count = len(first_keys)
+        blocks = []
+        for start in range(0, query_count, side):
+            queries = slice(start, min(start + side, query_count))
+            first_key = int(first_keys[queries.start])
+            last_key = int(last_keys[queries.stop - 1])
+            for stop in range(last_key + 1, first_key, -side):
+                blocks.append((queries, slice(max(stop - side, first_key), stop)))
+        # The largest come first, since a plan runs only a few.
+        return equal_rounds(sorted(blocks, key=_block_size, reverse=True))
 
     def _scores(self, query: Tensor, key: Tensor) -> Tensor:
-        scores = _pairwise(query * self.scale, key).float()
-        return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
+        scores = _dot_products(query * self.scale, key).float()
+        if self.softcap:
+            scores.div_(self.softcap).tanh_().mul_(self.softcap)
+        return scores
 
-    def _masked(self, scores: Tensor, rows: slice, columns: slice) -> Tensor:
-        if (
-            self.reach[0, rows.stop - 1] <= columns.start
-            and columns.stop - 1 <= self.reach[1, rows.start]
-        ):
-            return scores
-        (first, last), places = (
-            self.reach_on_device[:, rows],
-            torch.arange(columns.start, columns.stop, device=scores.device),
-        )
-        return scores.masked_fill_((places < first) | (places > last), -torch.inf)
+    def _mask_(self, scores: Tensor, queries: slice, keys: slice) -> None:
+        """Set to -inf the scores of the keys that a query does not see."""
+        first_keys, last_keys = self.reach
+        all_see_the_first = first_keys[queries.stop - 1] <= keys.start
+        all_see_the_last = keys.stop - 1 <= last_keys[queries.start]
+        if all_see_the_first and all_see_the_last:
+            return
+        first, last = self.reach_on_device[:, queries]
+        places = torch.arange(keys.start, keys.stop, device=scores.device)
+        scores.masked_fill_((places < first) | (places > last), -torch.inf)
 
-    def _dropped(self, scores: Tensor, rows: slice, columns: slice) -> Tensor:
+    def _drop_(self, block: Tensor, queries: slice, keys: slice) -> Tensor:
+        """Apply the block's dropout in place. It is the same in forward and in backward."""
         if not self.dropout:
-            return scores
-        with seeded(
-            scores.device, hash((self.seed, rows.start, columns.start)) % 2**62
-        ):  # the same in backward
-            return scores.mul_(torch.empty_like(scores).bernoulli_(1 - self.dropout)).div_(
-                1 - self.dropout
-            )
+            return block
+        kept_share = 1 - self.dropout
+        with seeded(block.device, hash((self.seed, queries.start, keys.start)) % SEED_LIMIT):
+            return block.mul_(torch.empty_like(block).bernoulli_(kept_share)).div_(kept_share)
 
 
-def block_pairs(reach: np.ndarray, heads: int) -> list[tuple[slice, slice]]:
-    """The queries and keys of each block in which something is seen. The largest come first, for a plan."""
-    side, count, pairs = max(math.isqrt(SCORES_AT_ONCE // heads), LEAST_SIDE), reach.shape[1], []
-    for start in range(0, count, side):
-        rows = slice(start, min(start + side, count))
-        first, stop = int(reach[0, start]), int(reach[1, rows.stop - 1]) + 1
-        pairs += [(rows, slice(max(end - side, first), end)) for end in range(stop, first, -side)]
-    return sorted(pairs, key=lambda pair: -math.prod(each.stop - each.start for each in pair))
+def _block_size(block: tuple[slice, slice]) -> int:
+    queries, keys = block
+    return (queries.stop - queries.start) * (keys.stop - keys.start)
 
 
-def _grouped(states: Tensor, heads: int) -> Tensor:
-    """[heads of keys, those that share each × tokens, width]"""
-    return states.transpose(0, 1).reshape(heads, -1, states.shape[-1])
+def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
+    """[queries, heads, width] -> [key heads, heads that share each × queries, width]"""
+    return states.transpose(0, 1).reshape(key_heads, -1, states.shape[-1])
 
 
-def _pairwise(of_queries: Tensor, of_keys: Tensor) -> Tensor:
-    """[heads, queries, keys]"""
-    return (_grouped(of_queries, of_keys.shape[1]) @ of_keys.permute(1, 2, 0)).view(
-        -1, len(of_queries), len(of_keys)
-    )
+def _dot_products(query_states: Tensor, key_states: Tensor) -> Tensor:
+    """[queries, heads, width] and [keys, key heads, width] -> [heads, queries, keys]"""
+    products = _by_key_head(query_states, key_states.shape[1]) @ key_states.permute(1, 2, 0)
+    return products.view(-1, len(query_states), len(key_states))
 
 
-def _times(scores: Tensor, of_keys: Tensor) -> Tensor:
-    product = scores.view(of_keys.shape[1], -1, len(of_keys)) @ of_keys.transpose(0, 1)
-    return product.view(*scores.shape[:2], -1).transpose(0, 1)
+def _sum_over_keys(weights: Tensor, key_states: Tensor) -> Tensor:
+    """[heads, queries, keys] and [keys, key heads, width] -> [queries, heads, width]"""
+    sums = weights.view(key_states.shape[1], -1, len(key_states)) @ key_states.transpose(0, 1)
+    return sums.view(*weights.shape[:2], -1).transpose(0, 1)
 
 
-def _by_key(scores: Tensor, of_queries: Tensor, heads: int) -> Tensor:
-    return (scores.view(heads, -1, scores.shape[-1]).mT @ _grouped(of_queries, heads)).transpose(
-        0, 1
-    )
+def _sum_over_queries(weights: Tensor, query_states: Tensor, key_heads: int) -> Tensor:
+    """[heads, queries, keys] and [queries, heads, width] -> [keys, key heads, width]"""
+    sums = weights.view(key_heads, -1, weights.shape[-1]).mT @ _by_key_head(query_states, key_heads)
+    return sums.transpose(0, 1)

@@ -1,8 +1,9 @@
 """Takes the place of a family's masks and attention, through transformers' two interfaces for them.
 
-Left alone, transformers asks the device whether a batch is packed, which makes the host wait, and gives packs and
-windows a square mask. Here the mask is a `AttentionMetadata`. A family that reads its mask fails the start-up proof, and keeps
-its own. So does any call outside `without_masks`, such as generation.
+Left alone, transformers gives packs and sliding windows a mask of the row's length squared. Here
+the "mask" is the `AttentionMetadata` of the forward context, which the model hands to each block. A
+family that reads its mask fails the start-up proof, and keeps its own attention. So does any call
+whose context has no metadata, such as generation.
 """
 
 import sys
@@ -16,96 +17,92 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.masking_utils import and_masks, packed_sequence_mask_function
 
-from safetune.cluster.device import fuses_grouped_heads, has_flash_kernel, to_device
-from safetune.cluster.rehearsal import current_rehearsal
+from safetune.cluster.device import to_device
 from safetune.compat import transformers as internals
-from safetune.model.attention.blocks import BlockKernel
-from safetune.model.attention.flash import FlashKernel, flash_works
-from safetune.model.attention.function import Attention, Kernel
+from safetune.model.attention.causal import causal_attention
 from safetune.model.attention.metadata import AttentionMetadata
+from safetune.model.context import current_context
 
-PREFIX = "safetune over "
-UNKNOWN_TO_US = (
-    "position_bias",
-    "indices",
-    "block_indices",
-)  # options that change which keys count, or how much
-_current: list[AttentionMetadata] = []
+PREFIX = "safetune over "  # our implementation's name is this, and then the one it falls back to
+# Options of transformers' attention that change which keys count, or how much.
+UNSUPPORTED_OPTIONS = ("position_bias", "indices", "block_indices")
 
 
-def takes_lean_attention(model: PreTrainedModel) -> bool:
-    own = internals.attention_of(model.config.get_text_config(decoder=True))
-    return own in ("sdpa", "eager") and internals.has_attention_interface(model)
+def takes_mask_free_attention(model: PreTrainedModel) -> bool:
+    """Return whether the model goes through the attention interface, with a kernel of torch's."""
+    return _implementation(model) in ("sdpa", "eager") and internals.has_attention_interface(model)
 
 
-def use_lean_attention(model: PreTrainedModel) -> None:
-    config = model.config.get_text_config(decoder=True)
-    own = internals.attention_of(config)
-    AttentionInterface.register(PREFIX + own, partial(_attend, own))
-    AttentionMaskInterface.register(PREFIX + own, partial(_mask, own))
-    internals.set_attention(config, PREFIX + own)
+def use_mask_free_attention(model: PreTrainedModel) -> None:
+    """Make the model's text decoder use our attention, over the implementation that it has."""
+    fallback = _implementation(model)
+    AttentionInterface.register(PREFIX + fallback, partial(_attend, fallback))
+    AttentionMaskInterface.register(PREFIX + fallback, partial(_make_mask, fallback))
+    _set_implementation(model, PREFIX + fallback)
 
 
-def has_lean_attention(model: nn.Module) -> bool:
-    return str(internals.attention_of(model.config.get_text_config(decoder=True))).startswith(
-        PREFIX
-    )
+def has_mask_free_attention(model: nn.Module) -> bool:
+    return _implementation(model).startswith(PREFIX)
 
 
 @contextmanager
 def own_attention(model: nn.Module) -> Iterator[None]:
-    """For generation, where some families go by their attention's name, and the proof has shown nothing."""
-    if not has_lean_attention(model):
+    """Give the model its own attention back inside, for generation.
+
+    There some families go by their implementation's name, and the proof has shown nothing.
+    """
+    if not has_mask_free_attention(model):
         yield
         return
-    config = model.config.get_text_config(decoder=True)
-    name = internals.attention_of(config)
-    internals.set_attention(config, name.removeprefix(PREFIX))
+    ours = _implementation(model)
+    _set_implementation(model, ours.removeprefix(PREFIX))
     try:
         yield
     finally:
-        internals.set_attention(config, name)
+        _set_implementation(model, ours)
 
 
-@contextmanager
-def without_masks(rows: AttentionMetadata | None) -> Iterator[None]:
-    """Around a forward pass on these rows."""
-    if rows is None:
-        yield
-        return
-    _current.append(rows)
-    try:
-        with internals.packs_not_looked_for():
-            yield
-    finally:
-        _current.pop()
+def _implementation(model: nn.Module) -> str:
+    return str(internals.attention_of(model.config.get_text_config(decoder=True)))
 
 
-def _mask(
-    own: str, mask_function: Callable, attention_mask: Tensor | None = None, **options: Any
+def _set_implementation(model: nn.Module, name: str) -> None:
+    internals.set_attention(model.config.get_text_config(decoder=True), name)
+
+
+def _make_mask(
+    fallback: str, mask_function: Callable, attention_mask: Tensor | None = None, **options: Any
 ) -> object:
-    rows = _current[-1] if _current else None
-    kind = rows and internals.mask_kind(mask_function, rows.has_media)
-    if rows and kind and attention_mask is None and options["q_length"] == options["kv_length"]:
-        if kind == "chunked":
-            return rows.in_chunks(options["local_size"])
-        return replace(rows, window=options["local_size"]) if kind == "sliding" else rows
-    if rows and len(rows.edges) - 1 > (count := options["batch_size"]):
-        row_of_token = torch.arange(len(rows.edges) - 1).repeat_interleave(
-            torch.tensor(rows.edges).diff()
-        )
-        apart = packed_sequence_mask_function(to_device(row_of_token.view(count, -1), rows.device))
-        mask_function, options["allow_is_causal_skip"] = and_masks(mask_function, apart), False
-    return AttentionMaskInterface()[own](
-        mask_function=mask_function, attention_mask=attention_mask, **options
-    )
+    """Return metadata if that can say what `mask_function` does, and else transformers' mask."""
+    metadata = current_context().attention
+    if metadata is not None:
+        kind = internals.mask_kind(mask_function, metadata.has_media)
+        if kind and attention_mask is None and options["q_length"] == options["kv_length"]:
+            if kind == "chunked":
+                return metadata.in_chunks(options["local_size"])
+            if kind == "sliding":
+                return replace(metadata, window=options["local_size"])
+            return metadata
+        if metadata.row_count > options["batch_size"]:
+            # transformers has not looked for packs, so their rows must be kept apart here.
+            same_row = _same_row_mask_function(metadata, options["batch_size"])
+            mask_function = and_masks(mask_function, same_row)
+            options["allow_is_causal_skip"] = False
+    make_mask = AttentionMaskInterface()[fallback]
+    return make_mask(mask_function=mask_function, attention_mask=attention_mask, **options)
+
+
+def _same_row_mask_function(metadata: AttentionMetadata, sequences: int) -> Callable:
+    row_lengths = torch.tensor(metadata.cu_seqlens).diff()
+    row_of_token = torch.arange(metadata.row_count).repeat_interleave(row_lengths)
+    row_of_token = to_device(row_of_token.view(sequences, -1), metadata.device)
+    return packed_sequence_mask_function(row_of_token)
 
 
 def _attend(
-    own: str,
+    fallback: str,
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -113,70 +110,37 @@ def _attend(
     attention_mask: object,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes [batch, heads, tokens, width] and returns [batch, tokens, heads, width], as transformers' kernels do."""
+    """Map [sequences, heads, tokens, width] to [sequences, tokens, heads, width], and no weights."""
     if not isinstance(attention_mask, AttentionMetadata):
-        plain = (
-            sys.modules[type(module).__module__].eager_attention_forward
-            if own == "eager"
-            else AttentionInterface()[own]
-        )
-        return plain(module, query, key, value, attention_mask, **options)
-    if unknown := [name for name in UNKNOWN_TO_US if options.get(name) is not None]:
-        raise NotImplementedError(f"its attention takes {unknown[0]}")
-    width, narrower = value.shape[-1], query.shape[-1] - value.shape[-1]
-    sinks = options.get("s_aux", options.get("sinks"))
-    scale, dropout = (
-        options.get("scaling") or query.shape[-1] ** -0.5,
-        options.get("dropout") or 0.0,
-    )
-    if narrower:  # fused kernels take one width
+        attend = _fallback_function(fallback, module)
+        return attend(module, query, key, value, attention_mask, **options)
+    for name in UNSUPPORTED_OPTIONS:
+        if options.get(name) is not None:
+            raise NotImplementedError(f"its attention takes {name}")
+
+    query_width = query.shape[-1]
+    value_width = value.shape[-1]
+    if query_width != value_width:  # fused kernels take one width
+        width = max(query_width, value_width)
         query, key, value = (
-            F.pad(each, (0, max(width, width + narrower) - each.shape[-1]))
-            for each in (query, key, value)
+            F.pad(states, (0, width - states.shape[-1])) for states in (query, key, value)
         )
-    output = _causal(
-        attention_mask, query, key, value, sinks, scale, options.get("softcap"), dropout
+    output = causal_attention(
+        attention_mask,
+        query,
+        key,
+        value,
+        scale=options.get("scaling") or query_width**-0.5,
+        dropout=options.get("dropout") or 0.0,
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux", options.get("sinks")),
     )
-    return (output[..., :width].contiguous() if narrower else output), None
+    if query_width != value_width:
+        output = output[..., :value_width].contiguous()
+    return output, None
 
 
-def _causal(
-    visible: AttentionMetadata,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    scale: float,
-    softcap: float | None,
-    dropout: float,
-) -> Tensor:
-    spans, (batch, heads, _, width) = visible.spans, query.shape
-    simple = sinks is None and not (softcap or spans.window or visible.earlier)
-    if simple and len(spans.queries) == batch:
-        return _sdpa(query, key, value, scale, dropout).contiguous()
-    fused = not (softcap or dropout) and has_flash_kernel(query)
-    if fused and current_rehearsal() is None:  # a rehearsal has no values to check
-        fused = flash_works(heads, key.shape[1], width, query.dtype, query.device)
-    query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    if simple and not fused:
-        rows = zip(
-            *(each.transpose(0, 1)[None].split(spans.queries, 2) for each in (query, key, value)),
-            strict=True,
-        )
-        return torch.cat([_sdpa(q, k, v, scale, dropout)[0] for q, k, v in rows]).unflatten(
-            0, (batch, -1)
-        )
-    seed = int(torch.randint(2**62, (), device="cpu")) if dropout else 0
-    kernel: Kernel = (
-        FlashKernel(spans, scale) if fused else BlockKernel(spans, scale, softcap, dropout, seed)
-    )
-    key, value, sums = visible.earlier(key, value) if visible.earlier else (key, value, None)
-    return Attention.apply(kernel, query, key, value, sinks, sums).unflatten(0, (batch, -1))
-
-
-def _sdpa(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
-    groups = query.shape[1] // key.shape[1]
-    if not fuses_grouped_heads(query):  # else the kernel would be the quadratic one
-        key, value, groups = repeat_kv(key, groups), repeat_kv(value, groups), 1
-    options = {"dropout_p": dropout, "scale": scale, "is_causal": True, "enable_gqa": groups > 1}
-    return F.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2)
+def _fallback_function(name: str, module: nn.Module) -> Callable:
+    if name == "eager":  # each family has its own, beside its modules
+        return sys.modules[type(module).__module__].eager_attention_forward
+    return AttentionInterface()[name]

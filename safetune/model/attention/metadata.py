@@ -1,106 +1,142 @@
-"""What stands in a mask's place: where each row begins, and how far back a token sees. It is all on the host."""
+"""What stands in an attention mask's place: where each row begins, and how far back a token sees.
+
+It is all on the host, so reading it never waits for the device.
+"""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from safetune.cluster.device import to_device
-from safetune.model.attention.split import SequenceGroup
+from safetune.model.attention.context_parallel import ContextParallelGroup
 
-# Takes a tile's keys and values. Gives all that it sees, and where to add their gradients: [keys, heads, 2 × width].
-EarlierKeys = Callable[
-    [torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
-]
-# The flash kernel's backward takes scratch for 128 more tokens for each row, and a pack can have hundreds of rows.
-ROWS_A_GROUP = 16
+# The flash kernel's backward takes scratch for 128 more tokens for each row, and a pack can have
+# hundreds of rows. So it is given at most this many at a time.
+ROWS_PER_GROUP = 16
+TEXT_INPUTS = {"input_ids", "position_ids", "attention_mask"}
+
+
+class VisibleKeys(NamedTuple):
+    """All the keys and values that a tile of a long row attends to."""
+
+    key: Tensor  # [keys, key heads, width]
+    value: Tensor
+    # Where backward adds the gradients of both, side by side: [keys, key heads, 2 × width].
+    grad_sums: Tensor | None = None
+
+
+# Is given a tile's metadata, and its own keys and values.
+KeySource = Callable[["AttentionMetadata", Tensor, Tensor], VisibleKeys]
 
 
 @dataclass(frozen=True)
 class Spans:
-    """Rows laid end to end, as their numbers of queries and of keys. A row's last query is at its last key."""
+    """The rows of one call of a kernel, laid end to end. A row's last query is at its last key."""
 
-    queries: Sequence[int]
-    keys: Sequence[int]
-    window: int | None  # None also where it is no shorter than the rows
+    query_lengths: Sequence[int]
+    key_lengths: Sequence[int]
+    window: int | None  # the sliding window. It is also None if no row is longer
     device: torch.device
     causal: bool = True
 
     @cached_property
-    def offsets(self) -> torch.Tensor:
-        """[2, rows + 1]: of the queries and of the keys, on the device."""
-        edges = [[0, *accumulate(lengths)] for lengths in (self.queries, self.keys)]
-        return to_device(torch.tensor(edges, dtype=torch.int32), self.device)
+    def cu_seqlens(self) -> Tensor:
+        """[2, rows + 1] on the device: where each row's queries begin, and where its keys do."""
+        offsets = [[0, *accumulate(self.query_lengths)], [0, *accumulate(self.key_lengths)]]
+        return to_device(torch.tensor(offsets, dtype=torch.int32), self.device)
 
     @cached_property
-    def in_groups(self) -> "list[Spans]":
-        """The same rows, at most `ROWS_A_GROUP` at a time."""
-        groups = [
-            slice(first, first + ROWS_A_GROUP)
-            for first in range(0, len(self.queries), ROWS_A_GROUP)
-        ]
-        return [replace(self, queries=self.queries[rows], keys=self.keys[rows]) for rows in groups]
+    def groups(self) -> "list[Spans]":
+        """The same rows, at most `ROWS_PER_GROUP` at a time."""
+        groups = []
+        for first in range(0, len(self.query_lengths), ROWS_PER_GROUP):
+            query_lengths = self.query_lengths[first : first + ROWS_PER_GROUP]
+            key_lengths = self.key_lengths[first : first + ROWS_PER_GROUP]
+            groups.append(replace(self, query_lengths=query_lengths, key_lengths=key_lengths))
+        return groups
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionMetadata:
-    """Tokens are numbered through the whole micro-batch, with its sequences laid end to end."""
+    """The rows of a micro-batch. Tokens are numbered through all its sequences, end to end."""
 
-    edges: Sequence[int]  # where each row begins, and the last ends
-    queries: range  # the tokens that are being computed
+    cu_seqlens: Sequence[int]  # where each row begins, and where the last one ends
+    queries: range  # the tokens that are being computed: all of them, or one tile's
     device: torch.device
-    split: SequenceGroup | None = None
-    window: int | None = None
-    earlier: EarlierKeys | None = None  # for a tile that has only a part of a row
+    context_parallel: ContextParallelGroup | None = None
+    window: int | None = None  # the sliding window of the layers that are given this
+    key_source: KeySource | None = None  # for a tile that holds only a part of a row
     has_media: bool = False
 
+    @classmethod
+    def from_inputs(
+        cls,
+        inputs: Mapping[str, Tensor],
+        device: torch.device,
+        context_parallel: ContextParallelGroup | None = None,
+    ) -> "AttentionMetadata":
+        """Describe a collated micro-batch that is still on the host.
+
+        A row begins with each sequence or, if there are `position_ids`, wherever they are 0.
+        """
+        token_count = inputs["input_ids"].numel()
+        if "position_ids" in inputs:
+            starts = (inputs["position_ids"].view(-1) == 0).nonzero()[:, 0].tolist()
+        else:
+            starts = list(range(0, token_count, inputs["input_ids"].shape[1]))
+        has_media = bool(inputs.keys() - TEXT_INPUTS)
+        cu_seqlens = [*starts, token_count]
+        return cls(cu_seqlens, range(token_count), device, context_parallel, has_media=has_media)
+
+    @property
+    def row_count(self) -> int:
+        return len(self.cu_seqlens) - 1
+
+    @property
+    def token_count(self) -> int:
+        return self.cu_seqlens[-1]
+
     def __getitem__(self, index: tuple[slice, ...]) -> "AttentionMetadata":
-        """Some families take a part of their mask that in training is all of it."""
+        """Allow for families that take a slice of their mask which, in training, is all of it."""
         if any(part not in (slice(None), slice(0, None)) for part in index):
             raise TypeError("it takes a part of its mask")
         return self
 
     def in_chunks(self, size: int) -> "AttentionMetadata":
-        """Attention that stays within chunks of a row takes each for a row."""
-        starts = [
-            start for first, stop in pairwise(self.edges) for start in range(first, stop, size)
-        ]
-        return replace(self, edges=[*starts, self.edges[-1]])
+        """Return the metadata for chunked attention, which takes each chunk of a row for a row."""
+        starts: list[int] = []
+        for row_start, row_stop in pairwise(self.cu_seqlens):
+            starts.extend(range(row_start, row_stop, size))
+        return replace(self, cu_seqlens=[*starts, self.token_count])
 
     @cached_property
     def keys(self) -> range:
-        start = self.edges[bisect_right(self.edges, self.queries.start) - 1]
-        return range(
-            max(start, self.queries.start - self.window + 1) if self.window else start,
-            self.queries.stop,
-        )
+        """The tokens that some of the queries attend to."""
+        first_row = bisect_right(self.cu_seqlens, self.queries.start) - 1
+        start = self.cu_seqlens[first_row]
+        if self.window:
+            start = max(start, self.queries.start - self.window + 1)
+        return range(start, self.queries.stop)
 
     @cached_property
     def spans(self) -> Spans:
-        start, stop = self.queries.start, self.queries.stop
-        inner = self.edges[bisect_right(self.edges, start) : bisect_left(self.edges, stop)]
-        queries, keys = (
-            [b - a for a, b in pairwise([first, *inner, stop])]
-            for first in (start, self.keys.start)
-        )
-        return Spans(
-            queries,
-            keys,
-            self.window if self.window and self.window < max(keys) else None,
-            self.device,
-        )
+        """The queries and their keys, row by row, as a kernel takes them."""
+        first_inside = bisect_right(self.cu_seqlens, self.queries.start)
+        first_after = bisect_left(self.cu_seqlens, self.queries.stop)
+        row_stops = [*self.cu_seqlens[first_inside:first_after], self.queries.stop]
+        query_lengths = _differences([self.queries.start, *row_stops])
+        key_lengths = _differences([self.keys.start, *row_stops])
+        window = None
+        if self.window and self.window < max(key_lengths):
+            window = self.window
+        return Spans(query_lengths, key_lengths, window, self.device)
 
 
-def rows_of(
-    inputs: dict[str, torch.Tensor], device: torch.device, split: SequenceGroup | None = None
-) -> AttentionMetadata:
-    """From a micro-batch that is still on the host."""
-    count, length = inputs["input_ids"].numel(), inputs["input_ids"].shape[1]
-    starts: Sequence[int] = range(0, count, length)
-    if "position_ids" in inputs:
-        starts = (inputs["position_ids"].view(-1) == 0).nonzero()[:, 0].tolist()
-    has_media = bool(inputs.keys() - {"input_ids", "position_ids", "attention_mask"})
-    return AttentionMetadata([*starts, count], range(count), device, split, has_media=has_media)
+def _differences(bounds: Sequence[int]) -> list[int]:
+    return [stop - start for start, stop in pairwise(bounds)]

@@ -15,10 +15,15 @@ from torch.autograd.function import FunctionCtx
 from transformers.integrations.moe import ExpertsInterface
 
 from safetune.compat.transformers import apply_gate, grouped_mm, post_expert_norm, set_experts
-from safetune.model.activations.recompute import Recompute, is_skipped
-from safetune.model.activations.tiling import add_gradients
+from safetune.model.activations.recompute import (
+    GradientSums,
+    Recompute,
+    is_skipped,
+    recompute_gradients,
+)
 from safetune.model.adapters.experts import by_expert
 from safetune.model.adapters.lora import factors
+from safetune.model.context import current_context
 from safetune.model.experts.routes import RouteTile, route_tiles
 from safetune.model.experts.stacks import Stack, has_interface, stack_names, stacks_of
 
@@ -87,13 +92,11 @@ def use_grouped_experts(model: nn.Module, tile_tokens: int | None, skip: bool) -
         }
         if own.keys() <= set(stack_names(module)):  # an adapter on a bias needs PEFT's way
             module.routed = RoutedExperts(
-                module, *(stacks := stacks_of(module)), Recompute(skip), tile_tokens
+                module, *(stacks := stacks_of(module)), Recompute(skip_unneeded=skip), tile_tokens
             )
             set_experts(module, NAME)
             for stack in stacks:
                 stack.adapter = own.get(stack.name)
-            for wrapper in own.values():
-                wrapper.forward = wrapper.base_layer.__call__
 
 
 def routed_experts(model: nn.Module) -> list[RoutedExperts]:
@@ -131,6 +134,7 @@ class _Routed(torch.autograd.Function):
         *trained: torch.Tensor,
     ) -> torch.Tensor:
         ctx.skippable = routed
+        ctx.forward_context = current_context().for_recompute()
         ctx.save_for_backward(chosen, x, weights)
         if is_skipped(routed):
             return x.new_zeros(()).expand(len(x), routed.down.out_features)
@@ -151,23 +155,18 @@ class _Routed(torch.autograd.Function):
             torch.zeros_like(x, dtype=torch.float32),
             weights.new_zeros(weights.numel(), 1),
         )
-        several, sums = chosen.numel() > routed.tile_rows(chosen), list[torch.Tensor]()
-        for tile in routed.tiles(chosen):
-            inputs = [
-                x[tile.tokens].requires_grad_(),
-                weights.reshape(-1, 1)[tile.routes].requires_grad_(),
-            ]
-            with torch.enable_grad():
-                output = routed.recompute(partial(routed.run, tile, *inputs))
-            of_x, grad_weights[tile.routes], *parts = torch.autograd.grad(
-                output, inputs + routed.trained, grad[tile.tokens], materialize_grads=True
-            )
-            del inputs, output
-            grad_x.index_add_(0, tile.tokens, of_x.float())
-            sums = add_gradients(sums, parts, several)
-            del of_x, parts
-        of_trained = (total.to(p.dtype) for total, p in zip(sums, routed.trained, strict=True))
-        return None, None, grad_x.to(x.dtype), grad_weights.view(weights.shape), *of_trained
+        sums = GradientSums(routed.trained, several_tiles=chosen.numel() > routed.tile_rows(chosen))
+        with ctx.forward_context.active():
+            for tile in routed.tiles(chosen):
+                run = partial(routed.recompute.run, partial(routed.run, tile))
+                inputs = [x[tile.tokens], weights.reshape(-1, 1)[tile.routes]]
+                grad_rows, grad_weights[tile.routes] = recompute_gradients(
+                    run, inputs, grad[tile.tokens], sums
+                )
+                del inputs
+                grad_x.index_add_(0, tile.tokens, grad_rows.float())
+                del grad_rows
+        return None, None, grad_x.to(x.dtype), grad_weights.view(weights.shape), *sums.totals()
 
 
 def _project(

@@ -1,16 +1,21 @@
-"""A frozen embedding or head that is larger than a block travels in pieces, and is never whole on a rank."""
+"""A frozen embedding or head that is larger than a block is fetched in pieces of its rows.
+
+It is then never whole on a rank, so it does not set the peak of gathered weights.
+"""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, starmap
+from itertools import starmap
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from peft.tuners.trainable_tokens import TrainableTokensLayer
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
@@ -22,89 +27,120 @@ from safetune.model.weights.dense import ShardedLinear
 from safetune.zero.pieces import pieces
 from safetune.zero.units import Unit
 
-MOST_PIECES = 32
-LEAST_BLOCK = 2**17  # bytes. Smaller pieces would save nothing worth a message each
+MAX_PIECES = 32
+PIECES_HELD = 2  # the one in use, and the next one on its way
+MIN_BLOCK_BYTES = 2**17  # smaller pieces would save nothing that is worth a message each
 
 
-def use_pieces(
+def piece_counts(
     model: PreTrainedModel, blocks: Sequence[nn.Module], device: torch.device
-) -> set[nn.Parameter]:
-    """Call on sharded weights. Returns those that their modules fetch themselves from now on."""
-    block = max(LEAST_BLOCK, *(sum(map(_bytes, each.parameters())) for each in blocks))
-    adapted = [
-        layer for layer in adapted_layers(model) if not isinstance(layer, TrainableTokensLayer)
-    ]
-    inside = {module for outer in (*blocks, *adapted) for module in outer.modules()}
-    heads = [module for module in head_of(model).modules() if type(module) is ShardedLinear]
-    heads = (
-        heads if output_bias(model) is None else []
-    )  # which is added to all of a token's logits at once
-    readers: dict[nn.Parameter, list[nn.Module]] = {}
+) -> dict[nn.Module, int]:
+    """Return the embeddings and heads to fetch in pieces, with the number of pieces for each.
+
+    Call it on sharded weights. A tied weight is chosen only if all its modules can take pieces.
+    """
+    block_sizes = [sum(map(_full_bytes, block.parameters())) for block in blocks]
+    block_bytes = max(MIN_BLOCK_BYTES, *block_sizes)
+    modules_by_weight: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
     for module in model.modules():
         for weight in module.parameters(recurse=False):
-            if (
-                not is_resident(weight) and _bytes(weight) > block
-            ):  # a smaller one fits the blocks' window
-                readers.setdefault(weight, []).append(module)
+            # A smaller one fits in the window in which the blocks are gathered.
+            if not is_resident(weight) and _full_bytes(weight) > block_bytes:
+                modules_by_weight[weight].append(module)
 
-    def can(module: nn.Module) -> bool:
-        frozen = module not in inside and not any(p.requires_grad for p in module.parameters())
-        return frozen and (
-            module in heads or (isinstance(module, nn.Embedding) and _only_looks_up(module, device))
-        )
+    gathered_with_others = _modules_inside_units(model, blocks)
+    heads = []
+    if output_bias(model) is None:  # that bias is added to all of a token's logits at once
+        heads = [module for module in head_of(model).modules() if type(module) is ShardedLinear]
 
-    readers = {weight: modules for weight, modules in readers.items() if all(map(can, modules))}
-    for module in chain.from_iterable(readers.values()):
-        module.piece_count = min(
-            math.ceil(2 * _bytes(module.weight) / block), MOST_PIECES
-        )  # two are held at once
-        embed = partial(_embed, _Lookup(module.weight, partial(_rows, module)), module.forward)
-        module.forward = partial(_Logits.apply, module) if module in heads else embed
-    return set(readers)
+    def takes_pieces(module: nn.Module) -> bool:
+        if module in gathered_with_others or any(p.requires_grad for p in module.parameters()):
+            return False
+        if module in heads:
+            return True
+        return isinstance(module, nn.Embedding) and _only_looks_up(module, device)
+
+    counts = {}
+    for weight, modules in modules_by_weight.items():
+        if all(map(takes_pieces, modules)):
+            count = math.ceil(PIECES_HELD * _full_bytes(weight) / block_bytes)
+            counts.update(dict.fromkeys(modules, min(count, MAX_PIECES)))
+    return counts
 
 
-def output_bias(model: nn.Module) -> torch.Tensor | None:
-    """What BART and its kin add after their head."""
+def _modules_inside_units(model: nn.Module, blocks: Sequence[nn.Module]) -> set[nn.Module]:
+    """Return all modules of the blocks and the adapted layers, which are gathered as a whole."""
+    modules: set[nn.Module] = set()
+    for outer in (*blocks, *adapted_layers(model)):
+        if not isinstance(outer, TrainableTokensLayer):
+            modules.update(outer.modules())
+    return modules
+
+
+def _full_bytes(parameter: nn.Parameter) -> int:
+    return full_shape(parameter).numel() * parameter.itemsize
+
+
+def output_bias(model: nn.Module) -> Tensor | None:
+    """Return the bias that BART and its kin add to the logits after their head."""
     return getattr(model, "final_logits_bias", None)
 
 
-def in_pieces(head: nn.Module) -> nn.Module | None:
-    """The head's linear layer, if it travels so."""
-    return next((module for module in head.modules() if "piece_count" in vars(module)), None)
+def piecewise_layer(head: nn.Module) -> nn.Module | None:
+    """Return the head's linear layer if it is fetched in pieces, and else None."""
+    for module in head.modules():
+        if "piece_count" in vars(module):
+            return module
+    return None
 
 
 @dataclass(frozen=True)
 class TablePiece:
-    first: int  # token
-    rows: torch.Tensor
-    bias: torch.Tensor | None
+    """Consecutive rows of an embedding or head."""
+
+    first: int  # the token of its first row
+    rows: Tensor  # [tokens, width]
+    bias: Tensor | None  # [tokens]
     is_last: bool
 
-    def places(self, ids: torch.Tensor) -> torch.Tensor:
-        """Each token's row here, or the nearest. One that is in no piece stays out of range, and so fails."""
-        return (ids - self.first).clamp_(
-            0 if self.first else -1, len(self.rows) - (not self.is_last)
-        )
+    def places(self, ids: Tensor) -> Tensor:
+        """Return each token's row in this piece, or the nearest row for a token of another piece.
+
+        A token that is in no piece gets a row out of range, so that looking it up fails.
+        """
+        lowest = 0
+        if self.first == 0:
+            lowest = -1
+        highest = len(self.rows) - 1
+        if self.is_last:
+            highest += 1
+        return (ids - self.first).clamp_(lowest, highest)
 
 
 def pieces_of(module: nn.Module, device: torch.device) -> Iterator[TablePiece]:
-    bias, tokens = getattr(module, "bias", None), full_shape(module.weight)[0]
+    """Fetch the pieces of an embedding or head, in order. Every rank must take them all."""
+    bias = getattr(module, "bias", None)
+    vocabulary_size = full_shape(module.weight)[0]
 
-    def described(first: int, rows: torch.Tensor) -> TablePiece:
-        return TablePiece(
-            first,
-            rows,
-            None if bias is None else bias[first:][: len(rows)],
-            first + len(rows) == tokens,
-        )
+    def as_piece(first: int, rows: Tensor) -> TablePiece:
+        stop = first + len(rows)
+        piece_bias = None
+        if bias is not None:
+            piece_bias = bias[first:stop]
+        return TablePiece(first, rows, piece_bias, is_last=stop == vocabulary_size)
 
-    return starmap(described, pieces(module.weight, module.piece_count, device))
+    # A generator's variables would keep each piece alive while the next ones are fetched.
+    return starmap(as_piece, pieces(module.weight, module.piece_count, device))
 
 
 @contextmanager
-def whole(head: nn.Module, device: torch.device) -> Iterator[None]:
-    """For a loss that needs all of a token's logits at once."""
-    unit = Unit([layer.weight] if (layer := in_pieces(head)) else [], device, None)
+def gathered_whole(head: nn.Module, device: torch.device) -> Iterator[None]:
+    """Have a piecewise head whole inside, for a loss that needs all of a token's logits at once."""
+    layer = piecewise_layer(head)
+    if layer is None:
+        yield
+        return
+    unit = Unit([layer.weight], device, None)
     unit.start()
     unit.wait()
     try:
@@ -113,70 +149,74 @@ def whole(head: nn.Module, device: torch.device) -> Iterator[None]:
         unit.release()
 
 
-def _bytes(parameter: nn.Parameter) -> int:
-    return full_shape(parameter).numel() * parameter.itemsize
+def embed_in_pieces(
+    embedding: nn.Embedding, own_forward: Callable, *args: Any, **kwargs: Any
+) -> Any:
+    """Run an embedding's own forward, which may scale or norm the rows, with a lookup in pieces."""
+    with _LookupOverride(embedding.weight, partial(_look_up, embedding)):
+        return own_forward(*args, **kwargs)
 
 
-class _Lookup(TorchFunctionMode):
-    """Answers `F.embedding` on one weight."""
+def project_in_pieces(head: nn.Module, hidden: Tensor) -> Tensor:
+    """Map [..., width] to the logits [..., vocabulary], one piece of the head at a time."""
+    return _Logits.apply(head, hidden)
 
-    def __init__(self, weight: nn.Parameter, rows: Callable[[torch.Tensor], torch.Tensor]) -> None:
+
+class _LookupOverride(TorchFunctionMode):
+    """Answers `F.embedding` on one weight with `look_up(ids)`."""
+
+    def __init__(self, weight: nn.Parameter, look_up: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.weight, self.rows = weight, rows
+        self.weight = weight
+        self.look_up = look_up
 
     def __torch_function__(
-        self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+        self, function: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        return (
-            self.rows(args[0])
-            if call is F.embedding and args[1] is self.weight
-            else call(*args, **kwargs or {})
-        )
+        if function is F.embedding and args[1] is self.weight:
+            return self.look_up(args[0])
+        return function(*args, **(kwargs or {}))
 
 
-def _embed(lookup: _Lookup, forward: Callable, *args: object, **kwargs: object) -> torch.Tensor:
-    """The module's own forward pass, which may scale or norm the rows."""
-    with lookup:
-        return forward(*args, **kwargs)
-
-
-def _rows(embedding: nn.Embedding, ids: torch.Tensor) -> torch.Tensor:
+def _look_up(embedding: nn.Embedding, ids: Tensor) -> Tensor:
     output = embedding.weight.new_zeros(*ids.shape, embedding.embedding_dim, device=ids.device)
     for piece in pieces_of(embedding, ids.device):
-        torch.where(
-            (ids >= piece.first)[..., None],
-            F.embedding(piece.places(ids), piece.rows),
-            output,
-            out=output,
-        )
-        del piece
+        # The tokens of later pieces get a wrong row here, which their own piece overwrites.
+        is_here_or_later = (ids >= piece.first)[..., None]
+        rows = F.embedding(piece.places(ids), piece.rows)
+        torch.where(is_here_or_later, rows, output, out=output)
+        del piece, rows
     return output
 
 
 def _only_looks_up(embedding: nn.Embedding, device: torch.device) -> bool:
-    """Whether it runs with no values in its weight, as it has none now."""
+    """Return whether the module runs without its weight's values, which it does not have now."""
+    if embedding.max_norm is not None:
+        return False
     blank = embedding.weight.new_zeros(1, 2, embedding.embedding_dim, device=device)
-    with suppress(Exception):
-        ids, lookup = (
-            torch.zeros(1, 2, dtype=torch.long, device=device),
-            _Lookup(embedding.weight, lambda ids: blank),
-        )
-        return (
-            embedding.max_norm is None
-            and _embed(lookup, embedding.forward, ids).shape == blank.shape
-        )
-    return False
+    ids = torch.zeros(1, 2, dtype=torch.long, device=device)
+    try:
+        with _LookupOverride(embedding.weight, lambda ids: blank):
+            return embedding.forward(ids).shape == blank.shape
+    except Exception:  # a family's code may raise anything on an empty weight
+        return False
 
 
 class _Logits(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: FunctionCtx, head: nn.Module, x: torch.Tensor) -> torch.Tensor:
-        ctx.head = head
-        parts = [F.linear(x, piece.rows, piece.bias) for piece in pieces_of(head, x.device)]
-        return torch.cat(parts, dim=-1) if parts[1:] else parts[0]
+    """Saves no piece: backward fetches them again."""
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[None, torch.Tensor]:
+    def forward(ctx: FunctionCtx, head: nn.Module, hidden: Tensor) -> Tensor:
+        ctx.head = head
+        parts = [
+            F.linear(hidden, piece.rows, piece.bias) for piece in pieces_of(head, hidden.device)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts, dim=-1)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[None, Tensor]:
         total = grad.new_zeros(*grad.shape[:-1], ctx.head.in_features, dtype=torch.float32)
         for piece in pieces_of(ctx.head, grad.device):
             total += grad.narrow(-1, piece.first, len(piece.rows)) @ piece.rows

@@ -1,120 +1,151 @@
 """Cross-entropy in one pass over the pieces of a frozen head, with a running log-sum-exp.
 
-A token's loss is softplus(log-sum-exp of the other logits − its target's logit). The two are kept apart, with their
-gradients, so that nothing cancels in 16 bits where the model is sure of its target.
+A token's loss is softplus(log-sum-exp of the other logits − its target's logit). The two terms are
+kept apart, and so are their gradients, so that nothing cancels in 16 bits where the model is sure
+of its target.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from peft.tuners.trainable_tokens import TrainableTokensLayer
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
-from safetune.cluster.rehearsal import equal_rounds
 from safetune.model.adapters import token_rows
-from safetune.model.loss.large_vocabulary import TablePiece, in_pieces, pieces_of
+from safetune.model.loss.chunked_loss import chunks
+from safetune.model.loss.large_vocabulary import TablePiece, pieces_of, piecewise_layer
+from safetune.model.loss.transforms import Transform
 
-Transform = Callable[[torch.Tensor], torch.Tensor]  # what a model does to its logits after its head
 CHUNK_LOGITS = 2**23
 MIN_CHUNK_TOKENS = 256
 
 
-def chunks(count: int, size: int) -> Iterable[slice]:
-    return equal_rounds(slice(start, start + size) for start in range(0, count, size))
-
-
 def piecewise_losses(
-    head: nn.Module,
-    transform: Transform,
-    hidden: torch.Tensor,
-    positions: torch.Tensor,
-    targets: torch.Tensor,
-) -> torch.Tensor:
-    """[n], from hidden [sequences × tokens, width]."""
-    linear, layer = (
-        in_pieces(head),
-        next((m for m in head.modules() if isinstance(m, TrainableTokensLayer)), None),
-    )
-    assert linear is not None
-    table, learning = pieces_of(linear, hidden.device), torch.is_grad_enabled()
-    if layer is None:
-        return _Losses.apply(table, transform, hidden, positions, targets, learning)[0]
-    table = (
-        replace(piece, rows=token_rows.written_into(piece.rows, piece.first, layer))
-        for piece in table
-    )
-    losses, totals = _Losses.apply(table, transform, hidden, positions, targets, learning)
-    # The new tokens' rows get their gradient from a term whose value is zero.
-    logits = transform(token_rows.new_logits(layer, hidden.detach())[positions]).float()
-    slopes = (logits.detach() - totals).exp() - (
-        targets[:, None] == token_rows.new_ids(layer, hidden.device)
-    ).float()
-    return losses + ((logits - logits.detach()) * slopes).sum(1)
+    head: nn.Module, transform: Transform, hidden: Tensor, positions: Tensor, targets: Tensor
+) -> Tensor:
+    """Return the cross-entropy [n] of `targets` [n], from a head that is fetched in pieces.
+
+    `positions` [n] are the rows of `hidden` [sequences × tokens, width] that predict them.
+    """
+    pieces = pieces_of(piecewise_layer(head), hidden.device)
+    new_tokens = _new_tokens_layer(head)
+    if new_tokens is not None:
+        pieces = (
+            replace(piece, rows=token_rows.written_into(piece.rows, piece.first, new_tokens))
+            for piece in pieces
+        )
+    with_gradients = torch.is_grad_enabled()
+    losses, lse = _Losses.apply(pieces, transform, hidden, positions, targets, with_gradients)
+    if new_tokens is None:
+        return losses
+
+    # The rows of new tokens are trained. They get their gradient from a term whose value is zero.
+    logits = transform(token_rows.new_logits(new_tokens, hidden.detach())[positions]).float()
+    is_target = targets[:, None] == token_rows.new_ids(new_tokens, hidden.device)
+    grad_logits = (logits.detach() - lse).exp() - is_target.float()
+    return losses + ((logits - logits.detach()) * grad_logits).sum(1)
+
+
+def _new_tokens_layer(head: nn.Module) -> TrainableTokensLayer | None:
+    for module in head.modules():
+        if isinstance(module, TrainableTokensLayer):
+            return module
+    return None
+
+
+class _RunningSums:
+    """The two terms of each token's loss over the pieces so far, and their gradients."""
+
+    def __init__(
+        self, transform: Transform, hidden: Tensor, positions: Tensor, with_gradients: bool
+    ) -> None:
+        self.transform = transform
+        self.hidden = hidden
+        self.positions = positions
+        self.with_gradients = with_gradients
+        count = len(positions)
+        self.others_lse = hidden.new_full((count, 1), -torch.inf, dtype=torch.float32)
+        self.target_logit = torch.zeros_like(self.others_lse)
+        # The gradient of each term for the token's hidden state.
+        width = hidden.shape[1] if with_gradients else 0
+        self.grad_others = self.others_lse.new_zeros(count, width)
+        self.grad_target = hidden.new_zeros(count, width)
+
+    def add_piece(self, piece: TablePiece, targets: Tensor) -> None:
+        places = piece.places(targets[:, None])
+        in_piece = places + piece.first == targets[:, None]
+        for chunk in chunks(len(targets), max(MIN_CHUNK_TOKENS, CHUNK_LOGITS // len(piece.rows))):
+            self._add_chunk(piece, chunk, places[chunk], in_piece[chunk])
+
+    def _add_chunk(self, piece: TablePiece, chunk: slice, places: Tensor, in_piece: Tensor) -> None:
+        """`places` [chunk, 1] are the targets' rows in the piece, wherever `in_piece` holds."""
+        raw = F.linear(self.hidden[self.positions[chunk]], piece.rows, piece.bias)
+        raw.requires_grad_(self.with_gradients)
+        with torch.enable_grad():
+            transformed = self.transform(raw)
+        logits = transformed.detach().to(torch.float32, copy=True)
+
+        # Take the target's logit out from among the others.
+        picked = logits.gather(1, places)
+        self.target_logit[chunk] += picked * in_piece
+        logits.scatter_(1, places, picked.masked_fill_(in_piece, torch.finfo(torch.float32).min))
+
+        top = torch.maximum(logits.amax(1, keepdim=True), self.others_lse[chunk])
+        earlier_total = (self.others_lse[chunk] - top).exp_()
+        total = logits.sub_(top).exp_().sum(1, keepdim=True).add_(earlier_total)
+        self.others_lse[chunk] = total.log().add_(top)
+        if not self.with_gradients:
+            return
+
+        # The others' probabilities go back through the transform. The target's place carries a one,
+        # which gives the transform's slope there.
+        grad_logits = logits.div_(total).scatter_add_(1, places, in_piece.float()).to(raw.dtype)
+        (grad_logits,) = torch.autograd.grad(transformed, raw, grad_logits)
+        target_slope = grad_logits.gather(1, places) * in_piece
+        self.grad_target[chunk].addcmul_(target_slope, piece.rows[places[:, 0]])
+        grad_logits.scatter_add_(1, places, -target_slope)
+        self.grad_others[chunk].mul_(earlier_total / total).add_(grad_logits @ piece.rows)
+
+    def loss_gradients(self) -> Tensor:
+        """Return each loss's gradient for its token's hidden state, [n, width]. Call it last."""
+        softplus_slope = torch.sigmoid(self.others_lse - self.target_logit)
+        return self.grad_target.copy_(self.grad_others.sub_(self.grad_target).mul_(softplus_slope))
 
 
 class _Losses(torch.autograd.Function):
-    """Also gives each token's log-sum-exp. Backward needs no weight: it scales one stored row a token."""
+    """Gives each token's loss [n] and log-sum-exp [n, 1].
+
+    Backward needs no weight: it only scales the one row that forward has stored for each token.
+    """
 
     @staticmethod
     def forward(
         ctx: FunctionCtx,
-        table: Iterable[TablePiece],
+        pieces: Iterable[TablePiece],
         transform: Transform,
-        hidden: torch.Tensor,
-        positions: torch.Tensor,
-        targets: torch.Tensor,
-        learning: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        count, width = len(targets), hidden.shape[1] if learning else 0
-        others = hidden.new_full((count, 1), -torch.inf, dtype=torch.float32)
-        own = torch.zeros_like(others)
-        of_others, of_own = others.new_zeros(count, width), hidden.new_zeros(count, width)
-        for piece in table:
-            rows, places = piece.rows, piece.places(targets[:, None])
-            here = places + piece.first == targets[:, None]
-            for span in chunks(count, max(MIN_CHUNK_TOKENS, CHUNK_LOGITS // len(rows))):
-                raw = F.linear(hidden[positions[span]], rows, piece.bias).requires_grad_(learning)
-                with torch.enable_grad():
-                    transformed = transform(raw)
-                logits, at, hit = (
-                    transformed.detach().to(torch.float32, copy=True),
-                    places[span],
-                    here[span],
-                )
-                picked = logits.gather(1, at)
-                own[span] += picked * hit
-                logits.scatter_(1, at, picked.masked_fill_(hit, torch.finfo(torch.float32).min))
-                top = torch.maximum(logits.amax(1, keepdim=True), others[span])
-                before = (others[span] - top).exp_()
-                total = logits.sub_(top).exp_().sum(1, keepdim=True).add_(before)
-                others[span] = total.log().add_(top)
-                if learning:
-                    # The target's place carries a one through the transform, which gives the slope there.
-                    shares = logits.div_(total).scatter_add_(1, at, hit.float()).to(raw.dtype)
-                    (shares,) = torch.autograd.grad(transformed, raw, shares)
-                    slope = shares.gather(1, at) * hit
-                    of_own[span].addcmul_(slope, rows[at[:, 0]])
-                    of_others[span].mul_(before / total).add_(
-                        shares.scatter_add_(1, at, -slope) @ rows
-                    )
-                    del shares
-                del raw, transformed, logits
-            del piece, rows
-        if learning:
-            ctx.grads = of_own.copy_(of_others.sub_(of_own).mul_(torch.sigmoid(others - own)))
-            ctx.positions, ctx.shape = positions, hidden.shape
-        ctx.mark_non_differentiable(totals := torch.logaddexp(others, own))
-        return F.softplus(others - own)[:, 0], totals
+        hidden: Tensor,
+        positions: Tensor,
+        targets: Tensor,
+        with_gradients: bool,
+    ) -> tuple[Tensor, Tensor]:
+        sums = _RunningSums(transform, hidden, positions, with_gradients)
+        for piece in pieces:
+            sums.add_piece(piece, targets)
+            del piece  # before the one after next is fetched
+        if with_gradients:
+            ctx.gradients = sums.loss_gradients()
+            ctx.positions = positions
+            ctx.hidden_shape = hidden.shape
+        lse = torch.logaddexp(sums.others_lse, sums.target_logit)
+        ctx.mark_non_differentiable(lse)
+        return F.softplus(sums.others_lse - sums.target_logit)[:, 0], lse
 
     @staticmethod
-    def backward(
-        ctx: FunctionCtx, grad_losses: torch.Tensor, _: torch.Tensor
-    ) -> tuple[torch.Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        grad = grads.new_zeros(ctx.shape).index_copy_(
-            0, ctx.positions, grads.mul_(grad_losses[:, None])
-        )
-        return None, None, grad, None, None, None
+    def backward(ctx: FunctionCtx, grad_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients.mul_(grad_losses[:, None])
+        ctx.gradients = None
+        grad_hidden = gradients.new_zeros(ctx.hidden_shape).index_copy_(0, ctx.positions, gradients)
+        return None, None, grad_hidden, None, None, None

@@ -1,0 +1,67 @@
+"""Finds out what a model does to its logits after its head, such as a soft cap or a scale.
+
+A loss that is taken at the head must apply the same transform itself.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from safetune.model.context import ForwardContext
+from safetune.model.loss.large_vocabulary import output_bias
+
+Transform = Callable[[Tensor], Tensor]  # from the head's output to the model's logits
+
+PROBE_LOGIT = 60  # so large that a soft cap shows, even in an untrained model
+
+
+def probe_head(model: nn.Module, inputs: Mapping[str, Tensor]) -> Transform | None:
+    """Run the model with made-up logits in the place of its head's, and see what it returns.
+
+    Returns the known transform that gives the same, or None if none does.
+    """
+    config = model.config.get_text_config(decoder=True)
+    head_outputs = []
+
+    def made_up_logits(own_forward: Callable, hidden: Tensor) -> Tensor:
+        places = torch.arange(hidden.shape[:-1].numel() * config.vocab_size, device=hidden.device)
+        logits = (PROBE_LOGIT * places.view(*hidden.shape[:-1], -1).sin()).to(hidden.dtype)
+        head_outputs.append(logits)
+        return logits.clone()  # the model may change them in place
+
+    with ForwardContext(head=made_up_logits).active():
+        output = model(**inputs)
+    if len(head_outputs) != 1 or head_outputs[0].shape != output.logits.shape:
+        return None
+    (head_output,) = head_outputs
+    tolerance = 4 * torch.finfo(head_output.dtype).eps
+    for transform in _known_transforms(config, output_bias(model)):
+        expected = transform(head_output).float()
+        if torch.allclose(expected, output.logits.float(), rtol=tolerance, atol=tolerance):
+            return transform
+    return None
+
+
+def _known_transforms(config: PreTrainedConfig, bias: Tensor | None) -> Iterator[Transform]:
+    if bias is not None:
+        yield lambda logits: logits + bias
+        return
+    cap = _first_setting(config, "final_logit_softcapping", "logits_soft_cap")
+    if cap:
+        yield lambda logits: torch.tanh(logits / cap) * cap
+    factor = _first_setting(config, "logit_scale", "lm_head_multiplier")
+    if factor:
+        yield lambda logits: logits * factor
+    divisor = _first_setting(config, "logits_scaling")
+    if divisor:
+        yield lambda logits: logits / divisor
+    yield lambda logits: logits
+
+
+def _first_setting(config: PreTrainedConfig, *names: str) -> float | None:
+    for name in names:
+        if getattr(config, name, None):
+            return getattr(config, name)
+    return None
