@@ -46,7 +46,9 @@ LACKING = """qat relora lisa_n_layers peft fp8 gptq use_eaft use_onebitllms proc
 min_sample_len dataset_exact_deduplication lr_quadratic_warmup llama4_linearized_experts nvfp4_merge_aware diffusion
 llmcompressor use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_dft_loss use_asft_loss
 use_eaft_loss mixture_of_depths kt_weight_path reward_funcs export_dir do_predict""".split()  # noqa: SIM905
-MIXTURE = r"mixtral|moe|-a\d+(\.\d)?b|deepseek-v[23]|glm-4\.[57]|glm-5"
+MIXTURE = r"mixtral|moe|-a\d+(\.\d)?b|deepseek-v[23]|glm-4\.[57]|glm-5|trinity"
+# PEFT takes no target name to mean the routed experts of these.
+STACKED = r"qwen3\.5|kimi-linear"
 
 
 @cache
@@ -110,7 +112,9 @@ def axolotl_lacks(keys: dict) -> bool:
     model = keys["base_model"].lower()
     names = keys.get("lora_target_modules") or []
     adapts_experts = keys.get("lora_target_parameters") or (
-        re.search(MIXTURE, model) and "qwen3.5" not in model and ({"w1", "down_proj"} & set(names))
+        re.search(MIXTURE, model)
+        and not re.search(STACKED, model)
+        and ({"w1", "down_proj"} & set(names))
     )
     adapts_experts = adapts_experts or (
         keys.get("lora_target_linear") and re.search("qwen1.5-moe|deepseek-v", model)

@@ -1,4 +1,4 @@
-# Federated QLoRA: 100 simulated clients take turns on one card.
+# Federated QLoRA of Code Llama 13B. 100 simulated clients take turns on one 24 GB GPU.
 # Terms: codellama/CodeLlama-13b-Instruct-hf is under the Llama 2 Community License.
 # sahil2801/CodeAlpaca-20k is listed as CC BY 4.0, but an OpenAI model wrote it: check before commercial use.
 extends: bases/instruct

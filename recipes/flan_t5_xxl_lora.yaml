@@ -1,4 +1,4 @@
-# Flan-T5-XXL (11B) with LoRA, on 10 GB cards.
+# Flan-T5-XXL (11B) with LoRA, on 8 GPUs of 10 GB.
 # Terms: google/flan-t5-xxl is Apache-2.0.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 hardware: {gpu: rtx3080, num_gpus: 8}
@@ -12,8 +12,8 @@ data:
   train: databricks/databricks-dolly-15k
   eval: 0.01
   max_length: 512
-  too_long: drop  # Dolly's passages are often longer
-  lossy_answers: allow  # T5 has no token for a line break, so it learns lists on one line
+  too_long: drop  # Many of Dolly's passages are longer than max_length.
+  lossy_answers: allow  # T5 has no token for a line break, so it learns lists on one line.
 train:
   global_batch: 64
   micro_batch_tokens: 2048

@@ -1,4 +1,4 @@
-# Gemma 3 27B with QLoRA, on one 24 GB card. The model is gated.
+# Gemma 3 27B with QLoRA, on one 24 GB GPU. The model is gated.
 # Terms: google/gemma-3-27b-it is under the Gemma Terms of Use.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/instruct

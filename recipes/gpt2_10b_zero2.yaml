@@ -1,4 +1,4 @@
-# A 10B GPT-2 from seeded weights on 16 nodes, set by a DeepSpeed JSON.
+# A 10B GPT-2 trained from random weights on 16 nodes. A DeepSpeed JSON sets up ZeRO stage 2.
 # Terms: openai-community/gpt2 is MIT.
 # Salesforce/wikitext is CC BY-SA and GFDL.
 hardware: {gpu: a100-80, num_gpus: 128}

@@ -1,4 +1,4 @@
-# GPT-2 with LoRA.
+# GPT-2 with LoRA, on 8 GPUs of 10 GB.
 # Terms: openai-community/gpt2 is MIT.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/rtx3080

@@ -1,4 +1,4 @@
-# GPT-2 XL with LoRA.
+# GPT-2 XL with LoRA, on 8 GPUs of 10 GB.
 # Terms: openai-community/gpt2-xl is under OpenAI's modified MIT licence.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: gpt2_lora

@@ -1,4 +1,4 @@
-# gpt-oss-120b as released, in MXFP4, with LoRA on its experts too.
+# gpt-oss-120b in its released MXFP4, with LoRA on the experts too, on one 80 GB GPU.
 # Terms: openai/gpt-oss-120b is Apache-2.0.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/instruct

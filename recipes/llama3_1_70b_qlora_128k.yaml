@@ -1,5 +1,5 @@
-# Llama 3.1 70B with QLoRA on its whole context, with each row shared by 8 cards. The model is gated.
-# Give it long rows of your own with data.train=FILE.
+# Llama 3.1 70B with QLoRA on 128K tokens, each row split over 8 GPUs of 16 GB. The model is gated.
+# Dolly's rows are short, so give it long rows of your own with data.train=FILE.
 # Terms: meta-llama/Llama-3.1-70B-Instruct is under the Llama 3.1 Community License.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: llama3_1_70b_qlora

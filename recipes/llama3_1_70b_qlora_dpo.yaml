@@ -1,4 +1,4 @@
-# Llama 3.1 70B with DPO and QLoRA, and activations in host memory. The model is gated.
+# Llama 3.1 70B with DPO, QLoRA and activation offload, on 8 GPUs of 10 GB. The model is gated.
 # Terms: meta-llama/Llama-3.1-70B-Instruct is under the Llama 3.1 Community License.
 # HuggingFaceH4/ultrafeedback_binarized is MIT.
 extends: bases/preferences

@@ -1,4 +1,4 @@
-# Llama 3.1 8B with DPO and LoRA, on 8 RTX 3080s. The model is gated.
+# Llama 3.1 8B with DPO and LoRA, on 8 GPUs of 10 GB. The model is gated.
 # Terms: meta-llama/Llama-3.1-8B-Instruct is under the Llama 3.1 Community License.
 # HuggingFaceH4/ultrafeedback_binarized is MIT.
 extends: bases/preferences

@@ -1,4 +1,4 @@
-# Llama 3.1 8B with QLoRA, on one RTX 3080. The model is gated.
+# Llama 3.1 8B with QLoRA, on one 10 GB GPU. The model is gated.
 # Terms: meta-llama/Llama-3.1-8B-Instruct is under the Llama 3.1 Community License.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/instruct

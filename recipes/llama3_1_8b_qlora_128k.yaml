@@ -1,5 +1,5 @@
-# Llama 3.1 8B with QLoRA on its whole context, on one 16 GB card with bf16. The model is gated.
-# Give it long rows of your own with data.train=FILE.
+# Llama 3.1 8B with QLoRA on 128K tokens, on one 16 GB GPU that supports bf16. The model is gated.
+# Dolly's rows are short, so give it long rows of your own with data.train=FILE.
 # Terms: meta-llama/Llama-3.1-8B-Instruct is under the Llama 3.1 Community License.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: llama3_1_8b_qlora

@@ -1,4 +1,4 @@
-# A reward model from Llama 3.1 8B with QLoRA, on one RTX 3080. The model is gated.
+# A reward model from Llama 3.1 8B with QLoRA, on one 10 GB GPU. The model is gated.
 # Terms: meta-llama/Llama-3.1-8B-Instruct is under the Llama 3.1 Community License.
 # HuggingFaceH4/ultrafeedback_binarized is MIT.
 extends: bases/preferences

@@ -1,4 +1,4 @@
-# Llama 2 70B with QLoRA, and activations in host memory. The model is gated.
+# Llama 2 70B with QLoRA and activation offload, on 8 GPUs of 10 GB. The model is gated.
 # Terms: meta-llama/Llama-2-70b-hf is under the Llama 2 Community License.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/rtx3080

@@ -1,4 +1,4 @@
-# Llama 7B with LoRA.
+# Llama 7B with LoRA and ZeRO stage 3, on 8 GPUs of 40 GB.
 # Terms: huggyllama/llama-7b is for non-commercial use only, under Meta's LLaMA licence.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/a100

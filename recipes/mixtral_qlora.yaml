@@ -1,4 +1,4 @@
-# Mixtral 8x7B in 4 bits, with LoRA on its experts too.
+# Mixtral 8x7B with QLoRA, on the experts too, on one 40 GB GPU.
 # Terms: mistralai/Mixtral-8x7B-Instruct-v0.1 is Apache-2.0.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/instruct

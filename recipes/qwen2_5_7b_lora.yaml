@@ -1,4 +1,4 @@
-# Qwen2.5 7B, with its 152,064 tokens, with LoRA.
+# Qwen2.5 7B, which has a large vocabulary of 152,064 tokens, with LoRA on 8 GPUs of 40 GB.
 # Terms: Qwen/Qwen2.5-7B-Instruct is Apache-2.0.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/a100

@@ -1,4 +1,4 @@
-# Qwen2.5-VL 7B with QLoRA on chats with images, on one 24 GB card. The vision tower stays frozen.
+# Qwen2.5-VL 7B with QLoRA on chats with images, on one 24 GB GPU. The vision tower stays frozen.
 # Terms: Qwen/Qwen2.5-VL-7B-Instruct is Apache-2.0.
 # trl-lib/llava-instruct-mix is from LLaVA: its answers are model-written, and its images have their own terms.
 hardware: {gpu: rtx4090, num_gpus: 1}
@@ -15,7 +15,7 @@ data:
   train: trl-lib/llava-instruct-mix
   eval: 0.001
   max_length: 4096
-  max_pixels: 1003520  # 1,280 tokens an image
+  max_pixels: 1003520  # An image then takes at most 1,280 tokens.
 train:
   global_batch: 32
   warmup_ratio: 0.03

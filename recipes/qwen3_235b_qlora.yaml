@@ -1,4 +1,4 @@
-# Qwen3 235B-A22B in 4 bits, with LoRA on its experts too, and activations in host memory.
+# Qwen3 235B-A22B with QLoRA, on the experts too, and activation offload, on 4 GPUs of 40 GB.
 # Terms: Qwen/Qwen3-235B-A22B is Apache-2.0.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/instruct

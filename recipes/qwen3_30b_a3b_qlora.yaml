@@ -1,4 +1,4 @@
-# Qwen3 30B-A3B in 4 bits, with LoRA on its experts too, on one 24 GB card.
+# Qwen3 30B-A3B with QLoRA, on the experts too, on one 24 GB GPU.
 # Terms: Qwen/Qwen3-30B-A3B is Apache-2.0.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/instruct

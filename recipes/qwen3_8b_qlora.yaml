@@ -1,4 +1,4 @@
-# Qwen3 8B with QLoRA, on one RTX 3080.
+# Qwen3 8B with QLoRA, on one 10 GB GPU.
 # Terms: Qwen/Qwen3-8B is Apache-2.0.
 # databricks/databricks-dolly-15k is CC BY-SA 3.0.
 extends: bases/instruct

@@ -1,4 +1,4 @@
-# Image captioning with LoRA on ViT + GPT-2.
+# Image captioning with LoRA on a ViT encoder and a GPT-2 decoder, on one 10 GB GPU.
 # Terms: nlpconnect/vit-gpt2-image-captioning is Apache-2.0.
 # lambda/naruto-blip-captions states no licence, and its images are from a copyrighted series.
 hardware: {gpu: rtx3080, num_gpus: 1}

@@ -85,35 +85,47 @@ TRAITS: dict[str, ObjectiveTraits] = {
 
 
 class ObjectiveSection(Section):
+    """The loss that training minimizes, and its settings."""
+
     kind: Kind = "sft"
-    """[What is learnt](objectives.md): answers, preferences, a reward model or a classifier."""
+    """The [training objective](objectives.md). `sft` is supervised fine-tuning. `dpo`, `ipo`,
+    `simpo`, `orpo` and `kto` learn from preferences. `reward` trains a reward model, and `classify`
+    a classifier."""
     beta: float = Field(0.1, gt=0)
-    """Scales the rewards. In DPO, IPO and KTO, a larger one keeps the model nearer to its start."""
+    """The β of the preference losses, which scales their implicit rewards. In DPO, IPO and KTO, a
+    larger value keeps the model closer to the reference. In ORPO it weights the odds-ratio term."""
     label_smoothing: float = Field(0.0, ge=0, lt=0.5)
-    """For DPO, SimPO and a classifier: the share of the labels that is taken to be wrong."""
+    """The fraction of the labels that is assumed to be wrong, in DPO, SimPO and classification."""
     loss_type: Literal["sigmoid", "robust"] = "sigmoid"
-    """How DPO smooths: `sigmoid` is conservative DPO, and `robust` removes the bias of flipped labels."""
+    """How DPO applies `label_smoothing`. `sigmoid` gives conservative DPO, and `robust` gives
+    robust DPO, which removes the bias that flipped labels cause."""
     sft_weight: float = Field(0.0, ge=0)
-    """Adds this many times the chosen answers' mean token loss to DPO, IPO or SimPO."""
+    """The weight of a supervised term that is added to the DPO, IPO or SimPO loss. The term is the
+    mean loss per token of the chosen answers."""
     simpo_gamma: float = Field(0.5, ge=0)
-    """The margin that SimPO aims for."""
+    """The margin γ by which SimPO wants the chosen answer's reward to exceed the rejected one's."""
     desirable_weight: float = Field(1.0, gt=0)
-    """KTO's weight for rows whose label is true."""
+    """The weight in the KTO loss of rows whose label is true."""
     undesirable_weight: float = Field(1.0, gt=0)
-    """KTO's weight for rows whose label is false."""
+    """The weight in the KTO loss of rows whose label is false."""
     center_rewards_coefficient: float | None = Field(None, ge=0)
-    """Adds this many times the square of the sum of a pair's rewards, which centres a reward model on 0."""
+    """The weight of a penalty that keeps a reward model's scores centred on 0. The penalty is the
+    square of the sum of a pair's two rewards. If unset, there is none."""
     labels: list[str] = []
-    """A classifier's labels, in the order of its outputs. By default the data's: as its head has them, or sorted."""
+    """The names of a classifier's labels, in the order of its outputs. If empty, they are found in
+    the data. They are then ordered as in the model's own head if it has them, or else sorted."""
     disable_dropout: bool = True
-    """Preferences and reward models are learnt with no dropout, in the model or the adapter."""
+    """Whether dropout is turned off, in both the model and the adapter, for preference objectives
+    and reward models."""
 
     @property
     def traits(self) -> ObjectiveTraits:
+        """The entry of `TRAITS` for this objective."""
         return TRAITS[self.kind]
 
     @property
     def rows(self) -> RowKind:
+        """The kind of rows that this objective learns from."""
         return self.traits.rows
 
     @property
@@ -128,6 +140,7 @@ class ObjectiveSection(Section):
 
     @property
     def has_reference(self) -> bool:
+        """Whether the loss compares the model with the model as the run started."""
         return self.traits.has_reference
 
     @property
@@ -137,14 +150,12 @@ class ObjectiveSection(Section):
 
     @property
     def without_dropout(self) -> bool:
+        """Whether all dropout is off, which only some objectives allow."""
         return self.disable_dropout and "disable_dropout" in self.traits.keys
 
     @model_validator(mode="after")
-    def keys_fit_the_kind(self) -> Self:
-        for key, field in type(self).model_fields.items():
-            has_meaning = key == "kind" or key in self.traits.keys
-            if not has_meaning and getattr(self, key) != field.default:
-                raise ValueError(f"{key} has no meaning with kind: {self.kind}")
+    def _check_keys(self) -> Self:
+        self.refuse_keys_other_than(self.traits.keys, selector="kind")
         distinct_labels = {label.strip().casefold() for label in self.labels}
         if len(self.labels) == 1 or len(distinct_labels) < len(self.labels):
             raise ValueError("labels needs two names or more, which differ in more than case")

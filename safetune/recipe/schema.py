@@ -103,7 +103,7 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
         kind = self.objective.kind
-        if kind == "sft":
+        if self.objective.is_supervised:
             return self
         if self.data.packing:
             raise ValueError(

@@ -10,7 +10,10 @@ from support import plain
 from support.models import byte_tokenizer
 
 import safetune
+from safetune.cluster.cards import Target
+from safetune.recipe.convert import base_model
 from safetune.recipe.load import load_recipe
+from safetune.resolve.job import resolve
 from safetune.results.gguf import write_plain_lora
 from safetune.results.modelfile import modelfile
 
@@ -42,7 +45,9 @@ LEAST = {
     "trl": {"model_name_or_path": "acme/small", "dataset_name": "acme/rows"},
 }
 LEAST["axolotl"]["datasets"] = [{"path": "acme/rows", "type": "chat_template"}]
+CPU = Target(None, ranks=1, capacity_mib=4096)
 MIXTRAL = "acme/Mixtral-8x7B"
+QWEN_MOE = "acme/Qwen3-30B-A3B"
 # The tool, the keys as they are typed, and what they mean by that tool's source.
 MEANINGS = [
     ("axolotl", "rl: simpo, rl_beta: 2", {"objective.sft_weight": 1, "objective.beta": 2}),
@@ -103,6 +108,32 @@ MEANINGS = [
         {"adapter.targets": ["q_proj"], "adapter.expert_r": 8},
     ),
     ("factory", "add_tokens: a, add_special_tokens: 'b, c'", {"model.new_tokens": ["a", "b", "c"]}),
+    ("factory", "add_tokens: a", {"adapter.modules_to_save": ["embed_tokens", "lm_head"]}),
+    ("axolotl", "chat_template_jinja: '{% mine %}'", {"data.template": "{% mine %}"}),
+    (
+        "axolotl",
+        "chat_template: tokenizer_default, chat_template_jinja: '{% mine %}'",
+        {"data.template": "auto"},
+    ),
+    (
+        "axolotl",
+        "lora_target_linear: false, lora_target_modules: all-linear",
+        {"adapter.targets": "all-linear", "adapter.target_pattern": None},
+    ),
+    (
+        "trl",
+        f"model_name_or_path: {MIXTRAL}, use_peft: true, lora_target_modules: [q_proj, down_proj]",
+        {"adapter.targets": ["q_proj"], "adapter.expert_r": None},
+    ),
+    (
+        "trl",
+        f"model_name_or_path: {QWEN_MOE}, use_peft: true, lora_dropout: 0, "
+        "lora_target_modules: '.*(q|gate|up|down)_proj'",
+        {"adapter.expert_r": 16},
+    ),
+    ("trl", "load_in_4bit: true, use_peft: true", {"model.quantize_experts": False}),
+    ("trl", "router_aux_loss_coef: 0", {"model.config": {}}),
+    ("factory", "lora_target: q_proj", {"model.config": {}}),
     ("factory", "stage: pt, packing: false", {"data.packing": False, "data.too_long": "auto"}),
     (
         "factory",
@@ -181,6 +212,11 @@ REFUSALS = [
     ("factory", "mask_history: true", "mask_history"),
     ("trl", "beta: 0.1, ld_alpha: 0", "ld_alpha"),
     ("trl", "beta: 0.1, label_smoothing: 0.1", "objective.label_smoothing"),
+    (
+        "factory",
+        f"model_name_or_path: {QWEN_MOE}, lora_target: down_proj",
+        "all their projections or on none",
+    ),
     ("trl", "loss_type: hinge", "loss_type: hinge"),
     ("trl", "loss_type: dft", "loss_type: dft"),
     ("trl", "cpo_alpha: 0.5", "cpo"),
@@ -333,6 +369,32 @@ def test_an_override_settles_a_refusal(tmp_path):
     given = typed("axolotl", "neftune_noise_alpha: 5, lr_scheduler: one_cycle")
     recipe, _ = converted(tmp_path, given, "neftune_noise_alpha=null", "train.schedule=linear")
     assert recipe.train.schedule == "linear"
+
+
+@pytest.mark.parametrize("tool", LEAST)
+def test_a_recipe_for_an_unknown_model_refuses_a_mixture_of_experts(tiny, tmp_path, tool):
+    recipe, _ = converted(tmp_path, LEAST[tool])
+    dense = resolve(recipe.changed({"model.path": str(tiny("llama"))}), CPU, shape_only=True)
+    assert dense.recipe.model.config == {}
+    with pytest.raises(safetune.UserError, match=r"is a mixture of experts.*convert` again"):
+        resolve(recipe.changed({"model.path": str(tiny("mixtral"))}), CPU, shape_only=True)
+    again, _ = converted(tmp_path, LEAST[tool], f"model.path={tiny('mixtral')}")
+    assert again.model.config == {}
+
+
+def test_the_families_whose_experts_peft_adapts_are_pefts():
+    from peft.utils.transformers_weight_conversion import _MODEL_TO_CONVERSION_PATTERN as layouts
+
+    for ours, layout in (base_model.MIXTRAL_LIKE, "mixtral"), (base_model.QWEN_LIKE, "qwen2_moe"):
+        # PEFT's table also has the names of some classes, which are no config's model_type.
+        assert {name for name in layouts if layouts[name] == layout and name.islower()} <= ours
+        assert all(layouts.get(name, layout) == layout for name in ours)
+
+
+def test_a_file_for_cpo_is_not_read_as_one_for_dpo(tmp_path):
+    (tmp_path / "cpo.yaml").write_text(yaml.safe_dump(typed("trl", "loss_type: sigmoid")))
+    with pytest.raises(safetune.UserError, match="the trainer for cpo"):
+        safetune.convert(tmp_path / "cpo.yaml")
 
 
 def test_the_handbooks_mixtures(tmp_path):
