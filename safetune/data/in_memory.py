@@ -85,7 +85,7 @@ def _rows_in(source: Any) -> Iterable[Mapping] | None:
     """Return the rows of a data set, data frame or list, or None if `source` only names rows."""
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(source, datasets.Dataset):
-        from safetune.data.images.pixels import with_images_undecoded
+        from safetune.data.images.features import with_images_undecoded
         from safetune.data.readers.columnar import read_dataset
 
         dataset = with_images_undecoded(source.with_format(None))

@@ -9,8 +9,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from safetune.data.corpus import Corpus, Data, TokenizedTables, Trained
+from safetune.data.encode.cache_key import tokenizer_digest
 from safetune.data.encode.encoder import Encoder, Encoding
-from safetune.data.encode.tokenize import TokenizeRequest, tokenize_tables, tokenizer_digest
+from safetune.data.encode.tokenize import TokenizeRequest, tokenize_tables
 from safetune.data.held_out import trained_keys, were_trained_on
 from safetune.data.images.count import most_images
 from safetune.data.images.processor import Processor
@@ -70,7 +71,11 @@ class _DataLoader:
         self.request = request
         self.recipe = request.recipe
         self.progress = progress
-        self.processor = request.processor if request.rules >= Rules.VERSION_1 else None
+        self.processor = request.processor
+        # A run that began before its kind of model could read images goes on without them.
+        first_rules = Rules.CURRENT if self.recipe.objective.has_head else Rules.VERSION_1
+        if request.rules < first_rules:
+            self.processor = None
         self.notes: list[str] = []
         self.corpora: dict[str, Corpus] = {}
         self.trained = request.trained
@@ -190,7 +195,7 @@ class _DataLoader:
         tokenizer = self.request.tokenizer
         keep = self.request.keep_template
         if self.processor and most_media:
-            self.processor.begin(tokenizer, keep)
+            self.processor.install_template(tokenizer, keep)
             kinds = kinds | {"chat"}
         elif self.processor and self.request.rules is Rules.CURRENT and not keep:
             tokenizer.chat_template = self.processor.template_file or tokenizer.chat_template

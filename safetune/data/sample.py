@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -10,7 +11,13 @@ from safetune.data.images.media import Media
 from safetune.errors import UserError
 
 IGNORE = -100  # the label of a token that is not supervised
-Tokens = tuple[list[int], list[int]]  # ids and their labels
+
+
+class Tokens(NamedTuple):
+    """A sequence as an encoder gives it, before it is stored."""
+
+    ids: list[int]
+    labels: list[int]  # unshifted: the id itself where it is supervised, and IGNORE elsewhere
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetune.compat.versions import dataset_fingerprint
 from safetune.data.file_search import find_files
-from safetune.data.images.rows import has_image_column, layout_with_images
+from safetune.data.images.columns import has_image_column, layout_with_images
 from safetune.data.readers.columnar import is_saved_dataset, open_dataset, read_dataset
 from safetune.data.readers.files import FIRST_ROWS, DataFile, FileFormat, file_version, format_of
 from safetune.data.readers.options import ReadOptions

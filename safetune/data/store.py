@@ -19,7 +19,7 @@ import xxhash
 from filelock import FileLock
 
 from safetune.data.images.media import references_in
-from safetune.data.images.pixels import image_version
+from safetune.data.images.references import image_version
 from safetune.data.private import private_file, private_folder
 from safetune.data.sample import Tokens
 from safetune.disk import cache_folder

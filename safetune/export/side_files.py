@@ -59,6 +59,7 @@ def write_serving_files(
     base: Base, modality: Modality, tokenizer: PreTrainedTokenizerBase, folder: Path
 ) -> None:
     _write_tokenizer(base, tokenizer, folder)
+    modality.save(folder)
     if not modality.generates:
         return (folder / "generation_config.json").unlink(missing_ok=True)
     values = generation_values(base) | modality.generation_values()
@@ -67,7 +68,6 @@ def write_serving_files(
         "_from_model_config", None
     )  # with it, transformers takes config.json's tokens instead
     write_json(folder / "generation_config.json", values)
-    modality.save(folder)
 
 
 def files_of_result(folder: Path, tokenizer: PreTrainedTokenizerBase) -> list[Path]:

@@ -1,5 +1,6 @@
 """`safetune generate` on one rank."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -8,12 +9,11 @@ from safetune.checkpoint.saved import SavedRun
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.cluster.watchdog import Watchdog
-from safetune.data.encode.questions import Question, typed_question
+from safetune.data.encode.questions import Question, open_image_files, typed_question
 from safetune.data.in_memory import as_json
 from safetune.data.sample import Example
 from safetune.errors import UserError, counted
 from safetune.generation.sampling import Decoding, using_free_memory
-from safetune.modalities.text import Files, Given, opened_files
 from safetune.recipe.schema import Json, Recipe
 from safetune.results.answers import Generated, answer_texts, checked_prompt, file_questions
 from safetune.training.tuner import Tuner
@@ -24,12 +24,12 @@ def generate(
     ranks: Ranks,
     watchdog: Watchdog,
     checkpoint: str | None,
-    prompt: Given,
-    image: Files,
-    completion: Given = None,
+    prompt: str | None,
+    image: str | Sequence[str] | None,
+    completion: str | None = None,
     rows: str | None = None,
     base: bool = False,
-    system: Given = None,
+    system: str | None = None,
     **settings: Any,
 ) -> str | list[Json]:
     """Return the answer to `prompt`, or each row of the file `rows` with its answer.
@@ -80,8 +80,10 @@ def answer_in_free_memory(
         return answer_texts(tuner, prompts, decoding, batching, title)
 
 
-def _typed_question(recipe: Recipe, prompt: Given, image: Files, completion: Given) -> Question:
-    images = opened_files(image, recipe.data.max_pixels)
+def _typed_question(
+    recipe: Recipe, prompt: str | None, image: str | Sequence[str] | None, completion: str | None
+) -> Question:
+    images = open_image_files(image, recipe.data.max_pixels)
     if prompt is None and not images:
         raise UserError("Give --prompt TEXT, --image FILE, or a file of prompts as --input.")
     question = typed_question(prompt or "", recipe.data.prompt_template, completion)

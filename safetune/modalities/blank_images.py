@@ -1,4 +1,4 @@
-"""Rows of blank images: the smallest, for a rank with nothing to do, and the heaviest of a length, for plans."""
+"""Rows of blank images: the smallest for an idle rank, and the heaviest of a length for a plan."""
 
 import math
 from bisect import bisect_right
@@ -10,105 +10,134 @@ import numpy as np
 from PIL import Image
 
 from safetune.data.images.media import Media
-from safetune.data.images.processor import Processor
+from safetune.data.images.processor import Arrays, Processor
 from safetune.data.sample import IGNORE, Example
 from safetune.errors import UserError, first_line
 
-Size = tuple[int, int]
-LEAST_SIDE, LONGEST_SIDE = 64, 4096
-PROPORTIONS = 1, 2, 4  # tiles come in other numbers, and at other costs, for wide images
-ROUNDING = 16  # pixels by which a processor may lengthen a side
-TEXT_TOKENS = 2  # the least that a row has besides its images
+Size = tuple[int, int]  # width and height
+
+LEAST_SIDE = 64
+LONGEST_SIDE = 4096
+# Widths for a height of 1. Wide images are cut into other numbers of tiles, at other costs.
+ASPECT_RATIOS = (1, 2, 4)
+ROUNDING_PIXELS = 16  # a processor may lengthen a side by so much
+LEAST_TEXT_TOKENS = 2  # in a row, besides its images
+# The search for the largest image multiplies its height by one, and then bisects in the other.
+COARSE_FACTOR = 4
+FINE_STEP_PIXELS = 4
+# Grey would be normalised to the zeros that some families take for padding.
+COLOUR = (200, 60, 30)
 
 
 @dataclass(frozen=True)
-class Cost:
+class ImageCost:
+    """What an image of one size costs the model."""
+
     size: Size
     tokens: int
-    values: int  # in what the tower is given
+    pixel_values: int  # how many numbers the vision tower is given
+
+
+def total_pixel_values(images: Sequence[ImageCost]) -> int:
+    """Returns how much work the images give the vision tower."""
+    return sum(image.pixel_values for image in images)
 
 
 class BlankImages:
+    """Makes rows of blank images, and measures them with the model's own processor."""
+
     def __init__(self, processor: Processor) -> None:
-        self.processor, self.thread = (
-            processor,
-            ThreadPoolExecutor(1),
-        )  # where a plan's dry run does not reach
-        self.costs: dict[Size, Cost] = {}
-        self.rows: dict[tuple[Size, ...], Example] = {}
+        self._processor = processor
+        # A plan's dry run computes no values, but only on its own thread.
+        self._thread = ThreadPoolExecutor(1)
+        self._costs: dict[Size, ImageCost] = {}
+        self._shortest_rows: dict[tuple[Size, ...], Example] = {}
 
     def row(self, sizes: Sequence[Size], length: int = 0) -> Example:
-        """Its text, which is supervised, makes it up to `length` tokens."""
-        if (key := tuple(sizes)) not in self.rows:
-            media = self._media(sizes, " a")
-            ids = self._processed(media)["input_ids"][0]
-            self.rows[key] = Example(
-                ids, np.append(np.full(len(ids) - 1, IGNORE), ids[-1]), media=media
-            )
-        row = self.rows[key]
-        more = np.full(max(length - len(row.input_ids), 0), row.input_ids[-1])
-        return Example(np.append(row.input_ids, more), np.append(row.labels, more), media=row.media)
-
-    def heaviest(self, length: int, most: int) -> list[Cost]:
-        """Up to `most` images that fit a row of this length, with as many pixel values as can be."""
-
-        def filled(first: Cost) -> list[Cost]:
-            chosen = [first] * min(most, (length - TEXT_TOKENS) // first.tokens)
-            rest = length - sum(each.tokens for each in chosen)
-            return chosen + (self.heaviest(rest, most - len(chosen)) if len(chosen) < most else [])
-
-        largest = (self._largest(proportion, length - TEXT_TOKENS) for proportion in PROPORTIONS)
-        return max(map(filled, filter(None, largest)), key=weight_of, default=[])
-
-    def cost(self, size: Size) -> Cost:
-        if size not in self.costs:
-            inputs = self._processed(self._media([size], ""))
-            values = sum(
-                value.size
-                for value in inputs.values()
-                if isinstance(value, np.ndarray) and value.dtype.kind == "f"
-            )
-            self.costs[size] = Cost(size, max(inputs["input_ids"].shape[1], 1), values)
-        return self.costs[size]
-
-    def _largest(self, proportion: int, tokens: int) -> Cost | None:
-        def at(height: int) -> Cost:
-            return self.cost((height * proportion, height))
-
-        cap = self.processor.recipe.data.max_pixels
-        top = min(
-            math.isqrt(cap // proportion) + ROUNDING if cap else LONGEST_SIDE,
-            LONGEST_SIDE // proportion,
+        """Returns a row with images of these sizes, and supervised text up to `length` tokens."""
+        shortest = self._shortest_row(tuple(sizes))
+        missing = max(length - len(shortest.input_ids), 0)
+        text = np.full(missing, shortest.input_ids[-1])
+        return Example(
+            np.append(shortest.input_ids, text),
+            np.append(shortest.labels, text),
+            media=shortest.media,
         )
-        low = min(LEAST_SIDE, top)
-        if at(low).tokens > tokens:
+
+    def heaviest(self, length: int, most_images: int) -> list[ImageCost]:
+        """Returns the images with the most pixel values that fit a row of this length."""
+        room = length - LEAST_TEXT_TOKENS
+        candidates = []
+        for aspect_ratio in ASPECT_RATIOS:
+            largest = self._largest(aspect_ratio, room)
+            if largest is None:
+                continue
+            count = min(most_images, room // largest.tokens)
+            images = [largest] * count
+            if count < most_images:
+                images += self.heaviest(length - count * largest.tokens, most_images - count)
+            candidates.append(images)
+        return max(candidates, key=total_pixel_values, default=[])
+
+    def cost(self, size: Size) -> ImageCost:
+        """Returns what the processor makes of one image of this size."""
+        if size not in self._costs:
+            inputs = self._process(self._media([size], text_after=""))
+            arrays = [value for value in inputs.values() if isinstance(value, np.ndarray)]
+            pixel_values = sum(array.size for array in arrays if array.dtype.kind == "f")
+            tokens = max(inputs["input_ids"].shape[1], 1)
+            self._costs[size] = ImageCost(size, tokens, pixel_values)
+        return self._costs[size]
+
+    def _shortest_row(self, sizes: tuple[Size, ...]) -> Example:
+        """Only its last token, which is text, is supervised."""
+        if sizes not in self._shortest_rows:
+            media = self._media(sizes, text_after=" a")
+            ids = self._process(media)["input_ids"][0]
+            labels = np.append(np.full(len(ids) - 1, IGNORE), ids[-1])
+            self._shortest_rows[sizes] = Example(ids, labels, media=media)
+        return self._shortest_rows[sizes]
+
+    def _largest(self, aspect_ratio: int, most_tokens: int) -> ImageCost | None:
+        """Returns the largest image of this shape within so many tokens, if any is."""
+
+        def cost_at(height: int) -> ImageCost:
+            return self.cost((height * aspect_ratio, height))
+
+        greatest_height = self._greatest_height(aspect_ratio)
+        low = min(LEAST_SIDE, greatest_height)
+        best = cost_at(low)
+        if best.tokens > most_tokens:
             return None
-        best = at(low)
-        while low < top:
-            high = min(4 * low, top)
-            if at(high).tokens > tokens:
-                heights = range(low, high, 4)
-                return at(
-                    heights[bisect_right(heights, tokens, key=lambda height: at(height).tokens) - 1]
-                )
-            best, low = max(best, at(high), key=lambda cost: cost.values), high
+        while low < greatest_height:
+            high = min(COARSE_FACTOR * low, greatest_height)
+            if cost_at(high).tokens > most_tokens:
+                heights = range(low, high, FINE_STEP_PIXELS)
+                fitting = bisect_right(heights, most_tokens, key=lambda h: cost_at(h).tokens)
+                return cost_at(heights[fitting - 1])
+            if cost_at(high).pixel_values > best.pixel_values:
+                best = cost_at(high)
+            low = high
         return best
 
-    def _media(self, sizes: Sequence[Size], after: str) -> Media:
-        # Not grey, which is normalised to the zeros that some families take for padding.
-        images = [Image.new("RGB", size, (200, 60, 30)) for size in sizes]
-        return Media(" a ".join([self.processor.placeholder] * len(sizes)) + after, images)
+    def _greatest_height(self, aspect_ratio: int) -> int:
+        height = LONGEST_SIDE // aspect_ratio
+        max_pixels = self._processor.recipe.data.max_pixels
+        if max_pixels:
+            return min(height, math.isqrt(max_pixels // aspect_ratio) + ROUNDING_PIXELS)
+        return height
 
-    def _processed(self, media: Media) -> dict[str, np.ndarray]:
+    def _media(self, sizes: Sequence[Size], text_after: str) -> Media:
+        text = " a ".join([self._processor.placeholder] * len(sizes)) + text_after
+        return Media(text, [Image.new("RGB", size, COLOUR) for size in sizes])
+
+    def _process(self, media: Media) -> Arrays:
         try:
-            return self.thread.submit(self.processor, [media]).result()
+            return self._thread.submit(self._processor, [media]).result()
         except UserError:
             raise
         except Exception as error:  # each family's processor has errors of its own
             raise UserError(
-                f"The processor of {self.processor.recipe.model.path} fails on a blank image ({first_line(error)})."
+                f"The processor of {self._processor.recipe.model.path} fails on a blank image "
+                f"({first_line(error)})."
             ) from None
-
-
-def weight_of(images: Sequence[Cost]) -> int:
-    return sum(image.values for image in images)

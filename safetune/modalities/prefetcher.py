@@ -1,37 +1,51 @@
-"""Decodes and processes a rank's images on a thread of their own, a few micro-batches before they are needed."""
+"""Decodes and processes a rank's images on another thread, before their micro-batch needs them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-T = TypeVar("T")
-R = TypeVar("R")
-Key = tuple[int, ...]
-DEPTH = 2
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+BatchKey = tuple[int, ...]
+
+BATCHES_AHEAD = 2
+BATCHES_BEHIND = 1  # the two sides of a pair take turns, so the previous batch may come again
 
 
-class MediaPrefetcher(Generic[T, R]):
-    """Items are known by their identity."""
+class MediaPrefetcher(Generic[Item, Result]):
+    """Runs `process` on the media of each micro-batch, a few micro-batches before it is taken."""
 
-    def __init__(self, process: Callable[[Sequence[T]], R]) -> None:
-        self.process, self.thread = process, ThreadPoolExecutor(1)
-        self.coming: dict[Key, Sequence[T]] = {}
-        self.started: dict[Key, Future[R]] = {}
+    def __init__(self, process: Callable[[Sequence[Item]], Result]) -> None:
+        self._process = process
+        self._thread = ThreadPoolExecutor(1)
+        self._expected: dict[BatchKey, Sequence[Item]] = {}
+        self._started: dict[BatchKey, Future[Result]] = {}
 
-    def expect(self, micro_batches: Iterable[Sequence[T]]) -> None:
-        self.coming = {tuple(map(id, items)): items for items in micro_batches if items}
-        self._start(0)
+    def expect(self, micro_batches: Iterable[Sequence[Item]]) -> None:
+        """Replaces the list of the micro-batches to come, and starts on the first ones."""
+        self._expected = {_key_of(items): items for items in micro_batches if items}
+        self._start_around(0)
 
-    def take(self, items: Sequence[T]) -> R:
-        if (key := tuple(map(id, items))) not in self.coming:
-            return self.thread.submit(self.process, items).result()
-        self._start(list(self.coming).index(key))
-        return self.started[key].result()
+    def take(self, items: Sequence[Item]) -> Result:
+        """Returns the result for these very objects. If they were not expected, it is made now."""
+        key = _key_of(items)
+        if key not in self._expected:
+            return self._thread.submit(self._process, items).result()
+        self._start_around(list(self._expected).index(key))
+        return self._started[key].result()
 
-    def _start(self, now: int) -> None:
-        """The one before is kept too, since the two sides of a pair take turns."""
-        wanted = list(self.coming)[max(now - 1, 0) : now + DEPTH + 1]
-        self.started = {
-            key: self.started.get(key) or self.thread.submit(self.process, self.coming[key])
-            for key in wanted
-        }
+    def _start_around(self, current: int) -> None:
+        """Starts the batches near the current one, and drops the results of all others."""
+        first = max(current - BATCHES_BEHIND, 0)
+        started = {}
+        for key in list(self._expected)[first : current + BATCHES_AHEAD + 1]:
+            if key in self._started:
+                started[key] = self._started[key]
+            else:
+                started[key] = self._thread.submit(self._process, self._expected[key])
+        self._started = started
+
+
+def _key_of(items: Sequence[object]) -> BatchKey:
+    """Items are known by their identity, since comparing images would decode them."""
+    return tuple(id(item) for item in items)

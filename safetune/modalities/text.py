@@ -1,5 +1,6 @@
 """Causal language models. This is the default modality, and the base class of the others."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,184 +13,239 @@ from transformers.models.auto import modeling_auto as auto
 from safetune.data.encode.encoder import Encoder
 from safetune.data.encode.preferences import PairEncoder, UnpairedEncoder
 from safetune.data.encode.questions import Question
-from safetune.data.images.pixels import StoredImage, read_image
 from safetune.data.images.processor import Processor
-from safetune.data.rows import BadRow
 from safetune.data.sample import Example, Sample
 from safetune.errors import UserError
-from safetune.recipe.objective import ObjectiveSection
+from safetune.recipe.objective import ObjectiveSection, RowKind
 from safetune.recipe.schema import Json, Recipe
 
-Inputs = dict[str, torch.Tensor]
-Given = str | None  # an option of `generate`
-Files = str | Sequence[str] | None
+Inputs = dict[str, torch.Tensor]  # the keyword arguments of a model's forward pass
+LoadTokenizer = Callable[[], PreTrainedTokenizerBase]
 
 
 def padded(rows: Sequence[np.ndarray], value: int) -> torch.Tensor:
-    table = np.full((len(rows), max(map(len, rows))), value, dtype=np.result_type(*rows))
-    for line, row in zip(table, rows, strict=True):
-        line[: len(row)] = row
+    """Returns the rows as one tensor of [rows, longest], padded on the right with `value`."""
+    width = max(len(row) for row in rows)
+    table = np.full((len(rows), width), value, dtype=np.result_type(*rows))
+    for index, row in enumerate(rows):
+        table[index, : len(row)] = row
     return torch.from_numpy(table)
 
 
-def opened_files(given: Files, max_pixels: int | None) -> list[StoredImage]:
-    """The images of `generate`."""
-    images = []
-    for name in filter(None, [given] if isinstance(given, str | Path | None) else given):
-        try:
-            images.append(StoredImage(read_image(str(name), "", "")[0], max_pixels, "--image"))
-        except BadRow:
-            raise UserError(
-                f"--image: {name} cannot be read. Check that it exists, and is an image."
-            ) from None
-    return images
+def padded_with_mask(rows: Sequence[np.ndarray], pad_id: int) -> Inputs:
+    """Returns `input_ids` and `attention_mask`, both [rows, longest] and padded on the right."""
+    return {
+        "input_ids": padded(rows, pad_id),
+        "attention_mask": padded([np.ones_like(row) for row in rows], 0),
+    }
+
+
+def names_a_causal_model(config: PreTrainedConfig) -> bool:
+    """Returns whether the checkpoint was saved from a decoder alone, whatever its family is."""
+    return any("CausalLM" in name for name in config.architectures or ())
 
 
 def is_multimodal(config: PreTrainedConfig) -> bool:
-    """Whether the checkpoint names the class with its towers. A text-only class has other names for its layers."""
-    whole = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
-    text = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    return bool(whole) and (text in (None, whole) or whole in (config.architectures or ()))
+    """Returns whether the model is to be built as its family's class with towers.
+
+    Where a family also has a class for text alone, the checkpoint decides, since the two classes
+    have other names for their layers.
+    """
+    with_towers = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    if not with_towers:
+        return False
+    text_only = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    return text_only in (None, with_towers) or with_towers in (config.architectures or ())
 
 
 class Modality:
+    """All that the rest of the package needs to know of a kind of model."""
+
+    # The encoder of its supervised rows.
     row_encoder: type[Encoder] = Encoder
     peft_task: str | None = "CAUSAL_LM"
-    renamed_layers: Mapping[
-        str, str
-    ] = {}  # a hint for each name that older recipes use as a target
-    sized_by_tokens = True  # whether a row's tokens say how much memory it takes
-    servable = True  # by vLLM
-    generates = True  # else it gives scores for a whole row
+    # A hint for each layer name that older recipes use as a target.
+    renamed_layers: Mapping[str, str] = {}
+    # Whether a row's number of tokens says how much memory it takes.
+    sized_by_tokens = True
+    # Whether vLLM can serve it.
+    servable = True
+    # Whether it writes text. Otherwise it gives scores for a whole row.
+    generates = True
+    # Whether a token sees only those before it.
     causal = True
-    decoder_only = True  # prompt and answer are one sequence
-    processor: Processor | None = None  # of a model that reads images in chats
-    takes_media = decodes_ahead = False
-    most_media = 0  # images in one of this job's rows
+    # Whether prompt and answer are one sequence.
+    decoder_only = True
+    # Whether its rows may have images.
+    takes_media = False
+    # Whether this job's images are decoded ahead of their micro-batch. See `expect`.
+    decodes_ahead = False
+    # The most images that one of this job's rows has in its chat.
+    most_media = 0
+    # Only a model that reads images in chats has one.
+    processor: Processor | None = None
 
     def __init__(self, config: PreTrainedConfig, folder: Path | None = None) -> None:
         """`folder` holds the files of a processor. A job from a shape alone has none."""
-        self.config, self.folder = config, folder
+        self.config = config
+        self.folder = folder
+
+    # The model.
 
     def auto_class(self) -> type[PreTrainedModel]:
-        """The one that gives the class which the checkpoint names."""
-        config, named = self.config, self.config.architectures or []
-        if config.is_encoder_decoder and not any("CausalLM" in name for name in named):
+        """Returns the auto class of transformers that builds the model, or raises `ValueError`."""
+        if self.config.is_encoder_decoder and not names_a_causal_model(self.config):
             raise ValueError(
-                f"{config.model_type} is an encoder-decoder model for other inputs than text alone."
+                f"{self.config.model_type} is an encoder-decoder model for other inputs than text "
+                "alone."
             )
-        return (
-            auto.AutoModelForImageTextToText if is_multimodal(config) else auto.AutoModelForCausalLM
-        )
-
-    def for_recipe(
-        self, recipe: Recipe, folder: Path | None, tokenizer: Callable[[], PreTrainedTokenizerBase]
-    ) -> "Modality":
-        """`folder` has the model's files, even in a plan, unless the recipe's `shape` stands in for them."""
-        if recipe.data.image_folder and not self.takes_media:
-            raise UserError(
-                "data.image_folder is for a model that reads images, which this job's is not. Remove it."
-            )
-        for key in [
-            *recipe.keys_for_images(),
-            *("data.max_images",) * bool(recipe.data.max_images),
-        ]:
-            raise UserError(
-                f"{key} is for a vision-language model that writes text, which this job's is not. Remove it."
-            )
-        return self
-
-    def media_to_plan_for(self, recipe: Recipe) -> int:
-        return 0
-
-    def with_media(self, recipe: Recipe, count: int) -> "Modality":
-        """For data whose rows have up to so many images."""
-        return self
-
-    def encoder_for(self, objective: ObjectiveSection) -> type[Encoder]:
-        return {"sft": self.row_encoder, "kto": UnpairedEncoder}.get(objective.kind, PairEncoder)
+        if is_multimodal(self.config):
+            return auto.AutoModelForImageTextToText
+        return auto.AutoModelForCausalLM
 
     def has_its_own_head(self) -> bool:
-        """Although its config says that the head is tied to the embedding."""
+        """Returns whether the head has its own weight, although the config says that it is tied."""
         return False
 
     def towers(self) -> list[str]:
-        """The keys, in the config, of the parts that rows of text never reach."""
-        config, text = self.config, self.config.get_text_config(decoder=True)
-        others = [
-            key for key in config.sub_configs if getattr(config, key, None) not in (None, text)
+        """Returns the keys, in the config, of the parts that rows of text never reach."""
+        config = self.config
+        text_config = config.get_text_config(decoder=True)
+        keys = [
+            key
+            for key in config.sub_configs
+            if getattr(config, key, None) not in (None, text_config)
         ]
-        return [key for key in others if text is not config or re.search("vision|image|audio", key)]
+        if text_config is config:  # then its other sub-configs may be parts of the language model
+            return [key for key in keys if re.search("vision|image|audio", key)]
+        return keys
+
+    # The job.
+
+    def for_recipe(
+        self, recipe: Recipe, folder: Path | None, load_tokenizer: LoadTokenizer
+    ) -> "Modality":
+        """Returns the modality for a recipe, and refuses the keys that it cannot honour.
+
+        `folder` has the model's files, even in a plan, unless the recipe's `shape` stands in.
+        """
+        if recipe.data.image_folder and not self.takes_media:
+            raise UserError(
+                "data.image_folder is for a model that reads images, which this job's is not. "
+                "Remove it."
+            )
+        idle_keys = recipe.keys_for_images()
+        if recipe.data.max_images:
+            idle_keys.append("data.max_images")
+        if idle_keys:
+            raise UserError(
+                f"{idle_keys[0]} is for a vision-language model, which this job's is not. "
+                "Remove it."
+            )
+        return self
+
+    def with_config(self, config: PreTrainedConfig) -> "Modality":
+        """Returns the modality for the same model, once the data has given its head the labels."""
+        changed = copy.copy(self)
+        changed.config = config
+        return changed
+
+    def media_to_plan_for(self, recipe: Recipe) -> int:
+        """Returns how many images a plan gives a row, before any data is tokenized."""
+        return 0
+
+    def with_media(self, recipe: Recipe, count: int) -> "Modality":
+        """Returns the modality for data whose rows have up to `count` images."""
+        return self
+
+    def encoder_for(self, objective: ObjectiveSection) -> type[Encoder]:
+        """Returns the class that turns this objective's rows into tokens."""
+        if objective.is_supervised:
+            return self.row_encoder
+        if objective.rows is RowKind.UNPAIRED:
+            return UnpairedEncoder
+        return PairEncoder
+
+    # Micro-batches.
 
     def collate(self, examples: Sequence[Example]) -> Inputs:
-        """The model's inputs on the host, each [sequences, tokens]."""
-        # No mask: padding comes after every real token, so causality hides it, and attention stays fused.
+        """Returns the model's inputs for a micro-batch, on the host, each [sequences, tokens]."""
+        # There is no attention mask. Padding follows every real token, so causality hides it, and
+        # attention stays fused.
         inputs = {"input_ids": padded([example.input_ids for example in examples], 0)}
         if any(example.position_ids is not None for example in examples):
-            packs = [
-                np.arange(len(e.input_ids)) if e.position_ids is None else e.position_ids
-                for e in examples
-            ]
-            width = inputs["input_ids"].shape[1]  # the padding is one more row of the pack
-            inputs["position_ids"] = padded(
-                [np.append(ids, np.arange(width - len(ids))) for ids in packs], 0
-            )
+            width = inputs["input_ids"].shape[1]
+            positions = [_pack_positions(example, width) for example in examples]
+            inputs["position_ids"] = padded(positions, 0)
         return inputs
 
+    def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
+        """Announces what `collate` will be given, in order, so that media can be made ready."""
+
+    # Examples with no meaning.
+
     def blank(self, length: int) -> Example:
-        """A fully supervised example with no meaning, for trials and rehearsals."""
+        """Returns a fully supervised example of this length, for trials and rehearsals."""
         return Example(np.ones(length, np.int64), np.ones(length, np.int64))
 
     def heaviest(self, length: int) -> Example:
-        """The blank that takes the most memory."""
+        """Returns the example of this length that takes the most memory."""
         return self.blank(length)
 
     def more_worst_cases(self, lengths: list[int], most_rows: int) -> list[list[int]]:
-        """Micro-batches of as many tokens as this one, which may take more memory."""
+        """Returns other micro-batches that may take more memory than one with these row lengths.
+
+        Each is a list of at most `most_rows` lengths, with no more tokens in all.
+        """
         return []
 
     def trial_rows(self) -> list[list[Example]]:
-        """Micro-batches with media, for the start-up proof."""
+        """Returns micro-batches with media, for the start-up proof."""
         return []
 
     def filler(self, sample: Sample, with_media: bool = False) -> Sample:
-        """For a rank that has nothing to do while another takes this sample."""
+        """Returns a sample with no label, for a rank that is idle while another takes `sample`."""
         return sample.filler()
 
-    def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
-        """`collate` will be given these, in this order."""
+    # Generation.
 
     def read_question(self, encoder: Encoder, question: Question) -> Example:
-        """Laid out as the training rows were."""
+        """Returns the prompt of a question, laid out as the training rows were."""
         if question.images:
             raise UserError("This model reads only text, so --image cannot work.")
         ids = np.array(encoder.prompt_ids(question.record), np.int64)
         return Example(ids, ids, extras=encoder.extras(ids))
 
     def prompt(self, examples: Sequence[Example]) -> Inputs:
-        """The inputs to generate from, padded on the left."""
-        rows, width = (
-            [each.input_ids for each in examples],
-            max(len(each.input_ids) for each in examples),
-        )
-        # With a token that the row has anyway, since a penalty on repetition counts the padding too.
-        ids = [np.append(np.repeat(row[:1], width - len(row)), row) for row in rows]
-        return {
-            "input_ids": padded(ids, 0),
-            "attention_mask": padded(list(map(np.ones_like, rows)), 0).flip(1),
-        }
+        """Returns the inputs to generate from, each [prompts, longest] and padded on the left."""
+        rows = [example.input_ids for example in examples]
+        width = max(len(row) for row in rows)
+        # A penalty on repetition counts the padding too, so it is a token that the row has.
+        left_padded = [np.append(np.repeat(row[:1], width - len(row)), row) for row in rows]
+        mask = padded([np.ones_like(row) for row in rows], 0).flip(1)
+        return {"input_ids": padded(left_padded, 0), "attention_mask": mask}
 
     def answer_start(self, prompt_tokens: int) -> int:
-        """In the sequence that the model generates."""
+        """Returns where the answer starts in the sequence that the model generates."""
         return prompt_tokens
 
+    # The result's folder.
+
     def loading_options(self) -> Json:
-        """What `from_pretrained` must be told of the base, to load an adapter on it."""
+        """Returns what `from_pretrained` must be told of the base, to load an adapter on it."""
         return {}
 
     def generation_values(self) -> dict[str, int]:
-        """For a result's generation_config.json."""
+        """Returns more values for the result's generation_config.json."""
         return {}
 
     def save(self, folder: Path) -> None:
-        """Write what a server needs besides the tokenizer."""
+        """Writes what a server needs besides the weights and the tokenizer."""
+
+
+def _pack_positions(example: Example, width: int) -> np.ndarray:
+    """Returns [width] position ids, in which the padding is one more row of the pack."""
+    positions = example.position_ids
+    if positions is None:
+        positions = np.arange(len(example.input_ids))
+    return np.append(positions, np.arange(width - len(positions)))

@@ -1,50 +1,67 @@
-"""Image-text-to-text models, through their own processors. On data with no image they are language models."""
+"""Image-text-to-text models, through their own processors.
+
+On data with no image they are language models.
+"""
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from safetune.data.encode.encoder import Encoder
 from safetune.data.encode.questions import Question
 from safetune.data.images.count import images_to_plan_for
 from safetune.data.images.media import Media
 from safetune.data.images.pixels import undecoded
-from safetune.data.images.places import has_places
+from safetune.data.images.places import has_media
 from safetune.data.images.processor import Arrays, Processor
-from safetune.data.images.rows import TYPED
+from safetune.data.images.rows import IMAGE_TAG
 from safetune.data.rows import BadRow
 from safetune.data.sample import IGNORE, Example, Sample
 from safetune.data.schemas.messages import IMAGE_PLACE
+from safetune.data.schemas.record import RowRecord
 from safetune.data.templates import DEFAULT_TEMPLATE
 from safetune.errors import UserError
-from safetune.modalities.blank_images import LEAST_SIDE, BlankImages, weight_of
+from safetune.modalities.blank_images import (
+    LEAST_SIDE,
+    LEAST_TEXT_TOKENS,
+    BlankImages,
+    Size,
+    total_pixel_values,
+)
 from safetune.modalities.prefetcher import MediaPrefetcher
-from safetune.modalities.text import Inputs, Modality
+from safetune.modalities.text import Inputs, LoadTokenizer, Modality
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 
-# Of a processor's outputs, those with a value for each token.
-PER_TOKEN = re.compile("token_type_ids$|^(cross|image)_attention_mask$|position_mask$")
-SMALLEST = [(LEAST_SIDE, LEAST_SIDE)]
+# Among a processor's outputs, those that the examples give instead, and those that have a value
+# for each token.
+TEXT_INPUTS = {"input_ids", "attention_mask", "labels"}
+PER_TOKEN_INPUT = re.compile("token_type_ids$|^(cross|image)_attention_mask$|position_mask$")
+
+SMALL_IMAGE = (LEAST_SIDE, LEAST_SIDE)
+WIDE_IMAGE = (2 * LEAST_SIDE, LEAST_SIDE)
+TALL_IMAGE = (LEAST_SIDE, 3 * LEAST_SIDE)
+USUAL_IMAGE = (512, 512)
+# An image that takes no more tokens than this is read by cross-attention.
+CROSS_ATTENTION_TOKENS = 2
 
 
 class VisionLanguage(Modality):
+    """A language model with a vision tower, whose chats may have any number of images."""
+
     processor: Processor
     takes_media = True
 
     def for_recipe(
-        self, recipe: Recipe, folder: Path | None, tokenizer: Callable[[], PreTrainedTokenizerBase]
+        self, recipe: Recipe, folder: Path | None, load_tokenizer: LoadTokenizer
     ) -> Modality:
-        self.processor = Processor(recipe, self.config, folder, tokenizer)
-        self.blanks, self.ahead = (
-            BlankImages(self.processor),
-            MediaPrefetcher[Media, Arrays](self.processor),
-        )
+        self.processor = Processor(recipe, self.config, folder, load_tokenizer)
+        self.blanks = BlankImages(self.processor)
+        self.prefetcher = MediaPrefetcher(self._process)
         return self
 
     def media_to_plan_for(self, recipe: Recipe) -> int:
@@ -53,129 +70,168 @@ class VisionLanguage(Modality):
     def with_media(self, recipe: Recipe, count: int) -> Modality:
         if not count:
             return self
-        refused = {
-            f"objective.kind: {recipe.objective.kind}": recipe.objective.kind in ("kto", "orpo"),
-            f"adapter.method: {recipe.adapter.method}": recipe.adapter.method in PROMPT_METHODS,
-            "zero.sequence_parallel": recipe.zero.sequence_parallel > 1,
-        }
-        for option in filter(refused.get, refused):
-            raise UserError(f"{option} does not work on rows with images.")
+        if recipe.adapter.method in PROMPT_METHODS:
+            raise UserError(
+                f"adapter.method: {recipe.adapter.method} does not work on rows with images."
+            )
+        if recipe.zero.sequence_parallel > 1:
+            raise UserError("zero.sequence_parallel does not work on rows with images.")
         changed = copy.copy(self)
-        changed.most_media, changed.decodes_ahead = max(count, recipe.data.max_images or 0), True
-        # An image that takes a token or two is read by cross-attention, and a row's length says nothing of its size.
-        changed.sized_by_tokens = self.blanks.cost((512, 512)).tokens > 2
+        changed.most_media = max(count, recipe.data.max_images or 0)
+        changed.decodes_ahead = True
+        changed.sized_by_tokens = self.blanks.cost(USUAL_IMAGE).tokens > CROSS_ATTENTION_TOKENS
         return changed
 
+    def save(self, folder: Path) -> None:
+        self.processor.save(folder)
+
+    # Micro-batches.
+
     def expect(self, micro_batches: Iterable[Sequence[Example]]) -> None:
-        self.ahead.expect(
-            [each.media for each in examples if each.media] for examples in micro_batches
-        )
+        self.prefetcher.expect(_media_of(examples) for examples in micro_batches)
 
     def collate(self, examples: Sequence[Example]) -> Inputs:
-        inputs, media = super().collate(examples), [each.media for each in examples if each.media]
-        if media and len(media) < len(examples):
+        """Adds what the processor makes of the images, such as `pixel_values`."""
+        inputs = super().collate(examples)
+        media = _media_of(examples)
+        if not media:
+            return inputs
+        if len(media) < len(examples):
             raise UserError("Either all the sequences of a sample have images, or none has.")
-        processed = self.ahead.take(media) if media else {}
-        for key in processed.keys() - {"input_ids", "attention_mask", "labels"}:
-            value = processed[key]
-            if PER_TOKEN.search(
-                key
-            ):  # a truncated row is shorter than its text, and a blank one longer
-                value = value[
-                    :, np.minimum(np.arange(inputs["input_ids"].shape[1]), value.shape[1] - 1)
-                ]
-            inputs[key] = (
-                torch.from_numpy(value).clone() if isinstance(value, np.ndarray) else value
-            )
+
+        width = inputs["input_ids"].shape[1]
+        for key, value in self.prefetcher.take(media).items():
+            if key in TEXT_INPUTS:
+                continue
+            if PER_TOKEN_INPUT.search(key):
+                value = _with_width(value, width)
+            if isinstance(value, np.ndarray):
+                inputs[key] = torch.from_numpy(value).clone()
+            else:
+                inputs[key] = value
         return inputs
 
+    def _process(self, media: Sequence[Media]) -> Arrays:
+        """Decodes copies of the images, so that a long list of rows does not keep their pixels."""
+        copies = []
+        for sequence in media:
+            copies.append(Media(sequence.text, [undecoded(image) for image in sequence.images]))
+        return self.processor(copies)
+
+    # Examples with no meaning.
+
     def filler(self, sample: Sample, with_media: bool = False) -> Sample:
-        """Where the others have images it has one too, so that all ranks gather the tower together."""
+        """Where other ranks have images it has one too, so that all gather the tower together."""
         if not (with_media or sample.has_media):
             return sample.filler()
-        row = self.blanks.row(SMALLEST)
+        row = self.blanks.row([SMALL_IMAGE])
         return sample.filler(replace(row, labels=np.full_like(row.labels, IGNORE)))
 
     def heaviest(self, length: int) -> Example:
-        images = self.blanks.heaviest(length, self.most_media) if self.most_media else []
+        if not self.most_media:
+            return self.blank(length)
+        row = self._row_with_images(length, room=length)
+        excess = len(row.input_ids) - length
+        if excess > 0:  # the few words between its images did not fit
+            return self._row_with_images(length, room=length - excess)
+        return row
+
+    def _row_with_images(self, length: int, room: int) -> Example:
+        """Returns a row of this length with the heaviest images that fit in `room` tokens."""
+        images = self.blanks.heaviest(room, self.most_media)
         if not images:
             return self.blank(length)
-        row = self.blanks.row([image.size for image in images], length)
-        # Its own few words between the images may not fit.
-        return (
-            row
-            if len(row.input_ids) <= length
-            else self._lighter(len(row.input_ids) - length, length)
-        )
-
-    def _lighter(self, excess: int, length: int) -> Example:
-        images = self.blanks.heaviest(length - excess, self.most_media)
-        return (
-            self.blanks.row([image.size for image in images], length)
-            if images
-            else self.blank(length)
-        )
+        return self.blanks.row([image.size for image in images], length)
 
     def more_worst_cases(self, lengths: list[int], most_rows: int) -> list[list[int]]:
-        """The same tokens in more rows may hold more images."""
-        if not (self.most_media and (images := self.blanks.heaviest(lengths[0], 1))):
+        """The same tokens may hold more images if they are spread over more rows."""
+        if not self.most_media:
             return []
-        total, least = sum(lengths), self.blanks.cost(SMALLEST[0]).tokens
+        largest_images = self.blanks.heaviest(lengths[0], most_images=1)
+        if not largest_images:
+            return []
+        total = sum(lengths)
+        rows_of_large = total // (largest_images[0].tokens + LEAST_TEXT_TOKENS)
+        rows_of_small = total // (self.blanks.cost(SMALL_IMAGE).tokens + LEAST_TEXT_TOKENS)
+        row_counts = {len(lengths)}
+        for count in (rows_of_large, rows_of_large + 1, rows_of_small):
+            row_counts.add(max(min(count, most_rows), len(lengths)))
 
-        def weight(rows: int) -> int:
-            return rows * weight_of(self.blanks.heaviest(total // rows, self.most_media))
+        def pixel_values(rows: int) -> int:
+            return rows * total_pixel_values(self.blanks.heaviest(total // rows, self.most_media))
 
-        many = total // (images[0].tokens + 2)
-        counts = {min(count, most_rows) for count in (many, many + 1, total // (least + 2))}
-        rows = max(
-            [len(lengths), *sorted(count for count in counts if count > len(lengths))], key=weight
-        )
-        return [[total // rows] * rows] if rows > len(lengths) else []
+        rows = max(sorted(row_counts), key=pixel_values)
+        if rows == len(lengths):
+            return []
+        return [[total // rows] * rows]
 
     def trial_rows(self) -> list[list[Example]]:
-        """Micro-batches that differ in the number and the shape of their images."""
-        wide, tall = (2 * LEAST_SIDE, LEAST_SIDE), (LEAST_SIDE, 3 * LEAST_SIDE)
-        batches = [[wide, tall], SMALLEST], [SMALLEST]
+        """Returns two micro-batches that differ in the number and the shape of their images."""
         return [
-            [self._with_text(self.blanks.row(sizes), 3 + len(sizes)) for sizes in rows]
-            for rows in batches
+            [self._trial_row([WIDE_IMAGE, TALL_IMAGE]), self._trial_row([SMALL_IMAGE])],
+            [self._trial_row([SMALL_IMAGE])],
         ]
 
-    def _with_text(self, row: Example, tokens: int) -> Example:
-        assert row.media is not None
-        return self.blanks.row(
-            [image.size for image in row.media.images], len(row.input_ids) + tokens
-        )
+    def _trial_row(self, sizes: list[Size]) -> Example:
+        text_tokens = 3 + len(sizes)  # so that rows differ in length, whatever their images take
+        return self.blanks.row(sizes, len(self.blanks.row(sizes).input_ids) + text_tokens)
+
+    # Generation.
 
     def read_question(self, encoder: Encoder, question: Question) -> Example:
         if not question.images:
             return super().read_question(encoder, question)
-        *earlier, last = question.messages
-        if not any(map(has_places, question.messages)):  # as `generate --prompt` gives it
-            text = last["content"].replace(TYPED, IMAGE_PLACE)
-            if (places := text.count(IMAGE_PLACE)) not in (0, len(question.images)):
-                raise BadRow(f"has {places} of {TYPED}, for {len(question.images)} of --image")
-            last = last | {"content": text if places else IMAGE_PLACE * len(question.images) + text}
+        record = encoder.resolve_special_tokens(_with_places(question), set())
+        media = Media(self.question_text(encoder, record), question.images)
+        ids = self.prefetcher.take([media])["input_ids"][0]
+        return Example(ids, ids, media=media)
+
+    def question_text(self, encoder: Encoder, record: RowRecord) -> str:
+        """Returns the text to give the processor, for a record whose images have their places."""
         template = encoder.tokenizer.chat_template or self.processor.template or DEFAULT_TEMPLATE
-        text = encoder.prompt_text(
-            encoder.as_typed(replace(question.record, prompt=[*earlier, last]), set()), template
-        )
-        ids = self.ahead.take([Media(text, list(map(undecoded, question.images)))])["input_ids"][0]
-        return Example(ids, ids, media=Media(text, question.images))
+        return encoder.prompt_text(record, template)
 
     def prompt(self, examples: Sequence[Example]) -> Inputs:
-        """One with images comes alone."""
+        """A prompt with images comes alone."""
         first = examples[0]
         if first.image is not None:
             raise UserError(
                 "This model's images have their places in the text: give `media`, not `image`."
             )
-        media = first.media and replace(
-            first.media, images=list(map(undecoded, first.media.images))
-        )
-        return (self.collate([replace(first, media=media)]) if media else {}) | super().prompt(
-            examples
-        )
+        if first.media:
+            return self.collate([first]) | super().prompt(examples)
+        return super().prompt(examples)
 
-    def save(self, folder: Path) -> None:
-        self.processor.save(folder)
+
+def _media_of(examples: Sequence[Example]) -> list[Media]:
+    return [example.media for example in examples if example.media]
+
+
+def _with_width(values: np.ndarray, width: int) -> np.ndarray:
+    """Cuts [sequences, tokens, ...] to a width, or repeats its last column up to that.
+
+    A sequence's ids need not end as its media's text does. A truncated row is shorter, a blank one
+    is longer, and KTO gives a prompt another row's answer. All of them end in text.
+    """
+    columns = np.minimum(np.arange(width), values.shape[1] - 1)
+    return values[:, columns]
+
+
+def _with_places(question: Question) -> RowRecord:
+    """Returns the question's record, in which each of its images has a place.
+
+    Those of a file's row have theirs already. Those of `generate --image` stand at each `<image>`
+    in the prompt, or else before it.
+    """
+    record = question.record
+    if any(map(has_media, record.conversations[0])):
+        return record
+    *earlier, last = record.prompt
+    image_count = len(question.images)
+    text = last["content"].replace(IMAGE_TAG, IMAGE_PLACE)
+    places = text.count(IMAGE_PLACE)
+    if places == 0:
+        text = IMAGE_PLACE * image_count + text
+    elif places != image_count:
+        raise BadRow(f"has {places} of {IMAGE_TAG}, for {image_count} of --image")
+    return replace(record, prompt=[*earlier, last | {"content": text}])

@@ -10,10 +10,13 @@ from safetune.objectives.sft import Sft
 from safetune.recipe.schema import Recipe
 
 
-def choose_objective(recipe: Recipe, position_limit: int | None) -> Objective:
+def choose_objective(
+    recipe: Recipe, position_limit: int | None, media_token_id: int | None
+) -> Objective:
     """Return the objective for `objective.kind`.
 
     `position_limit` is the most tokens that the model takes in one row, if it has a limit.
+    `media_token_id` is the token that stands for a patch of an image, if it reads images.
     """
     settings = recipe.objective
     match settings.kind:
@@ -26,7 +29,7 @@ def choose_objective(recipe: Recipe, position_limit: int | None) -> Objective:
         case "simpo":
             return Simpo(settings)
         case "orpo":
-            return Orpo(settings)
+            return Orpo(settings, media_token_id)
         case "kto":
             free_positions = (position_limit or sys.maxsize) - recipe.adapter.positions_taken
             return Kto(settings, max_length=min(recipe.data.max_length, free_positions))

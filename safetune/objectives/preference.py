@@ -161,16 +161,22 @@ class Simpo(Pairwise):
         )
 
 
+@dataclass(frozen=True)
 class Orpo(Pairwise):
     """SFT on the chosen sequence, plus a term for the odds of the two answers."""
+
+    media_token_id: int | None = None  # the token that stands for a patch of an image
 
     @property
     def sft_weight(self) -> float:
         return 1.0
 
     def sft_example(self, chosen: Example) -> Example:
-        """ORPO's SFT term supervises the prompt too."""
-        return replace(chosen, labels=np.append(IGNORE, chosen.input_ids[1:]))
+        """ORPO's SFT term supervises the prompt too, but not its images, which no model writes."""
+        labels = np.append(IGNORE, chosen.input_ids[1:])
+        if chosen.media:
+            labels[chosen.input_ids == self.media_token_id] = IGNORE
+        return replace(chosen, labels=labels)
 
     def pair_losses(self, rewards: PairRewards) -> Tensor:
         return losses.orpo(rewards.chosen_per_token, rewards.rejected_per_token, self.settings.beta)
@@ -239,7 +245,9 @@ class Kto(RowObjective):
             answer = slice(_answer_start(answered), None)
             ids = np.append(asked.input_ids[prompt], answered.input_ids[answer])
             labels = np.append(asked.labels[prompt], answered.labels[answer])
-            samples.append(Sample([Example(ids[: self.max_length], labels[: self.max_length])]))
+            # The images are all in the prompt, which is shorter than `max_length`.
+            example = Example(ids[: self.max_length], labels[: self.max_length], media=asked.media)
+            samples.append(Sample([example]))
         return samples
 
 

@@ -31,7 +31,6 @@ class ObjectiveTraits:
     full_lr: float  # and in full fine-tuning
     has_reference: bool = False  # whether it compares the model with the model at the start
     scores_other_rows: bool = False  # whether each step also scores rows that it makes itself
-    takes_images: bool = True
 
 
 TRAITS: dict[str, ObjectiveTraits] = {
@@ -61,7 +60,6 @@ TRAITS: dict[str, ObjectiveTraits] = {
         keys=("beta", "disable_dropout"),
         adapter_lr=5e-5,
         full_lr=1e-6,
-        takes_images=False,
     ),
     "kto": ObjectiveTraits(
         RowKind.UNPAIRED,
@@ -70,7 +68,6 @@ TRAITS: dict[str, ObjectiveTraits] = {
         full_lr=1e-6,
         has_reference=True,
         scores_other_rows=True,
-        takes_images=False,
     ),
     "reward": ObjectiveTraits(
         RowKind.SCORED_PAIRS,

@@ -15,6 +15,7 @@ from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.data.corpus import Data, Trained
 from safetune.data.encode.encoder import Encoder, Encoding
+from safetune.data.images.processor import image_token_id
 from safetune.data.sample import Example, Sample
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import load_tokenizer
@@ -90,7 +91,8 @@ class Job:
         if self.recipe.objective.kind == "classify":
             recipe = self.recipe.changed({"objective.labels": list(data.labels)})
             base = self.base.with_head(recipe.objective, self.base.text_config.pad_token_id)
-            return replace(job, recipe=recipe, base=base, modality=modality_of(base.config))
+            modality = self.modality.with_config(base.config)
+            job = replace(job, recipe=recipe, base=base, modality=modality)
         if not self.modality.processor:
             return job.with_media(0)
         return job.with_media(data.most_media)
@@ -263,7 +265,9 @@ def resolve(
         ranks=target.ranks,
         base=base,
         modality=modality,
-        objective=choose_objective(recipe, position_limit(base.config)),
+        objective=choose_objective(
+            recipe, position_limit(base.config), image_token_id(base.config)
+        ),
         tokenizer=tokenizer,
         checkpointed_values=checkpointed_values(base.text_config),
         base_template=base_template,

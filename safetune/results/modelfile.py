@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.chat.forms import fitted, render_prompt
+from safetune.data.chat.fitting import fit_to_template
+from safetune.data.chat.prompts import render_prompt
 from safetune.data.rows import BadRow
 from safetune.data.schemas.messages import Chat
 from safetune.data.schemas.prompts import fill_first_slot
@@ -103,7 +104,9 @@ def _rendered(tokenizer: PreTrainedTokenizerBase, roles: list[str], content: str
     """A chat in which every message has this content, without the start token, which llama.cpp adds itself."""
     start = "".join(tokenizer.convert_ids_to_tokens(start_ids(tokenizer)))
     template = tokenizer.get_chat_template()
-    chat = fitted(template, Chat([{"role": role, "content": content} for role in roles], None, []))
+    chat = fit_to_template(
+        template, Chat([{"role": role, "content": content} for role in roles], None, [])
+    )
     return render_prompt(template, chat, tokenizer.special_tokens_map).removeprefix(start)
 
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.chat.forms import CALL, QUESTION, fitted, form_of, render
+from safetune.data.chat.fitting import fit_to_template
+from safetune.data.chat.forms import CALL, QUESTION, form_of, render
 from safetune.data.chat.stops import any_of
 from safetune.data.rows import BadRow
 from safetune.data.schemas.messages import Chat, Message
@@ -68,7 +69,7 @@ class ReplyReader:
     def _render(self, messages: list[Message], tools: list | None, **options: object) -> str:
         template = self.tokenizer.get_chat_template()
         form = form_of(template)
-        chat = fitted(template, Chat(messages, tools, []))
+        chat = fit_to_template(template, Chat(messages, tools, []))
         shaped = form.shaped([form.with_reasoning_moved(message) for message in chat.messages])
         return render(
             template, shaped, tools=chat.tools, **options, **self.tokenizer.special_tokens_map

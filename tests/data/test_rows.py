@@ -9,7 +9,7 @@ from support.chats import faults_in, prepared, supervised_runs, tokenizer_for
 from support.models import write_rows
 
 from safetune.data.chat.stops import stop_tokens
-from safetune.data.encode.tokenize import code_of
+from safetune.data.encode.cache_key import code_of
 from safetune.data.templates import parse_answer
 from safetune.errors import UserError
 from safetune.recipe.load import load_recipe

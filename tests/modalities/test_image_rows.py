@@ -21,6 +21,7 @@ import safetune
 from safetune.cluster.cards import cpu_ranks
 from safetune.data.images import pixels as images
 from safetune.data.images.media import StoredMedia, pack_media, unpack_media
+from safetune.data.images.references import BYTES
 from safetune.recipe.load import load_recipe
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import resolve
@@ -365,7 +366,7 @@ def palette():
     ids=["rotated", "CMYK", "transparent", "palette", "16 bits"],
 )
 def test_an_image_looks_as_a_viewer_shows_it(content, column):
-    assert np.asarray(images.StoredImage(images.BYTES + content))[:, 0].tolist() == column
+    assert np.asarray(images.StoredImage(BYTES + content))[:, 0].tolist() == column
 
 
 def test_media_are_stored_whole():

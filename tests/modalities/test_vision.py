@@ -52,15 +52,15 @@ def decoded_here(recipe):
 
     from safetune.data.images import pixels as images
 
-    own, found = images.within, []
+    own, found = images.scaled_down, []
 
     def within(image, cap):
         found.append([*image.size, threading.current_thread() is threading.main_thread()])
         return own(image, cap)
 
-    images.within = within
+    images.scaled_down = within
     jobs.train(recipe)
-    images.within = own
+    images.scaled_down = own
     return found
 
 

@@ -1,253 +1,233 @@
-"""Templates disagree on the form of a message. A few trial conversations show which one a template reads."""
+"""Rendering with a chat template, and the form in which that template reads a message.
+
+Templates disagree on that form. A few trial conversations show which one a template reads.
+"""
 
 import itertools
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from safetune.data.images.places import as_parts, has_places
+from safetune.data.images.places import as_parts, has_media
 from safetune.data.rows import BadRow
-from safetune.data.schemas.messages import REASONING_KEYS, Chat, Message
+from safetune.data.schemas.messages import REASONING_KEYS, Message
 
-INLINE = "inline"
-QUESTION, ANSWER = {"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}
-_FETCH = {"type": "function", "function": {"name": "fetch", "arguments": {"key": "Tick"}}}
-CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_FETCH]}
+Span = tuple[int, int]  # where some characters of a text start and end
+INLINE = "inline"  # stands for reasoning between <think> tags in the content, in place of a key
+CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
+
+# The messages of trial conversations. Each has a word of its own, to look for in the result.
 SYSTEM = {"role": "system", "content": "Rule"}
-RESULT = {"role": "tool", "content": "Tock"}
-_ARGUMENTS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "A key"}},
-    "required": ["key"],
+QUESTION = {"role": "user", "content": "Ping"}
+ANSWER = {"role": "assistant", "content": "Pong"}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"type": "function", "function": {"name": "fetch", "arguments": {"key": "Tick"}}}
+    ],
 }
+RESULT = {"role": "tool", "content": "Tock"}
 TOOLS = [
     {
         "type": "function",
-        "function": {"name": "fetch", "description": "Listed", "parameters": _ARGUMENTS},
+        "function": {
+            "name": "fetch",
+            "description": "Listed",
+            "parameters": {
+                "type": "object",
+                "properties": {"key": {"type": "string", "description": "A key"}},
+                "required": ["key"],
+            },
+        },
     }
 ]
 
 
-def render(
-    template: str, messages: list[Message], **variables: object
-) -> tuple[str, list[tuple[int, int]]]:
-    """The text, and on request the spans of its `{% generation %}` blocks. It runs in a sandbox."""
+def render(template: str, messages: list[Message], **variables: object) -> tuple[str, list[Span]]:
+    """Renders messages with a Jinja template, in transformers' sandbox.
+
+    Returns the text and the spans of the template's `{% generation %}` blocks. The spans are
+    empty unless `return_assistant_tokens_mask` is given. Raises `BadRow` if the template fails.
+    """
     from transformers.utils.chat_template_utils import render_jinja_template
 
     try:
         [text], spans = render_jinja_template([messages], chat_template=template, **variables)
     except Exception as error:  # a template is a program, and can raise anything
-        line = f" at its line {error.lineno}" if hasattr(error, "lineno") else ""
+        line = ""
+        if hasattr(error, "lineno"):
+            line = f" at its line {error.lineno}"
         cause = str(error).rstrip(".")
         raise BadRow(
             f"the chat template fails{line}: {cause}. Correct the messages or data.template"
         ) from None
-    return text, spans[0] if spans else []
+    if not spans:
+        return text, []
+    return text, spans[0]
+
+
+def render_text(template: str, messages: list[Message], **variables: object) -> str:
+    """Like `render`, but returns only the text."""
+    text, _ = render(template, messages, **variables)
+    return text
+
+
+def render_trial(template: str, messages: list[Message], **variables: object) -> str:
+    """Renders a trial conversation. Returns an empty text if the template refuses it."""
+    try:
+        return render_text(template, messages, **{"bos_token": "", "eos_token": ""} | variables)
+    except BadRow:
+        return ""
+
+
+def has_generation_markers(template: str) -> bool:
+    """Returns whether the template marks the assistant's text with `{% generation %}`."""
+    return bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", template))
 
 
 @dataclass(frozen=True)
-class Form:
-    parts: bool = False  # content is a list of parts
-    null_content: bool = False  # beside calls, where there is no text
+class MessageForm:
+    """What a template expects of a message, where that differs from the form that rows have."""
+
+    # The content is a list of parts, and not a string.
+    content_as_parts: bool = False
+    # Beside tool calls, content with no text is None.
+    null_content: bool = False
+    # A call's arguments are a string of JSON, and not a mapping.
     json_arguments: bool = False
-    numbered_calls: bool = (
-        False  # calls have ids of nine digits, and results their call's id and name
-    )
-    reasoning: tuple[
-        str, ...
-    ] = ()  # the keys that are read, or `INLINE` for `<think>` in the content
-    reasoning_of_calls: tuple[str, ...] = ()
+    # A call has an id of nine characters, and a result has its call's id and name.
+    numbered_calls: bool = False
+    # The keys from which it reads reasoning, or `INLINE`: in an answer, and beside a call.
+    reasoning_places: tuple[str, ...] = ()
+    reasoning_places_of_calls: tuple[str, ...] = ()
 
     def with_reasoning_moved(self, message: Message) -> Message:
-        """To where the template reads it, if it is not there."""
-        inline, keys = (
-            "</think>" in message["content"],
-            [key for key in REASONING_KEYS if key in message],
-        )
-        places = [*keys, INLINE] if inline else keys
-        read = self.reasoning_of_calls if message.get("tool_calls") else self.reasoning
-        if message["role"] != "assistant" or not (places and read) or set(places) & set(read):
+        """Returns the message with its reasoning in a place that the template reads."""
+        if message["role"] != "assistant":
             return message
-        rest = {key: value for key, value in message.items() if key not in keys}
-        if inline and not keys:
+        keys = [key for key in REASONING_KEYS if key in message]
+        given_places = set(keys)
+        if "</think>" in message["content"]:
+            given_places.add(INLINE)
+        read_places = self.reasoning_places
+        if message.get("tool_calls"):
+            read_places = self.reasoning_places_of_calls
+        if not given_places or not read_places or given_places & set(read_places):
+            return message
+
+        destination = read_places[0]
+        moved = {key: value for key, value in message.items() if key not in keys}
+        if not keys:
             reasoning, _, answer = message["content"].rpartition("</think>")
-            return rest | {
-                "content": answer.lstrip(),
-                read[0]: reasoning.strip().removeprefix("<think>").strip(),
-            }
-        if read[0] == INLINE:
-            return rest | {
-                "content": f"<think>\n{message[keys[0]]}\n</think>\n\n{message['content']}"
-            }
-        return rest | {read[0]: message[keys[0]]}
+            moved["content"] = answer.lstrip()
+            moved[destination] = reasoning.strip().removeprefix("<think>").strip()
+        elif destination == INLINE:
+            moved["content"] = f"<think>\n{message[keys[0]]}\n</think>\n\n{message['content']}"
+        else:
+            moved[destination] = message[keys[0]]
+        return moved
 
     def shaped(self, messages: list[Message]) -> list[Message]:
-        plain = not (self.parts or self.null_content or self.json_arguments or self.numbered_calls)
-        if plain and not any(map(has_places, messages)):
+        """Returns the messages with their content and tool calls in this form."""
+        changes_calls = self.null_content or self.json_arguments or self.numbered_calls
+        if not (self.content_as_parts or changes_calls or any(map(has_media, messages))):
             return messages
-        shaped = [self._shaped(message) for message in messages]
-        return _numbered(shaped) if self.numbered_calls else shaped
+        shaped = [self._shaped_message(message) for message in messages]
+        if self.numbered_calls:
+            return _with_numbered_calls(shaped)
+        return shaped
 
-    def _shaped(self, message: Message) -> Message:
-        calls, content = message.get("tool_calls"), message["content"]
+    def _shaped_message(self, message: Message) -> Message:
+        shaped = dict(message)
+        calls = message.get("tool_calls")
         if calls and self.json_arguments:
-            texts = (
-                json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls
-            )
-            calls = [
-                c | {"function": c["function"] | {"arguments": t}}
-                for c, t in zip(calls, texts, strict=True)
-            ]
-        if calls and self.null_content and not content:
-            content = None
-        elif self.parts or has_places(message):
-            content = as_parts(content)
-        return message | {"content": content} | ({"tool_calls": calls} if calls else {})
+            shaped["tool_calls"] = [_with_json_arguments(call) for call in calls]
+        if calls and self.null_content and not message["content"]:
+            shaped["content"] = None
+        elif self.content_as_parts or has_media(message):
+            shaped["content"] = as_parts(message["content"])
+        return shaped
 
 
-def _numbered(messages: list[Message]) -> list[Message]:
-    """A result answers the call with its id, or else the first that is still open."""
-    numbers, numbered = itertools.count(1), []
-    waiting: list[tuple[object, dict]] = []
+def _with_json_arguments(call: dict) -> dict:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _with_numbered_calls(messages: list[Message]) -> list[Message]:
+    """A result answers the call that has its id, or else the first call that is still open."""
+    numbers = itertools.count(1)
+    open_calls: list[dict] = []
+    given_ids: list[object] = []  # the ids that the row gave to the open calls
+    numbered = []
     for message in messages:
-        if calls := message.get("tool_calls"):
-            waiting = [
-                (call.get("id"), call | {"id": _short_id(call.get("id"), next(numbers))})
-                for call in calls
-            ]
-            message = message | {"tool_calls": [call for _, call in waiting]}
-        elif message["role"] == "tool" and waiting:
-            index = next(
-                (at for at, (old, _) in enumerate(waiting) if old == message.get("tool_call_id")), 0
-            )
-            call = waiting.pop(index)[1]
+        if message.get("tool_calls"):
+            given_ids = [call.get("id") for call in message["tool_calls"]]
+            open_calls = [_with_short_id(call, next(numbers)) for call in message["tool_calls"]]
+            message = message | {"tool_calls": list(open_calls)}
+        elif message["role"] == "tool" and open_calls:
+            index = 0
+            if message.get("tool_call_id") in given_ids:
+                index = given_ids.index(message.get("tool_call_id"))
+            del given_ids[index]
+            call = open_calls.pop(index)
             message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
         numbered.append(message)
     return numbered
 
 
-def _short_id(given: object, number: int) -> str:
-    return given if isinstance(given, str) and len(given) == 9 else f"{number:09}"
+def _with_short_id(call: dict, number: int) -> dict:
+    given_id = call.get("id")
+    if isinstance(given_id, str) and len(given_id) == CALL_ID_LENGTH:
+        return call
+    return call | {"id": str(number).zfill(CALL_ID_LENGTH)}
 
 
 @lru_cache(maxsize=8)
-def form_of(template: str) -> Form:
-    def shows(form: Form, messages: list[Message], *words: str, tools: list | None = None) -> bool:
-        try:
-            text = render(template, form.shaped(messages), tools=tools, bos_token="", eos_token="")[
-                0
-            ]
-        except BadRow:
-            return False
-        return all(word in text for word in words)
+def form_of(template: str) -> MessageForm:
+    """Returns the plainest form in which the template loses no part of a trial conversation."""
+    content_forms = [MessageForm(), MessageForm(content_as_parts=True)]
+    form = _first_that_shows(template, content_forms, [QUESTION, ANSWER], ["Ping", "Pong"])
 
-    def first(
-        forms: list[Form], messages: list[Message], *words: str, tools: list | None = None
-    ) -> Form:
-        return next(
-            (form for form in forms if shows(form, messages, *words, tools=tools)), forms[0]
-        )
-
-    form = first([Form(), Form(parts=True)], [QUESTION, ANSWER], "Ping", "Pong")
-    choices = itertools.product([False, True], repeat=3)
-    forms = [
-        replace(form, numbered_calls=n, json_arguments=j, null_content=c) for n, j, c in choices
+    call_forms = [
+        replace(form, numbered_calls=numbered, json_arguments=as_json, null_content=null)
+        for numbered, as_json, null in itertools.product([False, True], repeat=3)
     ]
-    form = first(forms, [QUESTION, CALL, RESULT, ANSWER], "Tick", "Tock", tools=TOOLS)
-    thoughts = {key: {key: "Hmm"} for key in REASONING_KEYS}
-    thoughts |= {INLINE: {"content": "<think>Hmm</think>Pong"}} if "</think>" in template else {}
-    of_answers = tuple(
-        key for key, more in thoughts.items() if shows(form, [QUESTION, ANSWER | more], "Hmm")
-    )
-    of_calls = tuple(
-        key for key, more in thoughts.items() if shows(form, [QUESTION, CALL | more], "Hmm")
-    )
-    return replace(form, reasoning=of_answers, reasoning_of_calls=of_calls)
+    exchange = [QUESTION, CALL, RESULT, ANSWER]
+    form = _first_that_shows(template, call_forms, exchange, ["Tick", "Tock"], tools=TOOLS)
 
-
-def fitted(template: str, chat: Chat) -> Chat:
-    """The chat with its tools and its system prompt in a place that the template writes."""
-    has_system = bool(chat.messages) and chat.messages[0]["role"] == "system"
-    if not (has_system or chat.tools):
-        return chat
-    for move in _moves_needed(template, has_system, bool(chat.tools)):
-        chat = move(chat)
-    return chat
-
-
-def _tools_into_system(chat: Chat) -> Chat:
-    if not chat.tools:
-        return chat
-    listed = f"Tools:\n{json.dumps(chat.tools, ensure_ascii=False, default=str)}"
-    first, *rest = chat.messages
-    if first["role"] == "system":
-        return Chat(
-            [first | {"content": f"{first['content']}\n\n{listed}".lstrip()}, *rest],
-            None,
-            chat.supervised,
-        )
-    return Chat(
-        [{"role": "system", "content": listed}, first, *rest],
-        None,
-        [at + 1 for at in chat.supervised],
-        added=1,
+    return replace(
+        form,
+        reasoning_places=_reasoning_places(template, form, ANSWER),
+        reasoning_places_of_calls=_reasoning_places(template, form, CALL),
     )
 
 
-def _system_into_question(chat: Chat) -> Chat:
-    if len(chat.messages) < 2 or chat.messages[0]["role"] != "system":
-        return chat
-    system, first, *rest = chat.messages
-    if first["role"] != "user":
-        return replace(chat, messages=[system | {"role": "user"}, first, *rest])
-    joined = "\n\n".join(filter(None, [system["content"], first["content"]]))
-    return Chat(
-        [first | {"content": joined}, *rest],
-        chat.tools,
-        [at - 1 for at in chat.supervised],
-        chat.added - 1,
+def _first_that_shows(
+    template: str,
+    forms: list[MessageForm],
+    messages: list[Message],
+    words: Sequence[str],
+    tools: list | None = None,
+) -> MessageForm:
+    """Returns the first form in which the template writes all the words, or else the first."""
+    for form in forms:
+        text = render_trial(template, form.shaped(messages), tools=tools)
+        if all(word in text for word in words):
+            return form
+    return forms[0]
+
+
+def _reasoning_places(template: str, form: MessageForm, turn: Message) -> tuple[str, ...]:
+    """Returns the places in an assistant's turn from which the template writes reasoning."""
+    trials = {key: turn | {key: "Hmm"} for key in REASONING_KEYS}
+    if "</think>" in template:
+        trials[INLINE] = turn | {"content": "<think>Hmm</think>Pong"}
+    return tuple(
+        place
+        for place, message in trials.items()
+        if "Hmm" in render_trial(template, form.shaped([QUESTION, message]), tools=None)
     )
-
-
-@lru_cache(maxsize=32)
-def _moves_needed(
-    template: str, has_system: bool, has_tools: bool
-) -> tuple[Callable[[Chat], Chat], ...]:
-    """The fewest after which a trial chat loses nothing, as a prompt and with its answer."""
-    trial = Chat([SYSTEM, QUESTION] if has_system else [QUESTION], TOOLS if has_tools else None, [])
-    words = ["Rule"] * has_system + ["Listed"] * has_tools
-    for moves in (
-        (),
-        (_tools_into_system,),
-        (_system_into_question,),
-        (_tools_into_system, _system_into_question),
-    ):
-        chat = trial
-        for move in moves:
-            chat = move(chat)
-        try:
-            texts = [
-                render(
-                    template,
-                    form_of(template).shaped(messages),
-                    tools=chat.tools,
-                    bos_token="",
-                    eos_token="",
-                )[0]
-                for messages in (chat.messages, [*chat.messages, ANSWER])
-            ]
-        except BadRow:
-            continue
-        if all(word in text for word in words for text in texts):
-            return moves
-    return ()
-
-
-def render_prompt(template: str, chat: Chat, special_tokens: Mapping[str, object]) -> str:
-    """The conversation, and the beginning of the next answer."""
-    form = form_of(template)
-    messages = form.shaped([form.with_reasoning_moved(message) for message in chat.messages])
-    return render(
-        template, messages, tools=chat.tools, add_generation_prompt=True, **special_tokens
-    )[0]

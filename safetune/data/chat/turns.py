@@ -1,303 +1,339 @@
-"""From a conversation to the texts to train on, and the characters in them that the model should write.
+"""From a conversation to the texts to train on, and the characters in them to supervise.
 
-Nothing here knows a template. Each piece of the conversation is followed through it, and must come out whole, on
-the right side of the mask.
+Each piece of the conversation is followed through the chat template. It must come out whole, and
+on the right side of the loss mask.
 """
 
-import itertools
 import json
 import re
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.chat.forms import ANSWER, CALL, form_of, render
-from safetune.data.chat.pieces import Found, Piece, mark, moved, unmark
-from safetune.data.chat.stops import any_of, endings, stop_tokens
+from safetune.data.chat.forms import (
+    ANSWER,
+    Span,
+    form_of,
+    has_generation_markers,
+    render,
+    render_text,
+)
+from safetune.data.chat.pieces import Marker, Piece, Run, Trace, remove_marks
+from safetune.data.chat.prompts import shared_opening
+from safetune.data.chat.stops import (
+    any_of,
+    stop_tokens,
+    text_after_earlier_answer,
+    text_after_earlier_call,
+)
 from safetune.data.rows import BadRow, as_text, on_purpose
 from safetune.data.schemas.messages import CALL_TEXT, Chat, Message
 from safetune.recipe.versions import Rules
 
-Span = tuple[int, int]
-ANOTHER = "Give data.template a file that writes it, or `default`"
-_TAG_OR_WORD = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
+USE_ANOTHER_TEMPLATE = "Give data.template a file that writes it, or `default`"
+MOST_WORDS_CHECKED = 50  # of each string among a call's arguments
 
 
 @dataclass(slots=True)
 class ChatText:
+    """The text of one training sample, and the spans of it that the model should write."""
+
     text: str
     spans: list[Span]
-    messages: int = 0  # how many of the conversation's it holds
+    message_count: int  # how many of the conversation's first messages it holds
 
 
 @dataclass(slots=True)
-class _Rendered:
-    """The conversation up to some message."""
+class ChatTexts:
+    """The samples of one conversation, shortest first. Each supervised turn is in exactly one."""
 
-    messages: list[Message]
-    marked: list[Message]
-    tools: list | None
+    samples: list[ChatText] = field(default_factory=list)
+    # Some turn needed a sample that ends with it.
+    is_cut_by_turn: bool = False
+    # The template left something out, which only the rules of an older run allow.
+    has_losses: bool = False
+
+
+@dataclass(slots=True)
+class _Rendering:
+    """A conversation that is rendered up to some message."""
+
+    chat: Chat
+    messages: list[Message]  # in the template's form
+    marked_messages: list[Message]
     pieces: list[Piece]
-    added: int
-    text: str = ""
-    found: list[Found] = field(default_factory=list)
-    markers: list[Span] = field(default_factory=list)
-    # By message, so that the work for a turn does not grow with the conversation:
-    places: dict[int, list[int]] = field(
-        default_factory=lambda: defaultdict(list)
-    )  # of its pieces in `found`
-    lost: dict[int, list[Piece]] = field(default_factory=lambda: defaultdict(list))
-    # How much of the text that opens a turn is the prompt's. Most turns open alike.
+    text: str
+    generation_spans: list[Span]  # those of the template's `{% generation %}` blocks
+    trace: Trace
+    has_losses: bool = False
+    # How much of the text that opens a turn belongs to the prompt. Most turns open alike.
     prompt_lengths: dict[tuple[str, bool, str], int] = field(default_factory=dict)
 
 
 class TurnFinder:
+    """Finds the assistant's turns in what a tokenizer's chat template makes of conversations."""
+
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, of_model: Sequence[int], rules: Rules
+        self, tokenizer: PreTrainedTokenizerBase, model_stops: Sequence[int], rules: Rules
     ) -> None:
-        """`of_model` are the stop tokens of its generation config."""
+        """`model_stops` are the stop tokens of the model's generation config."""
         self.template = tokenizer.chat_template
         self.rules = rules
-        self.lenient = rules is Rules.SAME_ROWS  # then a row is always one sample
-        self.form, self.variables = form_of(self.template), tokenizer.special_tokens_map
-        self.has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.template))
-        known = [
-            token for token in stop_tokens(tokenizer, list(of_model)) if 0 <= token < len(tokenizer)
-        ]
-        self.stops = any_of(tokenizer.convert_ids_to_tokens(known))
+        # Under these rules a row is always one sample, whatever the template does to it.
+        self.is_lenient = rules is Rules.SAME_ROWS
+        self.form = form_of(self.template)
+        self.special_tokens = tokenizer.special_tokens_map
+        self.has_markers = has_generation_markers(self.template)
+
+        stop_ids = stop_tokens(tokenizer, list(model_stops))
+        known_ids = [token for token in stop_ids if 0 <= token < len(tokenizer)]
+        self.stop_pattern = any_of(tokenizer.convert_ids_to_tokens(known_ids))
         # Where a turn ends with the next role's token, the last turn needs that token too.
-        self.closers = {}
-        for is_call, turn in enumerate((ANSWER, CALL)):
-            stop = self.stops.search(endings(tokenizer, turn)[1])
-            self.closers[bool(is_call)] = stop[0] if stop else tokenizer.eos_token
+        end_token = tokenizer.eos_token
+        self.answer_closer = self._first_stop(text_after_earlier_answer(tokenizer)) or end_token
+        self.call_closer = self._first_stop(text_after_earlier_call(tokenizer)) or end_token
+
         question = self.form.shaped([{"role": "user", "content": "a"}])
-        self.has_prompt = (
-            len({self._render(question, add_generation_prompt=on)[0] for on in (True, False)}) > 1
+        as_prompt = self._render(question, add_generation_prompt=True)
+        self.has_generation_prompt = as_prompt != self._render(
+            question, add_generation_prompt=False
         )
 
-    def _render(self, messages: list[Message], **options: object) -> tuple[str, list[Span]]:
-        return render(self.template, messages, **options, **self.variables)
+    def find(self, chat: Chat) -> ChatTexts:
+        """Returns the samples of a chat, or raises `BadRow` if the template loses a part of it.
 
-    def find(self, chat: Chat) -> tuple[list[ChatText], set[str]]:
-        """The samples, and what there is to note of them. Each supervised turn is in one sample.
-
-        A turn that is not whole once later ones follow it gets a sample that ends with it, as a server would see it.
+        Usually there is one. But a template may drop a turn's reasoning or stop token once later
+        turns follow it. Such a turn gets a sample that ends with it, as a server would see it.
         """
         messages = [self.form.with_reasoning_moved(message) for message in chat.messages]
-        marked, pieces = mark(messages)
-        messages, marked = self.form.shaped(messages), self.form.shaped(marked)
-        events: set[str] = set()
-        samples, waiting, end = list[ChatText](), chat.supervised, len(messages)
+        marker = Marker()
+        marked = [marker.mark(message, index) for index, message in enumerate(messages)]
+        messages = self.form.shaped(messages)
+        marked = self.form.shaped(marked)
+
+        result = ChatTexts()
+        pending_turns = chat.supervised
+        count = len(messages)
         while True:
-            rendered = self._rendered(
-                _Rendered(messages[:end], marked[:end], chat.tools, pieces, chat.added)
-            )
-            self._check_inputs(rendered, events)
-            sample, later = ChatText(rendered.text, [], end), []
-            for at in waiting:
-                if not self._supervise(rendered, at, chat.messages[at], sample, events):
-                    later.append(at)
-            if sample.spans or not (later or samples):
-                samples.append(sample)
-            if not later:
-                return samples[::-1], events | ({"per turn"} if end < len(messages) else set())
-            waiting, end = later, later[-1] + 1
+            rendering = self._trace(chat, messages[:count], marked[:count], marker.pieces)
+            self._check_the_prompt(rendering)
+            sample = ChatText(rendering.text, [], count)
+            postponed_turns = []
+            for index in pending_turns:
+                if not self._supervise_turn(rendering, index, sample):
+                    postponed_turns.append(index)
+            result.has_losses |= rendering.has_losses
 
-    def _rendered(self, rendered: _Rendered) -> _Rendered:
-        options = {"tools": rendered.tools, "return_assistant_tokens_mask": self.has_markers}
-        rendered.text, rendered.markers = self._render(rendered.messages, **options)
-        as_text(rendered.text, "messages")  # tools and their calls have not been looked at yet
-        plain, found = unmark(
-            self._render(rendered.marked, tools=rendered.tools)[0], rendered.pieces
+            is_only_sample = not postponed_turns and not result.samples
+            if sample.spans or is_only_sample:
+                result.samples.append(sample)
+            if not postponed_turns:
+                break
+            pending_turns = postponed_turns
+            count = postponed_turns[-1] + 1
+
+        result.samples.reverse()
+        result.is_cut_by_turn = count < len(messages)
+        return result
+
+    def _render(self, messages: list[Message], **options: object) -> str:
+        return render_text(self.template, messages, **options, **self.special_tokens)
+
+    def _first_stop(self, text: str) -> str | None:
+        stop = self.stop_pattern.search(text)
+        return stop[0] if stop else None
+
+    def _trace(
+        self, chat: Chat, messages: list[Message], marked: list[Message], pieces: list[Piece]
+    ) -> _Rendering:
+        text, generation_spans = render(
+            self.template,
+            messages,
+            tools=chat.tools,
+            return_assistant_tokens_mask=self.has_markers,
+            **self.special_tokens,
         )
-        if plain != rendered.text:
-            place = moved(plain, rendered.text)
-            found = [Found(each.piece, place(each.start), place(each.end)) for each in found]
-        rendered.found = [each for each in found if each.end > each.start]
-        for index, each in enumerate(rendered.found):
-            rendered.places[each.piece.at].append(index)
-        shown = {id(each.piece) for each in rendered.found}
-        for piece in rendered.pieces:
-            if piece.at < len(rendered.messages) and id(piece) not in shown:
-                rendered.lost[piece.at].append(piece)
-        return rendered
+        as_text(text, "messages")  # refuses broken text in tools and calls, which is unchecked yet
+        trace = Trace(text, self._render(marked, tools=chat.tools), pieces, len(messages))
+        return _Rendering(chat, messages, marked, pieces, text, generation_spans, trace)
 
-    def _check_inputs(self, rendered: _Rendered, events: set[str]) -> None:
-        for piece in itertools.chain.from_iterable(rendered.lost.values()):
-            role = rendered.messages[piece.at]["role"]
-            if role == "system" and self.rules < Rules.CURRENT:
-                events.add("lost")
-            elif role != "assistant" or piece.kind == "call":
-                what = (
-                    "leaves tool calls out"
-                    if piece.kind == "call"
-                    else f"leaves out this {role} message"
-                )
-                self._refuse(rendered, piece.at, f"{what}. {ANOTHER}", events)
-        for name in _names_of(rendered.tools or []):
-            if name in rendered.text or json.dumps(name)[1:-1] in rendered.text:
+    # What the template leaves out.
+
+    def _check_the_prompt(self, rendering: _Rendering) -> None:
+        """Refuses a template that leaves out a message, call or tool that answers depend on."""
+        for index, lost_pieces in rendering.trace.lost_by_message.items():
+            role = rendering.messages[index]["role"]
+            for piece in lost_pieces:
+                if role == "system" and self.rules < Rules.CURRENT:
+                    rendering.has_losses = True
+                elif piece.kind == "call":
+                    self._refuse(rendering, index, f"leaves tool calls out. {USE_ANOTHER_TEMPLATE}")
+                elif role != "assistant":
+                    cause = f"leaves out this {role} message. {USE_ANOTHER_TEMPLATE}"
+                    self._refuse(rendering, index, cause)
+
+        for name in _tool_names(rendering.chat.tools or []):
+            if _is_written(name, rendering.text):
                 continue
             if self.rules is Rules.CURRENT:
                 raise BadRow(
-                    f"the chat template leaves out the tool {name[:40]}. {ANOTHER}. {on_purpose('tools')}"
+                    f"the chat template leaves out the tool {name[:40]}. "
+                    f"{USE_ANOTHER_TEMPLATE}. {on_purpose('tools')}"
                 )
-            events.add("lost")
+            rendering.has_losses = True
 
-    def _refuse(self, rendered: _Rendered, at: int, cause: str, events: set[str]) -> None:
-        if not self.lenient:
-            raise BadRow(f"message {at + 1 - rendered.added}: the chat template {cause}")
-        events.add("lost")
-
-    def _supervise(
-        self, rendered: _Rendered, at: int, message: Message, sample: ChatText, events: set[str]
-    ) -> bool:
-        """Adds the turn's spans to the sample. False if the turn needs a sample of its own."""
-        is_last, lost = (
-            at == len(rendered.messages) - 1,
-            {piece.kind for piece in rendered.lost.get(at, ())},
-        )
-        if lost and not (is_last or self.lenient):
-            return False
-        if "reasoning" in lost:
-            self._refuse(
-                rendered,
-                at,
-                f"leaves out its reasoning. {ANOTHER}, or add reasoning to data.ignore",
-                events,
+    def _check_the_turn(self, rendering: _Rendering, index: int) -> None:
+        """Refuses a template that leaves out the reasoning or the text of a supervised turn."""
+        lost_kinds = {piece.kind for piece in rendering.trace.lost_by_message.get(index, ())}
+        if "reasoning" in lost_kinds:
+            cause = (
+                f"leaves out its reasoning. {USE_ANOTHER_TEMPLATE}, or add reasoning to data.ignore"
             )
-        if "content" in lost and message.get("tool_calls"):
-            if self.rules is Rules.CURRENT:
-                self._refuse(
-                    rendered,
-                    at,
-                    f"leaves out the text beside its call. {ANOTHER}. {on_purpose(CALL_TEXT)}",
-                    events,
-                )
-            events.add("lost")
-        elif "content" in lost:
-            self._refuse(rendered, at, f"leaves out this answer. {ANOTHER}", events)
-        text, spans = sample.text, []
-        for index, (after, start, end, before) in enumerate(_runs(rendered, at)):
-            start = start if index else self._start(rendered, at, after, start)
-            if stop := self.stops.search(text, end, before):
-                end = stop.end()
-            elif typed := [m for m in self.stops.finditer(text, start, end) if m.end() == end]:
-                end = typed[0].end()
-            elif before == len(text) and (
-                is_last or self.lenient
-            ):  # else the model would never learn to stop
-                text = text.rstrip() + self.closers[bool(message.get("tool_calls"))]
-                end = len(text)
-            elif not (is_last or self.lenient):
+            self._refuse(rendering, index, cause)
+        if "content" not in lost_kinds:
+            return
+        if not rendering.chat.messages[index].get("tool_calls"):
+            self._refuse(rendering, index, f"leaves out this answer. {USE_ANOTHER_TEMPLATE}")
+        elif self.rules is Rules.CURRENT:
+            cause = (
+                f"leaves out the text beside its call. {USE_ANOTHER_TEMPLATE}. "
+                f"{on_purpose(CALL_TEXT)}"
+            )
+            self._refuse(rendering, index, cause)
+        else:
+            rendering.has_losses = True
+
+    def _check_the_arguments(self, rendering: _Rendering, index: int, supervised: str) -> None:
+        """Refuses a template that leaves a call's arguments out of the turn's `supervised` text."""
+        calls = rendering.chat.messages[index].get("tool_calls", ())
+        words = _words_in([call["function"]["arguments"] for call in calls])
+        if not all(_is_written(word, supervised) for word in words):
+            cause = f"leaves out a tool call's arguments. {USE_ANOTHER_TEMPLATE}"
+            self._refuse(rendering, index, cause)
+
+    def _refuse(self, rendering: _Rendering, index: int, cause: str) -> None:
+        """Raises `BadRow` for a message. Under lenient rules it only notes the loss."""
+        if not self.is_lenient:
+            number_in_row = index + 1 - rendering.chat.added
+            raise BadRow(f"message {number_in_row}: the chat template {cause}")
+        rendering.has_losses = True
+
+    # Where a turn starts and ends.
+
+    def _supervise_turn(self, rendering: _Rendering, index: int, sample: ChatText) -> bool:
+        """Adds a turn's spans to the sample. Returns False if it needs a sample of its own."""
+        is_last = index == len(rendering.messages) - 1
+        can_be_postponed = not (is_last or self.is_lenient)
+        if can_be_postponed and rendering.trace.lost_by_message.get(index):
+            return False
+        self._check_the_turn(rendering, index)
+
+        text = sample.text
+        spans: list[Span] = []
+        for run in rendering.trace.runs(index):
+            start = run.start
+            if not spans:
+                start = self._start_of_turn(rendering, index, run)
+            end = self._end_of_stop_token(text, start, run)
+            if end is not None:
+                spans.append((start, end))
+            elif can_be_postponed:
                 return False
-            spans.append((start, end))
-        written = "".join(text[start:end] for start, end in spans)
-        arguments = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
-        if not all(any(way in written for way in ways) for ways in _spellings(arguments)):
-            self._refuse(rendered, at, f"leaves out a tool call's arguments. {ANOTHER}", events)
+            elif run.next_start == len(text):
+                # Without a stop token, the model would never learn to stop.
+                text = text.rstrip() + self._closer(rendering.chat.messages[index])
+                spans.append((start, len(text)))
+            else:
+                spans.append((start, run.end))
+
+        self._check_the_arguments(rendering, index, "".join(text[a:b] for a, b in spans))
         sample.text = text
         sample.spans += spans
         return True
 
-    def _start(self, rendered: _Rendered, at: int, after: int, first: int) -> int:
-        """Where the prompt that a server would send ends: between the piece before, and the turn's `first`."""
-        marker = bisect_right(rendered.markers, first, key=lambda span: span[0]) - 1
-        if marker >= 0:
-            start, end = rendered.markers[marker]
-            if after <= start and first < end:
+    def _closer(self, message: Message) -> str:
+        return self.call_closer if message.get("tool_calls") else self.answer_closer
+
+    def _end_of_stop_token(self, text: str, start: int, run: Run) -> int | None:
+        """Returns where the stop token that closes a run ends, or None if it has none."""
+        stop = self.stop_pattern.search(text, run.end, run.next_start)
+        if stop:
+            return stop.end()
+        typed_stops = self.stop_pattern.finditer(text, start, run.end)
+        if any(typed.end() == run.end for typed in typed_stops):
+            return run.end
+        return None
+
+    def _start_of_turn(self, rendering: _Rendering, index: int, run: Run) -> int:
+        """Returns where the prompt that a server would send ends, before a turn's first run."""
+        generation_spans = rendering.generation_spans
+        begun = bisect_right(generation_spans, run.start, key=lambda span: span[0])
+        if begun:
+            start, end = generation_spans[begun - 1]
+            if run.previous_end <= start and run.start < end:
                 return start
-        if not at:
-            return first
-        previous = rendered.messages[at - 1]
-        opening = previous["role"], "tool_calls" in previous, rendered.text[after:first]
-        if opening not in rendered.prompt_lengths:
-            rendered.prompt_lengths[opening] = (
-                self._end_of_prompt(rendered, at, after, first) - after
-            )
-        return after + rendered.prompt_lengths[opening]
+        if index == 0:
+            return run.start
 
-    def _end_of_prompt(self, rendered: _Rendered, at: int, after: int, first: int) -> int:
-        text = rendered.text
-        history = rendered.marked[:at]
-        prompt = self._render(history, tools=rendered.tools, add_generation_prompt=True)[0]
-        if (
-            not self.has_prompt
-        ):  # then whatever it writes before a plain answer is the prompt's, if it is not blank
-            whole = self._render([*history, *self.form.shaped([ANSWER])], tools=rendered.tools)[
-                0
-            ].rpartition("Pong")[0]
-            prompt = whole if whole.removeprefix(prompt).strip() else prompt
-        prompt, found = unmark(prompt, rendered.pieces)
-        if text.startswith(prompt) and after <= len(prompt) <= first:
-            return len(prompt)
-        # The template rewrites earlier turns, or its prompt begins the answer in a way that this one does not.
-        tail = prompt[found[-1].end if found else 0 :]
-        pairs = zip(
-            _TAG_OR_WORD.findall(tail), _TAG_OR_WORD.findall(text[after:first]), strict=False
+        previous = rendering.messages[index - 1]
+        opening = rendering.text[run.previous_end : run.start]
+        key = (previous["role"], "tool_calls" in previous, opening)
+        if key not in rendering.prompt_lengths:
+            rendering.prompt_lengths[key] = self._prompt_length(rendering, index, run)
+        return run.previous_end + rendering.prompt_lengths[key]
+
+    def _prompt_length(self, rendering: _Rendering, index: int, run: Run) -> int:
+        """Returns how many characters between the previous piece and the run are the prompt's."""
+        marked_prompt = self._generation_prompt(
+            rendering.marked_messages[:index], rendering.chat.tools
         )
-        return after + sum(
-            len(same) for same, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
-        )
+        prompt, occurrences = remove_marks(marked_prompt, rendering.pieces)
+        if rendering.text.startswith(prompt) and run.previous_end <= len(prompt) <= run.start:
+            return len(prompt) - run.previous_end
 
+        # The template rewrites earlier turns, or its prompt begins the answer in a way that this
+        # answer does not. So only what follows the last piece is compared.
+        if occurrences:
+            prompt = prompt[occurrences[-1].end :]
+        opening = rendering.text[run.previous_end : run.start]
+        return len(shared_opening(prompt, opening))
 
-def before_a_plain_answer(
-    prompt: str, template: str, chat: Chat, special_tokens: Mapping[str, object]
-) -> str:
-    """Some templates end a prompt with `<think>`, which training never wrote before an answer with no reasoning."""
-    form = form_of(template)
-    messages = form.shaped([*map(form.with_reasoning_moved, chat.messages), ANSWER])
-    trained = render(template, messages, tools=chat.tools, **special_tokens)[0]
-    if trained.startswith(prompt):
+    def _generation_prompt(self, history: list[Message], tools: list | None) -> str:
+        prompt = self._render(history, tools=tools, add_generation_prompt=True)
+        if self.has_generation_prompt:
+            return prompt
+        # Whatever the template writes before a plain answer is the prompt's, unless it is blank.
+        answered = self._render([*history, *self.form.shaped([ANSWER])], tools=tools)
+        before_answer = answered.rpartition("Pong")[0]
+        if before_answer.removeprefix(prompt).strip():
+            return before_answer
         return prompt
-    pairs = zip(_TAG_OR_WORD.findall(prompt), _TAG_OR_WORD.findall(trained), strict=False)
-    shared = "".join(
-        same for same, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)
-    )
-    # If they part within the conversation, the template rewrites earlier turns, and its prompt stands.
-    conversation = render(template, messages[:-1], tools=chat.tools, **special_tokens)[0]
-    return shared if len(shared) >= len(conversation.rstrip()) else prompt
 
 
-def _runs(rendered: _Rendered, at: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each stretch of a turn's pieces: the end of the piece before it, its start and end, and the next piece's start.
-
-    A template may put a tool's result inside the turn, and may repeat a call's name beside its result.
-    """
-    found, seen = rendered.found, set()
-    # Places that follow each other differ from their ranks by the same amount.
-    for _, ranked in itertools.groupby(
-        enumerate(rendered.places.get(at, ())), lambda pair: pair[1] - pair[0]
-    ):
-        places = [place for _, place in ranked]
-        new = []
-        for place in places:
-            if id(found[place].piece) not in seen:
-                seen.add(id(found[place].piece))
-                new.append(found[place])
-        if new:
-            after = found[places[0] - 1].end if places[0] else 0
-            before = (
-                found[places[-1] + 1].start if places[-1] + 1 < len(found) else len(rendered.text)
-            )
-            yield after, new[0].start, new[-1].end, before
+def _is_written(word: str, text: str) -> bool:
+    """Returns whether the text has the word, as it is or with JSON's escapes."""
+    return word in text or json.dumps(word)[1:-1] in text
 
 
-def _names_of(tools: list) -> Iterator[str]:
+def _tool_names(tools: list) -> Iterator[str]:
     for tool in tools:
-        function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+        if not isinstance(tool, dict):
+            continue
+        function = tool.get("function") or tool
         if isinstance(function, dict) and isinstance(function.get("name"), str):
             yield function["name"]
 
 
-def _spellings(value: object) -> Iterator[Sequence[str]]:
-    """For each word in a call's arguments, the ways in which a template may write it."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _spellings(item)
-    elif isinstance(value, str):
-        yield from ((word, json.dumps(word)[1:-1]) for word in re.findall(r"\w+", value)[:50])
-    elif type(value) is int:
-        yield (str(value),)
+def _words_in(arguments: object) -> Iterator[str]:
+    """Yields the words and integers among the values of a call's arguments."""
+    if isinstance(arguments, dict):
+        yield from _words_in(list(arguments.values()))
+    elif isinstance(arguments, list):
+        for item in arguments:
+            yield from _words_in(item)
+    elif isinstance(arguments, str):
+        yield from re.findall(r"\w+", arguments)[:MOST_WORDS_CHECKED]
+    elif type(arguments) is int:
+        yield str(arguments)

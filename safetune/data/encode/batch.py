@@ -1,17 +1,22 @@
-"""From a batch of a table's rows to what the store keeps of them. It needs nothing from other batches."""
+"""From a batch of a table's rows to what the store keeps of them.
 
-from collections import Counter
+A batch needs nothing from any other, so batches can be encoded on different cores.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from typing import NamedTuple
 
-from safetune.data.encode.encoder import DraftSample, Encoder
+from safetune.data import rows
+from safetune.data.encode.drafts import DraftSample
+from safetune.data.encode.encoder import Encoder
+from safetune.data.encode.lengths import LengthRule, Sides, longest_side
+from safetune.data.encode.tally import Event, Tally
 from safetune.data.held_out import prompt_hashes
 from safetune.data.images.media import pack_media
-from safetune.data.images.tokens import Expanded, expand_rows
+from safetune.data.images.tokens import ExpandedSequence, UnexpandedSequence, expand_samples
 from safetune.data.rows import BadRow, Row, as_text, refuse_surrogates
-from safetune.data.rows import field as field_of
-from safetune.data.sample import IGNORE, Tokens
+from safetune.data.sample import Tokens
 from safetune.data.schemas.columns import ColumnCheck, ColumnTally
 from safetune.data.schemas.reader import RecordReader, ignored_keys
 from safetune.data.schemas.record import RowRecord
@@ -19,236 +24,242 @@ from safetune.data.sources import Table
 from safetune.data.store import StoredRow, hash64, stored_row
 from safetune.data.templates import DEFAULT_TEMPLATE
 from safetune.errors import UserError
+from safetune.recipe.objective import RowKind
 from safetune.recipe.versions import Rules
 
 
-@dataclass
-class Tally:
-    """What there is to tell of some rows."""
+class IndexedRow(NamedTuple):
+    """A row, and its place among the rows of all the tables that are tokenized together."""
 
-    events: Counter[str] = field(default_factory=Counter)
-    first: dict[str, str] = field(default_factory=dict)  # where each event was first met
-    unused: dict[str, None] = field(default_factory=dict)  # columns, and keys of messages
-    samples: int = 0
-    supervised: int = 0  # tokens
-    lost: int = 0  # of those, by truncation
-    longest: int = 0  # of the samples that are too long
-
-    def add(self, other: "Tally") -> None:
-        self.events += other.events
-        self.first = other.first | self.first
-        self.unused |= other.unused
-        self.samples += other.samples
-        self.supervised += other.supervised
-        self.lost += other.lost
-        self.longest = max(self.longest, other.longest)
+    place: int
+    row: Row
 
 
-@dataclass
-class EncodedBatch:
-    rows: list[tuple[StoredRow, tuple[int, int, int]]] = field(
-        default_factory=list
-    )  # with number, group and client
-    raw: list[bytes] = field(default_factory=list)  # what the rows said before they were tokenized
-    tally: Tally = field(default_factory=Tally)
-    columns: ColumnTally = field(default_factory=ColumnTally)
+class RowKeys(NamedTuple):
+    """What the store keeps to tell where a sample came from, and which others it stays with."""
+
+    number: int  # of its row, in its table
+    group: int  # the samples of one group are held out together
+    client: int  # of federated training
 
 
 @dataclass(frozen=True)
 class TableEncoder:
+    """Encodes batches of one table's rows."""
+
     table: Table
     encoder: Encoder
     vocab_size: int
     group_by: str | None
     client_column: str | None
 
-    def __call__(self, rows: Sequence[tuple[int, Row]]) -> EncodedBatch:
-        """Each row comes with its place among those of all tables."""
-        done, encoding = EncodedBatch(), self.encoder.encoding
-        drafted = self._drafted(rows, done)
-        encoded = iter(
-            self.encoder.encode([side for _, sample, _ in drafted for side in sample.sides])
-        )
-        sequences = [
-            [(side.shown, side.text, next(encoded)) for side in sample.sides]
-            for _, sample, _ in drafted
-        ]
-        expanded = expand_rows(encoding.processor, sequences) if encoding.processor else repeat([])
-        for (record, sample, keys), sides, with_media in zip(
-            drafted, sequences, expanded, strict=False
-        ):
-            try:
-                if isinstance(with_media, BadRow):
-                    raise with_media
-                tokens = [(side.ids, side.labels) for side in with_media] or [
-                    tokens for _, _, tokens in sides
-                ]
-                self._check(sample, tokens)
-            except BadRow as problem:
-                self._bad_row(done.tally, keys[0], problem)
-                continue
-            done.rows += [
-                (row, keys)
-                for row in self._stored(record, sample, tokens, with_media, keys[0], done)
-            ]
-        done.tally.unused = done.columns.unused | self.encoder.unused_keys
-        return done
+    def __call__(self, batch: Sequence[IndexedRow]) -> "EncodedBatch":
+        """Returns the batch's samples. A bad row is refused or counted, as `data.bad_rows` says."""
+        return _BatchEncoder(self).encode(batch)
 
-    def _drafted(
-        self, rows: Sequence[tuple[int, Row]], done: EncodedBatch
-    ) -> list[tuple[RowRecord, DraftSample, tuple[int, int, int]]]:
-        table, encoding = self.table, self.encoder.encoding
-        data, objective = encoding.recipe.data, encoding.recipe.objective
-        is_default = (self.encoder.tokenizer.chat_template or "").endswith(DEFAULT_TEMPLATE)
-        ignore = ignored_keys(data, encoding.rules, is_default)
-        reader = RecordReader(
-            data, objective.kind, ignore, bool(encoding.processor), labels=objective.labels
-        )
-        columns = ColumnCheck(
-            table.layout,
-            table.names,
+
+@dataclass
+class EncodedBatch:
+    """The samples of a batch in the order of its rows, and what there is to tell of them."""
+
+    columns: ColumnTally
+    samples: list[tuple[StoredRow, RowKeys]] = field(default_factory=list)
+    raw: list[bytes] = field(default_factory=list)  # what the rows said before they were tokenized
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass(slots=True)
+class _Pending:
+    """A sample on its way from a row to the store. Each step fills in more of it."""
+
+    record: RowRecord
+    keys: RowKeys
+    draft: DraftSample
+    sides: Sides = field(default_factory=list)
+    expanded: list[ExpandedSequence] = field(default_factory=list)  # in data with images
+    problem: BadRow | None = None
+
+
+class _BatchEncoder:
+    """The steps that one batch goes through."""
+
+    def __init__(self, settings: TableEncoder) -> None:
+        self.settings = settings
+        self.table = settings.table
+        self.encoder = settings.encoder
+        self.encoding = self.encoder.encoding
+        self.rules = self.encoding.rules
+        data = self.encoding.recipe.data
+        objective = self.encoding.recipe.objective
+
+        template = self.encoder.tokenizer.chat_template or ""
+        ignore = ignored_keys(data, self.rules, template.endswith(DEFAULT_TEMPLATE))
+        self.reader = RecordReader(
             data,
-            filter(None, (data.group_by, self.client_column)),
-            False,
+            objective.kind,
+            ignore,
+            sees_media=bool(self.encoding.processor),
+            labels=objective.labels,
         )
-        done.columns = columns.tally
-        drafted = []
-        for place, row in rows:
-            events: set[str] = set()
-            try:
-                if row.problem:
-                    raise BadRow(row.problem)
-                refuse_surrogates("".join(row.values), "the name of a column")
-                layout, used = columns.read(row.values)
-                if encoding.rules is Rules.FORMAT_1:
-                    layout = table.layout
-                record = reader.read(row.values, layout, table.path)
-                samples = self.encoder.drafts(record, events)
-                # Without `group_by` a row is its own group, which keeps the pieces of a long text together.
-                group = _hashed(row, self.group_by) if self.group_by else place
-                client = _hashed(row, self.client_column) if self.client_column else 0
-            except BadRow as problem:
-                self._bad_row(done.tally, row.number, problem)
-                continue
-            said = used if encoding.rules is Rules.CURRENT else list(used.values())
-            done.raw.append(repr(said).encode() + samples[0].media_hash)
-            if layout.is_document and not samples[0].sides[0].text.strip():
-                events = {"blank"}
-                samples = []
-            if record.has_reasoning:
-                events.add("reasoning")
-            for event in events:
-                self._count(done.tally, event, row.number)
-            drafted += [(record, sample, (row.number, group, client)) for sample in samples]
-        return drafted
+        key_columns = [name for name in (data.group_by, settings.client_column) if name]
+        self.columns = ColumnCheck(
+            self.table.layout, self.table.names, data, key_columns, asking=False
+        )
+        self.result = EncodedBatch(self.columns.tally)
+        self.tally = self.result.tally
+        self.length_rule = LengthRule(self.encoder, self.tally)
 
-    def _check(self, sample: DraftSample, sides: list[Tokens]) -> None:
-        for draft, (ids, labels) in zip(sample.sides, sides, strict=True):
+    def encode(self, batch: Sequence[IndexedRow]) -> EncodedBatch:
+        samples: list[_Pending] = []
+        for place, row in batch:
+            try:
+                samples += self._draft(place, row)
+            except BadRow as problem:
+                self._refuse_or_skip(row.number, problem)
+
+        self._tokenize(samples)
+        self._expand_media(samples)
+        for sample in samples:
+            try:
+                self._check(sample)
+            except BadRow as problem:
+                self._refuse_or_skip(sample.keys.number, problem)
+                continue
+            self.result.samples += [(stored, sample.keys) for stored in self._store(sample)]
+
+        self.tally.unused = self.columns.tally.unused | self.encoder.chats.unused_keys
+        return self.result
+
+    def _draft(self, place: int, row: Row) -> list[_Pending]:
+        """Reads a row, and returns its samples as text."""
+        if row.problem:
+            raise BadRow(row.problem)
+        refuse_surrogates("".join(row.values), "the name of a column")
+        layout, used_values = self.columns.read(row.values)
+        if self.rules is Rules.FORMAT_1:
+            layout = self.table.layout
+        record = self.reader.read(row.values, layout, self.table.path)
+        events: set[Event] = set()
+        drafts = self.encoder.drafts(record, events)
+        keys = self._keys(place, row)
+
+        # Older runs hashed the values without the names of their columns.
+        raw = used_values if self.rules is Rules.CURRENT else list(used_values.values())
+        self.result.raw.append(repr(raw).encode() + drafts[0].media_hash)
+        if layout.is_document and not drafts[0].sides[0].text.strip():
+            events = {Event.BLANK}
+            drafts = []
+        for event in events:
+            self.tally.count(event, self._origin(row.number))
+        self.tally.has_reasoning |= record.has_reasoning
+        return [_Pending(record, keys, draft) for draft in drafts]
+
+    def _keys(self, place: int, row: Row) -> RowKeys:
+        # By default a row is its own group, which keeps the pieces of a long text together.
+        group = place
+        if self.settings.group_by:
+            group = _hash_of_cell(row, self.settings.group_by)
+        client = 0
+        if self.settings.client_column:
+            client = _hash_of_cell(row, self.settings.client_column)
+        return RowKeys(row.number, group, client)
+
+    def _tokenize(self, samples: list[_Pending]) -> None:
+        """Tokenizes the sides of all the samples at once."""
+        drafts = []
+        for sample in samples:
+            drafts += sample.draft.sides
+        encoded = iter(self.encoder.encode(drafts))
+        for sample in samples:
+            sample.sides = [next(encoded) for _ in sample.draft.sides]
+
+    def _expand_media(self, samples: list[_Pending]) -> None:
+        """Gives chats the processor's tokens, in data with images."""
+        if self.encoding.processor is None:
+            return
+        sequences = [self._unexpanded(sample) for sample in samples]
+        results = expand_samples(self.encoding.processor, sequences)
+        for sample, expanded in zip(samples, results, strict=True):
+            if isinstance(expanded, BadRow):
+                sample.problem = expanded
+            elif expanded:
+                sample.expanded = expanded
+                sample.sides = [sequence.tokens for sequence in expanded]
+
+    def _unexpanded(self, sample: _Pending) -> list[UnexpandedSequence]:
+        is_scored = not self.encoder.writes_answers
+        return [
+            UnexpandedSequence(draft.text, tokens, draft.media, is_scored)
+            for draft, tokens in zip(sample.draft.sides, sample.sides, strict=True)
+            if draft.media
+        ]
+
+    def _check(self, sample: _Pending) -> None:
+        """Raises `BadRow` for a sample whose tokens cannot be trained on."""
+        if sample.problem:
+            raise sample.problem
+        vocab_size = self.settings.vocab_size
+        for draft, (ids, labels) in zip(sample.draft.sides, sample.sides, strict=True):
             highest = max(max(ids, default=0), max(labels, default=0))
-            if highest >= self.vocab_size:
-                role = "input_ids" if highest in ids else "labels"
-                name = (
-                    f"field {self.table.layout.columns.get(role, role)}: " if draft.tokens else ""
+            if highest >= vocab_size:
+                prefix = ""
+                if draft.tokens:
+                    role = "input_ids" if highest in ids else "labels"
+                    prefix = f"field {self.table.layout.columns.get(role, role)}: "
+                raise BadRow(
+                    f"{prefix}has token id {highest}, but the model's ids end at "
+                    f"{vocab_size - 1}. Use the model's own tokenizer"
                 )
-                cause = f"has token id {highest}, but the model's ids end at {self.vocab_size - 1}"
-                raise BadRow(f"{name}{cause}. Use the model's own tokenizer")
             self.encoder.refuse_lossy(draft, labels)
 
-    def _stored(
-        self,
-        record: RowRecord,
-        sample: DraftSample,
-        sides: list[Tokens],
-        with_media: list[Expanded],
-        number: int,
-        done: EncodedBatch,
-    ) -> list[StoredRow]:
-        encoding = self.encoder.encoding
-        shown = b"".join(with_media[0].hashes) if with_media else sample.media_hash
-        prompts = prompt_hashes(record, shown, whole=encoding.recipe.objective.kind == "classify")
-        kept = self._fitting(sides, with_media, number, done.tally)
-        if (
-            not kept and encoding.rules is Rules.CURRENT
-        ):  # so that it is drawn like any other, and then counted
-            return [stored_row([([], [])], sample.label, prompts)]
-        media, media_hash = sample.media, sample.media_hash
-        if kept and with_media:
-            stored = [side.truncated(encoding.max_length).stored() for side in with_media]
-            media = pack_media(stored)
-            media_hash = "".join(side.digest for side in stored).encode()
-            done.raw.append(media_hash)
-        return [stored_row(each, sample.label, prompts, media, media_hash) for each in kept]
+    def _store(self, sample: _Pending) -> list[StoredRow]:
+        """Returns what is kept of a sample: itself, its beginning, its pieces or nothing."""
+        draft = sample.draft
+        origin = self._origin(sample.keys.number)
+        media_hash = draft.media_hash
+        if sample.expanded:
+            media_hash = b"".join(sample.expanded[0].digests)
+        is_classified = self.encoding.recipe.objective.rows is RowKind.CLASSES
+        hashes = prompt_hashes(sample.record, media_hash, whole=is_classified)
 
-    def _fitting(
-        self, sides: list[Tokens], with_media: list[Expanded], number: int, tally: Tally
-    ) -> list[list[Tokens]]:
-        """What is kept of a sample: itself, its beginning, its pieces or nothing. The sides of a pair fare alike."""
-        encoder, limit = self.encoder, self.encoder.encoding.max_length
-        length = max(len(ids) for ids, _ in sides)
-        tally.samples += 1
-        if self.table.layout.is_document and length > limit:
-            self._count(tally, "split", number)
-            tally.supervised += length - 1
-            return [[piece] for piece in _split(sides[0][0], encoder.start[:1], limit)]
+        is_too_long = longest_side(sample.sides) > self.encoding.max_length
+        if is_too_long and self.table.layout.is_document:
+            pieces = self.length_rule.split_document(sample.sides[0].ids, origin)
+            return [stored_row([piece], draft.label, hashes) for piece in pieces]
 
-        identical = sides[1:] == sides[:1]
-        supervised = self._supervised(sides)
-        tally.supervised += sum(supervised)
-        if length > limit:
-            cut = [side.truncated(limit) for side in with_media]
-            sides = [(side.ids, side.labels) for side in cut] or [
-                encoder.truncated(side, limit) for side in sides
-            ]
-            lost = sum(supervised) - sum(self._supervised(sides))
-            # What follows the last answer, such as the template's line break, teaches nothing.
-            is_whole = not (lost or encoder.has_source or encoder.data.too_long == "drop")
-            if encoder.encoding.truncates:
-                self._count(tally, "truncated", number)
-                tally.lost += lost
-            elif not is_whole:
-                self._count(tally, "dropped", number)
-            tally.longest = max(tally.longest, length)
-            if not (encoder.encoding.truncates or is_whole):
-                return []
-            supervised = self._supervised(sides)
-        if encoder.has_source:
-            supervised = supervised[:1]
-            if encoder.tokenizer.unk_token_id in sides[1][0]:
-                self._count(tally, "unknown", number)
-        if not all(supervised):
-            self._count(tally, "unsupervised", number)
+        sides = self.length_rule.fit(sample.sides, sample.expanded, origin)
+        if sides is None and self.rules is Rules.CURRENT:
+            # It is stored with no tokens, so that it is drawn into a split like any other row, and
+            # then counted as left out.
+            return [stored_row([Tokens([], [])], draft.label, hashes)]
+        if sides is None:
             return []
-        if sides[1:] == sides[:1]:
-            self._count(tally, "identical" if identical else "cut alike", number)
-        return [sides]
+        if not sample.expanded:
+            return [stored_row(sides, draft.label, hashes, draft.media, draft.media_hash)]
 
-    def _supervised(self, sides: list[Tokens]) -> list[int]:
-        predicted = [labels[self.encoder.label_shift :] for _, labels in sides]
-        return [len(labels) - labels.count(IGNORE) for labels in predicted]
+        expanded = sample.expanded
+        # Older runs left out the images after the last answer, even of a row that was not cut.
+        if is_too_long or self.rules < Rules.CURRENT:
+            expanded = [sequence.truncated(self.encoding.max_length) for sequence in expanded]
+        media = [sequence.stored() for sequence in expanded]
+        kept_hash = "".join(side.digest for side in media).encode()
+        self.result.raw.append(kept_hash)
+        return [stored_row(sides, draft.label, hashes, pack_media(media), kept_hash)]
 
-    def _bad_row(self, tally: Tally, number: int, problem: BadRow) -> None:
+    def _refuse_or_skip(self, number: int, problem: BadRow) -> None:
         if self.encoder.data.bad_rows == "refuse":
-            where = f"{self.table.path} {self.table.unit} {number}"
-            raise UserError(f"{where}: {problem}, or set data.bad_rows: skip.") from None
-        self._count(tally, "skipped", number, f": {problem}")
+            raise UserError(
+                f"{self.table.path} {self.table.unit} {number}: {problem}, "
+                "or set data.bad_rows: skip."
+            ) from None
+        self.tally.count(Event.SKIPPED, f"{self._origin(number)}: {problem}")
 
-    def _count(self, tally: Tally, event: str, number: int, detail: str = "") -> None:
-        tally.events[event] += 1
-        if event not in tally.first:
-            tally.first[event] = f"{self.table.name} {self.table.unit} {number}{detail}"
-
-
-def _hashed(row: Row, column: str) -> int:
-    value = field_of(row.values, column)
-    return hash64(
-        as_text(str(value) if isinstance(value, bool) else value, column).strip().encode()
-    )
+    def _origin(self, number: int) -> str:
+        return f"{self.table.name} {self.table.unit} {number}"
 
 
-def _split(ids: list[int], start: list[int], limit: int) -> list[Tokens]:
-    """Later pieces open with the start token, or else the token before, so each token is predicted once."""
-    pieces = [(ids[:limit], ids[:limit])]
-    for at in range(limit, len(ids), limit - 1):
-        piece = ids[at : at + limit - 1]
-        pieces.append(((start or [ids[at - 1]]) + piece, [IGNORE, *piece]))
-    return pieces
+def _hash_of_cell(row: Row, column: str) -> int:
+    value = rows.field(row.values, column)
+    if isinstance(value, bool):
+        value = str(value)
+    return hash64(as_text(value, column).strip().encode())

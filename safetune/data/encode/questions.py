@@ -1,10 +1,11 @@
-"""Rows to be answered: the conversation up to its last answer, and that answer, if the row has one."""
+"""Rows that `generate` and `eval` are to answer or score."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from safetune.data.images.pixels import StoredImage
+from safetune.data.images.pixels import StoredImage, read_image
+from safetune.data.images.rows import RowImages
 from safetune.data.rows import BadRow, as_list, refuse_surrogates
 from safetune.data.schemas.columns import ColumnCheck
 from safetune.data.schemas.messages import Chat, Message, read_messages
@@ -13,18 +14,21 @@ from safetune.data.schemas.reader import RecordReader, ignored_keys
 from safetune.data.schemas.record import RowRecord, said
 from safetune.data.sources import Table
 from safetune.errors import UserError
+from safetune.recipe.data import DataSection
 from safetune.recipe.files import map_text
 from safetune.recipe.schema import Json, Recipe, SampleChat
 
 
 @dataclass(frozen=True)
 class Question:
-    """A record with its images at hand."""
+    """A conversation up to its last answer, that answer if the row has one, and their images."""
 
     record: RowRecord
-    images: Sequence[StoredImage] = ()
+    images: Sequence[StoredImage] = ()  # in the order of their places
     values: Json = field(default_factory=dict)  # the row as its file has it
     origin: str = ""
+    # For a head, which scores the answers too: the images of the prompt with each answer.
+    media_by_side: Sequence[Sequence[StoredImage]] = ()
 
     @property
     def messages(self) -> list[Message]:
@@ -37,46 +41,80 @@ class Question:
     @property
     def reply(self) -> Message | None:
         """The row's own answer, or a pair's chosen one, with any reasoning and tool calls."""
-        return self.record.answers[0][-1] if self.record.answers else None
+        if not self.record.answers:
+            return None
+        return self.record.answers[0][-1]
 
     def with_system(self, system: str | None) -> "Question":
-        """A row's own system prompt stays."""
-        if not system or (self.messages and self.messages[0]["role"] == "system"):
+        """Returns the question with this system prompt, unless it has one of its own."""
+        has_its_own = bool(self.messages) and self.messages[0]["role"] == "system"
+        if not system or has_its_own:
             return self
-        return replace(
-            self, record=replace(self.record, prompt=[said("system", system), *self.messages])
-        )
+        prompt = [said("system", system), *self.messages]
+        return replace(self, record=replace(self.record, prompt=prompt))
 
     def sides(self) -> list["Question"]:
-        """One for each of a pair's answers."""
-        return [
-            replace(self, record=replace(self.record, answers=[answer]))
-            for answer in self.record.answers
-        ] or [self]
+        """Returns a question for each of a pair's answers, or else only this one."""
+        if len(self.record.answers) < 2:
+            return [self]
+        sides = []
+        for index, answer in enumerate(self.record.answers):
+            side = replace(self, record=replace(self.record, answers=[answer]))
+            if self.media_by_side:
+                side = replace(side, images=self.media_by_side[index])
+            sides.append(side)
+        return sides
 
 
 def typed_question(
     given: SampleChat, prompt_template: str | None, completion: str | None = None
 ) -> Question:
-    """One of `samples`, or the text of `--prompt` and `--completion`."""
-    answers = [[said("assistant", completion)]] if completion else []
+    """Returns the question for one of `samples`, or for `--prompt` and `--completion`."""
+    answers = []
+    if completion:
+        answers.append([said("assistant", completion)])
     if isinstance(given, str):
-        return Question(RowRecord([said("user", fill_first_slot(prompt_template, given))], answers))
+        prompt = said("user", fill_first_slot(prompt_template, given))
+        return Question(RowRecord([prompt], answers))
+
     row = given if isinstance(given, dict) else {"messages": given}
-    if unknown := row.keys() - {"messages", "tools"}:
+    unknown_keys = row.keys() - {"messages", "tools"}
+    if unknown_keys:
         raise BadRow(
-            f"has the key {min(unknown)}. Write a text, a list of messages, or messages and tools"
+            f"has the key {min(unknown_keys)}. "
+            "Write a text, a list of messages, or messages and tools"
         )
     messages = read_messages(row.get("messages"), "messages", ())
-    tools = as_list(row["tools"], "tools") if row.get("tools") else None
+    tools = None
+    if row.get("tools"):
+        tools = as_list(row["tools"], "tools")
     return Question(RowRecord(messages, answers, tools, from_messages=True))
+
+
+def open_image_files(
+    paths: str | Path | Sequence[str] | None, max_pixels: int | None
+) -> list[StoredImage]:
+    """Returns the images that `generate --image` names."""
+    names = [paths] if isinstance(paths, str | Path | None) else paths
+    opened = []
+    for name in names:
+        if not name:
+            continue
+        try:
+            reference = read_image(str(name), column="", table="").reference
+        except BadRow:
+            raise UserError(
+                f"--image: {name} cannot be read. Check that it exists, and is an image."
+            ) from None
+        opened.append(StoredImage(reference, max_pixels, "--image"))
+    return opened
 
 
 def read_questions(
     table: Table, recipe: Recipe, sees_media: bool, wanted: set[int] | None = None
 ) -> Iterator[Question]:
-    """`wanted` are the numbers of the table's rows to read."""
-    data, scores = recipe.data, recipe.objective.has_head
+    """Yields a question for each row of a table, or for those whose numbers are `wanted`."""
+    data = recipe.data
     ignore = ignored_keys(data, table.layout.rules, default_template=False)
     reader = RecordReader(data, recipe.objective.kind, ignore, sees_media, asking=True)
     columns = ColumnCheck(table.layout, table.names, data, (), asking=True)
@@ -87,40 +125,60 @@ def read_questions(
         try:
             if row.problem:
                 raise BadRow(row.problem)
-            record = reader.read(row.values, columns.read(row.values)[0], table.path)
-            map_text(
-                [list(row.values), row.values], _whole_text
-            )  # every column is written out again
-            question = _with_stored_media(
-                record if scores else _with_one_answer(record), recipe, origin
-            )
+            layout, _ = columns.read(row.values)
+            record = reader.read(row.values, layout, table.path)
+            # Every column is written out again beside the answer, so all must be valid text.
+            map_text([list(row.values), row.values], _checked_text)
+            if recipe.objective.has_head:
+                question = _question_to_score(record, data, origin)
+            else:
+                question = _question_to_answer(record, data, origin)
         except BadRow as problem:
             raise UserError(f"{table.path} {table.unit} {row.number}: {problem}.") from None
-        yield replace(question, values=row.values)
+        yield replace(question, values=row.values, origin=origin)
 
 
-def _whole_text(text: str) -> str:
+def _checked_text(text: str) -> str:
     refuse_surrogates(text, "the row")
     return text
 
 
-def _with_one_answer(record: RowRecord) -> RowRecord:
-    """The model is asked for the last message of the first answer."""
-    messages = record.conversations[0]
+def _question_to_answer(record: RowRecord, data: DataSection, origin: str) -> Question:
+    """The model is asked for the last message of the row's first answer."""
+    prompt = record.conversations[0]
     answers = []
-    if record.answers and messages[-1]["role"] == "assistant":
-        answers = [messages[-1:]]
-        messages = messages[:-1]
-    if not messages or messages[-1]["role"] == "assistant":
+    if record.answers and prompt[-1]["role"] == "assistant":
+        answers = [prompt[-1:]]
+        prompt = prompt[:-1]
+    if not prompt or prompt[-1]["role"] == "assistant":
         raise BadRow("has no prompt before its answer. Add one")
-    return replace(record, prompt=messages, answers=answers)
+    stored: list[StoredImage] = []
+    if record.media:
+        prompt, stored = _place_media(record.media, prompt, data, origin)
+    return Question(replace(record, prompt=prompt, answers=answers), stored)
 
 
-def _with_stored_media(record: RowRecord, recipe: Recipe, origin: str) -> Question:
-    shown = record.media
-    if shown is None:
-        return Question(record, origin=origin)
-    chat, numbers = shown.placed(Chat(record.prompt, record.tools, []))
-    references = [shown.read(number, recipe.data.fetch_urls)[0] for number in numbers]
-    stored = [StoredImage(reference, recipe.data.max_pixels, origin) for reference in references]
-    return Question(replace(record, prompt=chat.messages), stored, origin=origin)
+def _question_to_score(record: RowRecord, data: DataSection, origin: str) -> Question:
+    """The model reads each whole conversation, so an image may also stand after the prompt."""
+    if not record.media:
+        return Question(record)
+    conversations = []
+    stored_by_side = []
+    for messages in record.conversations:
+        placed, stored = _place_media(record.media, messages, data, origin)
+        conversations.append(placed)
+        stored_by_side.append(stored)
+    size = len(record.prompt)
+    answers = [messages[size:] for messages in conversations if messages[size:]]
+    record = replace(record, prompt=conversations[0][:size], answers=answers)
+    return Question(record, stored_by_side[0], media_by_side=stored_by_side)
+
+
+def _place_media(
+    media: RowImages, messages: list[Message], data: DataSection, origin: str
+) -> tuple[list[Message], list[StoredImage]]:
+    """Returns the messages with a place for each image, and those images in order."""
+    chat, numbers = media.placed(Chat(messages, None, []))
+    references = [media.read(number, data.fetch_urls).reference for number in numbers]
+    stored = [StoredImage(reference, data.max_pixels, origin) for reference in references]
+    return chat.messages, stored

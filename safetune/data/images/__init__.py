@@ -1,5 +1,9 @@
-"""Images: where a row has them, their pixels, and the tokens that stand for them."""
+"""Images: where a row has them, their pixels, and the tokens that stand for them.
 
-from safetune.data.images.pixels import read_image
+A row with images is read as a row of text, in which one character marks each image's place.
 
-__all__ = ["read_image"]
+- `media_names.py` and `columns.py` find a table's image columns, and `rows.py` a row's images.
+- `references.py` locates an image's bytes, and `pixels.py` decodes them.
+- `processor.py` wraps the model's own processor, and `tokens.py` labels the tokens that it makes.
+- `media.py` is what training is given, and `count.py` tells a plan how many images a row has.
+"""

@@ -1,4 +1,4 @@
-"""Whether a job has images at all, which decides its template, its plan and whether it needs a processor."""
+"""How many images a job's rows have, which decides its template, its plan and its processor."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from safetune.data.images.columns import IMAGE_ROLES
 from safetune.data.images.rows import take_images
 from safetune.data.rows import BadRow, plain_name
 from safetune.data.schemas.layouts import with_messages_decoded
@@ -16,49 +17,68 @@ from safetune.disk import read_json, write_json
 from safetune.errors import SafetuneError, UserError
 from safetune.recipe.schema import Recipe
 
-ANY_NUMBER = 64  # what a plan takes for a row, where nothing says how many it has
+ANY_NUMBER = 64  # the images that a plan gives a row, where nothing says how many it has
 
 
 def most_images(tables: Sequence[Table], ignore: Sequence[str]) -> int:
-    """In one row. No image is opened."""
-    return max(_most_in(table, sorted(map(plain_name, ignore))) for table in tables)
-
-
-def _most_in(table: Table, ignore: list[str]) -> int:
-    key = json.dumps([table.version, table.encoding, table.layout, ignore], default=str)
-    path = data_cache() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-    most = 0
-    with suppress(UserError, KeyError):
-        return read_json(path)["images"]
-    for row in table.read() if table.layout.kind in ("chat", "prompted") else ():
-        with suppress(BadRow):  # which tokenizing will tell
-            found = take_images(
-                with_messages_decoded(row.values, table.layout), table.layout, ignore
-            )[1]
-            most = max(most, len(found.sources), found.places and 1)
-    with suppress(SafetuneError, OSError):  # so will that, if the cache is full
-        write_json(path, {"images": most})
-    return most
+    """Returns the most images that one row of these tables has. No image is opened."""
+    ignored_names = sorted(plain_name(name) for name in ignore)
+    return max(_cached_count(table, ignored_names) for table in tables)
 
 
 def images_to_plan_for(recipe: Recipe) -> int:
-    """By `data.max_images`, else by the data's files, else by whether the recipe speaks of images."""
+    """Returns how many images a plan gives a row.
+
+    `data.max_images` decides. Without it the data's files do, if all are on this machine. Else it
+    is `ANY_NUMBER` if the recipe has a key or a role for images, and 0 if it has none.
+    """
     data = recipe.data
     if data.max_images is not None:
         return data.max_images
-    sources = [
-        each
-        for named in (data.train, data.eval, data.test)
-        if not isinstance(named, float | None)
-        for each in as_sources(named)
-    ]
-    here = [each for each in sources if "*" in each.path or Path(each.path).expanduser().exists()]
-    if here == sources:
-        with suppress(UserError):
-            schema = Schema(recipe.objective.kind, sees_media=True)
-            found = (find_tables(each, "data.train", data, schema) for each in here)
-            return most_images([table for tables in found for table in tables], data.ignore)
-    roles = {
-        role for mapped in (data.columns, *(each.columns for each in sources)) for role in mapped
-    }
-    return ANY_NUMBER if recipe.keys_for_images() or roles & {"image", "images"} else 0
+    sources = []
+    for named in (data.train, data.eval, data.test):
+        if not isinstance(named, float | None):
+            sources += as_sources(named)
+
+    if all("*" in source.path or Path(source.path).expanduser().exists() for source in sources):
+        schema = Schema(recipe.objective.kind, sees_media=True)
+        with suppress(UserError):  # a plan needs no data, and training will name the fault
+            tables = []
+            for source in sources:
+                tables += find_tables(source, "data.train", data, schema)
+            return most_images(tables, data.ignore)
+
+    roles = set(data.columns)
+    for source in sources:
+        roles.update(source.columns)
+    if recipe.keys_for_images() or roles.intersection(IMAGE_ROLES):
+        return ANY_NUMBER
+    return 0
+
+
+def _cached_count(table: Table, ignore: list[str]) -> int:
+    key = json.dumps([table.version, table.encoding, table.layout, ignore], default=str)
+    digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = data_cache() / f"{digest}.json"
+    with suppress(UserError, KeyError):
+        return read_json(path)["images"]
+    count = _count(table, ignore)
+    with suppress(SafetuneError, OSError):  # if the cache is full, tokenizing will say so
+        write_json(path, {"images": count})
+    return count
+
+
+def _count(table: Table, ignore: list[str]) -> int:
+    if table.layout.kind not in ("chat", "prompted"):
+        return 0
+    most = 0
+    for row in table.read():
+        try:
+            values = with_messages_decoded(row.values, table.layout)
+            _, images = take_images(values, table.layout, ignore)
+        except BadRow:  # tokenizing will name the row
+            continue
+        if not images.is_empty:
+            # A place that has no image counts too, so that the row is refused for that.
+            most = max(most, len(images.sources), 1)
+    return most

@@ -1,4 +1,4 @@
-"""What a vision-language model's processor is given for a sequence, and how the store keeps that."""
+"""What a vision-language model's processor is given for a sequence, and how the store keeps it."""
 
 import hashlib
 import json
@@ -11,57 +11,83 @@ from PIL import Image
 
 from safetune.data.images.pixels import StoredImage
 
-PACKED = b"M"
+PACKED = b"M"  # the first byte of packed media, which no single reference begins with
 
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    text: str  # through the chat template, with a placeholder for each image
+    """A sequence's images, and its text from the chat template with a placeholder for each."""
+
+    text: str
     images: Sequence[Image.Image]
     stored_digest: str = ""
 
     @cached_property
     def digest(self) -> bytes:
-        """Of the images' content."""
-        return (
-            self.stored_digest.encode()
-            or hashlib.sha256(b"".join(each.tobytes() for each in self.images)).digest()
-        )
+        """A hash of the images' content. Stored images need not be decoded for it."""
+        if self.stored_digest:
+            return self.stored_digest.encode()
+        return hashlib.sha256(b"".join(image.tobytes() for image in self.images)).digest()
 
 
 @dataclass(frozen=True)
 class StoredMedia:
+    """`Media` with a reference in place of each image."""
+
     text: str
     references: Sequence[bytes]
     digest: str
 
     def opened(self, max_pixels: int | None, origin: str) -> Media | None:
+        """Returns media whose images are decoded when they are first read, or None for no image."""
+        if not self.references:
+            return None
         images = [StoredImage(reference, max_pixels, origin) for reference in self.references]
-        return Media(self.text, images, self.digest) if images else None
+        return Media(self.text, images, self.digest)
 
 
 def pack_media(sides: Sequence[StoredMedia]) -> bytes:
-    """A line of JSON, then the references. The sides of a pair share theirs."""
-    references = list(dict.fromkeys(reference for side in sides for reference in side.references))
-    listed = [
-        [side.text, list(map(references.index, side.references)), side.digest] for side in sides
-    ]
-    header = json.dumps([listed, list(map(len, references))]).encode()
-    return PACKED + header + b"\n" + b"".join(references) if references else b""
+    """Returns the media of a row's sequences as bytes, which are empty if there is no image.
+
+    They are a line of JSON and then the references. The sides of a pair share their references.
+    """
+    references: list[bytes] = []
+    entries = []
+    for side in sides:
+        for reference in side.references:
+            if reference not in references:
+                references.append(reference)
+        indices = [references.index(reference) for reference in side.references]
+        entries.append([side.text, indices, side.digest])
+    if not references:
+        return b""
+    sizes = [len(reference) for reference in references]
+    header = json.dumps([entries, sizes]).encode()
+    return PACKED + header + b"\n" + b"".join(references)
 
 
 def unpack_media(packed: bytes) -> list[StoredMedia]:
-    """Empty for a row with no image, or a captioner's, which is one bare reference."""
-    if packed[:1] != PACKED:
+    """Returns what `pack_media` was given.
+
+    The list is empty for a row with no image, and for a captioner's, which is one bare reference.
+    """
+    if not packed.startswith(PACKED):
         return []
-    header, _, body = packed[1:].partition(b"\n")
-    listed, sizes = json.loads(header)
-    references = [body[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]
-    return [
-        StoredMedia(text, [references[at] for at in places], digest)
-        for text, places, digest in listed
-    ]
+    header, _, body = packed.removeprefix(PACKED).partition(b"\n")
+    entries, sizes = json.loads(header)
+    references = [body[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
+    sides = []
+    for text, indices, digest in entries:
+        sides.append(StoredMedia(text, [references[index] for index in indices], digest))
+    return sides
 
 
 def references_in(packed: bytes) -> list[bytes]:
-    return [reference for side in unpack_media(packed) for reference in side.references] or [packed]
+    """Returns the references to all the images of a stored row."""
+    sides = unpack_media(packed)
+    if not sides:
+        return [packed]
+    references: list[bytes] = []
+    for side in sides:
+        references += side.references
+    return references

@@ -1,4 +1,4 @@
-"""For a plan from a recipe's `shape`, which reads no file: the family's processor at its defaults."""
+"""A processor for a plan from a recipe's `shape`, which reads no file."""
 
 import re
 
@@ -8,36 +8,37 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast, ProcessorMix
 
 from safetune.compat.transformers import NO_VIDEO, parts_unchecked
 
+UNKNOWN = "<unk>"
+
 
 def stand_in_processor(config: PreTrainedConfig) -> ProcessorMixin:
+    """Returns the processor of the config's family, with its default settings."""
     from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-    kind, backends = (
-        PROCESSOR_MAPPING[type(config)],
-        IMAGE_PROCESSOR_MAPPING_NAMES[config.model_type],
-    )
-    images = getattr(transformers, backends.get("pil") or backends["torchvision"])()
-    given = {"image_processor": images, "tokenizer": _tokenizer(config)}
+    processor_class = PROCESSOR_MAPPING[type(config)]
+    backends = IMAGE_PROCESSOR_MAPPING_NAMES[config.model_type]
+    image_processor_class = getattr(transformers, backends.get("pil") or backends["torchvision"])
+    known_parts = {"image_processor": image_processor_class(), "tokenizer": _tokenizer(config)}
+    parts = {name: known_parts.get(name, NO_VIDEO) for name in processor_class.get_attributes()}
     with parts_unchecked():
-        return kind(**{name: given.get(name, NO_VIDEO) for name in kind.get_attributes()})
+        return processor_class(**parts)
 
 
 def _tokenizer(config: PreTrainedConfig) -> PreTrainedTokenizerFast:
     """It knows only the tokens that the config names. Each other word is one unknown token."""
-    named = (
-        (re.fullmatch(r"(\w+)_token_(id|index)", key), value)
-        for key, value in config.to_dict().items()
-    )
-    ids = {match[1]: value for match, value in named if match and type(value) is int}
-    ids = {name: value for name, value in ids.items() if name not in ("bos", "eos", "pad")}
-    core = Tokenizer(
-        models.WordLevel(
-            {"<unk>": 0} | {f"<{name}>": value for name, value in ids.items()}, "<unk>"
-        )
-    )
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = {f"{name}_token": f"<{name}>" for name in ids}
+    vocabulary = {UNKNOWN: 0}
+    special_tokens = {}
+    for key, value in config.to_dict().items():
+        match = re.fullmatch(r"(\w+)_token_(id|index)", key)
+        if not match or type(value) is not int or match[1] in ("bos", "eos", "pad"):
+            continue
+        name = match[1]
+        vocabulary[f"<{name}>"] = value
+        special_tokens[f"{name}_token"] = f"<{name}>"
+
+    backend = Tokenizer(models.WordLevel(vocabulary, UNKNOWN))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<unk>", extra_special_tokens=special
+        tokenizer_object=backend, pad_token=UNKNOWN, extra_special_tokens=special_tokens
     )

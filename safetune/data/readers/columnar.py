@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow.parquet
 
-from safetune.data.images.pixels import with_images_undecoded
+from safetune.data.images.features import with_images_undecoded
 from safetune.data.readers.text_files import is_compressed, open_bytes
 from safetune.data.rows import Row
 from safetune.errors import UserError, did_you_mean

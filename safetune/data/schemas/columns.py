@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from safetune.data.images.pixels import MEDIA, unshown_media
+from safetune.data.images.media_names import MEDIA, unshown_media
 from safetune.data.rows import BadRow, as_list, is_blank, on_purpose, plain_name
 from safetune.data.schemas.known_layouts import BESIDE_A_PROMPT, BESIDE_IDS
 from safetune.data.schemas.layouts import Layout

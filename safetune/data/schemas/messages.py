@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from safetune.data.images.pixels import MEDIA
+from safetune.data.images.media_names import MEDIA
 from safetune.data.rows import (
     BadRow,
     as_list,

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from safetune.data.images.pixels import MEDIA
+from safetune.data.images.media_names import MEDIA
 from safetune.data.images.rows import take_any_images, take_the_image
 from safetune.data.rows import as_text, filled_text, plain_name
 from safetune.data.schemas.conversation import ConversationReader

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from safetune.data.images.pixels import refuse_unclear_columns
+from safetune.data.images.media_names import refuse_unclear_columns
 from safetune.data.rows import BadRow, is_blank, plain_name
 from safetune.data.schemas.known_layouts import (
     BESIDE_A_PROMPT,

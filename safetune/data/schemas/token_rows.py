@@ -25,7 +25,7 @@ def read_tokens(values: Json, layout: Layout) -> Tokens:
             f"Give one for each id, unshifted, and {IGNORE} to ignore it"
         )
     if layout.rules is Rules.FORMAT_1:
-        return ids, labels  # It knew no masks.
+        return Tokens(ids, labels)  # It knew no masks.
 
     for role in LOSS_MASKS:
         if not is_blank(layout.value(values, role)):
@@ -38,7 +38,7 @@ def read_tokens(values: Json, layout: Layout) -> Tokens:
         labels = list(compress(labels, is_real))
         if not ids:
             raise BadRow(f"field {columns['attention_mask']}: leaves no token. Correct it")
-    return ids, labels
+    return Tokens(ids, labels)
 
 
 def _read_ids(values: Json, column: str, may_ignore: bool = False) -> list[int]:
