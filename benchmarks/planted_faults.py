@@ -35,8 +35,8 @@ FAULTS = {
     ),
     "an item() in a layer": (
         "model/adapters/lora.py",
-        "    return torch.addmm(",
-        "    low.sum().item()\n    return torch.addmm(",
+        "    output = torch.addmm(",
+        "    low_rank.sum().item()\n    output = torch.addmm(",
     ),
 }
 

@@ -25,7 +25,8 @@ from safetune.disk import (
 )
 from safetune.errors import UserError
 from safetune.model.towers import on_whole_model
-from safetune.model.weights.stored import Stored, open_file
+from safetune.model.weights.files import open_file
+from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import Json
 from safetune.run import Run
 from safetune.training.state import TrainState

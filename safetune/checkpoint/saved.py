@@ -22,7 +22,7 @@ from safetune.errors import SafetuneError, UserError
 from safetune.memory.exhaustion import explain_inference, is_out_of_memory, usage_now
 from safetune.memory.meter import meter_for
 from safetune.model.adapters.tensors import adapted_paths
-from safetune.model.weights.stored import open_file
+from safetune.model.weights.files import open_file
 from safetune.recipe.load import load_stored_recipe
 from safetune.recipe.schema import Changes, Json, Recipe
 from safetune.recipe.versions import Rules, rules_of

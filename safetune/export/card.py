@@ -8,7 +8,7 @@ import yaml
 
 from safetune.export.vllm_command import how_to_serve
 from safetune.modalities.text import Modality
-from safetune.model.weights.scaled import FORMATS, stored_quantization
+from safetune.model.weights.formats.supported import released_format
 from safetune.recipe.files import to_yaml
 from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
 
@@ -81,9 +81,7 @@ def _peft_gives_the_trained_model(recipe: Recipe, modality: Modality) -> bool:
         return True
     if recipe.adapter.init == "pissa":  # training rounded what PiSSA left of each weight
         return False
-    if (
-        stored_quantization(modality.config).get("quant_method") in FORMATS
-    ):  # transformers keeps those as they are
+    if released_format(modality.config):  # transformers keeps those as they are
         return False
     # It leaves stacked experts dense, and rounds layers that training kept dense: new ones, and those trained whole.
     text = vars(modality.config.get_text_config(decoder=True))

@@ -74,9 +74,7 @@ def files_of_result(folder: Path, tokenizer: PreTrainedTokenizerBase) -> list[Pa
     """Without what a user has put beside them."""
     patterns = [WRITTEN_FILES, _tokenizer_files(tokenizer), PROCESSOR_FILES, LICENCE_FILES]
     files = _matching(folder, "|".join(patterns))
-    files += [
-        folder / name for name in weight_files(folder, lambda name: (folder / name).is_file())
-    ]
+    files += [folder / name for name in weight_files(folder)]
     for name in NAMING_CODE:
         files += _code_named_in(folder / name)
     return sorted(set(files))

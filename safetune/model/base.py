@@ -1,37 +1,20 @@
-"""The base model that a recipe names: its config, and where each of its tensors comes from."""
+"""The base model that a recipe names: its config, and the parts that its checkpoint lacks."""
 
 import copy
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
 from pathlib import Path
 
-import torch
-from accelerate import init_empty_weights
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from safetune.cluster.device import DTYPES, seeded
-from safetune.cluster.topology import tell
-from safetune.compat.transformers import ignored_on_load, initialise
+from safetune.cluster.device import DTYPES
 from safetune.errors import UserError
-from safetune.modalities import modality_of
 from safetune.modalities.captions import join_configs
 from safetune.modalities.scores import CLASSES, REWARD
 from safetune.model.hub import model_folder
 from safetune.model.skeleton import build_skeleton, head_of, load_config
-from safetune.model.weights.conversion import Conversion
-from safetune.model.weights.four_bit import join_prepacked
-from safetune.model.weights.scaled import join_scaled
-from safetune.model.weights.stored import (
-    Stored,
-    account_for,
-    in_memory,
-    open_checkpoint,
-    with_mean_rows,
-)
+from safetune.model.weights.stored import Stored, in_memory
 from safetune.recipe.objective import ObjectiveSection
 from safetune.recipe.schema import ModelSection
 
@@ -46,72 +29,81 @@ JOINING_MODULES = (
 
 @dataclass(frozen=True)
 class Base:
+    """All that is known of the base model before any of its weights is read."""
+
     section: ModelSection
     config: PreTrainedConfig
-    folder: Path | None  # holds the tokenizer. None when the recipe's `shape` stands in for it
-    shape_only: bool = False  # for a plan or a rehearsal, which reads no weights
+    # Holds the tokenizer. It is None when the recipe's `model.shape` stands in for the files.
+    folder: Path | None
+    # True for a plan or a rehearsal, which reads no weights.
+    shape_only: bool = False
+    # The ids of `model.new_tokens`, and with those the number of embedding rows in the checkpoint.
     new_tokens: tuple[int, ...] = ()
-    stored_vocabulary: int | None = (
-        None  # the checkpoint's number of embedding rows, when new tokens need more
-    )
-    # The layers that a stored run has adapters on. It keeps them, whatever its targets would mean for a new run.
+    stored_vocabulary: int | None = None
+    # The paths of the layers that a stored run has adapters on. It keeps them, whatever its
+    # targets would mean for a new run.
     adapted: frozenset[str] = frozenset()
-    stored_labels: tuple[
-        str, ...
-    ] = ()  # if the checkpoint is a classifier, in the order of its outputs
+    # If the checkpoint is a classifier: its labels, in the order of its outputs.
+    stored_labels: tuple[str, ...] = ()
 
     @property
     def text_config(self) -> PreTrainedConfig:
+        """The language model's config. For a text-only model that is `config` itself."""
         return self.config.get_text_config(decoder=True)
 
     @property
     def is_one_checkpoint(self) -> bool:
-        """And not seeded weights, two checkpoints that are joined, or a shape alone."""
+        """False for random weights, for two checkpoints that are joined, and for a shape alone."""
         return not self.shape_only and self.section.pretrained and not self.section.encoder
 
     def skeleton(self) -> PreTrainedModel:
+        """Build a new model of this config, whose parameters have no storage."""
         return build_skeleton(self.section, copy.deepcopy(self.config), DTYPES[self.section.dtype])
 
     def with_head(self, objective: ObjectiveSection, padding: int | None) -> "Base":
-        """The config's `problem_type` then says whether the model gives scores. `padding` is the tokenizer's."""
+        """Return this base with the head that the objective needs.
+
+        The config's `problem_type` is then set if, and only if, the model gives scores.
+        `padding` is the id of the tokenizer's padding token.
+        """
         config = copy.deepcopy(self.config)
-        config.problem_type = {"reward": REWARD, "classify": CLASSES}.get(objective.kind)
-        if objective.has_head:
+        config.problem_type = None
+        if not objective.has_head:
+            return replace(self, config=config)
+
+        if objective.kind == "reward":
+            config.problem_type = REWARD
+            labels = ["reward"]
+        else:
+            config.problem_type = CLASSES
             # A plan reads no data, and the number of labels makes next to no difference to it.
-            labels = ["reward"] if objective.kind == "reward" else objective.labels or ["0", "1"]
-            config.id2label, config.label2id = (
-                dict(enumerate(labels)),
-                {name: at for at, name in enumerate(labels)},
-            )
-            text = config.get_text_config(decoder=True)
-            text.pad_token_id = (
-                (getattr(text, "pad_token_id", None) or 0) if padding is None else padding
-            )
+            labels = objective.labels or ["0", "1"]
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+        text_config = config.get_text_config(decoder=True)
+        if padding is None:
+            padding = getattr(text_config, "pad_token_id", None) or 0
+        text_config.pad_token_id = padding
         return replace(self, config=config)
 
     def with_new_tokens(self, ids: list[int]) -> "Base":
+        """Return this base with these tokens to be trained, and an embedding that has their rows."""
         if not ids:
             return self
-        rows = self.text_config.vocab_size
-        grown = replace(
-            self, config=copy.deepcopy(self.config), new_tokens=tuple(ids), stored_vocabulary=rows
-        )
-        grown.text_config.vocab_size = max(self.text_config.vocab_size, max(ids) + 1)
-        return grown
-
-
-def encoder_section(model: ModelSection) -> ModelSection:
-    """Where the image encoder is: in a checkpoint of its own, or in the model's."""
-    return (
-        ModelSection(path=model.encoder, trust_remote_code=model.trust_remote_code)
-        if model.encoder
-        else model
-    )
+        stored_rows = self.text_config.vocab_size
+        config = copy.deepcopy(self.config)
+        config.get_text_config(decoder=True).vocab_size = max(stored_rows, max(ids) + 1)
+        return replace(self, config=config, new_tokens=tuple(ids), stored_vocabulary=stored_rows)
 
 
 def open_base(model: ModelSection, shape_only: bool = False) -> Base:
-    """Reads configs only. With `shape_only`, a recipe that carries the model's shape needs no files."""
-    folder = None if shape_only and model.shape else model_folder(model)
+    """Read the config of the recipe's model, and no weights.
+
+    With `shape_only`, a recipe that carries the model's shape needs no files at all.
+    """
+    folder = None
+    if not (shape_only and model.shape):
+        folder = model_folder(model)
     config = load_config(model, folder)
     if model.encoder:
         if not hasattr(config, "add_cross_attention"):
@@ -120,139 +112,65 @@ def open_base(model: ModelSection, shape_only: bool = False) -> Base:
             )
         encoder = encoder_section(model)
         config = join_configs(load_config(encoder, model_folder(encoder)), config)
-    return Base(model, config, folder, shape_only, stored_labels=_labels_of(config))
+    return Base(model, config, folder, shape_only, stored_labels=_stored_labels(config))
 
 
-def _labels_of(config: PreTrainedConfig) -> tuple[str, ...]:
+def _stored_labels(config: PreTrainedConfig) -> tuple[str, ...]:
     if not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
         return ()
-    return tuple(str(name) for _, name in sorted((config.id2label or {}).items()))
+    labels = config.id2label or {}
+    return tuple(str(labels[index]) for index in sorted(labels))
 
 
-def in_label_order(outputs: Stored, then: Sequence[str], now: Sequence[str]) -> Stored:
-    """A head's weight or bias, whose rows were learnt for the labels `then`, with a row for each of those `now`.
-
-    It stays as it is unless it knows them all by name.
-    """
-    places = {name.casefold(): place for place, name in enumerate(then)}
-    if outputs.shape[:1] != (len(then),) or not all(name.casefold() in places for name in now):
-        return outputs
-    return in_memory(outputs.whole()[[places[name.casefold()] for name in now]])
-
-
-def output_tensors(model: PreTrainedModel) -> list[nn.Parameter]:
-    """Those of a classifier that have a row for each label."""
-    if model.config.problem_type != CLASSES:
-        return []
-    last = [module for module in head_of(model).modules() if isinstance(module, nn.Linear)][-1]
-    return list(last.parameters())
+def encoder_section(model: ModelSection) -> ModelSection:
+    """Return the section that names the image encoder's checkpoint: its own, or the model's."""
+    if not model.encoder:
+        return model
+    return ModelSection(path=model.encoder, trust_remote_code=model.trust_remote_code)
 
 
 def joining_modules(base: Base, model: PreTrainedModel) -> list[str]:
-    """The modules that join a separate encoder and decoder. No checkpoint has weights for them."""
-    present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
-    return [name for name in JOINING_MODULES if base.section.encoder and name in present]
+    """Return the names of the modules that join a separate encoder and decoder.
+
+    Neither checkpoint has weights for them.
+    """
+    if not base.section.encoder:
+        return []
+    present = {path.rpartition(".")[2] for path, _ in model.named_modules()}
+    return [name for name in JOINING_MODULES if name in present]
 
 
 def new_parts(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """By path, the modules of a model with a head for scores that a language model's checkpoint may lack."""
+    """Return, by path, the head and the pooler of a model that gives scores.
+
+    A language model's checkpoint may lack them. Any other model has no new parts.
+    """
     if not model.config.problem_type:
         return {}
-    outside = {
-        name: child for name, child in model.named_children() if child is not model.base_model
-    }
-    return outside | {
-        name: module for name, module in model.named_modules() if name.endswith(".pooler")
-    }
+    parts = {name: child for name, child in model.named_children() if child is not model.base_model}
+    for path, module in model.named_modules():
+        if path.endswith(".pooler"):
+            parts[path] = module
+    return parts
 
 
-class Seeded(Stored):
-    """A tensor that no checkpoint has."""
+def output_tensors(model: PreTrainedModel) -> list[nn.Parameter]:
+    """Return a classifier's weight and bias that have a row for each label."""
+    if model.config.problem_type != CLASSES:
+        return []
+    layers = [module for module in head_of(model).modules() if isinstance(module, nn.Linear)]
+    return list(layers[-1].parameters())
 
 
-def find_sources(
-    base: Base, model: PreTrainedModel, seed: int, say: Callable[[str], None] = tell
-) -> dict[str, Stored]:
-    """A source for each tensor of the skeleton `model`, by name. Downloads the weights if need be."""
-    section, named = base.section, {}
-    if section.pretrained and section.encoder:
-        for prefix, part in ("encoder", encoder_section(section)), ("decoder", section):
-            found = open_weights(part, getattr(model, prefix)).under_model_names()
-            named.update({f"{prefix}.{name}": stored for name, stored in found.items()})
-    elif section.pretrained:
-        named = open_weights(section, model).under_model_names()
-    if modality_of(model.config).has_its_own_head() and "shared.weight" in named:
-        named.setdefault("lm_head.weight", named["shared.weight"])
-    fresh, head = _seeded_weights(model, seed), new_parts(model)
-    new = {
-        *joining_modules(base, model),
-        *head,
-        "pooler",
-    }  # a language model's pooler is never used
-    # Marian's table of positions is computed, and so left out of its checkpoints.
-    new |= (
-        {"embed_positions"}
-        if any("embed_positions" in key for key in ignored_on_load(model, "missing"))
-        else set()
-    )
-    by_label = set(output_tensors(model))
-    for name, parameter in model.named_parameters():
-        if parameter in by_label and name in named:
-            named[name] = in_label_order(
-                named[name], base.stored_labels, list(model.config.id2label.values())
-            )
-        if (
-            name.partition(".")[0] in head
-            and name in named
-            and named[name].shape != tuple(parameter.shape)
-        ):
-            say(
-                f"The checkpoint's {name} is for another number of labels, so a new one is trained."
-            )
-            del named[name]
-        if name not in named and (not section.pretrained or new & set(name.split("."))):
-            named[name] = Seeded(tuple(parameter.shape), partial(fresh, name))
-        elif name in named and named[name].shape[:1] == (base.stored_vocabulary,):
-            named[name] = with_mean_rows(named[name], len(parameter))
-    if not section.pretrained:
-        named |= {
-            name: in_memory(b)
-            for name, b in model.state_dict().items()
-            if name in dict(model.named_buffers())
-        }
-    return account_for(model, named, section.path, say)
+def in_label_order(outputs: Stored, learnt: Sequence[str], wanted: Sequence[str]) -> Stored:
+    """Reorder one of `output_tensors`, which has a row for each `learnt` label, to the `wanted`.
 
-
-def open_weights(section: ModelSection, model: PreTrainedModel) -> Conversion:
-    conv1d = any(isinstance(module, Conv1D) for module in model.modules())
-    tensors = open_checkpoint(model_folder(section, weights=True))
-    return Conversion(model, join_scaled(join_prepacked(tensors, conv1d), model.config))
-
-
-def _seeded_weights(model: PreTrainedModel, seed: int) -> Callable[[str, int, int], torch.Tensor]:
-    """The model's own initialisation, one tensor at a time, each from a seed of its own."""
-    kind, config = type(model), copy.deepcopy(model.config)
-
-    @lru_cache(maxsize=1)
-    def twin() -> PreTrainedModel:
-        with init_empty_weights(include_buffers=True):
-            return kind(config)
-
-    @lru_cache(maxsize=1)
-    def make(name: str) -> torch.Tensor:
-        *path, attribute = name.split(".")
-        chain = [twin().get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
-        owner = next(module for module in reversed(chain) if isinstance(module, PreTrainedModel))
-        empty = getattr(chain[-1], attribute)
-        setattr(chain[-1], attribute, made := nn.Parameter(torch.full(empty.shape, torch.nan)))
-        with torch.no_grad(), seeded(made.device, zlib.crc32(f"{seed} {name}".encode())):
-            for module in reversed(
-                chain[chain.index(owner) :]
-            ):  # a parent may rescale its children
-                initialise(owner, module)
-        setattr(chain[-1], attribute, empty)
-        if made.view(-1)[0].isnan():
-            raise UserError(f"{kind.__name__} does not say how to initialise {name}.")
-        return made.detach().view(-1)
-
-    return lambda name, start, stop: make(name)[start:stop]
+    It stays as it is unless it knows all the wanted labels by name.
+    """
+    if outputs.shape[:1] != (len(learnt),):
+        return outputs
+    row_of_label = {label.casefold(): row for row, label in enumerate(learnt)}
+    rows = [row_of_label.get(label.casefold()) for label in wanted]
+    if None in rows:
+        return outputs
+    return in_memory(outputs.whole()[rows])

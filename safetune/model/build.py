@@ -27,13 +27,9 @@ from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import ExecutionPlan
 from safetune.memory.meter import Meter
 from safetune.model.adapters import lora, methods, pissa
-from safetune.model.adapters.config import (
-    adapter_config,
-    add_adapters,
-    freeze_idle_poolers,
-    place_adapter,
-    save_seeded_parts,
-)
+from safetune.model.adapters.config import adapter_config, save_seeded_parts
+from safetune.model.adapters.init_from import place_adapter
+from safetune.model.adapters.inject import add_adapters, freeze_idle_poolers
 from safetune.model.adapters.tensors import Placed, trainable_by_name
 from safetune.model.attention.interface import use_mask_free_attention
 from safetune.model.base import Base
@@ -49,8 +45,8 @@ from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.towers import frozen_towers, is_within, projectors, towers
 from safetune.model.units import create_gathers, gather_outside_blocks, resident_parameters
 from safetune.model.weights.dense import fill_shard, use_sharded_linears, weight_formats
-from safetune.model.weights.packed import fill_packed
-from safetune.model.weights.quantize import modules_to_quantize, pack_weights
+from safetune.model.weights.quantize import modules_to_quantize, use_quantized_weights
+from safetune.model.weights.quantized_linear import fill_quantized
 from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import AdapterSection, Json, Recipe
 from safetune.zero.engine import start_engine
@@ -124,7 +120,7 @@ def assemble(recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWei
         use_grouped_experts(
             inner, recipe.memory.tile_tokens, execution.uses(Optimization.RECOMPUTE_SKIPPING)
         )
-    pack_weights(inner, in_four_bits, recipe.model, parts.sources)
+    use_quantized_weights(inner, in_four_bits, recipe.model, parts.sources)
     parts.notes = notes_on_experts(recipe, inner, stacked.values())
     methods.use_lean_forwards(inner)
     if execution.uses(Optimization.FUSED_LAYERS):
@@ -234,7 +230,9 @@ def _load_weights(
         meter.host_sources.append(lambda: map(shard_of, filter(is_sharded, model.parameters())))
     fills = {layer.weight: layer.fill for layer in weight_formats(model)}
     fills |= {
-        s.weight: partial(fill_packed, s.weight, s.packing) for s in all_stacks(model) if s.packing
+        s.weight: partial(fill_quantized, s.weight, s.quant_layout)
+        for s in all_stacks(model)
+        if s.quant_layout
     }
     split = recipe.adapter.init == "pissa"
     split_by = {

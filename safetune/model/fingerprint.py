@@ -1,4 +1,4 @@
-"""Tells a model's folder from another by what it holds."""
+"""Tells one model's folder from another by what it holds."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -11,39 +11,46 @@ from safetune.errors import SafetuneError, UserError
 from safetune.model.hub import listed_digests, model_folder, weight_files
 from safetune.recipe.schema import ModelSection
 
-LARGE = 2**28
+GIB = 2**30
+END_BYTES = 2**20
+LARGE = 2**28  # bytes: the digest of a larger file is cached
+ANNOUNCED_BYTES = 20 * GIB  # reading more than this takes long enough to tell the user
+READING_THREADS = 8
 
 
 def ends_fingerprint(folder: Path) -> str:
-    """Of the config, and of both ends of each weight file. Every checkpoint has this one."""
+    """Return a short digest of the config, and of the first and last MiB of each weight file.
+
+    Checkpoints of every version store this one.
+    """
+    paths: list[Path] = []
+    for pattern in "config.json", "*.safetensors", "pytorch_model*.bin":
+        paths += folder.glob(pattern)
     digest = hashlib.sha256()
-    for path in sorted(
-        p
-        for name in ("config.json", "*.safetensors", "pytorch_model*.bin")
-        for p in folder.glob(name)
-    ):
+    for path in sorted(paths):
         with path.open("rb") as file:
-            digest.update(file.read(2**20))
-            file.seek(max(path.stat().st_size - 2**20, 0))
+            digest.update(file.read(END_BYTES))
+            file.seek(max(path.stat().st_size - END_BYTES, 0))
             digest.update(file.read())
     return digest.hexdigest()[:12]
 
 
 def weight_digests(folder: Path) -> dict[str, str]:
-    """The SHA-256 of each weight file. Two merges of one base may differ in a few rows, so no sample would do."""
-    names = weight_files(folder, lambda name: (folder / name).is_file())
+    """Return the SHA-256 of each weight file, by its name.
+
+    Two merges of one base may differ in only a few rows, so no sample of the files would do.
+    """
+    names = weight_files(folder)
+    paths = [folder / name for name in names]
     try:
-        unread = sum(
-            path.stat().st_size
-            for path in map(folder.joinpath, names)
-            if not _note_of(path).exists()
-        )
-        if unread > 20 * 2**30:
+        unread_bytes = sum(path.stat().st_size for path in paths if not _cache_entry(path).exists())
+        if unread_bytes > ANNOUNCED_BYTES:
             tell(
-                f"Reading the {unread / 2**30:,.0f} GiB in {folder} once, to recognise these weights later."
+                f"Reading the {unread_bytes / GIB:,.0f} GiB in {folder} once, "
+                "to recognise these weights later."
             )
-        with ThreadPoolExecutor(8) as pool:
-            return dict(zip(names, pool.map(_digest, map(folder.joinpath, names)), strict=True))
+        with ThreadPoolExecutor(READING_THREADS) as pool:
+            return dict(zip(names, pool.map(_digest, paths), strict=True))
     except OSError as error:
         raise UserError(
             f"{error.filename} is missing or damaged ({error.strerror}). Copy it again."
@@ -51,23 +58,27 @@ def weight_digests(folder: Path) -> dict[str, str]:
 
 
 def digests_of(model: ModelSection) -> dict[str, str]:
-    """The same for a folder or a hub model, which is downloaded only if the hub does not list them."""
+    """Return `weight_digests` for a folder or a hub model.
+
+    A hub model is downloaded only if the hub does not list its digests.
+    """
     return listed_digests(model) or weight_digests(model_folder(model, weights=True))
 
 
-def _note_of(path: Path) -> Path:
+def _cache_entry(path: Path) -> Path:
+    """Return where the digest of this version of the file is cached."""
     stat = path.stat()
     version = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    return (
-        cache_folder("digests") / hashlib.sha256(version.encode(errors="replace")).hexdigest()[:32]
-    )
+    name = hashlib.sha256(version.encode(errors="replace")).hexdigest()[:32]
+    return cache_folder("digests") / name
 
 
 def _digest(path: Path) -> str:
-    if (note := _note_of(path)).exists():
-        return note.read_text()
+    entry = _cache_entry(path)
+    if entry.exists():
+        return entry.read_text()
     digest = file_digest(path)
     if path.stat().st_size > LARGE:
         with suppress(SafetuneError):  # without a cache it only takes longer
-            write_text(note, digest)
+            write_text(entry, digest)
     return digest

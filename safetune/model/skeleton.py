@@ -1,4 +1,4 @@
-"""A transformers model with every shape and no weights."""
+"""Builds a skeleton, which is a transformers model with every shape and no weights."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,84 +17,69 @@ from safetune.modalities import modality_of
 from safetune.recipe.schema import ModelSection
 from safetune.zero.storage import is_placeholder, placeholder
 
-LARGE = 2**18  # elements
+LARGEST_ALLOCATED = 2**18  # elements of a tensor that may have storage while a skeleton is built
 
 
 def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
-    """The model's config with the recipe's changes. Without a folder, from `model.shape`."""
+    """Return the model's config, changed as `model.config` says.
+
+    It is read from `folder`, or without one from `model.shape`.
+    """
+    config = _read_config(model, folder)
+    if not model.config:
+        return config
+    values = config.to_dict()
+    changes = {}
+    for key, value in model.config.items():
+        if not hasattr(config, key):
+            raise UserError(f"model.config: {model.path} has no {key}.{did_you_mean(key, values)}")
+        changes[config.attribute_map.get(key, key)] = value
+    return type(config).from_dict(values | changes)
+
+
+def _read_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
     if folder and not (folder / "config.json").is_file():
-        hint = (
-            " It is an adapter: give it as adapter.init_from."
-            if (folder / "adapter_config.json").exists()
-            else ""
-        )
-        raise UserError(f"model.path: {model.path} has no config.json.{hint}")
+        message = f"model.path: {model.path} has no config.json."
+        if (folder / "adapter_config.json").exists():
+            message += " It is an adapter: give it as adapter.init_from."
+        raise UserError(message)
     try:
-        if folder is None:
-            config = AutoConfig.for_model(
-                **{key: value for key, value in (model.shape or {}).items() if key != "of"}
-            )
-        else:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        if folder:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        values = dict(model.shape or {})
+        values.pop("of", None)  # says which model this is the shape of
+        return AutoConfig.for_model(**values)
     except (OSError, ValueError, TypeError) as error:
         if "trust_remote_code" in str(error):
-            cure = "Read it, then set model.trust_remote_code=true."
-            raise UserError(f"{model.path} comes with code of its own. {cure}") from None
-        raise UserError(
-            f"The config of {model.path} cannot be read: {str(error).splitlines()[0]}"
-        ) from None
-    for key in model.config:
-        if not hasattr(config, key):
             raise UserError(
-                f"model.config: {model.path} has no {key}.{did_you_mean(key, config.to_dict())}"
-            )
-    changes = {config.attribute_map.get(key, key): value for key, value in model.config.items()}
-    return type(config).from_dict(config.to_dict() | changes) if changes else config
+                f"{model.path} comes with code of its own. "
+                "Read it, then set model.trust_remote_code=true."
+            ) from None
+        cause = str(error).splitlines()[0]
+        raise UserError(f"The config of {model.path} cannot be read: {cause}") from None
 
 
 def position_limit(config: PreTrainedConfig) -> int | None:
-    """The size of a learned position table. Rotary models have no hard limit."""
-    text = config.get_text_config(decoder=True)
-    size = getattr(text, "max_position_embeddings", None) or 0
+    """Return the size of a learnt table of positions. A rotary model has no hard limit."""
+    text_config = config.get_text_config(decoder=True)
+    if getattr(text_config, "rope_parameters", None):
+        return None
+    size = getattr(text_config, "max_position_embeddings", None) or 0
     if config.problem_type and size % 64 == 2:  # RoBERTa and its kin count positions from 2
         size -= 2
-    return size if size > 0 and not getattr(text, "rope_parameters", None) else None
-
-
-class _EmptyWithoutStorage(TorchFunctionMode):
-    """accelerate drops a parameter's storage only after the module has allocated it, be it the whole embedding."""
-
-    def __torch_function__(
-        self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
-    ) -> object:
-        if (
-            call is torch.empty
-            and (like := call(*args, **(kwargs or {}) | {"device": "meta"})).numel() > LARGE
-        ):
-            return placeholder(like.shape, like.dtype)
-        return call(*args, **kwargs or {})
+    if size <= 0:
+        return None
+    return size
 
 
 def build_skeleton(
     model: ModelSection, config: PreTrainedConfig, dtype: torch.dtype
 ) -> PreTrainedModel:
-    """Parameters are placeholders. Buffers, such as rotary tables, are real and keep their own dtype."""
-    options: dict[str, object] = {"dtype": dtype, "trust_remote_code": model.trust_remote_code}
-    if model.attn_implementation != "auto":
-        options["attn_implementation"] = model.attn_implementation
-    try:
-        with init_empty_weights(include_buffers=False), _EmptyWithoutStorage():
-            skeleton = modality_of(config).auto_class().from_config(config, **options)
-    except (ValueError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0]
-        if cause.startswith("Unrecognized configuration"):
-            cause = f"{config.model_type} is not a causal language model."
-            cause = (
-                f"transformers has no {config.model_type} with a head for scores."
-                if config.problem_type
-                else cause
-            )
-        raise UserError(f"{model.path} cannot be built: {cause}") from None
+    """Return the model with placeholders for its parameters, each in the dtype that it will have.
+
+    Buffers, such as rotary tables, are real and keep their own dtype.
+    """
+    skeleton = _construct(model, config, dtype)
     if head_of(skeleton) is None:
         raise UserError(
             f"{model.path} cannot be trained: {type(skeleton).__name__} does not name its head."
@@ -103,42 +88,99 @@ def build_skeleton(
     if modality_of(config).has_its_own_head():
         head = head_of(skeleton)
         head.weight = nn.Parameter(placeholder(head.weight.shape, head.weight.dtype))
-    for buffer in filter(is_placeholder, skeleton.buffers()):
-        buffer.data = buffer.data.contiguous()
-    for name, module in list(skeleton.named_modules()):
-        if (
-            type(module) is NewGELUActivation
-        ):  # the same function in one kernel, where GPT-2 spells out eight
-            skeleton.set_submodule(name, nn.GELU(approximate="tanh"))
-    in_fp32 = kept_in_fp32(skeleton, dtype)
-    replaced: dict[nn.Parameter, nn.Parameter] = {}
-    for name, parameter in list(skeleton.named_parameters(remove_duplicate=False)):
-        if parameter not in replaced:
-            own = torch.float32 if any(part in name for part in in_fp32) else parameter.dtype
-            replaced[parameter] = nn.Parameter(
-                placeholder(parameter.shape, own), parameter.requires_grad
-            )
-        owner, _, attribute = name.rpartition(".")
-        setattr(skeleton.get_submodule(owner), attribute, replaced[parameter])
+    for buffer in skeleton.buffers():
+        if is_placeholder(buffer):
+            buffer.data = buffer.data.contiguous()
+    _use_fused_gelu(skeleton)
+    _use_placeholders(skeleton, dtype)
     return skeleton
 
 
+class _EmptyWithoutStorage(TorchFunctionMode):
+    """Makes a large `torch.empty` a placeholder.
+
+    accelerate drops a parameter's storage only after its module has allocated it, even if it is
+    the whole embedding.
+    """
+
+    def __torch_function__(
+        self, call: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if call is torch.empty:
+            on_meta = call(*args, **(kwargs | {"device": "meta"}))
+            if on_meta.numel() > LARGEST_ALLOCATED:
+                return placeholder(on_meta.shape, on_meta.dtype)
+        return call(*args, **kwargs)
+
+
+def _construct(
+    model: ModelSection, config: PreTrainedConfig, dtype: torch.dtype
+) -> PreTrainedModel:
+    options: dict[str, object] = {"dtype": dtype, "trust_remote_code": model.trust_remote_code}
+    if model.attn_implementation != "auto":
+        options["attn_implementation"] = model.attn_implementation
+    try:
+        with init_empty_weights(include_buffers=False), _EmptyWithoutStorage():
+            return modality_of(config).auto_class().from_config(config, **options)
+    except (ValueError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0]
+        if cause.startswith("Unrecognized configuration"):
+            if config.problem_type:
+                cause = f"transformers has no {config.model_type} with a head for scores."
+            else:
+                cause = f"{config.model_type} is not a causal language model."
+        raise UserError(f"{model.path} cannot be built: {cause}") from None
+
+
+def _use_fused_gelu(skeleton: PreTrainedModel) -> None:
+    """Compute the same function in one kernel, where GPT-2 spells it out in eight."""
+    for path, module in list(skeleton.named_modules()):
+        if type(module) is NewGELUActivation:
+            skeleton.set_submodule(path, nn.GELU(approximate="tanh"))
+
+
+def _use_placeholders(skeleton: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Replace each parameter by a placeholder. Tied parameters stay tied."""
+    parts_in_fp32 = kept_in_fp32(skeleton, dtype)
+    replacements: dict[nn.Parameter, nn.Parameter] = {}
+    for name, parameter in list(skeleton.named_parameters(remove_duplicate=False)):
+        if parameter not in replacements:
+            stays_in_fp32 = any(part in name for part in parts_in_fp32)
+            data = placeholder(parameter.shape, torch.float32 if stays_in_fp32 else parameter.dtype)
+            replacements[parameter] = nn.Parameter(data, parameter.requires_grad)
+        path, _, attribute = name.rpartition(".")
+        setattr(skeleton.get_submodule(path), attribute, replacements[parameter])
+
+
 def head_of(model: nn.Module) -> nn.Module:
-    """The layer that gives the logits: of the vocabulary, or a classifier's."""
+    """Return the layer that gives the logits: those of the vocabulary, or a classifier's."""
     if not model.config.problem_type:
         return model.get_output_embeddings()
     return getattr(model, "score", None) or getattr(model, "classifier", None)
 
 
+def has_parameters(module: nn.Module) -> bool:
+    """Return whether the module, or any module inside it, has a parameter."""
+    return next(module.parameters(), None) is not None
+
+
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers, in order: those that transformers marks, else the largest list of modules."""
-    marked = [
-        module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
-    ]
-    inner = {child for block in marked for child in list(block.modules())[1:]}
+    """Return the repeated layers, in order.
+
+    They are the outermost that transformers marks as such, or else the largest list of modules.
+    """
+    marked = [item for item in model.modules() if isinstance(item, GradientCheckpointingLayer)]
     if marked:
-        return [block for block in marked if block not in inner]
+        inside_others: set[nn.Module] = set()
+        for block in marked:
+            inside_others.update(module for module in block.modules() if module is not block)
+        return [block for block in marked if block not in inside_others]
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise UserError(f"{type(model).__name__} has no list of repeated blocks to shard by.")
-    return list(max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))
+    return list(max(lists, key=_parameter_count))
+
+
+def _parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

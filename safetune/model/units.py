@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from safetune.cluster.offload import copy_stream
 from safetune.execution.layout import Layout
-from safetune.model.adapters.config import adapted_layers
+from safetune.model.adapters.inject import adapted_layers
 from safetune.model.adapters.token_rows import trained_rows
 from safetune.model.experts.forward import all_stacks
 from safetune.model.forwards import use_vocabulary_pieces

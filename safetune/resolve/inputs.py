@@ -9,12 +9,13 @@ from safetune.cluster.topology import topology
 from safetune.data.corpus import Data
 from safetune.data.load import DataRequest, load_data
 from safetune.errors import UserError
-from safetune.model.adapters.config import labels_at_start
-from safetune.model.base import encoder_section, find_sources
+from safetune.model.adapters.init_from import labels_at_start
+from safetune.model.base import encoder_section
 from safetune.model.hub import model_folder
 from safetune.model.vocabulary import refuse_untrained_tokens
-from safetune.model.weights.scaled import as_released
-from safetune.model.weights.stored import Stored, zeros
+from safetune.model.weights.formats.supported import zeros_for_plan
+from safetune.model.weights.sources import find_sources
+from safetune.model.weights.stored import Stored
 from safetune.recipe.versions import Rules
 from safetune.resolve.job import Job
 
@@ -58,7 +59,7 @@ def find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str,
     recipe = job.recipe
     base = job.base
     if base.shape_only:
-        return _zero_weights(skeleton)
+        return zeros_for_plan(skeleton)
 
     takes_positions = "position_ids" in inspect.signature(skeleton.forward).parameters
     if recipe.data.packing and not takes_positions:
@@ -74,13 +75,6 @@ def find_weights(job: Job, ranks: Ranks, skeleton: PreTrainedModel) -> dict[str,
 
     sources = find_sources(base, skeleton, recipe.train.seed)
     _check_template_tokens(job, skeleton, sources)
-    return sources
-
-
-def _zero_weights(skeleton: PreTrainedModel) -> dict[str, Stored]:
-    sources = {}
-    for name, tensor in skeleton.state_dict().items():
-        sources[name] = as_released(skeleton, name, zeros(tuple(tensor.shape), tensor.dtype))
     return sources
 
 

@@ -23,12 +23,12 @@ from safetune.errors import UserError
 from safetune.execution.plan import ExecutionPlan
 from safetune.modalities import modality_of
 from safetune.modalities.text import Modality
-from safetune.model.adapters.config import adopt_adapter
+from safetune.model.adapters.init_from import adopt_adapter
 from safetune.model.base import Base, encoder_section, open_base
 from safetune.model.generation_config import generation_values
 from safetune.model.hub import model_folder, revision_of
 from safetune.model.skeleton import position_limit
-from safetune.model.weights.quantize import adopt_quantization
+from safetune.model.weights.formats.supported import adopt_quantization
 from safetune.objectives.choose import choose_objective
 from safetune.objectives.objective import Objective
 from safetune.proof.prove import prove

@@ -20,7 +20,7 @@ from safetune.data.chat.stops import stop_tokens
 from safetune.disk import new_folder, read_json, write_json
 from safetune.errors import SafetuneError, UserError
 from safetune.export import side_files
-from safetune.model.adapters.config import saved_config
+from safetune.model.adapters.init_from import saved_config
 from safetune.model.adapters.tensors import ADAPTER_FILE, PREFIX, saved_tensors
 from safetune.model.generation_config import generation_values
 from safetune.model.hub import model_folder

@@ -20,25 +20,22 @@ from safetune.errors import UserError
 from safetune.execution.optimizations import Optimization
 from safetune.export import side_files
 from safetune.model.adapters import experts, pissa, token_rows
-from safetune.model.adapters.config import (
-    adapted_layers,
-    adapter_config,
-    add_adapters,
-    freeze_idle_poolers,
-    place_adapter,
-    save_seeded_parts,
-)
+from safetune.model.adapters.config import adapter_config, save_seeded_parts
+from safetune.model.adapters.init_from import place_adapter
+from safetune.model.adapters.inject import adapted_layers, add_adapters, freeze_idle_poolers
 from safetune.model.adapters.lora import factors
 from safetune.model.adapters.tensors import place_saved
-from safetune.model.base import find_sources
 from safetune.model.experts.stacks import expert_modules, stack_names
 from safetune.model.weights.dense import use_sharded_linears
-from safetune.model.weights.four_bit import Prepacked, QuantLayout, rounded
-from safetune.model.weights.packed import packing_for
-from safetune.model.weights.quantize import modules_to_quantize
+from safetune.model.weights.files import open_file
+from safetune.model.weights.formats.protocol import is_stored_as, quantization_settings
+from safetune.model.weights.formats.supported import released_format
+from safetune.model.weights.four_bit import FourBitLayout, rounded
+from safetune.model.weights.matching import tied_names
+from safetune.model.weights.quantize import choose_quant_layout, modules_to_quantize
 from safetune.model.weights.saving import NewValue, TunedWeights
-from safetune.model.weights.scaled import FORMATS, stored_quantization
-from safetune.model.weights.stored import Stored, in_memory, open_file, tied_names, zeros
+from safetune.model.weights.sources import find_sources
+from safetune.model.weights.stored import Stored, in_memory, zeros
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 from safetune.resolve.job import Job
 from safetune.run import is_checkpoint
@@ -93,7 +90,7 @@ def _goes_on_rounded_weights(job: Job, dequantized: bool | None) -> bool:
         return in_four_bits
     if dequantized and not in_four_bits:
         raise UserError("--dequantized needs a run on a 4-bit base.")
-    if not dequantized and stored_quantization(job.base.config).get("load_in_4bit"):
+    if not dequantized and quantization_settings(job.base.config).get("load_in_4bit"):
         raise UserError(
             f"--no-dequantized: {job.recipe.model.path} holds its weights only in 4 bits. Leave it out."
         )
@@ -109,9 +106,9 @@ def _what_was_merged(job: Job, is_rounded: bool) -> str:
         text += f", unquantized, as --no-dequantized asks. Training saw them in {model.quantize}."
     else:
         text += ", unquantized."
-    released = FORMATS.get(stored_quantization(job.base.config).get("quant_method", ""))
+    released = released_format(job.base.config)
     if released:
-        text += f" What the base has in {released} is written in {model.dtype}."
+        text += f" What the base has in {released.name} is written in {model.dtype}."
     return text
 
 
@@ -123,7 +120,8 @@ class _MergedTensors:
         self.section = recipe.model
         model = base.skeleton()
         self.stored = find_sources(base, model, recipe.train.seed, lambda note: None)
-        self.modules, ties = dict(model.named_modules()), [names for _, names in tied_names(model)]
+        self.modules = dict(model.named_modules())
+        ties = tied_names(model)
         stacks = [
             f"{path}.{name}"
             for path, module in expert_modules(model).items()
@@ -162,7 +160,7 @@ class _MergedTensors:
             if self._changes(name) or name in grown or not base.is_one_checkpoint
         ]
         self._in_four_bits = lru_cache(maxsize=1)(
-            lambda name, packing: rounded(self.stored[name], packing, CPU)
+            lambda name, layout: rounded(self.stored[name], layout, CPU)
         )
         self.changed: dict[str, NewValue] = {
             name: self._stack(name) if name in stacks else partial(self._read, name)
@@ -191,21 +189,23 @@ class _MergedTensors:
             found.append(self.saved[token_rows.trained_rows(layer)] if is_rows else layer)
         return list(filter(None, found))
 
-    def _rounding(self, name: str) -> QuantLayout | None:
+    def _rounding(self, name: str) -> FourBitLayout | None:
         """The 4 bits that training held this tensor in, if the merge is to follow them."""
         path, _, attribute = name.rpartition(".")
         tensor = getattr(self.modules[path], attribute)
         if path not in self.rounded or not (attribute == "weight" or tensor.dim() == 3):
             return None
-        packing = packing_for(tuple(tensor.shape), tensor.dtype, self.stored[name], self.section)
-        return packing if isinstance(packing, QuantLayout) else None
+        layout = choose_quant_layout(
+            tuple(tensor.shape), tensor.dtype, self.stored[name], self.section
+        )
+        return layout if isinstance(layout, FourBitLayout) else None
 
     def _stack(self, name: str) -> Stored:
         path, _, attribute = name.rpartition(".")
         stack = self.saved.get(getattr(self.modules[path], attribute), self.stored[name])
-        if packing := self._rounding(name):
+        if layout := self._rounding(name):
             stack = Stored(
-                stack.shape, lambda start, stop: self._in_four_bits(name, packing).read(start, stop)
+                stack.shape, lambda start, stop: self._in_four_bits(name, layout).read(start, stop)
             )
         for layer in self._layers_on(self.modules[path], attribute):
             stack = experts.merged(layer, stack, self.saved)
@@ -226,15 +226,15 @@ class _MergedTensors:
         for layer in self._layers_on(module, attribute):
             if "pissa" in vars(layer):
                 stored = pissa.take_out(layer, stored, CPU)
-        packing = self._rounding(name)
-        if not packing:
+        layout = self._rounding(name)
+        if not layout:
             return stored.whole()
         if not module.transposed:
-            return rounded(stored, packing, CPU).whole()
+            return rounded(stored, layout, CPU).whole()
         # bitsandbytes holds a Conv1D as [out, in] too.
-        if not isinstance(stored, Prepacked):
+        if not is_stored_as(stored, layout):
             stored = in_memory(stored.whole().T.contiguous())
-        return rounded(stored, replace(packing, shape=packing.shape[::-1]), CPU).whole().T
+        return rounded(stored, replace(layout, shape=layout.shape[::-1]), CPU).whole().T
 
     def _read(self, name: str) -> torch.Tensor:
         path, _, attribute = name.rpartition(".")

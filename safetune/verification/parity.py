@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.data.sample import Sample
-from safetune.model.weights.scaled import ScaledLayout
+from safetune.model.weights.formats.fp8 import Fp8Layout
+from safetune.model.weights.formats.mxfp4 import Mxfp4Layout
 from safetune.proof.verdict import Verdict
 from safetune.recipe.schema import Recipe
 from safetune.resolve.job import resolve
@@ -80,21 +81,21 @@ def check_scaled_formats(ranks: Ranks) -> Result:
     dtype = torch.bfloat16 if target_of(ranks).ampere else torch.float16
     every = torch.arange(256, dtype=torch.uint8)
     cases = {
-        ScaledLayout("fp8", (2, 127), (1, 1)): [
+        Fp8Layout((2, 127), (1, 1)): [
             torch.tensor([0.25]).view(torch.uint8),
             every[every % 128 < 127],
         ],
-        ScaledLayout("mxfp4", (1, 2, 8, 16), (1, 2, 8)): [every[120:136], every],
+        Mxfp4Layout((1, 2, 8)): [every[120:136], every],
     }
     wrong = [
-        packing.kind
-        for packing, parts in cases.items()
+        layout.name
+        for layout, parts in cases.items()
         if not torch.equal(
-            replace(packing, dtype=dtype)
+            replace(layout, dtype=dtype)
             .dequantize(torch.cat(parts).to(ranks.device))
             .float()
             .cpu(),
-            packing.dequantize(torch.cat(parts)),
+            layout.dequantize(torch.cat(parts)),
         )
     ]
     return judged(

@@ -13,7 +13,7 @@ from support.models import token_rows, write_model, write_rows
 
 import safetune
 from safetune.model.weights.conversion import Conversion
-from safetune.model.weights.stored import open_checkpoint
+from safetune.model.weights.files import open_checkpoint
 
 SIDE_FILES = (
     "preprocessor_config.json",

@@ -18,8 +18,8 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 import safetune
 from safetune.model.experts.routes import route_tiles, worst_ends
-from safetune.model.weights.four_bit import QuantLayout, rounded
-from safetune.model.weights.stored import in_memory, joined
+from safetune.model.weights.four_bit import FourBitLayout, rounded
+from safetune.model.weights.stored import concatenated, in_memory
 
 ROWS = mixtures.rows_apart(token_rows(10))
 NF4, LORA = {"model": {"quantize": "nf4"}}, {"adapter": {"expert_r": 2}}
@@ -348,17 +348,16 @@ def test_any_experts_of_a_stack_dequantize_as_in_the_whole(seed):
     whole = bnb.dequantize_4bit(
         *bnb.quantize_4bit(stack.view(1, -1), quant_type="nf4", compress_statistics=double)
     )
-    source = joined([in_memory(expert) for expert in stack], tuple(stack.shape))
-    ours = rounded(
-        source, QuantLayout(tuple(stack.shape), "nf4", double, torch.float32), torch.device("cpu")
-    )
+    source = concatenated([in_memory(expert) for expert in stack], tuple(stack.shape))
+    ours = rounded(source, FourBitLayout(tuple(stack.shape), "nf4", double), torch.device("cpu"))
     experts = slice(*sorted(draw.sample(range(len(stack) + 1), 2)))
     torch.testing.assert_close(ours.rows(experts), whole.reshape(stack.shape)[experts])
 
 
 @pytest.mark.parametrize("original", [True, False])
 def test_fp8_blocks_that_do_not_divide_a_weight_keep_their_scales(tmp_path, original):
-    from safetune.model.base import open_base, open_weights
+    from safetune.model.base import open_base
+    from safetune.model.weights.sources import open_weights
     from safetune.recipe.schema import ModelSection
 
     dense = mixtures.reference(
@@ -368,8 +367,11 @@ def test_fp8_blocks_that_do_not_divide_a_weight_keep_their_scales(tmp_path, orig
     for name, stored in open_weights(base.section, base.skeleton()).under_model_names().items():
         if "proj" in name:
             packed = torch.cat(
-                [stored.packed().read(0, 7), stored.packed().read(7, stored.packing.size)]
+                [
+                    stored.layout_bytes().read(0, 7),
+                    stored.layout_bytes().read(7, stored.layout.nbytes),
+                ]
             )
             torch.testing.assert_close(
-                stored.packing.dequantize(packed), dense[name], rtol=0.07, atol=1e-4
+                stored.layout.dequantize(packed), dense[name], rtol=0.07, atol=1e-4
             )

@@ -77,7 +77,7 @@ def on_two_nodes(recipe, *overrides):
 def hooks_and_work(recipe, *overrides):
     import safetune
     from safetune.compat.torch import DispatchMode
-    from safetune.model.weights.four_bit import QuantLayout
+    from safetune.model.weights.four_bit import FourBitLayout
     from safetune.zero import units
 
     class Counted(DispatchMode):
@@ -95,7 +95,9 @@ def hooks_and_work(recipe, *overrides):
     )
     job.step(rows)
     with (
-        patch.object(QuantLayout, "dequantize", counting("dequantized", QuantLayout.dequantize)),
+        patch.object(
+            FourBitLayout, "dequantize", counting("dequantized", FourBitLayout.dequantize)
+        ),
         patch.object(units, "gather", counting("units", units.gather)),
         torch.profiler.profile(),  # which the meter would be in the way of
         Counted(),

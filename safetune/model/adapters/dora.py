@@ -1,4 +1,4 @@
-"""DoRA: LoRA, with each row of the sum scaled to a learnt length. PEFT merges it."""
+"""DoRA: LoRA, with each row of weight plus update scaled to a learnt length. PEFT merges it."""
 
 import deepspeed
 import torch
@@ -7,31 +7,50 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from safetune.model.adapters.lora import DEFAULT, factors
-from safetune.model.weights.stored import PIECE
+from safetune.model.weights.stored import ELEMENTS_PER_READ
+
+SMALLEST_NORM = 1e-12
 
 
 def forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
+    """Compute the adapted layer as PEFT does: [..., in] -> [..., out]."""
     a, b, scaling = factors(layer)
     ratio = (layer.lora_magnitude_vector[DEFAULT].weight / row_norms(layer)).to(x.dtype)
-    dropped, base, bias = layer.lora_dropout[DEFAULT](x), layer.base_layer(x), layer.base_layer.bias
-    product = base if dropped is x else layer.base_layer(dropped)
-    product = product if bias is None else product - bias
-    return base + (ratio - 1) * product + ratio * scaling * F.linear(F.linear(dropped, a), b)
+    dropped = layer.lora_dropout[DEFAULT](x)
+    base_output = layer.base_layer(x)
+
+    # The frozen weight's product with what the adapter sees, without the bias.
+    product = base_output
+    if dropped is not x:
+        product = layer.base_layer(dropped)
+    if layer.base_layer.bias is not None:
+        product = product - layer.base_layer.bias
+
+    rescaled = base_output + (ratio - 1) * product
+    return rescaled + ratio * scaling * F.linear(F.linear(dropped, a), b)
 
 
 @torch.no_grad()
 def row_norms(layer: LoraLayer) -> torch.Tensor:
-    """[out], of weight plus update. PEFT builds the whole update; this builds a few rows at a time."""
-    (a, b, scaling), weight = factors(layer), layer.base_layer.matrix()
-    rows = max(PIECE // weight.shape[1], 1)
-    pieces = (
-        torch.addmm(w, part, a, alpha=scaling)
-        for w, part in zip(weight.split(rows), b.split(rows), strict=True)
-    )
-    return torch.cat([piece.float().norm(dim=1) for piece in pieces]).clamp_min(1e-12)
+    """Return [out] in fp32: the length of each row of the weight plus the update.
+
+    PEFT builds the whole update for this. Here it is built a few rows at a time.
+    """
+    a, b, scaling = factors(layer)
+    weight = layer.base_layer.matrix()
+    rows_at_once = max(ELEMENTS_PER_READ // weight.shape[1], 1)
+    norms = []
+    for weight_rows, b_rows in zip(weight.split(rows_at_once), b.split(rows_at_once), strict=True):
+        updated_rows = torch.addmm(weight_rows, b_rows, a, alpha=scaling)
+        norms.append(updated_rows.float().norm(dim=1))
+        del updated_rows
+    return torch.cat(norms).clamp_min(SMALLEST_NORM)
 
 
 def first_values(layer: LoraLayer) -> tuple[nn.Parameter, torch.Tensor]:
-    """The lengths start as they are. Call on every rank, once the base's weights are loaded."""
+    """Return the parameter of learnt lengths, and its first value: the rows' present lengths.
+
+    Call this on every rank, once the base's weights are loaded.
+    """
     with deepspeed.zero.GatheredParameters(list(layer.parameters())):
         return layer.lora_magnitude_vector[DEFAULT].weight, row_norms(layer)

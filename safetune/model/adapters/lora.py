@@ -1,8 +1,9 @@
-"""Plain LoRA. PEFT makes its first values, and merges it."""
+"""Plain LoRA's forward pass. PEFT makes its first values, and merges it."""
 
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +15,35 @@ from safetune.model.context import NO_PASS, current_context
 DEFAULT = "default"  # PEFT's name for a model's only adapter
 
 
-def factors(layer: LoraLayer) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """A [rank, in], B [out, rank] and their scaling."""
-    return layer.lora_A[DEFAULT].weight, layer.lora_B[DEFAULT].weight, layer.scaling[DEFAULT]
+class LoraFactors(NamedTuple):
+    """A layer's update is `scaling * b @ a`."""
+
+    a: nn.Parameter  # [rank, in]
+    b: nn.Parameter  # [out, rank]
+    scaling: float
+
+
+def factors(layer: LoraLayer) -> LoraFactors:
+    """Return the A, the B and the scaling of a layer's adapter."""
+    a = layer.lora_A[DEFAULT].weight
+    b = layer.lora_B[DEFAULT].weight
+    return LoraFactors(a, b, layer.scaling[DEFAULT])
+
+
+def forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
+    """Compute the adapted layer: [..., in] -> [..., out].
+
+    One product adds the update, where PEFT makes three tensors of the output's size.
+    """
+    a, b, scaling = factors(layer)
+    shared_input = vars(layer).get("shared_input")
+    if shared_input:
+        low_rank = shared_input.product(layer, x)
+    else:
+        low_rank = F.linear(layer.lora_dropout[DEFAULT](x), a)
+    base_output = layer.base_layer(x)
+    output = torch.addmm(base_output.flatten(0, -2), low_rank.flatten(0, -2), b.T, alpha=scaling)
+    return output.view(base_output.shape)
 
 
 @dataclass
@@ -31,8 +58,9 @@ class _InputProducts:
 class SharedInput:
     """Lets sibling adapters that read one tensor, as q, k and v do, share their product with A.
 
-    Which adapters those are is seen the first time. Backward then makes one gradient for that
-    tensor, and not one for each.
+    Backward then makes one gradient for that tensor, and not one for each adapter. The first
+    forward pass only observes which adapters read the same tensor. In later passes the first of
+    each group computes the products of all.
     """
 
     def __init__(self) -> None:
@@ -62,23 +90,15 @@ class SharedInput:
         return F.linear(x, layer.lora_A[DEFAULT].weight)
 
 
-def forward(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
-    """One product adds the update, where PEFT makes three tensors of the output's size."""
-    if shared := vars(layer).get("shared_input"):
-        low = shared.product(layer, x)
-    else:
-        low = F.linear(layer.lora_dropout[DEFAULT](x), layer.lora_A[DEFAULT].weight)
-    base, b, scaling = layer.base_layer(x), layer.lora_B[DEFAULT].weight, layer.scaling[DEFAULT]
-    return torch.addmm(base.flatten(0, -2), low.flatten(0, -2), b.T, alpha=scaling).view(base.shape)
-
-
 def share_inputs(model: nn.Module, resident: Collection[nn.Parameter]) -> None:
-    """Not with dropout, of which each adapter draws its own, nor where each A is gathered only for its own call."""
+    """Give the plain LoRA layers within each module one `SharedInput`."""
     for parent in model.modules():
-        shared = SharedInput()
+        shared_input = SharedInput()
         for layer in parent.children():
-            is_plain = type(layer) is Linear and isinstance(
-                layer.lora_dropout[DEFAULT], nn.Identity
-            )
-            if is_plain and layer.lora_A[DEFAULT].weight in resident:
-                layer.shared_input = shared
+            if type(layer) is not Linear:
+                continue
+            if not isinstance(layer.lora_dropout[DEFAULT], nn.Identity):
+                continue  # each adapter draws its own dropout
+            if factors(layer).a not in resident:
+                continue  # a sharded A is gathered only for its own layer's call
+            layer.shared_input = shared_input

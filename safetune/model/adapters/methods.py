@@ -11,7 +11,7 @@ from torch import nn
 
 from safetune.errors import UserError
 from safetune.model.adapters import dora, lora, pissa, token_rows
-from safetune.model.adapters.config import adapted_layers
+from safetune.model.adapters.inject import adapted_layers
 from safetune.model.adapters.lora import DEFAULT
 from safetune.model.experts.forward import all_stacks
 from safetune.model.weights.dense import WeightFormat

@@ -1,7 +1,11 @@
-"""Which layers get an adapter, in the words of PEFT's config: `target_modules` and `exclude_modules`."""
+"""Decides which layers get an adapter, and says so in the terms of PEFT's config.
+
+A *path* is a module's whole dotted name. A *name* in PEFT's lists matches every path that ends in it.
+"""
 
 import re
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -11,192 +15,270 @@ from safetune.compat.peft import peft_loses, peft_refuses
 from safetune.errors import UserError, did_you_mean
 from safetune.modalities import modality_of
 from safetune.model.experts.stacks import expert_modules, stack_names
-from safetune.model.skeleton import head_of
+from safetune.model.skeleton import has_parameters, head_of
 from safetune.model.towers import frozen_towers, is_within, projectors, towers
 from safetune.model.weights.dense import is_plain_linear
 from safetune.recipe.schema import AdapterSection, Json
 
 ADAPTABLE = nn.Linear, Conv1D, nn.Embedding
 EXPERT_LAYERS = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"  # as checkpoints name them
+HEADS = "classifier", "score", "pre_classifier"  # PEFT lists all, and trains those that exist
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """As PEFT matches a list of names: by whole parts, from the end."""
-    return any(f".{name}".endswith(f".{pattern}") for pattern in patterns)
+class PeftTargets(NamedTuple):
+    """The two keys of PEFT's config that select layers."""
+
+    target_modules: list[str]
+    exclude_modules: str | None  # a regular expression
+
+
+def matches(path: str, names: Iterable[str]) -> bool:
+    """Match a path against a list of names as PEFT does: by whole parts, from the end."""
+    return any(f".{path}".endswith(f".{name}") for name in names)
+
+
+def int_if_whole(number: float) -> float:
+    """Return 32 for 32.0, since PEFT declares alpha as an integer."""
+    if float(number).is_integer():
+        return int(number)
+    return number
 
 
 def choose_targets(
-    adapter: AdapterSection, model: PreTrainedModel, begun_with: Collection[str]
-) -> tuple[list[str], str | None]:
-    """`begun_with` are the paths of the layers that a stored run has adapters on, which it keeps."""
-    modules = dict(model.named_modules())
-    check_names(adapter.exclude, modules, nn.Module, "adapter.exclude", model)
-    excluded = [name for name in modules if matches(name, adapter.exclude)]
-    unreached = [
-        tower
-        for tower in frozen_towers(model, adapter)
-        if not any(is_within(name, [tower]) for name in begun_with)
-    ]
-    unreached += projectors(model) if adapter.train_projector else []
-    reached = {name: module for name, module in modules.items() if not is_within(name, unreached)}
+    adapter: AdapterSection, model: PreTrainedModel, already_adapted: Collection[str]
+) -> PeftTargets:
+    """Return the targets that make PEFT adapt just the layers that the recipe means.
+
+    `already_adapted` are the paths of the layers that a stored run has adapters on. It keeps them.
+    """
+    paths = [path for path, _ in model.named_modules()]
+    check_names(adapter.exclude, model, kinds=nn.Module, key="adapter.exclude")
+    excluded = [path for path in paths if matches(path, adapter.exclude)]
+    off_limits = _parts_without_adapters(adapter, model, already_adapted)
+
     if adapter.targets == "all-linear":
-        wanted = (
-            _matching(pattern, reached)
-            if (pattern := adapter.target_pattern)
-            else _linear_layers(adapter, model, reached, begun_with)
-        )
-        targets = _short_names(
-            [name for name in wanted if not is_within(name, excluded)], reached, excluded
-        )
+        candidates = {
+            path: module
+            for path, module in model.named_modules()
+            if not is_within(path, off_limits)
+        }
+        if adapter.target_pattern:
+            wanted = _layers_matching(adapter.target_pattern, candidates)
+        else:
+            wanted = _linear_layers(adapter, model, candidates, already_adapted)
+        kept = [path for path in candidates if not is_within(path, excluded)]
+        targets = _short_names(set(wanted).intersection(kept), kept)
     else:
-        check_names(adapter.targets, modules, ADAPTABLE, "adapter.targets", model)
+        check_names(adapter.targets, model, kinds=ADAPTABLE, key="adapter.targets")
         targets = list(adapter.targets)
-    hit = [name for name in modules if matches(name, targets)]
-    chosen = [name for name in hit if not is_within(name, [*excluded, *unreached])]
+
+    matched = [path for path in paths if matches(path, targets)]
+    chosen = [path for path in matched if not is_within(path, [*excluded, *off_limits])]
     if not chosen and not adapter.expert_r:
-        cause = (
-            "adapter.targets are all in a vision or audio tower"
-            if targets
-            else "PEFT can load LoRA on no layer"
-        )
-        cause = "adapter.exclude leaves no layer" if excluded else cause
-        raise UserError(f"{cause}, so there is nothing that rows of text could train.")
+        raise _nothing_to_train(targets, excluded)
     if adapter.expert_r or adapter.target_pattern or _experts_stay_frozen(adapter, model, excluded):
         targets = _apart_from_experts(targets, chosen)
-    patterns = [
-        re.escape(tower) for tower in unreached if any(is_within(name, [tower]) for name in hit)
-    ]
-    patterns += [rf"(.*\.)?{re.escape(name)}" for name in adapter.exclude]
-    return targets, rf"({'|'.join(patterns)})(\..*)?" if patterns else None
+    return PeftTargets(targets, _exclusion_pattern(adapter.exclude, off_limits, matched))
 
 
-def _matching(pattern: str, modules: dict[str, nn.Module]) -> list[str]:
-    layers = [name for name, module in modules.items() if isinstance(module, ADAPTABLE)]
-    if not (found := [name for name in layers if re.fullmatch(pattern, name)]):
+def _parts_without_adapters(
+    adapter: AdapterSection, model: PreTrainedModel, already_adapted: Collection[str]
+) -> list[str]:
+    """Return the paths of the frozen towers, and of the projectors if those are trained whole."""
+    parts = []
+    for tower in frozen_towers(model, adapter):
+        if not any(is_within(path, [tower]) for path in already_adapted):
+            parts.append(tower)
+    if adapter.train_projector:
+        parts += projectors(model)
+    return parts
+
+
+def _nothing_to_train(targets: list[str], excluded: list[str]) -> UserError:
+    if excluded:
+        cause = "adapter.exclude leaves no layer"
+    elif targets:
+        cause = "adapter.targets are all in a vision or audio tower"
+    else:
+        cause = "PEFT can load LoRA on no layer"
+    return UserError(f"{cause}, so there is nothing that rows of text could train.")
+
+
+def _exclusion_pattern(
+    excluded_names: Iterable[str], off_limits: list[str], matched: list[str]
+) -> str | None:
+    """Return a pattern for all that lies in an excluded module, or in a part that is off limits."""
+    patterns = []
+    for part in off_limits:
+        if any(is_within(path, [part]) for path in matched):
+            patterns.append(re.escape(part))
+    for name in excluded_names:
+        patterns.append(rf"(.*\.)?{re.escape(name)}")
+    if not patterns:
+        return None
+    return rf"({'|'.join(patterns)})(\..*)?"
+
+
+def _layers_matching(pattern: str, modules: dict[str, nn.Module]) -> list[str]:
+    layers = [path for path, module in modules.items() if isinstance(module, ADAPTABLE)]
+    matching = [path for path in layers if re.fullmatch(pattern, path)]
+    if not matching:
         raise UserError(
-            f"adapter.target_pattern matches no layer's whole path. One of them is {layers[len(layers) // 2]}."
+            "adapter.target_pattern matches no layer's whole path. "
+            f"One of them is {layers[len(layers) // 2]}."
         )
-    return found
+    return matching
 
 
 def _linear_layers(
     adapter: AdapterSection,
     model: PreTrainedModel,
     modules: dict[str, nn.Module],
-    begun_with: Collection[str],
+    already_adapted: Collection[str],
 ) -> list[str]:
-    """PEFT's "all-linear", without what it gets wrong: routers and others that only inherit from a linear layer."""
-    head = set(head_of(model).modules())
-    lost = peft_loses(model, [name for name, module in modules.items() if _is_linear(module)])
-    return [
-        name
-        for name, module in modules.items()
-        if isinstance(module, nn.Linear | Conv1D)
-        and (
-            name in begun_with
-            or (_is_linear(module) and (name not in lost or adapter.method == "ia3"))
-        )
-        and module not in head
-        and (".pooler." not in name or model.config.problem_type)  # only a head reads it
-        and (adapter.method == "ia3" or not peft_refuses(model, name.rpartition(".")[2]))
-    ]
+    """Return PEFT's "all-linear", without routers and others that only inherit from a linear layer."""
+    in_head = set(head_of(model).modules())
+    is_lora = adapter.method != "ia3"
+    linear = [path for path, module in modules.items() if _computes_as_linear(module)]
+    suitable = set(linear)
+    if is_lora:
+        suitable.difference_update(peft_loses(model, linear))
+
+    layers = []
+    for path, module in modules.items():
+        if not isinstance(module, nn.Linear | Conv1D) or module in in_head:
+            continue
+        if path not in suitable and path not in already_adapted:
+            continue
+        if ".pooler." in path and not model.config.problem_type:
+            continue  # only a head for scores reads a pooler
+        if is_lora and peft_refuses(model, _last_part(path)):
+            continue
+        layers.append(path)
+    return layers
 
 
-def _is_linear(module: nn.Module) -> bool:
+def _computes_as_linear(module: nn.Module) -> bool:
     return is_plain_linear(module) or type(module).forward is nn.Linear.forward
 
 
-def _short_names(
-    wanted: list[str], modules: dict[str, nn.Module], excluded: list[str]
-) -> list[str]:
-    """A layer's last name where that matches no other kind of module, else its path."""
-    rest = [name for name in modules.keys() - set(wanted) if not is_within(name, excluded)]
-    rest = [name for name in rest if ".pooler." not in name and not name.startswith("classifier.")]
-    taken = {name.rpartition(".")[2] for name in rest}
-    ends = {name: name.rpartition(".")[2] for name in wanted}
-    return sorted({name if end in taken or end.isdigit() else end for name, end in ends.items()})
+def _short_names(wanted: set[str], paths: list[str]) -> list[str]:
+    """Name each wanted layer by its last part if no other of `paths` ends so, else by its path."""
+    ambiguous = set()
+    for path in paths:
+        if path not in wanted and ".pooler." not in path and not path.startswith("classifier."):
+            ambiguous.add(_last_part(path))
+    names = set()
+    for path in wanted:
+        last_part = _last_part(path)
+        if last_part in ambiguous or last_part.isdigit():
+            names.add(path)
+        else:
+            names.add(last_part)
+    return sorted(names)
 
 
 def expert_targets(adapter: AdapterSection, model: PreTrainedModel) -> Json:
-    """More of PEFT's LoRA config, for `expert_r`. Alpha follows the rank, so that the scaling is the other layers'."""
+    """Return the options of PEFT's LoRA config that put `adapter.expert_r` on the routed experts.
+
+    Alpha follows the rank, so that the scaling is that of the other layers.
+    """
     if not adapter.expert_r:
         return {}
-    left_out = [
-        *towers(model),
-        *(name for name, _ in model.named_modules() if matches(name, adapter.exclude)),
-    ]
-    every = [
-        f"{path}.{name}"
-        for path, module in expert_modules(model).items()
-        for name in stack_names(module)
-    ]
-    wanted = [name for name in every if not is_within(name, left_out)]
-    if not wanted:
-        cause = (
-            "adapter.exclude leaves none"
-            if every
-            else f"{model.config.model_type} has none. Set it to null"
-        )
-        raise UserError(
-            f"adapter.expert_r is for routed experts in transformers' usual layout, and {cause}."
-        )
-    if peft_loses(model, [name.rpartition(".")[0] for name in wanted]):
-        raise UserError(
-            f"adapter.expert_r: PEFT cannot load adapters on {model.config.model_type}'s experts back."
-        )
-    short = sorted({".".join(name.split(".")[-2:]) for name in wanted})
-    only_those = [name for name, _ in model.named_parameters() if matches(name, short)] == wanted
+    stacks = _stacks_to_adapt(adapter, model)
+    short_names = sorted({_last_two_parts(path) for path in stacks})
+    matched = [path for path, _ in model.named_parameters() if matches(path, short_names)]
     ratio = adapter.expert_r / adapter.r
-    alpha = adapter.alpha * (ratio**0.5 if adapter.rslora else ratio)
+    if adapter.rslora:
+        ratio = ratio**0.5
+    patterns = [re.escape(name) for name in short_names]
     return {
-        "target_parameters": short if only_those else wanted,
-        "rank_pattern": dict.fromkeys(map(re.escape, short), adapter.expert_r),
-        "alpha_pattern": dict.fromkeys(
-            map(re.escape, short), int(alpha) if alpha.is_integer() else alpha
-        ),
+        "target_parameters": short_names if matched == stacks else stacks,
+        "rank_pattern": dict.fromkeys(patterns, adapter.expert_r),
+        "alpha_pattern": dict.fromkeys(patterns, int_if_whole(adapter.alpha * ratio)),
     }
+
+
+def _stacks_to_adapt(adapter: AdapterSection, model: PreTrainedModel) -> list[str]:
+    """Return the paths of the experts' stacked weights that get an adapter, or refuse the recipe."""
+    model_type = model.config.model_type
+    stacks = []
+    for path, module in expert_modules(model).items():
+        stacks += [f"{path}.{name}" for name in stack_names(module)]
+    excluded = [path for path, _ in model.named_modules() if matches(path, adapter.exclude)]
+    left_out = towers(model) + excluded
+    wanted = [path for path in stacks if not is_within(path, left_out)]
+
+    if not stacks:
+        raise UserError(
+            "adapter.expert_r is for routed experts in transformers' usual layout, "
+            f"and {model_type} has none. Set it to null."
+        )
+    if not wanted:
+        raise UserError(
+            "adapter.expert_r is for routed experts in transformers' usual layout, "
+            "and adapter.exclude leaves none."
+        )
+    if peft_loses(model, [path.rpartition(".")[0] for path in wanted]):
+        raise UserError(
+            f"adapter.expert_r: PEFT cannot load adapters on {model_type}'s experts back."
+        )
+    return wanted
 
 
 def _experts_stay_frozen(
     adapter: AdapterSection, model: PreTrainedModel, excluded: list[str]
 ) -> bool:
-    """PEFT's adapters on a stack of experts are plain LoRA only, and take no notice of `exclude_modules`."""
-    plain = adapter.method == "lora" and not adapter.dropout and adapter.init == "default"
-    return any(not plain or is_within(stack, excluded) for stack in expert_modules(model))
+    """Return whether PEFT must be kept from adapting the experts.
+
+    Its adapters on a stack are plain LoRA only, and take no notice of `exclude_modules`.
+    """
+    experts = expert_modules(model)
+    is_plain_lora = adapter.method == "lora" and not adapter.dropout and adapter.init == "default"
+    if not is_plain_lora:
+        return bool(experts)
+    return any(is_within(path, excluded) for path in experts)
 
 
 def _apart_from_experts(targets: list[str], chosen: list[str]) -> list[str]:
-    """PEFT takes `down_proj` to mean the routed experts' as well, but not `mlp.down_proj`."""
-    shared = [name for name in targets if name in EXPERT_LAYERS]
-    longer = {".".join(name.split(".")[-2:]) for name in chosen if matches(name, shared)}
-    return sorted({*targets, *longer} - set(shared))
+    """Lengthen `down_proj`, which PEFT takes to mean the routed experts' too, to `mlp.down_proj`."""
+    ambiguous = {name for name in targets if name in EXPERT_LAYERS}
+    longer = {_last_two_parts(path) for path in chosen if matches(path, ambiguous)}
+    return sorted((set(targets) | longer) - ambiguous)
 
 
 def check_names(
-    names: Iterable[str],
-    modules: dict[str, nn.Module],
-    kinds: type | tuple,
-    key: str,
-    model: PreTrainedModel,
+    names: Iterable[str], model: PreTrainedModel, *, kinds: type | tuple, key: str
 ) -> None:
-    """PEFT ignores a name that matches nothing as long as another one matches."""
-    fit = [
-        name
-        for name, m in modules.items()
-        if name and any(True for _ in m.parameters()) and isinstance(m, kinds)
+    """Refuse a name that matches no module of these `kinds`. `key` begins the message.
+
+    PEFT ignores such a name as long as another one matches.
+    """
+    paths = [
+        path
+        for path, module in model.named_modules()
+        if path and isinstance(module, kinds) and has_parameters(module)
     ]
-    for wanted in names:
-        if not any(matches(name, [wanted]) for name in fit):
-            known = sorted({end for name in fit if not (end := name.rpartition(".")[2]).isdigit()})
-            hint = modality_of(model.config).renamed_layers.get(wanted) or did_you_mean(
-                wanted, known
-            )
-            if wanted.rpartition(".")[2] in (
-                *EXPERT_LAYERS,
-                "gate_up_proj",
-                "experts",
-            ) and expert_modules(model):
-                hint = " Routed experts get their adapters from adapter.expert_r."
-            raise UserError(
-                f"{key}: no layer is called {wanted}.{hint} There are: {', '.join(known)}."
-            )
+    for name in names:
+        if any(matches(path, [name]) for path in paths):
+            continue
+        last_parts = {_last_part(path) for path in paths}
+        known = sorted(part for part in last_parts if not part.isdigit())
+        raise UserError(
+            f"{key}: no layer is called {name}.{_hint(name, known, model)} "
+            f"There are: {', '.join(known)}."
+        )
+
+
+def _hint(name: str, known: list[str], model: PreTrainedModel) -> str:
+    if _last_part(name) in (*EXPERT_LAYERS, "gate_up_proj", "experts") and expert_modules(model):
+        return " Routed experts get their adapters from adapter.expert_r."
+    return modality_of(model.config).renamed_layers.get(name) or did_you_mean(name, known)
+
+
+def _last_part(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _last_two_parts(path: str) -> str:
+    return ".".join(path.split(".")[-2:])

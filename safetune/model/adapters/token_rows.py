@@ -1,4 +1,4 @@
-"""New tokens: only their rows of the embedding and the head are trained."""
+"""New tokens, of which only the rows in the embedding and in the head are trained."""
 
 from collections.abc import Sequence
 
@@ -14,63 +14,74 @@ from safetune.model.weights.stored import Stored
 
 
 def indices(model: PreTrainedModel, ids: Sequence[int]) -> list[int] | dict[str, list[int]]:
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if ends[1] is None or ends[0].weight is ends[1].weight:
+    """Return PEFT's `trainable_token_indices` that trains these tokens in embedding and head."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    if head is None or head.weight is embedding.weight:
         return list(ids)  # PEFT follows the tie
-    return {name: list(ids) for name, module in model.named_modules() if module in ends}
+    paths = [path for path, module in model.named_modules() if module in (embedding, head)]
+    return {path: list(ids) for path in paths}
 
 
-def forward(layer: TrainableTokensLayer, x: torch.Tensor) -> torch.Tensor:
-    """Use the trained rows. PEFT copies the whole embedding, and makes a gradient as large."""
-    rows, output = layer.trainable_tokens_delta[DEFAULT], layer.base_layer(x)
-    if x.is_floating_point():  # the head
-        return output.index_copy(-1, new_ids(layer, x.device), new_logits(layer, x))
-    found, index = (x[..., None] == new_ids(layer, x.device)).max(dim=-1)
-    scale: torch.Tensor = getattr(layer.base_layer, "embed_scale", 1.0)
-    scale = scale.to(rows.dtype) if torch.is_tensor(scale) else scale
-    return torch.where(found[..., None], F.embedding(index, rows) * scale, output)
+def trained_rows(layer: TrainableTokensLayer) -> nn.Parameter:
+    """Return the trained [new tokens, width], which both ends of a tie share."""
+    return layer.trainable_tokens_delta[DEFAULT]
 
 
 def new_ids(layer: TrainableTokensLayer, device: torch.device) -> torch.Tensor:
+    """Return the [new tokens] ids. They are sent to the device only once."""
     if "token_ids" not in vars(layer):
         layer.token_ids = to_device(torch.tensor(layer.token_indices[DEFAULT]), device)
     return layer.token_ids
 
 
+def forward(layer: TrainableTokensLayer, x: torch.Tensor) -> torch.Tensor:
+    """Compute an embedding, [...] -> [..., width], or a head, [..., width] -> [..., vocabulary].
+
+    The new tokens' results are put into the frozen layer's. PEFT copies the whole table instead,
+    and makes a gradient as large.
+    """
+    output = layer.base_layer(x)
+    is_head = x.is_floating_point()
+    if is_head:
+        return output.index_copy(-1, new_ids(layer, x.device), new_logits(layer, x))
+    rows = trained_rows(layer)
+    is_new, row_index = (x[..., None] == new_ids(layer, x.device)).max(dim=-1)
+    scale: torch.Tensor = getattr(layer.base_layer, "embed_scale", 1.0)
+    if torch.is_tensor(scale):
+        scale = scale.to(rows.dtype)
+    return torch.where(is_new[..., None], F.embedding(row_index, rows) * scale, output)
+
+
 def new_logits(head: TrainableTokensLayer, x: torch.Tensor) -> torch.Tensor:
+    """Compute the new tokens' logits: [..., width] -> [..., new tokens]."""
     bias = head.base_layer.bias
-    return F.linear(x, trained_rows(head), None if bias is None else bias[new_ids(head, x.device)])
+    if bias is not None:
+        bias = bias[new_ids(head, x.device)]
+    return F.linear(x, trained_rows(head), bias)
 
 
 def written_into(piece: torch.Tensor, first: int, layer: TrainableTokensLayer) -> torch.Tensor:
-    """A piece of the table that begins at token `first`, with the trained rows that fall in it."""
-    own = [
-        at
-        for at, token in enumerate(layer.token_indices[DEFAULT])
-        if first <= token < first + len(piece)
-    ]
-    if not own:
+    """Return a [tokens, width] piece of the table, from token `first` on, with its trained rows.
+
+    The piece itself is not changed, and the rows get no gradient through the result.
+    """
+    tokens_in_piece = range(first, first + len(piece))
+    tokens = layer.token_indices[DEFAULT]
+    row_indices = [index for index, token in enumerate(tokens) if token in tokens_in_piece]
+    if not row_indices:
         return piece
-    places = to_device(torch.tensor(own), piece.device)
-    return piece.index_copy(
-        0, new_ids(layer, piece.device)[places] - first, trained_rows(layer).detach()[places]
-    )
-
-
-def trained_rows(layer: TrainableTokensLayer) -> nn.Parameter:
-    """[new tokens, width], which both ends of a tie share."""
-    return layer.trainable_tokens_delta[DEFAULT]
+    selection = to_device(torch.tensor(row_indices), piece.device)
+    places = new_ids(layer, piece.device)[selection] - first
+    return piece.index_copy(0, places, trained_rows(layer).detach()[selection])
 
 
 def first_values(layer: TrainableTokensLayer, table: Stored) -> torch.Tensor:
-    width = table.shape[1]
-    return torch.stack(
-        [table.read(row * width, (row + 1) * width).float() for row in layer.token_indices[DEFAULT]]
-    )
+    """Return the new tokens' rows of the base's table, as [new tokens, width] in fp32."""
+    return table.select_rows(layer.token_indices[DEFAULT])
 
 
 def merged(layer: TrainableTokensLayer, table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """Without PEFT's several copies of the whole embedding."""
-    return table.to(torch.float32, copy=True).index_copy_(
-        0, torch.tensor(layer.token_indices[DEFAULT]), rows.float()
-    )
+    """Return an fp32 copy of the table with the trained `rows` in it. PEFT makes several copies."""
+    ids = torch.tensor(layer.token_indices[DEFAULT])
+    return table.to(torch.float32, copy=True).index_copy_(0, ids, rows.float())

@@ -1,4 +1,4 @@
-"""What a run says of its experts, which hold most of such a model's weights."""
+"""What a run tells the user about its experts, which hold most of such a model's weights."""
 
 from collections.abc import Collection
 
@@ -6,35 +6,40 @@ from peft.tuners.lora import ParamWrapper
 from torch import nn
 
 from safetune.model.experts.forward import all_stacks
-from safetune.model.weights.scaled import FORMATS
-from safetune.recipe.schema import Recipe
+from safetune.recipe.schema import ModelSection, Recipe
 
 
 def notes_on_experts(recipe: Recipe, model: nn.Module, experts: Collection[nn.Module]) -> list[str]:
-    if (
-        not set(experts) & set(model.modules()) or recipe.adapter.method == "none"
-    ):  # else they are trained whole
+    """Return sentences on the format of the frozen `experts`, and on their having no adapter."""
+    # Experts that are trained whole need no note. PEFT replaces those in the model by copies.
+    if recipe.adapter.method == "none" or set(experts).isdisjoint(model.modules()):
         return []
-    section, notes = recipe.model, []
-    kinds = {stack.packing.kind for stack in all_stacks(model) if stack.packing}
-    if section.quantize in kinds:
+    notes = []
+    format_note = _note_on_format(recipe.model, model)
+    if format_note:
+        notes.append(format_note)
+    wrappers = [module for module in model.modules() if isinstance(module, ParamWrapper)]
+    if not any(wrapper.get_base_layer() in experts for wrapper in wrappers):
         notes.append(
-            f"The routed experts are in {section.quantize} too: model.quantize_experts=false turns that off."
-        )
-    elif kinds:
-        notes.append(f"The routed experts stay in the checkpoint's {FORMATS[min(kinds)]}.")
-    elif section.quantize != "none":
-        cause = (
-            "this family's cannot be"
-            if section.quantize_experts
-            else "model.quantize_experts is false"
-        )
-        notes.append(f"The routed experts are not held in {section.quantize}: {cause}.")
-    if not any(
-        isinstance(layer, ParamWrapper) and layer.get_base_layer() in experts
-        for layer in model.modules()
-    ):
-        notes.append(
-            "The routed experts stay frozen, with no adapter. In plain LoRA, adapter.expert_r adds one."
+            "The routed experts stay frozen, with no adapter. "
+            "In plain LoRA, adapter.expert_r adds one."
         )
     return notes
+
+
+def _note_on_format(section: ModelSection, model: nn.Module) -> str | None:
+    formats = {stack.quant_layout.name for stack in all_stacks(model) if stack.quant_layout}
+    if section.quantize in formats:
+        return (
+            f"The routed experts are in {section.quantize} too: "
+            "model.quantize_experts=false turns that off."
+        )
+    if formats:
+        return f"The routed experts stay in the checkpoint's {min(formats)}."
+    if section.quantize == "none":
+        return None
+    if section.quantize_experts:
+        return f"The routed experts are not held in {section.quantize}: this family's cannot be."
+    return (
+        f"The routed experts are not held in {section.quantize}: model.quantize_experts is false."
+    )

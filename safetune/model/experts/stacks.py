@@ -1,4 +1,4 @@
-"""The weights of routed experts: one tensor for each projection, which holds all experts."""
+"""The weights of routed experts. A *stack* is one projection's weights for all of a layer's experts."""
 
 import math
 from dataclasses import dataclass
@@ -7,76 +7,92 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from safetune.model.weights.packed import AnyQuantLayout
+from safetune.model.weights.formats.protocol import QuantLayout
 
-DEQUANTIZED_AT_ONCE = 2**27  # values
+# At most so many values, and at most this fraction of a stack's experts, are dense at one time.
+DEQUANTIZED_AT_ONCE = 2**27
+DEQUANTIZED_FRACTION = 1 / 4
 
 
 @dataclass(eq=False)
 class Stack:
+    """The parameter `name` of an experts `module`, and how it is held."""
+
     module: nn.Module
     name: str
-    shape: tuple[int, ...]  # [experts, out, in], or in some families [experts, in, out]
-    dtype: torch.dtype
-    packing: AnyQuantLayout | None = None
+    shape: tuple[int, ...]  # when dense: [experts, out, in], or in some families [experts, in, out]
+    dtype: torch.dtype  # when dense
+    quant_layout: QuantLayout | None = None
     adapter: LoraLayer | None = None
 
     @property
     def weight(self) -> nn.Parameter:
+        """The parameter: of `shape`, or with a `quant_layout` its bytes."""
         return getattr(self.module, self.name)
 
     @property
     def bias(self) -> nn.Parameter | None:
-        """[experts, out]"""
-        return getattr(self.module, f"{self.name}_bias") if self.module.has_bias else None
+        """The [experts, out] biases, in the families that have them."""
+        if not self.module.has_bias:
+            return None
+        return getattr(self.module, f"{self.name}_bias")
+
+    @property
+    def expert_count(self) -> int:
+        return self.shape[0]
 
     @property
     def out_features(self) -> int:
-        return self.shape[2 if self.module.is_transposed else 1]
+        if self.module.is_transposed:
+            return self.shape[2]
+        return self.shape[1]
 
     @property
     def experts_at_once(self) -> int:
-        count = self.shape[0]
-        return (
-            max(min(DEQUANTIZED_AT_ONCE // math.prod(self.shape[1:]), count // 4), 1)
-            if self.packing
-            else count
-        )
+        """How many experts one product may take. That is all of them, unless they are quantized."""
+        if self.quant_layout is None:
+            return self.expert_count
+        by_size = DEQUANTIZED_AT_ONCE // math.prod(self.shape[1:])
+        by_fraction = int(self.expert_count * DEQUANTIZED_FRACTION)
+        return max(min(by_size, by_fraction), 1)
 
     def matrices(self, experts: slice) -> torch.Tensor:
-        """These experts' gathered weights as dense [experts, in, out], for one product."""
-        dense = (
-            self.packing.dequantize(self.weight.data, experts)
-            if self.packing
-            else self.weight[experts]
-        )
-        return dense if self.module.is_transposed else dense.mT
+        """Return these experts' gathered weights as dense [experts, in, out], for one product."""
+        if self.quant_layout is None:
+            dense = self.weight[experts]
+        else:
+            dense = self.quant_layout.dequantize(self.weight.data, experts)
+        if self.module.is_transposed:
+            return dense
+        return dense.mT
 
 
 def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """By path, the modules that hold stacks, whether or not they go through transformers' interface."""
-    found = {
-        name: m for name, m in model.named_modules() if name.endswith("experts") or has_interface(m)
+    """Return, by path, the modules that hold dense stacks, with or without transformers' interface."""
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if (path.endswith("experts") or has_interface(module)) and stack_names(module)
     }
-    return {name: module for name, module in found.items() if stack_names(module)}
 
 
 def stack_names(module: nn.Module) -> list[str]:
-    return [
-        name for name, parameter in module.named_parameters(recurse=False) if parameter.dim() == 3
-    ]
+    """Return the names of the module's own parameters that are dense stacks."""
+    parameters = module.named_parameters(recurse=False)
+    return [name for name, parameter in parameters if parameter.dim() == 3]
 
 
 def has_interface(module: nn.Module) -> bool:
-    """transformers marks the experts whose forward pass can be replaced with these."""
+    """Return whether these are experts whose forward pass transformers lets us replace."""
     return {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
 
 
 def stacks_of(module: nn.Module) -> tuple[Stack, Stack]:
-    """The first projection and the second, of a module that has the interface and is still dense."""
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-    up, down = (
-        Stack(module, name, tuple(getattr(module, name).shape), getattr(module, name).dtype)
-        for name in names
-    )
-    return up, down
+    """Return the up and the down projection of experts that have the interface and are still dense."""
+    up_name = "gate_up_proj" if module.has_gate else "up_proj"
+    return _dense_stack(module, up_name), _dense_stack(module, "down_proj")
+
+
+def _dense_stack(module: nn.Module, name: str) -> Stack:
+    weight = getattr(module, name)
+    return Stack(module, name, tuple(weight.shape), weight.dtype)

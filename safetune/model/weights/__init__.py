@@ -1,1 +1,1 @@
-"""Reading a checkpoint's tensors, and the formats in which a rank holds them. `dense.py` is the interface."""
+"""Reads a checkpoint's tensors, holds them dense or quantized in a shard, and writes them back."""

@@ -1,217 +1,156 @@
-"""A checkpoint's tensors, readable a slice at a time."""
+"""`Stored`, a tensor that is read a slice at a time, and ways to build one from others.
+
+A rank reads only its own slice of each weight, so no weight has to be whole in memory.
+"""
 
 import math
-import pickle
-import re
-import zipfile
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache
 from itertools import accumulate
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from transformers import PreTrainedModel
 
-from safetune.compat.transformers import ignored_on_load
-from safetune.errors import UserError
-from safetune.model.hub import weight_files
-
-PIECE = 2**22  # elements read at once
-OLD_BUFFERS = (
-    r"rotary_emb\.inv_freq$",
-    r"position_ids$",
-    r"\.(attn|attention|crossattention)\.(masked_)?bias$",
-)
+ELEMENTS_PER_READ = 2**22
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that is not in memory."""
+    """A tensor that is not in memory.
+
+    `read(start, stop)` returns that range of the flattened tensor, as [stop - start].
+    """
 
     shape: tuple[int, ...]
-    read: Callable[
-        [int, int], torch.Tensor
-    ]  # the elements from start to stop of the flattened tensor
+    read: Callable[[int, int], torch.Tensor]
 
-    def whole(self) -> torch.Tensor:
-        return self.read(0, math.prod(self.shape)).view(self.shape)
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def row_size(self) -> int:
+        """The number of elements for each index of the first dimension."""
+        return math.prod(self.shape[1:])
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.read(0, min(math.prod(self.shape), 1)).dtype
+        return self.read(0, min(self.numel, 1)).dtype
 
-    def rows(self, span: slice) -> torch.Tensor:
-        """Along the first dimension."""
-        row = math.prod(self.shape[1:])
-        return self.read(span.start * row, span.stop * row).view(-1, *self.shape[1:])
-
-    def copy_to(self, target: torch.Tensor, start: int = 0) -> None:
-        size = max(
-            PIECE, math.prod(self.shape[1:])
-        )  # less than an expert may take as long as a whole one
-        for at in range(0, target.numel(), size):
-            piece = target[at : at + size]
-            piece.copy_(self.read(start + at, start + at + piece.numel()))
+    def whole(self) -> torch.Tensor:
+        """Read the whole tensor, in its own shape."""
+        return self.read(0, self.numel).view(self.shape)
 
     def whole_as(self, dtype: torch.dtype) -> torch.Tensor:
-        """With no whole copy in another type."""
-        self.copy_to(whole := torch.empty(math.prod(self.shape), dtype=dtype))
-        return whole.view(self.shape)
+        """Read the whole tensor as `dtype`, without holding a whole copy in any other type."""
+        flat = torch.empty(self.numel, dtype=dtype)
+        self.copy_to(flat)
+        return flat.view(self.shape)
+
+    def rows(self, span: slice) -> torch.Tensor:
+        """Read a range of the first dimension, as [rows, *shape[1:]]."""
+        flat = self.read(span.start * self.row_size, span.stop * self.row_size)
+        return flat.view(-1, *self.shape[1:])
+
+    def select_rows(self, indices: Iterable[int]) -> torch.Tensor:
+        """Read single rows of a matrix, such as some tokens' embeddings, as [rows, width] in fp32."""
+        return torch.cat([self.rows(slice(index, index + 1)).float() for index in indices])
+
+    def copy_to(self, target: torch.Tensor, start: int = 0) -> None:
+        """Fill the flat tensor `target` with the elements from `start` on, a piece at a time."""
+        # Reading part of an expert may take as long as reading the whole expert.
+        piece_size = max(ELEMENTS_PER_READ, self.row_size)
+        for offset in range(0, target.numel(), piece_size):
+            piece = target[offset : offset + piece_size]
+            first = start + offset
+            piece.copy_(self.read(first, first + piece.numel()))
 
 
 def in_memory(tensor: torch.Tensor) -> Stored:
+    """Present a tensor that is already in memory as a `Stored`."""
     return Stored(tuple(tensor.shape), lambda start, stop: tensor.reshape(-1)[start:stop])
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Stored:
+    """Return a tensor of zeros, of which only the part that is read is ever allocated."""
     return Stored(shape, lambda start, stop: torch.zeros(stop - start, dtype=dtype))
 
 
-def joined(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
-    """Laid end to end."""
-    edges = [0, *accumulate(math.prod(part.shape) for part in parts)]
+def concatenated(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
+    """Lay the flattened `parts` end to end, and present them as one tensor of `shape`."""
+    offsets = [0, *accumulate(part.numel for part in parts)]
 
     def read(start: int, stop: int) -> torch.Tensor:
-        met = range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
-        pieces = [
-            parts[at].read(max(start - edges[at], 0), min(stop, edges[at + 1]) - edges[at])
-            for at in met
-        ]
-        return torch.cat(pieces) if pieces[1:] else pieces[0]
+        pieces = []
+        for index in range(bisect_right(offsets, start) - 1, bisect_left(offsets, stop)):
+            start_in_part = max(start - offsets[index], 0)
+            stop_in_part = min(stop - offsets[index], parts[index].numel)
+            pieces.append(parts[index].read(start_in_part, stop_in_part))
+        if len(pieces) == 1:
+            return pieces[0]
+        return torch.cat(pieces)
 
     return Stored(shape, read)
 
 
-def by_rows(shape: tuple[int, ...], make: Callable[[slice], torch.Tensor], step: int = 1) -> Stored:
-    """A tensor that is computed along its first dimension, in multiples of `step` rows."""
-    unit = step * math.prod(shape[1:])
+def by_rows(
+    shape: tuple[int, ...], compute_rows: Callable[[slice], torch.Tensor], step: int = 1
+) -> Stored:
+    """Return a tensor that is computed when it is read, along its first dimension.
+
+    `compute_rows` is given a range of rows that starts and stops at multiples of `step`, and
+    returns [rows, *shape[1:]].
+    """
+    step_size = step * math.prod(shape[1:])
 
     def read(start: int, stop: int) -> torch.Tensor:
-        return make(slice(start // unit * step, -(-stop // unit) * step)).reshape(-1)[
-            start % unit :
-        ][: stop - start]
+        rows = slice(start // step_size * step, math.ceil(stop / step_size) * step)
+        skipped = start % step_size
+        return compute_rows(rows).reshape(-1)[skipped : skipped + stop - start]
 
     return Stored(shape, read)
 
 
-def open_file(path: Path) -> dict[str, Stored]:
-    try:
-        if path.suffix != ".safetensors":
-            tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-            return {name: in_memory(tensor) for name, tensor in tensors.items()}
-        with safe_open(path, "pt") as file:
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-    except pickle.UnpicklingError:
-        raise UserError(f"{path} holds more than weights, and loading it could run code.") from None
-    except (SafetensorError, OSError, RuntimeError, EOFError) as error:
-        raise UserError(
-            f"{path} is missing or damaged ({error}). Copy or download it again."
-        ) from None
-    return {
-        name: Stored(shape, partial(_read_slice, path, name, shape))
-        for name, shape in shapes.items()
-    }
-
-
-def _read_slice(
-    path: Path, name: str, shape: tuple[int, ...], start: int, stop: int
-) -> torch.Tensor:
-    # Opened for each read, so that the pages it maps leave this process again.
-    with safe_open(path, "pt") as file:
-        if not shape:
-            return file.get_tensor(name).reshape(-1)[start:stop]
-        row = max(math.prod(shape[1:]), 1)
-        rows = file.get_slice(name)[start // row : -(-stop // row)]
-        return rows.reshape(-1)[start % row :][: stop - start]
-
-
-def open_checkpoint(folder: Path) -> dict[str, Stored]:
-    if not (files := weight_files(folder, lambda name: (folder / name).is_file())):
-        raise UserError(
-            f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin, whole or sharded."
-        )
-    return {key: stored for file in files for key, stored in open_file(folder / file).items()}
-
-
-def files_by_tensor(folder: Path) -> dict[str, str]:
-    """Where a checkpoint keeps each tensor, if it is in safetensors."""
-    files = weight_files(folder, lambda name: (folder / name).is_file())
-    plain = [file for file in files if file.endswith(".safetensors") and "/" not in file]
-    return {key: file for file in plain for key in open_file(folder / file)}
-
-
-def account_for(
-    model: PreTrainedModel, named: Mapping[str, Stored], where: str, say: Callable
-) -> dict[str, Stored]:
-    """A source for each of the model's tensors. A missing or misshapen one is refused by name, and unused ones told."""
-    sources, faults = {}, []
-    for tensor, names in tied_names(model):
-        present = [name for name in names if name in named]
-        if not present:
-            if not any(
-                re.search(pattern, names[0]) for pattern in ignored_on_load(model, "missing")
-            ):
-                faults.append(f"{names[0]} is missing")
-            elif isinstance(tensor, torch.nn.Parameter):
-                faults.append(f"{names[0]} is missing, and would be random")
-            continue
-        stored = named[present[0]]
-        if stored.shape != tuple(tensor.shape):
-            faults.append(f"{present[0]} is {list(stored.shape)}, not {list(tensor.shape)}")
-        elif any(_differ(stored, named[other]) for other in present[1:]):
-            faults.append(f"{' and '.join(present)} are tied but differ (see tie_word_embeddings)")
-        sources.update(dict.fromkeys(names, stored))
-    if faults:
-        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise UserError(
-            f"The weights in {where} do not fit its config: {'; '.join(faults[:5])}{more}."
-        )
-    harmless = "|".join([*OLD_BUFFERS, *ignored_on_load(model, "unexpected")])
-    if unused := sorted(
-        name for name in named.keys() - model.state_dict().keys() if not re.search(harmless, name)
-    ):
-        if scales := [name for name in unused if "weight_scale" in name]:
-            raise UserError(
-                f"{where} has quantized weights ({scales[0]}), which its config does not say."
-            )
-        say(
-            f"{len(unused)} tensors of the checkpoint have no place in the model: {', '.join(unused[:5])}"
-        )
-    return sources
-
-
-def tied_names(model: PreTrainedModel) -> Iterator[tuple[torch.Tensor, list[str]]]:
-    by_identity: dict[int, tuple[torch.Tensor, list[str]]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        by_identity.setdefault(id(tensor), (tensor, []))[1].append(name)
-    return iter(by_identity.values())
-
-
-def _differ(one: Stored, other: Stored) -> bool:
-    count = min(math.prod(one.shape), 4096)
-    return one.shape != other.shape or not torch.equal(one.read(0, count), other.read(0, count))
-
-
-def with_mean_rows(stored: Stored, rows: int) -> Stored:
-    """An embedding grown to `rows` rows. The new ones are the mean of the old."""
-    width, size = math.prod(stored.shape[1:]), math.prod(stored.shape)
-
-    @lru_cache(maxsize=1)
-    def mean() -> torch.Tensor:
-        step = max(PIECE // width, 1) * width
-        pieces = (
-            stored.read(at, min(at + step, size)).float().view(-1, width)
-            for at in range(0, size, step)
-        )
-        return torch.stack([piece.sum(0) for piece in pieces]).sum(0) / stored.shape[0]
+def as_bytes(stored: Stored, dtype: torch.dtype) -> Stored:
+    """Present a tensor whose elements are of `dtype` as its raw bytes, [bytes] in uint8."""
+    width = dtype.itemsize
 
     def read(start: int, stop: int) -> torch.Tensor:
-        if stop <= size:
-            return stored.read(start, stop)
-        old = [stored.read(start, size).float()] if start < size else []
-        return torch.cat([*old, mean()[torch.arange(max(start, size), stop) % width]])
+        elements = stored.read(start // width, math.ceil(stop / width))
+        skipped = start % width
+        return elements.view(torch.uint8)[skipped : skipped + stop - start]
 
-    return Stored((rows, *stored.shape[1:]), read)
+    return Stored((stored.numel * width,), read)
+
+
+def transposed_stack(stack: Stored) -> Stored:
+    """Present [experts, a, b] as [experts, b, a], reading only the experts that are asked for."""
+    count, rows, columns = stack.shape
+    return by_rows((count, columns, rows), lambda experts: stack.rows(experts).mT)
+
+
+def with_mean_rows(embedding: Stored, rows: int) -> Stored:
+    """Grow an embedding to `rows` rows. Each new row is the mean of the old ones."""
+    width = embedding.row_size
+    old_size = embedding.numel
+
+    @cache
+    def mean_row() -> torch.Tensor:
+        piece_size = max(ELEMENTS_PER_READ // width, 1) * width
+        sums = []
+        for start in range(0, old_size, piece_size):
+            stop = min(start + piece_size, old_size)
+            sums.append(embedding.read(start, stop).float().view(-1, width).sum(0))
+        return torch.stack(sums).sum(0) / embedding.shape[0]
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        if stop <= old_size:
+            return embedding.read(start, stop)
+        pieces = []
+        if start < old_size:
+            pieces.append(embedding.read(start, old_size).float())
+        pieces.append(mean_row()[torch.arange(max(start, old_size), stop) % width])
+        return torch.cat(pieces)
+
+    return Stored((rows, *embedding.shape[1:]), read)
