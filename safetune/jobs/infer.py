@@ -55,6 +55,10 @@ def generate(
     prompts = []
     for sides in sides_by_row:
         prompts += [checked_prompt(job, side) for side in sides]
+    if not job.modality.generates:
+        # A head scores rows in the micro-batches of training, whose plan depends on their media.
+        media = [example.media for example in prompts if example.media]
+        job = job.with_media(max((len(shown.images) for shown in media), default=0))
 
     with saved.loaded(job, tuned=not base) as tuner:
         answers = answer_in_free_memory(tuner, prompts, decoding, "Answering")

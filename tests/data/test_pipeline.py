@@ -1,5 +1,6 @@
 """One way from a row to its tokens, for every objective, modality and command. The rows are model-written."""
 
+import itertools
 import json
 import random
 import stat
@@ -81,7 +82,7 @@ def base(tmp_path_factory):
     @cache
     def written(name):
         folder = tmp_path_factory.mktemp("base") / "base"
-        if name in ("qwen2_5_vl", "llava"):
+        if name in ("qwen2_5_vl", "llava", "gemma3"):
             assert not families.write_family(name, folder, depth=2, reads="images")
             return folder
         write_model(name if name in ("bert", "t5") else "llama", folder)
@@ -173,11 +174,17 @@ def test_every_piece_reaches_the_tokens_once_and_every_command_has_the_same_prom
     read, capsys, seed
 ):
     draw = random.Random(seed)
-    for number in range(20):
-        sees = number % 5 == 0
-        drawn = draw_rows(draw, ("sft", "dpo"), "a.png") if sees else draw_rows(draw)
+    objectives_on_images = itertools.cycle(["sft", "dpo", "orpo", "kto", "reward", "classify"])
+    for number in range(24):
+        sees = number % 3 == 0
+        if sees:
+            drawn = draw_rows(draw, [next(objectives_on_images)], "a.png")
+        else:
+            drawn = draw_rows(draw)
         path = save_rows(drawn.rows, f"{number}.{draw.choice(FORMATS)}")
-        model = "qwen2_5_vl" if sees else draw.choice(list(TEMPLATES))
+        model = draw.choice(list(TEMPLATES))
+        if sees:  # transformers gives Qwen2.5-VL no head
+            model = "gemma3" if drawn.objective in ("reward", "classify") else "qwen2_5_vl"
         job, data = read(path, drawn.objective, model, columns=drawn.columns, eval=path)
         case, trained = (model, path, drawn), sequences(data.train[0])
 

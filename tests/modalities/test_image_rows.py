@@ -222,6 +222,55 @@ def test_random_chats_at_random_limits_are_never_cut_through_an_image(read, base
             assert list(shown).count(token) == (row.input_ids == token).sum()
 
 
+def test_a_turn_that_repeats_an_earlier_one_is_labelled_after_its_own_image(read):
+    shot = said([SLOT, text("A cat?")], "Yes")
+    row = {"prompt": shot + shot[:1], "completion": shot[1:]} | BOTH
+    example = read([row]).train[0]
+    # "Yes" and the end token, which only the template's line break follows.
+    length = len(example.labels)
+    assert np.flatnonzero(example.labels != -100).tolist() == list(range(length - 5, length - 1))
+
+
+def test_an_image_after_the_last_answer_keeps_its_pixels(read, bases):
+    chat = said([SLOT, text("What?")], [text("So")], [SLOT, text("And this?")])
+    assert_is(read([{"messages": chat} | BOTH]).train[0], bases, chat, [A, B])
+
+
+CLASSIFY = {"objective": {"kind": "classify"}}
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "parts"),
+    [
+        ({"image": "a.png"}, {}, [SLOT]),
+        ({"image": "a.png", "text": "Soup"}, {}, [SLOT, text("Soup")]),
+        (
+            {"photo": "a.png", "review": "See <image>"},
+            {"images": "photo", "text": "review"},
+            [text("See "), SLOT],
+        ),
+    ],
+)
+def test_a_classifier_reads_an_image_alone_or_with_a_text(read, bases, row, columns, parts):
+    rows = [row | {"label": label} for label in ("cold", "hot")]
+    [example] = read(rows, "gemma3", CLASSIFY, columns=columns).train[0].sequences
+    expected = seeing.inputs_of(seeing.load_processor(bases / "gemma3/base"), said(parts), [A])
+    assert example.input_ids.tolist() == expected["input_ids"][0].tolist()
+    assert [image.tobytes() for image in example.media.images] == [A.tobytes()]
+
+
+def test_a_scored_row_is_cut_only_after_its_last_image(read):
+    words = "so " * 40
+    rows = [
+        {"prompt": prompt, "image": "a.png", "label": label}
+        for prompt, label in [("<image>" + words, "first"), (words + "<image>", "last")]
+    ]
+    [whole] = read(rows, "gemma3", CLASSIFY).train[0].sequences
+    [kept] = read(rows, "gemma3", CLASSIFY, max_length=50, too_long="truncate").train
+    assert kept.sequences[0].input_ids.tolist() == whole.input_ids[:50].tolist()
+    assert len(kept.sequences[0].media.images) == 1
+
+
 ASKED = {"prompt": "What?", "completion": "So", "images": ["a.png"]}
 
 
@@ -272,8 +321,19 @@ def test_a_bad_row_is_named_before_training(read, row, data, error):
         (
             "gemma3",
             {"objective": {"kind": "kto"}},
-            ASKED | {"label": True},
-            "kto does not work on rows with images",
+            {
+                "prompt": said("What?"),
+                "completion": said("So", "<image>", "More", roles=("assistant", "user")),
+                "images": ["a.png"],
+                "label": True,
+            },
+            "KTO takes images only in the prompt",
+        ),
+        (
+            "qwen2_5_vl",
+            {"objective": {"kind": "classify"}},
+            ASKED | {"label": "cat"},
+            "transformers has no qwen2_5_vl with one",
         ),
         (
             "gemma3",

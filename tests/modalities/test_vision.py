@@ -1,8 +1,10 @@
 """Chats with images, and encoder-decoder text models, on real ranks and beside plain PEFT."""
 
+import copy
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import peft
 import pytest
@@ -44,6 +46,14 @@ CASES = {
     for tower, adapter in TOWERS.items()
 }
 CASES["t5"] = "t5", {}
+# Each of these begins on two ranks, and is resumed, evaluated and asked on three.
+OBJECTIVES = {
+    "kto": ("qwen2_5_vl", "unpaired.jsonl"),
+    "orpo": ("gemma3", "pairs.jsonl"),
+    "reward": ("gemma3", "pairs.jsonl"),
+    "classify": ("gemma3", "labelled.jsonl"),
+}
+HEADS = {"reward": ["reward"], "classify": ["cat", "dog", "owl"]}
 
 
 def decoded_here(recipe):
@@ -62,6 +72,13 @@ def decoded_here(recipe):
     jobs.train(recipe)
     images.scaled_down = own
     return found
+
+
+def save_the_start(recipe, folder):
+    """Saves the adapter as a run starts, with its seeded head."""
+    tuner = safetune.prepare(recipe)
+    tuner.save(folder)
+    tuner.close()
 
 
 def without_fillers(recipe):
@@ -88,13 +105,17 @@ def made(tmp_path_factory):
         row | {"rejected": [{"role": "assistant", "content": [{"type": "text", "text": "No"}]}]}
         for row in chats[:10]
     ]
-    pairs = [
-        row | {"prompt": row["messages"][:-1], "chosen": row["messages"][-1:]} for row in pairs
-    ]
-    write_rows(
-        folder / "pairs.jsonl",
-        [{key: row[key] for key in ("prompt", "chosen", "rejected", "images")} for row in pairs],
-    )
+    for index, row in enumerate(pairs):
+        row |= {"prompt": row["messages"][:-1], "chosen": row["messages"][-1:]}
+        row["kto_tag"] = index % 3 > 0
+        row["completion"] = row["chosen"] if row["kto_tag"] else row["rejected"]
+        row["label"] = HEADS["classify"][index % 3]
+    for name, columns in {
+        "pairs": ["prompt", "chosen", "rejected", "images"],
+        "unpaired": ["prompt", "completion", "kto_tag", "images"],
+        "labelled": ["messages", "label", "images"],
+    }.items():
+        write_rows(folder / f"{name}.jsonl", [{key: row[key] for key in columns} for row in pairs])
     return folder, chats, pairs
 
 
@@ -156,6 +177,17 @@ def ran(made):
         two,
     )
     calls[3]["answer t5"] = jobs.generate, str(folder / "resumed t5"), "Say 3"
+    for kind, (family, name) in OBJECTIVES.items():
+        rows, run = str(folder / name), str(folder / kind)
+        sections = {"objective": {"kind": kind}, "adapter": TOWERS["adapted"]}
+        path = write(kind, family, name, data={"eval": rows}, **sections)
+        calls[2][f"begun {kind}"] = jobs.train, path, "train.steps=1"
+        calls[3][f"resumed {kind}"] = jobs.train, path
+        calls[3][f"eval {kind}"] = jobs.evaluate, run
+        if kind in HEADS:
+            calls[2][f"start {kind}"] = save_the_start, path, f"{run} start"
+            calls[3][f"file {kind}"] = jobs.generate, run, None, None, None, {"rows": rows}
+    calls[3]["typed reward"] = jobs.generate, str(folder / "reward"), "What", two[0], "It is 0"
     return jobs.on_ranks(2, folder, calls[2]) | jobs.on_ranks(3, folder, calls[3])
 
 
@@ -233,6 +265,125 @@ def test_dpo_on_images(made, ran, name):
         loss=lambda _, row: (-F.logsigmoid(0.1 * (margin(row) - row["start"])), 1),
     )
     assert_same(made[0] / name, model, steps)
+
+
+def answer_log_probs(model, row, answer):
+    """The sum over the tokens of an answer to the row's prompt and images, and their number."""
+    loss, count = seeing.summed_loss(model, row | {"messages": row["prompt"] + answer}, True)
+    return -loss, count
+
+
+def inputs_for(model, row, messages):
+    images = [Image.open(Path(row["folder"], name)) for name in row["images"]]
+    return seeing.inputs_of(seeing.load_processor(model.config.name_or_path), messages, images)
+
+
+def kto_loss(model, start, batch):
+    """As in TRL, a prompt keeps its images when it is given the answer of the row before it."""
+
+    def log_ratio(asked, answered):
+        now, then = (
+            answer_log_probs(policy, asked, answered["completion"])[0] for policy in (model, start)
+        )
+        return now - then.detach()
+
+    mismatched = [log_ratio(row, batch[index - 1]).item() for index, row in enumerate(batch)]
+    divergence = max(sum(mismatched) / len(batch), 0)
+    margins = [(log_ratio(row, row) - divergence) * (1 if row["kto_tag"] else -1) for row in batch]
+    return (1 - torch.sigmoid(0.1 * torch.stack(margins))).mean()
+
+
+def orpo_loss(model, start, batch):
+    """The SFT term takes every token of the chosen chats, but those of their images."""
+    token_losses, odds_losses = [], []
+    for row in batch:
+        inputs = inputs_for(model, row, row["prompt"] + row["chosen"])
+        targets = inputs["input_ids"][0, 1:]
+        losses = F.cross_entropy(model(**inputs).logits[0, :-1], targets, reduction="none")
+        token_losses.append(losses[targets != model.config.image_token_id])
+        log_odds = []
+        for side in "chosen", "rejected":
+            total, count = answer_log_probs(model, row, row[side])
+            log_odds.append(torch.logit((total / count).exp()))
+        odds_losses.append(-F.logsigmoid(log_odds[0] - log_odds[1]))
+    return torch.cat(token_losses).mean() + 0.1 * torch.stack(odds_losses).mean()
+
+
+def scores(model, row, messages):
+    return model(**inputs_for(model, row, messages)).logits[0]
+
+
+def rewards(model, row):
+    return [scores(model, row, row["prompt"] + row[side])[0] for side in ("chosen", "rejected")]
+
+
+def reward_loss(model, start, batch):
+    pairs = [rewards(model, row) for row in batch]
+    return torch.stack([F.softplus(rejected - chosen) for chosen, rejected in pairs]).mean()
+
+
+def classify_loss(model, start, batch):
+    logits = torch.stack([scores(model, row, row["messages"]) for row in batch])
+    labels = [HEADS["classify"].index(row["label"]) for row in batch]
+    return F.cross_entropy(logits, torch.tensor(labels))
+
+
+BATCH_LOSSES = {
+    "kto": kto_loss,
+    "orpo": orpo_loss,
+    "reward": reward_loss,
+    "classify": classify_loss,
+}
+
+
+@pytest.mark.parametrize("kind", OBJECTIVES)
+def test_every_objective_trains_resumes_evaluates_and_merges_on_images(made, ran, kind):
+    folder, _, rows = made
+    family, _ = OBJECTIVES[kind]
+    with_head = hf.AutoModelForSequenceClassification.from_pretrained
+    if kind in HEADS:
+        base = with_head(folder / family / "base", id2label=dict(enumerate(HEADS[kind])))
+        model = peft.PeftModel.from_pretrained(base, folder / f"{kind} start", is_trainable=True)
+    else:
+        model = reference(made, kind, family)
+    start = copy.deepcopy(model)
+    batches = plain.in_batches(rows, 5, 2)
+    batch_loss = BATCH_LOSSES[kind]
+    steps = plain.train(
+        model,
+        [[batch] for batch in batches],
+        loss=lambda model, batch: (batch_loss(model, start, batch), 1),
+    )
+    assert_same(folder / kind, model, steps)
+
+    merged_folder = safetune.merge(folder / kind, folder / f"merged {kind}")
+    merged = with_head(merged_folder) if kind in HEADS else families.load(merged_folder)
+    with torch.no_grad():
+        held_out = sum(batch_loss(merged, start, batch).item() for batch in batches) / 2
+    assert ran[f"eval {kind}"][0]["eval_loss"] == pytest.approx(held_out, rel=1e-4)
+
+    if kind == "reward":
+        expected = [reward.item() for row in rows for reward in rewards(merged, row)]
+        lines = ran["file reward"][0]
+        given = [float(line[f"{side}_reward"]) for line in lines for side in ("chosen", "rejected")]
+        assert given == pytest.approx(expected, abs=1e-4)
+        typed = seeing.chat(0, 1)["messages"]
+        assert float(ran["typed reward"][0]) == pytest.approx(
+            scores(merged, rows[0], typed).item(), abs=1e-4
+        )
+    if kind == "classify":
+        expected = [HEADS[kind][scores(merged, row, row["messages"]).argmax()] for row in rows]
+        assert [line["answer"] for line in ran["file classify"][0]] == expected
+
+
+@pytest.mark.parametrize("kind", ["kto", "reward"])
+def test_the_plan_of_an_objective_counts_its_images(made, kind):
+    family, rows = OBJECTIVES[kind]
+    sections = {"objective": {"kind": kind}, "data": {"max_length": 256}}
+    path = recipe(made[0], f"planned {kind}", family, rows, **sections)
+    with_images = safetune.plan(path, num_gpus=2)
+    without = safetune.plan(path, ["data.max_images=0"], num_gpus=2)
+    assert with_images["peak_mib"] > without["peak_mib"]
 
 
 def test_each_image_is_decoded_by_one_rank_and_off_the_thread_that_trains(ran):

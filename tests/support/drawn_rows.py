@@ -25,6 +25,7 @@ LAYOUTS = (
     "OpenAI",
 )
 FORMATS = "jsonl", "csv", "parquet", "xlsx"
+PAIRED = "dpo", "orpo", "reward"
 
 
 @dataclass
@@ -43,7 +44,7 @@ def said(role, content):
 
 def draw_rows(draw, objectives=OBJECTIVES, image=None):
     objective = draw.choice(objectives)
-    is_pair = objective in ("dpo", "reward")
+    is_pair = objective in PAIRED
     layout = draw.choice(LAYOUTS if is_pair else LAYOUTS[:6])
     pieces = {
         piece for piece in ("system", "history", "context", "tools", "typed") if draw.random() < 0.4
@@ -90,7 +91,7 @@ def _row(objective, layout, pieces, image, label, numbers):
     question = word()
     chat = [*earlier, said("user", question)]
 
-    roles = ["chosen", "rejected"] if objective in ("dpo", "reward") else ["completion"]
+    roles = ["chosen", "rejected"] if objective in PAIRED else ["completion"]
     texts = {role: word(answers) for role in roles}
     lists = {role: [said("assistant", text)] for role, text in texts.items()}
     if layout in ("prompt", "Alpaca", "mapped"):
