@@ -1,24 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
-.PHONY: install demo test test-long test-gpu test-versions lint
+.PHONY: install demo quick test test-long test-gpu test-versions lint
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,tensorboard,wandb,mlflow]"
+	$(INSTALL) --quiet --constraint constraints.txt --editable ".[dev,tensorboard,wandb,mlflow]"
 	touch $@
 
 demo: install
 	$(BIN)/safetune train quickstart --fresh
 
+# The tests that launch no ranks, no plan and no command.
+quick: install
+	$(PYTEST) --dist loadfile --no-loadscope-reorder --quick -rfE
+
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
+	$(PYTEST) --dist loadfile --no-loadscope-reorder --durations 10
 
 # What CI has no time for: other launchers, kills at random moments, the notebook and all of `safetune verify`.
 test-long: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "long and not gpu" --numprocesses 2 --dist loadfile
+	$(PYTEST) --dist loadfile -m "long and not gpu"
 
 # On real cards where there are any, and else on simulated ones. `make test` runs only the quick ones.
 test-gpu: install

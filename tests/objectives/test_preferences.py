@@ -132,7 +132,8 @@ def ran(tmp_path_factory, tiny):
 
     for name, (ranks, *job) in CASES.items():
         path = recipe(name, *job)
-        calls[ranks][name] = jobs.train, path
+        # The meter is a fifth of such a job's time. On three ranks, "flat" runs with it.
+        calls[ranks][name] = jobs.train, path, f"memory.meter={ranks == 1}"
         if job[1]["kind"] in ("reward", "classify"):
             calls[1][f"{name} start"] = (
                 start_of,

@@ -20,7 +20,7 @@ from safetune.sizing.child import plan_in_child
 def measured(recipe, *overrides):
     from safetune.jobs.measure import measure
 
-    return jobs._here(measure, recipe, overrides)
+    return jobs.run_here(measure, recipe, overrides)
 
 
 def peak(run):
@@ -95,7 +95,7 @@ def test_one_gpu_holds_copies_of_the_offloaded_weights_in_use():
 
 def test_a_rehearsal_is_within_3_percent_and_leaves_a_real_run_alone(job, ran):
     run, before = job[0] / "qlora", jobs.metrics(job[0] / "qlora")
-    jobs.safetune("rehearse", job[1], "model.quantize=nf4", f"output={run}", "--num-gpus", 2)
+    jobs.forked_safetune("rehearse", job[1], "model.quantize=nf4", f"output={run}", "--num-gpus", 2)
     assert (
         peak(run / "rehearsal") == pytest.approx(peak(run), rel=0.03)
         and jobs.metrics(run) == before
@@ -129,7 +129,7 @@ def test_an_impossible_budget_is_refused_with_what_would_help(job, ran):
 def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     plan = json.loads(
-        jobs.safetune("plan", "llama7b_lora_zero3", "--json", "--gpu", "RTX 3090").stdout
+        jobs.forked_safetune("plan", "llama7b_lora_zero3", "--json", "--gpu", "RTX 3090").stdout
     )
     block, ends, adapters = (
         4 * 4096**2 + 3 * 4096 * 11008,
@@ -216,11 +216,11 @@ def test_a_job_too_big_for_the_machine_is_refused_before_any_download(tmp_path, 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert (
         "safetune rehearse"
-        in jobs.safetune(
+        in jobs.forked_safetune(
             "train", "recipes/llama7b_lora_zero3.yaml", "hardware.num_gpus=9", code=2, cwd=tmp_path
         ).stderr
     )
-    message = jobs.safetune(
+    message = jobs.forked_safetune(
         "train",
         "llama30b_lora",
         "--cpu",
@@ -232,7 +232,7 @@ def test_a_job_too_big_for_the_machine_is_refused_before_any_download(tmp_path, 
 
 
 def test_the_7b_baseline_holds():
-    assert "Every baseline holds" in jobs.safetune("baseline", "llama7b_lora_zero3").stdout
+    assert "Every baseline holds" in jobs.forked_safetune("baseline", "llama7b_lora_zero3").stdout
 
 
 def test_a_baseline_holds_a_steps_work_and_opens_without_it(tmp_path, capsys):
@@ -267,7 +267,9 @@ def test_every_recipe_has_a_baseline_that_fits_its_card(path):
 
 
 def test_a_model_is_planned_without_a_recipe_in_its_cards_precision(tiny):
-    said = jobs.safetune("plan", tiny("llama"), "data.max_length=64", "--gpu", "Tesla T4").stdout
+    said = jobs.forked_safetune(
+        "plan", tiny("llama"), "data.max_length=64", "--gpu", "Tesla T4"
+    ).stdout
     assert "1 × t4, fp16, 1 × 64 tokens" in said and "14,909" in said
     with pytest.raises(safetune.UserError, match="v100-16 has no bf16"):
         shape_only_job(default_recipe(tiny("llama"), ["model.dtype=bf16"]), named_card("v100", 1))

@@ -1,4 +1,4 @@
-"""The cards that the GPU tests run on: real ones where there are any, and else those of simulator/."""
+"""The GPUs that the GPU tests run on: real ones where there are any, and else simulated ones."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ MOST_RANKS = 3
 
 
 def why_no_simulator():
-    """None if it can be built here."""
+    """Return why the simulator cannot be built here, or None if it can."""
     if BUILT_FOR_CUDA:
         return "the simulated card needs a CPU build of torch, and this one is built for CUDA"
     if not torch.__version__.startswith("2.13."):
@@ -27,20 +27,23 @@ def why_no_simulator():
 
 
 def ranks(wanted):
-    """As many of the wanted ranks as there are cards for."""
-    return min(wanted, torch.cuda.device_count()) if REAL else wanted
+    """Return as many of the wanted ranks as there are GPUs for."""
+    if REAL:
+        return min(wanted, torch.cuda.device_count())
+    return wanted
 
 
 def environment(card=USUAL, count=MOST_RANKS):
-    """What to add to a process's environment, so that it has cards."""
+    """Return what to add to a process's environment, so that it has GPUs."""
     if REAL:
         return {}
-    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    others = [
-        folder for folder in inherited if folder and not Path(folder, "simulated_gpu").is_dir()
-    ]
+    python_path = [str(SIMULATOR)]
+    for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+        is_a_simulator = Path(folder, "simulated_gpu").is_dir()
+        if folder and not is_a_simulator:
+            python_path.append(folder)
     return {
-        "PYTHONPATH": os.pathsep.join([str(SIMULATOR), *others]),
+        "PYTHONPATH": os.pathsep.join(python_path),
         "SIMULATED_GPU_CARD": card,
         "SIMULATED_GPU_COUNT": str(count),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))),
@@ -48,10 +51,11 @@ def environment(card=USUAL, count=MOST_RANKS):
 
 
 def simulators_report():
-    """In a rank: the module with this process's races and host waits. None unless its card is simulated."""
+    """Return the module with this rank's races and host waits, or None with no simulated GPU."""
     return sys.modules.get("simulated_gpu.report")
 
 
 def check_for_races():
-    if report := simulators_report():
+    report = simulators_report()
+    if report is not None:
         assert not report.races, "\n".join(["The simulated card found races:", *report.races])

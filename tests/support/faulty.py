@@ -1,4 +1,4 @@
-"""A rank of `safetune train` with a fault planted on rank 1."""
+"""A rank of `safetune train` in which rank 1 has the request's `fault` in the request's `phase`."""
 
 import json
 import os
@@ -9,37 +9,48 @@ from pathlib import Path
 from safetune.cluster.environment import configure, quieten
 from safetune.jobs.rank import run_as_rank
 
-configure(cpu=True)
-quieten()
-request = json.loads(Path(sys.argv[1]).read_text())
 
-
-def strike():
+def fail(fault):
+    """Hang, raise an error, or run out of memory."""
     import torch
 
-    if request["fault"] == "hang":
+    if fault == "hang":
         time.sleep(600)
-    if request["fault"] == "bug":
+    if fault == "bug":
         raise ZeroDivisionError("planted")
     torch.empty(2**60, dtype=torch.uint8)
 
 
-if os.environ["RANK"] == "1":
+def plant(fault, phase):
+    """Wrap a method that runs in this phase, so that it fails once the meter has entered it."""
     from safetune.memory.meter import Meter
     from safetune.model.weights.dense import ShardedLinear
     from safetune.model.weights.stored import Stored
     from safetune.zero.state import TrainableState
 
-    places = {"load": (Stored, "copy_to"), "save": (TrainableState, "read")}
-    owner, name = places.get(request["phase"], (ShardedLinear, "matrix"))
-    real, enter, phases = getattr(owner, name), Meter.enter, ["load"]
+    methods = {"load": (Stored, "copy_to"), "save": (TrainableState, "read")}
+    owner, name = methods.get(phase, (ShardedLinear, "matrix"))
+    real_method = getattr(owner, name)
+    real_enter = Meter.enter
+    phases_entered = ["load"]
 
-    def struck(*arguments):
-        if phases[-1] == request["phase"]:
-            strike()
-        return real(*arguments)
+    def enter(meter, new_phase):
+        phases_entered.append(new_phase)
+        real_enter(meter, new_phase)
 
-    setattr(owner, name, struck)
-    Meter.enter = lambda meter, phase: phases.append(phase) or enter(meter, phase)
+    def faulty_method(*arguments):
+        if phases_entered[-1] == phase:
+            fail(fault)
+        return real_method(*arguments)
 
-run_as_rank(request)
+    Meter.enter = enter
+    setattr(owner, name, faulty_method)
+
+
+if __name__ == "__main__":
+    configure(cpu=True)
+    quieten()
+    request = json.loads(Path(sys.argv[1]).read_text())
+    if os.environ["RANK"] == "1":
+        plant(request["fault"], request["phase"])
+    run_as_rank(request)

@@ -1,6 +1,7 @@
-"""Starts the ranks and plans of tests by forking a process that has imported the libraries, which takes ten seconds.
+"""Starts the ranks and plans of tests by forking a server that has imported the libraries.
 
-Tests that go through the `safetune` command still start new processes, and so do ranks on cards.
+A new process spends many seconds on its imports, and a fork spends none. `jobs.safetune` and
+`jobs.Background` still start new processes, as a user's command does, and so do ranks on GPUs.
 """
 
 import multiprocessing
@@ -14,82 +15,109 @@ from pathlib import Path
 from types import SimpleNamespace
 
 CONTEXT = multiprocessing.get_context("forkserver")
+TESTS = Path(__file__).parent.parent
+STDOUT = 1
+STDERR = 2
 
 
-class Child:
-    """As much of `Popen` as the launcher uses."""
+def stand_in_for_processes():
+    """Make safetune's launcher fork its children from now on, in this process."""
+    from safetune.cluster import launch
 
-    def __init__(self, command, env, stdout=None, **_):
+    os.environ["PYTHONPATH"] = with_tests_on_path(os.environ.get("PYTHONPATH"))
+    CONTEXT.set_forkserver_preload(["support.preloaded"])
+    launch.subprocess = SimpleNamespace(Popen=_start, DEVNULL=subprocess.DEVNULL)
+
+
+def is_standing_in():
+    from safetune.cluster import launch
+
+    return launch.subprocess is not subprocess
+
+
+def with_tests_on_path(python_path):
+    """Return this value of PYTHONPATH, which may be None, with tests/ at its end."""
+    if not python_path:
+        return str(TESTS)
+    if str(TESTS) in python_path.split(os.pathsep):
+        return python_path
+    return f"{python_path}{os.pathsep}{TESTS}"
+
+
+def call(function, *arguments):
+    """Return the result of a call in a process of its own, so that it leaves nothing behind."""
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+class ForkedProcess:
+    """Runs `python -m module *arguments`, and has as much of `Popen` as the launcher uses."""
+
+    def __init__(self, module, arguments, env, stdout=None, stderr=None, cwd=None):
         forkserver.ensure_running()
-        *_, module, request = command
-        arguments = (
-            module,
-            request,
-            env,
-            forkserver._forkserver._forkserver_address,
-            *(Sent(stdout.fileno() if stdout else own) for own in (1, 2)),
-        )
-        self.process = CONTEXT.Process(target=_run, args=arguments)
+        options = {
+            "env": env,
+            "cwd": cwd or os.getcwd(),
+            "stdout": _Descriptor(stdout.fileno() if stdout else STDOUT),
+            "stderr": _Descriptor(stderr.fileno() if stderr else STDERR),
+            "server_address": forkserver._forkserver._forkserver_address,
+        }
+        self.process = CONTEXT.Process(target=_run, args=(module, arguments), kwargs=options)
         self.process.start()
-        self.kill, self.wait = self.process.kill, self.process.join
 
     def poll(self):
         return self.process.exitcode
+
+    def wait(self, timeout=None):
+        self.process.join(timeout)
+        return self.process.exitcode
+
+    def kill(self):
+        self.process.kill()
 
     def send_signal(self, number):
         os.kill(self.process.pid, number)
 
 
-class Sent:
-    """A file descriptor, on its way to a child."""
+def _start(command, env, **options):
+    """Stand in for the launcher's `Popen` of `python -m module request`."""
+    *_, module, request = command
+    needs_simulated_gpu = "SIMULATED_GPU_COUNT" in env and not module.startswith("safetune.sizing")
+    if needs_simulated_gpu:  # the server has imported torch with the GPUs hidden
+        return subprocess.Popen(command, env=env, **options)
+    return ForkedProcess(module, [request], env, options.get("stdout"), options.get("stderr"))
 
-    def __init__(self, descriptor):
-        self.descriptor = descriptor
+
+class _Descriptor:
+    """A file descriptor on its way to a child, where it is unpickled as a number."""
+
+    def __init__(self, number):
+        self.number = number
 
     def __reduce__(self):
-        return _received, (reduction.DupFd(self.descriptor),)
+        return _receive, (reduction.DupFd(self.number),)
 
 
-def _received(sent):
-    return sent.detach()
+def _receive(duplicate):
+    return duplicate.detach()
 
 
-def _run(module, request, env, server, stdout, stderr):
+def _run(module, arguments, *, env, cwd, stdout, stderr, server_address):
+    """In the child: take on the state that a new process would have, and run the module."""
     from huggingface_hub import constants
 
     os.setsid()
-    os.dup2(stdout, 1)
-    os.dup2(stderr, 2)
+    os.chdir(cwd)
+    os.dup2(stdout, STDOUT)
+    os.dup2(stderr, STDERR)
     os.environ.clear()
     os.environ.update(env, SAFETUNE_LAUNCHER=str(os.getppid()))
-    constants.HF_HUB_OFFLINE = env.get("HF_HUB_OFFLINE") == "1"
-    # A rank plans in a child of its own, from the same server.
-    forkserver._forkserver._forkserver_address = server
+    constants.HF_HUB_OFFLINE = env.get("HF_HUB_OFFLINE") == "1"  # it was read at import
+
+    # A rank plans in a child of its own, which comes from the same server.
+    forkserver._forkserver._forkserver_address = server_address
     forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
     stand_in_for_processes()
-    sys.argv = [module, request]
+
+    sys.argv = [module, *arguments]
     runpy.run_module(module, run_name="__main__")
-
-
-def _start(command, env, **options):
-    """The server has imported torch with the cards hidden."""
-    is_plan = "safetune.sizing" in command
-    if "SIMULATED_GPU_COUNT" in env and not is_plan:
-        return subprocess.Popen(command, env=env, **options)
-    return Child(command, env, **options)
-
-
-def stand_in_for_processes():
-    from safetune.cluster import launch
-
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")])
-    )
-    CONTEXT.set_forkserver_preload(["support.preloaded"])
-    launch.subprocess = SimpleNamespace(Popen=_start, DEVNULL=subprocess.DEVNULL)
-
-
-def call(function, *arguments):
-    """In a process of its own, so that it leaves nothing behind."""
-    with ProcessPoolExecutor(1, CONTEXT) as pool:
-        return pool.submit(function, *arguments).result()

@@ -1,6 +1,5 @@
-"""What the server in forks.py imports before it forks."""
+"""What the fork server in forks.py imports, once, so that no rank or plan has to."""
 
-import importlib
 import os
 
 from safetune.cluster.environment import configure, importing_libraries, quieten
@@ -9,12 +8,26 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.update(THP_MEM_ALLOC_ENABLE="0", OMP_NUM_THREADS="1")  # as a plan needs them
 configure(cpu=True)
 quieten()
+
 with importing_libraries():
-    for name in (
-        "safetune.jobs.train",
-        "safetune.sizing.plan",
-        "bitsandbytes",
-        "transformers.models.auto.processing_auto",
-        "support.families",
-    ):
-        importlib.import_module(name)
+    # ruff: noqa: F401
+    import bitsandbytes
+    import matplotlib.backends.backend_svg
+    import matplotlib.figure
+    import pytest
+    import torch.testing._internal.distributed.fake_pg
+    import transformers.models.auto.processing_auto
+    import transformers.models.gpt2.modeling_gpt2
+    import transformers.models.llama.modeling_llama
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    import safetune.api
+    from safetune.data.encode.cache_key import DATA_PACKAGE, code_of
+    from safetune.jobs import infer, judge, measure, train
+    from safetune.sizing import plan
+    from support import families
+
+    # Both fill a cache that takes each new process a fraction of a second.
+    get_checkpoint_conversion_mapping("llama")
+    for path in DATA_PACKAGE.rglob("*.py"):
+        code_of(path)
