@@ -1,1 +1,1 @@
-"""`safetune verify`: the promise, checked on the machine at hand with models that it makes itself."""
+"""`safetune verify`: checks memory and results on this machine, with models that it makes."""

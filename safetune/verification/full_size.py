@@ -1,4 +1,7 @@
-"""The job on which memory and speed are measured: Llama 3 8B's shape, with as many of its blocks as the card holds."""
+"""The job on which memory and speed are measured.
+
+It has Llama 3 8B's shape, with as many of its blocks as the GPU holds.
+"""
 
 from dataclasses import dataclass
 
@@ -20,7 +23,7 @@ LLAMA_3_8B = {
 }
 TOKENS = 2048
 LEAST_BLOCKS = 2
-# Where a CPU does the arithmetic, as it does for a simulated card too.
+# The job where a CPU does the arithmetic, as it does for a simulated GPU too.
 SMALL_LLAMA = {
     "hidden_size": 256,
     "intermediate_size": 896,
@@ -31,27 +34,33 @@ SMALL_LLAMA = {
 }
 SMALL_TOKENS = 256
 
-# Rough sizes in MiB, which only choose the number of blocks. The plan then says whether those fit.
-EMBEDDING_AND_HEAD = 2004
-BLOCK = {"none": 416, "nf4": 108}
-BESIDE_EACH_BLOCK = 40  # its adapters with their optimizer state, and its checkpointed input
-WORKING_SET = 1500
-PLAIN_PEFT_WORKING_SET = 4500  # mostly the whole logits in fp32, and their gradients
+# These rough sizes only choose the number of blocks. The plan then says whether those fit.
+EMBEDDING_AND_HEAD_MIB = 2004
+BLOCK_MIB = {"none": 416, "nf4": 108}  # by `model.quantize`
+BESIDE_EACH_BLOCK_MIB = 40  # its adapters with their optimizer state, and its checkpointed input
+WORKING_SET_MIB = 1500
+PLAIN_PEFT_WORKING_SET_MIB = 4500  # mostly the whole logits in fp32, and their gradients
 
 _plans: dict[str, Plan] = {}  # by recipe. Memory and speed are often measured on the same job
 
 
 @dataclass(frozen=True)
 class FullSizeJob:
-    recipe: Recipe
+    """A job that fits the ranks, with its plan."""
+
+    recipe: Recipe  # with the settings that the plan chose
     plan: Plan
-    name: str
+    name: str  # for a check's summary
 
 
 def full_size_job(
     small: Recipe, ranks: Ranks, quantize: str, beside_plain_peft: bool
 ) -> FullSizeJob | None:
-    """At the defaults, with one full row for each rank. None if too little of the card is free."""
+    """Return the job at the default settings, with one full row for each rank.
+
+    With `beside_plain_peft`, it is small enough for plain PEFT too. Returns None if too little of
+    the device is free.
+    """
     target = target_of(ranks)
     if computes_on_a_gpu(ranks.device):
         blocks = blocks_that_fit(target, quantize, beside_plain_peft)
@@ -78,21 +87,28 @@ def full_size_job(
         "zero.config": LOW_LOSS_SCALE,
     }
     recipe = small.changed(changes)
-    key = recipe.model_dump_json()
-    if key not in _plans:
-        _plans[key] = ranks.first_only(lambda: plan_in_child(recipe, target))
-    plan = _plans[key]
+    plan = _plan_once(recipe, target, ranks)
     if not plan["fits"]:
         return None
     return FullSizeJob(recipe.changed(plan["chosen"]), plan, name)
 
 
 def blocks_that_fit(target: Target, quantize: str, beside_plain_peft: bool) -> int:
-    """Of Llama 3 8B's. Plain PEFT shards nothing and needs the more, so where it runs too it decides."""
-    shards = 1 if beside_plain_peft else target.ranks
-    working_set = PLAIN_PEFT_WORKING_SET if beside_plain_peft else WORKING_SET
-    for_blocks = (
-        target.tensor_room_mib(target.capacity_mib) - working_set - EMBEDDING_AND_HEAD / shards
-    )
-    each = BLOCK[quantize] / shards + BESIDE_EACH_BLOCK
-    return min(int(for_blocks / each), LLAMA_3_8B["num_hidden_layers"])
+    """Return roughly how many of Llama 3 8B's blocks a rank of `target` can train."""
+    if beside_plain_peft:  # it shards nothing and needs more memory, so it decides
+        shards = 1
+        working_set_mib = PLAIN_PEFT_WORKING_SET_MIB
+    else:
+        shards = target.ranks
+        working_set_mib = WORKING_SET_MIB
+    room_mib = target.tensor_room_mib(target.capacity_mib)
+    room_for_blocks_mib = room_mib - working_set_mib - EMBEDDING_AND_HEAD_MIB / shards
+    block_mib = BLOCK_MIB[quantize] / shards + BESIDE_EACH_BLOCK_MIB
+    return min(int(room_for_blocks_mib / block_mib), LLAMA_3_8B["num_hidden_layers"])
+
+
+def _plan_once(recipe: Recipe, target: Target, ranks: Ranks) -> Plan:
+    key = recipe.model_dump_json()
+    if key not in _plans:
+        _plans[key] = ranks.first_only(lambda: plan_in_child(recipe, target))
+    return _plans[key]

@@ -18,48 +18,66 @@ from safetune.recipe.schema import Changes, Recipe
 from safetune.sizing.blank import shape_only_job
 from safetune.training.tuner import Tuner
 from safetune.verification.fixtures import SMALL
-from safetune.verification.results import Result
+from safetune.verification.results import CheckResult
 from safetune.zero.collectives import gather
 from safetune.zero.storage import node_group
 
 ROUNDS = 10
+# A CPU gets less work than a GPU, so that it ends as soon.
+GPU_MATRIX_WIDTH = 4096
+CPU_MATRIX_WIDTH = 512
+GPU_MESSAGE_BYTES = 2**28
+CPU_MESSAGE_BYTES = 2**23
+# A model so thin that a step's time is all Python's.
+THIN_LLAMA = {
+    "model_type": "llama",
+    **SMALL,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 8,
+}
+THIN_ROW_TOKENS = 8
 
 
-def check_rates(small: Recipe, ranks: Ranks) -> Result:
-    """A measurement, which has no limit to fail. It is written as the keys that a recipe would set."""
+def check_rates(small: Recipe, ranks: Ranks) -> CheckResult:
+    """Measure the rates, and give them as the keys that a recipe would set. This cannot fail."""
     start_deepspeed()
-    device, target = ranks.device, target_of(ranks)
-    on_a_gpu = computes_on_a_gpu(device)
+    device = ranks.device
+    target = target_of(ranks)
     dtype = target.dtype_for("auto")
-    size = 2**28 if on_a_gpu else 2**23
-    width = 4096 if on_a_gpu else 512
-    square = torch.randn(width, width, device=device, dtype=DTYPES[dtype])
-    whole, slot = torch.empty(size, dtype=torch.uint8, device=device), host_slots(device, 1)[0]
-    rates = {"tflops": 2 * width**3 / _seconds(lambda: square @ square, device) / 1e12}
-    node = node_group(device) if ranks.size % ranks.on_node == 0 else None
-    groups = {"link_gb_per_s": node or dist.group.WORLD} | (
-        {"network_gb_per_s": dist.group.WORLD} if node else {}
-    )
-    for key, group in groups.items():
+    if computes_on_a_gpu(device):
+        timed_on = "gpu"
+        matrix_width = GPU_MATRIX_WIDTH
+        message_bytes = GPU_MESSAGE_BYTES
+    else:
+        timed_on = "cpu"
+        matrix_width = CPU_MATRIX_WIDTH
+        message_bytes = CPU_MESSAGE_BYTES
+    message = torch.empty(message_bytes, dtype=torch.uint8, device=device)
+
+    rates = {"tflops": _tflops(matrix_width, DTYPES[dtype], device)}
+    for key, group in _groups_by_rate(ranks).items():
         if group.size() > 1:
-            rates[key] = _gather_rate(whole, group) / 1e9
-    rates["offload_gb_per_s"] = (
-        2 * size / _seconds(partial(there_and_back, slot, whole), device) / 1e9
-    )
+            rates[key] = _gather_gb_per_s(message, group)
+    rates["offload_gb_per_s"] = _offload_gb_per_s(message)
     rates["operations_per_s"] = _operations_per_s(small, ranks)
-    summary = " ".join(f"hardware.{key}={float(f'{rate:.3g}'):g}" for key, rate in rates.items())
+
     if is_simulated(device):  # nobody should copy these into a recipe
         summary = "The card is simulated, so its rates are a CPU's and are not shown."
-    figures = {
-        "measured": rates,
-        "assumed": asdict(target.rates(dtype)),
-        "timed_on": "gpu" if on_a_gpu else "cpu",
-    }
-    return Result("rates", "ok", summary, figures)
+    else:
+        summary = " ".join(f"hardware.{key}={_three_digits(rate)}" for key, rate in rates.items())
+    figures = {"measured": rates, "assumed": asdict(target.rates(dtype)), "timed_on": timed_on}
+    return CheckResult("rates", "ok", summary, figures)
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    work()
+def _three_digits(rate: float) -> str:
+    """Return a rate to three significant digits, as 41200 and not as 4.12e+04."""
+    rounded = float(f"{rate:.3g}")
+    return f"{rounded:g}"
+
+
+def _mean_seconds(work: Callable[[], object], device: torch.device) -> float:
+    work()  # to warm up
     synchronize(device)
     began = time.perf_counter()
     for _ in range(ROUNDS):
@@ -68,35 +86,59 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     return (time.perf_counter() - began) / ROUNDS
 
 
-def _gather_rate(whole: torch.Tensor, group: dist.ProcessGroup) -> float:
-    shard = whole.new_zeros(len(whole) // group.size())
-    wholes = [whole[: len(shard) * group.size()]]
-    seconds = _seconds(lambda: [wait() for wait in gather(wholes, [shard], group)], whole.device)
-    return len(shard) * (group.size() - 1) / seconds
+def _tflops(width: int, dtype: torch.dtype, device: torch.device) -> float:
+    matrix = torch.randn(width, width, device=device, dtype=dtype)
+    seconds = _mean_seconds(lambda: matrix @ matrix, device)
+    return 2 * width**3 / seconds / 1e12
+
+
+def _groups_by_rate(ranks: Ranks) -> dict[str, dist.ProcessGroup]:
+    """Return the group in which to measure the link, and on several nodes the network's."""
+    node = None
+    if ranks.size % ranks.on_node == 0:
+        node = node_group(ranks.device)
+    if node is None:
+        return {"link_gb_per_s": dist.group.WORLD}
+    return {"link_gb_per_s": node, "network_gb_per_s": dist.group.WORLD}
+
+
+def _gather_gb_per_s(message: torch.Tensor, group: dist.ProcessGroup) -> float:
+    """Return how fast a rank sends while the group gathers a tensor of the message's size."""
+    shard = message.new_zeros(len(message) // group.size())
+    whole = message[: len(shard) * group.size()]
+
+    def gather_and_wait() -> None:
+        for wait in gather([whole], [shard], group):
+            wait()
+
+    bytes_sent = len(shard) * (group.size() - 1)
+    return bytes_sent / _mean_seconds(gather_and_wait, message.device) / 1e9
+
+
+def _offload_gb_per_s(message: torch.Tensor) -> float:
+    slot = host_slots(message.device, 1)[0]
+    seconds = _mean_seconds(partial(there_and_back, slot, message), message.device)
+    return 2 * message.nbytes / seconds / 1e9
 
 
 def _operations_per_s(small: Recipe, ranks: Ranks) -> float:
-    """In real steps of a deep model that is too thin to compute."""
-    shape = {
-        "model_type": "llama",
-        **SMALL,
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 8,
-    }
-    changes: Changes = {"model": {"path": "thin", "shape": shape}, "memory": {"meter": False}}
+    """Return how many operations the host launches a second, in real steps of a thin model."""
+    changes: Changes = {"model": {"path": "thin", "shape": THIN_LLAMA}, "memory": {"meter": False}}
     job = shape_only_job(small.changed(changes), target_of(ranks))
     with closing(Tuner(job, ranks)) as tuner:
-        step = partial(tuner.step, [job.worst_case(8)] * ranks.size)
-        seconds = _seconds(step, ranks.device)
-        with _Counted() as counted:
+        step = partial(tuner.step, [job.worst_case(THIN_ROW_TOKENS)] * ranks.size)
+        seconds = _mean_seconds(step, ranks.device)
+        with _OperationCounter() as counter:
             step()
-    return counted.operations / seconds
+    return counter.operations / seconds
 
 
-class _Counted(DispatchMode):
+class _OperationCounter(DispatchMode):
+    """Counts operations as a plan does, without views and collectives."""
+
     operations = 0
 
     def dispatch(self, op: Operator, args: tuple, kwargs: dict) -> object:
-        self.operations += op.kind in ("compute", "write")
+        if op.kind in ("compute", "write"):
+            self.operations += 1
         return op.call(*args, **kwargs)

@@ -1,4 +1,7 @@
-"""The file that `safetune verify` writes. It is whole after each check, so a run that is cut off loses none."""
+"""The file that `safetune verify` writes.
+
+It is written anew after each check, so a run that is cut off loses no result.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -6,34 +9,40 @@ from pathlib import Path
 
 from safetune.disk import read_json, write_json
 from safetune.recipe.schema import Json
-from safetune.verification.results import Result
+from safetune.verification.results import CheckResult
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Record:
-    """The launcher and the first rank write it, and never at the same time."""
+    """The record at `path`. The launcher and the first rank write it, never at the same time."""
 
     path: Path
 
     def begin(self, names: Sequence[str], machine: Json) -> None:
-        write_json(
-            self.path,
-            {"format": FORMAT, "passed": False, **machine, "checks": [], "pending": list(names)},
-        )
+        """Start the file with a description of the machine, and these checks pending."""
+        values = {
+            "format": FORMAT,
+            "passed": False,
+            **machine,
+            "checks": [],
+            "pending": list(names),
+        }
+        write_json(self.path, values)
 
-    def add(self, result: Result) -> None:
+    def add(self, result: CheckResult) -> None:
+        """Store the result of a pending check."""
         values = read_json(self.path)
         values["checks"].append(asdict(result))
         values["pending"].remove(result.name)
-        if result.name == "start":  # only a rank can ask torch what its device is
-            values |= {
-                key: result.figures[key] for key in ("device", "simulated") if key in result.figures
-            }
+        if result.name == "start" and result.figures:  # only a rank can ask torch for its device
+            values["device"] = result.figures["device"]
+            values["simulated"] = result.figures["simulated"]
         write_json(self.path, values)
 
     def finish(self, seconds: int) -> Json:
+        """Store the verdict and the time that all checks took. Returns the file's content."""
         values = read_json(self.path)
         values["passed"] = all(check["status"] != "FAIL" for check in values["checks"])
         values["seconds"] = seconds
@@ -41,7 +50,9 @@ class Record:
         return values
 
     def pending(self) -> list[str]:
+        """Return the names of the checks that have no result yet."""
         return read_json(self.path)["pending"]
 
-    def results(self) -> list[Result]:
-        return [Result(**fields) for fields in read_json(self.path)["checks"]]
+    def results(self) -> list[CheckResult]:
+        """Return the results so far, in order."""
+        return [CheckResult(**fields) for fields in read_json(self.path)["checks"]]
