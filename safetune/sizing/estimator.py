@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Changes
 from safetune.resolve.job import Job
 from safetune.sizing.depth import KeptBlocks, Scaling, scaling_of, with_only
@@ -158,6 +159,8 @@ def _scaling_for(job: Job) -> Scaling | None:
         return None  # adapters may sit on chosen blocks
     if recipe.zero.reuse_distance:
         return None  # a weight stays gathered for reuse over many blocks
+    if "stage3_max_live_parameters" in passed_on(recipe).get("zero_optimization", {}):
+        return None  # the window may hold all of a few blocks, and not all of many
     scaling = scaling_of(job.base.config)
     if scaling and len(scaling.small) > 1 and _plain_blocks(job):
         return None  # plain blocks are scaled only within a single stack
