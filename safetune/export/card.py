@@ -1,7 +1,8 @@
-"""How to use a result, in words: for the model card and for the end of a run."""
+"""How to use a result, in words: for its model card, and for the end of a run."""
 
 import json
 import shlex
+import textwrap
 from pathlib import Path
 
 import yaml
@@ -10,8 +11,9 @@ from safetune.export.vllm_command import how_to_serve
 from safetune.modalities.text import Modality
 from safetune.model.weights.formats.supported import released_format
 from safetune.recipe.files import to_yaml
-from safetune.recipe.schema import PROMPT_METHODS, Json, Recipe
+from safetune.recipe.schema import PROMPT_METHODS, Json, ModelSection, Recipe
 
+# The keys of `data` that a server's inputs must follow too.
 REMINDERS = {
     "prompt_template": "Write each prompt as training did: {}",
     "max_pixels": "Training scaled each image down to at most {} pixels.",
@@ -19,110 +21,172 @@ REMINDERS = {
 TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
+def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
+    """Return the lines that tell a user how to load and serve the result in `folder`."""
+    if _peft_gives_the_trained_model(recipe, modality):
+        reader = "Processor" if modality.most_media else "Tokenizer"
+        model_class = modality.auto_class().__name__
+        code = loading_code(recipe, str(folder), model_class, modality.loading_options(), reader)
+        lines = ["Load it:", textwrap.indent(code, "    ")]
+        serving = how_to_serve(recipe, folder, modality)
+        if serving:
+            lines.append(serving)
+    else:
+        lines = [
+            "transformers would round the base otherwise. To load or serve it, merge it first:",
+            "    " + shlex.join(["safetune", "merge", str(folder), "merged"]),
+        ]
+    for key, value in _serving_settings(recipe).items():
+        lines.append(REMINDERS[key].format(json.dumps(value, ensure_ascii=False)))
+    return "\n".join(lines)
+
+
 def loading_code(
     recipe: Recipe,
     folder: str,
-    kind: str = "AutoModelForCausalLM",
-    more: Json | None = None,
+    model_class: str = "AutoModelForCausalLM",
+    config_values: Json | None = None,
     reader: str = "Tokenizer",
 ) -> str:
+    """Return Python that loads the result with plain transformers and PEFT.
+
+    `config_values` are passed to the base beside the recipe's. `reader` is Tokenizer or Processor.
+    """
     model = recipe.model
-    imports, options = [kind, f"Auto{reader}"], [repr(model.path)]
+    folder_arguments = repr(folder)
+    if model.trust_remote_code:
+        folder_arguments += ", trust_remote_code=True"
     if recipe.adapter.method == "none":
-        trust = ", trust_remote_code=True" if model.trust_remote_code else ""
-        return f"from transformers import {kind}\nmodel = {kind}.from_pretrained({folder!r}{trust})"
-    dtype = TORCH_DTYPES.get(model.dtype)
-    options += [f"dtype={dtype!r}"] if dtype else []
-    options += [f"revision={model.revision!r}"] if model.revision else []
-    options += ["trust_remote_code=True"] if model.trust_remote_code else []
-    options += [f"{key}={value!r}" for key, value in (model.config | (more or {})).items()]
+        return (
+            f"from transformers import {model_class}\n"
+            f"model = {model_class}.from_pretrained({folder_arguments})"
+        )
+
+    arguments = _base_arguments(model, config_values or {})
+    if model.encoder:
+        imports = ["AutoModel", "AutoModelForCausalLM", "VisionEncoderDecoderModel"]
+        encoder = f"AutoModel.from_pretrained({model.encoder!r})"
+        decoder = f"AutoModelForCausalLM.from_pretrained({arguments}, add_cross_attention=True)"
+        base = f"VisionEncoderDecoderModel(encoder={encoder}, decoder={decoder})"
+    else:
+        imports = [model_class]
+        base = f"{model_class}.from_pretrained({arguments})"
+    imports.append(f"Auto{reader}")
     if model.quantize != "none":
         imports.append("BitsAndBytesConfig")
-        bits = f"bnb_4bit_quant_type={model.quantize!r}, bnb_4bit_use_double_quant={model.double_quant}"
-        bits += f", bnb_4bit_compute_dtype={dtype!r}" if dtype else ""
-        options.append(f"quantization_config=BitsAndBytesConfig(load_in_4bit=True, {bits})")
-    base = f"{kind}.from_pretrained({', '.join(options)})"
-    if model.encoder:
-        imports[:1] = ["AutoModel", "AutoModelForCausalLM", "VisionEncoderDecoderModel"]
-        decoder = (
-            f"AutoModelForCausalLM.from_pretrained({', '.join(options)}, add_cross_attention=True)"
-        )
-        base = f"VisionEncoderDecoderModel(encoder=AutoModel.from_pretrained({model.encoder!r}), decoder={decoder})"
-    lines = ["from peft import PeftModel", f"from transformers import {', '.join(imports)}"]
-    lines += [f"{reader.lower()} = Auto{reader}.from_pretrained({folder!r})", f"base = {base}"]
+
+    lines = [
+        "from peft import PeftModel",
+        f"from transformers import {', '.join(imports)}",
+        f"{reader.lower()} = Auto{reader}.from_pretrained({folder_arguments})",
+        f"base = {base}",
+    ]
     if model.new_tokens:
-        lines += ["tokenizer = processor.tokenizer"] * (reader != "Tokenizer")
-        lines.append(
-            "base.resize_token_embeddings(max(len(tokenizer), base.get_input_embeddings().num_embeddings))"
-        )
-    return "\n".join([*lines, f"model = PeftModel.from_pretrained(base, {folder!r})"])
-
-
-def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
-    if not _peft_gives_the_trained_model(recipe, modality):
-        command = shlex.join(["safetune", "merge", str(folder), "merged"])
-        advice = f"transformers would round the base otherwise. To load or serve it, merge it first:\n    {command}"
-        return "\n".join(filter(None, [advice, _prompt_reminder(recipe)]))
-    reader = "Processor" if modality.most_media else "Tokenizer"
-    code = loading_code(
-        recipe, str(folder), modality.auto_class().__name__, modality.loading_options(), reader
-    )
-    code = "\n".join(f"    {line}" for line in code.splitlines())
-    serve = how_to_serve(recipe, folder, modality)
-    return "\n".join(filter(None, [f"Load it:\n{code}", serve, _prompt_reminder(recipe)]))
-
-
-def _peft_gives_the_trained_model(recipe: Recipe, modality: Modality) -> bool:
-    """With a base that transformers holds in 4 bits, which must then be the bits that training had."""
-    model = recipe.model
-    if (
-        model.quantize == "none" or recipe.adapter.method in PROMPT_METHODS
-    ):  # a prompt cannot be merged
-        return True
-    if recipe.adapter.init == "pissa":  # training rounded what PiSSA left of each weight
-        return False
-    if released_format(modality.config):  # transformers keeps those as they are
-        return False
-    # It leaves stacked experts dense, and rounds layers that training kept dense: new ones, and those trained whole.
-    text = vars(modality.config.get_text_config(decoder=True))
-    has_experts = any("experts" in key and value for key, value in text.items())
-    trained_whole = set(recipe.adapter.modules_to_save) - {"lm_head", "embed_tokens"}
-    new_layers = (
-        model.encoder
-        or recipe.adapter.train_projector
-        or (recipe.objective.has_head and not modality.causal)
-    )
-    return not ((has_experts and model.quantize_experts) or trained_whole or new_layers)
-
-
-def _prompt_reminder(recipe: Recipe) -> str:
-    settings = _serving_settings(recipe).items()
-    return "\n".join(
-        REMINDERS[key].format(json.dumps(value, ensure_ascii=False)) for key, value in settings
-    )
-
-
-def _serving_settings(recipe: Recipe) -> Json:
-    """Those of `data` that a server's inputs must follow too."""
-    return {key: value for key in REMINDERS if (value := getattr(recipe.data, key))}
+        if reader == "Processor":
+            lines.append("tokenizer = processor.tokenizer")
+        size = "max(len(tokenizer), base.get_input_embeddings().num_embeddings)"
+        lines.append(f"base.resize_token_embeddings({size})")
+    lines.append(f"model = PeftModel.from_pretrained(base, {folder!r})")
+    return "\n".join(lines)
 
 
 def model_card(recipe: Recipe, steps: int) -> str:
-    adapted, local = recipe.adapter.method != "none", Path(recipe.model.path).is_dir()
-    front = {"library_name": "peft" if adapted else "transformers", "tags": ["safetune"]}
-    front |= {} if local else {"base_model": recipe.model.path}
-    # The card may be published, so it names no folders and no data.
-    settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
-    if recipe.objective.kind != "sft":
-        settings["objective"] = recipe.objective.model_dump(
-            include={"kind", *recipe.objective.traits.keys}
+    """Return the result's README.md. It may be published, so it names no folder and no data."""
+    model = recipe.model
+    is_local = Path(model.path).is_dir()
+    base_name = Path(model.path).name if is_local else model.path
+    if recipe.adapter.method == "none":
+        library = "transformers"
+        title = f"A fine-tuned {base_name}"
+    else:
+        library = "PEFT"
+        title = f"A {recipe.adapter.method} adapter for {base_name}"
+
+    metadata = {"library_name": library.lower(), "tags": ["safetune"]}
+    if not is_local:
+        metadata["base_model"] = model.path
+
+    is_quantized = model.quantize != "none"
+    precision: str = model.dtype
+    if is_quantized:
+        precision += f" on a {model.quantize} base"
+    text = (
+        f"Trained with safetune for {steps} steps, in {precision}. It loads with plain {library}. "
+        "This folder's tokenizer gives the ids that training saw."
+    )
+    if is_quantized:
+        text += (
+            " Its base is the weights as 4 bits rounded them: "
+            "`safetune merge` gives the model that was trained."
         )
-    settings |= {"data": data} if (data := _serving_settings(recipe)) else {}
-    name = Path(recipe.model.path).name if local else recipe.model.path
-    what = f"A {recipe.adapter.method} adapter for" if adapted else "A fine-tuned"
-    on_base = f" on a {recipe.model.quantize} base" if recipe.model.quantize != "none" else ""
-    text = f"Trained with safetune for {steps} steps, in {recipe.model.dtype}{on_base}. It loads with plain "
-    text += f"{'PEFT' if adapted else 'transformers'}. This folder's tokenizer gives the ids that training saw."
-    if on_base:
-        text += " Its base is the weights as 4 bits rounded them: `safetune merge` gives the model that was trained."
-    return f"---\n{yaml.safe_dump(front)}---\n\n# {what} {name}\n\n{text}\n\n```yaml\n{to_yaml(settings)}```\n"
+    return (
+        f"---\n{yaml.safe_dump(metadata)}---\n\n"
+        f"# {title}\n\n"
+        f"{text}\n\n"
+        f"```yaml\n{to_yaml(_card_settings(recipe))}```\n"
+    )
+
+
+def _card_settings(recipe: Recipe) -> Json:
+    settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
+    objective = recipe.objective
+    if objective.kind != "sft":
+        settings["objective"] = objective.model_dump(include={"kind", *objective.traits.keys})
+    if _serving_settings(recipe):
+        settings["data"] = _serving_settings(recipe)
+    return settings
+
+
+def _serving_settings(recipe: Recipe) -> Json:
+    values = {key: getattr(recipe.data, key) for key in REMINDERS}
+    return {key: value for key, value in values.items() if value}
+
+
+def _base_arguments(model: ModelSection, config_values: Json) -> str:
+    """Return the arguments of `from_pretrained` that give the base as training had it."""
+    dtype = TORCH_DTYPES.get(model.dtype)
+    arguments = [repr(model.path)]
+    if dtype:
+        arguments.append(f"dtype={dtype!r}")
+    if model.revision:
+        arguments.append(f"revision={model.revision!r}")
+    if model.trust_remote_code:
+        arguments.append("trust_remote_code=True")
+    for key, value in (model.config | config_values).items():
+        arguments.append(f"{key}={value!r}")
+
+    if model.quantize != "none":
+        four_bit = [
+            "load_in_4bit=True",
+            f"bnb_4bit_quant_type={model.quantize!r}",
+            f"bnb_4bit_use_double_quant={model.double_quant}",
+        ]
+        if dtype:
+            four_bit.append(f"bnb_4bit_compute_dtype={dtype!r}")
+        arguments.append(f"quantization_config=BitsAndBytesConfig({', '.join(four_bit)})")
+    return ", ".join(arguments)
+
+
+def _peft_gives_the_trained_model(recipe: Recipe, modality: Modality) -> bool:
+    """Whether transformers, asked for 4 bits, rounds exactly the weights that training rounded."""
+    model = recipe.model
+    adapter = recipe.adapter
+    if model.quantize == "none":
+        return True
+    if adapter.method in PROMPT_METHODS:  # a prompt cannot be merged, so there is no better way
+        return True
+    if adapter.init == "pissa":  # training rounded what PiSSA left of each weight
+        return False
+    if released_format(modality.config):
+        return False  # transformers keeps such a checkpoint in its own format
+
+    # transformers leaves stacked experts dense.
+    text_config = vars(modality.config.get_text_config(decoder=True))
+    has_experts = any("experts" in key and value for key, value in text_config.items())
+    if has_experts and model.quantize_experts:
+        return False
+
+    # It also rounds layers that training kept dense: new ones, and those that were trained whole.
+    trained_whole = set(adapter.modules_to_save) - {"lm_head", "embed_tokens"}
+    has_new_pooler = recipe.objective.has_head and not modality.causal
+    return not (trained_whole or model.encoder or adapter.train_projector or has_new_pooler)

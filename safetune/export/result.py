@@ -2,6 +2,9 @@
 
 import copy
 import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +13,7 @@ import peft
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from safetune.cluster.ranks import Ranks
 from safetune.compat.deepspeed import full_shape, is_resident
 from safetune.disk import (
     LazyTensor,
@@ -22,118 +26,144 @@ from safetune.disk import (
     write_tensors,
 )
 from safetune.errors import UserError
-from safetune.export import side_files
 from safetune.export.card import model_card
+from safetune.export.file_lists import copy_files, files_of_result
+from safetune.export.side_files import write_model, write_serving_files
 from safetune.model.adapters import pissa
 from safetune.model.adapters.tensors import ADAPTER_FILE
+from safetune.model.build import ShardedModel
 from safetune.model.weights.saving import TunedWeights
 from safetune.recipe.adapter_folder import SETTINGS_FILE, settings_to_keep
-from safetune.training.tuner import Tuner
+from safetune.resolve.job import Job
 
 
-def export(tuner: Tuner, target: Path, ours: bool) -> None:
-    """All ranks take part, and the first writes."""
-    job, adapted = tuner.job, tuner.recipe.adapter.method != "none"
-    if not ours and tuner.ranks.from_first(_is_something_else(target, adapted, job.base.folder)):
-        raise UserError(
-            f"{target} holds other files, which saving would replace. Give a new folder."
-        )
-    if tuner.ranks.first:
-        with new_folder(target) as folder:
-            if adapted:
-                config, files = _adapter(tuner)
-                write_tensors(folder, files)
-                config.save_pretrained(str(folder))
-                write_json(folder / SETTINGS_FILE, settings_to_keep(tuner.recipe))
-            else:
-                side_files.write_model(job.base, _whole_model(tuner), folder)
-            side_files.write_serving_files(job.base, job.modality, job.tokenizer, folder)
-            (folder / "README.md").write_text(
-                model_card(tuner.recipe, tuner.steps), encoding="utf-8"
+@dataclass
+class ResultWriter:
+    """Exports a sharded model: its adapter, or after full fine-tuning the whole model."""
+
+    job: Job
+    sharded: ShardedModel
+    ranks: Ranks
+    inference: Callable[[str], AbstractContextManager]  # `Tuner.inference`
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.job.recipe.adapter.method != "none"
+
+    def export(self, target: Path, steps: int, ours: bool) -> None:
+        """Write the result after so many `steps`. All ranks take part, and the first writes.
+
+        Unless the folder is `ours`, it must be empty or hold an earlier result.
+        """
+        if not ours and not self.ranks.from_first(self._may_replace(target)):
+            raise UserError(
+                f"{target} holds other files, which saving would replace. Give a new folder."
             )
-            _keep_other_files(target, folder)
-    else:
-        gather_result(tuner)
-    tuner.ranks.gather(None)  # so that the folder exists when any rank returns
+        if self.ranks.first:
+            with new_folder(target) as folder:
+                self._write(folder, steps)
+                _keep_users_files(target, folder)
+        else:
+            self.gather()
+        self.ranks.gather(None)  # so that the folder exists when any rank returns
+
+    def gather(self) -> None:
+        """Take part in each tensor's gather and write nothing, as all ranks but the first do."""
+        if self.has_adapter:
+            _, files = self._adapter()
+        else:
+            files = self._whole_model().files()
+        read_tensors(files)
+
+    def _write(self, folder: Path, steps: int) -> None:
+        job = self.job
+        if self.has_adapter:
+            config, files = self._adapter()
+            write_tensors(folder, files)
+            config.save_pretrained(str(folder))
+            write_json(folder / SETTINGS_FILE, settings_to_keep(job.recipe))
+        else:
+            write_model(job.base, self._whole_model(), folder)
+        write_serving_files(job.base, job.modality, job.tokenizer, folder)
+        (folder / "README.md").write_text(model_card(job.recipe, steps), encoding="utf-8")
+
+    def _adapter(self) -> tuple[peft.PeftConfig, TensorFiles]:
+        model = self.sharded.model
+        state = self.sharded.state
+        config = copy.deepcopy(model.active_peft_config)
+        config.base_model_name_or_path = self.job.recipe.model.path
+        config.revision = self.job.recipe.model.revision
+        config.inference_mode = True
+
+        tensors = state.lazy()
+        for name, frozen in self.sharded.carried.items():
+            read = partial(_gathered, frozen)
+            tensors[name] = LazyTensor(full_shape(frozen), torch.float32, read)
+
+        pissa_start = pissa.first_values(model)
+        if pissa_start:
+            start_by_name = {
+                name: pissa_start[parameter]
+                for name, parameter in state.parameters.items()
+                if parameter in pissa_start
+            }
+            pissa.as_plain_lora(config, tensors, start_by_name)
+
+        if isinstance(config, peft.PromptEncoderConfig):
+            # PEFT saves the prompt that the encoder gives, and not the encoder.
+            with self.inference("save"):
+                prompt = self.sharded.engine(lambda: model.get_prompt(1)[0])
+            tensors = {"prompt_embeddings": LazyTensor(prompt.shape, torch.float32, lambda: prompt)}
+        return config, {ADAPTER_FILE: tensors}
+
+    def _whole_model(self) -> TunedWeights:
+        state = self.sharded.state
+        base = self.job.base
+        trained_names = {parameter: name for name, parameter in state.parameters.items()}
+        readers: dict[str, Callable[[], torch.Tensor]] = {}
+        for name, tensor in self.sharded.model.state_dict(keep_vars=True).items():
+            if tensor in trained_names:
+                readers[name] = partial(state.read, trained_names[tensor])
+            elif not base.is_one_checkpoint:  # else a frozen tensor is copied from the base's files
+                readers[name] = partial(_gathered, tensor)
+        return TunedWeights(base, readers, untied=False)
+
+    def _may_replace(self, target: Path) -> bool:
+        """Only an earlier result of the same kind may be replaced, and never the base."""
+        if is_empty(target):
+            return True
+        base_folder = self.job.base.folder
+        if base_folder is not None and target.samefile(base_folder):
+            return False
+        weights = ADAPTER_FILE if self.has_adapter else "model*.safetensors"
+        return any(target.glob(weights))
 
 
 def export_best(best: Path, target: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Make a run's best evaluation its result."""
     if not any(best.glob("*.safetensors")):
-        cure = "Put it back, use a checkpoint, or pass --fresh to train again."
         raise UserError(
-            f"This run stopped for want of progress, so its result is {best}, which is gone. {cure}"
+            f"This run stopped for want of progress, so its result is {best}, which is gone. "
+            "Put it back, use a checkpoint, or pass --fresh to train again."
         )
     with new_folder(target) as folder:
-        side_files.copy_files(best, side_files.files_of_result(best, tokenizer), folder)
-        _keep_other_files(target, folder)
+        copy_files(best, files_of_result(best, tokenizer), folder)
+        _keep_users_files(target, folder)
 
 
-def gather_result(tuner: Tuner) -> None:
-    """The part of a rank that writes nothing."""
-    read_tensors(
-        _adapter(tuner)[1] if tuner.recipe.adapter.method != "none" else _whole_model(tuner).files()
-    )
-
-
-def _adapter(tuner: Tuner) -> tuple[peft.PeftConfig, TensorFiles]:
-    config, state, model = (
-        copy.deepcopy(tuner.model.active_peft_config),
-        tuner.sharded.state,
-        tuner.recipe.model,
-    )
-    config.base_model_name_or_path, config.revision, config.inference_mode = (
-        model.path,
-        model.revision,
-        True,
-    )
-    tensors = state.lazy()
-    for name, frozen in tuner.sharded.carried.items():
-        tensors[name] = LazyTensor(full_shape(frozen), torch.float32, partial(_gathered, frozen))
-    if first := pissa.first_values(tuner.model):
-        pissa.as_plain_lora(
-            config, tensors, {name: first[p] for name, p in state.parameters.items() if p in first}
-        )
-    if isinstance(config, peft.PromptEncoderConfig):  # PEFT keeps the prompt and drops the encoder
-        with tuner.inference("save"):
-            prompt = tuner.engine(lambda: tuner.model.get_prompt(1)[0])
-        tensors = {"prompt_embeddings": LazyTensor(prompt.shape, torch.float32, lambda: prompt)}
-    return config, {ADAPTER_FILE: tensors}
-
-
-def _whole_model(tuner: Tuner) -> TunedWeights:
-    state, base = tuner.sharded.state, tuner.job.base
-    trained = {parameter: name for name, parameter in state.parameters.items()}
-    changed = {
-        name: partial(state.read, trained[tensor])
-        if tensor in trained
-        else partial(_gathered, tensor)
-        for name, tensor in tuner.model.state_dict(keep_vars=True).items()
-        if tensor in trained or not base.is_one_checkpoint
-    }
-    return TunedWeights(base, changed, untied=False)
-
-
-def _is_something_else(target: Path, adapted: bool, base: Path | None) -> bool:
-    """Only an earlier result of the same kind may be replaced."""
-    if is_empty(target):
-        return False
-    earlier = any(target.glob(ADAPTER_FILE if adapted else "model*.safetensors"))
-    return not earlier or (base is not None and target.samefile(base))
-
-
-def _keep_other_files(old: Path, new: Path) -> None:
-    """What the user put beside an earlier result stays. Its weights and its template would be stale."""
+def _keep_users_files(old: Path, new: Path) -> None:
+    """Carry over what the user put beside an earlier result."""
     for path in contents(old):
-        if not (
-            (new / path.name).exists()
-            or path.match("model*.safetensors*")
-            or path.name == "chat_template.jinja"
-        ):
-            copy_one = partial(shutil.copytree, symlinks=True) if path.is_dir() else shutil.copy2
-            (new / path.name).symlink_to(path.readlink()) if path.is_symlink() else copy_one(
-                path, new / path.name
-            )
+        target = new / path.name
+        is_stale = path.match("model*.safetensors*") or path.name == "chat_template.jinja"
+        if target.exists() or is_stale:
+            continue
+        if path.is_symlink():
+            target.symlink_to(path.readlink())
+        elif path.is_dir():
+            shutil.copytree(path, target, symlinks=True)
+        else:
+            shutil.copy2(path, target)
 
 
 def _gathered(frozen: torch.Tensor) -> torch.Tensor:

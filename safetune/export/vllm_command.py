@@ -7,24 +7,35 @@ from safetune.modalities.text import Modality
 from safetune.model.adapters.tensors import saved_tensors
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 
-# Model types whose class in vLLM 0.36 has `SupportsLoRA`, and finds its layers under transformers' names.
-# A type that is missing here only costs a merge, while a wrong one gives a server that does not start.
+# Model types whose class in vLLM 0.36 has `SupportsLoRA`, and finds its layers under transformers'
+# names. A missing type only costs a merge, while a wrong one gives a server that does not start.
 LORA_FAMILIES = {
-    *(
-        "cohere",
-        "cohere2",
-        "exaone4",
-        "gpt_oss",
-        "granite",
-        "llama",
-        "mistral",
-        "mixtral",
-        "phi3",
-        "smollm3",
-    ),
-    *("gemma", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text"),
-    *("olmo", "olmo2", "olmo3"),
-    *("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl"),
+    "cohere",
+    "cohere2",
+    "exaone4",
+    "gemma",
+    "gemma2",
+    "gemma3",
+    "gemma3_text",
+    "gemma4",
+    "gemma4_text",
+    "gpt_oss",
+    "granite",
+    "llama",
+    "mistral",
+    "mixtral",
+    "olmo",
+    "olmo2",
+    "olmo3",
+    "phi3",
+    "qwen2",
+    "qwen2_5_vl",
+    "qwen2_moe",
+    "qwen2_vl",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_vl",
+    "smollm3",
 }
 LORA_LAYERS = {
     "q_proj",
@@ -41,25 +52,28 @@ LORA_RANKS = 8, 16, 32, 64, 128, 256  # values of --max-lora-rank
 
 
 def how_to_serve(recipe: Recipe, folder: Path, modality: Modality) -> str:
-    """Empty for a result that vLLM cannot serve even when merged."""
+    """Return the lines that say how, or nothing if vLLM cannot serve the result even merged."""
     if recipe.adapter.method in PROMPT_METHODS or not modality.servable:
         return ""
     if recipe.adapter.method == "none":
         command = ["vllm", "serve", str(folder)]
-    elif _is_lora_on_a_known_base(recipe, modality) and (rank := _max_lora_rank(folder)):
-        command = _lora_command(recipe, folder, rank)
     else:
-        return f"To serve it, merge it first:\n    safetune merge {shlex.quote(str(folder))} merged"
+        rank = _max_lora_rank(folder) if _is_lora_on_a_known_base(recipe, modality) else None
+        if rank is None:
+            merge = shlex.join(["safetune", "merge", str(folder), "merged"])
+            return f"To serve it, merge it first:\n    {merge}"
+        command = _lora_command(recipe, folder, rank)
     if recipe.model.trust_remote_code:
         command.append("--trust-remote-code")
     return f"Serve it:\n    {shlex.join(command)}"
 
 
 def _is_lora_on_a_known_base(recipe: Recipe, modality: Modality) -> bool:
-    model, adapter = recipe.model, recipe.adapter
+    model = recipe.model
+    adapter = recipe.adapter
     if modality.config.model_type not in LORA_FAMILIES:
         return False
-    # vLLM takes the weights, the config and the processor from the base, as they were before these changes.
+    # vLLM would take the base's weights, config and processor without these changes.
     if model.quantize != "none" or model.new_tokens or model.config or model.processor:
         return False
     if adapter.train_tower:  # vLLM skips a tower's adapters
@@ -69,7 +83,10 @@ def _is_lora_on_a_known_base(recipe: Recipe, modality: Modality) -> bool:
 
 
 def _max_lora_rank(folder: Path) -> int | None:
-    """None if the adapter holds more than LoRA on the usual layers. Only its file tells what the targets matched."""
+    """Return the value for --max-lora-rank, or None if vLLM cannot load this adapter.
+
+    Only the adapter's file tells which layers its targets matched.
+    """
     largest = 0
     for name, stored in saved_tensors(folder).items():
         layer, matrix, _ = name.split(".")[-3:]
@@ -84,7 +101,7 @@ def _lora_command(recipe: Recipe, folder: Path, rank: int) -> list[str]:
     command = ["vllm", "serve", recipe.model.path]
     if recipe.model.revision:  # the tokenizer inherits it, which does no harm to a folder
         command += ["--revision", recipe.model.revision]
-    # The base's own files lack training's chat template, and the token with which it closes a turn.
+    # The base's own files lack training's chat template, and the token that closes a turn in it.
     command += ["--tokenizer", str(folder), "--generation-config", str(folder)]
     command += ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", f"tuned={folder}"]
     return command

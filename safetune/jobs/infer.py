@@ -13,7 +13,7 @@ from safetune.data.encode.questions import Question, open_image_files, typed_que
 from safetune.data.in_memory import as_json
 from safetune.data.sample import Example
 from safetune.errors import UserError, counted
-from safetune.generation.sampling import Decoding, using_free_memory
+from safetune.generation.sampling import Decoding
 from safetune.recipe.schema import Json, Recipe
 from safetune.results.answers import Generated, answer_texts, checked_prompt, file_questions
 from safetune.training.tuner import Tuner
@@ -80,7 +80,7 @@ def answer_in_free_memory(
     """Answer the prompts in batches as large as free memory allows. `title` labels the progress."""
     if not tuner.job.modality.generates:
         return answer_texts(tuner, prompts, decoding, tuner.batching)
-    with using_free_memory(tuner, decoding.batch_size) as batching:
+    with tuner.sampler.using_free_memory(decoding.batch_size) as batching:
         return answer_texts(tuner, prompts, decoding, batching, title)
 
 

@@ -14,8 +14,8 @@ from safetune.cluster.topology import tell
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import total_steps
 from safetune.errors import SafetuneError
+from safetune.export.file_lists import files_of_result
 from safetune.export.result import export_best
-from safetune.export.side_files import files_of_result
 from safetune.jobs.announce import announce_result, announce_start
 from safetune.jobs.check import Checked, check_job
 from safetune.jobs.output import RunOutput

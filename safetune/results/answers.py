@@ -10,7 +10,7 @@ from safetune.data.schemas.schema import Asking, Schema
 from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
-from safetune.generation.sampling import Decoding, answer_all
+from safetune.generation.sampling import Decoding
 from safetune.modalities.scores import Scores
 from safetune.recipe.schema import SAMPLE_TOKENS, Json
 from safetune.resolve.job import Job
@@ -105,10 +105,10 @@ def answer_texts(
     """A classifier gives its label, and a reward model its score."""
     if isinstance(modality := tuner.job.modality, Scores):
         return [Generated(modality.described(scores[0])) for scores in tuner.predict(prompts)]
-    stops = set(tuner.end_tokens)
+    stops = set(tuner.sampler.end_tokens)
     skips = not modality.decoder_only  # such as the start token that BART writes first
     answers = []
-    for new in answer_all(tuner, prompts, decoding, batching, title):
+    for new in tuner.sampler.answer_all(prompts, decoding, batching, title):
         text = tuner.tokenizer.decode(
             [token for token in new if token not in stops], skip_special_tokens=skips
         )

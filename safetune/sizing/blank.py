@@ -18,7 +18,6 @@ from safetune.data.sample import Sample
 from safetune.data.tokenizer import has_tokenizer, load_tokenizer
 from safetune.disk import read_tensors
 from safetune.errors import UserError
-from safetune.export.result import gather_result
 from safetune.memory.meter import Meter, RankMemory
 from safetune.recipe.schema import SAMPLE_TOKENS, Changes, Json, Recipe
 from safetune.resolve.job import Job, resolve
@@ -110,7 +109,7 @@ class RehearsalOutput:
     def save_best(self) -> None:
         """Gather a result's tensors, as the ranks that do not write it do."""
         with self.tuner.meter.during("save"):
-            gather_result(self.tuner)
+            self.tuner.result_writer.gather()
 
     def evaluated(self, step: int) -> None:
         """Do nothing: answering the samples is rehearsed once, at the end."""

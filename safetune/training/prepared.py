@@ -9,7 +9,7 @@ from safetune.cluster.topology import tell
 from safetune.data.batches import in_batches, steps_per_epoch, total_steps
 from safetune.data.corpus import Corpus, Data
 from safetune.errors import UserError
-from safetune.export.result import export
+from safetune.export.result import ResultWriter
 from safetune.memory.guard import LeakGuard
 from safetune.memory.meter import Meter
 from safetune.resolve.job import Job
@@ -24,6 +24,7 @@ class Prepared(Tuner):
     def __init__(self, job: Job, data: Data, ranks: Ranks, meter: Meter | None = None) -> None:
         super().__init__(replace(job, templated=data.templated), ranks, meter)
         self.data = data
+        self.result_writer = ResultWriter(self.job, self.sharded, ranks, self.inference)
         self.guard = LeakGuard(self.model, self.meter, ranks.rank)
         self.schedule = learning_rates(self.recipe, total_steps(self.recipe, len(data.train)))
         if not job.base.shape_only:
@@ -68,7 +69,7 @@ class Prepared(Tuner):
         The folder must be new or hold an earlier result, unless it is `ours`, as a run's are.
         """
         with self.meter.during("save"):
-            export(self, Path(folder), ours)
+            self.result_writer.export(Path(folder), self.steps, ours)
 
     def _held_out(self) -> list[Corpus]:
         return [rows for rows in (self.data.eval, self.data.test) if rows]

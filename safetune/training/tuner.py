@@ -20,14 +20,13 @@ from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import free_storage, release_trained
 from safetune.data.batches import in_batches
-from safetune.data.chat.stops import stop_tokens
 from safetune.data.corpus import Corpus
 from safetune.data.images.media import Media
 from safetune.data.sample import Example, Sample, SampleLike, as_sample
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
 from safetune.execution.optimizations import Optimization
-from safetune.generation.sampling import Decoding, answer_all
+from safetune.generation.sampling import Decoding, Sampler
 from safetune.memory.meter import Meter, meter_for
 from safetune.model.attention.context_parallel import context_parallel_group
 from safetune.model.build import FindWeights, build_model
@@ -85,6 +84,7 @@ class Tuner:
         self.engine = self.sharded.engine
         self.policy = self._make_policy()
         self.passes = self._make_passes()
+        self.sampler = Sampler(job, self.sharded, self.policy, ranks, self.inference)
 
         self.schedule: Callable[[int], float] = lambda updates: job.recipe.train.lr
         self.steps = 0
@@ -234,7 +234,7 @@ class Tuner:
         seed = f"{self.recipe.train.seed} {self.steps} {self.draws}"
         decoding = Decoding(max_new_tokens, temperature, seed=seed, reshaped=False)
         examples = [_as_prompt(prompt) for prompt in prompts]
-        return answer_all(self, examples, decoding, self.batching.for_generation())
+        return self.sampler.answer_all(examples, decoding, self.batching.for_generation())
 
     def generate(
         self,
@@ -249,14 +249,7 @@ class Tuner:
                 "A reward model or classifier writes no text. `predict` gives its scores."
             )
         prompt = replace(_as_prompt(ids), image=image, media=media)
-        return answer_all(self, [prompt], Decoding(max_new_tokens), Batching(rows=1))[0]
-
-    @property
-    def end_tokens(self) -> list[int]:
-        """The tokens that end an answer."""
-        if not self.tokenizer:  # in a plan
-            return [1]
-        return stop_tokens(self.tokenizer, self.sharded.inner.generation_config.eos_token_id)
+        return self.sampler.answer_all([prompt], Decoding(max_new_tokens), Batching(rows=1))[0]
 
     @contextmanager
     def inference(self, phase: str) -> Iterator[None]:
