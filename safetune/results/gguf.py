@@ -32,6 +32,10 @@ from safetune.run import is_checkpoint
 
 CONVERTED = "auto", "f32", "f16", "bf16", "q8_0"  # the types that the converter writes itself
 OTHERS = r"i?q[1-6]_\w+"
+WEIGHT_FILES = (
+    r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|onnx(_data)?|gguf|tflite|ot|npz|mlmodel)"
+    r"(\.index\.json)?$"
+)
 MERGE_IT = "Leave --adapter out, so that it is merged."
 
 
@@ -192,7 +196,7 @@ def _link_base(job: Job, folder: Path) -> None:
     """The base's weights, with the tokenizer and the chat template that training used."""
     folder.mkdir()
     for path in model_folder(job.recipe.model, weights=True).iterdir():
-        if re.search(side_files.WEIGHTS, path.name) or path.name == "config.json":
+        if re.search(WEIGHT_FILES, path.name) or path.name == "config.json":
             (folder / path.name).symlink_to(path.resolve())
     side_files.write_serving_files(job.base, job.modality, job.tokenizer, folder)
 
