@@ -148,7 +148,8 @@ def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor) -
     """
     sizes = *matrices.shape[1:], matrices.storage_offset()
     if any(size * matrices.itemsize % GROUPED_MM_ALIGNMENT for size in sizes):
-        return torch.ops.transformers.grouped_mm_fallback(rows, matrices, offs)
+        # Autocast leaves grouped products alone, so rows may come in fp32 beside 16-bit matrices.
+        return torch.ops.transformers.grouped_mm_fallback(rows.to(matrices.dtype), matrices, offs)
     if matrices.is_cuda and matrices.requires_grad and torch.is_grad_enabled():
         matrices = matrices.view_as(matrices)  # so that the hook is of this product alone
         matrices.register_hook(partial(_zero_empty_groups, offs))

@@ -87,7 +87,7 @@ class Base:
         return replace(self, config=config)
 
     def with_new_tokens(self, ids: list[int]) -> "Base":
-        """Return this base with these tokens to be trained, and an embedding that has their rows."""
+        """Return this base with these new tokens, and an embedding that has rows for them."""
         if not ids:
             return self
         stored_rows = self.text_config.vocab_size

@@ -44,7 +44,7 @@ from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.skeleton import build_skeleton, find_blocks
 from safetune.model.towers import frozen_towers, is_within, projectors, towers
 from safetune.model.units import create_gathers, gather_outside_blocks, resident_parameters
-from safetune.model.weights.dense import fill_shard, use_sharded_linears, weight_formats
+from safetune.model.weights.linear import fill_shard, linear_layers, use_sharded_linears
 from safetune.model.weights.quantize import modules_to_quantize, use_quantized_weights
 from safetune.model.weights.quantized_linear import fill_quantized
 from safetune.model.weights.stored import Stored
@@ -228,7 +228,7 @@ def _load_weights(
     model, device, blocks = parts.model, meter.device, find_blocks(parts.inner)
     if recipe.zero.offload_params:
         meter.host_sources.append(lambda: map(shard_of, filter(is_sharded, model.parameters())))
-    fills = {layer.weight: layer.fill for layer in weight_formats(model)}
+    fills = {layer.weight: layer.fill for layer in linear_layers(model)}
     fills |= {
         s.weight: partial(fill_quantized, s.weight, s.quant_layout)
         for s in all_stacks(model)

@@ -13,7 +13,7 @@ from safetune.model.experts.forward import all_stacks
 from safetune.model.forwards import use_vocabulary_pieces
 from safetune.model.skeleton import head_of
 from safetune.model.towers import tower_blocks
-from safetune.model.weights.dense import weight_formats
+from safetune.model.weights.linear import linear_layers
 from safetune.zero.gathers import Gathers
 
 
@@ -29,8 +29,8 @@ def resident_parameters(
 
     resident = {parameter for parameter in model.parameters() if parameter.dim() < 2}
     # A packed weight is a vector of bytes, and no less sharded for that.
-    for layer in weight_formats(model):
-        resident.difference_update(layer.travelling())
+    for layer in linear_layers(model):
+        resident.discard(layer.weight)
     resident.difference_update(stack.weight for stack in all_stacks(model))
 
     # New tokens' rows too, or the whole embedding would be gathered with them.

@@ -26,11 +26,11 @@ from safetune.model.adapters.inject import adapted_layers, add_adapters, freeze_
 from safetune.model.adapters.lora import factors
 from safetune.model.adapters.tensors import place_saved
 from safetune.model.experts.stacks import expert_modules, stack_names
-from safetune.model.weights.dense import use_sharded_linears
 from safetune.model.weights.files import open_file
 from safetune.model.weights.formats.protocol import is_stored_as, quantization_settings
 from safetune.model.weights.formats.supported import released_format
 from safetune.model.weights.four_bit import FourBitLayout, rounded
+from safetune.model.weights.linear import use_sharded_linears
 from safetune.model.weights.matching import tied_names
 from safetune.model.weights.quantize import choose_quant_layout, modules_to_quantize
 from safetune.model.weights.saving import NewValue, TunedWeights

@@ -253,3 +253,19 @@ def test_a_data_sets_fingerprint_follows_its_rows():
 
     one, same, other = (dataset_fingerprint(Dataset.from_dict({"text": [text]})) for text in "aab")
     assert one == same != other
+
+
+@pytest.mark.parametrize("width", [6, 8], ids=["unaligned", "aligned"])
+def test_grouped_products_take_fp32_rows_under_autocast(width):
+    from safetune.compat.transformers import grouped_mm
+
+    # Small whole numbers, so that bf16 rounds nothing.
+    rows = torch.randint(-3, 4, (5, width)).float().requires_grad_()
+    matrices = torch.randint(-3, 4, (2, width, 8)).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        product = grouped_mm(rows, matrices.bfloat16(), torch.tensor([2, 5], dtype=torch.int32))
+    product.backward(torch.ones_like(product))
+    own_matrices = matrices[[0, 0, 1, 1, 1]]
+    assert product.dtype == torch.bfloat16
+    assert torch.equal(product.float(), torch.einsum("ri,rio->ro", rows, own_matrices))
+    assert torch.equal(rows.grad, own_matrices.sum(-1))

@@ -22,7 +22,7 @@ from safetune.recipe.load import load_recipe
 def whole_between_micro_batches(recipe, fault):
     """How many frozen matrices have a live gathered storage when a loss is taken, and when a micro-batch starts."""
     import safetune
-    from safetune.model.weights.dense import ShardedConv1D
+    from safetune.model.weights.linear import ShardedConv1D
 
     # The fault of DeepSpeed#3002: autograd saves a view of the gathered weight.
     plain = patch.object(
@@ -102,7 +102,7 @@ def products_and_gathers(recipe, *overrides):
     from collections import Counter
 
     import safetune
-    from safetune.model.weights.dense import ShardedLinear
+    from safetune.model.weights.linear import ShardedLinear
 
     job, products, gathers = safetune.prepare(recipe, overrides), Counter(), Counter()
     batch = [{"input_ids": list(range(3, 35))}] * job.ranks.size

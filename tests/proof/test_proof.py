@@ -19,7 +19,7 @@ from safetune.model.attention import interface
 from safetune.model.base import open_base
 from safetune.model.experts import forward as experts
 from safetune.model.loss import chunked_loss
-from safetune.model.weights import dense
+from safetune.model.weights import linear
 from safetune.proof import thin_copy
 from safetune.proof.prove import FALLBACKS
 from safetune.proof.verdict import Verdict
@@ -135,12 +135,12 @@ def test_a_layer_that_mixes_tokens_is_given_neither_joined_rows_nor_tiles(tiny, 
 
 
 def test_a_fault_that_no_optimization_explains_is_refused(tiny, monkeypatch):
-    backward = dense._Project.backward
+    backward = linear._Project.backward
 
     def wrong(ctx, grad):
         return backward(ctx, 1.01 * grad)
 
-    monkeypatch.setattr(dense._Project, "backward", staticmethod(wrong))
+    monkeypatch.setattr(linear._Project, "backward", staticmethod(wrong))
     with pytest.raises(UserError, match="even with no optimization, a gradient is"):
         verdict(tiny("llama"))
 

@@ -24,7 +24,7 @@ def fail(fault):
 def plant(fault, phase):
     """Wrap a method that runs in this phase, so that it fails once the meter has entered it."""
     from safetune.memory.meter import Meter
-    from safetune.model.weights.dense import ShardedLinear
+    from safetune.model.weights.linear import ShardedLinear
     from safetune.model.weights.stored import Stored
     from safetune.zero.state import TrainableState
 

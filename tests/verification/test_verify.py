@@ -19,11 +19,11 @@ def plant(frame, event, argument):
         return
     sys.setprofile(None)
     import torch
-    from safetune.model.weights import dense
+    from safetune.model.weights import linear
     from safetune.training.tuner import Tuner
     from safetune.verification import full_size, speed
 
-    backward, step, plan, kept = dense._Project.backward, Tuner.step, full_size.plan_in_child, []
+    backward, step, plan, kept = linear._Project.backward, Tuner.step, full_size.plan_in_child, []
 
     def wrong(ctx, grad):
         for_x, *rest = backward(ctx, grad)
@@ -38,7 +38,7 @@ def plant(frame, event, argument):
         right = plan(*arguments, **options)
         return right | {"peak_mib": 0.8 * right["peak_mib"]}
 
-    dense._Project.backward, Tuner.step, full_size.plan_in_child = staticmethod(wrong), leaky, too_low
+    linear._Project.backward, Tuner.step, full_size.plan_in_child = staticmethod(wrong), leaky, too_low
     speed.check_speed = lambda *_: 1 / 0 if shutil.copy("record.json", "so far.json") else None
 
 if "safetune.jobs" in sys.orig_argv:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from safetune.model.activations.recompute import Recompute
 from safetune.model.activations.tiling import Tile, TileIndex, Tiling
 from safetune.model.experts.stacks import has_interface
-from safetune.model.weights.dense import weight_formats
+from safetune.model.weights.linear import linear_layers
+from safetune.model.weights.quantized_linear import QuantizedLinear
 from safetune.recipe.schema import MemorySection
 
 MIN_TILE_TOKENS = 256  # fewer rows than this leave a GPU's matrix products waiting for memory
@@ -61,9 +62,11 @@ def tiled_parts(
     parts = [module for module in block.children() if _is_position_wise(module)]
     layers = []
     for part in parts:
-        layers += weight_formats(part)
+        layers += linear_layers(part)
     widths = [layer.out_features for layer in layers] or [1]
-    dequantized_once = [layer for layer in layers if layer.packed and memory.dequantize_once]
+    dequantized_once = []
+    if memory.dequantize_once:
+        dequantized_once = [layer for layer in layers if isinstance(layer, QuantizedLinear)]
 
     tile_tokens = memory.tile_tokens or max(MIN_TILE_TOKENS, TILE_ELEMENTS // max(widths))
     tiles_pay_above = tile_tokens
@@ -76,7 +79,7 @@ def tiled_parts(
 
     forwards = {}
     for part in parts:
-        own_layers = [layer for layer in weight_formats(part) if layer in dequantized_once]
+        own_layers = [layer for layer in linear_layers(part) if layer in dequantized_once]
         tiling = Tiling(part, Recompute(skip_unneeded=skip_unneeded), own_layers)
         forward = TiledForward(tiling, part.forward, tile_tokens, tile_tokens)
         if not memory.tile_tokens:  # a size that the user has set is used as it is

@@ -23,7 +23,7 @@ from safetune.model.activations.recompute import (
 )
 from safetune.model.context import current_context
 from safetune.model.dropout import draw_seed
-from safetune.model.weights.dense import WeightFormat, unpacked_once
+from safetune.model.weights.quantized_linear import QuantizedLinear, dequantize_once
 
 
 class TileIndex(NamedTuple):
@@ -63,7 +63,7 @@ class Tiling:
 
     module: nn.Module
     recompute: Recompute
-    dequantized_once: Sequence[WeightFormat] = ()  # layers whose dense weight all tiles share
+    dequantized_once: Sequence[QuantizedLinear] = ()  # layers whose dense weight all tiles share
     # These describe the zeros to return when a recompute skips the whole module.
     output_width: int | None = None
     output_dtype: torch.dtype | None = None
@@ -78,7 +78,7 @@ class Tiling:
 
     def sharing_weights(self, tiles: list[Tile]) -> AbstractContextManager:
         """Keep the dequantized weights inside, if more than one tile will use them."""
-        return unpacked_once(self.dequantized_once if len(tiles) > 1 else ())
+        return dequantize_once(self.dequantized_once if len(tiles) > 1 else ())
 
 
 class _Tiled(torch.autograd.Function):

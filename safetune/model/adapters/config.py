@@ -1,4 +1,4 @@
-"""Builds PEFT's config from a recipe. PEFT stays the authority on targets and on the file format."""
+"""Builds PEFT's config from a recipe. PEFT stays the authority on targets and on files."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""LoRA on a stack of experts. PEFT holds A as [experts × rank, in], and B as [out, rank × experts]."""
+"""LoRA on a stack of experts.
+
+PEFT holds A as [experts × rank, in], and B as [out, rank × experts].
+"""
 
 import torch
 from peft.tuners.lora import ParamWrapper

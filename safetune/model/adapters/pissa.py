@@ -105,7 +105,7 @@ def first_values(model: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
 
 
 def base_output(layer: LoraLayer, x: torch.Tensor) -> torch.Tensor:
-    """Compute the original layer, from the remainder and the first factors: [..., in] -> [..., out]."""
+    """Compute the layer as it was before `take_out`: [..., in] -> [..., out]."""
     a = to_device(layer.pissa.a.to(x.dtype), x.device)
     b = to_device(layer.pissa.b.to(x.dtype), x.device)
     return layer.base_layer(x) + layer.scaling[DEFAULT] * F.linear(F.linear(x, a), b)

@@ -1,6 +1,7 @@
 """Decides which layers get an adapter, and says so in the terms of PEFT's config.
 
-A *path* is a module's whole dotted name. A *name* in PEFT's lists matches every path that ends in it.
+A *path* is a module's whole dotted name. A *name* in PEFT's lists matches every path that ends
+in it.
 """
 
 import re
@@ -17,7 +18,7 @@ from safetune.modalities import modality_of
 from safetune.model.experts.stacks import expert_modules, stack_names
 from safetune.model.skeleton import has_parameters, head_of
 from safetune.model.towers import frozen_towers, is_within, projectors, towers
-from safetune.model.weights.dense import is_plain_linear
+from safetune.model.weights.linear import is_plain_linear
 from safetune.recipe.schema import AdapterSection, Json
 
 ADAPTABLE = nn.Linear, Conv1D, nn.Embedding
@@ -136,7 +137,7 @@ def _linear_layers(
     modules: dict[str, nn.Module],
     already_adapted: Collection[str],
 ) -> list[str]:
-    """Return PEFT's "all-linear", without routers and others that only inherit from a linear layer."""
+    """Return PEFT's "all-linear", without routers and others that only inherit from one."""
     in_head = set(head_of(model).modules())
     is_lora = adapter.method != "ia3"
     linear = [path for path, module in modules.items() if _computes_as_linear(module)]
@@ -200,7 +201,7 @@ def expert_targets(adapter: AdapterSection, model: PreTrainedModel) -> Json:
 
 
 def _stacks_to_adapt(adapter: AdapterSection, model: PreTrainedModel) -> list[str]:
-    """Return the paths of the experts' stacked weights that get an adapter, or refuse the recipe."""
+    """Return the paths of the stacks that get an adapter, or refuse the recipe."""
     model_type = model.config.model_type
     stacks = []
     for path, module in expert_modules(model).items():
@@ -241,7 +242,7 @@ def _experts_stay_frozen(
 
 
 def _apart_from_experts(targets: list[str], chosen: list[str]) -> list[str]:
-    """Lengthen `down_proj`, which PEFT takes to mean the routed experts' too, to `mlp.down_proj`."""
+    """Lengthen `down_proj`, which PEFT takes for the routed experts' too, to `mlp.down_proj`."""
     ambiguous = {name for name in targets if name in EXPERT_LAYERS}
     longer = {_last_two_parts(path) for path in chosen if matches(path, ambiguous)}
     return sorted((set(targets) | longer) - ambiguous)

@@ -31,7 +31,9 @@ class ExpertLoad:
         """Start to watch the model's routers. `coefficient` weighs the balancing loss, or is 0."""
         layers = routed_experts(model)
         self.coefficient = coefficient
-        self.expert_counts = torch.tensor([layer.up.shape[0] for layer in layers], device=device)
+        self.expert_counts = torch.tensor(
+            [layer.up.expert_count for layer in layers], device=device
+        )
         # One tensor, so that one collective adds it up. It has a row of routes for each layer, and
         # a last row with the sums of the routers' probabilities.
         shape = (len(layers) + 1, int(self.expert_counts.max()))

@@ -42,7 +42,7 @@ class RouteTile:
 def route_tiles(
     chosen: torch.Tensor, expert_count: int, max_rows: int, experts_at_once: int
 ) -> Iterator[RouteTile]:
-    """Yield tiles of at most `max_rows` routes, from the router's choice of experts, [tokens, k]."""
+    """Yield tiles of at most `max_rows` routes, from the router's choice, [tokens, k]."""
     sorted_experts, routes = chosen.reshape(-1).sort(stable=True)
     tokens = routes // chosen.shape[-1]
     tile_count = math.ceil(len(routes) / max_rows)
@@ -128,7 +128,7 @@ def _groups(ends: list[int], experts_at_once: int, device: torch.device) -> list
 
 
 def _expert_spans(ends: list[int], max_experts: int) -> Iterator[slice]:
-    """Cover all rows with spans of at most `max_experts`, whose first and last experts have rows."""
+    """Cover all rows with spans of at most `max_experts`. No span begins or ends in an idle one."""
     rows_covered = 0
     while rows_covered < ends[-1]:
         first = bisect_right(ends, rows_covered)

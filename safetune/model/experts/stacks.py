@@ -1,4 +1,7 @@
-"""The weights of routed experts. A *stack* is one projection's weights for all of a layer's experts."""
+"""The weights of routed experts.
+
+A *stack* is one tensor that holds one projection for all of a layer's experts.
+"""
 
 import math
 from dataclasses import dataclass
@@ -68,7 +71,7 @@ class Stack:
 
 
 def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Return, by path, the modules that hold dense stacks, with or without transformers' interface."""
+    """Return, by path, the modules that hold dense stacks, with or without `has_interface`."""
     return {
         path: module
         for path, module in model.named_modules()
@@ -88,7 +91,7 @@ def has_interface(module: nn.Module) -> bool:
 
 
 def stacks_of(module: nn.Module) -> tuple[Stack, Stack]:
-    """Return the up and the down projection of experts that have the interface and are still dense."""
+    """Return the up and down projections of experts that have the interface and are dense."""
     up_name = "gate_up_proj" if module.has_gate else "up_proj"
     return _dense_stack(module, up_name), _dense_stack(module, "down_proj")
 

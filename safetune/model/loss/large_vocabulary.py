@@ -23,7 +23,7 @@ from transformers import PreTrainedModel
 from safetune.compat.deepspeed import full_shape, is_resident
 from safetune.model.adapters.inject import adapted_layers
 from safetune.model.skeleton import head_of
-from safetune.model.weights.dense import ShardedLinear
+from safetune.model.weights.linear import ShardedLinear
 from safetune.zero.pieces import pieces
 from safetune.zero.units import Unit
 

@@ -140,7 +140,7 @@ class Conversion:
         return stored
 
     def new_keys(self, names: list[str]) -> dict[str, str]:
-        """Return a key for each of these names that the checkpoint lacks, in its other keys' style."""
+        """Return a key in the checkpoint's own style for each of these names, which it lacks."""
         if self.tensors and not any(rename.was_used() for rename in self.renames):
             return {name: name for name in names}
         mappings = get_model_conversion_mapping(self.model, add_legacy=False)

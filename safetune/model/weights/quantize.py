@@ -15,13 +15,13 @@ from safetune.model.base import new_parts
 from safetune.model.experts.forward import all_stacks
 from safetune.model.experts.stacks import has_interface
 from safetune.model.skeleton import head_of
-from safetune.model.weights.dense import WeightFormat, weight_formats
 from safetune.model.weights.formats.protocol import (
     QuantizedTensor,
     QuantLayout,
     quantization_settings,
 )
 from safetune.model.weights.four_bit import FourBitLayout
+from safetune.model.weights.linear import LinearLayer, linear_layers
 from safetune.model.weights.quantized_linear import QuantizedLinear
 from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import ModelSection
@@ -46,7 +46,7 @@ def modules_to_quantize(model: PreTrainedModel, section: ModelSection) -> dict[s
     for path, module in model.named_modules():
         if module in in_head:
             continue
-        is_linear = isinstance(module, WeightFormat)
+        is_linear = isinstance(module, LinearLayer)
         is_wanted_experts = section.quantize_experts and has_interface(module)
         if (is_linear or is_wanted_experts) and should_convert_module(path, skipped):
             chosen[path] = module
@@ -82,7 +82,7 @@ def use_quantized_weights(
     Call this after PEFT has read the dense shapes. The head and trained weights stay dense.
     """
     in_head = set(head_of(model).modules())
-    for layer in weight_formats(model):
+    for layer in linear_layers(model):
         if layer.weight.requires_grad or layer in in_head:
             continue
         dense = layer.matrix()

@@ -1,11 +1,14 @@
-"""A frozen linear layer whose weight is held as quantized bytes, and dequantized for each product."""
+"""A frozen linear layer whose weight is held quantized, and is dequantized for each product."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
-from safetune.model.weights.dense import ShardedLinear, WeightFormat, fill_shard
 from safetune.model.weights.formats.protocol import QuantizedTensor, QuantLayout, is_stored_as
 from safetune.model.weights.four_bit import FourBitLayout, quantize_into
+from safetune.model.weights.linear import LinearLayer, ShardedLinear, fill_shard
 from safetune.model.weights.stored import Stored, in_memory
 
 
@@ -13,10 +16,12 @@ class QuantizedLinear(ShardedLinear):
     """Its `weight` is [quant_layout.nbytes] in uint8."""
 
     quant_layout: QuantLayout
-    packed = True
+    # Within `dequantize_once`, the dense weight is kept from one product to the next.
+    keeps_dense = False
+    dense_weight: torch.Tensor | None = None
 
     @classmethod
-    def convert(cls, layer: WeightFormat, layout: QuantLayout) -> None:
+    def convert(cls, layer: LinearLayer, layout: QuantLayout) -> None:
         """Make a dense layer one of this class, in place. The caller then replaces its weight."""
         out_features, in_features = layer.matrix().shape
         transposed = layer.transposed  # a Conv1D has this from the class that it is about to lose
@@ -27,17 +32,30 @@ class QuantizedLinear(ShardedLinear):
         layer.quant_layout = layout
 
     def matrix(self) -> torch.Tensor:
-        if self.kept is None:
+        if not self.keeps_dense:
             return self.quant_layout.dequantize(self.weight.data)
-        if not self.kept:
-            self.kept.append(self.quant_layout.dequantize(self.weight.data))
-        return self.kept[0]
+        if self.dense_weight is None:
+            self.dense_weight = self.quant_layout.dequantize(self.weight.data)
+        return self.dense_weight
 
     def fill(self, source: Stored, device: torch.device) -> None:
         # bitsandbytes holds a Conv1D as [out, in] too.
         if self.transposed and not is_stored_as(source, self.quant_layout):
             source = in_memory(source.whole().T.contiguous())
         fill_quantized(self.weight, self.quant_layout, source, device)
+
+
+@contextmanager
+def dequantize_once(layers: Sequence[QuantizedLinear]) -> Iterator[None]:
+    """Within this, each layer keeps its dense weight after its first product, for later tiles."""
+    for layer in layers:
+        layer.keeps_dense = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.keeps_dense = False
+            layer.dense_weight = None
 
 
 def fill_quantized(

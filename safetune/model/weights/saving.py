@@ -148,7 +148,7 @@ class TunedWeights:
             self.entries[key] = LazyTensor(self.conversion.expected[name].shape, dtype, value)
 
     def _replace_group(self, group: str) -> None:
-        """Put in the new values of tensors that the checkpoint stores fused, split or transposed."""
+        """Put in the new values of tensors that are stored fused, split or transposed."""
         shapes = self.conversion.shapes(group)
         if not any(name in self.changed for name in shapes):
             return

@@ -54,7 +54,7 @@ class Stored:
         return flat.view(-1, *self.shape[1:])
 
     def select_rows(self, indices: Iterable[int]) -> torch.Tensor:
-        """Read single rows of a matrix, such as some tokens' embeddings, as [rows, width] in fp32."""
+        """Read some rows of a matrix, such as an embedding, as [rows, width] in fp32."""
         return torch.cat([self.rows(slice(index, index + 1)).float() for index in indices])
 
     def copy_to(self, target: torch.Tensor, start: int = 0) -> None:

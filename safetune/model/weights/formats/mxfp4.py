@@ -48,7 +48,7 @@ class Mxfp4Layout(QuantLayout):
 
 
 def _expand(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Turn [experts, out, blocks, 16] bytes and their exponents into gpt-oss's [experts, in, out]."""
+    """Turn [experts, out, blocks, 16] bytes and their scales into gpt-oss's [experts, in, out]."""
     powers = scales.to(dtype).sub_(EXPONENT_BIAS).exp2_()
     pairs = F.embedding(values.int(), _values_of_bytes(dtype, values.device))
     return pairs.mul_(powers[..., None, None]).flatten(2).mT

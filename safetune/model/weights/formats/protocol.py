@@ -145,7 +145,7 @@ class CheckpointFormat(ABC):
 
     @abstractmethod
     def zeros(self, path: str, shape: tuple[int, ...]) -> QuantizedTensor | None:
-        """Return a stand-in for the weight of the module at `path`, for a plan, which reads no file.
+        """Return zeros for the weight of the module at `path`, for a plan, which reads no file.
 
         `shape` is [out, in] for a linear layer, and has three dimensions for a stack of experts.
         None means that such a checkpoint holds this weight dense.
