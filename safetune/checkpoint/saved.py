@@ -15,6 +15,7 @@ from safetune.checkpoint.files import CHECKPOINT_FILES, Identity, load_weights, 
 from safetune.checkpoint.identity import changed_weights, describe_changed_data, start_identity
 from safetune.checkpoint.resume import read_data_of
 from safetune.cluster.ranks import Ranks, target_of
+from safetune.cluster.topology import tell
 from safetune.data.corpus import Corpus, Trained
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import has_tokenizer, open_tokenizer
@@ -148,7 +149,8 @@ class SavedRun:
         is_new_file = not (is_fraction or is_run_eval)
         if is_new_file:  # the oldest rules refuse no row, since a run had to keep those that it had
             job = replace(job, rules=max(job.rules, Rules.VERSION_1))
-        job = replace(job, trained=replace(job.trained, prompts=self._trained_prompts()))
+        if not is_fraction:  # a fraction comes with the training rows themselves
+            job = replace(job, trained=replace(job.trained, prompts=self._trained_prompts()))
 
         data = read_data(
             job,
@@ -251,10 +253,14 @@ class SavedRun:
         return self.job.recipe.changed({"data": data, "train.seed": self.run_recipe.train.seed})
 
     def _trained_prompts(self) -> np.ndarray | None:
-        """Return the hashes of the prompts that the run trained on, if it stored them."""
+        """Return the hashes of the prompts that the run trained on, if they can be known."""
 
         def read_as_hex() -> str | None:
-            content = self.run.prompts() if self.run else None
+            if self.run is None:
+                return None
+            content = self.run.prompts()
+            if content is None:  # runs before version 2 did not store them
+                content = self._hash_training_rows()
             if content is None:
                 return None
             whole_hashes = len(content) // HASH_BYTES
@@ -264,3 +270,33 @@ class SavedRun:
         if as_hex is None:
             return None
         return np.frombuffer(bytes.fromhex(as_hex), np.int64)
+
+    def _hash_training_rows(self) -> bytes | None:
+        """Return the hashes of the training prompts from the files, or None if those are gone."""
+        recipe = self._with_run_data()
+        job = replace(self.as_trained(), recipe=recipe)
+        read = partial(read_data, progress=True, keep_template=True)
+        try:
+            if "data" in self.identity:
+                data, is_same_data = read_data_of(self.identity, partial(read, job))
+            else:
+                data = read(job)
+                is_same_data = True
+        except UserError:
+            is_same_data = False
+            try:  # it may be only the run's own eval file that is gone
+                data = read(replace(job, recipe=recipe.changed({"data.eval": None})))
+            except UserError as error:
+                tell(
+                    f"Warning: the rows that {self.folder} was trained on cannot be read, so "
+                    "data.eval is not checked against them. Say where they are with "
+                    f"data.train=FILE. {error}"
+                )
+                return None
+        if not is_same_data:
+            tell(
+                f"Warning: the data of {self.folder} has changed since it was trained, so "
+                "data.eval is checked against data.train as it is now."
+            )
+        assert data.trained.prompts is not None
+        return data.trained.prompts.tobytes()

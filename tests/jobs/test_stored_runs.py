@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from support import jobs, plain
+from support.models import write_rows
 
 import safetune
 from safetune.recipe.versions import Rules, rules_of
@@ -46,6 +47,10 @@ def ran(tmp_path_factory):
     )
     here = str(folder)
     calls = {"swapped": (inside, str(swapped), "train", "dpo.yaml")}
+    asked = [{"prompt": prompt, "output": "It is 0"} for prompt in ("Sum 0", "Sum 77", "Sum 78")]
+    write_rows(folder / "new.jsonl", asked)
+    calls["new file"] = inside, here, "evaluate", "sft", "data.eval=new.jsonl"
+    calls["no rows"] = inside, here, "evaluate", "sft", "data.eval=new.jsonl", "data.train=gone.csv"
     for kind in EXPECTED:
         calls[f"{kind} rows"] = held_out_rows, here, kind  # while it is unfinished
         calls[kind] = inside, here, "train", f"{kind}.yaml"
@@ -95,6 +100,22 @@ def test_it_answers_and_merges_on_the_tokens_that_it_was_trained_on(ran, monkeyp
     cut = [torch.tensor([tokenizer(row["text"]).input_ids[:40]]) for row in found["label"]]
     labels = [classifier.config.id2label[int(classifier(each).logits.argmax())] for each in cut]
     assert [row["answer"] for row in found["label"]] == labels
+
+
+def test_a_newly_named_eval_file_is_checked_against_the_training_rows(ran):
+    _, found = ran
+    assert found["new file"]["rows"] == 2
+    assert found["new file"]["left_out_because"] == {"trained on": 1}
+    assert found["no rows"]["rows"] == 3
+
+
+def test_its_own_held_out_rows_stay_and_their_overlap_is_counted(ran):
+    folder, found = ran
+    prompts = [json.loads(row)["prompt"] for row in (folder / "sft.jsonl").read_text().splitlines()]
+    lines = {int(origin.split()[-1]) for origin in EXPECTED["sft"]["held_out"]}
+    trained = {prompt for line, prompt in enumerate(prompts, 1) if line not in lines}
+    overlap = sum(prompts[line - 1] in trained for line in lines)
+    assert found["sft eval"]["rows_trained_on"] == overlap > 0
 
 
 def test_two_columns_whose_names_were_swapped_are_other_data(ran):
