@@ -68,7 +68,7 @@ def remember_costs_of_blank_images():
     costs = {}
 
     def remembered(self, size):
-        key = self.processor.recipe.model.path, self.processor.settings, size
+        key = self._processor.recipe.model.path, self._processor.settings, size
         if key not in costs:
             costs[key] = measure(self, size)
         return costs[key]
