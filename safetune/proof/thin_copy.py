@@ -20,7 +20,8 @@ from safetune.model.base import Base
 from safetune.model.thin import VOCABULARY, WIDTH, WINDOW, small_ids, thin_config
 from safetune.model.towers import is_within, seeing_parts, towers
 from safetune.objectives.policy import Policy
-from safetune.recipe.schema import TOWER_KEYS, Json, Recipe
+from safetune.recipe.adapter import TOWER_KEYS
+from safetune.recipe.schema import Json, Recipe
 
 MAX_PARAMETERS = 2**25
 FIRST_ORDINARY_TOKEN = 8  # the ids below may be special
@@ -261,7 +262,7 @@ def _with_thin_ids(batches: list[list[Example]], config: PreTrainedConfig) -> li
 def _small_recipe(recipe: Recipe) -> Recipe:
     """Keep the keys that choose a code path, and shrink those that are sizes."""
     adapter_keys = {"method", "targets", "target_pattern", "exclude", "modules_to_save"}
-    adapter = recipe.adapter.model_dump(include=adapter_keys | set(TOWER_KEYS.split()))
+    adapter = recipe.adapter.model_dump(include=adapter_keys | set(TOWER_KEYS))
     if recipe.adapter.positions_taken:
         adapter["virtual_tokens"] = 1
     if recipe.adapter.method in ("lora", "dora"):

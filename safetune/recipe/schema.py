@@ -11,14 +11,12 @@ from safetune.recipe.data import DataSection
 from safetune.recipe.federated import FederatedSection
 from safetune.recipe.hardware import HardwareSection
 from safetune.recipe.memory import MemorySection
-from safetune.recipe.memory import size_in_bytes as size_in_bytes
 from safetune.recipe.model import ModelSection
 from safetune.recipe.objective import ObjectiveSection, default_rate
 from safetune.recipe.section import Json, Section
 from safetune.recipe.train import TrainSection
 from safetune.recipe.zero import ZeroSection
 
-TOWER_KEYS = "train_tower train_projector"
 Changes = dict[str, object]  # new values for a recipe's dotted keys
 SampleChat = str | list[Json] | Json  # a prompt, its messages, or `messages` and `tools`
 SAMPLE_TOKENS = 40  # the longest answer to one of `samples`

@@ -16,7 +16,8 @@ from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import Activations, ExecutionPlan
 from safetune.modalities.text import Modality
 from safetune.proof.verdict import Verdict
-from safetune.recipe.schema import Recipe, size_in_bytes
+from safetune.recipe.memory import size_in_bytes
+from safetune.recipe.schema import Recipe
 
 
 @dataclass(frozen=True)
