@@ -5,7 +5,8 @@ import time
 from safetune.cluster.cards import PROCESS_MIB, Target
 from safetune.cluster.topology import tell
 from safetune.execution.batching import Batching
-from safetune.recipe.schema import Changes, Recipe, as_overrides, size_in_bytes
+from safetune.recipe.memory import size_in_bytes
+from safetune.recipe.schema import Changes, Recipe, as_overrides
 from safetune.resolve.job import Job
 from safetune.sizing.estimator import Estimator
 from safetune.sizing.footprint import Footprint
