@@ -23,6 +23,7 @@ from safetune.data.splits import draw_splits, held_out_sizes
 from safetune.data.store import Store
 from safetune.data.templates import DEFAULT_TEMPLATE, install_template, own_template
 from safetune.errors import UserError, counted
+from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Recipe
 from safetune.recipe.versions import Rules
 
@@ -80,7 +81,7 @@ class _DataLoader:
         self.corpora: dict[str, Corpus] = {}
         self.trained = request.trained
         self.labels: Sequence[str] = self.recipe.objective.labels
-        if self.recipe.objective.kind == "kto":
+        if self.recipe.objective.rows is RowKind.UNPAIRED:
             self.labels = ["false", "true"]
 
     def load(self) -> Data:

@@ -16,6 +16,7 @@ from safetune.data.corpus import Data
 from safetune.errors import UserError
 from safetune.model.hub import bytes_to_download
 from safetune.model.kernels import check_kernels
+from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Json, Recipe
 from safetune.recipe.versions import as_it_began, as_recorded_then
 from safetune.resolve.inputs import read_data
@@ -127,7 +128,7 @@ def _as_resumed(recipe: Recipe, saved: Identity) -> Recipe:
     recipe = as_it_began(recipe, saved)
 
     labels = settings.get("objective.labels")
-    if labels and recipe.objective.kind == "classify" and not recipe.objective.labels:
+    if labels and recipe.objective.rows is RowKind.CLASSES and not recipe.objective.labels:
         recipe = recipe.changed({"objective.labels": labels})  # in the same order
     if recipe.adapter.init_from and settings.get("adapter.init") == "default":
         recipe = recipe.changed({"adapter.init": "default"})  # the adapter's own settings applied

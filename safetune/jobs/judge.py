@@ -73,13 +73,13 @@ def evaluate(
                 answers = answer_in_free_memory(tuner, scorer.prompts, scorer.decoding, title)
 
         figures = {f"eval_{name}": mean for name, mean in means.items()}
-        if recipe.objective.kind == "sft":
+        if recipe.objective.is_supervised:
             figures["perplexity"] = math.exp(min(means["loss"], MAX_EXPONENT))
         if scorer and ranks.first:
             figures |= scorer.score(answers, metrics, prefix)
         result |= {prefix + name: value for name, value in figures.items()}
 
-    if recipe.objective.kind == "sft":
+    if recipe.objective.is_supervised:
         result["tokens"] = weight
     result |= row_counts(rows)
     if scorer:

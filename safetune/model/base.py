@@ -15,7 +15,7 @@ from safetune.modalities.scores import CLASSES, REWARD
 from safetune.model.hub import model_folder
 from safetune.model.skeleton import build_skeleton, head_of, load_config
 from safetune.model.weights.stored import Stored, in_memory
-from safetune.recipe.objective import ObjectiveSection
+from safetune.recipe.objective import ObjectiveSection, RowKind
 from safetune.recipe.schema import ModelSection
 
 JOINING_MODULES = (
@@ -71,7 +71,7 @@ class Base:
         if not objective.has_head:
             return replace(self, config=config)
 
-        if objective.kind == "reward":
+        if objective.rows is RowKind.SCORED_PAIRS:
             config.problem_type = REWARD
             labels = ["reward"]
         else:

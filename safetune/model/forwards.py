@@ -102,7 +102,7 @@ def wrap_block(block: nn.Module, wrapping: BlockWrapping) -> None:
     4. The checkpoint, or in its place row tiles or token tiles. Each keeps only the block's input.
     5. The tiles of the MLP and the norms. They lie inside, so that they bound a recompute's peak.
 
-    torch calls the hooks, 1 and 2, before any forward. The forwards are wrapped from the inside out.
+    torch calls the hooks, 1 and 2, before any forward. The rest is built from the inside out.
     """
     if has_trained_weights(block):
         block.register_forward_pre_hook(require_input_gradient)

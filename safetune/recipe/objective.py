@@ -159,6 +159,11 @@ class ObjectiveSection(Section):
         return self
 
 
+def rows_of(kind: str) -> RowKind:
+    """Return the kind of rows that an `objective.kind` learns from."""
+    return TRAITS[kind].rows
+
+
 def default_rate(kind: object, method: object) -> float:
     """Return the default of `train.lr`. The two values may not have been checked yet."""
     traits = TRAITS.get(str(kind), TRAITS["sft"])

@@ -117,9 +117,10 @@ class Recipe(Section):
                 f"objective.kind: {kind} trains a head, which adapter.method: "
                 f"{self.adapter.method} cannot save"
             )
-        if kind == "kto" and (self.federated or self.train.global_batch < 2):
+        lacks_other_rows = self.federated or self.train.global_batch < 2
+        if self.objective.traits.scores_other_rows and lacks_other_rows:
             raise ValueError(
-                "kto compares the rows of a global batch: it needs two or more in "
+                f"{kind} compares the rows of a global batch: it needs two or more in "
                 "train.global_batch, and no federated rounds"
             )
         if self.memory.pairs_apart and self.objective.sequences == 1:

@@ -36,6 +36,7 @@ from safetune.proof.verdict import Verdict
 from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.experts import check_dense_only, without_dense_only
 from safetune.recipe.memory import size_in_bytes
+from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Changes, Recipe
 from safetune.recipe.versions import Rules
 from safetune.resolve.execution import (
@@ -88,7 +89,7 @@ class Job:
                 "Remove it, or name their column in data.columns.images."
             )
         job = replace(self, rules=data.rules, trained=data.trained)
-        if self.recipe.objective.kind == "classify":
+        if self.recipe.objective.rows is RowKind.CLASSES:
             recipe = self.recipe.changed({"objective.labels": list(data.labels)})
             base = self.base.with_head(recipe.objective, self.base.text_config.pad_token_id)
             modality = self.modality.with_config(base.config)

@@ -12,6 +12,7 @@ from safetune.errors import UserError
 from safetune.execution.batching import Batching
 from safetune.generation.sampling import Decoding
 from safetune.modalities.scores import Scores
+from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import SAMPLE_TOKENS, Json
 from safetune.resolve.job import Job
 from safetune.training.tuner import Tuner
@@ -40,12 +41,13 @@ def checked_prompt(job: Job, question: Question) -> Example:
 
 def _scores_answers(job: Job) -> bool:
     """Whether a reward model's or classifier's rows had an answer apart from their prompt."""
-    kind, roles = job.recipe.objective.kind, set(job.trained.roles)
-    if kind == "reward":
+    row_kind = job.recipe.objective.rows
+    roles = set(job.trained.roles)
+    if row_kind is RowKind.SCORED_PAIRS:
         return bool(
             job.tokenizer.chat_template or "prompt" in roles or job.recipe.data.prompt_template
         )
-    return kind == "classify" and "completion" in roles
+    return row_kind is RowKind.CLASSES and "completion" in roles
 
 
 def file_questions(job: Job, path: str) -> list[Question]:

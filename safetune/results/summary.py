@@ -11,6 +11,7 @@ from functools import cached_property
 from safetune.errors import UserError
 from safetune.recipe.files import map_text, read_recipe_file
 from safetune.recipe.load import KEYS
+from safetune.recipe.objective import TRAITS
 from safetune.recipe.schema import Json
 from safetune.run import EVALUATIONS, GIVEN_ROWS, Run
 
@@ -73,11 +74,8 @@ class Summary:
             for key in self.settings
             if key.startswith("objective.") and key != "objective.disable_dropout"
         ]
-        if self.settings.get("objective.kind") in (
-            "dpo",
-            "ipo",
-            "kto",
-        ):  # their loss is relative to the start
+        traits = TRAITS.get(str(self.settings.get("objective.kind")))
+        if traits and traits.has_reference:  # the loss is relative to the start
             keys += ["model.path", "model.quantize", "adapter.init_from"]
         digest = self.evaluations.get("held_out", {}).get("digest")
         if not digest:  # then only equal settings show that the rows and their tokens are the same

@@ -127,7 +127,7 @@ class Passes:
                 self.sharded.expert_load.finish_counting()
 
             self.meter.enter("backward")
-            # The second term turns an infinite loss into a NaN gradient, so all ranks skip the step.
+            # The second term gives an infinite loss a NaN gradient, so all ranks skip the step.
             backward(engine, sums["loss"] * (scale + 0 * sums["loss"].detach()))
             self.sharded.gathers.release()
             # The loss's graph holds each block's masks and position tables, so it must go now.
@@ -144,7 +144,7 @@ class Passes:
 
     @torch.no_grad()
     def count_routes(self, objective: Objective, micro_batches: list[MicroBatch]) -> None:
-        """Count the experts' routes over a whole global batch, before any of its backward passes."""
+        """Count the experts' routes over a whole global batch, before any backward pass."""
         assert self.sharded.expert_load is not None
         self.meter.enter("forward")
         self.reset()

@@ -18,6 +18,7 @@ from safetune.data.schemas.prompts import (
     with_context,
 )
 from safetune.data.schemas.record import RowRecord, said, shared_length
+from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
@@ -38,7 +39,7 @@ class ConversationReader:
 
     values: Json
     layout: Layout
-    objective: str
+    row_kind: RowKind
     prompt_template: str | None
     ignore: Collection[str]
     asking: bool
@@ -57,7 +58,7 @@ class ConversationReader:
         columns = self.layout.columns
         conversations = self._conversations()
         prompt_length = conversations.prompt_length
-        if "chosen" in columns and prompt_length == 0 and self.objective != "reward":
+        if "chosen" in columns and prompt_length == 0 and self.row_kind is not RowKind.SCORED_PAIRS:
             raise BadRow(
                 f"field {columns['chosen']}: no prompt comes before it that its answers share. "
                 "Add one"
@@ -100,7 +101,9 @@ class ConversationReader:
         are_bare_answers = all(answer[0]["role"] == "assistant" for answer in answers)
         # Version 1 put any supervised completion after the prompt, even a whole conversation.
         is_old_sft = (
-            self.layout.rules < Rules.CURRENT and self.objective == "sft" and not self.asking
+            self.layout.rules < Rules.CURRENT
+            and self.row_kind is RowKind.SUPERVISED
+            and not self.asking
         )
         if are_bare_answers or is_old_sft:
             prompt = self._prompt()
@@ -327,7 +330,7 @@ class ConversationReader:
     def _refuse_pair_without_prompt(self) -> None:
         """Only a reward model may score bare texts, and not if a column may be their prompt."""
         is_current = self.layout.rules is Rules.CURRENT
-        is_reward = self.objective == "reward"
+        is_reward = self.row_kind is RowKind.SCORED_PAIRS
         used = {plain_name(column) for column in self.layout.columns.values()}
         unused = {plain_name(column) for column in self.values} - used - set(self.ignore)
         if unused and not self.asking and (is_current or not is_reward):

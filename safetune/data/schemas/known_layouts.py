@@ -13,6 +13,8 @@ To add a layout:
   (conversation.py). To let `data.columns` name it, add it to `Role` in recipe/data.py.
 """
 
+from safetune.recipe.objective import RowKind
+
 Shape = tuple[str, ...]
 NamesByRole = dict[str, list[str]]
 
@@ -79,28 +81,28 @@ KIND_BY_ROLE = {
 }
 
 
-def training_shapes(objective: str) -> list[Shape]:
-    """Return the shapes that an `objective.kind` trains on, in the order to try them."""
-    if objective == "sft":
+def training_shapes(row_kind: RowKind) -> list[Shape]:
+    """Return the shapes that such rows may have in training, in the order to try them."""
+    if row_kind is RowKind.SUPERVISED:
         return SUPERVISED
-    if objective == "kto":
+    if row_kind is RowKind.UNPAIRED:
         return LABELLED_ANSWERS + PAIRS
-    if objective == "classify":
+    if row_kind is RowKind.CLASSES:
         return LABELLED_ANSWERS + LABELLED_TEXTS
     return PAIRS
 
 
-def inference_shapes(objective: str, plain_text: bool, with_answers: bool) -> list[Shape]:
+def inference_shapes(row_kind: RowKind, plain_text: bool, with_answers: bool) -> list[Shape]:
     """Return the shapes that `generate --input` reads, which need no answer and no label.
 
     `plain_text` and `with_answers` say what the run was trained on; see `Asking`.
     """
     text = [TEXT] if plain_text else []
-    if objective == "classify":
+    if row_kind is RowKind.CLASSES:
         answered = [PROMPT_AND_COMPLETION] if with_answers else []
         return [*answered, CHAT, *text, PROMPT]
-    if objective == "sft":
+    if row_kind is RowKind.SUPERVISED:
         return [CHAT, PROMPT_AND_COMPLETION, PROMPT, *text]
-    if objective == "kto":
+    if row_kind is RowKind.UNPAIRED:
         return [PROMPT_AND_COMPLETION, CHAT, *PAIRS, PROMPT, *text]
     return [*PAIRS, PROMPT_AND_COMPLETION, CHAT, PROMPT, *text]

@@ -13,6 +13,7 @@ from safetune.data.schemas.messages import LOSS_FLAGS
 from safetune.data.schemas.record import RowRecord, said
 from safetune.data.schemas.token_rows import read_tokens
 from safetune.recipe.data import DataSection
+from safetune.recipe.objective import RowKind, rows_of
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
@@ -46,7 +47,7 @@ class RecordReader:
         conversation = ConversationReader(
             values=values,
             layout=layout,
-            objective=self.objective,
+            row_kind=rows_of(self.objective),
             prompt_template=self.data.prompt_template,
             ignore=self.ignore,
             asking=self.asking,
@@ -77,7 +78,7 @@ class RecordReader:
     def _read_label(self, values: Json, layout: Layout) -> str:
         value = layout.value(values, "label")
         column = layout.columns["label"]
-        if self.objective == "kto":
+        if rows_of(self.objective) is RowKind.UNPAIRED:
             return read_verdict(value, column)
         return read_label(value, column, self.labels, layout.rules)
 

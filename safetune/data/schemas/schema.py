@@ -24,6 +24,7 @@ from safetune.data.schemas.messages import read_messages
 from safetune.data.schemas.prompts import placeholders
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import Columns
+from safetune.recipe.objective import RowKind, rows_of
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
@@ -56,6 +57,10 @@ class Schema:
     new_files: bool = False
 
     @property
+    def row_kind(self) -> RowKind:
+        return rows_of(self.objective)
+
+    @property
     def file_rules(self) -> Rules:
         """The rules by which files are found and split into rows."""
         return Rules.CURRENT if self.new_files else self.rules
@@ -71,7 +76,7 @@ class Schema:
     ) -> Layout:
         """Return a table's layout, or refuse it. Its first `rows` show whether it holds chats."""
         columns = self.match(names, mapped, prompt_template)
-        trains_sft = self.objective == "sft" and self.asking is None
+        trains_sft = self.row_kind is RowKind.SUPERVISED and self.asking is None
         if trains_sft:
             _refuse_other_objectives(path, names, mapped, columns, rows)
         if self.asking is None:
@@ -86,7 +91,7 @@ class Schema:
             columns=columns,
             rules=self.rules,
             in_cells=in_cells,
-            is_document=self.objective == "sft" and "text" in columns,
+            is_document=self.row_kind is RowKind.SUPERVISED and "text" in columns,
         )
         if trains_sft and not mapped:
             refuse_unclear_columns(path, layout.kind, {plain_name(name) for name in names})
@@ -103,7 +108,9 @@ class Schema:
 
         Those of pairs count under `sft` too, so that the error can say what they are.
         """
-        if self.objective == "sft" and Schema("dpo").match(names, mapped, prompt_template):
+        if self.row_kind is RowKind.SUPERVISED and Schema("dpo").match(
+            names, mapped, prompt_template
+        ):
             return True
         return self.match(names, mapped, prompt_template) is not None
 
@@ -120,7 +127,7 @@ class Schema:
         if slots and slots <= {plain_name(name) for name in names}:
             available.add("prompt")  # A template that other columns fill makes the prompt.
         shapes = self._shapes()
-        if slots and self.objective != "sft":
+        if slots and self.row_kind is not RowKind.SUPERVISED:
             shapes = sorted(shapes, key=lambda shape: "prompt" not in shape)  # prompts first
 
         for shape in shapes:
@@ -163,16 +170,16 @@ class Schema:
 
     def _shapes(self) -> list[Shape]:
         if self.asking is None:
-            return training_shapes(self.objective)
-        return inference_shapes(self.objective, self.asking.plain_text, self.asking.with_answers)
+            return training_shapes(self.row_kind)
+        return inference_shapes(self.row_kind, self.asking.plain_text, self.asking.with_answers)
 
     def _usual_names(self) -> NamesByRole:
         if self.asking is None:
-            return USUAL_NAMES if self.objective == "sft" else NAMES_BESIDE_TARGETS
+            return USUAL_NAMES if self.row_kind is RowKind.SUPERVISED else NAMES_BESIDE_TARGETS
         names = dict(NAMES_BESIDE_TARGETS)
         if not self.asking.plain_text:
             names["prompt"] = [*names["prompt"], *names["text"]]
-        if self.objective == "reward":
+        if self.row_kind is RowKind.SCORED_PAIRS:
             names["completion"] = [*names["completion"], "answer", "chosen"]
         return names
 
@@ -204,7 +211,7 @@ class Schema:
         return columns
 
     def _text_may_be_an_answer(self, columns: dict[str, str]) -> bool:
-        if self.objective != "classify" or self.rules < Rules.CURRENT:
+        if self.row_kind is not RowKind.CLASSES or self.rules < Rules.CURRENT:
             return False
         if self.asking and not self.asking.with_answers:
             return False
@@ -218,7 +225,7 @@ class Schema:
                 "Name one in data.columns.prompt."
             )
         shapes = "; ".join(" + ".join(shape) for shape in self._shapes())
-        if self.objective == "sft":
+        if self.row_kind is RowKind.SUPERVISED:
             return (
                 f"cannot tell what to train on from its columns: {_listed(names)}. A header must "
                 "name them, and data.columns their roles, such as "

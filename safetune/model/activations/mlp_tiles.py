@@ -57,7 +57,7 @@ def tiled_parts(
 ) -> dict[nn.Module, TiledForward]:
     """Return a tiled forward for each of a block's MLPs and RMS norms.
 
-    `max_tokens` is the most that the block computes at once. If that needs no tiles, there are none.
+    `max_tokens` is the most that the block computes at once. If it is small, nothing is tiled.
     """
     parts = [module for module in block.children() if _is_position_wise(module)]
     layers = []

@@ -34,8 +34,6 @@ PASS_THROUGH_NODES = {
     "ToCopyBackward0",
     "CloneBackward0",
     "ExpandBackward0",
-    "PreBackwardFunctionForModuleBackward",
-    "PostBackwardFunctionModuleBackward",
 }
 
 

@@ -64,7 +64,7 @@ class ContextParallelGroup:
             work.wait()
 
     def reduce_chunks(self, whole: Tensor) -> None:
-        """Sum `whole` [tokens, ...] over the ranks in place, each chunk on the rank that owns it."""
+        """Sum `whole` [tokens, ...] over the ranks in place, each chunk on its owner."""
         if self.group is None:
             return
         works = []

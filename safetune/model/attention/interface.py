@@ -110,7 +110,7 @@ def _attend(
     attention_mask: object,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Map [sequences, heads, tokens, width] to [sequences, tokens, heads, width], and no weights."""
+    """Map [sequences, heads, tokens, width] to ([sequences, tokens, heads, width], None)."""
     if not isinstance(attention_mask, AttentionMetadata):
         attend = _fallback_function(fallback, module)
         return attend(module, query, key, value, attention_mask, **options)
