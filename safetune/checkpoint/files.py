@@ -50,7 +50,7 @@ class Damaged(UserError):
 
 
 class Identity(TypedDict, total=False):
-    """What a resumed run must agree with. The oldest checkpoints have only `settings` and `data`."""
+    """What a resumed run must agree with. The oldest ones have only `settings` and `data`."""
 
     settings: Json  # the recipe's keys that change what is learnt
     weights: dict[str, dict[str, str]]  # by recipe key, the digest of each weight file

@@ -1,4 +1,4 @@
-"""Writes a result's tokenizer: the base's files, with the tokens and template that training added."""
+"""Writes a result's tokenizer: the base's files, with training's tokens and template."""
 
 import json
 import shutil
@@ -51,7 +51,7 @@ def _add_new_tokens(
     if not new_ids:
         return
 
-    # Added tokens are read from tokenizer_config.json if it lists any, and else from tokenizer.json.
+    # Added tokens are read from tokenizer_config.json if it lists any, else from tokenizer.json.
     if "added_tokens_decoder" in settings or not tokenizer.is_fast:
         listed = settings.get("added_tokens_decoder") or {}
         ids_to_list = new_ids if listed else list(added)

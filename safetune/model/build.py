@@ -1,297 +1,177 @@
-"""From a base model and a recipe to a sharded model under a DeepSpeed engine, in a list of passes."""
+"""From a base model and an execution plan to a sharded model under a DeepSpeed engine."""
 
-import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
-import peft
 import torch
-import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
-from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import PreTrainedModel
 
-from safetune.cluster.device import CPU, DTYPES, computes_on_a_gpu, is_gpu, seeded, synchronize
+from safetune.cluster.device import DTYPES, computes_on_a_gpu, is_gpu
 from safetune.cluster.offload import HostSlot, host_slots
-from safetune.compat.deepspeed import (
-    copy_when_gathered,
-    gather_together,
-    host_tensors,
-    is_sharded,
-    shard_of,
-)
-from safetune.compat.transformers import use_checked_grouped_mm
+from safetune.compat.deepspeed import copy_when_gathered, gather_together, host_tensors, is_sharded
+from safetune.execution.layout import Layout
 from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import ExecutionPlan
 from safetune.memory.meter import Meter
-from safetune.model.adapters import lora, methods, pissa
-from safetune.model.adapters.config import adapter_config, save_seeded_parts
+from safetune.model.adapters import methods
 from safetune.model.adapters.init_from import place_adapter
-from safetune.model.adapters.inject import add_adapters, freeze_idle_poolers
 from safetune.model.adapters.tensors import Placed, trainable_by_name
-from safetune.model.attention.interface import use_mask_free_attention
+from safetune.model.assemble import Assembled, FindWeights, assemble
 from safetune.model.base import Base
-from safetune.model.dropout import turn_dropout_off
-from safetune.model.experts.forward import all_stacks, routed_experts, use_grouped_experts
+from safetune.model.experts.forward import routed_experts
 from safetune.model.experts.load import ExpertLoad, check_balancing
-from safetune.model.experts.notes import notes_on_experts
-from safetune.model.experts.stacks import expert_modules
-from safetune.model.forwards import use_fused_norms, use_liger_kernels, wrap_blocks, wrap_head
+from safetune.model.forwards import use_liger_kernels, wrap_blocks, wrap_head
 from safetune.model.kernels import liger_is_installed
+from safetune.model.loading import load_base_weights
 from safetune.model.loss.head import TokenLoss, cross_entropy
-from safetune.model.skeleton import build_skeleton, find_blocks
-from safetune.model.towers import frozen_towers, is_within, projectors, towers
+from safetune.model.skeleton import find_blocks
+from safetune.model.towers import towers
 from safetune.model.units import create_gathers, gather_outside_blocks, resident_parameters
-from safetune.model.weights.linear import fill_shard, linear_layers, use_sharded_linears
-from safetune.model.weights.quantize import modules_to_quantize, use_quantized_weights
-from safetune.model.weights.quantized_linear import fill_quantized
-from safetune.model.weights.stored import Stored
-from safetune.recipe.schema import AdapterSection, Json, Recipe
+from safetune.recipe.schema import Json, Recipe
 from safetune.zero.engine import start_engine
 from safetune.zero.gathers import Gathers
 from safetune.zero.settings import deepspeed_config
 from safetune.zero.state import TrainableState
-from safetune.zero.storage import give_storage, node_group, placeholder
-
-FindWeights = Callable[[PreTrainedModel], Mapping[str, Stored]]
-
-
-@dataclass
-class Assembled:
-    """The model that will be trained, before its base has any storage."""
-
-    model: nn.Module  # PEFT's, or for full fine-tuning the same as `inner`
-    inner: PreTrainedModel  # transformers', which PEFT has changed in place
-    sources: dict[torch.Tensor, Stored]
-    adapters: list[
-        nn.Parameter
-    ]  # what PEFT added, without the modules that it copied to train whole
-    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
 class ShardedModel:
-    model: nn.Module
-    inner: PreTrainedModel
+    """A model whose weights are sharded over the ranks, with all that trains it."""
+
+    model: nn.Module  # PEFT's, or for full fine-tuning the same as `inner`
+    inner: PreTrainedModel  # transformers'
     engine: DeepSpeedEngine
     state: TrainableState
-    resident: list[nn.Parameter]
-    adapter_bytes: int
-    carried: dict[
-        str, torch.Tensor
-    ]  # frozen tensors that came with `adapter.init_from`, by their names in its file
     gathers: Gathers
-    cross_entropy: TokenLoss
-    expert_load: ExpertLoad | None
-    notes: list[str]
+    resident: list[nn.Parameter]  # sharded, but gathered once a step and then kept whole
+    adapter_bytes: int
+    # The frozen tensors that came with `adapter.init_from`, by their names in its file.
+    carried: dict[str, torch.Tensor]
+    cross_entropy: TokenLoss  # torch's, or a kernel that computes the same
+    expert_load: ExpertLoad | None  # None without routed experts
+    notes: list[str]  # for the user
 
     def gather_resident(self) -> None:
         gather_together(self.resident)
 
 
-def assemble(recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWeights) -> Assembled:
-    """Refuses an adapter that cannot work before `find` is asked for any weight."""
-    inner = build_skeleton(recipe.model, copy.deepcopy(base.config), DTYPES[recipe.model.dtype])
-    config = (
-        adapter_config(recipe.adapter, base, inner) if recipe.adapter.method != "none" else None
-    )
-    tensors = inner.state_dict(keep_vars=True)
-    sources = find(inner)
-    parts = Assembled(inner, inner, {tensors[name]: stored for name, stored in sources.items()}, [])
-    use_sharded_linears(inner)
-    if execution.uses(Optimization.MASK_FREE_ATTENTION):
-        use_mask_free_attention(inner)
-    in_four_bits, stacked = (
-        set(modules_to_quantize(inner, recipe.model).values()),
-        expert_modules(inner),
-    )
-    if config:
-        save_seeded_parts(config, inner, sources)
-        _add_adapters(recipe, parts, config)
-    _freeze_unreached(recipe.adapter, parts)
-    if recipe.objective.without_dropout:
-        turn_dropout_off(parts.model)
-    if recipe.adapter.init == "pissa":
-        pissa.check_targets(parts.model)
-    use_checked_grouped_mm()
-    if execution.uses(Optimization.GROUPED_EXPERTS):
-        use_grouped_experts(
-            inner, recipe.memory.tile_tokens, execution.uses(Optimization.RECOMPUTE_SKIPPING)
-        )
-    use_quantized_weights(inner, in_four_bits, recipe.model, parts.sources)
-    parts.notes = notes_on_experts(recipe, inner, stacked.values())
-    methods.use_lean_forwards(inner)
-    if execution.uses(Optimization.FUSED_LAYERS):
-        use_fused_norms(inner)
-        lora.share_inputs(inner, resident_parameters(execution.layout, parts.model, parts.adapters))
-    return parts
-
-
 def build_model(
     recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWeights, meter: Meter
 ) -> ShardedModel:
+    """Build, load and shard the model. Every rank calls this together."""
+    layout = execution.layout
+    device = meter.device
+
+    # 1. All that needs the weights' full shapes, which sharding takes away.
     parts = assemble(recipe, base, execution, find)
-    batching = execution.batching
-    model, inner, trainable = parts.model, parts.inner, trainable_by_name(parts.model)
-    if balancing := recipe.train.router_aux_loss_coef:
+    model = parts.model
+    inner = parts.inner
+    trainable = trainable_by_name(model)
+    balancing_coefficient = recipe.train.router_aux_loss_coef
+    if balancing_coefficient:
         check_balancing(inner)
-    saved: Placed = {}
+    saved_adapter: Placed = {}
     if recipe.adapter.init_from and not base.shape_only:
-        saved = place_adapter(recipe, base, model)
-    carried = {name: tensor for name, (tensor, _) in saved.items() if name not in trainable}
-    parts.sources.update(saved[name] for name in carried)
+        saved_adapter = place_adapter(recipe, base, model)
+    carried = {}
+    for name, (tensor, source) in saved_adapter.items():
+        if name not in trainable:
+            carried[name] = tensor
+            parts.sources[tensor] = source
     adapter_bytes = sum(parameter.nbytes for parameter in parts.adapters)
-    resident = resident_parameters(execution.layout, model, parts.adapters)
-    if not execution.uses(Optimization.SHARDED_TOWERS):
-        resident |= {
-            parameter
-            for name in towers(inner)
-            for parameter in inner.get_submodule(name).parameters()
-        }
-    token_loss = (
-        cross_entropy
-        if not execution.uses(Optimization.FUSED_LAYERS)
-        else _choose_kernels(recipe, inner, meter.device)
-    )
-    blocks = find_blocks(inner)
-    config = deepspeed_config(recipe, execution.layout, blocks, pin_memory=is_gpu(meter.device))
-    _load_weights(recipe, parts, resident, config, meter)
-    load = ExpertLoad(inner, balancing, meter.device) if routed_experts(inner) else None
-    gathers = create_gathers(execution.layout, inner, meter.device)
-    block_tokens = batching.max_block_tokens(recipe.data.max_length)
-    new_host_slots = partial(_metered_slots, meter)
+    resident = _resident(execution, parts)
+    token_loss = _use_kernels(recipe, execution, inner, device)
+    config = deepspeed_config(recipe, layout, find_blocks(inner), pin_memory=is_gpu(device))
+
+    # 2. The shards.
+    load_base_weights(recipe, layout, parts, resident, config, meter)
+
+    # 3. What happens around each block: gather, offload, checkpoint and tiles.
+    expert_load = None
+    if routed_experts(inner):
+        expert_load = ExpertLoad(inner, balancing_coefficient, device)
+    gathers = create_gathers(layout, inner, device)
+    block_tokens = execution.batching.max_block_tokens(recipe.data.max_length)
+    new_host_slots = partial(_metered_host_slots, meter)
     wrap_blocks(inner, execution, recipe.memory, block_tokens, gathers, new_host_slots)
-    state = _start_zero(recipe, parts, trainable, config, meter)
-    if execution.layout.gathers_weights:
-        gather_outside_blocks(gathers, state.engine.module, inner, meter.device)
+
+    # 4. DeepSpeed's engine, and then the gathers that take the place of its hooks.
+    state = _start_zero(recipe, layout, model, trainable, config, meter)
+    if layout.gathers_weights:
+        gather_outside_blocks(gathers, state.engine.module, inner, device)
     wrap_head(inner)
-    _set_first_values(parts, state, saved)
-    whole = [
-        parameter
-        for parameter in model.parameters()
-        if parameter in resident and is_sharded(parameter)
-    ]
-    gather_together(whole)
-    return ShardedModel(
-        model,
-        inner,
-        state.engine,
-        state,
-        whole,
-        adapter_bytes,
-        carried,
-        gathers,
-        token_loss,
-        load,
-        parts.notes,
+
+    # 5. Trained weights whose first values come from the base or from a saved adapter.
+    _set_first_values(parts, state, saved_adapter)
+    sharded = ShardedModel(
+        model=model,
+        inner=inner,
+        engine=state.engine,
+        state=state,
+        gathers=gathers,
+        resident=[p for p in model.parameters() if p in resident and is_sharded(p)],
+        adapter_bytes=adapter_bytes,
+        carried=carried,
+        cross_entropy=token_loss,
+        expert_load=expert_load,
+        notes=parts.notes,
     )
+    sharded.gather_resident()
+    return sharded
 
 
-def _choose_kernels(recipe: Recipe, model: PreTrainedModel, device: torch.device) -> TokenLoss:
-    available = liger_is_installed() and computes_on_a_gpu(device)
-    wanted = recipe.model.kernels == "liger" or (recipe.model.kernels == "auto" and available)
-    return (
-        use_liger_kernels(model, device, DTYPES[recipe.model.dtype])
-        if wanted and is_gpu(device)
-        else cross_entropy
-    )
+def _resident(execution: ExecutionPlan, parts: Assembled) -> set[nn.Parameter]:
+    """Return the parameters that stay whole on every rank."""
+    resident = resident_parameters(execution.layout, parts.model, parts.adapters)
+    if not execution.uses(Optimization.SHARDED_TOWERS):
+        for name in towers(parts.inner):
+            resident.update(parts.inner.get_submodule(name).parameters())
+    return resident
 
 
-def _add_adapters(recipe: Recipe, parts: Assembled, config: peft.PeftConfig) -> None:
-    before = set(parts.inner.parameters())
-    with seeded(CPU, recipe.train.seed):
-        parts.model, originals = add_adapters(parts.inner, config)
-    for copied, original in originals.items():
-        copied.data = placeholder(copied.shape, copied.dtype)
-        if original in parts.sources:
-            parts.sources[copied] = parts.sources[original]
-    parts.adapters = [p for p in parts.model.parameters() if p not in before and p not in originals]
-    for parameter in parts.adapters:
-        parameter.data = parameter.data.to(DTYPES[recipe.model.dtype])
+def _use_kernels(
+    recipe: Recipe, execution: ExecutionPlan, model: PreTrainedModel, device: torch.device
+) -> TokenLoss:
+    """Give the model Liger's kernels, if it is to have them. Returns the cross-entropy to use."""
+    is_wanted = recipe.model.kernels == "liger"
+    if recipe.model.kernels == "auto":
+        is_wanted = liger_is_installed() and computes_on_a_gpu(device)
+    if is_wanted and is_gpu(device) and execution.uses(Optimization.FUSED_LAYERS):
+        return use_liger_kernels(model, device, DTYPES[recipe.model.dtype])
+    return cross_entropy
 
 
-def _freeze_unreached(adapter: AdapterSection, parts: Assembled) -> None:
-    """Towers too, unless the recipe trains them."""
-    freeze_idle_poolers(parts.model)
-    frozen = frozen_towers(parts.inner, adapter) if parts.model is parts.inner else []
-    whole = projectors(parts.inner) if frozen and adapter.train_projector else []
-    for name, parameter in parts.model.named_parameters():
-        parameter.requires_grad &= is_within(name, whole) or not is_within(name, frozen)
-
-
-def _load_weights(
-    recipe: Recipe, parts: Assembled, resident: set[nn.Parameter], config: Json, meter: Meter
-) -> None:
-    """Each rank reads its own slice of each tensor."""
-    model, device, blocks = parts.model, meter.device, find_blocks(parts.inner)
-    if recipe.zero.offload_params:
-        meter.host_sources.append(lambda: map(shard_of, filter(is_sharded, model.parameters())))
-    fills = {layer.weight: layer.fill for layer in linear_layers(model)}
-    fills |= {
-        s.weight: partial(fill_quantized, s.weight, s.quant_layout)
-        for s in all_stacks(model)
-        if s.quant_layout
-    }
-    split = recipe.adapter.init == "pissa"
-    split_by = {
-        layer.base_layer.weight: layer
-        for layer in model.modules()
-        if split and isinstance(layer, LoraLayer)
-    }
-    if split:
-        meter.host_sources.append(lambda: pissa.first_values(model).values())
-    edges = {next(blocks[0].parameters()), list(blocks[-1].parameters())[-1]}
-    group = node_group(device) if recipe.zero.shard_within == "node" else None
-    for parameter in give_storage(list(model.parameters()), resident, config, device, group):
-        if source := parts.sources.get(parameter):
-            source = (
-                pissa.take_out(split_by[parameter], source, device)
-                if parameter in split_by
-                else source
-            )
-            fills[parameter](source, device) if parameter in fills else fill_shard(
-                parameter, source
-            )
-        if (
-            parameter in edges
-        ):  # the embedding, the blocks and the head each have a peak of their own
-            meter.enter("load")
-    for buffer in model.buffers():
-        buffer.data = buffer.data.to(device)
-        if buffer in parts.sources:
-            buffer.copy_(parts.sources[buffer].whole())
-    methods.move_prompt_tokens(model, device)
-    synchronize(
-        device
-    )  # gathers run on a stream of their own, which does not wait for these writes
-    meter.enter("load")
-
-
-def _metered_slots(meter: Meter, count: int) -> list[HostSlot]:
+def _metered_host_slots(meter: Meter, count: int) -> list[HostSlot]:
     slots = host_slots(meter.device, count)
     meter.host_sources.append(lambda: (slot.buffer for slot in slots))
     return slots
 
 
 def _start_zero(
-    recipe: Recipe, parts: Assembled, trainable: dict, config: Json, meter: Meter
+    recipe: Recipe,
+    layout: Layout,
+    model: nn.Module,
+    trainable: dict[str, nn.Parameter],
+    config: Json,
+    meter: Meter,
 ) -> TrainableState:
-    state = TrainableState(start_engine(recipe, parts.model, config), trainable)
-    if recipe.zero.offload_params and not is_gpu(meter.device) and dist.get_world_size() == 1:
-        copy_when_gathered(parts.model.parameters())
+    state = TrainableState(start_engine(recipe, model, config), trainable)
+    if layout.offload_params and layout.ranks == 1 and not is_gpu(meter.device):
+        copy_when_gathered(model.parameters())  # so that a CPU rank holds what a GPU rank would
     state.reset_optimizer()
-    if recipe.zero.offload_optimizer:
+    if layout.offload_optimizer:
         meter.host_sources.append(lambda: host_tensors(state.engine))
     return state
 
 
-def _set_first_values(parts: Assembled, state: TrainableState, saved: Placed) -> None:
+def _set_first_values(parts: Assembled, state: TrainableState, saved_adapter: Placed) -> None:
     names = {parameter: name for name, parameter in state.parameters.items()}
     state.finish_writes()
     for parameter, values in methods.first_values(parts.inner, parts.sources):
         state.write(names[parameter], values)
-    for name in saved.keys() & state.parameters.keys():
-        state.write(name, saved[name][1].whole())
+    for name, (_, source) in saved_adapter.items():
+        if name in state.parameters:
+            state.write(name, source.whole())
     state.finish_writes()

@@ -167,7 +167,7 @@ def _can_use_our_attention(recipe: Recipe, thin: ThinCopy, model: nn.Module) -> 
 
 @dataclass
 class _FaultSearch:
-    """Drops optimizations until a thin copy gives plain PEFT's result, in as few trials as it can."""
+    """Drops optimizations until a thin copy gives plain PEFT's result, in few trials."""
 
     recipe: Recipe
     trial: Trial

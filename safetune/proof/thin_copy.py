@@ -1,4 +1,4 @@
-"""A thin copy of a job's model, with random weights and no dropout, that runs on the CPU in fp32."""
+"""A thin copy of a job's model, with random weights and no dropout, for the CPU and fp32."""
 
 import inspect
 import re

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from safetune.cluster.device import CPU
 from safetune.execution.optimizations import Optimization
-from safetune.model.build import assemble
+from safetune.model.assemble import assemble
 from safetune.model.skeleton import find_blocks
 from safetune.objectives.policy import Policy
 from safetune.proof.thin_copy import ThinCopy

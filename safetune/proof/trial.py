@@ -17,8 +17,8 @@ from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import Activations, ExecutionPlan
 from safetune.model.adapters.config import adapter_config
 from safetune.model.adapters.inject import add_adapters
+from safetune.model.assemble import assemble
 from safetune.model.attention.context_parallel import ContextParallelGroup
-from safetune.model.build import assemble
 from safetune.model.forwards import wrap_blocks, wrap_head
 from safetune.model.thin import WINDOW
 from safetune.objectives.policy import Policy

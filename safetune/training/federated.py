@@ -72,7 +72,7 @@ class RoundPosition(NamedTuple):
 
 
 class Rounds(Epochs):
-    """In each round, a few clients train from the global weights, and their results are averaged."""
+    """In each round a few clients train from the global weights, which then become their mean."""
 
     def __init__(self, tuner: Tuner, rows: Corpus) -> None:
         super().__init__(tuner, rows)

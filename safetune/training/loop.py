@@ -143,7 +143,7 @@ class _Loop:
         return any(self.tuner.ranks.gather(self.output.stop_requested()))
 
     def _has_passed_a_multiple(self, every: int, last_time: int) -> bool:
-        """Whether something that happens `every` so many steps is due. It waits for a round's end."""
+        """Whether something that happens `every` so many steps is due, at the end of a round."""
         step = self.state.step
         return self.order.is_global(step) and step // every > last_time // every
 

@@ -19,7 +19,7 @@ from safetune.training.tuner import Rows, Tuner
 
 
 class Prepared(Tuner):
-    """A tuner with its data and its schedule. Every rank makes the same calls, with the same rows."""
+    """A tuner with its data and its schedule. Every rank makes the same calls with it."""
 
     def __init__(self, job: Job, data: Data, ranks: Ranks, meter: Meter | None = None) -> None:
         super().__init__(replace(job, templated=data.templated), ranks, meter)

@@ -39,7 +39,7 @@ def _check_causal(job: Job, loss_of: LossOf) -> None:
 
 
 def _check_packing(job: Job, loss_of: LossOf, has_experts: bool) -> None:
-    """The loss of a pack's second row must not depend on the first, and be that of the row alone."""
+    """The loss of a pack's second row must be that of the row alone, whatever the first is."""
     recipe = job.recipe
     second_row = np.array([3, 4, 5, 6])
 

@@ -28,8 +28,9 @@ from safetune.execution.batching import Batching
 from safetune.execution.optimizations import Optimization
 from safetune.generation.sampling import Decoding, Sampler
 from safetune.memory.meter import Meter, meter_for
+from safetune.model.assemble import FindWeights
 from safetune.model.attention.context_parallel import context_parallel_group
-from safetune.model.build import FindWeights, build_model
+from safetune.model.build import build_model
 from safetune.model.experts.stacks import expert_modules
 from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.towers import towers_learn
@@ -63,7 +64,7 @@ class Interrupted(Exception):
 
 
 class Tuner:
-    """A job's model, sharded over the ranks. Every rank makes the same calls, with the same rows."""
+    """A job's model, sharded over the ranks. Every rank makes the same calls with it."""
 
     def __init__(
         self, job: Job, ranks: Ranks, meter: Meter | None = None, find: FindWeights | None = None
@@ -191,7 +192,7 @@ class Tuner:
         return [scores[:, 0].tolist() for scores in self._for_each_sequence(rows, summed_log_probs)]
 
     def predict(self, rows: Rows) -> list[torch.Tensor]:
-        """Return a head's [sequences, outputs] for each sample: a reward, or the classes' logits."""
+        """Return a head's [sequences, outputs] for each sample: a reward, or class logits."""
         return self._for_each_sequence(rows, Policy.scores)
 
     def score_reference(self, batches: Iterable[Rows], count: int | None = None) -> None:
@@ -344,7 +345,7 @@ class Tuner:
         weight: float,
         stopping: Callable[[], bool],
     ) -> Sums:
-        """Run forward and backward on this rank's micro-batches, and return the objective's sums."""
+        """Run forward and backward on this rank's micro-batches. Returns the objective's sums."""
         expert_load = self.sharded.expert_load
         pass_count = sum(micro_batch.sides for micro_batch in micro_batches)
         if expert_load and expert_load.begin_step(pass_count):
