@@ -96,7 +96,7 @@ class _FlatCall:
     """
 
     def __init__(self, forward: Callable, constants: ConstantOutputs) -> None:
-        self.forward = forward
+        self.block_forward = forward
         self.constants = constants
         self.empty_states: dict[int | str, SharedState] = {}  # they give each state's type
         self.leaves: list = []  # with None at `tensor_places`
@@ -134,7 +134,7 @@ class _FlatCall:
 
         args = [value for key, value in arguments.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
-        output = self.forward(*args, **kwargs)
+        output = self.block_forward(*args, **kwargs)
 
         changes = {
             key: _changed_entries(before, arguments[key]) for key, before in entries_before.items()

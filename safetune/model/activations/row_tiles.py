@@ -27,7 +27,7 @@ class BlockCall:
     """
 
     def __init__(self, forward: Callable, shape: torch.Size, args: tuple, kwargs: dict) -> None:
-        self.forward = forward
+        self.block_forward = forward
         self.shape = shape  # of the hidden states: [sequences, tokens, width]
         self.leaves, self.layout = pytree.tree_flatten((args, kwargs))
         # If the block returns a tuple, how many outputs follow the hidden states.
@@ -51,7 +51,7 @@ class BlockCall:
         args, kwargs = pytree.tree_unflatten(leaves, self.layout)
         context = current_context()
         with replace(context, real_tokens=self._cut(context.real_tokens, index)).active():
-            output = self.forward(hidden, *args, **kwargs)
+            output = self.block_forward(hidden, *args, **kwargs)
         if torch.is_tensor(output):
             return output
         self.extra_outputs = len(output) - 1
