@@ -23,7 +23,7 @@ def learning_rates(recipe: Recipe, total: int) -> Schedule:
     if from_json is not None:
         name, given = from_json
         defaults = {"warmup_max_lr": train.lr, "warmup_num_steps": warmup, "total_num_steps": total}
-        options = {key: defaults[key] for key in defaults if key in SCHEDULERS[name].split()}
+        options = {key: defaults[key] for key in defaults if key in SCHEDULERS[name]}
         return _deepspeed_schedule(name, optimizer, options | given)
 
     kind: str = train.schedule
