@@ -119,7 +119,6 @@ class Tuner:
         self.passes.expect(micro_batches + self.passes.micro_batches(self.as_samples(following)))
         sums = self._accumulate_gradients(objective, micro_batches, weight, stopping)
 
-        self.meter.enter("optimizer")
         if lr is None:
             lr = self.schedule(self.updates)
         grad_norm = self._update_weights(lr)
@@ -368,6 +367,7 @@ class Tuner:
     def _update_weights(self, lr: float) -> float | None:
         """Clip and step. Returns the gradient's norm, or None if the step was skipped."""
         release_trained(self.sharded.resident)
+        self.meter.enter("optimizer")  # a plan counts the update's work from here
         grad_norm = update(self.engine, lr)
         self.sharded.gather_resident()
         self.steps += 1

@@ -67,7 +67,7 @@ class _LiveStorage:
 
 
 class StorageGauge:
-    """A meter's gauge that counts the storages it is shown, and knows what each peak consists of."""
+    """A gauge that counts the storages it is shown, and knows what each peak consists of."""
 
     def __init__(self) -> None:
         self.reset()
