@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file, save_file
-from support import families, jobs, mixtures, plain
+from support import families, jobs, mixtures, observed, plain
 from support.models import token_rows, write_rows
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -69,7 +69,7 @@ REFUSED = {
 
 def train_and_tell(recipe, evaluated):
     with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(said):
-        run = jobs.train(recipe)
+        run = observed.train(recipe)
     jobs.ranks_here().gather(None)
     result = (
         run if isinstance(run, dict) else jobs.evaluate(run) if evaluated else jobs.metrics(run)[-1]
@@ -204,6 +204,7 @@ def test_it_learns_evaluates_and_merges_as_plain_peft_does(ran, name, capsys):
     folder, (base, sections) = ran[0], CASES[name]
     assert "error" not in ran[1][name], ran[1][name]["error"]
     assert "does without" not in ran[1][name]["said"]
+    observed.check_optimizations(folder / name, {"grouped_experts"})
     model, lines = started(folder, name), jobs.metrics(folder / name)
     loss = partial(with_balancing, sections.get("train", {}).get("router_aux_loss_coef", 0))
     expected = plain.train(model, [[batch] for batch in plain.in_batches(ROWS, 5, 3)], loss=loss)

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 import transformers as hf
-from support import families, jobs, mixtures, plain
+from support import families, jobs, mixtures, observed, plain
 from support.models import token_rows, write_rows
 from support.proofs import verdict
 
@@ -77,7 +77,7 @@ def own_objective(recipe, size):
             return {
                 "loss": policy.log_probs([sample.sequences[0] for sample in samples])
                 .sum(1)
-                .quadratic()
+                .square()
                 .sum()
             }
 
@@ -135,7 +135,7 @@ def ran(tmp_path_factory, base):
             return jobs.write_recipe(folder / f"{name}.yaml", base(family), rows, **sections)
 
         for name, (count, *case) in (CASES | REFUSED).items():
-            calls |= {name: (jobs.train, recipe(name, *case))} if count == ranks else {}
+            calls |= {name: (observed.train, recipe(name, *case))} if count == ranks else {}
         if ranks == 4:
             calls["resumed"] = resumed_with_other_splits, recipe("resumed", "llama", {})
         if ranks == 2:
@@ -185,6 +185,12 @@ def test_it_learns_what_plain_peft_does_with_eager_attention(ran, base, name):
     folder, results = ran(ranks)
     assert results[name] == str(folder / name), results[name]["error"]
     check(folder / name, base(family), sections)
+    expected = {"mask_free_attention"}
+    if "attention_tile_tokens" in sections.get("memory", {}):
+        expected.add("token_tiles")
+    if "sequence_parallel" in sections.get("zero", {}):
+        expected.add("context_parallel")
+    observed.check_optimizations(folder / name, expected)
 
 
 @pytest.mark.parametrize("family", sorted({family for _, family, _ in CASES.values()}))

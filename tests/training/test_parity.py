@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import cards, jobs, plain
+from support import cards, jobs, observed, plain
 from support.models import token_rows
 
 TEXT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
@@ -184,7 +184,7 @@ def trained(tmp_path_factory, tiny, rows_file):
         for name, case in CASES.items():
             if name in ON_GPU if gpu else case.ranks == ranks:
                 calls[name] = (
-                    jobs.train,
+                    observed.train,
                     jobs.write_recipe(
                         folder / f"{name}.yaml", tiny(case.family), rows_file, **case.recipe
                     ),
@@ -195,9 +195,36 @@ def trained(tmp_path_factory, tiny, rows_file):
     return launch
 
 
+def optimizations_under_test(case):
+    """What the case's recipe calls for. This is worked out here, and not read from the plan."""
+    memory = case.recipe.get("memory", {})
+    train = case.recipe.get("train", {})
+    has_prompt = case.recipe.get("adapter", {}).get("method") in ("prompt", "p_tuning", "prefix")
+    has_our_attention = case.family != "bloom" and not has_prompt
+    expected = {"chunked_loss"}
+    if has_our_attention:
+        expected.add("mask_free_attention")
+    if case.family in ("llama", "qwen2", "mistral"):
+        expected.add("fused_layers")
+    if case.family == "mixtral":
+        expected.add("grouped_experts")
+    if memory.get("checkpointing", True):
+        expected.add("checkpointing")
+    if memory.get("tile_tokens"):
+        expected.add("mlp_tiles")
+    if train.get("micro_batch") == "auto" and has_our_attention:
+        expected.add("padding_free")
+    if train.get("micro_batch") == "auto" and memory.get("offload_activations"):
+        expected.add("layer_major")
+    if case.family == "llama" and not case.recipe and not case.adapter:
+        expected |= {"recompute_skipping", "mask_free_padding"}
+    return expected
+
+
 def check(name, folder, results, tiny):
     case, run = CASES[name], folder / name
     assert results[name][0] == str(run), results[name][0]["error"]
+    observed.check_optimizations(run, optimizations_under_test(case))
     options = case.recipe.get("model", {})
     model = plain.base_model(
         tiny(case.family), options.get("quantize"), options.get("double_quant", True)
