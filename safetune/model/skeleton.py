@@ -97,7 +97,7 @@ def build_skeleton(
 
 
 class _EmptyWithoutStorage(TorchFunctionMode):
-    """Makes a large `torch.empty` a placeholder.
+    """Makes a large `torch.empty` a placeholder, and draws no values for a tensor with no storage.
 
     accelerate drops a parameter's storage only after its module has allocated it, even if it is
     the whole embedding.
@@ -111,6 +111,10 @@ class _EmptyWithoutStorage(TorchFunctionMode):
             on_meta = call(*args, **(kwargs | {"device": "meta"}))
             if on_meta.numel() > LARGEST_ALLOCATED:
                 return placeholder(on_meta.shape, on_meta.dtype)
+        if getattr(call, "__name__", None) == "normal_":
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:  # torch does nothing here, in Python, for most of a build's time
+                return tensor
         return call(*args, **kwargs)
 
 

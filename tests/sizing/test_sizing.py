@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import psutil
 import pytest
 from support import jobs
 from support.models import write_rows
@@ -220,11 +221,12 @@ def test_a_job_too_big_for_the_machine_is_refused_before_any_download(tmp_path, 
             "train", "recipes/llama7b_lora_zero3.yaml", "hardware.num_gpus=9", code=2, cwd=tmp_path
         ).stderr
     )
+    blocks = 2 * psutil.virtual_memory().total // 2**30 + 60  # each takes a GiB or more
     message = jobs.forked_safetune(
         "train",
         "llama30b_lora",
         "--cpu",
-        "model.config.num_hidden_layers=6000",
+        f"model.config.num_hidden_layers={blocks}",
         code=2,
         cwd=tmp_path,
     ).stderr
