@@ -49,9 +49,10 @@ PACKAGE = ROOT / "safetune"
 SOURCES = {
     str(path.relative_to(PACKAGE)): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))
 }
+PUBLIC_IN_NAMED_TUPLES = "_replace", "_asdict", "_fields"
 LAUNCHER_VARIABLES = re.compile(
     r"\b(RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_SIZE|LOCAL_WORLD_SIZE"
-    r"|CROSS_\w+|MASTER_\w+|TORCHELASTIC_\w+|SLURM_\w+)\b"
+    r"|CROSS_RANK|CROSS_SIZE|MASTER_\w+|TORCHELASTIC_\w+|SLURM_\w+)\b"
 )
 
 
@@ -105,7 +106,7 @@ def branches_on_images(path, text):
         return
     for node in nodes_of(text):
         for condition in map(ast.unparse, conditions_in(node)):
-            if re.search(r"(?i)image|pixel|caption|(?<!re)vision", condition):
+            if re.search(r"(?i)image|pixel|caption|(?<!re)(?<!super)vision", condition):
                 yield condition
 
 
@@ -126,7 +127,8 @@ def private_parts_of_libraries(path, text):
         return
     for node in nodes_of(text):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "os"):
-            yield from re.findall(r"^(?:_[a-z]|ds_)\w*", node.attr)
+            if node.attr not in PUBLIC_IN_NAMED_TUPLES:
+                yield from re.findall(r"^(?:_[a-z]|ds_)\w*", node.attr)
         elif isinstance(node, ast.Import | ast.ImportFrom):
             yield from re.findall(r"[ .]_[a-zA-Z]\w*", ast.unparse(node))
 

@@ -1,4 +1,7 @@
-"""The objectives' formulas on plain PEFT, a row at a time, with nothing of safetune. Rows are model-written."""
+"""The objectives' formulas on plain PEFT, a row at a time, with nothing of safetune.
+
+Each formula returns a batch's loss and its metrics. The rows are model-written.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -30,23 +33,20 @@ LABELLED = [
 
 
 def token_log_probs(model, prompt, answer):
-    """Those of the prompt but for its first token, and those of the answer with its end token."""
-    asked = TOKENIZER.encode(prompt)
-    ids = torch.tensor([*asked, *TOKENIZER.encode(answer), 2])
-    each = (
-        model(input_ids=ids[None])
-        .logits[0, -len(ids) : -1]
-        .log_softmax(-1)
-        .gather(1, ids[1:, None])[:, 0]
-    )
-    return each[: len(asked) - 1], each[len(asked) - 1 :]
+    """Return those of the prompt after its first token, and those of the answer and its end."""
+    prompt_ids = TOKENIZER.encode(prompt)
+    ids = torch.tensor([*prompt_ids, *TOKENIZER.encode(answer), TOKENIZER.eos_token_id])
+    logits = model(input_ids=ids[None]).logits[0, -len(ids) : -1]
+    log_probs = logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    answer_start = len(prompt_ids) - 1
+    return log_probs[:answer_start], log_probs[answer_start:]
 
 
 def log_ratio(model, reference, prompt, answer):
-    return (
-        token_log_probs(model, prompt, answer)[1]
-        - token_log_probs(reference, prompt, answer)[1].detach()
-    )
+    """Return, for each token of the answer, the model's log-probability less the reference's."""
+    _, of_model = token_log_probs(model, prompt, answer)
+    _, of_reference = token_log_probs(reference, prompt, answer)
+    return of_model - of_reference.detach()
 
 
 def pairwise(
@@ -58,42 +58,52 @@ def pairwise(
     label_smoothing=0.0,
     loss_type="sigmoid",
     sft_weight=0.0,
-    **own,
+    simpo_gamma=0.5,
+    **unused,
 ):
-    losses, margins, learnt = [], [], []
+    """DPO, IPO, SimPO or ORPO."""
+    has_reference = kind in ("dpo", "ipo")
+    losses = []
+    margins = []
+    supervised = []
     for pair in batch:
-        (prompt, good), (_, bad) = (
-            token_log_probs(model, pair["prompt"], pair[k]) for k in ("chosen", "rejected")
-        )
-        learnt += [prompt, good] if kind == "orpo" else [good]
-        if kind in ("dpo", "ipo"):
-            good, bad = (
-                log_ratio(model, reference, pair["prompt"], pair[key])
-                for key in ("chosen", "rejected")
-            )
-        total, mean, flip = (
-            beta * (good.sum() - bad.sum()),
-            good.mean() - bad.mean(),
-            label_smoothing,
-        )
-        margins.append(total if kind in ("dpo", "ipo") else beta * mean)
-        if kind == "ipo":
-            losses.append((mean - 1 / (2 * beta)) ** 2)
-        elif kind == "orpo":
-            odds = [side.mean().exp() / (1 - side.mean().exp()) for side in (good, bad)]
-            losses.append(-beta * torch.log(odds[0] / (odds[0] + odds[1])))
-        elif loss_type == "robust":
-            losses.append(
-                ((1 - flip) * F.softplus(-total) - flip * F.softplus(total)) / (1 - 2 * flip)
-            )
+        prompt, chosen = token_log_probs(model, pair["prompt"], pair["chosen"])
+        _, rejected = token_log_probs(model, pair["prompt"], pair["rejected"])
+        if kind == "orpo":
+            supervised.append(prompt)
+        supervised.append(chosen)
+        if has_reference:
+            chosen = log_ratio(model, reference, pair["prompt"], pair["chosen"])
+            rejected = log_ratio(model, reference, pair["prompt"], pair["rejected"])
+        mean_gap = chosen.mean() - rejected.mean()
+        if has_reference:
+            margin = beta * (chosen.sum() - rejected.sum())
         else:
-            logit = total if kind == "dpo" else beta * mean - own.get("simpo_gamma", 0.5)
-            losses.append(F.binary_cross_entropy_with_logits(logit, torch.tensor(1 - flip)))
-    loss = (
-        torch.stack(losses).mean()
-        - (1 if kind == "orpo" else sft_weight) * torch.cat(learnt).mean()
-    )
-    return loss, of_margins(margins)
+            margin = beta * mean_gap
+        margins.append(margin)
+
+        if kind == "ipo":
+            loss = (mean_gap - 1 / (2 * beta)) ** 2
+        elif kind == "orpo":
+            loss = -beta * torch.log(_odds(chosen) / (_odds(chosen) + _odds(rejected)))
+        elif loss_type == "robust":
+            as_labelled = (1 - label_smoothing) * F.softplus(-margin)
+            flipped = label_smoothing * F.softplus(margin)
+            loss = (as_labelled - flipped) / (1 - 2 * label_smoothing)
+        else:
+            logit = margin if kind == "dpo" else margin - simpo_gamma
+            loss = F.binary_cross_entropy_with_logits(logit, torch.tensor(1 - label_smoothing))
+        losses.append(loss)
+
+    if kind == "orpo":
+        sft_weight = 1
+    sft_loss = -torch.cat(supervised).mean()
+    return torch.stack(losses).mean() + sft_weight * sft_loss, of_margins(margins)
+
+
+def _odds(log_probs):
+    probability = log_probs.mean().exp()
+    return probability / (1 - probability)
 
 
 def of_margins(margins):
@@ -108,14 +118,16 @@ def kto(model, reference, batch, kind, beta=0.1, desirable_weight=1.0, undesirab
     def ratio(asked, answered):
         return log_ratio(model, reference, asked["prompt"], answered["completion"]).sum()
 
-    others = zip(batch, [batch[-1], *batch[:-1]], strict=True)
-    divergence = max(sum(ratio(*rows).item() for rows in others) / len(batch), 0)
-    losses = [
-        desirable_weight * (1 - torch.sigmoid(beta * (ratio(row, row) - divergence)))
-        if row["label"]
-        else undesirable_weight * (1 - torch.sigmoid(beta * (divergence - ratio(row, row))))
-        for row in batch
-    ]
+    # The KL divergence is estimated on each prompt with the answer of the row before it.
+    mismatched = zip(batch, [batch[-1], *batch[:-1]], strict=True)
+    divergence = max(sum(ratio(*rows).item() for rows in mismatched) / len(batch), 0)
+    losses = []
+    for row in batch:
+        advantage = beta * (ratio(row, row) - divergence)
+        if row["label"]:
+            losses.append(desirable_weight * (1 - torch.sigmoid(advantage)))
+        else:
+            losses.append(undesirable_weight * (1 - torch.sigmoid(-advantage)))
     return torch.stack(losses).mean(), {"kl": divergence}
 
 
@@ -124,27 +136,22 @@ def logits_of(model, text):
 
 
 def reward(model, reference, batch, kind, center_rewards_coefficient=0.0):
-    sides = [
-        [logits_of(model, f"{pair['prompt']}{pair[key]}</s>")[0] for key in ("chosen", "rejected")]
-        for pair in batch
-    ]
-    losses = [
-        F.softplus(bad - good) + center_rewards_coefficient * (good + bad) ** 2
-        for good, bad in sides
-    ]
-    return torch.stack(losses).mean(), of_margins([good - bad for good, bad in sides])
+    losses = []
+    margins = []
+    for pair in batch:
+        chosen = logits_of(model, f"{pair['prompt']}{pair['chosen']}</s>")[0]
+        rejected = logits_of(model, f"{pair['prompt']}{pair['rejected']}</s>")[0]
+        centering = center_rewards_coefficient * (chosen + rejected) ** 2
+        losses.append(F.softplus(rejected - chosen) + centering)
+        margins.append(chosen - rejected)
+    return torch.stack(losses).mean(), of_margins(margins)
 
 
 def classify(model, reference, batch, kind, label_smoothing=0.0):
     logits = torch.stack([logits_of(model, row["text"]) for row in batch])
     labels = torch.tensor([CLASSES.index(row["label"]) for row in batch])
-    guesses, scores = logits.argmax(1), []
-    for label in {*labels.tolist(), *guesses.tolist()}:
-        hits = int(((labels == label) & (guesses == label)).sum())
-        precision, recall = (
-            hits / max(int((side == label).sum()), 1) for side in (guesses, labels)
-        )
-        scores.append(2 * precision * recall / (precision + recall) if hits else 0)
+    guesses = logits.argmax(1)
+    scores = [_f1(labels, guesses, label) for label in {*labels.tolist(), *guesses.tolist()}]
     metrics = {
         "accuracy": (guesses == labels).float().mean().item(),
         "macro_f1": sum(scores) / len(scores),
@@ -152,10 +159,20 @@ def classify(model, reference, batch, kind, label_smoothing=0.0):
     return F.cross_entropy(logits, labels, label_smoothing=label_smoothing), metrics
 
 
+def _f1(labels, guesses, label):
+    hits = int(((labels == label) & (guesses == label)).sum())
+    if not hits:
+        return 0
+    precision = hits / int((guesses == label).sum())
+    recall = hits / int((labels == label).sum())
+    return 2 * precision * recall / (precision + recall)
+
+
 def rows_for(kind):
     return {"kto": UNPAIRED, "classify": LABELLED}.get(kind, PAIRS)
 
 
 def loss_of(model, reference, batch, objective):
+    """Return the loss and the metrics of a batch, under a recipe's `objective` section."""
     formula = {"kto": kto, "reward": reward, "classify": classify}.get(objective["kind"], pairwise)
     return formula(model, reference, batch, **objective)

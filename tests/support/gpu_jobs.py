@@ -1,4 +1,4 @@
-"""The kinds of job that differ on a card, with the rows and the thin models that they train on."""
+"""The kinds of job that differ on a GPU, with the rows and the thin models that they train on."""
 
 import json
 import random
@@ -11,31 +11,33 @@ from support.thin_models import thin_shape, write_thin_model
 
 LENGTH = 256
 # Shipped recipes, whose models these jobs borrow.
-LLAMA, GPT2, QWEN_MOE, GPT_OSS = (
-    "llama3_1_8b_qlora",
-    "gpt2_lora",
-    "qwen3_30b_a3b_qlora",
-    "gpt_oss_20b_lora",
-)
-GEMMA, QWEN_VL, T5 = "gemma3_27b_qlora", "qwen2_5_vl_7b_qlora", "flan_t5_xxl_lora"
+LLAMA = "llama3_1_8b_qlora"
+GPT2 = "gpt2_lora"
+QWEN_MOE = "qwen3_30b_a3b_qlora"
+GPT_OSS = "gpt_oss_20b_lora"
+GEMMA = "gemma3_27b_qlora"
+QWEN_VL = "qwen2_5_vl_7b_qlora"
+T5 = "flan_t5_xxl_lora"
 
-NF4, FP16, FULL = "model.quantize=nf4", "model.dtype=fp16", "adapter.method=none"
+NF4 = "model.quantize=nf4"
+FP16 = "model.dtype=fp16"
+FULL = "adapter.method=none"
 ACTIVATIONS = "memory.offload_activations=true"
 WEIGHTS = "zero.offload_params=true"
 OPTIMIZER = "zero.offload_optimizer=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
-EVERYTHING = (
-    "data.eval=0.25",
-    "samples=[abc]",
-    "train.save_every=2",
-)  # evaluating, generating and saving too
-# Packed experts wait for their router, and but on the newest cards torch's grouped product waits for its offsets.
+# With these a job also evaluates, generates and saves.
+EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"
+
+# Files whose host waits a job may be excused.
+# Quantized experts wait for their router. torch's grouped product waits for its offsets, except
+# on the newest GPUs.
 EXPERTS = "safetune/model/experts/", "transformers/integrations/moe.py"
-FAMILYS_OWN = ("transformers/",)  # where it places images among the tokens, or makes its own masks
-ITS_BACKWARD = (
-    "deepspeed/runtime/engine.py",
-)  # where backward is called, and so where its waits are counted
+# A family waits where it places images among the tokens, or makes its own masks.
+FAMILYS_OWN = ("transformers/",)
+# The waits of a family's backward pass are counted where backward is called.
+ITS_BACKWARD = ("deepspeed/runtime/engine.py",)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ JOBS = {
     "weights offloaded, and kept for backward": GpuJob(
         2, (WEIGHTS, "zero.reuse_distance=1000000000"), waits=5
     ),
-    # DeepSpeed then holds memory by `record_stream`, which no plan can know. The simulated card takes the worst case.
+    # DeepSpeed then holds memory by `record_stream`, which no plan can know.
+    # The simulated GPU takes the worst case.
     "with overlap_comm": GpuJob(
         2,
         (WEIGHTS, "zero.config={zero_optimization: {overlap_comm: true}}"),
@@ -126,53 +129,66 @@ def _text(draw, length):
     return "".join(draw.choices("abcdefgh ", k=length - 1)) + "."
 
 
+def _pair(draw, length):
+    return {
+        "prompt": _text(draw, 20),
+        "chosen": _text(draw, length - 22),
+        "rejected": _text(draw, length - 22),
+    }
+
+
+def _answer(draw, length):
+    return {"prompt": _text(draw, length - 1), "completion": _text(draw, length - 1)}
+
+
+def _caption(draw, length):
+    return {"image": "picture.png", "completion": _text(draw, length - 2)}
+
+
+ROW_MAKERS = {
+    "tokens": _tokens,
+    "short": _tokens,
+    "pairs": _pair,
+    "answers": _answer,
+    "captions": _caption,
+}
+
+
 class Inputs:
     """Writes each model and each file of rows once, when it is first asked for."""
 
     def __init__(self, folder):
         self.folder = folder
         self.rows_file = cache(self._write_rows)
-        self._model = cache(lambda shape, name: write_thin_model(json.loads(shape), folder / name))
-        self._names = {}
+        self._models = {}
 
     def model(self, recipe_name):
-        shape = json.dumps(
-            thin_shape(recipe_name) | {"max_position_embeddings": 1024}, sort_keys=True
-        )
-        return self._model(shape, self._names.setdefault(shape, recipe_name))
+        """Return the folder of a thin model with the architecture of this shipped recipe's."""
+        shape = thin_shape(recipe_name) | {"max_position_embeddings": 1024}
+        key = json.dumps(shape, sort_keys=True)
+        if key not in self._models:
+            self._models[key] = write_thin_model(json.loads(key), self.folder / recipe_name)
+        return self._models[key]
 
     def _write_rows(self, kind, count=32):
-        """The last is as long as can be, so a run begins with the trial of its worst case, as its plan assumes."""
-        draw = random.Random(0)
         path = self.folder / f"{kind}-{count}.jsonl"
-        lengths = [LENGTH - 10, 90, 150, LENGTH - 30] * (count // 4)
-        lengths[-1] = LENGTH
         if kind == "images":
             seeing.write_chats(path, [1, 1, 0, 1] * (count // 4))
             return str(path)
-        if kind == "tokens":
-            rows = [_tokens(draw, length) for length in lengths]
-        elif kind == "short":
-            rows = [_tokens(draw, length) for length in [LENGTH] * 4 + [4] * 16 * count]
-        elif kind == "pairs":
-            sides = "chosen", "rejected"
-            rows = [
-                {"prompt": _text(draw, 20)} | {side: _text(draw, n - 22) for side in sides}
-                for n in lengths
-            ]
-        elif kind == "answers":
-            rows = [
-                {"prompt": _text(draw, n - 1), "completion": _text(draw, n - 1)} for n in lengths
-            ]
-        else:
-            assert kind == "captions"
+        if kind == "captions":
             seeing.picture(0).save(self.folder / "picture.png")
-            rows = [{"image": "picture.png", "completion": _text(draw, n - 2)} for n in lengths]
-        return write_rows(path, rows)
+        if kind == "short":
+            lengths = [LENGTH] * 4 + [4] * 16 * count
+        else:
+            lengths = [LENGTH - 10, 90, 150, LENGTH - 30] * (count // 4)
+            # A run then begins with the trial of its worst case, as its plan assumes.
+            lengths[-1] = LENGTH
+        draw = random.Random(0)
+        return write_rows(path, [ROW_MAKERS[kind](draw, length) for length in lengths])
 
 
 def write_job(name, inputs, folder):
-    """Three steps of a few micro-batches each, at the defaults otherwise."""
+    """Write the recipe of three steps of a few micro-batches each, and return its path."""
     job = JOBS[name]
     recipe = {
         "model": {"path": inputs.model(job.model)},

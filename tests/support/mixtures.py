@@ -1,6 +1,7 @@
-"""Tiny mixtures of experts, in the layouts and formats that they are released in, and plain references for them."""
+"""Tiny mixtures of experts in the formats that they are released in, and plain references."""
 
 import json
+import math
 
 import peft
 import torch
@@ -26,7 +27,10 @@ CONFIGS = {
 
 
 def write_mixture(family, folder, **options):
-    """Low tokens go to the first experts and high ones to the last, so that ranks with unlike rows route apart."""
+    """Write a tiny mixture that routes low tokens to its first experts and high ones to its last.
+
+    Ranks that are given `rows_apart` then use different experts.
+    """
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(CONFIGS[family]())
     for name, parameter in model.named_parameters():
@@ -41,14 +45,16 @@ def write_mixture(family, folder, **options):
 
 
 def rows_apart(rows):
-    """Each row keeps to the low tokens or to the high ones."""
-    moved = [
-        {t: t if t < 0 else 3 + t % 40 + 200 * (at % 2) for t in (*row["input_ids"], -100)}
-        for at, row in enumerate(rows)
-    ]
-    return [
-        {key: [to[t] for t in row[key]] for key in row} for row, to in zip(rows, moved, strict=True)
-    ]
+    """Return the rows with the even ones moved to low tokens, and the odd ones to high tokens."""
+    moved = []
+    for index, row in enumerate(rows):
+        lowest = 203 if index % 2 else 3
+        moved.append({key: _moved(tokens, lowest) for key, tokens in row.items()})
+    return moved
+
+
+def _moved(tokens, lowest):
+    return [token if token < 0 else lowest + token % 40 for token in tokens]
 
 
 def _rewrite(folder, tensors, quantization):
@@ -59,6 +65,7 @@ def _rewrite(folder, tensors, quantization):
 
 
 def in_mxfp4(folder):
+    """Replace the folder's experts by random ones in MXFP4."""
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name, tensor in tensors.items() if tensor.dim() == 3]:
         experts, inputs, outputs = tensors.pop(name).shape
@@ -78,52 +85,49 @@ def in_mxfp4(folder):
 
 
 def in_fp8(folder, block=(8, 16)):
+    """Rewrite the folder's projections in FP8, with a random scale for each block."""
     tensors = load_file(folder / "model.safetensors")
+    block_rows, block_columns = block
     for name in [name for name in tensors if name.endswith(("_proj.weight", "_proj"))]:
         *experts, rows, columns = tensors[name].shape
-        scales = 0.002 + 0.004 * torch.rand(*experts, -(-rows // block[0]), -(-columns // block[1]))
-        each = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[
-            ..., :rows, :columns
-        ]
-        tensors[name], tensors[f"{name}_scale_inv"] = (
-            (tensors[name] / each).to(torch.float8_e4m3fn),
-            scales,
-        )
-    return _rewrite(
-        folder,
-        tensors,
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block},
-    )
+        grid = math.ceil(rows / block_rows), math.ceil(columns / block_columns)
+        scales = 0.002 + 0.004 * torch.rand(*experts, *grid)
+        by_element = scales.repeat_interleave(block_rows, -2).repeat_interleave(block_columns, -1)
+        tensors[name] = (tensors[name] / by_element[..., :rows, :columns]).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+    return _rewrite(folder, tensors, settings)
 
 
 def reference(folder, model=None):
-    """Through transformers' own loop over experts. `model` is that section of a recipe."""
-    model, options = model or {}, {"dtype": torch.float32, "experts_implementation": "eager"}
-    method = getattr(hf.AutoConfig.from_pretrained(folder), "quantization_config", {}).get(
-        "quant_method"
-    )
-    if method:
-        options["quantization_config"] = {"fp8": hf.FineGrainedFP8Config, "mxfp4": hf.Mxfp4Config}[
-            method
-        ](dequantize=True)
-    base = hf.AutoModelForCausalLM.from_pretrained(folder, **options).float()
-    if kind := model.get("quantize"):
-        import bitsandbytes.functional as bnb
+    """Load the model with transformers' own loop over experts.
 
-        linear = [module for module in base.model.modules() if isinstance(module, torch.nn.Linear)]
-        plain.round_to_four_bits(linear, kind, double := model.get("double_quant", True))
-        for stack in (
-            base.parameters() if model.get("quantize_experts", True) and method != "mxfp4" else ()
-        ):
-            if stack.dim() == 3:
-                packed = bnb.quantize_4bit(
-                    stack.data.view(1, -1), quant_type=kind, compress_statistics=double
-                )
-                stack.data = bnb.dequantize_4bit(*packed).view(stack.shape)
+    `model` is that section of a recipe. The weights are rounded as it would quantize them.
+    """
+    model = model or {}
+    config = hf.AutoConfig.from_pretrained(folder)
+    stored_as = getattr(config, "quantization_config", {}).get("quant_method")
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}
+    if stored_as:
+        config_class = {"fp8": hf.FineGrainedFP8Config, "mxfp4": hf.Mxfp4Config}[stored_as]
+        options["quantization_config"] = config_class(dequantize=True)
+    base = hf.AutoModelForCausalLM.from_pretrained(folder, **options).float()
+
+    quant_type = model.get("quantize")
+    if not quant_type:
+        return base
+    double_quant = model.get("double_quant", True)
+    linear = [module for module in base.model.modules() if isinstance(module, torch.nn.Linear)]
+    plain.round_to_four_bits(linear, quant_type, double_quant)
+    if model.get("quantize_experts", True) and stored_as != "mxfp4":
+        for parameter in base.parameters():
+            if parameter.dim() == 3:  # a stack of experts
+                parameter.data = plain.in_four_bits(parameter.data, quant_type, double_quant)
     return base
 
 
 def like_the_run(base, adapter):
+    """Return `base` with a new adapter that has the settings of the one in this folder."""
     config = peft.PeftConfig.from_pretrained(adapter)
     config.inference_mode = False
     return plain.adapted(base, config)

@@ -1,4 +1,7 @@
-"""Tiny checkpoints of real families. Their sizes are odd, so that shards need padding on 2 and 3 ranks."""
+"""Tiny checkpoints of real families, and rows for them.
+
+Their sizes are odd, so that shards need padding on 2 and 3 ranks.
+"""
 
 import json
 import random
@@ -82,13 +85,11 @@ ENCODERS = {"bert": lambda: hf.BertConfig(**BERT), "roberta": lambda: hf.Roberta
 
 
 def byte_tokenizer(closes=False):
-    """If it `closes`, it adds its end token to each text, as T5's does."""
+    """Return a tokenizer with a token for each byte. If it `closes`, it ends texts as T5's does."""
     symbols = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
-    core.pre_tokenizer, core.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     if closes:
         core.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
     return hf.PreTrainedTokenizerFast(
@@ -96,28 +97,32 @@ def byte_tokenizer(closes=False):
     )
 
 
-def write_model(family, folder, **options):
-    torch.manual_seed(0)
+def _random_model(family):
     if family == "vit":
-        model = hf.ViTModel(hf.ViTConfig(**VIT))
-    elif family in ENCODERS:
-        model = hf.AutoModelForMaskedLM.from_config(ENCODERS[family]())  # which has no pooler
-    elif family == "t5":
+        return hf.ViTModel(hf.ViTConfig(**VIT))
+    if family in ENCODERS:
+        return hf.AutoModelForMaskedLM.from_config(ENCODERS[family]())  # which has no pooler
+    if family == "t5":
         model = hf.T5ForConditionalGeneration(hf.T5Config(**T5, tie_word_embeddings=False))
-        model.lm_head.weight = torch.nn.Parameter(
-            0.2 * torch.randn(VOCABULARY, 40)
-        )  # as Flan-T5 has one
-    elif family == "captioner":
+        # Flan-T5 has a head of its own.
+        model.lm_head.weight = torch.nn.Parameter(0.2 * torch.randn(VOCABULARY, T5["d_model"]))
+        return model
+    if family == "captioner":
         config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
             hf.ViTConfig(**VIT), hf.GPT2Config(**GPT2)
         )
-        config.decoder_start_token_id, config.pad_token_id = 1, 2
-        model = hf.VisionEncoderDecoderModel(config)
-    else:
-        model = hf.AutoModelForCausalLM.from_config(CONFIGS[family]())
-    for (
-        parameter
-    ) in model.parameters():  # biases and norms start constant, which would hide a misplaced slice
+        config.decoder_start_token_id = 1
+        config.pad_token_id = 2
+        return hf.VisionEncoderDecoderModel(config)
+    return hf.AutoModelForCausalLM.from_config(CONFIGS[family]())
+
+
+def write_model(family, folder, **options):
+    """Write a model with its tokenizer, and return the folder. The options go to its saving."""
+    torch.manual_seed(0)
+    model = _random_model(family)
+    for parameter in model.parameters():
+        # Biases and norms start constant, which would hide a misplaced slice.
         if parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, **options)
@@ -134,8 +139,9 @@ def write_model(family, folder, **options):
 
 
 def token_rows(count=14, longest=33, seed=0):
-    """Rows of unequal length, each with an unsupervised start."""
-    draw, rows = random.Random(seed), []
+    """Return rows of token ids of unequal length, each with an unsupervised start."""
+    draw = random.Random(seed)
+    rows = []
     for _ in range(count):
         ids = [draw.randrange(3, 250) for _ in range(draw.randint(5, longest))]
         hidden = draw.randint(1, len(ids) - 2)

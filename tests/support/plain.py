@@ -7,34 +7,39 @@ from safetensors.torch import load_file
 
 
 def base_model(folder, quantize=None, double=True):
-    """With `quantize`, the linear layers hold what bitsandbytes makes of them."""
+    """Load the model in fp32. With `quantize`, its linear layers are rounded to 4 bits."""
     model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    layers = [
-        module for module in model.modules() if isinstance(module, torch.nn.Linear | hf.Conv1D)
-    ]
     if quantize:
-        round_to_four_bits(
-            [layer for layer in layers if layer is not model.get_output_embeddings()],
-            quantize,
-            double,
-        )
+        head = model.get_output_embeddings()
+        layers = [
+            module
+            for module in model.modules()
+            if isinstance(module, torch.nn.Linear | hf.Conv1D) and module is not head
+        ]
+        round_to_four_bits(layers, quantize, double)
     return model
 
 
-def round_to_four_bits(layers, kind, double):
+def in_four_bits(weight, quant_type, double_quant):
+    """Return the values that bitsandbytes gives back for a weight that it has quantized."""
     import bitsandbytes.functional as bnb
 
+    packed, state = bnb.quantize_4bit(
+        weight.contiguous().view(1, -1), quant_type=quant_type, compress_statistics=double_quant
+    )
+    return bnb.dequantize_4bit(packed, state).view(weight.shape)
+
+
+def round_to_four_bits(layers, kind, double):
     for layer in layers:
-        conv = isinstance(layer, hf.Conv1D)
-        weight = (layer.weight.data.T if conv else layer.weight.data).contiguous()
-        packed, state = bnb.quantize_4bit(
-            weight.view(1, -1), quant_type=kind, compress_statistics=double
-        )
-        rounded = bnb.dequantize_4bit(packed, state).view(weight.shape)
-        layer.weight.data = rounded.T.contiguous() if conv else rounded
+        if isinstance(layer, hf.Conv1D):  # which stores its weight transposed
+            layer.weight.data = in_four_bits(layer.weight.data.T, kind, double).T.contiguous()
+        else:
+            layer.weight.data = in_four_bits(layer.weight.data, kind, double)
 
 
 def adapted(model, config=None, seed=0, **lora):
+    """Add the adapter of this PEFT `config`, or else LoRA with these options."""
     torch.manual_seed(seed)
     options = {
         "r": 4,
@@ -46,16 +51,21 @@ def adapted(model, config=None, seed=0, **lora):
 
 
 def summed_loss(model, row):
-    """The model's own loss on one unpadded row, and its number of supervised tokens."""
-    ids, labels = torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])
+    """Return the model's own loss summed over one unpadded row, and its supervised tokens."""
+    ids = torch.tensor([row["input_ids"]])
+    labels = torch.tensor([row["labels"]])
     count = int((labels[0, 1:] != -100).sum())
     return model(input_ids=ids, labels=labels).loss * count, count
 
 
+def _mean_per_token(model, rows, loss):
+    sums, counts = zip(*(loss(model, row) for row in rows), strict=True)
+    return sum(sums) / sum(counts)
+
+
+@torch.no_grad()
 def mean_loss(model, rows, loss=summed_loss):
-    with torch.no_grad():
-        pairs = [loss(model.eval(), row) for row in rows]
-    return float(sum(loss for loss, _ in pairs) / sum(count for _, count in pairs))
+    return float(_mean_per_token(model.eval(), rows, loss))
 
 
 def train(
@@ -69,18 +79,22 @@ def train(
     b_ratio=1,
     loss=summed_loss,
 ):
-    """Returns each step's loss and gradient norm."""
-    named = [(name, p) for name, p in model.train().named_parameters() if p.requires_grad]
-    groups = [{"params": [p], "lr": lr * (b_ratio if "lora_B" in name else 1)} for name, p in named]
+    """Take one step of AdamW on each batch, and return each step's loss and gradient norm."""
+    parameters = []
+    groups = []
+    for name, parameter in model.train().named_parameters():
+        if parameter.requires_grad:
+            ratio = b_ratio if "lora_B" in name else 1
+            parameters.append(parameter)
+            groups.append({"params": [parameter], "lr": lr * ratio})
     optimizer = torch.optim.AdamW(groups, weight_decay=decay, eps=1e-6)
-    scheduler, steps = hf.get_scheduler(schedule, optimizer, warmup, len(batches)), []
+    scheduler = hf.get_scheduler(schedule, optimizer, warmup, len(batches))
+    steps = []
     for batch in batches:
-        pairs = [loss(model, row) for row in batch]
-        mean = sum(value for value, _ in pairs) / sum(count for _, count in pairs)
+        mean = _mean_per_token(model, batch, loss)
         mean.backward()
-        steps.append(
-            (mean.item(), torch.nn.utils.clip_grad_norm_([p for _, p in named], clip).item())
-        )
+        norm = torch.nn.utils.clip_grad_norm_(parameters, clip)
+        steps.append((mean.item(), norm.item()))
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
@@ -88,17 +102,17 @@ def train(
 
 
 def in_batches(rows, size, steps):
+    """Return `steps` batches in order. The last batch of an epoch may be short."""
     epoch = [rows[start : start + size] for start in range(0, len(rows), size)]
     return (epoch * steps)[:steps]
 
 
 def distance(one, other):
-    """Relative, over all tensors."""
+    """Return the distance between two sets of named tensors, relative to the second's norm."""
     assert one.keys() == other.keys()
-    return (
-        sum(float((one[k] - other[k]).square().sum()) for k in one)
-        / sum(float(t.square().sum()) for t in other.values())
-    ) ** 0.5
+    squared_difference = sum(float((one[name] - other[name]).square().sum()) for name in one)
+    squared_norm = sum(float(tensor.square().sum()) for tensor in other.values())
+    return (squared_difference / squared_norm) ** 0.5
 
 
 def adapter_in(folder):
@@ -106,7 +120,6 @@ def adapter_in(folder):
 
 
 def adapter_of(model):
-    return {
-        name: t.detach()
-        for name, t in peft.get_peft_model_state_dict(model, save_embedding_layers=False).items()
-    }
+    """Return the tensors that PEFT would save."""
+    tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return {name: tensor.detach() for name, tensor in tensors.items()}

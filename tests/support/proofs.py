@@ -6,5 +6,6 @@ from safetune.recipe.load import default_recipe
 
 
 def verdict(model, *overrides):
+    """Return the proof's `Verdict` on the model in this folder, under the default recipe."""
     recipe = default_recipe(str(model), overrides)
     return prove(recipe, open_base(recipe.model))

@@ -1,4 +1,7 @@
-"""Small vision-language models with their processors, made by rule, and plain transformers' loss on a chat."""
+"""Small vision-language models with their processors, which are made by rule.
+
+Also chats with images, and plain transformers' loss on one.
+"""
 
 import importlib
 import inspect
@@ -63,10 +66,8 @@ IMAGE_PROCESSORS = {
     "internvl": {"max_patches": 3},
     "gemma4": {"max_soft_tokens": 70},
 }
-PATCH_TOKENS = (
-    "img_patch_token",
-    "patch_token",
-)  # where the config's image token is not the placeholder
+# Where a processor has one of these, it is the config's image token, and not the placeholder.
+PATCH_TOKENS = "img_patch_token", "patch_token"
 SIZES = [(70, 50), (40, 90), (120, 64), (64, 64), (150, 110)]
 
 
@@ -81,24 +82,28 @@ class NoVideo(dict):
 
 
 def unchecked():
+    """Return a context in which a processor accepts `NoVideo` as one of its parts."""
     return patch.object(hf.ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
 
 
 def with_small_images(config):
-    """Where their size is fixed."""
-    vision, text = getattr(config, "vision_config", None), config.get_text_config(decoder=True)
-    side, patch_size = getattr(vision, "image_size", None), getattr(vision, "patch_size", None)
+    """Shrink the config's vocabulary, and its images where their size is fixed."""
+    vision = getattr(config, "vision_config", None)
+    side = getattr(vision, "image_size", None)
+    patch_size = getattr(vision, "patch_size", None)
     if config.model_type == "aria":
         vision.image_size = 980
     elif type(side) is int and type(patch_size) is int and "sam" not in vision.model_type:
-        vision.image_size = side = 4 * patch_size
+        side = 4 * patch_size
+        vision.image_size = side
         sizes = {
             "mm_tokens_per_image": 4,
             "image_seq_length": 4 if hasattr(config, "downsample_ratio") else 16,
+            "image_grid_pinpoints": [[side, 2 * side], [2 * side, side], [2 * side, 2 * side]],
         }
-        sizes["image_grid_pinpoints"] = [[side, 2 * side], [2 * side, side], [2 * side, 2 * side]]
         for key in sizes.keys() & vars(config).keys():
             setattr(config, key, sizes[key])
+    text = config.get_text_config(decoder=True)
     for part in config, text:
         for key in {"vocab_size", "vocab_size_per_layer_input"} & vars(part).keys():
             setattr(part, key, VOCABULARY)
@@ -106,113 +111,131 @@ def with_small_images(config):
     return config
 
 
-def _image_processor(family, config):
-    backends = (
-        IMAGE_PROCESSOR_MAPPING_NAMES.get(config.model_type)
-        or IMAGE_PROCESSOR_MAPPING_NAMES[family]
-    )
+def _image_processor_class(family, config):
+    names = IMAGE_PROCESSOR_MAPPING_NAMES.get(config.model_type)
+    if not names:
+        names = IMAGE_PROCESSOR_MAPPING_NAMES[family]
     backend = "torchvision" if hf.utils.is_torchvision_available() else "pil"
-    kind = getattr(hf, backends.get(backend) or min(backends.values()))
-    defaults, vision = (
-        kind().to_dict(),
-        vars(config) | vars(getattr(config, "vision_config", None) or config),
-    )
-    side = vision.get("image_size")
-    side = side[0] if isinstance(side, list | tuple) else side
-    keys = "patch_size", "temporal_patch_size", "image_grid_pinpoints"
-    values = {
-        key: vision[key]
-        for key in keys
-        if key in vision and type(defaults.get(key)) is type(vision[key])
-    }
+    return getattr(hf, names.get(backend) or min(names.values()))
+
+
+def _image_processor(family, config):
+    """Return the family's image processor, with the sizes that the config has."""
+    processor_class = _image_processor_class(family, config)
+    defaults = processor_class().to_dict()
+    vision = vars(config) | vars(getattr(config, "vision_config", None) or config)
+    values = {}
+    for key in "patch_size", "temporal_patch_size", "image_grid_pinpoints":
+        if key in vision and type(defaults.get(key)) is type(vision[key]):
+            values[key] = vision[key]
     if "merge_size" in defaults:
-        return kind(
-            **values | {"merge_size": vision.get("spatial_merge_size", defaults["merge_size"])}
-        )
+        values["merge_size"] = vision.get("spatial_merge_size", defaults["merge_size"])
+        return processor_class(**values)
+
+    side = vision.get("image_size")
+    if isinstance(side, list | tuple):
+        side = side[0]
     for key in "size", "crop_size", "max_image_size", "pad_size":
         if side and isinstance(defaults.get(key), dict):
             in_tiles = key == "size" and "max_image_size" in defaults
             values[key] = dict.fromkeys(defaults[key], 2 * side if in_tiles else side)
-    return kind(**values | IMAGE_PROCESSORS.get(family, {}))
+    return processor_class(**values | IMAGE_PROCESSORS.get(family, {}))
 
 
 def _tokenizer(source, names):
-    """With the tokens that the processor's source asks it for, or spells out."""
-    names = {
-        *names,
-        *re.findall(r"tokenizer\.(?!add_|convert_)(\w+_token)(?:_id)?\b", source),
-    } - USUAL_TOKENS
+    """Return a tokenizer with the tokens that the processor's source asks for or spells out."""
+    asked_for = re.findall(r"tokenizer\.(?!add_|convert_)(\w+_token)(?:_id)?\b", source)
+    names = {*names, *asked_for} - USUAL_TOKENS
     special = {name: f"<|{name.removesuffix('_token')}|>" for name in sorted(names)}
-    usual = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>"}
-    core = byte_tokenizer().backend_tokenizer
     tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=core, extra_special_tokens=special, **usual
+        tokenizer_object=byte_tokenizer().backend_tokenizer,
+        extra_special_tokens=special,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<unk>",
     )
-    tokenizer.add_tokens(
-        sorted(set(re.findall(r'"(<[^"\s{}]+>|\[IMG\w*\])"', source)))[:40], special_tokens=True
-    )
+    spelt_out = set(re.findall(r'"(<[^"\s{}]+>|\[IMG\w*\])"', source))
+    tokenizer.add_tokens(sorted(spelt_out)[:40], special_tokens=True)
     return tokenizer
 
 
-def _settings(kind, config):
+def _settings(processor_class, config):
+    """Return the arguments of the processor that follow from the config."""
     vision = getattr(config, "vision_config", None) or config
     known = vars(config) | {"patch_size": getattr(vision, "patch_size", None)}
     known["image_seq_length"] = known.get("mm_tokens_per_image") or known.get("image_seq_length")
-    known["num_additional_image_tokens"] = int(vision.model_type == "clip_vision_model")
-    known["image_seq_len"] = 16 // config.scale_factor**2 if "scale_factor" in known else None
-    asked = inspect.signature(kind.__init__).parameters
-    given = {
-        key: known[key] for key in asked if known.get(key) is not None and "token_i" not in key
-    }
-    return given | PROCESSORS.get(config.model_type, {})
+    known["num_additional_image_tokens"] = 1 if vision.model_type == "clip_vision_model" else 0
+    known["image_seq_len"] = None
+    if "scale_factor" in known:
+        known["image_seq_len"] = 16 // config.scale_factor**2
+    settings = {}
+    for key in inspect.signature(processor_class.__init__).parameters:
+        if known.get(key) is not None and "token_i" not in key:
+            settings[key] = known[key]
+    return settings | PROCESSORS.get(config.model_type, {})
+
+
+def _token_keys(config):
+    """Map the name of each token that the config has an id for to the key of that id."""
+    keys = {}
+    for key in vars(config):
+        match = re.fullmatch(r"(\w+_token)_(id|index)", key)
+        if match:
+            keys[match[1]] = key
+    return keys
+
+
+def _token_text(name, processor, tokenizer):
+    """Return the processor's own spelling of a token, or else the tokenizer's."""
+    attributes = [name]
+    if name == "image_token":
+        attributes = [*PATCH_TOKENS, name]
+        if hasattr(processor, "full_image_sequence"):
+            attributes = []
+    for attribute in attributes:
+        if getattr(processor, attribute, None):
+            return str(getattr(processor, attribute))
+    return str(getattr(tokenizer, name))
+
+
+def _chat_template(processor, tokenizer, source):
+    image = str(getattr(processor, "image_token", ""))
+    if "grid_thw" in source:
+        start = getattr(tokenizer, "vision_start_token", "")
+        end = getattr(tokenizer, "vision_end_token", "")
+        image = f"{start}{image}{end}"
+    return TEMPLATE.replace("IMAGE", repr(image))
 
 
 def write_processor(config, folder):
-    """It also gives `config` the ids of its tokens."""
+    """Write a processor that suits `config`, and give `config` the ids of its tokens."""
     family = BORROWED.get(config.model_type, config.model_type)
-    kind = getattr(hf, PROCESSOR_MAPPING_NAMES[family])
-    source = inspect.getsource(importlib.import_module(kind.__module__))
-    keys = {
-        match[1]: key
-        for key in vars(config)
-        if (match := re.fullmatch(r"(\w+_token)_(id|index)", key))
-    }
-    tokenizer, settings = _tokenizer(source, keys), _settings(kind, config)
-    parts = {"image_processor": _image_processor(family, config), "tokenizer": tokenizer}
+    processor_class = getattr(hf, PROCESSOR_MAPPING_NAMES[family])
+    source = inspect.getsource(importlib.import_module(processor_class.__module__))
+    token_keys = _token_keys(config)
+    tokenizer = _tokenizer(source, token_keys)
+    settings = _settings(processor_class, config)
+    known_parts = {"image_processor": _image_processor(family, config), "tokenizer": tokenizer}
+    parts = {name: known_parts.get(name, NoVideo()) for name in processor_class.get_attributes()}
     with unchecked():
-        processor = kind(
-            **settings | {name: parts.get(name, NoVideo()) for name in kind.get_attributes()}
-        )
-    placeholder = str(getattr(processor, "image_token", ""))
-    for name, key in keys.items():
-        own = (
-            getattr(processor, each, None)
-            for each in (*PATCH_TOKENS * (name == "image_token"), name)
-        )
-        own = (
-            None
-            if name == "image_token" and hasattr(processor, "full_image_sequence")
-            else next(filter(None, own), None)
-        )
+        processor = processor_class(**settings | parts)
+
+    for name, key in token_keys.items():
         if name not in USUAL_TOKENS:
-            setattr(
-                config, key, tokenizer.convert_tokens_to_ids(str(own or getattr(tokenizer, name)))
-            )
-    config.bos_token_id, config.eos_token_id = 1, 2
-    around = [
-        getattr(tokenizer, f"vision_{edge}_token", "") * ("grid_thw" in source)
-        for edge in ("start", "end")
-    ]
-    template = TEMPLATE.replace("IMAGE", repr(placeholder.join(around)))
-    if "chat_template" in inspect.signature(kind.__init__).parameters:
+            text = _token_text(name, processor, tokenizer)
+            setattr(config, key, tokenizer.convert_tokens_to_ids(text))
+    config.bos_token_id = 1
+    config.eos_token_id = 2
+
+    template = _chat_template(processor, tokenizer, source)
+    if "chat_template" in inspect.signature(processor_class.__init__).parameters:
         Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": template}))
     else:
         tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     processor.image_processor.save_pretrained(folder)
-    Path(folder, "processor_config.json").write_text(
-        json.dumps(settings | {"processor_class": kind.__name__})
-    )
+    saved_settings = settings | {"processor_class": processor_class.__name__}
+    Path(folder, "processor_config.json").write_text(json.dumps(saved_settings))
 
 
 @cache
@@ -224,73 +247,88 @@ def load_processor(folder):
 
 
 def picture(index, size=None):
-    """Smooth, as a photograph is."""
+    """Return a random image that is smooth, as a photograph is."""
     coarse = np.random.RandomState(index).randint(0, 255, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(coarse).resize(
         size or SIZES[index % len(SIZES)], Image.Resampling.BILINEAR
     )
 
 
+def _question(text, images):
+    content = [{"type": "image"} for _ in range(images)]
+    return {"role": "user", "content": [*content, {"type": "text", "text": text}]}
+
+
+def _answer(text):
+    return {"role": "assistant", "content": [{"type": "text", "text": text}]}
+
+
 def chat(index, images):
-    """A second image comes in a second turn."""
-
-    def asked(text, shown):
-        return {
-            "role": "user",
-            "content": [*[{"type": "image"}] * shown, {"type": "text", "text": text}],
-        }
-
-    def answered(text):
-        return {"role": "assistant", "content": [{"type": "text", "text": text}]}
-
+    """Return a chat with this many images. All but the first come in a second turn."""
     messages = [
-        asked("What" + "?" * (index % 3), min(images, 1)),
-        answered(f"It is {index}" + "!" * (index % 4)),
+        _question("What" + "?" * (index % 3), min(images, 1)),
+        _answer(f"It is {index}" + "!" * (index % 4)),
     ]
-    messages += [asked("And?", images - 1), answered("More")] if images > 1 else []
-    return {"messages": messages, "images": [f"{2 * index + at}.png" for at in range(images)]}
+    if images > 1:
+        messages += [_question("And?", images - 1), _answer("More")]
+    files = [f"{2 * index + number}.png" for number in range(images)]
+    return {"messages": messages, "images": files}
 
 
 def write_chats(path, counts, first=0):
+    """Write a chat for each count of images, with the images beside the file. Return the rows."""
+    folder = Path(path).parent
     rows = [chat(first + index, count) for index, count in enumerate(counts)]
-    for name in (name for row in rows for name in row["images"]):
-        picture(int(Path(name).stem)).save(Path(path).parent / name)
+    for row in rows:
+        for name in row["images"]:
+            picture(int(Path(name).stem)).save(folder / name)
     write_rows(path, rows)
-    return [row | {"folder": str(Path(path).parent)} for row in rows]
+    return [row | {"folder": str(folder)} for row in rows]
 
 
 def inputs_of(processor, messages, images, **options):
-    template = processor.chat_template or processor.tokenizer.chat_template
-    text = processor.tokenizer.apply_chat_template(
+    """Return the model's inputs for these messages, with as many images as they show."""
+    tokenizer = processor.tokenizer
+    template = processor.chat_template or tokenizer.chat_template
+    text = tokenizer.apply_chat_template(
         messages, chat_template=template, tokenize=False, **options
     )
-    images = images[
-        : sum(part["type"] == "image" for message in messages for part in message["content"])
-    ]
+    part_types = [part["type"] for message in messages for part in message["content"]]
+    images = images[: part_types.count("image")]
     if not images:
         return {
-            "input_ids": processor.tokenizer(
-                text, add_special_tokens=False, return_tensors="pt"
-            ).input_ids
+            "input_ids": tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
         }
     inputs = processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
     return dict(inputs.to(torch.float32))
 
 
+def _labels_of_answers(ids, tokenizer, only_last):
+    """An answer runs from just after its header to its end token."""
+    header = tokenizer("assistant:\n", add_special_tokens=False).input_ids
+    tokens = ids.tolist()
+    starts = [
+        position
+        for position in range(len(header), len(tokens))
+        if tokens[position - len(header) : position] == header
+    ]
+    if only_last:
+        starts = starts[-1:]
+    labels = torch.full_like(ids, -100)
+    for start in starts:
+        stop = tokens.index(tokenizer.eos_token_id, start) + 1
+        labels[start:stop] = ids[start:stop]
+    return labels
+
+
 def summed_loss(model, row, only_last=False):
-    """Each answer runs from its header to its end token."""
-    processor, messages = load_processor(model.config.name_or_path), row["messages"]
+    """Return the loss summed over the answers of a chat, and their number of tokens."""
+    processor = load_processor(model.config.name_or_path)
     images = [Image.open(Path(row["folder"], name)) for name in row["images"]]
-    inputs = inputs_of(processor, messages, images)
+    inputs = inputs_of(processor, row["messages"], images)
     inputs.pop("labels", None)
     ids = inputs["input_ids"][0]
-    labels = torch.full_like(ids, -100)
-    header = processor.tokenizer("assistant:\n", add_special_tokens=False).input_ids
-    starts = [at for at in range(len(ids)) if ids[max(at - len(header), 0) : at].tolist() == header]
-    for start in starts[-1:] if only_last else starts:
-        stop = start + ids[start:].tolist().index(processor.tokenizer.eos_token_id) + 1
-        labels[start:stop] = ids[start:stop]
+    labels = _labels_of_answers(ids, processor.tokenizer, only_last)
     logits = model(**inputs, use_cache=False).logits[0, -len(ids) : -1]
-    return torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum"), int(
-        (labels != -100).sum()
-    )
+    loss = torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum")
+    return loss, int((labels != -100).sum())

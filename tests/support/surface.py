@@ -1,4 +1,7 @@
-"""Prints what users' programs, commands and recipes can rely on. released.json is its output at commit 411d449."""
+"""Prints what users' programs, commands and recipes can rely on.
+
+released.json is its output at commit 411d449.
+"""
 
 import dataclasses
 import inspect
@@ -15,13 +18,14 @@ MEMBERS = "batches", "step", "evaluate", "generate", "save", "close"
 
 
 def parameters(function):
-    """In order, each with its default where that is plain data."""
-    listed = inspect.signature(function).parameters.values()
-    plain = int | float | str | tuple
-    return [
-        [each.name, *([repr(each.default)] if isinstance(each.default, plain) else [])]
-        for each in listed
-    ]
+    """Return each parameter in order, as its name and, where that is plain data, its default."""
+    listed = []
+    for parameter in inspect.signature(function).parameters.values():
+        if isinstance(parameter.default, int | float | str | tuple):
+            listed.append([parameter.name, repr(parameter.default)])
+        else:
+            listed.append([parameter.name])
+    return listed
 
 
 def fields(record):
@@ -29,51 +33,45 @@ def fields(record):
 
 
 def of_the_package():
-    commands = typer.main.get_command(app).commands
-    verbs = {
-        name: getattr(safetune, name) for name in [*safetune.__all__, "eval"] if name.islower()
-    }
+    """Return the names, commands, flags, keys and functions of the package."""
+    flags = {}
+    arguments = {}
+    for name, command in typer.main.get_command(app).commands.items():
+        arguments[name] = []
+        for parameter in command.params:
+            flags |= {f"{name} {flag}": True for flag in parameter.opts}
+            if parameter.param_type_name == "argument":
+                arguments[name].append(parameter.name)
+    verbs = [name for name in [*safetune.__all__, "eval"] if name.islower()]
     return {
         "__all__": dict.fromkeys(safetune.__all__, True),
-        "flags": {
-            f"{name} {flag}": True
-            for name in commands
-            for each in commands[name].params
-            for flag in each.opts
-        },
-        "commands": {
-            name: [each.name for each in command.params if each.param_type_name == "argument"]
-            for name, command in commands.items()
-        },
+        "flags": flags,
+        "commands": arguments,
         "keys": {key: repr(field.default) for key, field in KEYS.items()},
-        "functions": {name: parameters(verb) for name, verb in verbs.items()},
+        "functions": {name: parameters(getattr(safetune, name)) for name in verbs},
     }
 
 
 def of_a_job(recipe):
+    """Return the members of what `safetune.prepare` gives, and the keys of a plan."""
     job = safetune.prepare(recipe)
     batch = next(job.batches())
-    records = {"row": batch[0], "step": job.step(batch), "data": job.data, "ranks": job.ranks}
+    step = job.step(batch)
     parts = {name: getattr(job, name) for name in ("model", "tokenizer", "recipe", "data", "ranks")}
-    attributes = [
-        f"{name}.{each}"
-        for name in ("data", "ranks")
-        for each in dir(parts[name])
-        if each[0] != "_"
-    ]
-    found = {
+    attributes = list(parts)
+    for part in "data", "ranks":
+        attributes += [f"{part}.{name}" for name in dir(parts[part]) if not name.startswith("_")]
+    surface = {
         "members": {name: parameters(getattr(job, name)) for name in MEMBERS},
-        "records": {name: fields(records[name]) for name in ("row", "step")},
-        "attributes": dict.fromkeys([*parts, *attributes], True),
+        "records": {"row": fields(batch[0]), "step": fields(step)},
+        "attributes": dict.fromkeys(attributes, True),
     }
     job.close()
-    return found | {"plan": dict.fromkeys(safetune.plan(recipe, ["data.max_length=16"]), True)}
+    plan = safetune.plan(recipe, ["data.max_length=16"])
+    return surface | {"plan": dict.fromkeys(plan, True)}
 
 
 if __name__ == "__main__":
-    found = of_the_package() | of_a_job(sys.argv[1])
-    print(
-        "{\n"
-        + ",\n".join(f" {json.dumps(part)}: {json.dumps(names)}" for part, names in found.items())
-        + "\n}"
-    )
+    surface = of_the_package() | of_a_job(sys.argv[1])
+    lines = [f" {json.dumps(part)}: {json.dumps(names)}" for part, names in surface.items()]
+    print("{", ",\n".join(lines), "}", sep="\n")

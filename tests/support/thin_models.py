@@ -1,4 +1,7 @@
-"""Models with a shipped recipe's architecture, 256 wide: quick to run, yet large enough for a plan to be judged."""
+"""Models with the architecture of a shipped recipe's, but 256 wide.
+
+They are quick to run, yet large enough for a plan to be judged.
+"""
 
 import json
 from pathlib import Path
@@ -10,7 +13,10 @@ from safetune.recipe.load import load_recipe
 from support import mixtures, seeing
 from support.models import byte_tokenizer
 
-WIDTH, HEADS, BLOCKS, VOCABULARY = 256, 8, 3, 2003
+WIDTH = 256
+HEADS = 8
+BLOCKS = 3
+VOCABULARY = 2003
 SIZES = {
     **dict.fromkeys(["hidden_size", "n_embd", "d_model", "out_hidden_size"], WIDTH),
     **dict.fromkeys(["intermediate_size", "d_ff"], 704),
@@ -38,10 +44,12 @@ VIT = {
 
 
 def _thin(shape):
-    thin = {
-        key: _thin(value) if isinstance(value, dict) else SIZES.get(key, value)
-        for key, value in shape.items()
-    }
+    thin = {}
+    for key, value in shape.items():
+        if isinstance(value, dict):
+            thin[key] = _thin(value)
+        else:
+            thin[key] = SIZES.get(key, value)
     if "num_key_value_heads" in shape:
         is_grouped = shape["num_key_value_heads"] < shape["num_attention_heads"]
         thin["num_key_value_heads"] = 2 if is_grouped else HEADS
@@ -49,7 +57,7 @@ def _thin(shape):
 
 
 def thin_shape(recipe_name):
-    """Recipes that differ only in their model's size have the same."""
+    """Return the thin `model.shape`. Recipes that differ only in size give the same one."""
     shape = _thin(load_recipe(recipe_name).model.shape)
     del shape["of"]
     if shape["model_type"] == "gpt2":
@@ -71,9 +79,10 @@ def thin_shape(recipe_name):
 
 
 def write_thin_model(shape, folder):
+    """Write a model of this shape with random weights, and return its folder."""
     folder = Path(folder)
     folder.mkdir(exist_ok=True)
-    shape = json.loads(json.dumps(shape))
+    shape = json.loads(json.dumps(shape))  # a deep copy
     is_mxfp4 = shape.pop("quantization_config", None)
     family = shape.pop("model_type")
     config = hf.AutoConfig.for_model(family, **shape)
@@ -92,9 +101,8 @@ def write_thin_model(shape, folder):
         model = hf.VisionEncoderDecoderModel(config)
     else:
         byte_tokenizer(closes=family == "t5").save_pretrained(folder)
-        model = (
-            hf.AutoModelForSeq2SeqLM if family == "t5" else hf.AutoModelForCausalLM
-        ).from_config(config)
+        auto_class = hf.AutoModelForSeq2SeqLM if family == "t5" else hf.AutoModelForCausalLM
+        model = auto_class.from_config(config)
     model.save_pretrained(folder)
     if is_mxfp4:
         mixtures.in_mxfp4(folder)

@@ -1,4 +1,4 @@
-"""Jobs for a rank on a card, with what the card itself has counted."""
+"""Runs jobs in a rank on a GPU, and returns what the GPU itself has counted."""
 
 from collections import Counter
 from unittest.mock import patch
@@ -9,7 +9,7 @@ from support import cards, jobs
 
 
 class Peak:
-    """The allocator's peak of active bytes from now on, whoever resets torch's own counter meanwhile."""
+    """The allocator's peak of active bytes from now on, even if torch's own counter is reset."""
 
     def __init__(self):
         from safetune.memory.process import workspaces_mib
@@ -31,16 +31,22 @@ class Peak:
 
 
 def host_waits():
-    """So far, by source line. A real card does not tell."""
+    """Return the host waits so far, by source line. A real GPU does not count them."""
     report = cards.simulators_report()
-    return report.host_waits.copy() if report else Counter()
+    if report is None:
+        return Counter()
+    return report.host_waits.copy()
 
 
 def train(recipe, *overrides):
-    """`jobs.train`, with the peak, and the host waits of the last step that did not also evaluate or save."""
+    """Do as `jobs.train` does, and return the run, its peak, and the host waits of one step.
+
+    That step is the last that did not also evaluate or save.
+    """
     from safetune.jobs.output import RunOutput
 
-    log, totals = RunOutput.log, []
+    log = RunOutput.log
+    totals = []
 
     def counted_log(output, line):
         if "eval_loss" not in line:
@@ -55,5 +61,7 @@ def train(recipe, *overrides):
         run = jobs.train(recipe, *overrides)
     if isinstance(run, dict):
         return run
-    waits = totals[-1] - totals[-2] if len(totals) > 1 else {}
+    waits = {}
+    if len(totals) > 1:
+        waits = totals[-1] - totals[-2]
     return {"run": run, "peak_mib": peak.mib, "waits": waits}
