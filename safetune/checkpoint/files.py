@@ -57,7 +57,7 @@ class Identity(TypedDict, total=False):
     data: str  # a fingerprint of the tokens
     raw: str  # a fingerprint of the rows as they were read
     version: int  # see `Rules`
-    roles: list[str]  # this and the next two are fields of `Trained`
+    roles: list[str]  # this and the next two are fields of `TrainingSummary`
     labels_by_place: bool
     has_reasoning: bool
     rows: dict[str, int]  # how many are in each split

@@ -16,7 +16,7 @@ from safetune.checkpoint.identity import changed_weights, describe_changed_data,
 from safetune.checkpoint.resume import read_data_of
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.cluster.topology import tell
-from safetune.data.corpus import Corpus, Trained
+from safetune.data.corpus import Corpus, TrainingSummary
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import has_tokenizer, open_tokenizer
 from safetune.errors import SafetuneError, UserError
@@ -225,7 +225,7 @@ class SavedRun:
             if new_tokens:
                 job = resolve(recipe.changed({"model.new_tokens": new_tokens}), target)
 
-        trained = Trained(
+        trained = TrainingSummary(
             self.identity.get("roles", ()),
             self.identity.get("labels_by_place", True),
             self.identity.get("has_reasoning", True),

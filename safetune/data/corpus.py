@@ -9,7 +9,7 @@ import numpy as np
 from safetune.data.encode.encoder import Encoder
 from safetune.data.images.media import unpack_media
 from safetune.data.images.pixels import StoredImage
-from safetune.data.sample import Example, Sample, end_to_end
+from safetune.data.sample import Example, Sample, pack_examples
 from safetune.data.selection import number_in_order, pack
 from safetune.data.sources import Table
 from safetune.data.store import ABSENT, Store
@@ -111,7 +111,7 @@ class Corpus:
         origin = examples[0].origin
         if len(examples) > 1:
             origin += f" and {len(examples) - 1} more"
-        return replace(end_to_end(examples), origin=origin)
+        return replace(pack_examples(examples), origin=origin)
 
     def packed(self, capacity: int) -> "Corpus":
         """Return the same rows in packs of at most `capacity` tokens."""
@@ -148,7 +148,7 @@ class Corpus:
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingSummary:
     """What a run keeps of its training rows, so that `eval` and `generate` read others alike."""
 
     # The roles that its tables had. It is empty if they are unknown.
@@ -184,7 +184,7 @@ class Data:
     labels: Sequence[str] = ()
     # The most images in one row of a vision-language model.
     most_media: int = 0
-    trained: Trained = field(default_factory=Trained)
+    trained: TrainingSummary = field(default_factory=TrainingSummary)
 
     @property
     def splits(self) -> dict[str, Corpus]:

@@ -8,16 +8,16 @@ from itertools import zip_longest
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.corpus import Corpus, Data, TokenizedTables, Trained
+from safetune.data.corpus import Corpus, Data, TokenizedTables, TrainingSummary
 from safetune.data.encode.cache_key import tokenizer_digest
 from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.encode.tokenize import TokenizeRequest, tokenize_tables
 from safetune.data.held_out import trained_keys, were_trained_on
 from safetune.data.images.count import most_images
 from safetune.data.images.processor import Processor
-from safetune.data.schemas.labels import are_places, class_numbers, in_order, single_labels
+from safetune.data.schemas.labels import are_places, class_numbers, ordered_classes, single_labels
 from safetune.data.schemas.schema import Schema
-from safetune.data.selection import weigh
+from safetune.data.selection import apply_weights
 from safetune.data.sources import Table, as_sources, find_tables
 from safetune.data.splits import draw_splits, held_out_sizes
 from safetune.data.store import Store
@@ -50,7 +50,7 @@ class DataRequest:
 
     # A stored run, which must read rows as it did when it began.
     rules: Rules = Rules.CURRENT
-    trained: Trained = field(default_factory=Trained)
+    trained: TrainingSummary = field(default_factory=TrainingSummary)
     keep_template: bool = False  # `tokenizer` has the run's chat template already
     base_template: str | None = None  # the one that the tokenizer came with
     only_eval: bool = False  # read only the files of `data.eval`, which then are `Data.train` too
@@ -81,7 +81,7 @@ class _DataLoader:
         self.corpora: dict[str, Corpus] = {}
         self.trained = request.trained
         self.labels: Sequence[str] = self.recipe.objective.labels
-        if self.recipe.objective.rows is RowKind.UNPAIRED:
+        if self.recipe.objective.rows is RowKind.USE_KTO:
             self.labels = ["false", "true"]
 
     def load(self) -> Data:
@@ -232,7 +232,7 @@ class _DataLoader:
         if self.request.rules is Rules.CURRENT:
             row_labels = single_labels(store.labels, self.labels, key)
         if not self.labels:
-            self.labels = in_order(row_labels, self.request.head_labels)
+            self.labels = ordered_classes(row_labels, self.request.head_labels)
 
         if split == "train":
             rows_by_split = draw_splits(store.rows, self.recipe, self.request.rules)
@@ -262,18 +262,18 @@ class _DataLoader:
             )
         source_of_table = np.array([table.source for table in tables])
         sources = source_of_table[store.rows["table"][rows]]
-        return weigh(rows, sources, self._source_weights(), self.recipe.train.seed)
+        return apply_weights(rows, sources, self._source_weights(), self.recipe.train.seed)
 
     def _summarize(
         self, store: Store, tables: list[Table], rows: np.ndarray, row_labels: list[str]
-    ) -> Trained:
+    ) -> TrainingSummary:
         roles: set[str] = set()
         for table in tables:
             roles.update(table.layout.columns)
         prompts = trained_keys(store.rows[rows])
         if self.request.rules < Rules.CURRENT:
-            return Trained(sorted(roles), prompts=prompts)
-        return Trained(
+            return TrainingSummary(sorted(roles), prompts=prompts)
+        return TrainingSummary(
             roles=sorted(roles),
             labels_by_place=are_places(row_labels, self.labels),
             has_reasoning=store.has_reasoning,

@@ -69,7 +69,7 @@ def is_blank(value: object) -> bool:
     return is_null(value) or value in ([], {})
 
 
-def on_purpose(name: str) -> str:
+def how_to_ignore(name: str) -> str:
     """Return the sentence that tells the user how to leave a column or key out."""
     return f"To train without it, add {name} to data.ignore"
 

@@ -106,7 +106,7 @@ class Sample:
 SampleLike = Sample | Example | Mapping[str, Sequence[float]]
 
 
-def end_to_end(examples: Sequence[Example]) -> Example:
+def pack_examples(examples: Sequence[Example]) -> Example:
     """Return one pack that holds all the examples, each of which may be a pack already."""
     positions = []
     labels = []

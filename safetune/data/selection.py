@@ -13,7 +13,9 @@ def number_in_order(values: np.ndarray) -> np.ndarray:
     return rank_of_value[inverse]
 
 
-def weigh(rows: np.ndarray, sources: np.ndarray, weights: list[float], seed: int) -> np.ndarray:
+def apply_weights(
+    rows: np.ndarray, sources: np.ndarray, weights: list[float], seed: int
+) -> np.ndarray:
     """Return `rows` with each as often as the weight of its source says.
 
     `sources` has each row's place in `weights`. A weight of 2.5 gives all of a source's rows twice,

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -162,10 +163,10 @@ class Store:
 
     def checksum(self) -> str:
         """Return a hash that changes if a file is damaged, or an image that it names is changed."""
-        digest = xxhash.xxh3_128()
+        digest: Any = xxhash.xxh3_128()  # It acts as a hashlib hash, but is not typed as one.
         for path in sorted([*self.folder.glob("*.bin"), *self.folder.glob("*.field")]):
             with path.open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value, unused-ignore]
+                hashlib.file_digest(file, lambda: digest)
         if len(self._media):
             for row in range(len(self.rows)):
                 for reference in references_in(self.media(row)):

@@ -118,6 +118,8 @@ def _begin_folder(run: Run, checked: Checked, fresh: bool) -> None:
     if data.eval:
         digest = data.eval.content_hash().hex()
         run.add_evaluations({"held_out": row_counts(data.eval) | {"digest": digest}})
+    if data.test:
+        run.add_evaluations({"test": row_counts(data.test)})
     if data.trained.prompts is not None:
         run.keep_prompts(data.trained.prompts.tobytes())
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from safetune.cluster.device import seeded, to_device
 from safetune.compat.transformers import packs_not_looked_for
-from safetune.data.sample import IGNORE, Example, end_to_end
+from safetune.data.sample import IGNORE, Example, pack_examples
 from safetune.errors import UserError
 from safetune.modalities.scores import Scores
 from safetune.modalities.text import Inputs, Modality, padded
@@ -169,7 +169,7 @@ class Policy:
                 "Its objectives call policy.scores."
             )
         if self._lays_end_to_end(examples):
-            examples = [end_to_end(examples)]
+            examples = [pack_examples(examples)]
         labels = self._labels(examples)
         places = _supervised_places(labels)
         call = self._prepare_call(examples, places - self.modality.row_encoder.label_shift)
@@ -194,7 +194,7 @@ class Policy:
         lengths = [len(example.input_ids) for example in examples]
         if self._lays_end_to_end(examples):
             starts = np.cumsum([0, *lengths[:-1]])
-            sequences: Sequence[Example] = [end_to_end(examples)]
+            sequences: Sequence[Example] = [pack_examples(examples)]
         else:
             starts = max(lengths) * np.arange(len(examples))
             sequences = examples

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from safetune.cluster.cards import Target
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
-from safetune.data.corpus import Data, Trained
+from safetune.data.corpus import Data, TrainingSummary
 from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.images.processor import image_token_id
 from safetune.data.sample import Example, Sample
@@ -70,7 +70,7 @@ class Job:
     verdict: Verdict | None = None
     base_template: str | None = None  # the chat template that the base came with
     rules: Rules = Rules.CURRENT  # a stored run keeps those that it began with
-    trained: Trained = field(default_factory=Trained)
+    trained: TrainingSummary = field(default_factory=TrainingSummary)
 
     def changed(self, changes: Changes) -> "Job":
         """Return the job with other values for these recipe keys, such as a budget's choices."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
-from safetune.data.schemas.schema import Asking, Schema
+from safetune.data.schemas.schema import InferenceHints, Schema
 from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
@@ -57,13 +57,13 @@ def file_questions(job: Job, path: str) -> list[Question]:
     may_be_text = recipe.objective.has_head and not (
         job.tokenizer.chat_template or recipe.data.prompt_template
     )
-    asking = Asking(
+    hints = InferenceHints(
         plain_text="text" in roles if roles else may_be_text,
         with_answers=not roles or bool(roles & {"completion", "messages"}),
         mappings=[source.columns for source in as_sources(recipe.data.train)],
     )
     schema = Schema(
-        recipe.objective.kind, job.rules, job.modality.takes_media, asking, new_files=True
+        recipe.objective.kind, job.rules, job.modality.takes_media, hints, new_files=True
     )
     tables = find_tables(path, "--input", recipe.data, schema)
     return [

@@ -503,3 +503,12 @@ def test_a_call_in_parquet_does_not_gain_the_arguments_of_other_calls(tmp_path):
     chats = [chat({"city": "Oslo"}), chat({"days": 2})]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(chats), tmp_path / "a.parquet")
     assert [row.values for _, row in read(str(tmp_path / "a.parquet"))] == chats
+
+
+def test_a_merged_cell_belongs_to_every_row_that_it_spans(tmp_path):
+    rows = [["prompt", "completion", "context"], ["a", "b", "Shared"], ["c", "d"], ["e", "f"]]
+    book = workbook(tmp_path / "a.xlsx", Rows=rows)
+    book["Rows"].merge_cells("C2:C3")
+    book.save(tmp_path / "a.xlsx")
+    prompts = [prompt for prompt, _ in pairs(str(tmp_path / "a.xlsx"))]
+    assert prompts == ["a\n\nShared", "c\n\nShared", "e"]

@@ -305,3 +305,12 @@ def test_answers_replace_earlier_ones_unless_those_were_edited_or_have_become_da
     WRITERS[command](run, tmp_path / "held-new.jsonl")
     with pytest.raises(safetune.UserError, match="is the input"):
         WRITERS[command](run, tmp_path / "held-new.jsonl")
+
+
+def test_figures_on_trained_rows_are_never_called_held_out(run):
+    counts = {"rows": 8, "rows_trained_on": 3, "digest": "a"}
+    (run / "evaluations.json").write_text(json.dumps({"held_out": counts}))
+    safetune.report(run)
+    page = (run / "report.html").read_text()
+    assert "On 8 rows (3 of them trained on)." in page
+    assert "held-out" not in page.lower()

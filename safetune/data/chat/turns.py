@@ -28,7 +28,7 @@ from safetune.data.chat.stops import (
     text_after_earlier_answer,
     text_after_earlier_call,
 )
-from safetune.data.rows import BadRow, as_text, on_purpose
+from safetune.data.rows import BadRow, as_text, how_to_ignore
 from safetune.data.schemas.messages import CALL_TEXT, Chat, Message
 from safetune.recipe.versions import Rules
 
@@ -180,7 +180,7 @@ class TurnFinder:
             if self.rules is Rules.CURRENT:
                 raise BadRow(
                     f"the chat template leaves out the tool {name[:40]}. "
-                    f"{USE_ANOTHER_TEMPLATE}. {on_purpose('tools')}"
+                    f"{USE_ANOTHER_TEMPLATE}. {how_to_ignore('tools')}"
                 )
             rendering.has_losses = True
 
@@ -199,7 +199,7 @@ class TurnFinder:
         elif self.rules is Rules.CURRENT:
             cause = (
                 f"leaves out the text beside its call. {USE_ANOTHER_TEMPLATE}. "
-                f"{on_purpose(CALL_TEXT)}"
+                f"{how_to_ignore(CALL_TEXT)}"
             )
             self._refuse(rendering, index, cause)
         else:

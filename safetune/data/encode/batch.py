@@ -103,7 +103,7 @@ class _BatchEncoder:
         )
         key_columns = [name for name in (data.group_by, settings.client_column) if name]
         self.columns = ColumnCheck(
-            self.table.layout, self.table.names, data, key_columns, asking=False
+            self.table.layout, self.table.names, data, key_columns, for_inference=False
         )
         self.result = EncodedBatch(self.columns.tally)
         self.tally = self.result.tally

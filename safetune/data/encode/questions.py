@@ -11,7 +11,7 @@ from safetune.data.schemas.columns import ColumnCheck
 from safetune.data.schemas.messages import Chat, Message, read_messages
 from safetune.data.schemas.prompts import fill_first_slot
 from safetune.data.schemas.reader import RecordReader, ignored_keys
-from safetune.data.schemas.record import RowRecord, said
+from safetune.data.schemas.record import RowRecord, text_message
 from safetune.data.sources import Table
 from safetune.errors import UserError
 from safetune.recipe.data import DataSection
@@ -50,7 +50,7 @@ class Question:
         has_its_own = bool(self.messages) and self.messages[0]["role"] == "system"
         if not system or has_its_own:
             return self
-        prompt = [said("system", system), *self.messages]
+        prompt = [text_message("system", system), *self.messages]
         return replace(self, record=replace(self.record, prompt=prompt))
 
     def sides(self) -> list["Question"]:
@@ -72,9 +72,9 @@ def typed_question(
     """Returns the question for one of `samples`, or for `--prompt` and `--completion`."""
     answers = []
     if completion:
-        answers.append([said("assistant", completion)])
+        answers.append([text_message("assistant", completion)])
     if isinstance(given, str):
-        prompt = said("user", fill_first_slot(prompt_template, given))
+        prompt = text_message("user", fill_first_slot(prompt_template, given))
         return Question(RowRecord([prompt], answers))
 
     row = given if isinstance(given, dict) else {"messages": given}
@@ -116,8 +116,8 @@ def read_questions(
     """Yields a question for each row of a table, or for those whose numbers are `wanted`."""
     data = recipe.data
     ignore = ignored_keys(data, table.layout.rules, default_template=False)
-    reader = RecordReader(data, recipe.objective.kind, ignore, sees_media, asking=True)
-    columns = ColumnCheck(table.layout, table.names, data, (), asking=True)
+    reader = RecordReader(data, recipe.objective.kind, ignore, sees_media, for_inference=True)
+    columns = ColumnCheck(table.layout, table.names, data, (), for_inference=True)
     for row in table.read():
         if wanted is not None and row.number not in wanted:
             continue

@@ -18,8 +18,8 @@ from safetune.data.encode.cache_key import code_that_decides_tokens, tokenizer_d
 from safetune.data.encode.cores import map_in_order, usable_cores
 from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.encode.tally import Event, Tally
-from safetune.data.rows import on_purpose, plain_name
-from safetune.data.schemas.columns import UNPAIRED, ColumnTally
+from safetune.data.rows import how_to_ignore, plain_name
+from safetune.data.schemas.columns import USE_KTO, ColumnTally
 from safetune.data.schemas.labels import MOST_LABELS
 from safetune.data.sources import Table
 from safetune.data.store import Store, StoreWriter, cached_store
@@ -184,11 +184,11 @@ def _check_label_count(key: str, count: int) -> None:
 
 
 def _refuse_a_column_of_verdicts(table: Table, columns: ColumnTally) -> None:
-    name = columns.doubtful()
+    name = columns.verdict_column()
     if name:
         raise UserError(
             f"{table.path}: its column {name} holds 0 and 1 beside the answers, and 0 may mark "
-            f"one not to learn. {UNPAIRED} Else remove them. {on_purpose(name)}."
+            f"one not to learn. {USE_KTO} Else remove them. {how_to_ignore(name)}."
         )
 
 

@@ -19,7 +19,7 @@ from safetune.data.images.columns import IMAGES_ROLE
 from safetune.data.images.pixels import CheckedImage, read_image
 from safetune.data.images.places import has_media
 from safetune.data.images.references import source_in
-from safetune.data.rows import BadRow, is_blank, on_purpose, plain_name
+from safetune.data.rows import BadRow, how_to_ignore, is_blank, plain_name
 from safetune.data.schemas.layouts import Layout
 from safetune.data.schemas.messages import IMAGE_PLACE, Chat, Message
 from safetune.data.schemas.prompts import CONTEXT_ROLES, placeholders
@@ -181,15 +181,15 @@ def take_any_images(
     ignore: Collection[str],
     data: DataSection,
     path: str,
-    asking: bool,
+    for_inference: bool,
 ) -> tuple[Json, RowImages | None]:
     """Like `take_images`, with the recipe's settings. `path` is the row's table.
 
-    A row to be answered (`asking`) that has no image stays as it is, so its `<image>` is text.
+    With `for_inference`, a row that has no image stays as it is, so its `<image>` is text.
     """
     slots = placeholders(data.prompt_template or "")
     marked, images = take_images(values, layout, ignore, slots, data.image_folder or path)
-    if asking and images.is_empty:
+    if for_inference and images.is_empty:
         return values, None
     return marked, images
 
@@ -230,7 +230,7 @@ def _filled_column(values: Json, columns: list[str]) -> tuple[str, list[object]]
     if len(filled) > 1:
         raise BadRow(
             f"field {filled[1]}: has images, and so has {filled[0]}. Keep one. "
-            f"{on_purpose(filled[1])}"
+            f"{how_to_ignore(filled[1])}"
         )
     if filled:
         return filled[0], sources[filled[0]]

@@ -10,7 +10,7 @@ from pathlib import Path
 from safetune.data.readers.json_stream import JsonStream, ValueTooLarge
 from safetune.data.readers.options import ReadOptions
 from safetune.data.readers.text_files import open_text
-from safetune.data.rows import TOO_LARGE, BadRow, Row, is_blank, on_purpose, plain_name
+from safetune.data.rows import TOO_LARGE, BadRow, Row, how_to_ignore, is_blank, plain_name
 from safetune.errors import UserError
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
@@ -56,7 +56,7 @@ def _refuse_prompt_part(name: str, value: object, options: ReadOptions) -> None:
     if plain_name(name) in options.prompt_parts and not is_blank(value):
         raise BadRow(
             f"field {name}: stands beside the list of rows, so no prompt would have it. "
-            f"Put it in each row. {on_purpose(name)}"
+            f"Put it in each row. {how_to_ignore(name)}"
         )
 
 

@@ -5,6 +5,7 @@ import decimal
 import itertools
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -12,8 +13,10 @@ from pathlib import Path
 from openpyxl import Workbook, load_workbook
 from openpyxl.cell import Cell
 from openpyxl.utils import escape, get_column_letter
+from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.worksheet.worksheet import Worksheet
 
+from safetune.compat.openpyxl import merged_ranges
 from safetune.data.readers.headers import (
     HEADER_WITHIN_LINES,
     Header,
@@ -29,6 +32,7 @@ from safetune.recipe.versions import Rules
 EXCEL_DIGITS = 15  # all that Excel keeps of a number
 # The number formats that are followed, such as `000`, `#,##0.00` and `0%`.
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
+_Line = tuple[int, list[str | None]]  # a row's number and its cells
 
 
 def choose_sheet(
@@ -84,8 +88,11 @@ def read_sheet(path: Path, name: str, options: ReadOptions) -> Iterator[Row]:
         if header is None:
             return
         body = TableBody(header, f"{path} row", options.rules)
-        lines = enumerate(_read_cells(book[name], options.rules), 1)
-        for number, cells in itertools.islice(lines, header.line, None):
+        all_lines = enumerate(_read_cells(book[name], options.rules), 1)
+        lines: Iterator[_Line] = itertools.islice(all_lines, header.line, None)
+        if options.rules is Rules.CURRENT:
+            lines = _with_merged_cells(lines, merged_ranges(book[name]))
+        for number, cells in lines:
             row = body.row(number, cells)
             if row is None:
                 continue
@@ -94,6 +101,27 @@ def read_sheet(path: Path, name: str, options: ReadOptions) -> Iterator[Row]:
                 if cell and not column:
                     row.values[f"column {get_column_letter(position)}"] = cell
             yield row
+
+
+def _with_merged_cells(lines: Iterator[_Line], merged: list[CellRange]) -> Iterator[_Line]:
+    """Give every row that a merged cell spans its text, which is stored in the first row only."""
+    ranges_by_first_row = defaultdict(list)
+    for cell_range in merged:
+        ranges_by_first_row[cell_range.min_row].append(cell_range)
+    texts: dict[int, str | None] = {}  # by column index: of the last merged cell that began there
+    last_rows: dict[int, int] = {}
+    for number, cells in lines:
+        if any(cells):  # A blank row stays blank.
+            for column, text in texts.items():
+                if number <= last_rows[column]:
+                    cells += [""] * (column + 1 - len(cells))
+                    cells[column] = text
+        for cell_range in ranges_by_first_row.get(number, ()):
+            column = cell_range.min_col - 1
+            if column < len(cells):
+                texts[column] = cells[column]
+                last_rows[column] = cell_range.max_row
+        yield number, cells
 
 
 def _open_workbook(path: Path) -> closing[Workbook]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from safetune.data.images.media_names import MEDIA, unshown_media
-from safetune.data.rows import BadRow, as_list, is_blank, on_purpose, plain_name
+from safetune.data.rows import BadRow, as_list, how_to_ignore, is_blank, plain_name
 from safetune.data.schemas.known_layouts import BESIDE_A_PROMPT, BESIDE_IDS
 from safetune.data.schemas.layouts import Layout
 from safetune.data.schemas.prompts import placeholders
@@ -16,7 +16,7 @@ from safetune.recipe.versions import Rules
 # The columns that may say that an answer is a bad one, and those that may mark a pack.
 VERDICT_COLUMNS = {"label", "kto tag"}
 PACK_COLUMNS = {"position ids", "seq lengths"}
-UNPAIRED = "objective.kind: kto learns from such rows."
+USE_KTO = "objective.kind: kto learns from such rows."
 # A column with so many different values is no verdict, so no more of them are kept.
 ENOUGH_VALUES = 3
 
@@ -42,7 +42,7 @@ class ColumnTally:
         if len(known) < ENOUGH_VALUES:
             known |= values
 
-    def doubtful(self) -> str | None:
+    def verdict_column(self) -> str | None:
         """Once all rows are read, return a column of zeros and ones that may mark bad answers."""
         for name, values in self.verdicts.items():
             if "0" in values and values <= {"0", "1"}:
@@ -64,15 +64,20 @@ class ColumnCheck:
     """Checks the unused columns of one table's rows, and counts them in `tally`."""
 
     def __init__(
-        self, layout: Layout, names: list[str], data: DataSection, keys: Iterable[str], asking: bool
+        self,
+        layout: Layout,
+        names: list[str],
+        data: DataSection,
+        keys: Iterable[str],
+        for_inference: bool,
     ) -> None:
         """`names` are the table's columns, and `keys` the columns that group its rows.
 
-        With `asking`, the model is to answer the rows, so a verdict on their answers is no matter.
+        With `for_inference`, no answer is learnt, so a verdict on one does not matter.
         """
         self.tally = ColumnTally()
         self._layout = layout
-        self._asking = asking
+        self._for_inference = for_inference
         self._ignored = {plain_name(name) for name in data.ignore}
         self._unshown_media = unshown_media(layout.kind, {plain_name(name) for name in names})
         used_without_a_role = list(keys)
@@ -122,7 +127,7 @@ class ColumnCheck:
         if self._layout.kind == "tokens":
             meaningful |= PACK_COLUMNS
         # Beside a pair, a score says nothing of an answer to learn.
-        if self._layout.kind in ("prompted", "chat") and not is_a_pair and not self._asking:
+        if self._layout.kind in ("prompted", "chat") and not is_a_pair and not self._for_inference:
             meaningful |= VERDICT_COLUMNS
         return meaningful
 
@@ -130,7 +135,7 @@ class ColumnCheck:
         if plain_name(name) in MEDIA:
             raise BadRow(
                 f"field {name}: holds media, which this job would not show to the model. "
-                f"{on_purpose(name)}"
+                f"{how_to_ignore(name)}"
             )
         if plain_name(name) in PACK_COLUMNS:
             if _rows_in_pack(name, as_list(value, name)) > 1:
@@ -142,8 +147,8 @@ class ColumnCheck:
         verdict = str(value).strip().lower()
         if verdict == "false":
             raise BadRow(
-                f"field {name}: is false, so this is an answer not to learn. {UNPAIRED} "
-                f"{on_purpose(name)}"
+                f"field {name}: is false, so this is an answer not to learn. {USE_KTO} "
+                f"{how_to_ignore(name)}"
             )
         self.tally.add_verdicts(name, {verdict.removesuffix(".0")})
 

@@ -4,7 +4,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from safetune.data.rows import BadRow, as_list, field, filled_text, is_blank, on_purpose, plain_name
+from safetune.data.rows import (
+    BadRow,
+    as_list,
+    field,
+    filled_text,
+    how_to_ignore,
+    is_blank,
+    plain_name,
+)
 from safetune.data.schemas.known_layouts import ANSWER_ROLES
 from safetune.data.schemas.layouts import Layout, message_columns
 from safetune.data.schemas.messages import Message, read_history, read_messages
@@ -17,7 +25,7 @@ from safetune.data.schemas.prompts import (
     read_prompt,
     with_context,
 )
-from safetune.data.schemas.record import RowRecord, said, shared_length
+from safetune.data.schemas.record import RowRecord, shared_length, text_message
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
@@ -42,7 +50,7 @@ class ConversationReader:
     row_kind: RowKind
     prompt_template: str | None
     ignore: Collection[str]
-    asking: bool
+    for_inference: bool
     has_media: bool
 
     def read(self) -> RowRecord:
@@ -103,7 +111,7 @@ class ConversationReader:
         is_old_sft = (
             self.layout.rules < Rules.CURRENT
             and self.row_kind is RowKind.SUPERVISED
-            and not self.asking
+            and not self.for_inference
         )
         if are_bare_answers or is_old_sft:
             prompt = self._prompt()
@@ -125,7 +133,7 @@ class ConversationReader:
             value = self._value(role)
             if role == "completion" and "messages" in self.layout.columns:
                 answers += self._answer_beside_a_chat(value)
-            elif not (self.asking and is_blank(value)):
+            elif not (self.for_inference and is_blank(value)):
                 answers.append(self._as_messages(value, self.layout.columns[role], "assistant"))
         return answers
 
@@ -137,7 +145,7 @@ class ConversationReader:
         try:
             answer = self._as_messages(value, column, "assistant")
         except BadRow as problem:
-            raise BadRow(f"{problem}. {on_purpose(column)}") from None
+            raise BadRow(f"{problem}. {how_to_ignore(column)}") from None
         chat = self._given_prompt()
         is_finished = chat[-1]["role"] == "assistant"
         if not is_finished and answer[0]["role"] == "assistant":
@@ -148,7 +156,7 @@ class ConversationReader:
             return []
         raise BadRow(
             f"field {column}: is neither the chat's next answer nor one that it has. "
-            f"{on_purpose(column)}"
+            f"{how_to_ignore(column)}"
         )
 
     def _conversations_in_answers(self, answers: list[list[Message]]) -> _Conversations:
@@ -166,7 +174,7 @@ class ConversationReader:
             column = self.layout.columns["prompt"]
             raise BadRow(
                 f"field {column}: is not in the conversation that the answer holds. "
-                f"{on_purpose(column)}"
+                f"{how_to_ignore(column)}"
             )
         conversations = []
         for answer in answers:
@@ -183,8 +191,8 @@ class ConversationReader:
 
     def _prompt(self) -> list[Message]:
         prompt = self._given_prompt()
-        if not prompt and self.has_media and self.asking:
-            return [said("user", "")]  # The images are all that is asked.
+        if not prompt and self.has_media and self.for_inference:
+            return [text_message("user", "")]  # The images are all that is asked.
         return prompt
 
     def _given_prompt(self) -> list[Message]:
@@ -202,7 +210,7 @@ class ConversationReader:
             return self._with_context(self._as_messages(value, column, "user"))
         if not column and not self.prompt_template:
             return []
-        return [said("user", self._prompt_text(column, value))]
+        return [text_message("user", self._prompt_text(column, value))]
 
     def _prompt_text(self, column: str, value: object) -> str:
         columns = self.layout.columns
@@ -212,7 +220,7 @@ class ConversationReader:
             template = None
         other_slots = [slot for slot in placeholders(template or "") if slot != "prompt"]
         fills_no_other_slot = all(field(self.values, slot) is None for slot in other_slots)
-        if self.asking and column and other_slots and fills_no_other_slot:
+        if self.for_inference and column and other_slots and fills_no_other_slot:
             return fill_first_slot(template, filled_text(value, column))  # as `--prompt` does
         return read_prompt(self.values, columns, template, self.layout.rules)
 
@@ -222,7 +230,7 @@ class ConversationReader:
             value = value.get("messages", [value])
         if isinstance(value, list):
             return read_messages(value, column, self.ignore)
-        return [said(role, filled_text(value, column))]
+        return [text_message(role, filled_text(value, column))]
 
     def _with_context(self, messages: list[Message]) -> list[Message]:
         """Add the row's context to the last question, unless the prompt has it already."""
@@ -243,7 +251,7 @@ class ConversationReader:
             column = self.layout.columns[min(missing)]
             raise BadRow(
                 f"field {column}: the conversation has no question for it to join. "
-                f"{on_purpose(column)}"
+                f"{how_to_ignore(column)}"
             )
         question = messages[last] | {"content": with_context(messages[last]["content"], missing)}
         return [*messages[:last], question, *messages[last + 1 :]]
@@ -276,7 +284,7 @@ class ConversationReader:
         if system_message is None:
             system_message, turns = _split_off_system(turns)  # The history may have one.
         if system_message is None:
-            return [said("system", system), *turns] if system else turns
+            return [text_message("system", system), *turns] if system else turns
         own_text = system_message["content"]
         if self.layout.rules is Rules.CURRENT and not is_within(system, own_text):
             system_message = system_message | {"content": f"{system}\n\n{own_text}"}
@@ -304,15 +312,15 @@ class ConversationReader:
                 column = self.layout.columns[role]
                 raise BadRow(
                     f"field {column}: is not in the answers. Name it in data.columns.prompt. "
-                    f"{on_purpose(column)}"
+                    f"{how_to_ignore(column)}"
                 )
         history = self._history()
         system = self._system()
         if is_within(system, shared):
             system = ""
         return RowRecord(
-            prompt=self._with_earlier_turns([said("user", shared)], system, history),
-            answers=[[said("assistant", text.removeprefix(shared))] for text in texts],
+            prompt=self._with_earlier_turns([text_message("user", shared)], system, history),
+            answers=[[text_message("assistant", text.removeprefix(shared))] for text in texts],
             tools=self._tools(),
             one_text=True,
         )
@@ -333,7 +341,7 @@ class ConversationReader:
         is_reward = self.row_kind is RowKind.SCORED_PAIRS
         used = {plain_name(column) for column in self.layout.columns.values()}
         unused = {plain_name(column) for column in self.values} - used - set(self.ignore)
-        if unused and not self.asking and (is_current or not is_reward):
+        if unused and not self.for_inference and (is_current or not is_reward):
             raise BadRow(
                 "its answers begin with no shared prompt, so that may be in another column. "
                 f"Name it in data.columns.prompt, or add {min(unused)[:40]} to data.ignore"

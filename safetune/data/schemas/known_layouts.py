@@ -85,7 +85,7 @@ def training_shapes(row_kind: RowKind) -> list[Shape]:
     """Return the shapes that such rows may have in training, in the order to try them."""
     if row_kind is RowKind.SUPERVISED:
         return SUPERVISED
-    if row_kind is RowKind.UNPAIRED:
+    if row_kind is RowKind.USE_KTO:
         return LABELLED_ANSWERS + PAIRS
     if row_kind is RowKind.CLASSES:
         return LABELLED_ANSWERS + LABELLED_TEXTS
@@ -95,7 +95,7 @@ def training_shapes(row_kind: RowKind) -> list[Shape]:
 def inference_shapes(row_kind: RowKind, plain_text: bool, with_answers: bool) -> list[Shape]:
     """Return the shapes that `generate --input` reads, which need no answer and no label.
 
-    `plain_text` and `with_answers` say what the run was trained on; see `Asking`.
+    `plain_text` and `with_answers` say what the run was trained on; see `InferenceHints`.
     """
     text = [TEXT] if plain_text else []
     if row_kind is RowKind.CLASSES:
@@ -103,6 +103,6 @@ def inference_shapes(row_kind: RowKind, plain_text: bool, with_answers: bool) ->
         return [*answered, CHAT, *text, PROMPT]
     if row_kind is RowKind.SUPERVISED:
         return [CHAT, PROMPT_AND_COMPLETION, PROMPT, *text]
-    if row_kind is RowKind.UNPAIRED:
+    if row_kind is RowKind.USE_KTO:
         return [PROMPT_AND_COMPLETION, CHAT, *PAIRS, PROMPT, *text]
     return [*PAIRS, PROMPT_AND_COMPLETION, CHAT, PROMPT, *text]

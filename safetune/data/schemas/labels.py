@@ -116,7 +116,7 @@ def _first_spellings(names: Iterable[str]) -> dict[str, str]:
     return spellings
 
 
-def in_order(names: Iterable[str], head_labels: Sequence[str] = ()) -> list[str]:
+def ordered_classes(names: Iterable[str], head_labels: Sequence[str] = ()) -> list[str]:
     """Return the distinct classes in order: whole numbers by value, then names alphabetically.
 
     A head that has learnt the same classes, which are its `head_labels`, keeps its own order.

@@ -16,8 +16,8 @@ from safetune.data.rows import (
     as_list,
     as_text,
     filled_text,
+    how_to_ignore,
     is_blank,
-    on_purpose,
     parse_json,
     plain_name,
 )
@@ -97,7 +97,7 @@ def _pop_loss_flags(message: Message, name: str, strict: bool = True) -> bool:
         elif strict and flag not in ("1", "true", ""):
             raise BadRow(
                 f"{name}: its {key} is {flag[:20]}, and only 0 or 1 can be honoured. "
-                f"{on_purpose(key)}"
+                f"{how_to_ignore(key)}"
             )
     return carries_loss
 
@@ -195,7 +195,9 @@ def _check_other_keys(keys: Json, name: str, ignore: Collection[str]) -> None:
             else:
                 keys[key] = as_text(value, f"{name}.{key}")
         elif (plain_name(key) in MEDIA or key.startswith("train_detail")) and not is_blank(value):
-            raise BadRow(f"field {name}.{key}: cannot be honoured by this job. {on_purpose(key)}")
+            raise BadRow(
+                f"field {name}.{key}: cannot be honoured by this job. {how_to_ignore(key)}"
+            )
 
 
 def _read_parts(parts: list, keys: Json, name: str, ignore: Collection[str]) -> str:
@@ -220,7 +222,7 @@ def _read_parts(parts: list, keys: Json, name: str, ignore: Collection[str]) -> 
         else:
             raise BadRow(
                 f"field {name}: has a part of type {kind[:40]}, which is not text. "
-                f"{on_purpose(kind[:40])}"
+                f"{how_to_ignore(kind[:40])}"
             )
         flags = {key: flag for key, flag in part.items() if plain_name(key) not in ignore}
         carry_loss.add(_pop_loss_flags(flags, f"field {name}"))

@@ -6,7 +6,15 @@ The context is the columns that belong to the question: an instruction, an input
 import re
 from collections.abc import Mapping
 
-from safetune.data.rows import BadRow, as_text, field, filled_text, is_null, on_purpose, plain_name
+from safetune.data.rows import (
+    BadRow,
+    as_text,
+    field,
+    filled_text,
+    how_to_ignore,
+    is_null,
+    plain_name,
+)
 from safetune.recipe.data import PLACEHOLDER
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
@@ -87,7 +95,7 @@ def context_of(values: Json, columns: Mapping[str, str]) -> dict[str, str]:
             else:
                 text = optional_text(values, column)
         except BadRow as problem:
-            raise BadRow(f"{problem}. {on_purpose(column)}") from None
+            raise BadRow(f"{problem}. {how_to_ignore(column)}") from None
         if text.strip():
             context[role] = text
     return context
@@ -137,7 +145,7 @@ def read_prompt(
             column = columns[role]
             raise BadRow(
                 f"field {column}: data.prompt_template leaves it out. Put {{{column}}} in that. "
-                f"{on_purpose(column)}"
+                f"{how_to_ignore(column)}"
             )
     return prompt
 

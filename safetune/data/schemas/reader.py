@@ -10,7 +10,7 @@ from safetune.data.schemas.conversation import ConversationReader
 from safetune.data.schemas.labels import read_label, read_verdict
 from safetune.data.schemas.layouts import Layout, with_messages_decoded
 from safetune.data.schemas.messages import LOSS_FLAGS
-from safetune.data.schemas.record import RowRecord, said
+from safetune.data.schemas.record import RowRecord, text_message
 from safetune.data.schemas.token_rows import read_tokens
 from safetune.recipe.data import DataSection
 from safetune.recipe.objective import RowKind, rows_of
@@ -26,7 +26,7 @@ class RecordReader:
     objective: str
     ignore: Collection[str]  # from `ignored_keys`
     sees_media: bool = False
-    asking: bool = False  # the model is to answer the row, so it needs no answer and no label
+    for_inference: bool = False  # the row then needs no answer and no label
     labels: Sequence[str] = ()  # those that the recipe lists
 
     def read(self, values: Json, layout: Layout, path: str) -> RowRecord:
@@ -42,7 +42,7 @@ class RecordReader:
         media = None
         if self.sees_media:
             values, media = take_any_images(
-                values, layout, self.ignore, self.data, path, self.asking
+                values, layout, self.ignore, self.data, path, self.for_inference
             )
         conversation = ConversationReader(
             values=values,
@@ -50,27 +50,27 @@ class RecordReader:
             row_kind=rows_of(self.objective),
             prompt_template=self.data.prompt_template,
             ignore=self.ignore,
-            asking=self.asking,
+            for_inference=self.for_inference,
             has_media=media is not None,
         )
         record = conversation.read()
         record.media = media
         record.plain = layout.kind == "text"
-        if "label" in layout.columns and not self.asking:
+        if "label" in layout.columns and not self.for_inference:
             record.label = self._read_label(values, layout)
         return record
 
     def _read_document(self, values: Json, layout: Layout) -> RowRecord:
         text = as_text(layout.value(values, "text"), layout.columns["text"])
-        if self.asking:
-            return RowRecord(prompt=[said("user", text)], plain=True)
-        return RowRecord(answers=[[said("assistant", text)]], plain=True)
+        if self.for_inference:
+            return RowRecord(prompt=[text_message("user", text)], plain=True)
+        return RowRecord(answers=[[text_message("assistant", text)]], plain=True)
 
     def _read_caption(self, values: Json, layout: Layout, path: str) -> RowRecord:
         caption = filled_text(layout.value(values, "completion"), layout.columns["completion"])
         return RowRecord(
-            prompt=[said("user", "")] if self.asking else [],
-            answers=[[said("assistant", caption)]],
+            prompt=[text_message("user", "")] if self.for_inference else [],
+            answers=[[text_message("assistant", caption)]],
             media=take_the_image(values, layout, self.data, path),
             plain=True,
         )
@@ -78,7 +78,7 @@ class RecordReader:
     def _read_label(self, values: Json, layout: Layout) -> str:
         value = layout.value(values, "label")
         column = layout.columns["label"]
-        if rows_of(self.objective) is RowKind.UNPAIRED:
+        if rows_of(self.objective) is RowKind.USE_KTO:
             return read_verdict(value, column)
         return read_label(value, column, self.labels, layout.rules)
 

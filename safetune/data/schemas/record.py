@@ -52,7 +52,7 @@ class RowRecord:
         return [self.prompt + answer for answer in self.answers]
 
 
-def said(role: str, text: str) -> Message:
+def text_message(role: str, text: str) -> Message:
     """Return a message that has only text."""
     return {"role": role, "content": text}
 

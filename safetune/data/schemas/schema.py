@@ -30,7 +30,7 @@ from safetune.recipe.versions import Rules
 
 
 @dataclass(frozen=True)
-class Asking:
+class InferenceHints:
     """What a run was trained on, for reading rows that its model is to answer or score.
 
     Such rows need no answer and no label. Otherwise they are read as the training rows were.
@@ -52,7 +52,7 @@ class Schema:
     objective: str = "sft"
     rules: Rules = Rules.CURRENT
     sees_media: bool = False
-    asking: Asking | None = None  # None for rows to train or evaluate on
+    inference: InferenceHints | None = None  # None for rows to train or evaluate on
     # No stored run has read these files, so none depends on how an older version read them.
     new_files: bool = False
 
@@ -76,10 +76,10 @@ class Schema:
     ) -> Layout:
         """Return a table's layout, or refuse it. Its first `rows` show whether it holds chats."""
         columns = self.match(names, mapped, prompt_template)
-        trains_sft = self.row_kind is RowKind.SUPERVISED and self.asking is None
+        trains_sft = self.row_kind is RowKind.SUPERVISED and self.inference is None
         if trains_sft:
             _refuse_other_objectives(path, names, mapped, columns, rows)
-        if self.asking is None:
+        if self.inference is None:
             _refuse_missing_columns(path, names, _mapped_columns(mapped))
             if columns is None or _kind_of(columns, prompt_template) == "prompted":
                 _refuse_missing_columns(path, names, _template_columns(prompt_template))
@@ -149,14 +149,14 @@ class Schema:
         A file of prompts need not have all the columns that the run was trained on. It takes the
         training source's mapping that it has most columns of, without those that it lacks.
         """
-        if self.asking is None:
+        if self.inference is None:
             return mapped
         present = {plain_name(name) for name in names}
 
         def columns_present(mapping: Columns) -> int:
             return len(present & {plain_name(name) for name in mapping.values()})
 
-        best = max([mapped, *self.asking.mappings], key=columns_present)
+        best = max([mapped, *self.inference.mappings], key=columns_present)
         kept: Columns = {
             role: name
             for role, name in best.items()
@@ -164,20 +164,22 @@ class Schema:
         }
         if "chosen" in kept and "rejected" in best and "rejected" not in kept:
             kept["completion"] = kept.pop("chosen")
-        if "text" in kept and not self.asking.plain_text:
+        if "text" in kept and not self.inference.plain_text:
             kept["prompt"] = kept.pop("text")
         return kept
 
     def _shapes(self) -> list[Shape]:
-        if self.asking is None:
+        if self.inference is None:
             return training_shapes(self.row_kind)
-        return inference_shapes(self.row_kind, self.asking.plain_text, self.asking.with_answers)
+        return inference_shapes(
+            self.row_kind, self.inference.plain_text, self.inference.with_answers
+        )
 
     def _usual_names(self) -> NamesByRole:
-        if self.asking is None:
+        if self.inference is None:
             return USUAL_NAMES if self.row_kind is RowKind.SUPERVISED else NAMES_BESIDE_TARGETS
         names = dict(NAMES_BESIDE_TARGETS)
-        if not self.asking.plain_text:
+        if not self.inference.plain_text:
             names["prompt"] = [*names["prompt"], *names["text"]]
         if self.row_kind is RowKind.SCORED_PAIRS:
             names["completion"] = [*names["completion"], "answer", "chosen"]
@@ -213,12 +215,12 @@ class Schema:
     def _text_may_be_an_answer(self, columns: dict[str, str]) -> bool:
         if self.row_kind is not RowKind.CLASSES or self.rules < Rules.CURRENT:
             return False
-        if self.asking and not self.asking.with_answers:
+        if self.inference and not self.inference.with_answers:
             return False
         return "text" in columns and not columns.keys() & {"completion", "messages"}
 
     def _what_is_needed(self, names: list[str], mapped: Columns) -> str:
-        if self.asking:
+        if self.inference:
             wanted = dict.fromkeys([mapped.get("prompt", "prompt"), "prompt", "messages"])
             return (
                 f"has no column {' or '.join(wanted)}. Its columns are: {_listed(names)}. "
