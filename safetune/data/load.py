@@ -81,7 +81,7 @@ class _DataLoader:
         self.corpora: dict[str, Corpus] = {}
         self.trained = request.trained
         self.labels: Sequence[str] = self.recipe.objective.labels
-        if self.recipe.objective.rows is RowKind.USE_KTO:
+        if self.recipe.objective.rows is RowKind.UNPAIRED:
             self.labels = ["false", "true"]
 
     def load(self) -> Data:

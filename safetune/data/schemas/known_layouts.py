@@ -85,7 +85,7 @@ def training_shapes(row_kind: RowKind) -> list[Shape]:
     """Return the shapes that such rows may have in training, in the order to try them."""
     if row_kind is RowKind.SUPERVISED:
         return SUPERVISED
-    if row_kind is RowKind.USE_KTO:
+    if row_kind is RowKind.UNPAIRED:
         return LABELLED_ANSWERS + PAIRS
     if row_kind is RowKind.CLASSES:
         return LABELLED_ANSWERS + LABELLED_TEXTS
@@ -103,6 +103,6 @@ def inference_shapes(row_kind: RowKind, plain_text: bool, with_answers: bool) ->
         return [*answered, CHAT, *text, PROMPT]
     if row_kind is RowKind.SUPERVISED:
         return [CHAT, PROMPT_AND_COMPLETION, PROMPT, *text]
-    if row_kind is RowKind.USE_KTO:
+    if row_kind is RowKind.UNPAIRED:
         return [PROMPT_AND_COMPLETION, CHAT, *PAIRS, PROMPT, *text]
     return [*PAIRS, PROMPT_AND_COMPLETION, CHAT, PROMPT, *text]

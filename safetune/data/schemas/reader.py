@@ -78,7 +78,7 @@ class RecordReader:
     def _read_label(self, values: Json, layout: Layout) -> str:
         value = layout.value(values, "label")
         column = layout.columns["label"]
-        if rows_of(self.objective) is RowKind.USE_KTO:
+        if rows_of(self.objective) is RowKind.UNPAIRED:
             return read_verdict(value, column)
         return read_label(value, column, self.labels, layout.rules)
 
