@@ -87,11 +87,11 @@ def answer_in_free_memory(
 def _typed_question(
     recipe: Recipe, prompt: str | None, image: str | Sequence[str] | None, completion: str | None
 ) -> Question:
-    images = open_image_files(image, recipe.data.max_pixels)
-    if prompt is None and not images:
+    media = open_image_files(image, recipe.data.max_pixels)
+    if prompt is None and not media:
         raise UserError("Give --prompt TEXT, --image FILE, or a file of prompts as --input.")
     question = typed_question(prompt or "", recipe.data.prompt_template, completion)
-    return replace(question, images=images)
+    return replace(question, images=media)
 
 
 def _row_record(question: Question, answers: list[Generated]) -> Json:

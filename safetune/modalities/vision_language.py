@@ -47,7 +47,7 @@ WIDE_IMAGE = (2 * LEAST_SIDE, LEAST_SIDE)
 TALL_IMAGE = (LEAST_SIDE, 3 * LEAST_SIDE)
 USUAL_IMAGE = (512, 512)
 # An image that takes no more tokens than this is read by cross-attention.
-CROSS_ATTENTION_TOKENS = 2
+MOST_TOKENS_OF_ATTENDED_IMAGE = 2
 
 
 class VisionLanguage(Modality):
@@ -79,7 +79,9 @@ class VisionLanguage(Modality):
         changed = copy.copy(self)
         changed.most_media = max(count, recipe.data.max_images or 0)
         changed.decodes_ahead = True
-        changed.sized_by_tokens = self.blanks.cost(USUAL_IMAGE).tokens > CROSS_ATTENTION_TOKENS
+        # A row's length says nothing of the size of images that cross-attention reads.
+        image_tokens = self.blanks.cost(USUAL_IMAGE).tokens
+        changed.sized_by_tokens = image_tokens > MOST_TOKENS_OF_ATTENDED_IMAGE
         return changed
 
     def save(self, folder: Path) -> None:

@@ -46,7 +46,7 @@ class Occurrence:
 
 
 @dataclass(slots=True)
-class Run:
+class PieceRun:
     """Pieces of one message that follow each other, with no other message's piece between."""
 
     start: int
@@ -157,7 +157,7 @@ class Trace:
             if piece.message_index < messages and piece not in shown:
                 self.lost_by_message[piece.message_index].append(piece)
 
-    def runs(self, message_index: int) -> list[Run]:
+    def runs(self, message_index: int) -> list[PieceRun]:
         """Returns the stretches of the text that hold a message's pieces.
 
         There may be several, since a template may put a tool's result inside the turn. Only a
@@ -174,7 +174,7 @@ class Trace:
                     new.append(occurrence)
             if not new:
                 continue
-            run = Run(new[0].start, new[-1].end, previous_end=0, next_start=self._text_length)
+            run = PieceRun(new[0].start, new[-1].end, previous_end=0, next_start=self._text_length)
             if indices[0] > 0:
                 run.previous_end = self._occurrences[indices[0] - 1].end
             if indices[-1] + 1 < len(self._occurrences):

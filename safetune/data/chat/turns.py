@@ -20,7 +20,7 @@ from safetune.data.chat.forms import (
     render,
     render_text,
 )
-from safetune.data.chat.pieces import Marker, Piece, Run, Trace, remove_marks
+from safetune.data.chat.pieces import Marker, Piece, PieceRun, Trace, remove_marks
 from safetune.data.chat.prompts import shared_opening
 from safetune.data.chat.stops import (
     any_of,
@@ -256,7 +256,7 @@ class TurnFinder:
     def _closer(self, message: Message) -> str:
         return self.call_closer if message.get("tool_calls") else self.answer_closer
 
-    def _end_of_stop_token(self, text: str, start: int, run: Run) -> int | None:
+    def _end_of_stop_token(self, text: str, start: int, run: PieceRun) -> int | None:
         """Returns where the stop token that closes a run ends, or None if it has none."""
         stop = self.stop_pattern.search(text, run.end, run.next_start)
         if stop:
@@ -266,7 +266,7 @@ class TurnFinder:
             return run.end
         return None
 
-    def _start_of_turn(self, rendering: _Rendering, index: int, run: Run) -> int:
+    def _start_of_turn(self, rendering: _Rendering, index: int, run: PieceRun) -> int:
         """Returns where the prompt that a server would send ends, before a turn's first run."""
         generation_spans = rendering.generation_spans
         begun = bisect_right(generation_spans, run.start, key=lambda span: span[0])
@@ -284,7 +284,7 @@ class TurnFinder:
             rendering.prompt_lengths[key] = self._prompt_length(rendering, index, run)
         return run.previous_end + rendering.prompt_lengths[key]
 
-    def _prompt_length(self, rendering: _Rendering, index: int, run: Run) -> int:
+    def _prompt_length(self, rendering: _Rendering, index: int, run: PieceRun) -> int:
         """Returns how many characters between the previous piece and the run are the prompt's."""
         marked_prompt = self._generation_prompt(
             rendering.marked_messages[:index], rendering.chat.tools
