@@ -192,7 +192,10 @@ class Scores(Modality):
         return int(np.flatnonzero(example.input_ids != self.pad_id).max(initial=0))
 
     def loading_options(self) -> Json:
-        return {"id2label": self.config.id2label, "pad_token_id": self.pad_id}
+        padding = {"pad_token_id": self.pad_id}
+        if "text_config" in self.config.sub_configs:  # the outer config has no such key
+            return {"id2label": self.config.id2label, "text_config": padding}
+        return {"id2label": self.config.id2label} | padding
 
     def described(self, scores: torch.Tensor) -> str:
         """Returns a row's scores, of shape [outputs], as a reward or as the likeliest label."""

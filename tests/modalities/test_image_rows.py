@@ -13,6 +13,7 @@ import datasets
 import numpy as np
 import pandas
 import pytest
+import transformers as hf
 from PIL import Image
 from support import families, jobs, seeing
 from support.models import write_rows
@@ -257,6 +258,20 @@ def test_a_classifier_reads_an_image_alone_or_with_a_text(read, bases, row, colu
     expected = seeing.inputs_of(seeing.load_processor(bases / "gemma3/base"), said(parts), [A])
     assert example.input_ids.tolist() == expected["input_ids"][0].tolist()
     assert [image.tobytes() for image in example.media.images] == [A.tobytes()]
+
+
+def test_the_printed_options_load_a_vision_language_model_with_its_head(bases):
+    folder = str(bases / "gemma3/base")
+    values = {
+        "model": {"path": folder},
+        "data": {"train": "unused"},
+        "objective": {"kind": "reward"},
+    }
+    job = resolve(load_recipe(values), cpu_ranks(1))
+    options = job.modality.loading_options()
+    model = hf.AutoModelForSequenceClassification.from_pretrained(folder, **options)
+    assert model.config.text_config.pad_token_id == job.tokenizer.pad_token_id
+    assert model.score.out_features == 1
 
 
 def test_a_scored_row_is_cut_only_after_its_last_image(read):
