@@ -15,7 +15,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from safetune import SafetuneError
-from safetune.cluster.cards import named_card
+from safetune.cluster.gpus import gpu_ranks
 from safetune.cluster.launch import run_children
 from safetune.cluster.machine import visible_gpus
 from safetune.recipe.load import load_recipe
@@ -42,7 +42,7 @@ def measure(job: str, side: str, gpus: int, objective: str = "sft") -> dict:
         JOBS[job], ["model.dtype=bf16", f"train.global_batch={ranks}", "data.eval=null", offload]
     )
     recipe = recipe.changed({"train.steps": 3, "objective.kind": objective})
-    target = named_card("a100-80", ranks)
+    target = gpu_ranks("a100-80", ranks)
     request = {"recipe": recipe.model_dump(), "cpu": not gpus}
     try:
         if side.startswith("peer"):

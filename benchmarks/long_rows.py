@@ -12,7 +12,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from safetune.cluster.cards import named_card
+from safetune.cluster.gpus import gpu_ranks
 from safetune.cluster.launch import run_children
 from safetune.recipe.load import load_recipe
 from safetune.sizing.child import plan_in_child
@@ -33,7 +33,7 @@ def peak_mib(side: str, length: int) -> float:
     recipe = load_recipe(
         "llama3_1_8b_qlora_128k", [*same, f"memory.offload_activations={'offloading' in side}"]
     )
-    target = named_card("a100-80", 1)
+    target = gpu_ranks("a100-80", 1)
     if side.startswith("safetune"):
         return plan_in_child(recipe, target)["peak_mib"]
     request = {"recipe": recipe.model_dump(), "cpu": True, "target": asdict(target), "tuned": True}

@@ -30,8 +30,8 @@ import transformers as hf  # noqa: E402
 import trl  # noqa: E402
 from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
 
-from safetune.cluster.cards import Target  # noqa: E402
 from safetune.cluster.device import DTYPES, current_device, set_up  # noqa: E402
+from safetune.cluster.gpus import Target  # noqa: E402
 from safetune.cluster.launch import leave_outcome  # noqa: E402
 from safetune.cluster.ranks import join  # noqa: E402
 from safetune.disk import safetensors_header  # noqa: E402

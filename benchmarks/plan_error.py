@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from safetune.cluster.cards import cpu_ranks, named_card
+from safetune.cluster.gpus import cpu_ranks, gpu_ranks
 from safetune.recipe.load import load_recipe
 from safetune.sizing.child import plan_in_child
 
@@ -69,7 +69,7 @@ def error_of(job: dict, real: bool, meter: str | None, folder: Path) -> tuple[fl
     if real:
         write_model_and_rows(job, folder)
     ranks = job["hardware"]["num_gpus"]
-    target = cpu_ranks(ranks) if real else named_card("a100-80", ranks)
+    target = cpu_ranks(ranks) if real else gpu_ranks("a100-80", ranks)
     planned = plan_in_child(load_recipe(folder / "job.yaml"), target)["peak_mib"]
     command = [
         sys.executable,

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetune.cluster.cards import Target, cpu_ranks, named_card
 from safetune.cluster.environment import configure
+from safetune.cluster.gpus import Target, cpu_ranks, gpu_ranks
 from safetune.cluster.launch import run_children
 from safetune.cluster.machine import choose_ranks, visible_gpus
 from safetune.cluster.topology import is_first_rank, tell, topology
@@ -446,7 +446,7 @@ def _target(recipe: Recipe, num_gpus: Count, gpu: str | None) -> Target:
     """The named hardware, else the recipe's, else this machine."""
     ranks = num_gpus or recipe.hardware.num_gpus
     if name := gpu or recipe.hardware.gpu:
-        return named_card(name, ranks or 1)
+        return gpu_ranks(name, ranks or 1)
     if cards := visible_gpus():
         least, ampere = min(card.mib for card in cards), all(card.ampere for card in cards)
         return Target(cards[0].name, ranks or len(cards), least, ampere)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from safetune.cluster.cards import free_host_mib
+from safetune.cluster.gpus import free_host_mib
 from safetune.cluster.rehearsal import current_rehearsal
 from safetune.cluster.topology import tell, topology
 from safetune.compat.torch import has_cuda_kernels

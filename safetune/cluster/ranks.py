@@ -16,7 +16,6 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from safetune.cluster.cards import CONTEXT_MIB, PROCESS_MIB, Target, free_host_mib
 from safetune.cluster.device import (
     CPU,
     current_device,
@@ -26,6 +25,7 @@ from safetune.cluster.device import (
     set_up,
     synchronize,
 )
+from safetune.cluster.gpus import CONTEXT_MIB, PROCESS_MIB, Target, free_host_mib
 from safetune.cluster.launch import STORE
 from safetune.cluster.topology import Topology, topology
 from safetune.compat.torch import set_nccl_timeout

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 import torch
 
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 
 T = TypeVar("T")
 ROUNDS_RUN = 3  # from the second on, a round also holds what the one before it left

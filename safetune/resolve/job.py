@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.data.corpus import Data, TrainingSummary

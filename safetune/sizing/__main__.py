@@ -4,8 +4,8 @@ import os
 import traceback
 from dataclasses import replace
 
-from safetune.cluster.cards import Target
 from safetune.cluster.environment import configure, importing_libraries, quieten
+from safetune.cluster.gpus import Target
 from safetune.cluster.launch import leave_outcome, start_as_child
 from safetune.cluster.topology import Topology
 from safetune.errors import SafetuneError

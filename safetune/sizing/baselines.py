@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from safetune.cluster.cards import Target, cpu_ranks, named_card
+from safetune.cluster.gpus import Target, cpu_ranks, gpu_ranks
 from safetune.cluster.machine import visible_gpus
 from safetune.disk import write_text
 from safetune.errors import UserError
@@ -111,7 +111,7 @@ def _check_recipe(name: str, recipe: Recipe, baseline: Json, on_gpus: MeasureOnG
 def _target_of(recipe: Recipe) -> Target:
     ranks = recipe.hardware.num_gpus or 1
     if recipe.hardware.gpu:
-        return named_card(recipe.hardware.gpu, ranks)
+        return gpu_ranks(recipe.hardware.gpu, ranks)
     return cpu_ranks(ranks)
 
 

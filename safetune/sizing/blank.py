@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from safetune.checkpoint.files import checkpoint_files
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 from safetune.cluster.ranks import ALONE, Ranks
 from safetune.data.corpus import Corpus, Data
 from safetune.data.sample import Sample

@@ -7,7 +7,7 @@ no torch, so that the parent starts quickly.
 from dataclasses import asdict
 from typing import Any
 
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 from safetune.cluster.launch import run_children
 from safetune.recipe.schema import Json, Recipe
 from safetune.sizing.records import Plan

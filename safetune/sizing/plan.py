@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from safetune.cluster.cards import PROCESS_MIB, Target
+from safetune.cluster.gpus import PROCESS_MIB, Target
 from safetune.data.batches import total_steps
 from safetune.recipe.schema import Changes, Recipe
 from safetune.sizing.advice import advise, what_a_budget_gains

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from safetune.cluster.cards import PROCESS_MIB, Target, free_host_mib
+from safetune.cluster.gpus import PROCESS_MIB, Target, free_host_mib
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.errors import UserError
 from safetune.recipe.schema import Recipe

@@ -1,7 +1,7 @@
 """`safetune rehearse`: the real training loop as rank 0 of N. Only a child process may run it."""
 
-from safetune.cluster.cards import Target
 from safetune.cluster.device import CPU
+from safetune.cluster.gpus import Target
 from safetune.memory.meter import Meter, memory_record
 from safetune.recipe.schema import Json, Recipe
 from safetune.sizing.blank import blank_run, shape_only_job

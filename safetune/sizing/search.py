@@ -2,7 +2,7 @@
 
 import time
 
-from safetune.cluster.cards import PROCESS_MIB, Target
+from safetune.cluster.gpus import PROCESS_MIB, Target
 from safetune.cluster.topology import tell
 from safetune.execution.batching import Batching
 from safetune.recipe.memory import size_in_bytes

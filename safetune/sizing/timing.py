@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from safetune.cluster.cards import Rates, Target
+from safetune.cluster.gpus import Rates, Target
 from safetune.recipe.schema import Recipe
 from safetune.sizing.footprint import Footprint
 

@@ -5,8 +5,8 @@ It has Llama 3 8B's shape, with as many of its blocks as the GPU holds.
 
 from dataclasses import dataclass
 
-from safetune.cluster.cards import Target
 from safetune.cluster.device import computes_on_a_gpu
+from safetune.cluster.gpus import Target
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.recipe.schema import Changes, Recipe
 from safetune.sizing.child import plan_in_child

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from safetune.cluster.cards import FRAGMENTATION
+from safetune.cluster.gpus import FRAGMENTATION
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.memory.meter import Meter
 from safetune.memory.process import process_peak, workspaces_mib

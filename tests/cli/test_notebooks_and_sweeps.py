@@ -16,7 +16,7 @@ from support import jobs
 
 import safetune
 from safetune.cli import main
-from safetune.cluster.cards import cpu_ranks
+from safetune.cluster.gpus import cpu_ranks
 from safetune.data.in_memory import with_rows_written
 from safetune.disk import cache_folder
 from safetune.recipe.load import load_recipe

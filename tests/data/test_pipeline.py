@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from safetune.checkpoint.identity import identity_of
 from safetune.checkpoint.resume import read_data_of
-from safetune.cluster.cards import cpu_ranks
+from safetune.cluster.gpus import cpu_ranks
 from safetune.data.encode import tokenize
 from safetune.data.encode.questions import typed_question
 from safetune.data.in_memory import with_rows_written

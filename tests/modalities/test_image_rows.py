@@ -19,7 +19,7 @@ from support import families, jobs, seeing
 from support.models import write_rows
 
 import safetune
-from safetune.cluster.cards import cpu_ranks
+from safetune.cluster.gpus import cpu_ranks
 from safetune.data.images import pixels as images
 from safetune.data.images.media import StoredMedia, pack_media, unpack_media
 from safetune.data.images.references import BYTES

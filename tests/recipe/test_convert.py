@@ -10,7 +10,7 @@ from support import plain
 from support.models import byte_tokenizer
 
 import safetune
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 from safetune.recipe.convert import base_model
 from safetune.recipe.load import load_recipe
 from safetune.resolve.job import resolve

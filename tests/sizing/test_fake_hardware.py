@@ -4,15 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from safetune.cluster.cards import named_card
 from safetune.cluster.device import has_flash_kernel
+from safetune.cluster.gpus import gpu_ranks
 from safetune.cluster.rehearsal import equal_rounds, growing_rounds, rehearsing
 from safetune.compat.torch import flash_forward
 from safetune.sizing.fake.dry_run import DryRun
 from safetune.sizing.fake.kernels import kernels_of
 from safetune.sizing.fake.memory import StorageGauge
 
-A100 = named_card("a100-40", 1)
+A100 = gpu_ranks("a100-40", 1)
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(0, 5), (2, 3), (4, 1), (50, 7)])
@@ -48,7 +48,7 @@ def test_loops_are_whole_in_a_real_run_and_in_a_rehearsal_at_full_depth():
 @pytest.mark.parametrize(("gpu", "has_it"), [("a100-40", True), ("t4", False)])
 def test_the_target_decides_on_the_flash_kernel(gpu, has_it):
     query = torch.empty(1, 2, 8, 64, dtype=torch.float16)
-    with rehearsing(DryRun(named_card(gpu, 1)).rehearsal):
+    with rehearsing(DryRun(gpu_ranks(gpu, 1)).rehearsal):
         assert has_flash_kernel(query) == has_it
     assert not has_flash_kernel(query)
 

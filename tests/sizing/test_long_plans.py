@@ -8,7 +8,7 @@ from support import jobs, mixtures
 from support.models import LLAMA, write_rows
 
 import safetune
-from safetune.cluster.cards import Target, named_card
+from safetune.cluster.gpus import Target, gpu_ranks
 from safetune.recipe.load import default_recipe
 from safetune.sizing.child import plan_in_child
 from safetune.sizing.depth import scaling_of, with_only
@@ -36,7 +36,7 @@ def plan_of(folder, config, length, *overrides, target=None, limits=False):
     recipe = default_recipe(
         str(folder), [f"data.max_length={length}", "train.global_batch=1", *overrides]
     )
-    return plan_in_child(recipe, target or named_card("a100-80", 1), limits)
+    return plan_in_child(recipe, target or gpu_ranks("a100-80", 1), limits)
 
 
 def test_real_runs_peak_at_their_plans(tmp_path, tiny):
@@ -69,7 +69,7 @@ def test_real_runs_peak_at_their_plans(tmp_path, tiny):
 @pytest.mark.parametrize("gpu", ["a100-80", "t4"])
 def test_a_token_costs_a_few_hidden_states_past_a_window(tmp_path, gpu):
     """The input, two gradients and the next input; keys and values at a quarter each, and their sums in fp32."""
-    config, target = hf.MistralConfig(**WIDE, sliding_window=1000), named_card(gpu, 1)
+    config, target = hf.MistralConfig(**WIDE, sliding_window=1000), gpu_ranks(gpu, 1)
     short, long = (
         plan_of(tmp_path, config, length, OFFLOAD, target=target) for length in (2**15, 2**16)
     )
@@ -89,7 +89,7 @@ def test_a_plan_says_where_a_square_remains_and_where_the_rope_ends(tmp_path):
 
 
 def test_a_row_that_fits_no_card_alone_is_split(tmp_path):
-    config, small = hf.LlamaConfig(**WIDE), named_card("2.7GiB", 4)
+    config, small = hf.LlamaConfig(**WIDE), gpu_ranks("2.7GiB", 4)
     plan = plan_of(tmp_path, config, 2**17, OFFLOAD, target=small)
     assert not plan["fits"] and any("zero.sequence_parallel=" in line for line in plan["advice"])
     assert (

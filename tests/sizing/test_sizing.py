@@ -10,7 +10,7 @@ from support import jobs
 from support.models import write_rows
 
 import safetune
-from safetune.cluster.cards import CARDS, Target, named_card
+from safetune.cluster.gpus import KNOWN_GPUS, Target, gpu_ranks
 from safetune.recipe.files import SHIPPED, shipped_recipes
 from safetune.recipe.load import default_recipe, load_recipe
 from safetune.sizing.baselines import read_baseline
@@ -173,7 +173,7 @@ def test_with_offload_the_7b_sends_its_weights_twice_a_step():
     recipe = load_recipe(
         "llama7b_lora_3080", ["memory.offload_activations=true", "hardware.link_gb_per_s=0.5"]
     )
-    plan = plan_in_child(recipe.changed({"train.steps": 100}), named_card("rtx3080", 8))
+    plan = plan_in_child(recipe.changed({"train.steps": 100}), gpu_ranks("rtx3080", 8))
     assert (
         plan["sent_mib_per_step"] <= 25_000
         and plan["collectives_per_step"] <= 250
@@ -264,7 +264,7 @@ def test_a_baseline_fails_with_deepspeeds_default_reuse_distance(tmp_path, capsy
 @pytest.mark.parametrize("path", shipped_recipes(), ids=lambda path: path.stem)
 def test_every_recipe_has_a_baseline_that_fits_its_card(path):
     hardware, stored = load_recipe(path).hardware, read_baseline(path)["rehearsed"]
-    room = named_card(hardware.gpu, hardware.num_gpus).capacity_mib - 1500 if hardware.gpu else 2000
+    room = gpu_ranks(hardware.gpu, hardware.num_gpus).capacity_mib - 1500 if hardware.gpu else 2000
     assert 0 < stored["peak_mib"] < room and stored.get("headroom_mib", 1000) >= 1000
 
 
@@ -274,7 +274,7 @@ def test_a_model_is_planned_without_a_recipe_in_its_cards_precision(tiny):
     ).stdout
     assert "1 × t4, fp16, 1 × 64 tokens" in said and "14,909" in said
     with pytest.raises(safetune.UserError, match="v100-16 has no bf16"):
-        shape_only_job(default_recipe(tiny("llama"), ["model.dtype=bf16"]), named_card("v100", 1))
+        shape_only_job(default_recipe(tiny("llama"), ["model.dtype=bf16"]), gpu_ranks("v100", 1))
     with pytest.raises(safetune.UserError, match="there is no folder"):
         safetune.plan("./nowhere")
 
@@ -289,7 +289,7 @@ def test_cards_are_known_as_people_and_drivers_spell_them_and_each_has_a_source(
         "rtx 5090",
         "NVIDIA H100 80GB HBM3",
     ]
-    assert [named_card(name, 1).gpu for name in spelt] == [
+    assert [gpu_ranks(name, 1).gpu for name in spelt] == [
         "v100-32",
         "a10",
         "l4",
@@ -303,7 +303,7 @@ def test_cards_are_known_as_people_and_drivers_spell_them_and_each_has_a_source(
         (jobs.ROOT / "docs/cards.md").read_text(),
     )
     assert {name: (int(mib.replace(",", "")), "bf16" in kinds) for name, mib, kinds in rows} == {
-        name: (mib, named_card(name, 1).ampere) for name, mib in CARDS.items()
+        name: (spec.mib, gpu_ranks(name, 1).ampere) for name, spec in KNOWN_GPUS.items()
     }
 
 

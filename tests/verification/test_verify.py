@@ -6,7 +6,7 @@ import os
 import pytest
 from support import cards, jobs
 
-from safetune.cluster.cards import named_card
+from safetune.cluster.gpus import gpu_ranks
 from safetune.verification.full_size import blocks_that_fit
 from safetune.verification.results import CHECKS
 
@@ -109,7 +109,7 @@ def test_the_measured_job_has_the_blocks_that_fit(card, ranks, quantize, ours, b
 
     On several ranks NCCL takes 476 of them.
     """
-    target = named_card(card, ranks)
+    target = gpu_ranks(card, ranks)
     assert [blocks_that_fit(target, quantize, plain) for plain in (False, True)] == [
         ours,
         beside_plain_peft,

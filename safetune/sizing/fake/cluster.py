@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from safetune.cluster.cards import Target
 from safetune.cluster.device import CPU
+from safetune.cluster.gpus import Target
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.rehearsal import rehearsing
 from safetune.compat.deepspeed import start_deepspeed

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 from safetune.cluster.rehearsal import Rehearsal
 from safetune.compat.torch import DispatchMode, Operator
 from safetune.sizing.fake import flash, shapes

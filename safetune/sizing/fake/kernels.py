@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.library import Library
 
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 
 DISPATCH_KEY = "AutogradCPU"
 aten = torch.ops.aten

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 from safetune.compat.torch import Operator
 from safetune.sizing.fake.counts import Counts
 from safetune.sizing.fake.shapes import tensors_in

@@ -42,7 +42,6 @@ KNOWN_GPUS = {
     "h200": GpuSpec(143_052, 989, 350),
     "b200": GpuSpec(182_631, 2250, 650),
 }
-CARDS = {name: spec.mib for name, spec in KNOWN_GPUS.items()}
 UNKNOWN_GPU = GpuSpec(mib=0, tflops=150, link_gb_per_s=15)
 SHORT_NAMES = {"h100": "h100-80", "v100": "v100-16"}
 # What makers and users add to a GPU's name without telling models apart.
@@ -130,7 +129,7 @@ class Target:
         return f"{self.ranks} × {self.gpu or 'CPU rank'}"
 
 
-def named_card(name: str, ranks: int) -> Target:
+def gpu_ranks(name: str, ranks: int) -> Target:
     """Return `ranks` of a known GPU, however its name is spelt.
 
     A size such as `48GiB` stands for any GPU of that size that has bf16.
