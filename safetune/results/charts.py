@@ -2,168 +2,175 @@
 
 import io
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from safetune.recipe.schema import Json
 from safetune.results.summary import Summary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MOST_POINTS = 2000
-METRICS = {"loss": "Loss", "reward_accuracy": "Reward accuracy", "reward_margin": "Reward margin"}
-METRICS |= {"accuracy": "Accuracy", "macro_f1": "Macro F1"}
+MAX_POINTS = 2000  # a longer series is thinned
+MAX_MARKED_POINTS = 14  # a shorter series gets a dot at each point
+MAX_NAME_LENGTH = 40
+METRICS = {
+    "loss": "Loss",
+    "reward_accuracy": "Reward accuracy",
+    "reward_margin": "Reward margin",
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro F1",
+}
+PHASES = "load", "forward", "backward", "optimizer", "save"
+STYLE: dict[Any, Any] = {
+    # Users' text stays text: no formulas, and no outlines in its place.
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+@dataclass(frozen=True)
+class Pen:
+    """How one run is drawn among the others."""
+
+    index: int
+    run_count: int
+    label: str  # goes before the name of each of its lines
+
+    @property
+    def colour(self) -> str:
+        return f"C{self.index}"
+
+
+Draw = Callable[["Axes", Summary, Pen], None]
 
 
 def charts(runs: Sequence[Summary], names: Sequence[str]) -> dict[str, dict[str, str]]:
-    """By heading and title, those that have something to show."""
-    training: dict[str, Callable] = {
-        title: partial(_with_eval, key) for key, title in METRICS.items()
+    """Return the SVG of each chart that has something to show, by heading and title."""
+    training: dict[str, Draw] = {title: partial(_metric, key) for key, title in METRICS.items()}
+    training["Learning rate"] = partial(_one_line, "lr", "rate")
+    training["Gradient norm, before clipping"] = partial(_one_line, "grad_norm", "norm")
+    training["Tokens a second"] = _speed
+    memory: dict[str, Draw] = {
+        "By step and rank, MiB": _memory_by_step,
+        "Plan against measurement, MiB": _memory_by_phase,
     }
-    training |= {
-        "Learning rate": _rate,
-        "Gradient norm, before clipping": _norm,
-        "Tokens a second": _speed,
-    }
-    memory: dict[str, Callable] = {
-        "By step and rank, MiB": _memory,
-        "Plan against measurement, MiB": _phases,
-    }
-    groups = {"Training": training, "Memory": memory}
-    return {
-        heading: {title: svg for title, draw in group.items() if (svg := _chart(draw, runs, names))}
-        for heading, group in groups.items()
-    }
+    return {"Training": _drawn(training, runs, names), "Memory": _drawn(memory, runs, names)}
 
 
-def _chart(draw: Callable, runs: Sequence[Summary], names: Sequence[str]) -> str:
+def _drawn(draws: dict[str, Draw], runs: Sequence[Summary], names: Sequence[str]) -> dict[str, str]:
+    svgs = {title: _chart(draw, runs, names) for title, draw in draws.items()}
+    return {title: svg for title, svg in svgs.items() if svg}
+
+
+def _chart(draw: Draw, runs: Sequence[Summary], names: Sequence[str]) -> str:
+    """Return one chart of all the runs, or "" if none has such figures."""
     import matplotlib  # slow to import
     from matplotlib.figure import Figure
 
-    # Text stays text: no formulas, and no outlines in its place.
-    style = {
-        "text.parse_math": False,
-        "svg.fonttype": "none",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
-    with matplotlib.rc_context(style):  # type: ignore[arg-type, unused-ignore]
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(6, 3.1), layout="constrained")
         axes = figure.subplots()
         axes.set_xlabel("step")
         axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
         for index, run in enumerate(runs):
-            draw(
-                axes,
-                run,
-                f"C{index}",
-                f" {names[index][-40:]}: " if len(runs) > 1 else "",
-                (index, len(runs)),
-            )
+            label = f" {names[index][-MAX_NAME_LENGTH:]}: " if len(runs) > 1 else ""
+            draw(axes, run, Pen(index, len(runs), label))
         if not axes.has_data():
             return ""
-        axes.set_ylim(min(1.1 * axes.dataLim.ymin, 0), 1.3 * max(axes.dataLim.ymax, 0) or 1)
+
+        bottom = min(1.1 * axes.dataLim.ymin, 0)
+        top = 1.3 * max(axes.dataLim.ymax, 0)  # leaves room for the legend
+        axes.set_ylim(bottom, top or 1)
         axes.grid(axis="y", alpha=0.25)
-        axes.legend(frameon=False, fontsize=8, ncols=min(3, 4 // len(runs) + 1), loc="upper right")
+        legend_columns = min(3, 4 // len(runs) + 1)
+        axes.legend(frameon=False, fontsize=8, ncols=legend_columns, loc="upper right")
         text = io.StringIO()
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        )
-    return "<svg" + text.getvalue().partition("<svg")[2]
+        no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+        figure.savefig(text, format="svg", metadata=no_metadata)
+    svg = text.getvalue()
+    return svg[svg.index("<svg") :]
 
 
-def _having(run: Summary, *keys: str) -> list[dict]:
-    return [
-        line
-        for line in run.lines
-        if all(isinstance(line.get(key), int | float | list) for key in keys)
-    ]
+def _lines_with(run: Summary, *keys: str) -> list[Json]:
+    """Return the lines of metrics that have all these keys, thinned but always with the last."""
+
+    def has_all(line: Json) -> bool:
+        return all(isinstance(line.get(key), int | float | list) for key in keys)
+
+    lines = [line for line in run.lines if has_all(line)]
+    stride = max(len(lines) // MAX_POINTS, 1)
+    return lines[(len(lines) - 1) % stride :: stride]
 
 
-def _series(run: Summary, key: str, *with_keys: str) -> tuple[list[int], list]:
-    """Thinned for drawing."""
-    lines = _having(run, key, *with_keys)
-    lines = lines[:: -max(len(lines) // MOST_POINTS, 1)][::-1]
+def _series(run: Summary, key: str) -> tuple[list[int], list]:
+    lines = _lines_with(run, key)
     return [line["step"] for line in lines], [line[key] for line in lines]
 
 
-def _plot(axes: "Axes", steps: list[int], values: list, **style: Any) -> None:
-    if steps:
-        usual: dict = {"linestyle": "-", "linewidth": 1.3, "marker": "." if len(steps) < 15 else ""}
-        axes.plot(steps, values, **usual | style)
+def _plot(axes: "Axes", pen: Pen, steps: list[int], values: list, **style: Any) -> None:
+    if not steps:
+        return
+    marker = "." if len(steps) <= MAX_MARKED_POINTS else ""
+    usual: Json = {"color": pen.colour, "linestyle": "-", "linewidth": 1.3, "marker": marker}
+    axes.plot(steps, values, **(usual | style))
 
 
-def _with_eval(
-    key: str, axes: "Axes", run: Summary, colour: str, name: str, place: tuple[int, int]
-) -> None:
-    _plot(axes, *_series(run, key), color=colour, label=f"{name}train")
+def _one_line(key: str, name: str, axes: "Axes", run: Summary, pen: Pen) -> None:
+    _plot(axes, pen, *_series(run, key), label=pen.label + name)
+
+
+def _metric(key: str, axes: "Axes", run: Summary, pen: Pen) -> None:
+    """Draw a metric in training and in evaluation, where the base's value stands at step 0."""
+    _one_line(key, "train", axes, run, pen)
     steps, values = _series(run, f"eval_{key}")
-    before = run.values(f"base_eval_{key}")[:1]
-    _plot(
-        axes,
-        [0] * len(before) + steps,
-        before + values,
-        color=colour,
-        label=f"{name}eval",
-        marker="o",
-        linestyle="--",
-    )
+    of_base = run.values(f"base_eval_{key}")
+    if of_base:
+        steps.insert(0, 0)
+        values.insert(0, of_base[0])
+    _plot(axes, pen, steps, values, label=f"{pen.label}eval", marker="o", linestyle="--")
 
 
-def _rate(axes: "Axes", run: Summary, colour: str, name: str, place: tuple[int, int]) -> None:
-    _plot(axes, *_series(run, "lr"), color=colour, label=f"{name}rate")
+def _speed(axes: "Axes", run: Summary, pen: Pen) -> None:
+    lines = _lines_with(run, "total_tokens", "seconds")
+    steps = [line["step"] for line in lines]
+    speeds = [line["total_tokens"] / max(line["seconds"], 1e-9) for line in lines]
+    _plot(axes, pen, steps, speeds, label=f"{pen.label}all ranks")
 
 
-def _norm(axes: "Axes", run: Summary, colour: str, name: str, place: tuple[int, int]) -> None:
-    _plot(axes, *_series(run, "grad_norm"), color=colour, label=f"{name}norm")
-
-
-def _speed(axes: "Axes", run: Summary, colour: str, name: str, place: tuple[int, int]) -> None:
-    (steps, tokens), seconds = (
-        _series(run, "total_tokens", "seconds"),
-        _series(run, "seconds", "total_tokens")[1],
-    )
-    speeds = [count / max(time, 1e-9) for count, time in zip(tokens, seconds, strict=True)]
-    _plot(axes, steps, speeds, color=colour, label=f"{name}all ranks")
-
-
-def _memory(axes: "Axes", run: Summary, colour: str, name: str, place: tuple[int, int]) -> None:
-    for kind, line in ("peak", "-"), ("resting", ":"):
+def _memory_by_step(axes: "Axes", run: Summary, pen: Pen) -> None:
+    for kind, linestyle in {"peak": "-", "resting": ":"}.items():
         steps, by_step = _series(run, f"rank_{kind}_mib")
         for rank, values in enumerate(zip(*by_step, strict=False)):
-            label = None if rank else f"{name}{kind}, a line a rank"
-            _plot(
-                axes,
-                steps,
-                list(values),
-                color=colour,
-                linestyle=line,
-                alpha=0.5 if rank else 1,
-                label=label,
-            )
-    _plot(
-        axes, *_series(run, "reserved_mib"), color=colour, linestyle="-.", label=f"{name}reserved"
-    )
-    if planned := run.memory.get("plan", {}).get("peak_mib"):
-        axes.axhline(
-            planned,
-            color="grey" if place[1] == 1 else colour,
-            linestyle="--",
-            lw=1,
-            label=f"{name}plan",
-        )
+            if rank == 0:
+                label = f"{pen.label}{kind}, a line a rank"
+                _plot(axes, pen, steps, list(values), linestyle=linestyle, label=label)
+            else:
+                _plot(axes, pen, steps, list(values), linestyle=linestyle, alpha=0.5)
+    _plot(axes, pen, *_series(run, "reserved_mib"), linestyle="-.", label=f"{pen.label}reserved")
+
+    planned = run.memory.get("plan", {}).get("peak_mib")
+    if planned:
+        colour = "grey" if pen.run_count == 1 else pen.colour
+        axes.axhline(planned, color=colour, linestyle="--", lw=1, label=f"{pen.label}plan")
 
 
-def _phases(axes: "Axes", run: Summary, colour: str, name: str, place: tuple[int, int]) -> None:
-    phases, width = ["load", "forward", "backward", "optimizer", "save"], 0.4 / place[1]
-    sides = {
-        "measured": run.memory.get("phases"),
-        "planned": run.memory.get("plan", {}).get("phases"),
-    }
-    for side, (label, peaks) in enumerate(sides.items()):
-        if peaks:
-            at = [index - 0.4 + (2 * place[0] + side + 0.5) * width for index in range(len(phases))]
-            sizes = [peaks.get(phase, 0) for phase in phases]
-            axes.bar(at, sizes, width, color=colour, alpha=1 - 0.6 * side, label=name + label)
-    axes.set_xticks(range(len(phases)), phases)
+def _memory_by_phase(axes: "Axes", run: Summary, pen: Pen) -> None:
+    """Each phase has a group of bars 0.8 wide, with two bars for each run."""
+    width = 0.4 / pen.run_count
+
+    def draw_bars(peaks: Json | None, name: str, slot: int, alpha: float) -> None:
+        if not peaks:
+            return
+        offset = -0.4 + (slot + 0.5) * width
+        positions = [index + offset for index in range(len(PHASES))]
+        sizes = [peaks.get(phase, 0) for phase in PHASES]
+        axes.bar(positions, sizes, width, color=pen.colour, alpha=alpha, label=pen.label + name)
+
+    draw_bars(run.memory.get("phases"), "measured", 2 * pen.index, alpha=1)
+    draw_bars(run.memory.get("plan", {}).get("phases"), "planned", 2 * pen.index + 1, alpha=0.4)
+    axes.set_xticks(range(len(PHASES)), PHASES)
     axes.set_xlabel("")

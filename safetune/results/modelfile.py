@@ -1,8 +1,9 @@
-"""Ollama's Modelfile, with a Go template that writes what the chat template and the prompt template wrote."""
+"""Ollama's Modelfile, with a Go template that writes the prompts that training wrote."""
 
 import json
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
@@ -16,15 +17,27 @@ from safetune.data.tokenizer import start_ids
 from safetune.recipe.data import DataSection
 
 SLOT = "\uf8f5"  # a private-use character, in each message's place
-LAST = "eq (len (slice $.Messages $i)) 1"
+IS_LAST_MESSAGE = "eq (len (slice $.Messages $i)) 1"
 # `ollama create` gives these a renderer of its own, which takes the place of any TEMPLATE.
 RENDERED_BY_OLLAMA = "gemma4", "laguna", "nemotron_h"
+
+
+@dataclass(frozen=True)
+class ChatFrame:
+    """The text that a chat template writes around the messages."""
+
+    before_system: str
+    after_system: str  # up to the first question
+    without_system: str  # before the first question, if there is no system prompt
+    before_answer: str  # between a question and its answer in the history
+    after_answer: str  # up to the next question
+    before_generation: str  # after the last question
 
 
 def ollama_can_prompt(
     model_type: str, tokenizer: PreTrainedTokenizerBase, data: DataSection
 ) -> bool:
-    """Whether it can write training's prompt. Its own renderers know only the family's chat template."""
+    """Whether Ollama can write training's prompt. Its renderers know only the family's template."""
     if not model_type.startswith(RENDERED_BY_OLLAMA):
         return True
     if data.prompt_template or data.template not in ("auto", "chat"):
@@ -35,45 +48,44 @@ def ollama_can_prompt(
 def modelfile(
     tokenizer: PreTrainedTokenizerBase, prompt_template: str | None, stops: list[int], adapter: bool
 ) -> str:
-    system, no_system, answer_begins, answer_ends, last_begins = _between(tokenizer)
-    actions = [
-        "if .System",
-        _text(system[0]),
-        ".System",
-        _text(system[1]),
-        "else",
-        _text(no_system),
-        "end",
-    ]
-    actions += ["range $i, $_ := .Messages", 'if eq .Role "user"']
-    # As in training, the prompt template wraps the last question, and not the history.
-    actions += [f"if {LAST}", *_filled_question(tokenizer, prompt_template), _text(last_begins)]
-    actions += ["else", ".Content", _text(answer_begins), "end"]
-    actions += ['else if eq .Role "assistant"', ".Content", _text(answer_ends), "end", "end"]
-    template = "".join(f"{{{{ {action} }}}}" for action in actions if action)
-    tokens = [
-        token
-        for token in tokenizer.convert_ids_to_tokens(stops)
-        if token and not re.search(r'["\n\r]', token)
-    ]
-    lines = [
-        "FROM ./model.gguf",
-        *(["ADAPTER ./adapter.gguf"] if adapter else []),
-        f'TEMPLATE """{template}"""',
-    ]
+    """Return the Modelfile for model.gguf, and with `adapter` for adapter.gguf on top of it."""
+    template = _go_template(tokenizer, prompt_template)
+    lines = ["FROM ./model.gguf"]
+    if adapter:
+        lines.append("ADAPTER ./adapter.gguf")
+    lines.append(f'TEMPLATE """{template}"""')
     lines.append(f"PARSER {_parser(template)}")
-    return "\n".join([*lines, *(f'PARAMETER stop "{token}"' for token in tokens)]) + "\n"
+    for token in tokenizer.convert_ids_to_tokens(stops):
+        if token and not re.search(r'["\n\r]', token):  # a Modelfile cannot quote these
+            lines.append(f'PARAMETER stop "{token}"')
+    return "\n".join(lines) + "\n"
+
+
+def _go_template(tokenizer: PreTrainedTokenizerBase, prompt_template: str | None) -> str:
+    frame = _chat_frame(tokenizer)
+    system = [_text(frame.before_system), ".System", _text(frame.after_system)]
+    # As in training, the prompt template wraps the last question, and not the history.
+    last_question = [*_filled_question(tokenizer, prompt_template), _text(frame.before_generation)]
+    earlier_question = [".Content", _text(frame.before_answer)]
+    answer = [".Content", _text(frame.after_answer)]
+
+    actions = ["if .System", *system, "else", _text(frame.without_system), "end"]
+    actions += ["range $i, $_ := .Messages", 'if eq .Role "user"']
+    actions += [f"if {IS_LAST_MESSAGE}", *last_question, "else", *earlier_question, "end"]
+    actions += ['else if eq .Role "assistant"', *answer, "end"]
+    actions += ["end"]
+    return "".join("{{ " + action + " }}" for action in actions if action)
 
 
 def _parser(template: str) -> str:
-    """Unless one is named, Ollama prefers a GGUF's chat template that mentions tools or thinking to TEMPLATE."""
+    """Without a parser, Ollama ignores TEMPLATE if the GGUF's own mentions tools or thinking."""
     if "<|start|>" in template and "<|end|>" in template:  # gpt-oss, whose answers come in channels
         return "harmony"
     return "passthrough"  # it leaves the answer as it is
 
 
 def _filled_question(tokenizer: PreTrainedTokenizerBase, prompt_template: str | None) -> list[str]:
-    """The actions that put a message in each of its places in the prompt template."""
+    """Return the actions that put a message in each of its places in the prompt template."""
     filled = fill_first_slot(prompt_template, SLOT)
     if tokenizer.chat_template:  # which may trim the text
         before, after = _rendered(tokenizer, ["user"], SLOT).split(SLOT)
@@ -85,31 +97,32 @@ def _filled_question(tokenizer: PreTrainedTokenizerBase, prompt_template: str | 
     return actions
 
 
-def _between(tokenizer: PreTrainedTokenizerBase) -> tuple[list[str], str, str, str, str]:
-    """Around a system prompt; before a question with none; before and after an earlier answer; before the next."""
+def _chat_frame(tokenizer: PreTrainedTokenizerBase) -> ChatFrame:
     if not tokenizer.chat_template:
-        return ["", "\n\n"], "", "", tokenizer.eos_token, ""
-    roles = ["user", "assistant", "user"]
-    first, answer_begins, answer_ends, last_begins = _rendered(tokenizer, roles, SLOT).split(SLOT)
-    system = [first, "\n\n"]
-    with suppress(
-        BadRow, ValueError
-    ):  # a template that has no system prompts gets it before the question
-        before, after, _ = _rendered(tokenizer, ["system", "user"], SLOT).split(SLOT)
-        system = [before, after]
-    return system, first, answer_begins, answer_ends, last_begins
+        return ChatFrame("", "\n\n", "", "", tokenizer.eos_token, "")
+    dialogue = _rendered(tokenizer, ["user", "assistant", "user"], SLOT)
+    start, before_answer, after_answer, before_generation = dialogue.split(SLOT)
+
+    # A template that takes no system prompt gets it before the question.
+    before_system = start
+    after_system = "\n\n"
+    with suppress(BadRow, ValueError):
+        before_system, after_system, _ = _rendered(tokenizer, ["system", "user"], SLOT).split(SLOT)
+    return ChatFrame(
+        before_system, after_system, start, before_answer, after_answer, before_generation
+    )
 
 
 def _rendered(tokenizer: PreTrainedTokenizerBase, roles: list[str], content: str) -> str:
-    """A chat in which every message has this content, without the start token, which llama.cpp adds itself."""
-    start = "".join(tokenizer.convert_ids_to_tokens(start_ids(tokenizer)))
+    """Render a chat in which every message has this content."""
     template = tokenizer.get_chat_template()
-    chat = fit_to_template(
-        template, Chat([{"role": role, "content": content} for role in roles], None, [])
-    )
-    return render_prompt(template, chat, tokenizer.special_tokens_map).removeprefix(start)
+    messages = [{"role": role, "content": content} for role in roles]
+    chat = fit_to_template(template, Chat(messages, None, []))
+    text = render_prompt(template, chat, tokenizer.special_tokens_map)
+    start_token = "".join(tokenizer.convert_ids_to_tokens(start_ids(tokenizer)))
+    return text.removeprefix(start_token)  # llama.cpp adds it itself
 
 
 def _text(text: str) -> str:
-    """As a string of Go's, so that nothing in it is read as an action or as the template's end."""
+    """Return a Go string, so that nothing in the text is read as an action or ends the template."""
     return json.dumps(text, ensure_ascii=False) if text else ""

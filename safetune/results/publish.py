@@ -13,6 +13,7 @@ from safetune.recipe.schema import Recipe
 
 
 def check_can_publish(recipe: Recipe) -> None:
+    """Refuse an upload that could not succeed or would go astray, before any training."""
     if recipe.push_to_hub is None:
         return
     try:
@@ -25,21 +26,21 @@ def check_can_publish(recipe: Recipe) -> None:
         raise UserError("push_to_hub needs a token. Run `hf auth login` or set HF_TOKEN.")
     try:
         name = recipe.push_to_hub
-        if "/" not in name:  # which, when it is read, would be someone else's
+        if "/" not in name:  # the hub would look such a name up as someone else's
             name = f"{HfApi().whoami()['name']}/{name}"
         _check_visibility(name, recipe.push_to_hub_public)
     except UserError:
         raise
-    except (
-        Exception
-    ) as error:  # the hub may be back by then, and nothing is uploaded without this check
+    except Exception as error:
+        # The hub may be back by the end of the run, and nothing is uploaded without this check.
         tell(
-            f"push_to_hub: the hub could not be asked ({first_line(error)}). It is asked again before the upload."
+            f"push_to_hub: the hub could not be asked ({first_line(error)}). "
+            "It is asked again before the upload."
         )
 
 
 def publish(recipe: Recipe, folder: Path, files: list[Path] | None = None) -> None:
-    """Uploads these `files` of the folder, by default all."""
+    """Upload these `files` of the folder, by default all."""
     if recipe.push_to_hub is None:
         return
     names = None
@@ -49,9 +50,8 @@ def publish(recipe: Recipe, folder: Path, files: list[Path] | None = None) -> No
         repository = HfApi().create_repo(
             recipe.push_to_hub, private=not recipe.push_to_hub_public, exist_ok=True
         )
-        _check_visibility(
-            repository.repo_id, recipe.push_to_hub_public
-        )  # it may have changed during the run
+        # It may have changed during the run.
+        _check_visibility(repository.repo_id, recipe.push_to_hub_public)
         HfApi().upload_folder(repo_id=repository.repo_id, folder_path=folder, allow_patterns=names)
     except UserError as error:
         raise UserError(f"{folder} is saved, and was not pushed. {error}") from None
@@ -70,9 +70,9 @@ def _check_visibility(name: str, wanted_public: bool) -> None:
     except RepositoryNotFoundError:
         return
     if is_public and not wanted_public:
-        cure = "Make it private, name another, or set push_to_hub_public=true."
         raise UserError(
-            f"push_to_hub: {name} is public, so anyone could download the result. {cure}"
+            f"push_to_hub: {name} is public, so anyone could download the result. "
+            "Make it private, name another, or set push_to_hub_public=true."
         )
     if wanted_public and not is_public:
         raise UserError(

@@ -1,6 +1,7 @@
 """What is scored of a reply: its final text without the reasoning, and its tool calls as calls.
 
-Each chat template writes these in its own way. Nothing here knows one: trial replies show what this one writes.
+Each chat template writes these in its own way. Nothing here knows any one template: rendering trial
+replies shows what the model's own template writes.
 """
 
 import json
@@ -19,10 +20,9 @@ from safetune.data.rows import BadRow
 from safetune.data.schemas.messages import Chat, Message
 from safetune.recipe.schema import Json
 
-TEXT, THOUGHT = (
-    "\uf8f5",
-    "\uf8f6",
-)  # private-use characters, in the place of a reply's text and its reasoning
+# Private-use characters, which stand for a trial reply's text and its reasoning.
+TEXT = "\uf8f5"
+THOUGHT = "\uf8f6"
 PLAIN: Message = {"role": "assistant", "content": TEXT}
 
 
@@ -36,10 +36,15 @@ class Exchange:
 
 
 class ReplyReader:
+    """Turns replies, the right ones and the model's, into the texts that are scored."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: Sequence[int]) -> None:
         self.tokenizer = tokenizer
-        self.stops = any_of(filter(None, tokenizer.convert_ids_to_tokens(list(stops))))
-        self.before_text = self.after_text = ""  # such as the name of gpt-oss's final channel
+        stop_texts = tokenizer.convert_ids_to_tokens(list(stops))
+        self.stops = any_of(text for text in stop_texts if text)
+        # What the template puts around a reply's text, such as the name of gpt-oss's final channel.
+        self.before_text = ""
+        self.after_text = ""
         self.reasoning_start = ""
         self.reasoning_ends: list[str] = []  # before a text, and before a call
         if tokenizer.chat_template:
@@ -48,9 +53,8 @@ class ReplyReader:
 
     def _learn_the_template(self) -> None:
         prompt = self._render([QUESTION], None, add_generation_prompt=True)
-        before, _, after = _after_common_start(
-            prompt, self._render([QUESTION, PLAIN], None)
-        ).partition(TEXT)
+        reply = _after_common_start(prompt, self._render([QUESTION, PLAIN], None))
+        before, _, after = reply.partition(TEXT)
         self.before_text = before.strip()
         self.after_text = self.stops.split(after)[0].strip()
 
@@ -71,12 +75,11 @@ class ReplyReader:
         form = form_of(template)
         chat = fit_to_template(template, Chat(messages, tools, []))
         shaped = form.shaped([form.with_reasoning_moved(message) for message in chat.messages])
-        return render(
-            template, shaped, tools=chat.tools, **options, **self.tokenizer.special_tokens_map
-        )[0]
+        special_tokens = self.tokenizer.special_tokens_map
+        return render(template, shaped, tools=chat.tools, **options, **special_tokens)[0]
 
     def written(self, exchange: Exchange) -> str:
-        """What a model writes that gives the right reply, reasoning included."""
+        """Return what a model must write to give the right reply, reasoning included."""
         if not self.tokenizer.chat_template or exchange.reply.keys() <= PLAIN.keys():
             return exchange.reply["content"]
         up_to_text = self._render([*exchange.messages, PLAIN], exchange.tools).rpartition(TEXT)[0]
@@ -85,7 +88,7 @@ class ReplyReader:
         return self.stops.split(_after_common_start(prompt, whole))[0].strip()
 
     def final(self, text: str) -> str:
-        """Without the reasoning, and without what the template puts around the text."""
+        """Return a reply without its reasoning, and without what the template puts around it."""
         ends = [end for end in self.reasoning_ends if end and end in text]
         if "</think>" in text:
             text = text.rpartition("</think>")[2]
@@ -94,11 +97,10 @@ class ReplyReader:
         return text.strip().removeprefix(self.before_text).removesuffix(self.after_text).strip()
 
     def reference(self, exchange: Exchange) -> str:
-        """The text to score against. Calls are JSON, whatever the template makes of them."""
+        """Return the text to score against. Calls are JSON, whatever the template makes of them."""
         text = self.final(exchange.reply["content"])
-        calls = [
-            _name_and_arguments(call["function"]) for call in exchange.reply.get("tool_calls") or ()
-        ]
+        tool_calls = exchange.reply.get("tool_calls") or ()
+        calls = [_name_and_arguments(call["function"]) for call in tool_calls]
         if not calls:
             return text
         if text:
@@ -106,44 +108,48 @@ class ReplyReader:
         return _as_json(calls)
 
     def answer(self, generated: str, exchanges: Sequence[Exchange]) -> str:
-        """The text to score, of a reply to a prompt that has these right ones."""
+        """Return the text to score for a generated reply. `exchanges` have the right replies."""
         text = self.final(generated)
         if text.startswith("<think>"):  # it never came to an answer
             return ""
-        with_calls = [each for each in exchanges if _has_calls(each.reply)]
+        with_calls = [exchange for exchange in exchanges if _has_calls(exchange.reply)]
         for exchange in with_calls:
             right = self.written(_with_arguments_in_order_of(text, exchange))
             if _as_calls(self.final(right)) == _as_calls(text):
                 return self.reference(exchange)
         calls = [_name_and_arguments(value) for value in _split_at_json(text)[1] if _is_call(value)]
-        # Without their frame, the right calls would pass for the right reply.
+        # Wrong calls are scored as JSON too. The right calls without their frame stay as text,
+        # or they would pass for the right reply.
         if with_calls and calls and _as_json(calls) not in map(self.reference, with_calls):
             return _as_json(calls)
         return text
 
 
 def _has_calls(reply: Message) -> bool:
-    """Many data sets have them written out in the text."""
+    """Many data sets have the calls written out in the text."""
     return bool(reply.get("tool_calls")) or "<tool_call>" in reply["content"]
 
 
 def _after_common_start(other: str, text: str) -> str:
-    """Two tags may begin alike, and are not cut in half."""
+    """Return `text` from where it differs from `other`, without cutting a tag in half."""
     start = os.path.commonprefix([other, text])  # noqa: RUF071  (they are no paths)
-    return text[len(re.sub(r"<[^<>\s]*$|\[[A-Z_]*$", "", start)) :]
+    without_open_tag = re.sub(r"<[^<>\s]*$|\[[A-Z_]*$", "", start)
+    return text[len(without_open_tag) :]
 
 
 def _with_arguments_in_order_of(text: str, exchange: Exchange) -> Exchange:
-    """For templates that write arguments as tags or as Python, and not as JSON."""
+    """Return the exchange with its calls' arguments in the order in which `text` names them.
+
+    That matters for templates that write arguments as tags or as Python, and not as JSON.
+    """
     calls = []
     for call in exchange.reply.get("tool_calls") or ():
         function = call["function"]
         text = text.partition(function["name"])[2]
         if isinstance(function["arguments"], dict):
             names = sorted(function["arguments"], key=lambda name: _place_of(name, text))
-            function = function | {
-                "arguments": {name: function["arguments"][name] for name in names}
-            }
+            in_order = {name: function["arguments"][name] for name in names}
+            function = function | {"arguments": in_order}
         calls.append(call | {"function": function})
     if not calls:
         return exchange
@@ -151,12 +157,12 @@ def _with_arguments_in_order_of(text: str, exchange: Exchange) -> Exchange:
 
 
 def _place_of(word: str, text: str) -> int:
-    found = re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text)
-    return found.start() if found else len(text)
+    match = re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text)
+    return match.start() if match else len(text)
 
 
 def _as_calls(text: str) -> tuple[list[str], list[str]]:
-    """The same for two texts that differ only in spacing, the order of keys, the order of calls and their ids."""
+    """Return a form that ignores spacing, the order of keys and of calls, and the calls' ids."""
     frame, values = _split_at_json(text)
     words = re.findall(r"\w+|\S", frame)
     if all(map(_is_call, values)):
@@ -165,20 +171,23 @@ def _as_calls(text: str) -> tuple[list[str], list[str]]:
 
 
 def _split_at_json(text: str) -> tuple[str, list[Json]]:
-    """The text around its JSON objects, and those objects."""
+    """Return the text with {} for each JSON object in it, and those objects."""
     decoder = json.JSONDecoder()
-    frame, values, at = "", [], 0
-    while (start := text.find("{", at)) >= 0:
+    frame = ""
+    values = []
+    position = 0
+    while "{" in text[position:]:
+        start = text.index("{", position)
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):
-            frame += text[at : start + 1]
-            at = start + 1
+            frame += text[position : start + 1]
+            position = start + 1
             continue
-        frame += text[at:start] + "{}"
+        frame += text[position:start] + "{}"
         values.append(value)
-        at = end
-    return frame + text[at:], values
+        position = end
+    return frame + text[position:], values
 
 
 def _is_call(value: Json) -> bool:
@@ -190,7 +199,7 @@ def _name_and_arguments(call: Json) -> Json:
 
 
 def _as_json(value: object) -> str:
-    """With sorted keys, and 2 for 2.0."""
+    """Return JSON with sorted keys, and with 2 for 2.0."""
     plain = json.loads(json.dumps(value), parse_float=_number)
     return json.dumps(plain, sort_keys=True, ensure_ascii=False)
 

@@ -1,6 +1,7 @@
 """Answers against their references, by the libraries that papers cite, in any script."""
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -24,12 +25,16 @@ TITLES = {
     "rouge_l": "ROUGE-L",
     "valid_json": "Valid JSON",
 }
-_SPELLINGS = {name.replace("_", ""): name for name in TITLES} | {
+# What users may type, in lower case and without punctuation.
+SPELLINGS = {
+    **{name.replace("_", ""): name for name in TITLES},
     "exact": "exact_match",
     "em": "exact_match",
+    "rouge": "rouge_l",
+    "json": "valid_json",
+    "loss": "loss",
 }
-_SPELLINGS |= {"rouge": "rouge_l", "json": "valid_json", "loss": "loss"}
-# Beside the figures of `eval`: what they are of.
+# The keys of an `eval` result that say what its figures are of.
 COUNTS = (
     "rows",
     "rows_left_out",
@@ -40,32 +45,48 @@ COUNTS = (
     "answers_cut",
     "max_new_tokens",
 )
-MOST_WRONG = 10  # answers in a report
+MAX_WRONG = 10  # answers in a report
+MAX_EXPONENT = 700  # beyond it, exp overflows
 # These scripts put no spaces between words. Each character, with its marks, then counts as one.
 UNSPACED = (
     r"[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 )
-CHARACTER = rf"(?![\x00-\u036f])(?:{UNSPACED}|[\uff01-\uff0f\uff1a-\uff20])\p{{M}}*"  # full-width punctuation too
-WORD = rf"(?=[\p{{L}}\p{{N}}]){CHARACTER}|(?:(?!{CHARACTER})[\p{{L}}\p{{N}}]\p{{M}}*)+|\p{{So}}"
+FULL_WIDTH_PUNCTUATION = r"[\uff01-\uff0f\uff1a-\uff20]"
+CHARACTER = rf"(?![\x00-\u036f])(?:{UNSPACED}|{FULL_WIDTH_PUNCTUATION})\p{{M}}*"
+LETTER = r"[\p{L}\p{N}]"
+# One letter of an unspaced script, a run of other letters, or a symbol such as an emoji.
+WORD = rf"(?={LETTER}){CHARACTER}|(?:(?!{CHARACTER}){LETTER}\p{{M}}*)+|\p{{So}}"
 
 
 def metric_names(given: Sequence[str]) -> list[str]:
-    """However they are spelt. The loss is always taken, so it is not among them."""
-    words = [
-        word for text in ([given] if isinstance(given, str) else given) for word in text.split(",")
-    ]
-    names = {word: _SPELLINGS.get(re.sub(r"[\W_]", "", word).lower()) for word in words}
-    for word in (word for word, name in names.items() if name is None):
-        raise UserError(
-            f"--metric: there is no {word}.{did_you_mean(word, TITLES)} There are: {', '.join(TITLES)}."
-        )
-    return [name for name in dict.fromkeys(names.values()) if name in TITLES]
+    """Return the metrics that a user named, in any spelling. The loss is always taken anyway."""
+    if isinstance(given, str):
+        given = [given]
+    names = []
+    for text in given:
+        for word in text.split(","):
+            name = SPELLINGS.get(re.sub(r"[\W_]", "", word).lower())
+            if name is None:
+                raise UserError(
+                    f"--metric: there is no {word}.{did_you_mean(word, TITLES)} "
+                    f"There are: {', '.join(TITLES)}."
+                )
+            if name in TITLES and name not in names:
+                names.append(name)
+    return names
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, MAX_EXPONENT))
 
 
 def score(name: str, answers: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """Each answer has one reference or several. BLEU and chrF go from 0 to 100, and the others to 1."""
+    """Score the answers, each against its one or more references.
+
+    BLEU and chrF go from 0 to 100, and the other metrics from 0 to 1.
+    """
     answers = list(map(_normalised, answers))
-    references = [list(map(_normalised, own)) for own in references]
+    references = [list(map(_normalised, right)) for right in references]
     if name == "exact_match":
         return fmean(map(is_exact, answers, references))
     if name == "valid_json":
@@ -77,8 +98,8 @@ def score(name: str, answers: Sequence[str], references: Sequence[Sequence[str]]
     metric: sacrebleu.BLEU | sacrebleu.CHRF
     if name == "bleu":
         answers = list(map(_spaced, answers))
-        references = [list(map(_spaced, own)) for own in references]
-        # Without the effective order, answers that all have under four words would score 0 however right.
+        references = [list(map(_spaced, right)) for right in references]
+        # Without the effective order, right answers of under four words would score 0.
         metric = sacrebleu.BLEU(effective_order=True, force=True)
     else:
         metric = sacrebleu.CHRF()
@@ -91,13 +112,14 @@ def is_exact(answer: str, references: Sequence[str]) -> bool:
 
 
 def some_wrong(records: Sequence[Json]) -> list[Json]:
-    """Of the answers of `eval`, spread over the held-out rows."""
+    """Return a few of the wrong answers of `eval`, spread over the held-out rows."""
     wrong = [record for record in records if not record["exact_match"]]
-    return wrong[:: max(len(wrong) // MOST_WRONG, 1)][:MOST_WRONG]
+    stride = max(len(wrong) // MAX_WRONG, 1)
+    return wrong[::stride][:MAX_WRONG]
 
 
 def row_counts(rows: "Corpus") -> Json:
-    """What the figures of an evaluation on these rows are of."""
+    """Return how many rows an evaluation scores, leaves out, and has seen in training."""
     counts: Json = {"rows": len(rows)}
     if rows.left_out:
         counts["rows_left_out"] = sum(rows.left_out.values())
@@ -108,7 +130,7 @@ def row_counts(rows: "Corpus") -> Json:
 
 
 def rows_scored(result: Json) -> str:
-    """The same in sentences, with the answers that were cut."""
+    """Return an evaluation's `row_counts` as sentences, with the answers that were cut."""
     trained_on = result.get("rows_trained_on", 0)
     if not trained_on:
         text = f"On {counted(result['rows'], 'held-out row')}"
@@ -120,16 +142,16 @@ def rows_scored(result: Json) -> str:
         text += f", with {counted(result['prompts'], 'prompt')}"
     text += "."
     if result.get("rows_left_out"):
-        reasons = ", ".join(
-            f"{count:,} {reason}" for reason, count in result.get("left_out_because", {}).items()
-        )
         text += f" Left out: {counted(result['rows_left_out'], 'more row')}"
-        text += f" ({reasons})." if reasons else "."
-    for prefix, whose in ("", "the tuned model"), ("base_", "the base"):
-        if cut := result.get(f"{prefix}answers_cut"):
-            text += (
-                f" Cut at {result['max_new_tokens']:,} tokens: {counted(cut, 'answer')} of {whose}."
-            )
+        reasons = result.get("left_out_because")
+        if reasons:
+            listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())
+            text += f" ({listed})"
+        text += "."
+    for key, whose in {"answers_cut": "the tuned model", "base_answers_cut": "the base"}.items():
+        if result.get(key):
+            answers = counted(result[key], "answer")
+            text += f" Cut at {result['max_new_tokens']:,} tokens: {answers} of {whose}."
     return text
 
 
@@ -143,7 +165,7 @@ def _spaced(text: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """In ASCII these are rouge-score's own. A text with no word, such as "+", is taken by its characters."""
+    """Split as rouge-score does in ASCII. A text with no word, such as "+", goes by characters."""
     return regex.findall(WORD, text.casefold()) or list(text)
 
 
@@ -152,7 +174,7 @@ def _rouge_l(answers: Sequence[str], references: Sequence[Sequence[str]]) -> flo
 
     scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=_words))
     pairs = zip(answers, references, strict=True)
-    return fmean(scorer.score_multi(own, answer)["rougeL"].fmeasure for answer, own in pairs)
+    return fmean(scorer.score_multi(right, answer)["rougeL"].fmeasure for answer, right in pairs)
 
 
 def _is_json(text: str) -> bool:

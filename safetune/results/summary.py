@@ -1,10 +1,9 @@
-"""What a run's folder says of whether it worked, for the report and for a sweep's table."""
+"""What a run's folder says about whether it worked, for the report and for a sweep's table."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,11 +15,26 @@ from safetune.recipe.schema import Json
 from safetune.run import EVALUATIONS, GIVEN_ROWS, Run
 
 NOT_SETTINGS = "output", "samples", "trackers", "push_to_hub", "push_to_hub_public", "model.shape"
-GROUPS = "Losses compare only within a group: the groups differ in their evaluation rows, tokens or objective."
+# The metrics whose last value is one of a run's `figures`.
+LAST_FIGURES = (
+    "step",
+    "loss",
+    "base_eval_loss",
+    "eval_loss",
+    "eval_accuracy",
+    "eval_macro_f1",
+    "eval_reward_accuracy",
+)
+GROUPS = (
+    "Losses compare only within a group: "
+    "the groups differ in their evaluation rows, tokens or objective."
+)
 
 
 @dataclass(frozen=True)
 class Summary:
+    """A run's recipe, metrics.jsonl, memory.json and evaluations.json."""
+
     run: Run
     settings: Json  # by dotted key. Empty for a rehearsal
     lines: list[Json]
@@ -29,59 +43,43 @@ class Summary:
 
     @staticmethod
     def of(run: Run) -> "Summary":
-        values: Json = {}
-        with suppress(UserError):
-            values = map_text(read_recipe_file(run.folder / "recipe.yaml"), _without_its_place)
-        flat = {
-            f"{name}.{key}": v
-            for name, part in values.items()
-            if isinstance(part, dict)
-            for key, v in part.items()
-        }
-        # A key that a run lacks is newer than it, and had its default then.
-        defaults = {
-            key: field.default
-            for key, field in KEYS.items()
-            if not (field.is_required() or key.startswith("federated"))
-        }
-        settings = {
-            key: (defaults | flat).get(key) for key in KEYS if values and key not in NOT_SETTINGS
-        }
-        return Summary(run, settings, run.metrics(), run.read("memory.json"), run.read(EVALUATIONS))
+        memory = run.read("memory.json")
+        return Summary(run, _settings_of(run), run.metrics(), memory, run.read(EVALUATIONS))
 
     def values(self, key: str) -> list[float]:
+        """Return a metric's values, for the steps that have one."""
         return [line[key] for line in self.lines if isinstance(line.get(key), int | float)]
 
     @property
     def result_step(self) -> int:
-        """The step whose weights are the result: the last, or the best of a run that stopped for want of progress."""
+        """The step whose weights are the result: the last, or the best if the run stopped early."""
         return self.evaluations.get("result_step") or int(self.figures.get("step", 0))
 
     def of_result(self, key: str) -> float | None:
-        """The last figure up to that step."""
-        found = [
-            line[key]
-            for line in self.lines
-            if line["step"] <= self.result_step and line.get(key) is not None
-        ]
-        return found[-1] if found else None
+        """Return a metric's last value up to `result_step`."""
+        result_step = self.result_step
+        for line in reversed(self.lines):
+            if line["step"] <= result_step and line.get(key) is not None:
+                return line[key]
+        return None
 
     @cached_property
-    def yardstick(self) -> str:
-        """Two runs have the same one if their losses measure the same thing."""
-        keys = [
-            key
-            for key in self.settings
-            if key.startswith("objective.") and key != "objective.disable_dropout"
-        ]
-        traits = TRAITS.get(str(self.settings.get("objective.kind")))
-        if traits and traits.has_reference:  # the loss is relative to the start
+    def comparison_key(self) -> str:
+        """Two runs have the same key if their losses measure the same thing."""
+        settings = self.settings
+        keys = [key for key in settings if key.startswith("objective.")]
+        keys = [key for key in keys if key != "objective.disable_dropout"]
+        traits = TRAITS.get(str(settings.get("objective.kind")))
+        if traits and traits.has_reference:  # the loss is relative to the starting model
             keys += ["model.path", "model.quantize", "adapter.init_from"]
+
         digest = self.evaluations.get("held_out", {}).get("digest")
         if not digest:  # then only equal settings show that the rows and their tokens are the same
-            keys += ["model.path", *(key for key in self.settings if key.startswith("data."))]
-            keys += ["train.seed"] if isinstance(self.settings.get("data.eval"), float) else []
-        return repr([digest, self.eval_rows_trained_on, *(self.settings.get(key) for key in keys)])
+            keys.append("model.path")
+            keys += [key for key in settings if key.startswith("data.")]
+            if isinstance(settings.get("data.eval"), float):
+                keys.append("train.seed")
+        return repr([digest, self.eval_rows_trained_on, *map(settings.get, keys)])
 
     @property
     def eval_rows_trained_on(self) -> int:
@@ -89,57 +87,89 @@ class Summary:
         return self.evaluations.get("held_out", {}).get("rows_trained_on", 0)
 
     @property
+    def eval_title(self) -> str:
+        """What to call its evaluation figures, which are held out only if there is no overlap."""
+        return "Evaluation" if self.eval_rows_trained_on else "Held-out"
+
+    @cached_property
     def figures(self) -> dict[str, float]:
-        """Those that it has."""
-        last = {
-            key: self.values(key)[-1:] for key in ("step", "loss", "base_eval_loss", "eval_loss")
-        }
-        found = last | {"best_eval_loss": sorted(self.values("eval_loss"))[:1]}
-        found |= {
-            key: self.values(key)[-1:]
-            for key in ("eval_accuracy", "eval_macro_f1", "eval_reward_accuracy")
-        }
-        peak = self.memory.get("peak_mib")
-        return {key: own[0] for key, own in found.items() if own} | (
-            {"peak_mib": peak} if peak else {}
-        )
-
-
-def _without_its_place(text: str) -> str:
-    """Each run keeps a copy of the rows that it was given from memory."""
-    return re.sub(rf"^/.*/{GIVEN_ROWS}/(\w{{8}})\w*\.jsonl$", r"rows from memory (\1)", text)
+        """The headline figures, by name. Those that the run does not have are left out."""
+        figures = {}
+        for key in LAST_FIGURES:
+            values = self.values(key)
+            if values:
+                figures[key] = values[-1]
+                if key == "eval_loss":
+                    figures["best_eval_loss"] = min(values)
+        if self.memory.get("peak_mib"):
+            figures["peak_mib"] = self.memory["peak_mib"]
+        return figures
 
 
 def ranked(runs: Sequence[Summary]) -> list[Summary]:
-    """By the best held-out loss, and those with none by their last loss. Runs whose losses compare stay together."""
-    by_loss = sorted(
-        runs,
-        key=lambda each: [each.figures.get(key, math.inf) for key in ("best_eval_loss", "loss")],
-    )
-    yardsticks = [each.yardstick for each in by_loss]
-    return sorted(by_loss, key=lambda each: yardsticks.index(each.yardstick))
+    """Sort runs by their best held-out loss, and those without one by their last training loss.
+
+    Runs whose losses compare stay together, and the group of the best run comes first.
+    """
+
+    def losses(run: Summary) -> tuple[float, float]:
+        return run.figures.get("best_eval_loss", math.inf), run.figures.get("loss", math.inf)
+
+    by_loss = sorted(runs, key=losses)
+    keys = [run.comparison_key for run in by_loss]
+    return sorted(by_loss, key=lambda run: keys.index(run.comparison_key))
 
 
 def group_names(runs: Sequence[Summary]) -> list[str]:
-    """For each run, such as "Group 2". They are empty if all the runs' losses compare."""
-    yardsticks = list(dict.fromkeys(each.yardstick for each in runs))
-    if len(yardsticks) < 2:
+    """Return each run's group, such as "Group 2". All are "" if all the runs' losses compare."""
+    keys = list(dict.fromkeys(run.comparison_key for run in runs))
+    if len(keys) < 2:
         return [""] * len(runs)
-    return [f"Group {yardsticks.index(each.yardstick) + 1}" for each in runs]
+    return [f"Group {keys.index(run.comparison_key) + 1}" for run in runs]
 
 
 def places(groups: Sequence[str]) -> list[str]:
-    """Of ranked runs, each within its group."""
+    """Return each ranked run's place within its group, such as "2." or "Group 1, 2."."""
     counts = Counter[str]()
-    found = []
+    labels = []
     for group in groups:
         counts[group] += 1
-        found.append(f"{group}, {counts[group]}." if group else f"{counts[group]}.")
-    return found
+        if group:
+            labels.append(f"{group}, {counts[group]}.")
+        else:
+            labels.append(f"{counts[group]}.")
+    return labels
 
 
 def differing(runs: Sequence[Summary]) -> list[str]:
-    known = [each.settings for each in runs if each.settings]
-    return [
-        key for key in KEYS if any(settings.get(key) != known[0].get(key) for settings in known)
-    ]
+    """Return the recipe keys on which the runs do not all agree."""
+    all_settings = [run.settings for run in runs if run.settings]
+
+    def differs(key: str) -> bool:
+        return any(settings.get(key) != all_settings[0].get(key) for settings in all_settings)
+
+    return [key for key in KEYS if differs(key)]
+
+
+def _settings_of(run: Run) -> Json:
+    try:
+        sections = map_text(read_recipe_file(run.folder / "recipe.yaml"), _name_given_rows)
+    except UserError:
+        return {}
+    if not sections:
+        return {}
+
+    # A key that a run lacks is newer than the run, which then behaved as its default does.
+    values = {}
+    for key, field in KEYS.items():
+        if not (field.is_required() or key.startswith("federated")):
+            values[key] = field.default
+    for name, section in sections.items():
+        if isinstance(section, dict):
+            values |= {f"{name}.{key}": value for key, value in section.items()}
+    return {key: values.get(key) for key in KEYS if key not in NOT_SETTINGS}
+
+
+def _name_given_rows(text: str) -> str:
+    """Each run keeps its own copy of rows that came from memory, so name them by their content."""
+    return re.sub(rf"^/.*/{GIVEN_ROWS}/(\w{{8}})\w*\.jsonl$", r"rows from memory (\1)", text)
