@@ -10,7 +10,7 @@ from safetune.errors import counted
 from safetune.export.card import how_to_use
 from safetune.jobs.check import Checked
 from safetune.recipe.schema import Json, Recipe, as_overrides
-from safetune.results.report import CUT
+from safetune.results.report_sections import CUT
 from safetune.run import EVALUATIONS, Run
 from safetune.sizing.records import Plan
 

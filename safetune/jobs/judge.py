@@ -1,6 +1,5 @@
 """`safetune eval` on one rank: the loss on held-out rows, and scores for the answers to them."""
 
-import math
 from dataclasses import dataclass
 
 from safetune.checkpoint.saved import SavedRun
@@ -21,10 +20,9 @@ from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
 from safetune.resolve.job import Job
 from safetune.results.answers import Generated, checked_prompt
 from safetune.results.replies import Exchange, ReplyReader
-from safetune.results.scores import is_exact, row_counts, score
+from safetune.results.scores import is_exact, perplexity, row_counts, score
 from safetune.training.reference import unscored
 
-MAX_EXPONENT = 700  # beyond it, exp overflows
 BASE = "base_"  # before the names of the base model's figures
 
 
@@ -74,7 +72,7 @@ def evaluate(
 
         figures = {f"eval_{name}": mean for name, mean in means.items()}
         if recipe.objective.is_supervised:
-            figures["perplexity"] = math.exp(min(means["loss"], MAX_EXPONENT))
+            figures["perplexity"] = perplexity(means["loss"])
         if scorer and ranks.first:
             figures |= scorer.score(answers, metrics, prefix)
         result |= {prefix + name: value for name, value in figures.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
-from safetune.data.schemas.schema import InferenceHints, Schema
+from safetune.data.schemas.schema import Schema
 from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
@@ -19,11 +19,13 @@ from safetune.training.tuner import Tuner
 
 
 def checked_prompt(job: Job, question: Question) -> Example:
+    """Return the question's tokens, as training would have made them, or raise `UserError`."""
     name = f"{question.origin}: the prompt" if question.origin else "The prompt"
     if _scores_answers(job) and not question.record.answers:
-        cure = "Give it as --completion, in a column completion, or in the one that data.columns.completion names"
         raise UserError(
-            f"{name} has no answer, and this model was trained to score answers. {cure}."
+            f"{name} has no answer, and this model was trained to score answers. Give it as "
+            "--completion, in a column completion, or in the one that data.columns.completion "
+            "names."
         )
     try:
         prompt = job.modality.read_question(job.encoder, question)
@@ -32,10 +34,14 @@ def checked_prompt(job: Job, question: Question) -> Example:
     size = max(len(prompt.input_ids), job.modality.answer_start(len(prompt.input_ids)))
     if not (size or job.recipe.adapter.positions_taken):
         raise UserError(f"{name} has 0 tokens: give some text.")
-    if size + job.modality.generates > job.positions:
-        can_be_cut = not job.modality.generates or job.modality.row_encoder.has_source
-        cure = "Shorten it, or set data.too_long=truncate" if can_be_cut else "Shorten it"
-        raise UserError(f"{name} has {size} tokens: too many for this model. {cure}.")
+    max_size = job.positions
+    if job.modality.generates:  # it must leave room for one new token
+        max_size -= 1
+    if size > max_size:
+        message = f"{name} has {size} tokens: too many for this model. Shorten it"
+        if not job.modality.generates or job.modality.row_encoder.has_source:
+            message += ", or set data.too_long=truncate"
+        raise UserError(message + ".")
     return prompt
 
 
@@ -51,35 +57,35 @@ def _scores_answers(job: Job) -> bool:
 
 
 def file_questions(job: Job, path: str) -> list[Question]:
-    """The rows of `generate --input`, whose columns have the roles that they had in training."""
-    recipe, roles = job.recipe, set(job.trained.roles)
-    # Older runs did not record their roles.
-    may_be_text = recipe.objective.has_head and not (
-        job.tokenizer.chat_template or recipe.data.prompt_template
-    )
-    hints = InferenceHints(
-        plain_text="text" in roles if roles else may_be_text,
-        with_answers=not roles or bool(roles & {"completion", "messages"}),
-        mappings=[source.columns for source in as_sources(recipe.data.train)],
-    )
+    """Read the rows of `generate --input`. Their columns have the roles that training gave them."""
+    recipe = job.recipe
+    roles = set(job.trained.roles)
+    if roles:
+        plain_text = "text" in roles
+        with_answers = bool(roles & {"completion", "messages"})
+    else:  # runs of version 1 did not record their roles
+        has_template = job.tokenizer.chat_template or recipe.data.prompt_template
+        plain_text = recipe.objective.has_head and not has_template
+        with_answers = True
+    mappings = [source.columns for source in as_sources(recipe.data.train)]
+    asking = Asking(plain_text=plain_text, with_answers=with_answers, mappings=mappings)
     schema = Schema(
         recipe.objective.kind, job.rules, job.modality.takes_media, hints, new_files=True
     )
     tables = find_tables(path, "--input", recipe.data, schema)
-    return [
-        question
-        for table in tables
-        for question in read_questions(table, recipe, schema.sees_media)
-    ]
+    questions: list[Question] = []
+    for table in tables:
+        questions += read_questions(table, recipe, schema.sees_media)
+    return questions
 
 
 def sample_prompts(job: Job) -> list[Example]:
+    """Return the tokens of each of the recipe's `samples`."""
     prompts = []
     for number, given in enumerate(job.recipe.samples, 1):
         try:
-            prompts.append(
-                checked_prompt(job, typed_question(given, job.recipe.data.prompt_template))
-            )
+            question = typed_question(given, job.recipe.data.prompt_template)
+            prompts.append(checked_prompt(job, question))
         except BadRow as problem:
             raise UserError(f"samples: number {number}: {problem}.") from None
     return prompts
@@ -87,6 +93,8 @@ def sample_prompts(job: Job) -> list[Example]:
 
 @dataclass(frozen=True)
 class Generated:
+    """A model's answer to one prompt."""
+
     text: str
     cut: bool = False  # it ran out of tokens before the model ended it
 
@@ -104,20 +112,22 @@ def answer_texts(
     batching: Batching,
     title: str | None = None,
 ) -> list[Generated]:
-    """A classifier gives its label, and a reward model its score."""
-    if isinstance(modality := tuner.job.modality, Scores):
+    """Answer the prompts. A classifier gives its label, and a reward model its score."""
+    modality = tuner.job.modality
+    if isinstance(modality, Scores):
         return [Generated(modality.described(scores[0])) for scores in tuner.predict(prompts)]
+
     stops = set(tuner.sampler.end_tokens)
-    skips = not modality.decoder_only  # such as the start token that BART writes first
+    # An encoder-decoder writes special tokens that are no part of its answer, as BART does.
+    skip_special = not modality.decoder_only
     answers = []
-    for new in tuner.sampler.answer_all(prompts, decoding, batching, title):
-        text = tuner.tokenizer.decode(
-            [token for token in new if token not in stops], skip_special_tokens=skips
-        )
-        answers.append(Generated(text.strip(), cut=stops.isdisjoint(new)))
+    for new_ids in tuner.sampler.answer_all(prompts, decoding, batching, title):
+        text_ids = [token for token in new_ids if token not in stops]
+        text = tuner.tokenizer.decode(text_ids, skip_special_tokens=skip_special)
+        answers.append(Generated(text.strip(), cut=stops.isdisjoint(new_ids)))
     return answers
 
 
 def answer_samples(tuner: Tuner) -> list[Generated]:
-    """One at a time on each rank, as the plan takes them."""
+    """Answer the recipe's `samples`, one at a time on each rank, as the plan assumes."""
     return answer_texts(tuner, sample_prompts(tuner.job), Decoding(SAMPLE_TOKENS), Batching(1))

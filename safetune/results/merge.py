@@ -1,46 +1,19 @@
 """Merges an adapter into its base, one tensor at a time, as a plain transformers checkpoint."""
 
-from dataclasses import replace
-from functools import lru_cache, partial
-from itertools import chain
 from pathlib import Path
 
-import torch
-from peft.tuners.trainable_tokens import TrainableTokensLayer
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import ModulesToSaveWrapper
-from torch import nn
-
-from safetune.checkpoint.files import CHECKPOINT_FILES
 from safetune.checkpoint.saved import SavedRun
-from safetune.cluster.device import CPU
 from safetune.cluster.ranks import ALONE
 from safetune.disk import new_folder
 from safetune.errors import UserError
-from safetune.execution.optimizations import Optimization
 from safetune.export import side_files
-from safetune.model.adapters import experts, pissa, token_rows
-from safetune.model.adapters.config import adapter_config, save_seeded_parts
-from safetune.model.adapters.init_from import place_adapter
-from safetune.model.adapters.inject import adapted_layers, add_adapters, freeze_idle_poolers
-from safetune.model.adapters.lora import factors
-from safetune.model.adapters.tensors import place_saved
-from safetune.model.experts.stacks import expert_modules, stack_names
-from safetune.model.weights.files import open_file
-from safetune.model.weights.formats.protocol import is_stored_as, quantization_settings
+from safetune.model.weights.formats.protocol import quantization_settings
 from safetune.model.weights.formats.supported import released_format
-from safetune.model.weights.four_bit import FourBitLayout, rounded
-from safetune.model.weights.linear import use_sharded_linears
-from safetune.model.weights.matching import tied_names
-from safetune.model.weights.quantize import choose_quant_layout, modules_to_quantize
-from safetune.model.weights.saving import NewValue, TunedWeights
-from safetune.model.weights.sources import find_sources
-from safetune.model.weights.stored import Stored, in_memory, zeros
+from safetune.model.weights.saving import TunedWeights
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 from safetune.resolve.job import Job
 from safetune.results.merged_tensors import MergedTensors
 from safetune.run import is_checkpoint
-from safetune.zero.state import WEIGHT
 
 
 def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool | None = None) -> str:
@@ -111,5 +84,3 @@ def _what_was_merged(job: Job, is_rounded: bool) -> str:
     if released:
         text += f" What the base has in {released.name} is written in {model.dtype}."
     return text
-
-
