@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
-from safetune.data.schemas.schema import Schema
+from safetune.data.schemas.schema import InferenceHints, Schema
 from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
@@ -68,7 +68,7 @@ def file_questions(job: Job, path: str) -> list[Question]:
         plain_text = recipe.objective.has_head and not has_template
         with_answers = True
     mappings = [source.columns for source in as_sources(recipe.data.train)]
-    asking = Asking(plain_text=plain_text, with_answers=with_answers, mappings=mappings)
+    hints = InferenceHints(plain_text=plain_text, with_answers=with_answers, mappings=mappings)
     schema = Schema(
         recipe.objective.kind, job.rules, job.modality.takes_media, hints, new_files=True
     )

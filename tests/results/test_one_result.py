@@ -16,6 +16,7 @@ from safetune.export.card import how_to_use
 from safetune.modalities.text import Modality
 from safetune.recipe.load import load_recipe
 from safetune.results import gguf
+from safetune.results.llama_cpp import LlamaCpp
 
 LAYERS = {
     "llama": (["q_proj", "o_proj", "up_proj", "down_proj"], "embed_tokens", "norm"),
@@ -263,8 +264,8 @@ def test_after_qlora_llama_cpps_converters_are_given_the_trained_model(
     def keep(tools, script, folder, *arguments):
         shutil.copytree(folder, arguments[arguments.index("--outfile") + 1])
 
-    monkeypatch.setattr(gguf, "find_llama_cpp", lambda *given: gguf.LlamaCpp(tmp_path, None))
-    monkeypatch.setattr(gguf.LlamaCpp, "script", keep)
+    monkeypatch.setattr(gguf, "find_llama_cpp", lambda *given: LlamaCpp(tmp_path, None))
+    monkeypatch.setattr(LlamaCpp, "_script", keep)
     folder = safetune.gguf(ran[0] / name, tmp_path / "out", adapter=apart)
     model = plain.base_model(folder / "model.gguf")
     if apart:
