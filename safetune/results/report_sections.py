@@ -196,10 +196,9 @@ def _show_prompt(prompt: str | list | dict) -> str:
     """A prompt is text, a list of messages, or a row that has such a list."""
     if isinstance(prompt, str):
         return prompt
-    if isinstance(prompt, dict):
-        prompt = prompt["messages"]
+    messages = prompt["messages"] if isinstance(prompt, dict) else prompt
     lines = []
-    for message in prompt:
+    for message in messages:
         role = message.get("role", message.get("from"))
         content = message.get("content", message.get("value"))
         lines.append(f"{role}: {show_setting(content)}")
