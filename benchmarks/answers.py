@@ -1,4 +1,4 @@
-"""GPT-2's scores on held-out rows before and after training, and how much faster a batch of prompts is.
+"""GPT-2's held-out scores before and after training, and the speed of prompts in a batch.
 
     python benchmarks/answers.py E2E.csv FOLDER
 
@@ -112,7 +112,8 @@ def times(recipe: dict, run: Path, prompts: list[str]) -> None:
         ]
         same += tuner.tokenizer.decode(new, skip_special_tokens=True).strip() == answer
     print(
-        f"The same answers: {found[1] == found[len(asked)]}. Plain PEFT gives {same} of the first 16."
+        f"The same answers: {found[1] == found[len(asked)]}. "
+        f"Plain PEFT gives {same} of the first 16."
     )
 
 

@@ -3,8 +3,8 @@
     pip install -e ".[benchmark]"
     python benchmarks/compare.py [JOB ...] [--gpus]
 
-Each job is rehearsed as rank 0 of 8. With --gpus it runs for real on this machine's GPUs, and the figures
-go to a file of their own.
+Each job is rehearsed as rank 0 of 8. With --gpus it runs for real on this machine's GPUs, and the
+figures go to a file of their own.
 """
 
 import argparse

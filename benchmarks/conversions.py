@@ -1,10 +1,13 @@
-"""Converts the published files of Axolotl, LLaMA-Factory, TRL and the alignment handbook, and judges each result.
+"""Converts other tools' published files, and judges each result.
+
+The files are those of Axolotl, LLaMA-Factory, TRL and the alignment handbook.
 
     python benchmarks/conversions.py AXOLOTL LLAMA_FACTORY TRL HANDBOOK
 
-The judge shares no code with the converter. It reads each tool's defaults from the source in its checkout, works out
-what the file would train, and compares that with the recipe: the rate at every step against transformers' own schedule.
-It has its own list of what safetune lacks. A file must be refused if it asks for any of that, and only then.
+The judge shares no code with the converter. It reads each tool's defaults from the source in its
+checkout, works out what the file would train, and compares that with the recipe: the rate at every
+step against transformers' own schedule. It has its own list of what safetune lacks. A file must be
+refused if it asks for any of that, and only then.
 """
 
 import ast
@@ -43,9 +46,12 @@ TRAINER |= {
 TRAINER |= {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
 # Keys for which safetune has nothing, when they are on.
 LACKING = """qat relora lisa_n_layers peft fp8 gptq use_eaft use_onebitllms process_reward_model
-min_sample_len dataset_exact_deduplication lr_quadratic_warmup llama4_linearized_experts nvfp4_merge_aware diffusion
-llmcompressor use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_dft_loss use_asft_loss
-use_eaft_loss mixture_of_depths kt_weight_path reward_funcs export_dir do_predict""".split()  # noqa: SIM905
+min_sample_len dataset_exact_deduplication lr_quadratic_warmup llama4_linearized_experts\
+ nvfp4_merge_aware diffusion
+llmcompressor use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_dft_loss\
+ use_asft_loss
+use_eaft_loss mixture_of_depths kt_weight_path reward_funcs export_dir\
+ do_predict""".split()  # noqa: SIM905
 MIXTURE = r"mixtral|moe|-a\d+(\.\d)?b|deepseek-v[23]|glm-4\.[57]|glm-5|trinity"
 # PEFT takes no target name to mean the routed experts of these.
 STACKED = r"qwen3\.5|kimi-linear"
@@ -53,7 +59,7 @@ STACKED = r"qwen3\.5|kimi-linear"
 
 @cache
 def defaults_in(*files: Path) -> dict:
-    """Of the fields of their dataclasses and pydantic models, where they are literals other than None."""
+    """Return the defaults of their dataclasses and pydantic models that are literals but None."""
     found = {}
     for file in files:
         classes = [
@@ -108,7 +114,10 @@ def lora_meaning(rank: int, alpha: float, dropout: float, targets: list | str | 
 
 def axolotl_lacks(keys: dict) -> bool:
     types = {str(each.get("type")) for each in keys.get("datasets", [])}
-    known = r"None|alpaca(:\w+)?|completion|pretrain|(bradley_terry\.)?chat_template(\.\w+)?|(chatml|llama3)\.ultra"
+    known = (
+        r"None|alpaca(:\w+)?|completion|pretrain|"
+        r"(bradley_terry\.)?chat_template(\.\w+)?|(chatml|llama3)\.ultra"
+    )
     model = keys["base_model"].lower()
     names = keys.get("lora_target_modules") or []
     adapts_experts = keys.get("lora_target_parameters") or (

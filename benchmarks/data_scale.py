@@ -1,8 +1,9 @@
-"""How the time to prepare data grows with the rows and with a chat's turns, and falls with the cores. For Linux.
+"""How the time to prepare data changes with the rows, a chat's turns and the cores. For Linux.
 
     python benchmarks/data_scale.py TOKENIZER [rows] [turns] [cores] [--size N]
 
-TOKENIZER is a folder or a hub id with a chat template. Each figure is from a new process with an empty cache.
+TOKENIZER is a folder or a hub id with a chat template. Each figure is from a new process with an
+empty cache.
 """
 
 import argparse
@@ -102,7 +103,8 @@ def main() -> None:
             one, two = (in_a_new_process(arguments.tokenizer, size, 1, cores) for cores in (1, 2))
             gain, same = one.seconds / two.seconds, one.fingerprint == two.fingerprint
             print(
-                f"Two cores are {gain:.2f} times as fast as one, with {'the same' if same else 'OTHER'} tokens."
+                f"Two cores are {gain:.2f} times as fast as one, "
+                f"with {'the same' if same else 'OTHER'} tokens."
             )
             holds &= same and gain >= LEAST_GAIN
         else:

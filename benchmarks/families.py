@@ -1,9 +1,10 @@
-"""Every family that transformers lists, shrunken by rule, at the default recipe and beside plain PEFT.
+"""Runs every family that transformers lists, shrunken, at the default recipe beside plain PEFT.
 
     python benchmarks/families.py [tokens|images|prompts [FAMILY ...]]
 
-Without names it tries all. docs/families.md is rewritten. Each family is planned, trained for two steps on two ZeRO-3
-ranks, evaluated and merged. tests/support/families.py says what must hold. Most processors of images need the extra `vision`.
+Without names it tries all. docs/families.md is rewritten. Each family is planned, trained for two
+steps on two ZeRO-3 ranks, evaluated and merged. tests/support/families.py says what must hold. Most
+processors of images need the extra `vision`.
 """
 
 import json
@@ -34,12 +35,16 @@ TITLES = {
 }
 HEADING = """# Model families
 
-This page is written by `benchmarks/families.py`, with transformers {version}. Each causal, image-text-to-text
-and text-to-text family that transformers lists is shrunken by rule and given random weights. It is planned, trained at
-the default recipe on two CPU ranks in fp32, evaluated and merged. Chats have 0, 1 or 2 images of mixed sizes, go
+This page is written by `benchmarks/families.py`, with transformers {version}.\
+ Each causal, image-text-to-text
+and text-to-text family that transformers lists is shrunken by rule and given random weights.\
+ It is planned, trained at
+the default recipe on two CPU ranks in fp32, evaluated and merged.\
+ Chats have 0, 1 or 2 images of mixed sizes, go
 through the family's own processor, and are tried with the tower frozen and with adapters on it.
 
-A family **works** if each step's loss and gradient norm are plain PEFT's, if training, `eval`, plain PEFT and the
+A family **works** if each step's loss and gradient norm are plain PEFT's, if training, `eval`,\
+ plain PEFT and the
 merged model give one held-out loss, and if the merged tensors have the base's names and shapes.
 Tied blocks, as in Zamba, have an adapter each, and so are merged apart.
 

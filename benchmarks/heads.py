@@ -2,7 +2,8 @@
 
     python benchmarks/heads.py [FAMILY ...]
 
-Each is planned, trained for two steps on two ZeRO-3 ranks and merged. Its base is a language model with no such head.
+Each is planned, trained for two steps on two ZeRO-3 ranks and merged. Its base is a language model
+with no such head.
 """
 
 import contextlib

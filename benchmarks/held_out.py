@@ -1,9 +1,9 @@
-"""GPT-2 on real rows: held-out loss untuned, with plain PEFT, and with safetune through each launcher.
+"""GPT-2's held-out loss on real rows: untuned, with plain PEFT, and through each launcher.
 
     python benchmarks/held_out.py E2E.csv FOLDER
 
-The file has the columns `mr` and `ref`, as the E2E data set does. Rows whose `mr` is held out are never trained
-on. Every run takes 40 steps of 8 rows, and plain transformers measures every loss.
+The file has the columns `mr` and `ref`, as the E2E data set does. Rows whose `mr` is held out are
+never trained on. Every run takes 40 steps of 8 rows, and plain transformers measures every loss.
 """
 
 import csv

@@ -1,8 +1,11 @@
-"""What Python costs: a step's thread time beside plain PEFT with checkpointing, on a model too thin to compute.
+"""What Python costs: a step's thread time beside plain PEFT with checkpointing.
+
+The model is so thin that its arithmetic takes no time.
 
     python benchmarks/host_time.py [--ranks N] [--profile] [key=value ...]
 
-The Llama has 32 blocks and is 16 wide. Each rank takes one row of 12 tokens. The sides alternate in one process.
+The Llama has 32 blocks and is 16 wide. Each rank takes one row of 12 tokens. The sides alternate in
+one process.
 """
 
 import argparse
@@ -96,7 +99,8 @@ def main() -> None:
     ours, plain = (1000 * statistics.median(seconds[side]) for side in ("ours", "plain"))
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
     print(
-        f"{ours:.0f} ms against {plain:.0f}: {statistics.median(ratios):.2f} times plain PEFT's ({spread})"
+        f"{ours:.0f} ms against {plain:.0f}: "
+        f"{statistics.median(ratios):.2f} times plain PEFT's ({spread})"
     )
 
 

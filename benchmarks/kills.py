@@ -1,4 +1,6 @@
-"""Kills a job at seeded random moments, a third of them or more inside a save, and resumes it each time.
+"""Kills a job at seeded random moments, and resumes it each time.
+
+A third of the kills or more come inside a save.
 
     python benchmarks/kills.py [--kills 50] [--ranks 2]
 
@@ -32,7 +34,10 @@ def steps_in(run: Path) -> list[int]:
 def main(kills: int, ranks: int, folder: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # the model is tiny
     total, draw, run = 6 * kills, random.Random(0), folder / "killed"
-    settings = f"train.steps={total} train.save_every=1 train.warmup_steps=5 data.shuffle=true adapter.dropout=0.1"
+    settings = (
+        f"train.steps={total} train.save_every=1 train.warmup_steps=5 data.shuffle=true "
+        f"adapter.dropout=0.1"
+    )
     command = [
         sys.executable,
         "-m",

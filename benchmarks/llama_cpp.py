@@ -1,10 +1,12 @@
-"""A tuned SmolLM2 gives its trained answer, and stops, in llama.cpp and Ollama: merged, and as an adapter.
+"""Checks that a tuned SmolLM2 gives its trained answer, and stops, in llama.cpp and Ollama.
+
+It is tried merged, and as an adapter.
 
     micromamba create -y -p ENV -c conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
     PATH=ENV/bin:$PATH python benchmarks/llama_cpp.py CHECKOUT FOLDER
 
-CHECKOUT is llama.cpp's source, for its converters. Ollama is tried if it is on the PATH. The adapter has rsLoRA's
-scaling, which llama.cpp does not know.
+CHECKOUT is llama.cpp's source, for its converters. Ollama is tried if it is on the PATH. The
+adapter has rsLoRA's scaling, which llama.cpp does not know.
 """
 
 import json

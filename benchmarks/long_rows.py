@@ -1,4 +1,6 @@
-"""Draws memory against a row's length, for safetune and the tuned peer: Llama 3.1 8B with QLoRA on one card.
+"""Draws memory against a row's length, for safetune and the tuned peer.
+
+The job is Llama 3.1 8B with QLoRA on one GPU.
 
 pip install -e ".[benchmark]"
 python benchmarks/long_rows.py

@@ -56,7 +56,8 @@ def killed_resumed_and_merged(name, rows, folder):
     assert [line["step"] for line in lines] == list(range(1, STEPS + 1))
     losses = f"held-out loss {lines[0]['base_eval_loss']:.3f} -> {lines[-1]['eval_loss']:.3f}"
     print(
-        f"{name}: {losses}, peak {max(line['peak_mib'] for line in lines):.0f} MiB, {said.count(RACE)} races"
+        f"{name}: {losses}, peak {max(line['peak_mib'] for line in lines):.0f} MiB, "
+        f"{said.count(RACE)} races"
     )
     print(*(line for line in said.splitlines() if "Planned peak" in line), sep="\n", flush=True)
 

@@ -1,4 +1,6 @@
-"""Writes a Qwen3 mixture of 1.1 billion random weights, for speed.py: 10 blocks of 64 experts, 4 for each token.
+"""Writes a Qwen3 mixture of 1.1 billion random weights, for speed.py.
+
+It has 10 blocks of 64 experts, and uses 4 for each token.
 
 python benchmarks/mixture.py FOLDER
 """

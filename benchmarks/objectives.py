@@ -1,13 +1,19 @@
 """The objectives beside TRL's own trainers, and a classifier beside plain PEFT.
 
-    python benchmarks/objectives.py losses FOLDER            each loss and gradient norm, on a tiny Llama
-    python benchmarks/objectives.py memory                   DPO on Llama 7B, rehearsed as rank 0 of 8
-    python benchmarks/objectives.py dpo FOLDER E2E.csv       DistilGPT-2 learns which text belongs to an `mr`
-    python benchmarks/objectives.py reward FOLDER E2E.csv    the same, as a reward model
-    python benchmarks/objectives.py classify FOLDER E2E.csv  DistilBERT learns `familyFriendly` from a text
+    python benchmarks/objectives.py losses FOLDER
+        each loss and gradient norm, on a tiny Llama
+    python benchmarks/objectives.py memory
+        DPO on Llama 7B, rehearsed as rank 0 of 8
+    python benchmarks/objectives.py dpo FOLDER E2E.csv
+        DistilGPT-2 learns which text belongs to an `mr`
+    python benchmarks/objectives.py reward FOLDER E2E.csv
+        the same, as a reward model
+    python benchmarks/objectives.py classify FOLDER E2E.csv
+        DistilBERT learns `familyFriendly` from a text
 
-Each side is one process of one thread, in fp32. Both take the same rows in the same order, from the same adapter.
-The time is the processor's for the whole job with its evaluation, and only safetune's includes importing the libraries.
+Each side is one process of one thread, in fp32. Both take the same rows in the same order, from the
+same adapter. The time is the processor's for the whole job with its evaluation, and only safetune's
+includes importing the libraries.
 """
 
 import csv
@@ -87,7 +93,10 @@ def ours(
 def theirs(
     recipe: dict, start: Path, rows: list[dict], held_out: list[dict], options: dict
 ) -> tuple[list[dict], float]:
-    """`start` is our adapter before any update. A language model's has B = 0, so the base is the reference."""
+    """`start` is our adapter before any update.
+
+    A language model's has B = 0, so the base is the reference.
+    """
     kind, path, train = recipe["objective"]["kind"], recipe["model"]["path"], recipe["train"]
     (trainer_class, config_class), tokenizer, meter = (
         TRAINERS[kind],
@@ -199,7 +208,8 @@ def losses(folder: Path) -> None:
                     for key, error in errors.items()
                 }
         print(
-            f"RESULT {objective}: loss {errors['loss']:.1e}, gradient norm {errors['grad_norm']:.1e}",
+            f"RESULT {objective}: loss {errors['loss']:.1e}, "
+            f"gradient norm {errors['grad_norm']:.1e}",
             flush=True,
         )
 

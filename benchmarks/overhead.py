@@ -2,8 +2,8 @@
 
     python benchmarks/overhead.py
 
-Steps with and without them differ by less than steps differ among themselves, so this adds up the parts: the
-time inside their calls, and what recording adds to each allocation and release.
+Steps with and without them differ by less than steps differ among themselves, so this adds up the
+parts: the time inside their calls, and what recording adds to each allocation and release.
 """
 
 import time
@@ -53,5 +53,6 @@ job.meter.gauge.close()
 job.meter.gauge.counting.value = False
 cost = sum(spent) + count * (recorded - allocating())
 print(
-    f"{cost / total:.2%} of a {total / STEPS:.1f} s step of 256 tokens, with {count // STEPS:,} events a step"
+    f"{cost / total:.2%} of a {total / STEPS:.1f} s step of 256 tokens, "
+    f"with {count // STEPS:,} events a step"
 )

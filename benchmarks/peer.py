@@ -1,9 +1,10 @@
 """The peer: TRL's SFTTrainer or DPOTrainer with PEFT on DeepSpeed ZeRO-3, on one rank of a job.
 
-compare.py starts it with a `target`, on blank weights. speed.py starts it without, on the recipe's model and rows.
+compare.py starts it with a `target`, on blank weights. speed.py starts it without, on the recipe's
+model and rows.
 
-As documented, it has DeepSpeed's default live and reuse limits and non-reentrant checkpointing. Tuned, both
-limits are 0 and checkpointing is reentrant.
+As documented, it has DeepSpeed's default live and reuse limits and non-reentrant checkpointing.
+Tuned, both limits are 0 and checkpointing is reentrant.
 """
 
 import json

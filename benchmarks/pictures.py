@@ -1,4 +1,4 @@
-"""SmolVLM learns to answer questions on pictures that this script draws, and is asked about new ones.
+"""SmolVLM learns to answer questions on pictures that this script draws, and is tested on more.
 
     python benchmarks/pictures.py FOLDER
 
@@ -80,12 +80,14 @@ def main(folder: Path) -> None:
     print(f"Planned peak: {safetune.plan(folder / 'pictures.yaml', num_gpus=2)['peak_mib']} MiB.")
     run, last = safetune.train(folder / "pictures.yaml", num_gpus=2), rows[-1]
     print(
-        f"generate: {safetune.generate(run, last['prompt'], folder / last['images'][0])!r} for {last['completion']!r}"
+        f"generate: {safetune.generate(run, last['prompt'], folder / last['images'][0])!r} for "
+        f"{last['completion']!r}"
     )
     merged = safetune.merge(run, folder / "merged")
     processor = hf.AutoProcessor.from_pretrained(merged)
     print(
-        f"Merged, in plain transformers: {right_answers(merged, processor, rows[TRAINED:], folder)} of {HELD_OUT}."
+        f"Merged, in plain transformers: "
+        f"{right_answers(merged, processor, rows[TRAINED:], folder)} of {HELD_OUT}."
     )
     print(
         f"The base: {right_answers(MODEL, processor, rows[TRAINED : TRAINED + 12], folder)} of 12."

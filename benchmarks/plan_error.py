@@ -2,9 +2,9 @@
 
     python benchmarks/plan_error.py [--count 20] [--seed 1] [--meter COMMAND]
 
-Every fourth is a small real run on CPU ranks, and the others are rehearsals of GPU jobs at full depth.
---meter names a program that measures from outside, called as COMMAND --json FILE safetune ..., which must
-write a list of {"tensor_mib": ...}. By default the figure is memory.json's.
+Every fourth is a small real run on CPU ranks, and the others are rehearsals of GPU jobs at full
+depth. --meter names a program that measures from outside, called as COMMAND --json FILE safetune
+..., which must write a list of {"tensor_mib": ...}. By default the figure is memory.json's.
 """
 
 import argparse
@@ -104,7 +104,8 @@ if __name__ == "__main__":
             planned, measured = error_of(job, real, arguments.meter, Path(scratch))
         errors.append(planned / measured - 1)
         print(
-            f"{errors[-1]:+.2%}  planned {planned:,.1f}  measured {measured:,.1f}  {json.dumps(job)}",
+            f"{errors[-1]:+.2%}  planned {planned:,.1f}  measured {measured:,.1f}  "
+            f"{json.dumps(job)}",
             flush=True,
         )
     print(f"Worst of {len(errors)}: {max(errors, key=abs):+.2%}")

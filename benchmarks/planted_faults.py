@@ -1,4 +1,6 @@
-"""Plants faults of the CUDA path in a copy of the package, one at a time. The GPU tests that CI runs must find each.
+"""Plants faults of the CUDA path in a copy of the package, one at a time.
+
+The GPU tests that CI runs must find each.
 
 python benchmarks/planted_faults.py [NAME ...]
 """

@@ -1,4 +1,4 @@
-"""ViT with DistilGPT-2 learns to caption coloured shapes that this script draws, and is tried on new ones.
+"""ViT with DistilGPT-2 learns to caption shapes that this script draws, and is tested on more.
 
 python benchmarks/shapes.py FOLDER
 """
@@ -47,7 +47,8 @@ def main(folder: Path) -> None:
     (folder / "shapes.yaml").write_text(json.dumps(RECIPE | {"output": str(folder / "run")}))
     run = safetune.train(folder / "shapes.yaml", num_gpus=2)
     print(
-        f"generate: {safetune.generate(run, image=folder / rows[-1]['image'])!r} for a {rows[-1]['completion']}"
+        f"generate: {safetune.generate(run, image=folder / rows[-1]['image'])!r} for a "
+        f"{rows[-1]['completion']}"
     )
     merged = safetune.merge(run, folder / "merged")
     model, tokenizer = (

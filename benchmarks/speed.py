@@ -1,11 +1,15 @@
-"""Times safetune and the peer by turns, on two real ranks in fp32, with the same threads, allocator and meter.
+"""Times safetune and the peer by turns, on two real ranks in fp32.
+
+Both have the same threads, allocator and meter.
 
     pip install -e ".[benchmark]"
-    python benchmarks/speed.py steps MODEL [--tokens 256] [--quantize nf4] [--expert_r R] [--steps 3] [--repeats 5]
+    python benchmarks/speed.py steps MODEL [--tokens 256] [--quantize nf4] [--expert_r R]
+        [--steps 3] [--repeats 5]
     python benchmarks/speed.py epoch E2E.csv [--rows N] [--sides NAME ...]
 
-`steps` gives each rank one full row, and leaves out each launch's first step. `epoch` trains GPT-2 for one epoch
-and measures each adapter on rows whose `mr` it never saw. Neither counts loading or saving.
+`steps` gives each rank one full row, and leaves out each launch's first step. `epoch` trains GPT-2
+for one epoch and measures each adapter on rows whose `mr` it never saw. Neither counts loading or
+saving.
 """
 
 import argparse
@@ -89,8 +93,10 @@ def steps(options: argparse.Namespace, folder: Path) -> None:
             statistics.mean(theirs[1:]) / own for (theirs, _), own in zip(peer, times, strict=True)
         ]
         print(
-            f"{side}: {statistics.median(times):.1f} s a step, {max(peak for _, peak in results):,.0f} MiB, "
-            f"{statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"{side}: {statistics.median(times):.1f} s a step, "
+            f"{max(peak for _, peak in results):,.0f} MiB, "
+            f"{statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to "
+            f"{max(ratios):.2f})"
         )
 
 
@@ -117,7 +123,8 @@ def epoch(options: argparse.Namespace, folder: Path) -> None:
             loss = loss_on(model.eval(), held_out)
         print(
             f"{side}: {sum(seconds):,.0f} s for {len(seen):,} rows in {len(seconds)} steps "
-            f"(median {statistics.median(seconds):.1f} s), {peak:,.0f} MiB, held-out loss {loss:.3f}",
+            f"(median {statistics.median(seconds):.1f} s), {peak:,.0f} MiB, "
+            f"held-out loss {loss:.3f}",
             flush=True,
         )
 

@@ -1,10 +1,12 @@
-"""Our masks under the publishers' chat templates in TRL's wheel, beside the markers of each `_training` twin.
+"""Checks our masks under the publishers' chat templates in TRL's wheel.
+
+Each is compared with the markers of its `_training` twin.
 
     pip install trl==1.20.0; python benchmarks/templates.py [FOLDER_OF_TEMPLATES] [--show]
 
-A row is silently wrong if it is accepted, and an assistant's word is unsupervised or supervised twice,
-someone else's word is supervised, a system prompt or a tool is not shown, or a sample's supervised text does not end
-at a stop token.
+A row is silently wrong if it is accepted, and an assistant's word is unsupervised or supervised
+twice, someone else's word is supervised, a system prompt or a tool is not shown, or a sample's
+supervised text does not end at a stop token.
 """
 
 import importlib.util
@@ -39,8 +41,10 @@ TOOLS = [
 ]
 # The stop tokens in these families' generation configs. Each counts where its template writes it.
 STOPS = (
-    "<|im_end|> <|eot_id|> <|eom_id|> <end_of_turn> <turn|> <|tool_response> <|return|> <|call|> <|end_of_text|> "
-    "<｜end▁of▁sentence｜> <|END_OF_TURN_TOKEN|> <end_of_utterance> <|observation|> <|endoftext|> <|eot|> "
+    "<|im_end|> <|eot_id|> <|eom_id|> <end_of_turn> <turn|> <|tool_response> <|return|> "
+    "<|call|> <|end_of_text|> "
+    "<｜end▁of▁sentence｜> <|END_OF_TURN_TOKEN|> <end_of_utterance> <|observation|> "
+    "<|endoftext|> <|eot|> "
     "<|content_model_end_sampling|>"
 )
 OWN_STOPS = {"glm": "<|user|>", "phi": "<|end|>", "laguna": "</assistant>"}
@@ -193,7 +197,8 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- |")
     for name, count in counts.items():
         print(
-            f"| {name} | {count['right']} | {count['moved']} | {count['refused']} | {count['wrong']} |"
+            f"| {name} | {count['right']} | {count['moved']} | {count['refused']} | "
+            f"{count['wrong']} |"
         )
     print(*(f"{count:4} beside a twin: {kind}" for kind, count in compared.most_common()), sep="\n")
     sys.exit(any(count["wrong"] + count["needless"] for count in counts.values()))

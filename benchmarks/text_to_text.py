@@ -2,7 +2,8 @@
 
     python benchmarks/text_to_text.py E2E.csv FOLDER
 
-The rows are split as in held_out.py. Each run takes 40 steps of 8 rows, and plain transformers measures every loss.
+The rows are split as in held_out.py. Each run takes 40 steps of 8 rows, and plain transformers
+measures every loss.
 """
 
 import json

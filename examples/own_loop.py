@@ -12,7 +12,10 @@ import safetune
 
 
 def focal_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """One value per token. It is called on a chunk of the supervised tokens at a time."""
+    """Return [tokens] losses, from [tokens, vocabulary] logits and [tokens] targets.
+
+    It is called on one chunk of the supervised tokens at a time.
+    """
     losses = F.cross_entropy(logits, targets, reduction="none")
     return (1 - torch.exp(-losses)) ** 2 * losses
 

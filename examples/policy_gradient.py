@@ -1,4 +1,6 @@
-"""A loss of your own over whole answers: sample some, score them with a function, and take a policy-gradient step.
+"""A loss of your own over whole answers.
+
+It samples answers, scores them with a function, and takes a policy-gradient step.
 
 torchrun --standalone --nproc_per_node 2 examples/policy_gradient.py quickstart train.lr=5e-4
 """
@@ -14,7 +16,8 @@ from safetune.data.sample import IGNORE, Example, Sample
 from safetune.objectives.policy import Policy
 
 PROMPTS = ["The answer is", "I counted them twice, and there were"]
-ANSWERS_A_PROMPT, ANSWER_TOKENS = 8, 6
+ANSWERS_A_PROMPT = 8
+ANSWER_TOKENS = 6
 
 
 def reward(answer: str) -> float:
@@ -28,34 +31,33 @@ class PolicyGradient:
 
     def loss(self, policy: Policy, samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
         log_probs = policy.log_probs([sample.sequences[0] for sample in samples]).sum(1)
-        return {
-            "loss": -(
-                policy.values([sample.targets["advantage"] for sample in samples]) * log_probs
-            ).sum()
-        }
+        advantages = policy.values([sample.targets["advantage"] for sample in samples])
+        return {"loss": -(advantages * log_probs).sum()}
 
     def worst_case(self, longest: Example) -> Sample:
         return Sample([longest], {"advantage": 0.0})
 
 
+def as_sample(prompt: list[int], answer: list[int], advantage: float) -> Sample:
+    """Return a sample in which only the answer's tokens are supervised."""
+    input_ids = np.array(prompt + answer)
+    labels = np.array([IGNORE] * len(prompt) + answer)
+    return Sample([Example(input_ids, labels)], {"advantage": advantage})
+
+
 tuner = safetune.prepare(sys.argv[1], sys.argv[2:])
 prompts = [tuner.tokenizer.encode(prompt) for prompt in PROMPTS for _ in range(ANSWERS_A_PROMPT)]
 for step in range(1, (tuner.recipe.train.steps or 30) + 1):
-    answers = tuner.sample(
-        prompts, ANSWER_TOKENS
-    )  # the ranks share this work, and each gets every answer
-    rewards = np.array(
-        [reward(tuner.tokenizer.decode(answer, skip_special_tokens=True)) for answer in answers]
-    )
+    # The ranks share this work, and each gets every answer.
+    answers = tuner.sample(prompts, ANSWER_TOKENS)
+    texts = [tuner.tokenizer.decode(answer, skip_special_tokens=True) for answer in answers]
+    rewards = np.array([reward(text) for text in texts])
     # An answer is compared with the others to the same prompt, so no model of values is needed.
     by_prompt = rewards.reshape(-1, ANSWERS_A_PROMPT)
     advantages = (by_prompt - by_prompt.mean(1, keepdims=True)).ravel()
     samples = [
-        Sample(
-            [Example(np.array(prompt + answer), np.array([IGNORE] * len(prompt) + answer))],
-            {"advantage": value},
-        )
-        for prompt, answer, value in zip(prompts, answers, advantages, strict=True)
+        as_sample(prompt, answer, advantage)
+        for prompt, answer, advantage in zip(prompts, answers, advantages, strict=True)
     ]
     result = tuner.step(samples, lr=tuner.recipe.train.lr, objective=PolicyGradient())
     if tuner.ranks.first:

@@ -26,9 +26,8 @@ class Dpo:
         return 1  # so a step's loss is the mean over its pairs
 
     def loss(self, policy: Policy, samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
-        log_probs = policy.log_probs(
-            [each for pair in samples for each in pair.sequences]
-        )  # [2 × pairs, tokens]
+        sequences = [sequence for pair in samples for sequence in pair.sequences]
+        log_probs = policy.log_probs(sequences)  # [2 × pairs, tokens]
         chosen, rejected = log_probs.sum(1).view(-1, 2).unbind(1)
         reference = log_probs.new_tensor([pair.targets["reference"] for pair in samples])
         margins = self.beta * (chosen - rejected - reference)
@@ -38,26 +37,30 @@ class Dpo:
         return Sample([longest, longest], {"reference": 0.0})
 
 
-def sequence(prompt: str, answer: str) -> Example:
-    asked = tuner.tokenizer.encode(prompt)
-    answered = [
-        *tuner.tokenizer.encode(answer, add_special_tokens=False),
-        tuner.tokenizer.eos_token_id,
-    ]
-    return Example(np.array(asked + answered), np.array([IGNORE] * len(asked) + answered))
+def encode(prompt: str, answer: str) -> Example:
+    """Return a sequence in which only the answer and its end token are supervised."""
+    prompt_ids = tuner.tokenizer.encode(prompt)
+    answer_ids = tuner.tokenizer.encode(answer, add_special_tokens=False)
+    answer_ids.append(tuner.tokenizer.eos_token_id)
+    labels = [IGNORE] * len(prompt_ids) + answer_ids
+    return Example(np.array(prompt_ids + answer_ids), np.array(labels))
 
 
 tuner = safetune.prepare(sys.argv[1], sys.argv[3:])
-rows = map(json.loads, Path(sys.argv[2]).read_text().splitlines())
-pairs = [
-    Sample([sequence(row["prompt"], row[side]) for side in ("chosen", "rejected")]) for row in rows
-]
-# The reference policy is the model as it starts, so it is scored once and needs no memory of its own.
+pairs = []
+for line in Path(sys.argv[2]).read_text().splitlines():
+    row = json.loads(line)
+    chosen = encode(row["prompt"], row["chosen"])
+    rejected = encode(row["prompt"], row["rejected"])
+    pairs.append(Sample([chosen, rejected]))
+
+# The reference policy is the model as it starts. It is scored once, so no copy of it is kept.
 margins = [chosen - rejected for chosen, rejected in tuner.score(pairs)]
 pairs = [
     Sample(pair.sequences, {"reference": margin})
     for pair, margin in zip(pairs, margins, strict=True)
 ]
+
 size = tuner.recipe.train.global_batch
 for start in range(0, len(pairs), size):
     result = tuner.step(pairs[start : start + size], lr=tuner.recipe.train.lr, objective=Dpo())

@@ -1,4 +1,7 @@
-"""For other launchers: `deepspeed --num_gpus 8 launch/train.py [RECIPE] [key=value ...]`, or torchrun."""
+"""`safetune train` for other launchers, such as DeepSpeed's or torchrun.
+
+deepspeed --num_gpus 8 launch/train.py [RECIPE] [key=value ...]
+"""
 
 from safetune.cli import train_from_launcher
 
