@@ -1,4 +1,7 @@
-"""Commands, flags, keys, functions and records of commit 411d449 stay as they were. More may follow them."""
+"""Commands, flags, keys, functions and records of commit 411d449 stay as they were.
+
+More may follow them.
+"""
 
 import json
 

@@ -221,7 +221,8 @@ def test_a_run_of_format_1_resumes(ran):
 
 def test_a_run_of_format_1_goes_on_with_corrected_masks_and_says_so(ran):
     assert "masks have been corrected" in ran[1]["corrected"][1]
-    # Each answer is a digit and the end token. Steps 2 and 4 are the two chats, whose first answers carry no loss.
+    # Each answer is a digit and the end token.
+    # Steps 2 and 4 are the two chats, whose first answers carry no loss.
     assert [line["tokens"] for line in jobs.metrics(ran[0] / "corrected/run")] == [4, 8, 4, 4, 4]
     assert "corrected" not in ran[1]["corrected again"][1].replace(str(ran[0] / "corrected"), "")
 

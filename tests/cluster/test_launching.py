@@ -60,7 +60,10 @@ def test_two_nodes_with_separate_disks_train_and_resume(tmp_path, tiny, rows_fil
         nodes = []
         for node in "01":
             (disk := tmp_path / node).mkdir(exist_ok=True)
-            launcher = f"torchrun --nnodes 2 --node_rank {node} --master_addr 127.0.0.1 --master_port {port}".split()
+            launcher = (
+                f"torchrun --nnodes 2 --node_rank {node} --master_addr 127.0.0.1 "
+                f"--master_port {port}"
+            ).split()
             options = {"cwd": disk, "env": os.environ | {"SAFETUNE_CACHE": str(disk / "cache")}}
             nodes.append(
                 jobs.Background(
@@ -84,7 +87,10 @@ def test_a_hostfile_starts_each_node_with_the_overrides_as_typed(tmp_path, tiny,
     """ssh and pdsh are stand-ins that run each node's command on this machine."""
     (tmp_path / "hosts").write_text("one slots=1\ntwo slots=1\n")
     (tmp_path / "ssh").write_text("#!/bin/sh\necho 127.0.0.1\n")
-    pdsh = 'while [ "$1" != -w ]; do shift; done; shift 2; c="$*"; bash -c "${c//%n/1}" & bash -c "${c//%n/0}" && wait $!'
+    pdsh = (
+        'while [ "$1" != -w ]; do shift; done; shift 2; c="$*"; '
+        'bash -c "${c//%n/1}" & bash -c "${c//%n/0}" && wait $!'
+    )
     (tmp_path / "pdsh").write_text(f"#!/bin/bash\n{pdsh}\n")
     for name in "ssh", "pdsh":
         (tmp_path / name).chmod(0o755)

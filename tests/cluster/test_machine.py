@@ -124,7 +124,8 @@ def test_a_tracker_that_cannot_be_used_is_refused_first(tmp_path, name, cure):
         }
         env |= {"MLFLOW_TRACKING_URI": address, "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
         code = (
-            "from safetune.recipe.load import load_recipe; from safetune.training.trackers import check_trackers;"
+            "from safetune.recipe.load import load_recipe; "
+            "from safetune.training.trackers import check_trackers;"
             f"check_trackers(load_recipe('quickstart', ['trackers=[{name}]']))"
         )
         done = subprocess.run(
@@ -168,7 +169,10 @@ def test_the_slurm_script_requeues_only_when_its_time_is_up(tmp_path, ending, co
     programs = {
         "scontrol": 'echo "scontrol $*" >> calls; echo node-1; echo node-2',
         "srun": 'echo "srun $1" >> calls; shift 2; SLURM_PROCID=3 SLURM_LOCALID=1 exec "$@"',
-        "safetune": 'trap "sleep 0.2; echo saved >> calls; exit 138" USR1; echo "$RANK $MASTER_ADDR $2|$3" >> calls\n'
+        "safetune": (
+            'trap "sleep 0.2; echo saved >> calls; exit 138" USR1; '
+            'echo "$RANK $MASTER_ADDR $2|$3" >> calls\n'
+        )
         + {
             "done": "exit 0",
             "error": "exit 1",
@@ -216,5 +220,6 @@ def test_a_script_that_never_closes_its_jobs_ends_quietly(tmp_path, tiny, rows_f
     """
     recipe = jobs.write_recipe(tmp_path / "r.yaml", tiny("llama"), rows_file)
     said = jobs.safetune("-c", script, recipe, program="python").stderr.splitlines()
-    # torch 2.9 warns of the one name that it reads, and on some CPUs bitsandbytes of a kernel that it lacks.
+    # torch 2.9 warns of the one name that it reads, and on some CPUs bitsandbytes of a kernel that
+    # it lacks.
     assert [line for line in said if not re.search("ALLOC_CONF|gemm_4bit_forward", line)] == []

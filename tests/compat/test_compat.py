@@ -1,4 +1,7 @@
-"""What safetune/compat relies on in other libraries, each by what it does. A failure says what an upgrade changed."""
+"""What safetune/compat relies on in other libraries, each by what it does.
+
+A failure says what an upgrade changed.
+"""
 
 import threading
 from datetime import timedelta

@@ -152,11 +152,14 @@ def test_the_saved_tokenizer_gives_the_ids_of_training(template):
 _OPEN = "{% if add_generation_prompt %}assistant: {% endif %}"
 TEMPLATES = {
     "plain": "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>\n{% endfor %}" + _OPEN,
-    "no generation prompt": "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}",
+    "no generation prompt": (
+        "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    ),
     "markers": "{% for m in messages %}{{ m.role }}: {% if m.role == 'assistant' %}{% generation %}"
     "{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
     + _OPEN,
-    "rewrites the past": "{{ messages | length }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>"
+    "rewrites the past": "{{ messages | length }}{% for m in messages %}"
+    "{{ m.role }}: {{ m.content }}</s>"
     "{% endfor %}" + _OPEN,
 }
 
@@ -201,7 +204,8 @@ def test_smollm2_against_chatml_spelt_out():
         pytest.skip("the hub cannot be reached")
     row = chat("Café?", "Oui ☕", "Again", "Non.") | {"system": "Be brief."}
     pieces = [
-        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nCafé?<|im_end|>\n<|im_start|>assistant\n",
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nCafé?<|im_end|>\n"
+        "<|im_start|>assistant\n",
         "Oui ☕<|im_end|>",
         "\n<|im_start|>user\nAgain<|im_end|>\n<|im_start|>assistant\n",
         "Non.<|im_end|>",

@@ -1,4 +1,7 @@
-"""One way from a row to its tokens, for every objective, modality and command. The rows are model-written."""
+"""One way from a row to its tokens, for every objective, modality and command.
+
+The rows are model-written.
+"""
 
 import itertools
 import json
@@ -38,7 +41,9 @@ from safetune.results.answers import checked_prompt, file_questions
 TURNS = "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|stop|>\n{% endfor %}"
 OPEN = "{% if add_generation_prompt %}<|go|>assistant\n{% endif %}"
 TEMPLATES = {
-    "whole": "{% if tools %}<|go|>tools\n{{ tools | tojson(ensure_ascii=True) }}<|stop|>\n{% endif %}"
+    "whole": (
+        "{% if tools %}<|go|>tools\n{{ tools | tojson(ensure_ascii=True) }}<|stop|>\n{% endif %}"
+    )
     + TURNS
     + OPEN,
     "no tools": TURNS + OPEN,
@@ -298,7 +303,8 @@ def test_a_token_that_joins_the_prompt_and_the_answer_is_split(read, base, tmp_p
     )
     with_tokenizer(tmp_path / "spaced", backend, eos_token="</s>")
     Path("t.jinja").write_text(
-        "{% for m in messages %}: {{ m.content }}</s>{% endfor %}{{ ': ' if add_generation_prompt }}"
+        "{% for m in messages %}: {{ m.content }}</s>{% endfor %}"
+        "{{ ': ' if add_generation_prompt }}"
     )
     data = {
         "train": write_rows("rows.jsonl", [{"prompt": "a", "completion": "a"}]),

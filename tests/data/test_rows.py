@@ -1,4 +1,7 @@
-"""Each piece of a row is on the right side of the mask, in a note, or refused. The rows are model-written."""
+"""Each piece of a row is on the right side of the mask, in a note, or refused.
+
+The rows are model-written.
+"""
 
 import json
 import random
@@ -23,7 +26,10 @@ STOPS = "</s>", "<|stop|>"
 
 
 def template(body="{{ m.content }}", head="", close="<|stop|>"):
-    return f"{head}{{% for m in messages %}}<|go|>{{{{ m.role }}}}> {body}{close}{{% endfor %}}{PROMPT}"
+    return (
+        f"{head}{{% for m in messages %}}<|go|>{{{{ m.role }}}}> {body}{close}{{% endfor %}}"
+        f"{PROMPT}"
+    )
 
 
 def said(role, content, **more):
@@ -136,7 +142,10 @@ def test_reasoning_is_moved_to_the_key_that_the_template_reads():
 
 
 def test_a_turn_that_ends_with_the_next_roles_token():
-    text = "{% for m in messages %}{{ {'user': '<|u|>', 'assistant': '<|a|>', 'tool': '<|t|>'}[m.role] }}"
+    text = (
+        "{% for m in messages %}{{ {'user': '<|u|>', 'assistant': '<|a|>', 'tool': "
+        "'<|t|>'}[m.role] }}"
+    )
     text += "{{ m.content }}" + CALLS + "{% endfor %}{% if add_generation_prompt %}<|a|>{% endif %}"
     longer = chat(*WITH_TOOL["messages"][1:], said("user", "Again"), calling())
     expected = [f"{WRITTEN_CALL}<|t|>", "Nine.<|u|>"]
@@ -168,10 +177,12 @@ def test_a_token_that_only_closes_earlier_turns_is_no_stop():
 def test_a_tools_result_inside_the_assistants_turn_is_not_supervised():
     text = (
         "{% for m in messages %}{% if m.role == 'tool' %}{{ m.content }}<|back|>{% else %}"
-        "{% if not (loop.previtem and loop.previtem.role == 'tool') %}<|go|>{{ m.role }}> {% endif %}{{ m.content }}"
+        "{% if not (loop.previtem and loop.previtem.role == 'tool') %}"
+        "<|go|>{{ m.role }}> {% endif %}{{ m.content }}"
         + CALLS
         + "{{ '<|result|>' if m.tool_calls else '<|stop|>' }}{% endif %}{% endfor %}"
-        "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|go|>assistant> <|quick|>{% endif %}"
+        "{% if add_generation_prompt and messages[-1].role != 'tool' %}"
+        "<|go|>assistant> <|quick|>{% endif %}"
     )
     assert learnt([WITH_TOOL], text, [*STOPS, "<|result|>"])[0] == [
         [f"{WRITTEN_CALL}<|result|>", "Nine.<|stop|>"]
@@ -244,8 +255,10 @@ def test_the_default_template_writes_plain_rows_as_format_1_has_them():
     tokenizer = tokenizer_for(None)
     [example] = prepared([WITH_TOOL | {"system": "Be brief."}], tokenizer).train
     assert tokenizer.decode(example.input_ids) == (
-        f"### Tools:\n{json.dumps(TOOLS)}\n\n### System:\nBe brief.\n\n### User:\nWhy?\n\n### Assistant:\n"
-        'Call: {"name": "weigh", "arguments": {"item": "crate"}}</s>\n### Tool:\n9 kg\n\n### Assistant:\nNine.</s>\n'
+        f"### Tools:\n{json.dumps(TOOLS)}\n\n### System:\nBe brief.\n\n### User:\nWhy?\n\n"
+        f"### Assistant:\n"
+        'Call: {"name": "weigh", "arguments": {"item": "crate"}}</s>\n### Tool:\n9 kg\n\n'
+        "### Assistant:\nNine.</s>\n"
     )
 
 

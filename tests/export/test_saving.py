@@ -59,7 +59,7 @@ def tensors_in(folder):
 
 
 def publishers_folder(folder):
-    """In shards and 16 bits, with a config and tokenizer in the older manner, and a tensor that no model reads."""
+    """In shards and 16 bits, with an older config and tokenizer, and one unread tensor."""
     write_model("llama", folder, max_shard_size="60KB")
     for index, file in enumerate(sorted(folder.glob("*.safetensors"))):
         extra = {} if index else {"mtp.weight": torch.ones(3)}

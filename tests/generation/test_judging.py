@@ -1,4 +1,7 @@
-"""Answers in batches, scores, samples, and adapters that no run of ours wrote. The rows are model-written."""
+"""Answers in batches, scores, samples, and adapters that no run of ours wrote.
+
+The rows are model-written.
+"""
 
 import json
 import subprocess
@@ -14,7 +17,10 @@ from support.models import byte_tokenizer, write_rows
 import safetune
 from safetune.results.scores import metric_names, score
 
-TEMPLATE = "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "{{ m.role[0] }}:{{ m.content }}"
+)
 TEMPLATE += "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 ROWS = [
     {"ask": f"Say {n % 5}" + "!" * (n % 5), "say": f"It is {n % 5}" + "." * (n // 5)}

@@ -1,4 +1,4 @@
-"""Every shipped GPU recipe runs on its own kind of card, on a thin model of its family, and peaks as planned."""
+"""Every shipped GPU recipe peaks as planned on its kind of GPU, on a thin model of its family."""
 
 import json
 from functools import cache

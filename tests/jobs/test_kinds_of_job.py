@@ -1,4 +1,7 @@
-"""Captioning, federated rounds, a DeepSpeed JSON, 16-bit floats, and every shipped recipe on a shrunken model."""
+"""Captioning, federated rounds, a DeepSpeed JSON, 16-bit floats, and every shipped recipe.
+
+The recipes run on shrunken models.
+"""
 
 import json
 
@@ -50,7 +53,8 @@ def shrunken(name, folder, tiny, rows):
         changes += ["data.max_pixels=null"]
     if family == "t5":
         changes += [
-            f"data.train={write_rows(folder / 'answers.jsonl', [{'prompt': 'Why?', 'completion': 'So'}] * 14)}"
+            "data.train="
+            + write_rows(folder / "answers.jsonl", [{"prompt": "Why?", "completion": "So"}] * 14)
         ]
         changes += ["train.micro_batch_tokens=null"]
     if not recipe.zero.config:
@@ -165,7 +169,7 @@ def caption_rows():
 
 
 def caption_loss(model, row):
-    """By hand: the decoder starts from its start token, and each place predicts the label at that place."""
+    """By hand: the decoder begins with its start token, and each place predicts its own label."""
     pixels, labels = row
     logits = model(
         pixel_values=pixels, decoder_input_ids=torch.cat([torch.tensor([[1]]), labels[:, :-1]], 1)

@@ -1,4 +1,4 @@
-"""A run knows its base and its held-out rows, loses no file of the user's, and runs no one else's code unasked."""
+"""A run knows its base and its held-out rows, loses no user's file, and runs no code unasked."""
 
 import json
 import shutil

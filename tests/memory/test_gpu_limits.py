@@ -1,4 +1,4 @@
-"""On one card: running out of memory or of pinned memory, resuming, and what only CUDA's kernels do."""
+"""On one GPU: running out of memory or pinned memory, resuming, and what only CUDA's kernels do."""
 
 import os
 import subprocess
@@ -30,7 +30,7 @@ def all_free_memory():
 
 @contextmanager
 def full_from(phase):
-    """The card has no memory left once this phase begins, or for `load` once the first weight is read."""
+    """Use up the GPU's memory once this phase begins, or for `load` after the first weight."""
     from safetune.memory.meter import Meter
 
     enter, taken = Meter.enter, []
@@ -105,7 +105,7 @@ def idle_experts_gradient():
 
 
 def flash_backward_of(lengths):
-    """Its error against plain attention, its peak in MiB, and the peak that a plan counts for one call."""
+    """Return its error against plain attention, its peak in MiB, and a plan's peak for one call."""
     from safetune.model.attention.blocks import BlockKernel
     from safetune.model.attention.flash import FlashKernel
     from safetune.model.attention.function import Attention

@@ -20,7 +20,7 @@ from safetune.recipe.load import load_recipe
 
 
 def whole_between_micro_batches(recipe, fault):
-    """How many frozen matrices have a live gathered storage when a loss is taken, and when a micro-batch starts."""
+    """Count the frozen matrices that are gathered at a loss, and at the start of a micro-batch."""
     import safetune
     from safetune.model.weights.linear import ShardedConv1D
 
@@ -98,7 +98,7 @@ def left_after_train(recipe):
 
 
 def products_and_gathers(recipe, *overrides):
-    """In one micro-batch: products with each frozen layer of a block, and the most times that a weight travels."""
+    """Count one micro-batch's products with each frozen layer, and the gathers of each weight."""
     from collections import Counter
 
     import safetune
@@ -138,7 +138,7 @@ def products_and_gathers(recipe, *overrides):
 
 
 def dropout_gradient_error(recipe):
-    """With dropout and tiles on, the gradient's norm against the loss's slope along the gradient."""
+    """With dropout and tiles, compare the gradient's norm with the loss's slope along it."""
     import safetune
 
     job = safetune.prepare(
@@ -294,7 +294,7 @@ def test_no_weight_travels_more_than_twice_and_adapters_once_a_step(sharded):
 
 
 def test_backward_rebuilds_only_what_it_needs(ran):
-    """Forward, recompute and backward are three products. Two tiles double each, and add no pass."""
+    """Forward, recompute and backward are three products. Two tiles double each, and no more."""
     attention = dict.fromkeys(["q_proj", "k_proj", "v_proj", "o_proj"], 3)
     assert ran[1]["untiled"][0][0] == attention | {"gate_proj": 3, "up_proj": 3, "down_proj": 2}
     assert ran[1]["tiled"][0][0] == attention | {"gate_proj": 6, "up_proj": 6, "down_proj": 4}

@@ -1,4 +1,7 @@
-"""From rows with images, or with a source, to ids, labels and pixels. The rows are model-written."""
+"""From rows with images, or with a source, to ids, labels and pixels.
+
+The rows are model-written.
+"""
 
 import base64
 import http.server

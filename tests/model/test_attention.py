@@ -1,4 +1,4 @@
-"""Attention without a mask gives what transformers gives each row alone, and never asks the device a question."""
+"""Attention without a mask gives what transformers gives each row alone, with no host wait."""
 
 import random
 from contextlib import contextmanager

@@ -1,4 +1,7 @@
-"""Mixtures of experts on three ranks that route apart, beside plain PEFT on transformers' loop over experts."""
+"""Mixtures of experts on three ranks that route apart, beside plain PEFT.
+
+The reference uses transformers' loop over experts.
+"""
 
 import contextlib
 import io
@@ -78,7 +81,7 @@ def train_and_tell(recipe, evaluated):
 
 
 def as_before_the_key(recipe, run):
-    """A run as releases without `quantize_experts` stored it, is evaluated and then resumed twice."""
+    """Evaluate and twice resume a run, as releases without `quantize_experts` stored it."""
     from pathlib import Path
 
     from safetune.checkpoint.files import checksum_of

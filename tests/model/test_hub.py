@@ -20,7 +20,8 @@ from safetune.model.hub import bytes_to_download, model_folder
 from safetune.recipe.schema import ModelSection
 try:
     model = ModelSection(path=sys.argv[1])
-    print(bytes_to_download(model, model_folder(model)), *sorted(p.name for p in model_folder(model, True).iterdir()))
+    print(bytes_to_download(model, model_folder(model)), *sorted(p.name for p in\
+ model_folder(model, True).iterdir()))
 except SafetuneError as error:
     print(error)
 """
@@ -40,7 +41,8 @@ from safetune.recipe.load import load_recipe
 from safetune.results.publish import check_can_publish, publish
 path, *settings = sys.argv[1].split("|")
 recipe, folder = load_recipe("quickstart", settings), pathlib.Path(path)
-for step in lambda: check_can_publish(recipe), lambda: publish(recipe, folder, [folder / "weights.txt"]):
+for step in lambda: check_can_publish(recipe), lambda: publish(recipe, folder, [folder /\
+ "weights.txt"]):
     try:
         step()
     except UserError as error:

@@ -1,4 +1,7 @@
-"""Liger's kernels. Without a GPU they run in Triton's interpreter, which shows what they compute and not how fast."""
+"""Liger's kernels.
+
+Without a GPU they run in Triton's interpreter, which shows what they compute and not how fast.
+"""
 
 import copy
 import io
@@ -56,7 +59,10 @@ def llama(**changes):
 
 
 def compare(config, positions="shared", change=lambda model: None, device=CPU, dtype=torch.float32):
-    """A model with the kernels against plain PEFT in fp32, which runs second so that a leftover patch would count."""
+    """Compare a model that has the kernels with plain PEFT in fp32.
+
+    Plain PEFT runs second, so that a leftover patch would count.
+    """
     torch.manual_seed(0)
     reference = plain.adapted(
         hf.AutoModelForCausalLM.from_config(config), init_lora_weights=False
@@ -206,7 +212,10 @@ def guards():
 
 
 def complete_the_interpreter():
-    """It lacks the device's maths library, and passes floats on as Python's where the compiler makes tensors."""
+    """Mend two differences between Triton's interpreter and its compiler.
+
+    It lacks the device's maths library, and passes floats on where the compiler makes tensors.
+    """
     import numpy as np
     import triton.language as tl
     from liger_kernel.ops import geglu, rms_norm
@@ -329,5 +338,8 @@ if __name__ == "__main__":
 
 
 def test_triton_has_nothing_to_say_at_exit():
-    program = "from safetune.cluster.environment import importing_libraries\nwith importing_libraries(): import triton"
+    program = (
+        "from safetune.cluster.environment import importing_libraries\n"
+        "with importing_libraries(): import triton"
+    )
     assert jobs.safetune("-c", program, program="python").stderr == ""

@@ -1,4 +1,4 @@
-"""Checkpoints of every kind load to the model that `from_pretrained` gives, or are refused by name."""
+"""Every kind of checkpoint loads to the model of `from_pretrained`, or is refused by name."""
 
 import json
 import shutil

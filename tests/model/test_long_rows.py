@@ -1,4 +1,4 @@
-"""Rows past their window, in tiles, and shared by several ranks, beside plain PEFT with eager attention."""
+"""Rows past their window, in tiles, and split across ranks, beside eager plain PEFT."""
 
 from contextlib import closing
 from functools import cache
@@ -67,7 +67,10 @@ def resumed_with_other_splits(recipe):
 
 
 def own_objective(recipe, size):
-    """One that is not linear in the log-probabilities, with dropout that is too rare to drop anything."""
+    """Train with a loss that is not linear in the log-probabilities.
+
+    Its dropout is too rare to drop anything.
+    """
 
     class Squared:
         def weight(self, sample):

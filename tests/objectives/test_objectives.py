@@ -1,4 +1,7 @@
-"""The examples of objectives of one's own learn what they would on plain PEFT. The pairs are model-written."""
+"""The examples of objectives of one's own learn what they would on plain PEFT.
+
+The pairs are model-written.
+"""
 
 import io
 import re
@@ -126,7 +129,7 @@ def ran(tmp_path_factory, tiny, rows_file):
 
 
 def preference(model, pair):
-    """The chosen answer's log-probability less the rejected one's, by the model's own loss on each alone."""
+    """Return the chosen answer's log-probability less the rejected one's, each taken alone."""
     prompt, losses = byte_tokenizer().encode(pair["prompt"]), []
     for side in "chosen", "rejected":
         answer = [*byte_tokenizer().encode(pair[side]), 2]

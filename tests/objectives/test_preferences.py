@@ -1,4 +1,4 @@
-"""Preferences, reward models and classifiers learn what their formulas on plain PEFT learn, on any ranks."""
+"""Preferences, reward models and classifiers learn what their formulas do, on any ranks."""
 
 import copy
 import json
@@ -283,7 +283,8 @@ def test_the_cases_reach_what_they_are_for(ran, trained):
 
 @pytest.mark.parametrize(("kind", "unbroken"), RESUMED.items())
 def test_a_run_resumed_on_other_ranks_has_the_unbroken_runs_losses(ran, trained, kind, unbroken):
-    # KTO scores the policy on its 6 rows left and 11 held out. With no stored scores, DPO needs all 11 pairs again.
+    # KTO scores the policy on its 6 rows left and 11 held out.
+    # With no stored scores, DPO needs all 11 pairs again.
     assert ran[1][f"resumed {kind}"] == [
         str(ran[0] / f"resumed {kind}"),
         {"dpo": 0, "kto": 17, "damaged": 11}[kind],

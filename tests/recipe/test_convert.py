@@ -1,4 +1,7 @@
-"""Other tools' files as recipes, and our files for llama.cpp and Ollama. The files here are model-written."""
+"""Other tools' files as recipes, and our files for llama.cpp and Ollama.
+
+The files here are model-written.
+"""
 
 import json
 
@@ -104,7 +107,8 @@ MEANINGS = [
     ),
     (
         "axolotl",
-        f"base_model: {MIXTRAL}, lora_target_linear: false, lora_target_modules: [q_proj, w1, w2, w3]",
+        f"base_model: {MIXTRAL}, lora_target_linear: false, lora_target_modules: [q_proj, w1, "
+        f"w2, w3]",
         {"adapter.targets": ["q_proj"], "adapter.expert_r": 8},
     ),
     ("factory", "add_tokens: a, add_special_tokens: 'b, c'", {"model.new_tokens": ["a", "b", "c"]}),
@@ -181,7 +185,8 @@ MEANINGS = [
     ("trl", "completion_only_loss: false", {"data.supervise": "all"}),
     (
         "trl",
-        f"model_name_or_path: {MIXTRAL}, use_peft: true, lora_target_modules: all-linear, lora_dropout: 0",
+        f"model_name_or_path: {MIXTRAL}, use_peft: true, lora_target_modules: all-linear, "
+        f"lora_dropout: 0",
         {"train.router_aux_loss_coef": 0.001, "adapter.expert_r": 16},
     ),
     (
@@ -440,7 +445,8 @@ def test_a_models_config_wins_over_its_name(tmp_path):
         ("chatml", "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"),
         (
             "llama3",
-            "<s><|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+            "<s><|start_header_id|>user<|end_header_id|>\n\n"
+            "Hi<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
         ),
     ],
 )

@@ -100,7 +100,10 @@ def test_a_cycle_is_refused(folder):
 
 
 def test_a_mistake_exits_2_before_torch_is_imported():
-    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import safetune.__main__"
+    code = (
+        "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); "
+        "import safetune.__main__"
+    )
     done = subprocess.run(
         [sys.executable, "-c", code, "train", "least", "train.lrr=1"],
         capture_output=True,
@@ -137,7 +140,10 @@ def test_a_recipe_as_editors_save_it(folder, encoding):
 
 
 def test_a_values_spaces_are_never_rewritten(folder):
-    text = "extends: least\ndata:\n  prompt_template: |\n    Question:\xa0{prompt}\t\n    \xa0Réponse\xa0:\t!\xa0\n"
+    text = (
+        "extends: least\ndata:\n  prompt_template: |\n    Question:\xa0{prompt}\t\n"
+        "    \xa0Réponse\xa0:\t!\xa0\n"
+    )
     (folder / "typed.yaml").write_text(text)
     assert (
         load_recipe("typed").data.prompt_template
@@ -221,7 +227,10 @@ def test_editors_get_a_schema_that_takes_our_recipes_and_marks_mistakes():
 
 
 def test_help_imports_no_heavy_library():
-    probe = "import sys, safetune.cli; print(sorted({'torch', 'pydantic', 'numpy', 'omegaconf'} & set(sys.modules)))"
+    probe = (
+        "import sys, safetune.cli; print(sorted({'torch', 'pydantic', 'numpy', "
+        "'omegaconf'} & set(sys.modules)))"
+    )
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "[]\n"
 
 

@@ -1,4 +1,4 @@
-"""For every adapter that is trained or accepted, training, `eval`, plain PEFT and the merge give one held-out loss."""
+"""For every adapter, training, `eval`, plain PEFT and the merge give one held-out loss."""
 
 import random
 import shutil
@@ -144,7 +144,10 @@ def held_out(new_tokens):
 
 
 def write_foreign(base, config, folder):
-    """As another tool might have trained it. Whatever it saves of the base differs from the base."""
+    """As another tool might have trained it.
+
+    Whatever it saves of the base differs from the base.
+    """
     model = plain.adapted(plain.base_model(base), config)
     saves_embeddings = "embed_tokens" in config.target_modules
     for name, parameter in model.named_parameters():

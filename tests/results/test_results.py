@@ -50,7 +50,7 @@ def packed_and_alone(recipe):
 
 
 def saved_beside_other_files(recipe, folder):
-    """Saving over an earlier result, over a folder with a config.json of the user's, and over the base."""
+    """Save over an earlier result, over a folder with a user's config.json, and over the base."""
     job, outcomes = safetune.prepare(recipe), []
     job.save(f"{folder}/earlier")
     for name in "earlier/notes.txt", "mine/config.json":

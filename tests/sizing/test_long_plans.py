@@ -68,7 +68,10 @@ def test_real_runs_peak_at_their_plans(tmp_path, tiny):
 
 @pytest.mark.parametrize("gpu", ["a100-80", "t4"])
 def test_a_token_costs_a_few_hidden_states_past_a_window(tmp_path, gpu):
-    """The input, two gradients and the next input; keys and values at a quarter each, and their sums in fp32."""
+    """A token costs the input, two gradients and the next input.
+
+    Its keys and values add a quarter each, and their sums are in fp32.
+    """
     config, target = hf.MistralConfig(**WIDE, sliding_window=1000), gpu_ranks(gpu, 1)
     short, long = (
         plan_of(tmp_path, config, length, OFFLOAD, target=target) for length in (2**15, 2**16)

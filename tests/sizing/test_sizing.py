@@ -58,7 +58,8 @@ def ran(job, tiny):
             f"output={folder}/impossible",
         ),
         "blank": (measured, recipe),
-        # Loading peaks at the embedding in a few blocks of this model, and after the last block in all of them.
+        # Loading peaks at the embedding in a few blocks of this model, and after the last block in
+        # all of them.
         "phases": (
             jobs.train,
             recipe,
@@ -141,7 +142,8 @@ def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
         2 * (32 * block + ends) / 8 / 2**20, abs=1
     )
     assert plan["checkpoint_mib"] == pytest.approx(12 * adapters / 2**20, abs=0.1)
-    # Eight micro-batches, each gathering the blocks twice and the head and the embedding once, and reducing.
+    # Eight micro-batches, each gathering the blocks twice and the head and the embedding once, and
+    # reducing.
     sent = 8 * 7 / 8 * (2 * (2 * 32 * block + ends) + 2 * adapters) / 2**20
     assert plan["sent_mib_per_step"] == pytest.approx(sent, rel=0.01)
     assert plan["peak_mib"] == pytest.approx(
@@ -153,7 +155,8 @@ def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
         and plan["max_length"] == 2048
         and "zero.stage=2" in plan["advice"][0]
     )
-    # Forward, a recompute without the last product, and backward; the head twice; half of attention's square.
+    # Forward, a recompute without the last product, and backward; the head twice; half of
+    # attention's square.
     per_token = (
         2 * (32 * (3 * block - 4096 * 11008) + ends)
         + 32 * (2 + 2 + 5) * 2048 * 4096
@@ -165,7 +168,8 @@ def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
     assert plan["seconds_by_part"]["link"] == pytest.approx(sent * 2**20 / 9e9, rel=0.02)
     assert (plan["bound_by"], plan["seconds_per_step"]) == ("link", plan["seconds_by_part"]["link"])
     assert 8 * 8_000 < plan["operations_per_step"] <= 8 * 15_000
-    # A row more is 32 checkpoints of 16 MiB, and at least 128 MiB in the block that is being rebuilt.
+    # A row more is 32 checkpoints of 16 MiB, and at least 128 MiB in the block that is being
+    # rebuilt.
     assert 15 < plan["max_micro_batch"] <= plan["headroom_mib"] / (512 + 128) + 1
 
 

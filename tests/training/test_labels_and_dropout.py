@@ -1,4 +1,7 @@
-"""A classifier's labels stay with its head, and dropout is drawn only where it belongs. The rows are model-written."""
+"""A classifier's labels stay with its head, and dropout is drawn only where it belongs.
+
+The rows are model-written.
+"""
 
 import shutil
 from unittest.mock import patch
@@ -57,7 +60,7 @@ def evaluated_twice(recipe):
 
 
 def routes_in_both_passes(recipe):
-    """For each layer, the experts chosen while routes are counted, in the passes that learn, and in backward."""
+    """Return each layer's chosen experts while routes are counted, in forward, and in backward."""
     from safetune.model.experts.load import ExpertLoad
 
     tuner = None

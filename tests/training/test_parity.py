@@ -1,4 +1,4 @@
-"""safetune on real ZeRO ranks learns what plain PEFT learns: each step's loss and gradient norm, and the result."""
+"""ZeRO ranks learn what plain PEFT does: each step's loss and gradient norm, and the result."""
 
 from dataclasses import dataclass, field
 from functools import cache

@@ -10,7 +10,8 @@ from safetune.cluster.gpus import gpu_ranks
 from safetune.verification.full_size import blocks_that_fit
 from safetune.verification.results import CHECKS
 
-# Laid into each rank by sitecustomize. The leak and the wrong gradient are in the product's own layers.
+# Laid into each rank by sitecustomize.
+# The leak and the wrong gradient are in the product's own layers.
 FAULTS = """
 import os, shutil, sys
 
@@ -27,7 +28,8 @@ def plant(frame, event, argument):
 
     def wrong(ctx, grad):
         for_x, *rest = backward(ctx, grad)
-        sharded = hasattr(ctx.skippable.weight, "ds_tensor")  # else the start-up proof would refuse every job
+        sharded = hasattr(ctx.skippable.weight, "ds_tensor")\
+  # else the start-up proof would refuse every job
         return 1.02 * for_x if sharded and for_x is not None else for_x, *rest
 
     def leaky(self, *arguments, **options):
@@ -38,7 +40,8 @@ def plant(frame, event, argument):
         right = plan(*arguments, **options)
         return right | {"peak_mib": 0.8 * right["peak_mib"]}
 
-    linear._Project.backward, Tuner.step, full_size.plan_in_child = staticmethod(wrong), leaky, too_low
+    linear._Project.backward, Tuner.step, full_size.plan_in_child\
+ = staticmethod(wrong), leaky, too_low
     speed.check_speed = lambda *_: 1 / 0 if shutil.copy("record.json", "so far.json") else None
 
 if "safetune.jobs" in sys.orig_argv:
@@ -105,7 +108,7 @@ def test_every_check_holds_on_cards(tmp_path):
     ],
 )
 def test_the_measured_job_has_the_blocks_that_fit(card, ranks, quantize, ours, beside_plain_peft):
-    """Of a 3080's 9,060 MiB for tensors, 5,556 are left for blocks of 456, and beside plain PEFT 2,556.
+    """Of a 3080's 9,060 MiB for tensors, blocks of 456 get 5,556, or 2,556 beside plain PEFT.
 
     On several ranks NCCL takes 476 of them.
     """

@@ -1,4 +1,4 @@
-"""An embedding and a head that are larger than a block travel in pieces, and give what the whole ones do."""
+"""An embedding and a head larger than a block are gathered in pieces, to the same result."""
 
 from contextlib import closing
 
@@ -23,7 +23,8 @@ CONFIGS = {
 }
 ROWS = [{key: [t if t < 0 else t * 80 for t in row[key]] for key in row} for row in token_rows(10)]
 ROWS[0]["input_ids"][-3:] = ROWS[0]["labels"][-3:] = 259, TOKENS - 1, 260
-SMALL_BUCKET = "zero.config={zero_optimization: {reduce_bucket_size: 1000}}"  # or it would be the largest tensor
+# Otherwise the bucket would be the largest tensor.
+SMALL_BUCKET = "zero.config={zero_optimization: {reduce_bucket_size: 1000}}"
 NEW = {"model": {"new_tokens": ["<a>", "<b>"]}}
 CASES = {
     "llama": ("llama", {}),
@@ -106,7 +107,8 @@ def ran(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_every_use_gives_plain_pefts_result(ran, name):
     (family, sections), found = CASES[name], ran[1][name][0]
-    rows = dict.fromkeys(["embed_tokens", "lm_head"][: 1 + (family != "gemma2")], [259, 260])  # noqa: RUF024
+    layers = ["embed_tokens"] if family == "gemma2" else ["embed_tokens", "lm_head"]
+    rows = {layer: [259, 260] for layer in layers}
     model = plain.adapted(
         plain.base_model(ran[0] / family),
         trainable_token_indices=rows if "model" in sections else None,

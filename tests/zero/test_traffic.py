@@ -1,4 +1,4 @@
-"""What a GPU would wait for, counted on real ranks: bytes on the wire, gathers, hooks and operations."""
+"""What a GPU would wait for, counted on real ranks: bytes sent, gathers, hooks and operations."""
 
 import os
 from collections import Counter
@@ -19,7 +19,7 @@ AUTO, OFFLOAD = "train.micro_batch=auto", "memory.offload_activations=true"
 
 
 def steps(recipe, rows, *overrides):
-    """Each step's loss, and in the last one the bytes that this rank wrote over its shard's, and its passes."""
+    """Return each step's loss, and the last one's passes and bytes sent over the shard's bytes."""
     import safetune
 
     job, losses, passes = safetune.prepare(recipe, overrides), [], []
@@ -53,7 +53,7 @@ def losses_around_a_users_gather(recipe):
 
 
 def on_two_nodes(recipe, *overrides):
-    """The losses, the frozen shards' share of their weights, and by the size of the group what a later step gathers."""
+    """Return the losses, and what later steps gather across the nodes and within one."""
     from deepspeed.comm import comm
 
     import safetune
@@ -174,7 +174,10 @@ def test_a_block_travels_in_two_units_and_has_no_hooks_inside(ran):
 
 
 def test_adapters_that_read_one_input_share_their_products(ran):
-    """q, k and v save two products, and gate and up one: in forward, in its recompute, and twice in backward."""
+    """q, k and v save two products, and gate and up one.
+
+    They do so in forward, in its recompute, and twice in backward.
+    """
     assert ran["apart"]["mm"] - ran["work"]["mm"] == 2 * 3 * 4
 
 
