@@ -5,17 +5,50 @@ from typing import TYPE_CHECKING, Any
 
 from safetune.errors import SafetuneError, UserError
 
-if TYPE_CHECKING:
-    from safetune.api import *  # noqa: F403 (so that editors know the verbs)
+if TYPE_CHECKING:  # so that editors know the verbs
+    from safetune.api import (
+        baseline,
+        convert,
+        evaluate,
+        generate,
+        gguf,
+        merge,
+        plan,
+        prepare,
+        preview,
+        rehearse,
+        report,
+        show,
+        sweep,
+        train,
+        verify,
+    )
 
-__all__ = ["SafetuneError", "UserError"]
-__all__ += ["baseline", "plan", "prepare", "rehearse", "train", "verify"]  # noqa: F405
-__all__ += ["evaluate", "generate", "merge", "preview", "report", "show"]  # noqa: F405
-__all__ += ["convert", "gguf", "sweep"]  # noqa: F405
+__all__ = [
+    "SafetuneError",
+    "UserError",
+    "baseline",
+    "convert",
+    "evaluate",
+    "generate",
+    "gguf",
+    "merge",
+    "plan",
+    "prepare",
+    "preview",
+    "rehearse",
+    "report",
+    "show",
+    "sweep",
+    "train",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:
-    """The verbs load when first used, so that `safetune --help` is quick. `eval` is `evaluate`."""
-    if name not in (*__all__, "eval"):
+    """Import the verbs when one is first used, so that `safetune --help` is quick."""
+    if name == "eval":  # as the command is called
+        name = "evaluate"
+    if name not in __all__:
         raise AttributeError(f"module 'safetune' has no attribute {name!r}")
-    return getattr(import_module("safetune.api"), "evaluate" if name == "eval" else name)
+    return getattr(import_module("safetune.api"), name)

@@ -10,7 +10,7 @@ import pytest
 import typer
 from support import jobs
 
-from safetune.cli import app
+from safetune.cli.commands import app
 from safetune.recipe.load import load_recipe
 
 PAGES = {

@@ -19,8 +19,6 @@ LAYERS = [
     "cli",
     "__init__",
     "api",
-    "consent",
-    "sweeps",
     "verification",
     "jobs",
     "sizing",

@@ -1,4 +1,4 @@
-"""`safetune doctor`: what is wrong with this machine or its libraries, each finding with its cure."""
+"""`safetune doctor`: what is wrong with this machine or its libraries, and how to fix it."""
 
 import shutil
 import tempfile
@@ -15,38 +15,33 @@ from safetune.errors import counted
 from safetune.verification.driver import run_checks
 from safetune.verification.record import Record
 
-LEAST_SHARED_MEMORY = 2**30
+MIN_SHARED_MEMORY = 2**30
+MAX_NF4_ERROR = 0.15  # NF4 loses about 9% of a normally distributed weight
 
 
 @dataclass(frozen=True)
 class Finding:
     level: str  # ok, note or FAIL
     text: str
-    cure: str = ""
+    advice: str = ""
 
 
 def examine() -> bool:
-    """Print the findings. False if one of them stops training."""
-    healthy = True
+    """Print the findings. Returns False if one of them stops training."""
+    is_healthy = True
     for check in versions, gpus, four_bits, shared_memory, training_step:
         try:
             findings = list(check())
-        except Exception as error:  # a broken library fails in any way it likes
-            findings = [
-                Finding(
-                    "FAIL",
-                    f"{check.__name__.replace('_', ' ')}: {error}",
-                    "Install safetune again.",
-                )
-            ]
+        except Exception as error:  # a broken library can fail in any way
+            name = check.__name__.replace("_", " ")
+            findings = [Finding("FAIL", f"{name}: {error}", "Install safetune again.")]
         for finding in findings:
-            print(
-                *filter(None, [f"{finding.level:<5} {finding.text}", finding.cure]),
-                sep="\n      ",
-                flush=True,
-            )
-            healthy &= finding.level != "FAIL"
-    return healthy
+            print(f"{finding.level:<5} {finding.text}", flush=True)
+            if finding.advice:
+                print(f"      {finding.advice}", flush=True)
+            if finding.level == "FAIL":
+                is_healthy = False
+    return is_healthy
 
 
 def versions() -> Iterator[Finding]:
@@ -58,43 +53,53 @@ def versions() -> Iterator[Finding]:
     for wanted in map(Requirement, requires("safetune") or ()):
         if wanted.marker or not wanted.specifier:
             continue
-        found = installed_version(wanted.name)
-        if found and wanted.specifier.contains(found, prereleases=True):
-            yield Finding("ok", f"{wanted.name} {found}")
+        version = installed_version(wanted.name)
+        if version and wanted.specifier.contains(version, prereleases=True):
+            yield Finding("ok", f"{wanted.name} {version}")
         else:
-            text = f"{wanted.name} {found or 'is missing'}; tested: {wanted.specifier}"
+            text = f"{wanted.name} {version or 'is missing'}; tested: {wanted.specifier}"
             yield Finding("FAIL", text, f"pip install '{wanted}'")
 
 
 def gpus() -> Iterator[Finding]:
     from safetune.cluster.device import cure_for_an_unusable_gpu
 
-    cards, cause = probe_gpus()
+    devices, cause = probe_gpus()
     if cause:
         text = f"There is a GPU, but torch {installed_version('torch')} cannot use it: {cause}."
         yield Finding("FAIL", text, cure_for_an_unusable_gpu())
-    elif not cards:
+    elif not devices:
         yield Finding(
             "note",
             "No GPU: training runs on the CPU, in fp32.",
             "`plan` and `rehearse` size GPU jobs.",
         )
-    for index, (name, size, ampere) in enumerate(cards):
-        text, cure = (
-            f"GPU {index}: {name}, {size:,.0f} MiB",
-            "Leave model.dtype on auto, which is fp16 here.",
-        )
-        yield (
-            Finding("ok", f"{text}, bf16") if ampere else Finding("note", f"{text}, no bf16", cure)
-        )
-    if len(cards) > 1:
-        lines = [line for line in nvidia_smi("topo", "-m").splitlines() if line.startswith("GPU")]
-        links = {link for line in lines for link in line.split()[1 : len(cards) + 1]} - {"X"}
-        if links and all(link.startswith("NV") for link in links):
-            yield Finding("ok", f"The GPUs are joined by NVLink ({', '.join(sorted(links))}).")
+    for index, (name, mib, has_bf16) in enumerate(devices):
+        text = f"GPU {index}: {name}, {mib:,.0f} MiB"
+        if has_bf16:
+            yield Finding("ok", f"{text}, bf16")
         else:
-            text = f"The GPUs talk over PCIe ({', '.join(sorted(links)) or 'links unknown'}), so gathers are slow."
-            yield Finding("note", text, "memory.budget=auto finds the settings that send least.")
+            advice = "Leave model.dtype on auto, which is fp16 here."
+            yield Finding("note", f"{text}, no bf16", advice)
+    if len(devices) > 1:
+        yield _interconnect(len(devices))
+
+
+def _interconnect(gpu_count: int) -> Finding:
+    """Read nvidia-smi's matrix of links, in which X marks a GPU's link to itself."""
+    links = set()
+    for line in nvidia_smi("topo", "-m").splitlines():
+        if line.startswith("GPU"):
+            links.update(line.split()[1 : gpu_count + 1])
+    links.discard("X")
+    names = ", ".join(sorted(links)) or "links unknown"
+    if links and all(link.startswith("NV") for link in links):
+        return Finding("ok", f"The GPUs are joined by NVLink ({names}).")
+    return Finding(
+        "note",
+        f"The GPUs talk over PCIe ({names}), so gathers are slow.",
+        "memory.budget=auto finds the settings that send least.",
+    )
 
 
 def four_bits() -> Iterator[Finding]:
@@ -105,7 +110,7 @@ def four_bits() -> Iterator[Finding]:
 
     weight = torch.randn(64, 64, device=current_device())
     error = float((round_trip(weight, "nf4", True) - weight).norm() / weight.norm())
-    if error < 0.15:  # NF4 loses about 9% of a normal weight
+    if error < MAX_NF4_ERROR:
         yield Finding("ok", f"bitsandbytes quantizes on {weight.device.type}.")
     else:
         yield Finding(
@@ -117,7 +122,7 @@ def four_bits() -> Iterator[Finding]:
 
 def shared_memory() -> Iterator[Finding]:
     free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
-    if free >= LEAST_SHARED_MEMORY:
+    if free >= MIN_SHARED_MEMORY:
         yield Finding("ok", f"/dev/shm has {free / 2**30:.0f} GiB free.")
     else:
         text = f"/dev/shm has {free / 2**20:.0f} MiB free, and NCCL may need more."
@@ -125,14 +130,15 @@ def shared_memory() -> Iterator[Finding]:
 
 
 def training_step() -> Iterator[Finding]:
-    cards = len(visible_gpus())
-    ranks = 1 if cards == 1 else 2
-    where = counted(ranks, "GPU rank" if cards else "CPU rank")
+    gpu_count = len(visible_gpus())
+    ranks = 1 if gpu_count == 1 else 2
+    where = counted(ranks, "GPU rank" if gpu_count else "CPU rank")
     with tempfile.TemporaryDirectory() as folder:
         record = Record(Path(folder, "record.json"))
         record.begin(["start", "lora fp32"], {})
-        results = run_checks(record, ranks, cpu=not cards, show=False)
-    if failed := [result for result in results if result.status == "FAIL"]:
+        results = run_checks(record, ranks, cpu=not gpu_count, show=False)
+    failed = [result for result in results if result.status == "FAIL"]
+    if failed:
         yield Finding(
             "FAIL",
             f"A training step on {where} failed: {failed[0].summary}\n{failed[0].log}".rstrip(),

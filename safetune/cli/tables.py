@@ -1,6 +1,7 @@
-"""What the command line prints for plans, rehearsals and the list of recipes."""
+"""What the command line prints for plans, rehearsals, scores, sweeps and the list of recipes."""
 
-from safetune.cluster.gpus import Target
+from safetune.cluster.cards import Target
+from safetune.execution.plan import ExecutionPlan
 from safetune.recipe.files import read_text, shipped_recipes
 from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Json, as_overrides
@@ -8,139 +9,159 @@ from safetune.results.scores import COUNTS, TITLES, rows_scored
 from safetune.results.summary import GROUPS, places
 from safetune.sizing.records import Plan
 
-
-def _sizes(rows: dict[str, float]) -> None:
-    for name, size in rows.items():
-        print(f"  {name:<46}{size:>10,.0f} MiB")
-
-
-def _time(plan: Plan) -> dict[str, str]:
-    each, hours, nodes = (
-        plan["seconds_per_step"],
-        plan["hours_per_run"],
-        plan["sent_across_nodes_mib_per_step"],
-    )
-    parts = ", ".join(f"{part} {seconds:,.2f}" for part, seconds in plan["seconds_by_part"].items())
-    return ({"Of that, across nodes": f"{nodes:,.0f} MiB"} if nodes else {}) | {
-        "Operations a step": f"{plan['operations_per_step']:,}",
-        "A step, estimated": f"{each:,.2f} s, bound by the {plan['bound_by']} ({parts})",
-        "A run, estimated": f"{each / 3.6:,.1f} hours for each 1,000 steps"
-        if hours is None
-        else f"{hours:,.2f} hours",
-        "Assumed, in hardware": " ".join(f"{key}={rate:g}" for key, rate in plan["rates"].items()),
-    }
+SWEEP_COLUMNS = {
+    "step": "Steps",
+    "loss": "Last loss",
+    "base_eval_loss": "Base's eval loss",
+    "best_eval_loss": "Best eval loss",
+    "eval_accuracy": "Accuracy",
+    "eval_reward_accuracy": "Reward accuracy",
+    "peak_mib": "Peak MiB",
+}
 
 
 def print_plan(plan: Plan) -> None:
     target = Target(**plan["target"])
-    rest = plan["micro_batch_tokens"] - plan["micro_batch"] * plan["length"]
-    tokens = f"{plan['micro_batch']} × {plan['length']:,}" + (f" + {rest:,}" if rest > 0 else "")
-    print(f"One rank of {target}, {plan['dtype']}, {tokens} tokens at once\n")
-    _sizes(plan["parts"])
+    print(f"One rank of {target}, {plan['dtype']}, {_micro_batch(plan)} tokens at once\n")
+    _print_sizes(plan["parts"])
     print("  " + "-" * 60)
-    extra = (
-        "allowance: context, NCCL, fragmentation"
-        if target.gpu
-        else "allowance: Python and libraries"
+    if target.gpu:
+        allowance = "allowance: context, NCCL, fragmentation"
+    else:
+        allowance = "allowance: Python and libraries"
+    _print_sizes(
+        {
+            f"peak, in {plan['phase']}": plan["peak_mib"],
+            allowance: plan["allowance_mib"],
+            "available": target.capacity_mib,
+        }
     )
-    _sizes({f"peak, in {plan['phase']}": plan["peak_mib"], extra: plan["allowance_mib"]})
-    _sizes({"available": target.capacity_mib})
-    room = plan["headroom_mib"]
-    verdict = (
-        f"fits, with room for {room:,} MiB more tensors"
-        if plan["fits"]
-        else f"does not fit, by {-room:,} MiB"
-    )
-    print(f"\nIt {verdict}.")
+
+    if plan["fits"]:
+        print(f"\nIt fits, with room for {plan['headroom_mib']:,} MiB more tensors.")
+    else:
+        print(f"\nIt does not fit, by {-plan['headroom_mib']:,} MiB.")
     if plan["chosen"]:
         print("Chosen for the room that there is:", as_overrides(plan["chosen"]))
-    facts = {
-        "By phase, MiB": ", ".join(
-            f"{phase} {size:,.0f}" for phase, size in plan["phases"].items()
-        ),
-        "Largest micro-batch": plan["max_micro_batch"] or "none fits",
-        "Longest rows": f"{plan['max_length']:,} tokens" if plan["max_length"] else "none fit",
-        **({"Fewest GPUs": plan["min_gpus"] or "no number is enough"} if target.gpu else {}),
-        "Host RAM a node": f"{plan['host_mib_per_node']:,} MiB",
-        "A checkpoint": f"{plan['checkpoint_mib']:,.0f} MiB",
-        "A rank sends a step": f"{plan['sent_mib_per_step']:,.0f} MiB in {plan['collectives_per_step']:,} collectives",
-        **_time(plan),
-    }
+
     print()
+    facts = {"Execution": ExecutionPlan.from_json(plan["execution"]).summary()}
+    facts |= _memory_facts(plan, target) | _speed_facts(plan)
     for name, fact in facts.items():
         print(f"  {name:<23}{fact}")
-    for advice in plan["advice"]:
-        print(f"\n{advice}" if advice is plan["advice"][0] else advice)
+    if plan["advice"]:
+        print()
+        print("\n".join(plan["advice"]))
 
 
 def print_rehearsal(record: Json) -> None:
     print(f"Tensor bytes. Device: {record['device']}\n")
-    _sizes(record["phases"] | {"peak": record["peak_mib"]})
+    _print_sizes(record["phases"] | {"peak": record["peak_mib"]})
     if record["host_mib"]:
-        _sizes({"in host memory, besides": record["host_mib"]})
+        _print_sizes({"in host memory, besides": record["host_mib"]})
     print(f"\nWritten to {record['folder']}/memory.json.")
 
 
 def print_recipes() -> None:
     for path in shipped_recipes():
         hardware = load_recipe(path).hardware
-        where = f"{hardware.num_gpus} × {hardware.gpu}" if hardware.gpu else "any machine"
-        print(f"{path.stem:<28}{where:<15}{read_text(path).partition(chr(10))[0].lstrip('# ')}")
-
-
-def _columns(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *rest in rows:
-        print(
-            first.ljust(widths[0]),
-            *(cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)),
-            sep="  ",
-        )
-
-
-def _cell(value: object) -> str:
-    return "–" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+        machine = f"{hardware.num_gpus} × {hardware.gpu}" if hardware.gpu else "any machine"
+        first_comment = read_text(path).splitlines()[0].lstrip("# ")
+        print(f"{path.stem:<28}{machine:<15}{first_comment}")
 
 
 def print_scores(result: Json) -> None:
-    sides = {"Base": "base_", "Tuned": ""} if "base_eval_loss" in result else {"Tuned": ""}
-    names = [name for name in result if not name.startswith("base_") and name not in COUNTS]
-    rows = [
-        [TITLES.get(name, name), *(_cell(result.get(side + name)) for side in sides.values())]
-        for name in names
-    ]
-    _columns([["", *sides], *rows])
+    prefix_by_title = {"Tuned": ""}
+    if "base_eval_loss" in result:
+        prefix_by_title = {"Base": "base_", "Tuned": ""}
+    rows = [["", *prefix_by_title]]
+    for name in result:
+        if name.startswith("base_") or name in COUNTS:
+            continue
+        figures = [_cell(result.get(prefix + name)) for prefix in prefix_by_title.values()]
+        rows.append([TITLES.get(name, name), *figures])
+    _print_table(rows)
     print(rows_scored(result))
 
 
 def print_sweep(records: list[Json]) -> None:
-    done = [record for record in records if "error" not in record]
-    titles = {
-        "step": "Steps",
-        "loss": "Last loss",
-        "base_eval_loss": "Base's eval loss",
-        "best_eval_loss": "Best eval loss",
-    }
-    titles |= {
-        "eval_accuracy": "Accuracy",
-        "eval_reward_accuracy": "Reward accuracy",
-        "peak_mib": "Peak MiB",
-    }
-    titles = {key: title for key, title in titles.items() if any(key in record for record in done)}
-    groups = [record.get("group", "") for record in done]
-    rows = [
-        [
-            f"{place} {record['run']}",
-            *(
-                _cell(round(v) if key == "peak_mib" and v else v)
-                for key in titles
-                for v in [record.get(key)]
-            ),
-        ]
-        for place, record in zip(places(groups), done, strict=True)
-    ]
-    _columns([["Run", *titles.values()], *rows])
+    finished = [record for record in records if "error" not in record]
+    keys = [key for key in SWEEP_COLUMNS if any(key in record for record in finished)]
+    groups = [record.get("group", "") for record in finished]
+
+    rows = [["Run", *(SWEEP_COLUMNS[key] for key in keys)]]
+    for place, record in zip(places(groups), finished, strict=True):
+        shown = dict(record)
+        if shown.get("peak_mib"):
+            shown["peak_mib"] = round(shown["peak_mib"])
+        rows.append([f"{place} {record['run']}", *(_cell(shown.get(key)) for key in keys)])
+    _print_table(rows)
     if any(groups):
         print(GROUPS)
-    for record in records[len(done) :]:
-        print(f"{record['run']} failed: {record['error'].strip().splitlines()[-1]}")
+    for record in records:
+        if "error" in record:
+            cause = record["error"].strip().splitlines()[-1]
+            print(f"{record['run']} failed: {cause}")
+
+
+def _micro_batch(plan: Plan) -> str:
+    """Return the largest micro-batch as rows × tokens, with any shorter row that fills it up."""
+    text = f"{plan['micro_batch']} × {plan['length']:,}"
+    rest = plan["micro_batch_tokens"] - plan["micro_batch"] * plan["length"]
+    if rest > 0:
+        text += f" + {rest:,}"
+    return text
+
+
+def _memory_facts(plan: Plan, target: Target) -> dict[str, str]:
+    phases = ", ".join(f"{phase} {size:,.0f}" for phase, size in plan["phases"].items())
+    facts = {
+        "By phase, MiB": phases,
+        "Largest micro-batch": str(plan["max_micro_batch"] or "none fits"),
+        "Longest rows": f"{plan['max_length']:,} tokens" if plan["max_length"] else "none fit",
+    }
+    if target.gpu:
+        facts["Fewest GPUs"] = str(plan["min_gpus"] or "no number is enough")
+    facts["Host RAM a node"] = f"{plan['host_mib_per_node']:,} MiB"
+    facts["A checkpoint"] = f"{plan['checkpoint_mib']:,.0f} MiB"
+    return facts
+
+
+def _speed_facts(plan: Plan) -> dict[str, str]:
+    sent = f"{plan['sent_mib_per_step']:,.0f} MiB in {plan['collectives_per_step']:,} collectives"
+    facts = {"A rank sends a step": sent}
+    if plan["sent_across_nodes_mib_per_step"]:
+        facts["Of that, across nodes"] = f"{plan['sent_across_nodes_mib_per_step']:,.0f} MiB"
+    facts["Operations a step"] = f"{plan['operations_per_step']:,}"
+
+    seconds = plan["seconds_per_step"]
+    parts = ", ".join(f"{part} {time:,.2f}" for part, time in plan["seconds_by_part"].items())
+    facts["A step, estimated"] = f"{seconds:,.2f} s, bound by the {plan['bound_by']} ({parts})"
+    if plan["hours_per_run"] is None:
+        facts["A run, estimated"] = f"{1000 * seconds / 3600:,.1f} hours for each 1,000 steps"
+    else:
+        facts["A run, estimated"] = f"{plan['hours_per_run']:,.2f} hours"
+    rates = [f"{key}={rate:g}" for key, rate in plan["rates"].items()]
+    facts["Assumed, in hardware"] = " ".join(rates)
+    return facts
+
+
+def _print_sizes(mib_by_name: dict[str, float]) -> None:
+    for name, size in mib_by_name.items():
+        print(f"  {name:<46}{size:>10,.0f} MiB")
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    """The first column is aligned left, and the others right."""
+    first_width, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *others in rows:
+        cells = [cell.rjust(width) for cell, width in zip(others, widths, strict=True)]
+        print(first.ljust(first_width), *cells, sep="  ")
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return str(value)

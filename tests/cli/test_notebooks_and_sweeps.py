@@ -15,6 +15,7 @@ from PIL import Image
 from support import jobs
 
 import safetune
+from safetune.api.sweeps import choices, run_sweep
 from safetune.cli import main
 from safetune.cluster.gpus import cpu_ranks
 from safetune.data.in_memory import with_rows_written
@@ -22,7 +23,6 @@ from safetune.disk import cache_folder
 from safetune.recipe.load import load_recipe
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import resolve
-from safetune.sweeps import choices, run_sweep
 
 ROWS = [{"prompt": f"Say {n}", "completion": str(n)} for n in range(6)]
 

@@ -25,12 +25,12 @@ def inside(folder, name, *arguments):
 
 
 def held_out_rows(folder, run):
-    from safetune.api import _trained
+    from safetune.api.saved_weights import recipe_for_inference
     from safetune.checkpoint.saved import SavedRun
     from safetune.cluster.ranks import join
 
     with contextlib.chdir(folder):
-        recipe, checkpoint = _trained(run, (), False)
+        recipe, checkpoint = recipe_for_inference(run, (), False)
         return [
             row.origin
             for row in SavedRun(recipe, checkpoint, join(recipe.train.timeout)).held_out()[1]

@@ -9,7 +9,7 @@ from support.chats import tokenizer_for
 from support.models import write_rows
 
 import safetune
-from safetune import api
+from safetune.api import results as verbs
 from safetune.results.replies import Exchange, ReplyReader
 from safetune.results.scores import score
 
@@ -211,7 +211,7 @@ def run(tmp_path, monkeypatch):
     def launch(verb, *arguments, **options):
         return figures | {"answers": [answer]} if verb == "eval" else [answer]
 
-    monkeypatch.setattr(api, "_launch", launch)
+    monkeypatch.setattr(verbs, "launch", launch)
     monkeypatch.setattr("safetune.results.report.charts", lambda *arguments: {})
     return folder
 
@@ -249,7 +249,7 @@ def test_the_report_says_what_its_figures_are_of_and_shows_wrong_answers(run):
 
 @pytest.mark.parametrize("was_finished", [False, True])
 def test_a_score_is_not_kept_if_the_run_went_on_meanwhile(run, monkeypatch, was_finished):
-    launch = api._launch
+    launch = verbs.launch
     if not was_finished:
         (run / "finished.json").unlink()
 
@@ -257,7 +257,7 @@ def test_a_score_is_not_kept_if_the_run_went_on_meanwhile(run, monkeypatch, was_
         (run / "finished.json").write_text('{"step": 9, "total": 9}')
         return launch(*arguments, **options)
 
-    monkeypatch.setattr(api, "_launch", while_it_finishes)
+    monkeypatch.setattr(verbs, "launch", while_it_finishes)
     assert safetune.evaluate(run, metrics=["exact_match"])["exact_match"] == 0.25
     assert "Exact match" not in safetune.report(run).read_text()
 

@@ -250,19 +250,19 @@ def evaluate(run, *overrides):
 
 def judge(run, overrides=(), options=None):
     """Do as `evaluate` does, with options such as the metrics to score."""
-    from safetune.api import _trained
+    from safetune.api.saved_weights import recipe_for_inference
     from safetune.jobs.judge import evaluate
 
-    recipe, checkpoint = _trained(run, overrides, False)
+    recipe, checkpoint = recipe_for_inference(run, overrides, False)
     return run_here(evaluate, recipe, checkpoint=checkpoint, **(options or {}))
 
 
 def generate(run, prompt, image=None, completion=None, options=None):
     """Do what `safetune generate` does, by default for 8 tokens, and return its answer."""
-    from safetune.api import _trained
+    from safetune.api.saved_weights import recipe_for_inference
     from safetune.jobs.infer import generate
 
-    recipe, checkpoint = _trained(run, (), False)
+    recipe, checkpoint = recipe_for_inference(run, (), False)
     options = {"max_new_tokens": 8} | (options or {})
     return run_here(
         generate,

@@ -11,7 +11,7 @@ import sys
 import typer
 
 import safetune
-from safetune.cli import app
+from safetune.cli.commands import app
 from safetune.recipe.load import KEYS
 
 MEMBERS = "batches", "step", "evaluate", "generate", "save", "close"

@@ -1,0 +1,105 @@
+"""Whether the code that comes with a stored run's model may run.
+
+A run's folder may come from anyone, so what its recipe says is no consent.
+"""
+
+import filecmp
+from pathlib import Path
+
+from safetune.disk import read_json
+from safetune.errors import UserError
+from safetune.recipe.schema import Recipe
+
+# The classes that safetune loads. Code that `auto_map` names for any other is never imported.
+LOADERS = (
+    "AutoConfig",
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoTokenizer",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification",
+    "AutoProcessor",
+    "AutoImageProcessor",
+)
+CONFIGS_THAT_NAME_CODE = (
+    "config.json",
+    "tokenizer_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+)
+REMEDY = "Read it, then pass --trust-remote-code."
+
+
+def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
+    """Return the recipe of a run whose weights are in `saved`, with the trust that the user gives.
+
+    Code may run if consent is `given`, or if this user has run the very same code before.
+    """
+    model = recipe.model
+    if given:
+        return recipe.changed({"model.trust_remote_code": True})
+    for key, value in {"attn_implementation": model.attn_implementation, **model.config}.items():
+        names_a_hub_kernel = "implementation" in key and "/" in str(value)
+        if key == "auto_map" or names_a_hub_kernel:
+            raise UserError(
+                f"This run's recipe names code to fetch and run: {key} is {value}. {REMEDY}"
+            )
+    if not model.trust_remote_code:
+        return recipe
+
+    from safetune.model.base import encoder_section
+    from safetune.model.hub import model_folder
+
+    files = []
+    for folder in {saved, model_folder(model), model_folder(encoder_section(model))}:
+        files += _code_in(folder)
+    for file in files:
+        if not _ran_before(file):
+            raise UserError(
+                f"This run's model comes with code that you have not run before: {file}. {REMEDY}"
+            )
+    return recipe.changed({"model.trust_remote_code": bool(files)})
+
+
+def _code_in(folder: Path) -> list[Path]:
+    """Return the files that transformers would import for what this folder holds."""
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    files = []
+    for name in CONFIGS_THAT_NAME_CODE:
+        for class_name in _classes_named_in(folder / name):
+            module = class_name.rpartition(".")[0]
+            file = folder / f"{module}.py"
+            is_in_another_repository = "--" in class_name
+            if is_in_another_repository or not file.is_file():
+                raise UserError(
+                    f"This run's model names code that lies elsewhere: {class_name}. {REMEDY}"
+                )
+            files.append(file)
+            files += map(Path, get_relative_import_files(file))
+    return files
+
+
+def _classes_named_in(config: Path) -> list[str]:
+    """Return the classes in a config's `auto_map`, each as "module.Class"."""
+    auto_map = read_json(config).get("auto_map") or {}
+    if isinstance(auto_map, dict):
+        entries = [auto_map.get(loader) for loader in LOADERS]
+    else:  # a tokenizer's older form
+        entries = [auto_map]
+
+    names = []
+    for entry in entries:
+        if isinstance(entry, list):  # a slow tokenizer and a fast one
+            names += entry
+        else:
+            names.append(entry)
+    return [name for name in names if name]
+
+
+def _ran_before(file: Path) -> bool:
+    """transformers copies a file into its cache to import it, and only once it is trusted."""
+    from transformers.utils import HF_MODULES_CACHE
+
+    copies = Path(HF_MODULES_CACHE).rglob(file.name)
+    return any(filecmp.cmp(file, copy, shallow=False) for copy in copies)

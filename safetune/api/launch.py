@@ -1,0 +1,50 @@
+"""Runs a verb on its ranks: new processes on this machine, this process itself, or other nodes."""
+
+import base64
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from safetune.cluster.launch import run_children
+from safetune.cluster.machine import choose_ranks
+from safetune.cluster.topology import topology
+from safetune.errors import SafetuneError, UserError
+from safetune.jobs.rank import Request, run_as_rank
+from safetune.recipe.schema import Recipe
+
+
+def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: object) -> Any:
+    """Run one of the `VERBS` of jobs/rank.py, and return its result.
+
+    Under a launcher such as torchrun, this process is one of the ranks already.
+    """
+    if verb == "train":  # only training needs the hardware that the recipe was written for
+        ranks, cpu = choose_ranks(recipe.hardware.gpu, recipe.hardware.num_gpus, num_gpus, cpu)
+    else:
+        ranks, cpu = choose_ranks(None, None, num_gpus, cpu)
+    request = Request(verb=verb, recipe=recipe.model_dump(), cpu=cpu, options=options)
+    if topology().launched:
+        return run_as_rank(request)
+    return run_children("safetune.jobs", request, ranks, {})
+
+
+def train_on_nodes(hostfile: str | Path, num_gpus: int | None, arguments: list[str]) -> None:
+    """Have DeepSpeed's launcher run `safetune train` with these arguments on every node."""
+    if not Path(hostfile).is_file():
+        raise UserError(
+            f"--hostfile: there is no file {hostfile}. "
+            "It has a line `HOST slots=GPUS` for each node."
+        )
+    command = [sys.executable, "-m", "deepspeed.launcher.runner"]
+    command += [f"--hostfile={hostfile}", "--no_local_rank"]
+    if num_gpus:
+        command.append(f"--num_gpus={num_gpus}")
+    # DeepSpeed passes arguments to each node's shell without quoting, so they go as one plain word.
+    packed = base64.urlsafe_b64encode(json.dumps(arguments).encode()).decode()
+    command += ["--module", "safetune", "--packed", packed]
+
+    exit_code = subprocess.call(command)
+    if exit_code:
+        raise SafetuneError.of("The job ended with the error above.", exit_code)
