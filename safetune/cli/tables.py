@@ -1,6 +1,6 @@
 """What the command line prints for plans, rehearsals, scores, sweeps and the list of recipes."""
 
-from safetune.cluster.cards import Target
+from safetune.cluster.gpus import Target
 from safetune.execution.plan import ExecutionPlan
 from safetune.recipe.files import read_text, shipped_recipes
 from safetune.recipe.load import load_recipe
