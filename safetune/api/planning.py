@@ -9,7 +9,7 @@ from typing import Any
 
 from safetune.api.arguments import Overrides, PathLike, RecipeLike, as_recipe, as_texts
 from safetune.api.launch import launch
-from safetune.cluster.gpus import Target, cpu_ranks, named_gpu
+from safetune.cluster.gpus import Target, cpu_ranks, gpu_ranks
 from safetune.cluster.machine import choose_ranks, visible_gpus
 from safetune.disk import read_json
 from safetune.errors import UserError
@@ -161,7 +161,7 @@ def _target(recipe: Recipe, num_gpus: int | None, gpu: str | None) -> Target:
     ranks = num_gpus or recipe.hardware.num_gpus
     name = gpu or recipe.hardware.gpu
     if name:
-        return named_gpu(name, ranks or 1)
+        return gpu_ranks(name, ranks or 1)
     gpus = visible_gpus()
     if not gpus:
         return cpu_ranks(ranks or 1)
