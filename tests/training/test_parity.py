@@ -214,7 +214,9 @@ def optimizations_under_test(case):
         expected.add("mlp_tiles")
     if train.get("micro_batch") == "auto" and has_our_attention:
         expected.add("padding_free")
-    if train.get("micro_batch") == "auto" and memory.get("offload_activations"):
+    # Bloom's ALiBi table cannot be cut by rows, so there the start-up proof drops layer-major.
+    can_cut_rows = case.family != "bloom"
+    if train.get("micro_batch") == "auto" and memory.get("offload_activations") and can_cut_rows:
         expected.add("layer_major")
     if case.family == "llama" and not case.recipe and not case.adapter:
         expected |= {"recompute_skipping", "mask_free_padding"}
