@@ -81,7 +81,10 @@ def loss_at_head(
 
 def _last_tokens(states: Tensor, tokens: int) -> Tensor:
     """Flatten [sequences, tokens, width], without a learnt prompt's tokens, which come first."""
-    return states[:, -tokens:].flatten(0, 1)
+    prompt_length = states.shape[1] - tokens
+    if prompt_length:  # even a slice of everything would cost a copy in backward
+        states = states[:, prompt_length:]
+    return states.flatten(0, 1)
 
 
 @dataclass
