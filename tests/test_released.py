@@ -3,11 +3,16 @@
 More may follow them.
 """
 
+import inspect
 import json
+import re
 
 import pytest
 from support import jobs, surface
 
+import safetune
+
+API_PAGE = (jobs.ROOT / "docs/api.md").read_text()
 RELEASED = json.loads((jobs.ROOT / "tests/released.json").read_text())
 # The first changes no result. CHANGELOG.md has the step that keeps the second's.
 NEW_DEFAULTS = {"train.micro_batch": "'auto'", "data.special_tokens": "'auto'"}
@@ -33,3 +38,27 @@ def test_it_is_all_still_there(now, part):
     assert {
         name: begins_as(then, now[part].get(name)) for name, then in released.items()
     } == released
+
+
+def test_every_released_name_is_on_the_api_page():
+    names = [*RELEASED["__all__"], *RELEASED["attributes"], *RELEASED["plan"]]
+    for fields in RELEASED["records"].values():
+        names += fields
+    for function, parameters in (RELEASED["functions"] | RELEASED["members"]).items():
+        names += [function, *(parameter[0] for parameter in parameters)]
+    code = " ".join(re.findall(r"`([^`\n]+)`", API_PAGE))
+    assert [name for name in names if not re.search(rf"\b{re.escape(name)}\b", code)] == []
+
+
+@pytest.mark.parametrize("verb", [name for name in safetune.__all__ if name.islower()])
+def test_the_api_page_has_each_verbs_parameters(verb):
+    parameters = ", ".join(inspect.signature(getattr(safetune, verb)).parameters)
+    assert f"| `{verb}({parameters})` |" in API_PAGE
+
+
+def test_the_api_pages_imports_work():
+    lines = re.findall(r"(?m)^from safetune\S* import .*", API_PAGE)
+    imported = {}
+    exec("\n".join(lines), imported)
+    promised = {"IGNORE", "Example", "Sample", "Objective", "RowObjective", "Policy"}
+    assert imported.keys() >= promised | {"parse_answer", "train_from_launcher"}

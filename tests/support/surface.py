@@ -1,6 +1,6 @@
 """Prints what users' programs, commands and recipes can rely on.
 
-released.json is its output at commit 411d449.
+released.json is its output at commit 411d449, cut down to the names that the docs show.
 """
 
 import dataclasses
