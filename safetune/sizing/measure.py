@@ -139,7 +139,6 @@ def _take_a_step(tuner: Tuner, meter: _CountingMeter, counts: Counts, length: in
     """Run the worst micro-batches for their peak, and then a step on the shortest rows."""
     job = tuner.job
     groups = job.ranks // job.execution.batching.context_parallel_size
-    # This hook runs after ZeRO's own, whose collectives check the prefetch order once in a run.
     with tuner.engine.module.register_forward_pre_hook(lambda *_: meter.begin_pass()):
         tuner.try_longest(length)
         _short_warm_up, worst_micro_batch, *_ = meter.between_rests

@@ -30,7 +30,7 @@ from safetune.training.tuner import Tuner
 from safetune.verification.full_size import full_size_job
 from safetune.verification.results import NO_ROOM, CheckResult
 
-WARM_UP_STEPS = 2  # weights are prefetched from the second pass on
+WARM_UP_STEPS = 2  # the first steps also make the optimizer state and fill caches
 LEAST_STEPS = 2
 MOST_STEPS = 8
 TIMED_SECONDS = 10  # for each of the two trainers, so that a slow GPU ends in time too
