@@ -284,8 +284,11 @@ class SavedRun:
                 is_same_data = True
         except UserError:
             is_same_data = False
-            try:  # it may be only the run's own eval file that is gone
-                data = read(replace(job, recipe=recipe.changed({"data.eval": None})))
+            # It may be only the run's own eval file that is gone. This copy is not validated,
+            # since keys such as train.eval_every would ask for that file.
+            only_train = recipe.data.model_copy(update={"eval": None})
+            try:
+                data = read(replace(job, recipe=recipe.model_copy(update={"data": only_train})))
             except UserError as error:
                 tell(
                     f"Warning: the rows that {self.folder} was trained on cannot be read, so "
