@@ -1,4 +1,7 @@
-"""What a score is of: any script, reasoning and calls, and its own rows and step. The rows are model-written."""
+"""What a score is of: any script, reasoning and calls, and its own rows and step.
+
+The rows are model-written.
+"""
 
 import json
 import unicodedata
@@ -65,7 +68,8 @@ def calling(*calls):
 TAGS = (
     "{% for m in messages %}{{ m.role }}: "
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}</s>"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}"
+    "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}</s>"
     "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
 # It keeps reasoning and text in channels, and writes arguments as tags.
@@ -73,7 +77,8 @@ CHANNELS = (
     "{% for m in messages %}<|from|>{{ m.role }}"
     "{% if m.thinking %}<|aside|>{{ m.thinking }}<|pause|><|from|>{{ m.role }}{% endif %}"
     "{% for c in m.tool_calls or [] %}<|use|>{{ c.function.name }}"
-    "{% for k, v in c.function.arguments.items() %}<arg={{ k }}>{{ v }}</arg>{% endfor %}{% endfor %}"
+    "{% for k, v in c.function.arguments.items() %}<arg={{ k }}>{{ v }}</arg>{% endfor %}"
+    "{% endfor %}"
     "{% if m.content %}<|say|>{{ m.content }}{% endif %}</s>{% endfor %}"
     "{% if add_generation_prompt %}<|from|>assistant{% endif %}"
 )
@@ -189,7 +194,10 @@ def test_cut_answers_are_marked_and_counted_in_samples_too(by_heart):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """A finished run, which has no weights: its `eval` and `generate` give fixed figures, and it draws no charts."""
+    """A finished run with no weights.
+
+    Its `eval` and `generate` give fixed figures, and it draws no charts.
+    """
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Sum?", "completion": "Four"}])
     folder = write_run(
         tmp_path / "run", {"data": {"train": rows, "eval": str(tmp_path / "held*.jsonl")}}
