@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+SIGNAL_EXIT_BASE = 128  # a process that a signal ends exits with this plus the signal's number
+
 
 class SafetuneError(Exception):
     """A job failed, and the message explains it in full."""

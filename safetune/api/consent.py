@@ -21,12 +21,6 @@ LOADERS = (
     "AutoProcessor",
     "AutoImageProcessor",
 )
-CONFIGS_THAT_NAME_CODE = (
-    "config.json",
-    "tokenizer_config.json",
-    "processor_config.json",
-    "preprocessor_config.json",
-)
 REMEDY = "Read it, then pass --trust-remote-code."
 
 
@@ -64,6 +58,8 @@ def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
 def _code_in(folder: Path) -> list[Path]:
     """Return the files that transformers would import for what this folder holds."""
     from transformers.dynamic_module_utils import get_relative_import_files
+
+    from safetune.export.file_lists import CONFIGS_THAT_NAME_CODE
 
     files = []
     for name in CONFIGS_THAT_NAME_CODE:

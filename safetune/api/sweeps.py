@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from safetune.cluster.topology import tell
-from safetune.errors import SafetuneError, UserError
+from safetune.errors import SIGNAL_EXIT_BASE, SafetuneError, UserError
 from safetune.recipe.schema import Json, Recipe
 from safetune.results.output_files import checked_output
 from safetune.results.report import is_report
@@ -18,7 +18,6 @@ from safetune.run import Run
 
 MAX_RUNS = 1000
 MAX_NAME_LENGTH = 40  # of one value in a run's name
-FIRST_SIGNAL_EXIT_CODE = 128
 QUOTED_OR_CHARACTER = re.compile(r"\"(?:\\.|[^\"])*\"|'[^']*'|.", re.DOTALL)
 
 Grid = Sequence[str] | Mapping[str, object]
@@ -53,7 +52,7 @@ def run_sweep(load: Load, grid: Grid, train: Callable[[Recipe], object]) -> tupl
         try:
             train(recipe.changed({"output": str(folder / name)}))
         except SafetuneError as error:
-            if error.exit_code >= FIRST_SIGNAL_EXIT_CODE:  # a signal is meant for the whole sweep
+            if error.exit_code >= SIGNAL_EXIT_BASE:  # a signal is meant for the whole sweep
                 raise
             errors[name] = str(error)
             tell(f"{name} failed, and the sweep goes on: {error}")

@@ -19,8 +19,8 @@ from safetune.cluster.topology import tell
 from safetune.data.corpus import Corpus, TrainingSummary
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import has_tokenizer, open_tokenizer
-from safetune.errors import SafetuneError, UserError
-from safetune.memory.exhaustion import explain_inference, is_out_of_memory, usage_now
+from safetune.errors import UserError
+from safetune.memory.exhaustion import explain_inference, explaining_out_of_memory
 from safetune.memory.meter import meter_for
 from safetune.model.adapters.tensors import adapted_paths
 from safetune.model.weights.files import open_file
@@ -125,18 +125,13 @@ class SavedRun:
         """
         job = job.proven(self.ranks)
         meter = meter_for(job.recipe.memory, self.ranks.device)
-        with ExitStack() as stack:  # so that the model is freed only after its memory is read
-            try:
-                tuner = stack.enter_context(closing(Tuner(job, self.ranks, meter)))
-                if tuned and self.checkpoint:
-                    load_weights(tuner, Path(self.checkpoint, CHECKPOINT_FILES[WEIGHT]))
-                yield tuner
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                usage = usage_now(meter)
-                message = explain_inference(job.recipe, self.ranks.rank, meter.phase, usage)
-                raise SafetuneError(message) from None
+        message_for = partial(explain_inference, job.recipe, self.ranks.rank)
+        # The stack is outermost, so that the model is freed only after its memory is read.
+        with ExitStack() as stack, explaining_out_of_memory(meter, message_for):
+            tuner = stack.enter_context(closing(Tuner(job, self.ranks, meter)))
+            if tuned and self.checkpoint:
+                load_weights(tuner, Path(self.checkpoint, CHECKPOINT_FILES[WEIGHT]))
+            yield tuner
 
     def held_out(self) -> tuple[Job, Corpus]:
         """Return the rows of `data.eval`, and the job that reads them."""

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from safetune.checkpoint.files import load_checkpoint
@@ -13,13 +13,13 @@ from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import total_steps
-from safetune.errors import SafetuneError
+from safetune.errors import SIGNAL_EXIT_BASE, SafetuneError
 from safetune.export.file_lists import files_of_result
 from safetune.export.result import export_best
 from safetune.jobs.announce import announce_result, announce_start
 from safetune.jobs.check import Checked, check_job
 from safetune.jobs.output import RunOutput
-from safetune.memory.exhaustion import explain, is_out_of_memory, usage_now
+from safetune.memory.exhaustion import Usage, explain, explaining_out_of_memory
 from safetune.memory.meter import MemoryRecord, memory_record, meter_for
 from safetune.recipe.schema import Json, Recipe
 from safetune.results.publish import publish
@@ -29,8 +29,6 @@ from safetune.run import EXECUTION, Run
 from safetune.training import loop
 from safetune.training.prepared import Prepared
 from safetune.training.state import TrainState
-
-SIGNAL_EXIT_BASE = 128  # a shell's exit code for a signal is this plus the signal's number
 
 
 def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
@@ -53,22 +51,19 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
 
     meter = meter_for(recipe.memory, ranks.device)
     watchdog.phase = lambda: meter.phase
-    tuner = None
-    try:
+    tuner: Prepared | None = None
+
+    def out_of_memory_message(phase: str, usage: Usage) -> str:
+        planned_mib = checked.plan["peak_mib"] if checked.plan else None
+        leak = tuner.guard.alarm if tuner else None
+        return explain(recipe, ranks.rank, phase, usage, planned_mib, leak)
+
+    with closing(meter.gauge), explaining_out_of_memory(meter, out_of_memory_message):
         tuner = Prepared(checked.job, checked.data, ranks, meter)
         _resume_or_begin(tuner, checked, run, fresh)
         is_complete = _run_loop(tuner, checked, run, watchdog)
         memory = memory_record(ranks.gather(meter.summary()), device_name(ranks.device))
         tuner.close()
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        planned_mib = checked.plan["peak_mib"] if checked.plan else None
-        leak = tuner.guard.alarm if tuner else None
-        message = explain(recipe, ranks.rank, meter.phase, usage_now(meter), planned_mib, leak)
-        raise SafetuneError(message) from None
-    finally:
-        meter.gauge.close()
 
     # A launch that only wrote the result has measured nothing that should replace the record.
     if ranks.first and (state.step > first_step or not run.read("memory.json")):

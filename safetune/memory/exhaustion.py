@@ -1,6 +1,8 @@
 """Turns running out of memory into one message: where, why, and what is most likely to cure it."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
@@ -9,6 +11,7 @@ import torch
 from safetune.cluster.device import is_gpu
 from safetune.cluster.machine import nvidia_smi
 from safetune.compat.versions import allocator_variable
+from safetune.errors import SafetuneError
 from safetune.memory.meter import Meter, mib
 from safetune.recipe.schema import Recipe
 
@@ -29,6 +32,23 @@ class Usage:
     capacity: float
     others: float  # taken on the same GPU or machine by other processes
     processes: str = ""  # those processes, as nvidia-smi lists them
+
+
+@contextmanager
+def explaining_out_of_memory(
+    meter: Meter, message_for: Callable[[str, Usage], str]
+) -> Iterator[None]:
+    """Turn running out of memory inside the block into a `SafetuneError`.
+
+    `message_for` is given the meter's phase and the rank's usage. Free the model only outside the
+    block, or that usage would not be the one at the failure.
+    """
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SafetuneError(message_for(meter.phase, usage_now(meter))) from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -94,8 +94,10 @@ class MergedTensors:
         """Make plain LoRA change nothing: a B of zeros, or the A and B that PiSSA took out."""
         for layer in chain(*self.adapters.values()):
             a, b = factors(layer)[:2]
-            if "pissa" in vars(layer):
-                self.trained[a], self.trained[b] = map(in_memory, layer.pissa)
+            first = pissa.first_factors(layer)
+            if first is not None:
+                self.trained[a] = in_memory(first.a)
+                self.trained[b] = in_memory(first.b)
             else:
                 self.trained[b] = zeros(tuple(b.shape), torch.float32)
 
@@ -178,7 +180,7 @@ class MergedTensors:
         name = f"{path}.{attribute}".removeprefix(".")
         stored = self.trained.get(getattr(module, attribute), self.base_values[name])
         for layer in self._adapters_on(module, attribute):
-            if "pissa" in vars(layer):
+            if pissa.first_factors(layer) is not None:
                 stored = pissa.take_out(layer, stored, CPU)
 
         layout = self._rounding(name)

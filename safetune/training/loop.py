@@ -44,7 +44,8 @@ class RankStatus(NamedTuple):
 def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
     """Train from `state` to the end, and update `state` on the way.
 
-    Returns False if a signal stopped the run first. A checkpoint is saved in either case.
+    Returns False if a signal stopped the run first. Either way the last whole step is saved,
+    unless it lies inside a federated round.
     """
     return _Loop(tuner, state, output).run()
 
@@ -143,7 +144,10 @@ class _Loop:
         return any(self.tuner.ranks.gather(self.output.stop_requested()))
 
     def _has_passed_a_multiple(self, every: int, last_time: int) -> bool:
-        """Whether something that happens `every` so many steps is due, at the end of a round."""
+        """Whether something that happens `every` so many steps is due.
+
+        In a federated run, nothing is due before the round ends.
+        """
         step = self.state.step
         return self.order.is_global(step) and step // every > last_time // every
 

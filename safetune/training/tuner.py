@@ -112,6 +112,8 @@ class Tuner:
         """
         objective = self._objective(token_loss, objective)
         samples = self._with_targets(objective, rows)
+        if not samples:
+            raise UserError("A step needs at least one row. Leave out the step of an empty batch.")
         weight = sum(map(objective.weight, samples)) or 1
 
         self.meter.begin_step()

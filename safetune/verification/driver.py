@@ -9,14 +9,13 @@ from pathlib import Path
 from safetune.cluster.launch import run_children
 from safetune.cluster.machine import nvidia_smi, used_mib_by_gpu
 from safetune.compat.versions import library_versions
-from safetune.errors import SafetuneError, UserError, did_you_mean
+from safetune.errors import SIGNAL_EXIT_BASE, SafetuneError, UserError, did_you_mean
 from safetune.recipe.schema import Json, Recipe
 from safetune.verification.record import Record
 from safetune.verification.results import CHECKS, CheckResult
 
 TIMEOUT_SECONDS = 240
 RECORD_FILE = "safetune-verify.json"
-SIGNAL_EXIT_CODES = 128  # a process that a signal ended exits with this plus the signal's number
 
 
 def verify(ranks: int, cpu: bool, output: Path, prefixes: Sequence[str]) -> Json:
@@ -64,7 +63,7 @@ def run_checks(record: Record, ranks: int, cpu: bool, show: bool) -> list[CheckR
             try:
                 _launch_pending(record, Path(scratch), ranks, cpu, show)
             except SafetuneError as error:
-                if error.exit_code > SIGNAL_EXIT_CODES:
+                if error.exit_code > SIGNAL_EXIT_BASE:
                     raise
                 _record_crash(record, str(error), show)
     return record.results()

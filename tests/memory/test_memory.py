@@ -13,8 +13,9 @@ from support import cards, jobs
 from support.models import VOCABULARY, token_rows, write_rows
 
 from safetune.compat.deepspeed import is_sharded
-from safetune.memory.exhaustion import Usage, explain
-from safetune.memory.meter import Meter
+from safetune.errors import SafetuneError
+from safetune.memory.exhaustion import Usage, explain, explaining_out_of_memory
+from safetune.memory.meter import Meter, NoGauge
 from safetune.model.loss.head import loss_at_head
 from safetune.recipe.load import load_recipe
 
@@ -417,3 +418,17 @@ def test_running_out_is_told_apart_by_cause(usage, leak, words):
         word in message
         for word in ["Rank 3", "backward", "4,321", f"reserved {usage.reserved:,}", *words]
     )
+
+
+def test_only_running_out_of_memory_is_explained():
+    meter = Meter(torch.device("cpu"), NoGauge())
+    meter.enter("backward")
+
+    def fail_with(error):
+        with explaining_out_of_memory(meter, lambda phase, usage: f"Ran out in {phase}."):
+            raise error
+
+    with pytest.raises(SafetuneError, match="Ran out in backward"):
+        fail_with(torch.OutOfMemoryError("CUDA out of memory"))
+    with pytest.raises(RuntimeError, match="shapes differ"):
+        fail_with(RuntimeError("shapes differ"))

@@ -98,7 +98,7 @@ def own_pairs(recipe, pairs):
         [Sample([Example(*[np.arange(3, 9) + side] * 2) for side in (at, 20)])] for at in (0, 1)
     )
     found = [tuner.step(first).loss, tuner.step(first).loss]
-    for rows in late, token_rows(2):
+    for rows in late, token_rows(2), []:
         with pytest.raises(safetune.UserError) as caught:
             tuner.step(rows)
         found.append(str(caught.value))
@@ -202,9 +202,10 @@ def test_answers_are_drawn_from_the_models_distribution_however_they_are_batched
 
 
 def test_the_reference_takes_new_rows_only_before_the_first_update(ran):
-    first, second, late, single = ran[1]["own pairs"]
+    first, second, late, single, empty = ran[1]["own pairs"]
     assert first == pytest.approx(np.log(2)) and second < 0.9 * first
     assert "Call score_reference" in late and "Sample([chosen, rejected])" in single
+    assert "at least one row" in empty
 
 
 def test_an_objective_that_runs_the_model_twice_is_refused(ran):
