@@ -32,8 +32,12 @@ EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"
 
 # Files whose host waits a job may be excused.
 # Quantized experts wait for their router. torch's grouped product waits for its offsets, except
-# on the newest GPUs.
-EXPERTS = "safetune/model/experts/", "transformers/integrations/moe.py"
+# on the newest GPUs. Its backward's waits are counted where the recompute takes gradients.
+EXPERTS = (
+    "safetune/model/experts/",
+    "safetune/model/activations/recompute.py",
+    "transformers/integrations/moe.py",
+)
 # A family waits where it places images among the tokens, or makes its own masks.
 FAMILYS_OWN = ("transformers/",)
 # The waits of a family's backward pass are counted where backward is called.
