@@ -253,7 +253,7 @@ def test_samples_are_answered_at_each_evaluation_and_shown_in_the_report(ran, ti
     places = [
         page.index(text)
         for text in (
-            "held-out loss fell",
+            "evaluation loss fell",  # not "held-out", since these rows were trained on
             "Model and settings",
             "Base against tuned",
             "assistant: Ho",
