@@ -35,18 +35,25 @@ TITLES = {
 }
 HEADING = """# Model families
 
-This page is written by `benchmarks/families.py`, with transformers {version}.\
- Each causal, image-text-to-text
-and text-to-text family that transformers lists is shrunken by rule and given random weights.\
- It is planned, trained at
-the default recipe on two CPU ranks in fp32, evaluated and merged.\
- Chats have 0, 1 or 2 images of mixed sizes, go
-through the family's own processor, and are tried with the tower frozen and with adapters on it.
+Search this page for your model's `model_type`, which is in its `config.json`. The page is generated
+by `benchmarks/families.py`, with transformers {version}.
 
-A family **works** if each step's loss and gradient norm are plain PEFT's, if training, `eval`,\
- plain PEFT and the
-merged model give one held-out loss, and if the merged tensors have the base's names and shapes.
-Tied blocks, as in Zamba, have an adapter each, and so are merged apart.
+The script takes every causal, image-text-to-text and text-to-text family that transformers lists,
+and builds a small copy of it with random weights. It plans a job on that copy, trains it with the
+default recipe on two CPU ranks in fp32, evaluates it and merges it.
+
+Chats with images have 0, 1 or 2 images of mixed sizes, and go through the family's own processor.
+They are tried twice: with the vision tower frozen, and with adapters on it.
+
+A family **works** if all of these hold:
+
+- Each step's loss and gradient norm equal those of plain PEFT.
+- Training, `eval`, plain PEFT and the merged model all give the same held-out loss.
+- The merged tensors have the same names and shapes as the base model's. Blocks that share weights,
+  as in Zamba, get one adapter each, and so they are merged as separate blocks.
+
+Most remarks are what a run prints for that family. "Does without" means that
+[the start-up proof](memory.md#the-start-up-proof) turned that optimization off.
 
 """
 
@@ -84,7 +91,7 @@ def section(results: dict[str, list[str]]) -> str:
     text, titles = (
         "",
         {
-            "works": "Work",
+            "works": "Families that work",
             "refused": "Refused before loading",
             "wrong": "Wrong",
             "crashes": "Crash",

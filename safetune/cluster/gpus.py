@@ -11,7 +11,7 @@ from safetune.errors import UserError, did_you_mean
 
 @dataclass(frozen=True)
 class GpuSpec:
-    """What plans assume of a model of GPU. docs/cards.md has the source of each figure."""
+    """What plans assume of a model of GPU. docs/gpus.md has the source of each figure."""
 
     mib: int  # that torch can see, which is less than nvidia-smi shows
     tflops: int  # the maker's figure for dense 16-bit products

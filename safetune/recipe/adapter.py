@@ -36,7 +36,8 @@ class AdapterSection(Section):
     """The rank of the LoRA matrices."""
     expert_r: int | None = Field(None, ge=1)
     """The LoRA rank on each routed expert of a mixture of experts. The update has the same scale
-    as in the other layers. If unset, the routed experts get no adapter."""
+    as in the other layers. If unset, the routed experts stay frozen in
+    [most families](experts.md#adapters)."""
     alpha: float = Field(32, gt=0)
     """LoRA's scaling factor. The update is multiplied by `alpha / r`."""
     dropout: float = Field(0.0, ge=0, lt=1)

@@ -17,7 +17,7 @@ class HardwareSection(Section):
     """The number of GPUs in one node. A plan for more GPUs than this spans several nodes."""
     tflops: float | None = Field(None, gt=0)
     """The TFLOPS that one GPU sustains in matrix multiplications, used to estimate time. If unset,
-    the [built-in figure for the GPU](cards.md) is used."""
+    the [built-in figure for the GPU](gpus.md) is used."""
     link_gb_per_s: float | None = Field(None, gt=0)
     """The GB per second that one GPU sends in all-gathers within its node, used to estimate time.
     If unset, the built-in figure is used."""

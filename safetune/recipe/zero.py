@@ -22,7 +22,7 @@ class ZeroSection(Section):
     """The GPUs among which the frozen weights are sharded. `world` is all of them. `node` gives
     each node a full copy, so that weights never cross the network, and needs stage 3."""
     sequence_parallel: int = Field(1, ge=1)
-    """The number of GPUs that [split each row's tokens](long-rows.md#one-row-on-several-ranks)
+    """The number of GPUs that [split each row's tokens](long-rows.md#context-parallelism)
     among them (context parallelism). It must divide the number of GPUs, and may change when a run
     resumes."""
     prefetch: float = Field(1.0, gt=0)
