@@ -77,7 +77,10 @@ class Gathers:
 
         inside_indivisible: set[nn.Module] = set()
         for module in modules:
-            if module in inside_indivisible or weights.isdisjoint(module.parameters()):
+            # The root lists no frozen parameters. Its call holds those that are read outside every
+            # other module's call, as some families' `generate` does.
+            has_weights = module is root or not weights.isdisjoint(module.parameters())
+            if module in inside_indivisible or not has_weights:
                 continue
             is_indivisible = module in indivisible
             if is_indivisible:

@@ -154,6 +154,17 @@ def unlike_calls_inside_an_indivisible_module():
     return torch.allclose(output, calls * expected) and held(model) == 0
 
 
+def a_frozen_weight_read_outside_every_module():
+    torch.manual_seed(0)
+    model = Plain().requires_grad_(False)
+    model.blocks.requires_grad_(True)
+    expected = model.head.weight.clone()
+    sharded = Sharded(model, [])
+    with torch.no_grad():
+        read = sharded.engine(lambda: model.head.weight.clone())
+    return torch.equal(read, expected) and held(model) == 0
+
+
 def sizes(**values):
     listed = ", ".join(f"stage3_{key}: {value}" for key, value in values.items())
     return f"zero.config={{zero_optimization: {{{listed}}}}}"
@@ -182,6 +193,7 @@ def ran(tmp_path_factory):
     calls = {("held", limit): (held_in_the_blocks, limit) for limit in LIMITS}
     calls |= {("awkward", limit): (worst_gradient_error, limit) for limit in AWKWARD_LIMITS}
     calls["indivisible"] = (unlike_calls_inside_an_indivisible_module,)
+    calls["frozen read"] = (a_frozen_weight_read_outside_every_module,)
     return jobs.on_ranks(2, tmp_path_factory.mktemp("gathers"), calls)
 
 
@@ -197,6 +209,10 @@ def test_tied_shared_and_directly_read_weights_get_the_plain_gradient(ran, limit
 
 def test_ranks_may_call_an_indivisible_modules_children_unlike_often(ran):
     assert ran["indivisible"] == [True, True]
+
+
+def test_a_pass_may_read_a_frozen_weight_without_calling_the_model(ran):
+    assert ran["frozen read"] == [True, True]
 
 
 def test_the_persistence_threshold_keeps_small_weights_whole():
