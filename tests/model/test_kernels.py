@@ -125,7 +125,8 @@ def with_faults():
     faults = {
         "RMS norm": patch.object(liger, "rms_norm", in_place),
         "SwiGLU": patch.dict(
-            liger.GATES, SwiGLU=(forward, lambda *given: [1.01 * g for g in backward(*given)])
+            liger.GATES,
+            SwiGLU=liger.GateKernels(forward, lambda *given: [1.01 * g for g in backward(*given)]),
         ),
         "rotary": patch.object(liger, "rotate", raising),
         "cross-entropy": patch.object(
