@@ -108,6 +108,11 @@ def is_sharded(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_tensor")
 
 
+def parameter_id(parameter: nn.Parameter) -> int:
+    """Return the number that DeepSpeed gave a sharded parameter, which is the same on all ranks."""
+    return parameter.ds_id
+
+
 def shard_of(parameter: nn.Parameter) -> torch.Tensor:
     """Return this rank's flat slice of a sharded parameter, with its padding."""
     return parameter.ds_tensor

@@ -368,6 +368,8 @@ class Tuner:
 
     def _update_weights(self, lr: float) -> float | None:
         """Clip and step. Returns the gradient's norm, or None if the step was skipped."""
+        if self.execution.layout.gathers_weights:
+            self.sharded.gathers.order.check(self.ranks)
         release_trained(self.sharded.resident)
         self.meter.enter("optimizer")  # a plan counts the update's work from here
         grad_norm = update(self.engine, lr)

@@ -15,6 +15,7 @@ from torch import nn
 from safetune.compat.deepspeed import full_nbytes, is_resident
 from safetune.compat.torch import pytree
 from safetune.execution.layout import Layout
+from safetune.zero.order import GatherOrder
 from safetune.zero.units import Unit, has_backward
 
 MLP_CLASS_NAME = re.compile("MLP|Mlp|Moe|MoE|FeedForward|FFN")
@@ -62,12 +63,14 @@ class BlockGathers:
         device: torch.device,
         stream: torch.Stream | None,
         tower_blocks: Collection[nn.Module],
+        order: GatherOrder,
     ) -> None:
         """`tower_blocks` run before the other blocks, in the passes that run them at all."""
         self._layout = layout
         self._device = device
         self._stream = stream
         self._tower_blocks = tower_blocks
+        self._order = order
         self._units: dict[nn.Module, BlockUnits] = {}
         self._window_bytes = 0.0
         # In the order of their first calls. Some blocks, such as a tower's, are never called.
@@ -87,8 +90,8 @@ class BlockGathers:
         in_mlp = set(mlp_weights)
         other_weights = [weight for weight in weights if weight not in in_mlp]
         units = BlockUnits(
-            attention=Unit(other_weights, self._device, self._stream),
-            mlp=Unit(mlp_weights, self._device, self._stream),
+            attention=Unit(other_weights, self._device, self._stream, self._order),
+            mlp=Unit(mlp_weights, self._device, self._stream, self._order),
         )
         self._units[block] = units
         self._window_bytes = _window_bytes(self._units.values(), self._layout.prefetch)

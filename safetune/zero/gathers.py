@@ -10,6 +10,7 @@ their prefetch has no firm limit.
     pieces.py       how a matrix that is too large to gather is read a few rows at a time
     sources.py      where a rank's shard of a weight comes from
     collectives.py  how the shards are sent
+    order.py        how ranks check that they have gathered alike
 """
 
 from collections.abc import Collection, Iterator
@@ -21,6 +22,7 @@ from safetune.compat.deepspeed import is_resident
 from safetune.execution.layout import Layout
 from safetune.zero.blocks import BlockGathers
 from safetune.zero.modules import ModuleGathers
+from safetune.zero.order import GatherOrder
 
 
 class Gathers:
@@ -38,8 +40,11 @@ class Gathers:
         tower_blocks: Collection[nn.Module] = (),
     ) -> None:
         """Blocks are gathered on `stream`, if one is given, so that copies overlap compute."""
-        self._block_gathers = BlockGathers(layout, device, stream, tower_blocks)
-        self._module_gathers = ModuleGathers(device, self._block_gathers.is_within_reuse_distance)
+        self.order = GatherOrder()
+        self._block_gathers = BlockGathers(layout, device, stream, tower_blocks, self.order)
+        self._module_gathers = ModuleGathers(
+            device, self._block_gathers.is_within_reuse_distance, self.order
+        )
         self._blocks: set[nn.Module] = set()
 
     def attach_block(self, block: nn.Module, *, row_tiles: bool) -> None:

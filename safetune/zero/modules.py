@@ -13,6 +13,7 @@ from torch import nn
 
 from safetune.compat.deepspeed import is_gathered
 from safetune.compat.torch import pytree, view_base, watch_parameter_reads
+from safetune.zero.order import GatherOrder
 from safetune.zero.units import Unit, has_backward
 
 
@@ -27,10 +28,13 @@ class ModuleCall:
 class ModuleGathers:
     """Holds a module's weights for as long as its forward or its backward pass runs."""
 
-    def __init__(self, device: torch.device, keep_for_backward: Callable[[int], bool]) -> None:
+    def __init__(
+        self, device: torch.device, keep_for_backward: Callable[[int], bool], order: GatherOrder
+    ) -> None:
         """`keep_for_backward` says whether this many elements stay gathered after forward."""
         self._device = device
         self._keep_for_backward = keep_for_backward
+        self._order = order
         self._weights: set[nn.Parameter] = set()
         self._running: list[ModuleCall] = []  # the innermost call is the last
         self._holding: list[ModuleCall] = []
@@ -104,7 +108,7 @@ class ModuleGathers:
             self._gather(call)
 
     def _add_weights(self, call: ModuleCall, weights: Sequence[nn.Parameter]) -> None:
-        call.units.append(Unit(weights, self._device, stream=None))
+        call.units.append(Unit(weights, self._device, stream=None, order=self._order))
         self._gather(call)
 
     def _gather(self, call: ModuleCall) -> None:

@@ -11,6 +11,7 @@ from safetune.cluster.offload import beside_compute, finish_all
 from safetune.cluster.rehearsal import report_gather
 from safetune.compat.deepspeed import full_shape, is_gathered, set_gathered, shard_group
 from safetune.zero.collectives import gather
+from safetune.zero.order import GatherOrder
 from safetune.zero.sources import ShardSource, shard_source
 
 
@@ -69,9 +70,15 @@ class Unit:
     """
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], device: torch.device, stream: torch.Stream | None
+        self,
+        parameters: Sequence[nn.Parameter],
+        device: torch.device,
+        stream: torch.Stream | None,
+        order: GatherOrder | None = None,
     ) -> None:
+        """Each gather is noted in `order`, if one is given."""
         self._parameters = parameters
+        self._order = order
         self._device = device
         self._stream = stream
         self._leases: dict[nn.Parameter, Lease] | None = None  # None while it is released
@@ -85,6 +92,8 @@ class Unit:
         # A weight that is gathered and has no lease is held by the user's own code.
         missing = [p for p in self._parameters if _lease_of(p) is None and not is_gathered(p)]
         if missing:
+            if self._order:
+                self._order.note(missing)
             pending = PendingGather(missing, self._device, self._stream)
             for parameter in missing:
                 parameter.gather_lease = Lease(pending)

@@ -7,6 +7,7 @@ import torch
 from support import jobs
 from torch import nn
 
+from safetune.errors import SafetuneError
 from safetune.execution.layout import layout_for
 from safetune.model.units import resident_parameters
 from safetune.recipe.load import default_recipe
@@ -165,6 +166,23 @@ def a_frozen_weight_read_outside_every_module():
     return torch.equal(read, expected) and held(model) == 0
 
 
+def blocks_called_in_an_order(differs_by_rank):
+    """Returns the error of the check, if it has one. The blocks are of one size, so none hangs."""
+    torch.manual_seed(0)
+    model = Plain()
+    blocks = list(model.blocks)
+    if differs_by_rank and jobs.ranks_here().first:
+        blocks.reverse()
+    sharded = Sharded(model, [])
+    with torch.no_grad():
+        sharded.engine(lambda: nn.Sequential(*blocks)(torch.ones(WIDTH)))
+    try:
+        sharded.gathers.order.check(jobs.ranks_here())
+    except SafetuneError as error:
+        return str(error)
+    return None
+
+
 def sizes(**values):
     listed = ", ".join(f"stage3_{key}: {value}" for key, value in values.items())
     return f"zero.config={{zero_optimization: {{{listed}}}}}"
@@ -194,6 +212,8 @@ def ran(tmp_path_factory):
     calls |= {("awkward", limit): (worst_gradient_error, limit) for limit in AWKWARD_LIMITS}
     calls["indivisible"] = (unlike_calls_inside_an_indivisible_module,)
     calls["frozen read"] = (a_frozen_weight_read_outside_every_module,)
+    calls["one order"] = (blocks_called_in_an_order, False)
+    calls["two orders"] = (blocks_called_in_an_order, True)
     return jobs.on_ranks(2, tmp_path_factory.mktemp("gathers"), calls)
 
 
@@ -213,6 +233,11 @@ def test_ranks_may_call_an_indivisible_modules_children_unlike_often(ran):
 
 def test_a_pass_may_read_a_frozen_weight_without_calling_the_model(ran):
     assert ran["frozen read"] == [True, True]
+
+
+def test_ranks_that_gather_in_different_orders_are_stopped(ran):
+    assert ran["one order"] == [None, None]
+    assert all("the same order" in error for error in ran["two orders"])
 
 
 def test_the_persistence_threshold_keeps_small_weights_whole():
