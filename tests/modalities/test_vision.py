@@ -376,14 +376,24 @@ def test_every_objective_trains_resumes_evaluates_and_merges_on_images(made, ran
         assert [line["answer"] for line in ran["file classify"][0]] == expected
 
 
-@pytest.mark.parametrize("kind", ["kto", "reward"])
-def test_the_plan_of_an_objective_counts_its_images(made, kind):
+def plans_with_and_without_images(made, kind):
     family, rows = OBJECTIVES[kind]
     sections = {"objective": {"kind": kind}, "data": {"max_length": 256}}
     path = recipe(made[0], f"planned {kind}", family, rows, **sections)
     with_images = safetune.plan(path, num_gpus=2)
     without = safetune.plan(path, ["data.max_images=0"], num_gpus=2)
+    return with_images, without
+
+
+def test_the_plan_of_kto_counts_its_images(made):
+    with_images, without = plans_with_and_without_images(made, "kto")
     assert with_images["peak_mib"] > without["peak_mib"]
+
+
+def test_a_head_is_planned_with_padded_rows_where_they_have_images(made):
+    with_images, without = plans_with_and_without_images(made, "reward")
+    assert not with_images["execution"]["batching"]["padding_free"]
+    assert without["execution"]["batching"]["padding_free"]
 
 
 def test_each_image_is_decoded_by_one_rank_and_off_the_thread_that_trains(ran):
