@@ -45,11 +45,12 @@ class MemorySection(Section):
     `train.micro_batch: auto`. One row is always allowed, even if it needs more."""
     pairs_apart: bool | None = None
     """Whether a preference pair that is too large for one micro-batch is computed
-    [one answer at a time](objectives.md#memory). If unset, it is on with `offload_activations`."""
+    [one answer at a time](objectives.md#memory). If unset, it is on with `offload_activations`
+    and `train.micro_batch: auto`, or if `budget` needs it."""
     budget: str | None = None
     """The memory that each rank may use, such as `10GiB`, or `auto` for what the device has. The
     planner chooses settings that fit. It counts the whole process on a GPU, and only tensors on a
-    CPU. If unset, the recipe's settings are used as they are."""
+    CPU. If unset, a job that does not fit may still get [leaner defaults](memory.md#a-budget)."""
     preflight: bool = True
     """Whether `train` plans the job before it loads the model, and refuses a job that cannot fit.
     `false` starts it anyway."""

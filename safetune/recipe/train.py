@@ -23,7 +23,8 @@ class TrainSection(Section):
     length. `auto` [fills each micro-batch up to a number of tokens](speed.md) instead."""
     micro_batch_tokens: int | None = Field(None, ge=1)
     """The number of tokens that one GPU computes at once with `micro_batch: auto`. A micro-batch
-    always holds at least one row. If unset, it is `data.max_length`."""
+    always holds at least one row. If unset, it is `data.max_length`, or twice that for
+    preference pairs unless `memory.pairs_apart` is on."""
     lr: float = Field(2e-4, ge=0)
     """The peak learning rate. Objectives other than `sft` have
     [their own defaults](objectives.md)."""
