@@ -6,7 +6,7 @@ These are its keys there:
     first         the rank that failed first, and so gets to tell its cause
     exit          the code with which all ranks must exit now
     roll/N        some rank has opened roll call N
-    roll/N/RANK   a rank's answer to it
+    roll/N/R      the answer of rank R to it
 """
 
 import json
