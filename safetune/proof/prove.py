@@ -81,6 +81,7 @@ def not_causal_error(recipe: Recipe, base: Base) -> UserError:
 
 
 def _prove_on_text(recipe: Recipe, base: Base) -> Verdict:
+    """Return the verdict for rows of text. If no thin copy runs, the optimizations are dropped."""
     try:
         thin, model = thin_copy_for_text(recipe, base)
     except NoThinCopy as cause:
@@ -112,6 +113,7 @@ def _prove_on_text(recipe: Recipe, base: Base) -> Verdict:
 
 
 def _prove_on_media(recipe: Recipe, base: Base, modality: Modality, on_text: Verdict) -> Verdict:
+    """Return `on_text`, with the optimizations that fail on rows with images dropped too."""
     try:
         thin, model = thin_copy_for_media(recipe, base, modality)
     except NoThinCopy as cause:
@@ -180,32 +182,37 @@ class _FaultSearch:
         self._check_layer_major()
 
     @property
-    def _unused(self) -> set[Optimization]:
-        """A micro-batch of a set number of rows is padded, unless ranks share its rows."""
+    def _ruled_out_by_batching(self) -> set[Optimization]:
+        """The optimizations that the recipe's micro-batches never use, so that no trial needs them.
+
+        A micro-batch of a set number of rows is padded, unless ranks share its rows.
+        """
         if self.recipe.train.micro_batch == "auto":
             return set()
         return {Optimization.PADDING_FREE}
 
-    def _fault(self, also_without: Collection[Optimization]) -> str | None:
-        return self.trial.fault({*self.dropped, *also_without})
+    def _fault_without(self, also_off: Collection[Optimization]) -> str | None:
+        """Return what goes wrong with these turned off besides the dropped ones, or None."""
+        return self.trial.fault_without({*self.dropped, *also_off})
 
     def _check_plain_blocks(self) -> None:
         """Most models pass this one trial. For the others, find the optimizations at fault."""
-        if not self._fault(BLOCK_TILINGS | self._unused):
+        if not self._fault_without(BLOCK_TILINGS | self._ruled_out_by_batching):
             return
         padded = BLOCK_TILINGS | {Optimization.PADDING_FREE}
-        if self._fault(padded):
+        if self._fault_without(padded):
             self._check_one_at_a_time(padded)
 
         # Going without padding-free batches only costs some padding, so it gets no note.
         needed = {Optimization.MASK_FREE_ATTENTION, Optimization.MASK_FREE_PADDING}
-        if self.dropped & needed or (not self._unused and self._fault(BLOCK_TILINGS)):
+        would_be_used = Optimization.PADDING_FREE not in self._ruled_out_by_batching
+        if self.dropped & needed or (would_be_used and self._fault_without(BLOCK_TILINGS)):
             self.dropped.add(Optimization.PADDING_FREE)
 
     def _check_one_at_a_time(self, also_without: frozenset[Optimization]) -> None:
         """Begin with no optimization, and keep each one that leaves the result right."""
         off = set(FALLBACKS)
-        cause = self.trial.fault(off | also_without)
+        cause = self.trial.fault_without(off | also_without)
         if cause:
             raise UserError(
                 f"{self.recipe.model.path} cannot be trained right: "
@@ -214,7 +221,7 @@ class _FaultSearch:
         for optimization, fallback in FALLBACKS.items():
             if optimization in self.dropped:
                 continue
-            cause = self.trial.fault((off - {optimization}) | also_without)
+            cause = self.trial.fault_without((off - {optimization}) | also_without)
             if not cause:
                 off.remove(optimization)
             elif optimization != Optimization.MASK_FREE_ATTENTION:  # a plan says what that costs
@@ -222,6 +229,7 @@ class _FaultSearch:
         self.dropped |= off
 
     def _check_long_rows(self) -> None:
+        """Drop context parallelism and token tiles, each unless it leaves the result right."""
         memory = self.recipe.memory
         needed = {
             Optimization.MASK_FREE_ATTENTION,
@@ -234,17 +242,18 @@ class _FaultSearch:
             return
 
         is_padding_free = Optimization.PADDING_FREE not in self.dropped
-        if is_padding_free and not self._fault({Optimization.LAYER_MAJOR}):
+        if is_padding_free and not self._fault_without({Optimization.LAYER_MAJOR}):
             return
         self.dropped.add(Optimization.CONTEXT_PARALLEL)
 
-        cause = self._fault(self._unused | {Optimization.LAYER_MAJOR})
+        cause = self._fault_without(self._ruled_out_by_batching | {Optimization.LAYER_MAJOR})
         if cause:
             self.dropped.add(Optimization.TOKEN_TILES)
             if self.recipe.data.max_length > memory.attention_tile_tokens > 0:
                 self._note(Optimization.TOKEN_TILES, cause, "each goes through a block whole")
 
     def _check_layer_major(self) -> None:
+        """Drop layer-major execution if the job may use it and it changes the result."""
         needed = {
             Optimization.CHECKPOINTING,
             Optimization.MASK_FREE_PADDING,
@@ -252,7 +261,7 @@ class _FaultSearch:
         }
         if self.dropped & needed or not may_use_layer_major(self.recipe):
             return
-        cause = self._fault(LONG_ROWS)
+        cause = self._fault_without(LONG_ROWS)
         if cause:
             self.dropped.add(Optimization.LAYER_MAJOR)
             if self.recipe.memory.offload_activations:

@@ -47,7 +47,7 @@ class Trial:
     _references: dict[tuple[int, float], LossAndGradients] = field(default_factory=dict)
     _faults: dict[tuple[int, frozenset[Optimization]], str | None] = field(default_factory=dict)
 
-    def fault(self, without: Collection[Optimization]) -> str | None:
+    def fault_without(self, without: Collection[Optimization]) -> str | None:
         """Return what goes wrong with all optimizations but these, or None if nothing does."""
         if self._remembered_fault(0, frozenset(without)) is None:
             return None

@@ -194,14 +194,29 @@ class Job:
                 lengths = [*lengths[:-1], lengths[-1] - 1]
             yield [self.worst_case(length) for length in lengths]
 
+    def worst_text_micro_batches(self, longest: int) -> Iterator[list[Sample]]:
+        """Yield the worst micro-batches of the rows that have no image, in a job with images.
+
+        Such rows train in micro-batches of their own, which may take more memory than those with
+        images: all their tokens can be supervised, and they may go to another attention kernel.
+        """
+        if not self.modality.most_media:
+            return
+        global_batch = self.recipe.train.global_batch
+        for lengths in self.execution.batching.worst_cases(global_batch, self.ranks, longest):
+            yield [self._worst_sample(self.modality.blank(length)) for length in lengths]
+
     def worst_case(self, length: int) -> Sample:
-        """Return a meaningless sample that takes the most memory of any with this length."""
+        """Return a meaningless sample of this length, with the heaviest images that it can have."""
+        return self._worst_sample(self.modality.heaviest(length))
+
+    def _worst_sample(self, example: Example) -> Sample:
+        length = len(example.input_ids)
         positions = None
         if self.recipe.data.packing:
             # A pack of two rows, so that a model that masks packs does. One is as long as can be.
             positions = np.arange(length) % max(length - 1, 1)
-        example = replace(self.modality.heaviest(length), position_ids=positions)
-        return self.objective.worst_case(example)
+        return self.objective.worst_case(replace(example, position_ids=positions))
 
     def warning_for(self, longest: int) -> str | None:
         """Return a warning if rows this long go beyond the positions that the rope is set for."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from safetune.data.encode.questions import Question, read_questions, typed_question
 from safetune.data.rows import BadRow
 from safetune.data.sample import Example
+from safetune.data.schemas.known_layouts import chat_roles
 from safetune.data.schemas.schema import InferenceHints, Schema
 from safetune.data.sources import as_sources, find_tables
 from safetune.errors import UserError
@@ -62,7 +63,7 @@ def file_questions(job: Job, path: str) -> list[Question]:
     roles = set(job.trained.roles)
     if roles:
         plain_text = "text" in roles
-        with_answers = bool(roles & {"completion", "messages"})
+        with_answers = "completion" in roles or bool(chat_roles(roles))
     else:  # runs of version 1 did not record their roles
         has_template = job.tokenizer.chat_template or recipe.data.prompt_template
         plain_text = recipe.objective.has_head and not has_template

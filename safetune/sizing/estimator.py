@@ -8,7 +8,7 @@ from safetune.resolve.job import Job
 from safetune.sizing.depth import KeptBlocks, Scaling, scaling_of, with_only
 from safetune.sizing.fake.cluster import FakeCluster
 from safetune.sizing.fake.memory import StorageGauge
-from safetune.sizing.footprint import IN_TOWERS, PASSES, Footprint
+from safetune.sizing.footprint import PASSES, SEPARATE_PASSES, Footprint
 from safetune.sizing.measure import measure_footprint
 from safetune.sizing.records import MIB
 
@@ -70,7 +70,7 @@ class Estimator:
         token_ratio = rows * length / sum(self.worst_lengths(job))
         other_weights = full.resting.total - shallow.resting.total
         peaks_mib = [size for phase, size in full.phases_mib.items() if phase not in PASSES]
-        for phase in (*PASSES, *IN_TOWERS.values()):
+        for phase in (*PASSES, *SEPARATE_PASSES):
             if not full.peaks[phase].total:
                 continue
             other_activations = full.peaks[phase].total - shallow.peaks[phase].total - other_weights

@@ -11,6 +11,9 @@ PHASES = ("load", *PASSES, "optimizer", "save", "generate")
 # A pass's peak may lie in a vision tower or after it. The two grow differently with a model's
 # depth, so each is measured and scaled as a phase of its own.
 IN_TOWERS = {phase: f"{phase} in the towers" for phase in PASSES}
+# So is a pass on rows with no image, in a job with images: it does not grow with a tower's depth.
+ON_TEXT = {phase: f"{phase} on text alone" for phase in PASSES}
+SEPARATE_PASSES = (*IN_TOWERS.values(), *ON_TEXT.values())
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class ModelSize:
 class Footprint:
     """One rank's memory, and its work in a step on a global batch of the longest rows."""
 
-    peaks: dict[str, PhasePeak]  # of `PHASES` and `IN_TOWERS`. Zero where one does not occur
+    peaks: dict[str, PhasePeak]  # of `PHASES` and `SEPARATE_PASSES`. Zero if one does not occur
     load_peaks: list[float]  # of each stretch of loading, since these too grow differently
     resting: Resting
     model: ModelSize
@@ -57,8 +60,10 @@ class Footprint:
     def phases_mib(self) -> dict[str, float]:
         """The peak of each phase that occurs. Only a job with `samples` generates."""
         peaks = {phase: self.peaks[phase].total for phase in PHASES if self.peaks[phase].total}
-        for phase, in_towers in IN_TOWERS.items():
-            peaks[phase] = max(peaks[phase], self.peaks[in_towers].total)
+        for phase in PASSES:
+            in_towers = self.peaks[IN_TOWERS[phase]].total
+            on_text = self.peaks[ON_TEXT[phase]].total
+            peaks[phase] = max(peaks[phase], in_towers, on_text)
         peaks["load"] = max(self.load_peaks)
         return {phase: size / MIB for phase, size in peaks.items()}
 

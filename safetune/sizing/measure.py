@@ -26,7 +26,16 @@ from safetune.sizing.blank import generate_blank
 from safetune.sizing.fake.cluster import FakeCluster
 from safetune.sizing.fake.counts import Counts
 from safetune.sizing.fake.memory import Peak, StorageGauge, Use
-from safetune.sizing.footprint import IN_TOWERS, PHASES, Footprint, ModelSize, PhasePeak, Resting
+from safetune.sizing.footprint import (
+    IN_TOWERS,
+    ON_TEXT,
+    PHASES,
+    SEPARATE_PASSES,
+    Footprint,
+    ModelSize,
+    PhasePeak,
+    Resting,
+)
 from safetune.training.tuner import Tuner
 
 SHORTEST_ROW = 2  # tokens
@@ -53,6 +62,7 @@ class _CountingMeter(Meter):
         self.between_rests: list[Counts] = []  # each from a first pass to the next rest
         self.at_latest_pass = Counts()
         self.at_update = Counts()
+        self.on_text = False  # while it is set, passes are metered as those of `ON_TEXT`
         self._counts = counts
         self._at_first_pass: Counts | None = None
 
@@ -69,6 +79,8 @@ class _CountingMeter(Meter):
         if phase == "rest" and self._at_first_pass is not None:
             self.between_rests.append(self._counts - self._at_first_pass)
             self._at_first_pass = None
+        if self.on_text:
+            phase = ON_TEXT.get(phase, phase)
         super().enter(phase)
 
 
@@ -95,7 +107,7 @@ def measure_footprint(
     generate_blank(tuner, prompt_tokens)
 
     footprint = Footprint(
-        peaks={phase: _peak_of(phase, meter, gauge) for phase in (*PHASES, *IN_TOWERS.values())},
+        peaks={phase: _peak_of(phase, meter, gauge) for phase in (*PHASES, *SEPARATE_PASSES)},
         load_peaks=list(meter.load_peaks),
         resting=resting,
         model=model,
@@ -142,6 +154,9 @@ def _take_a_step(tuner: Tuner, meter: _CountingMeter, counts: Counts, length: in
     with tuner.engine.module.register_forward_pre_hook(lambda *_: meter.begin_pass()):
         tuner.try_longest(length)
         _short_warm_up, worst_micro_batch, *_ = meter.between_rests
+        meter.on_text = True
+        tuner.try_longest_text(length)
+        meter.on_text = False
         tuner.step([job.worst_case(SHORTEST_ROW)] * groups)
     return StepParts(
         worst_micro_batch=worst_micro_batch,

@@ -231,6 +231,7 @@ def _try_longest_rows(tuner: Prepared, first_batch: Batch) -> None:
         f"Trying a micro-batch of the longest rows ({longest:,} tokens) first. It may set the peak."
     )
     tuner.try_longest(longest)
+    tuner.try_longest_text(longest)
 
 
 def _reaches_worst_case(tuner: Prepared, batch: Batch) -> bool:

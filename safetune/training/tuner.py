@@ -145,9 +145,12 @@ class Tuner:
         # A short pass comes first, since the peak is higher once a gradient is held.
         short = [self.job.worst_case(2)]
         for samples in chain([short], self.job.worst_micro_batches(length)):
-            micro_batch = MicroBatch([], samples, self.passes.sides(samples))
-            self.passes.accumulate(self.job.objective, micro_batch, 0.0, last=False)
-            self.meter.enter("rest")  # after each, since a plan counts their work apart
+            self._try_micro_batch(samples)
+
+    def try_longest_text(self, length: int) -> None:
+        """Do the same for the rows with no image, if the job has images. Call it second."""
+        for samples in self.job.worst_text_micro_batches(length):
+            self._try_micro_batch(samples)
 
     def evaluate(
         self,
@@ -338,6 +341,11 @@ class Tuner:
         if isinstance(objective, RowObjective):
             return objective.with_targets(samples, Scorers(self.score, self.reference))
         return samples
+
+    def _try_micro_batch(self, samples: list[Sample]) -> None:
+        micro_batch = MicroBatch([], samples, self.passes.sides(samples))
+        self.passes.accumulate(self.job.objective, micro_batch, 0.0, last=False)
+        self.meter.enter("rest")  # after each, since a plan counts their work apart
 
     def _accumulate_gradients(
         self,

@@ -12,7 +12,9 @@ from support.chats import faults_in, prepared, supervised_runs, tokenizer_for
 from support.models import write_rows
 
 from safetune.data.chat.stops import stop_tokens
-from safetune.data.encode.cache_key import code_of
+from safetune.data.encode.cache_key import dump_syntax_tree
+from safetune.data.schemas import known_layouts
+from safetune.data.schemas.conversation import ConversationReader
 from safetune.data.templates import parse_answer
 from safetune.errors import UserError
 from safetune.recipe.load import load_recipe
@@ -336,7 +338,11 @@ def test_a_zeroed_cache_is_made_anew_and_a_comment_does_not_outdate_it(tmp_path)
     )
     for name, code in {"a": "x = 1", "b": '"""Said."""\n\nx = 1  # why', "c": "x = 2"}.items():
         Path(name).write_text(code)
-    assert code_of(tmp_path / "a") == code_of(tmp_path / "b") != code_of(tmp_path / "c")
+    assert (
+        dump_syntax_tree(tmp_path / "a")
+        == dump_syntax_tree(tmp_path / "b")
+        != dump_syntax_tree(tmp_path / "c")
+    )
 
 
 def test_a_run_of_format_1_keeps_its_rows_and_has_none_refused():
@@ -458,3 +464,32 @@ def test_no_content_is_lost_unsaid_and_no_one_elses_is_supervised(seed):
         accepted += 1
         assert faults_in(data, tokenizer, row, stops) == [], (text, stops, row)
     assert accepted >= 8
+
+
+@pytest.fixture
+def turns_role(monkeypatch):
+    """Adds the role `turns` as docs/extending.md says."""
+    read_chat = ConversationReader._read_chat
+
+    def read_turns(self, role, value, column):
+        if role != "turns":
+            return read_chat(self, role, value, column)
+        return [said(("user", "assistant")[index % 2], text) for index, text in enumerate(value)]
+
+    monkeypatch.setitem(known_layouts.USUAL_NAMES, "turns", ["turns"])
+    monkeypatch.setitem(known_layouts.KIND_BY_ROLE, "turns", "chat")
+    monkeypatch.setattr(known_layouts, "SUPERVISED", [("turns",), *known_layouts.SUPERVISED])
+    monkeypatch.setattr(ConversationReader, "_read_chat", read_turns)
+
+
+@pytest.mark.parametrize("supervise", ["answers", "chats", "all"])
+def test_a_new_chat_role_is_learnt_as_messages_are(turns_role, supervise):
+    turns = [{"turns": ["Why?", "So."]}, {"turns": ["Why?"], "completion": "Thus."}]
+    messages = [chat(said("assistant", "So.")), chat(completion="Thus.")]
+    assert learnt(turns, supervise=supervise) == learnt(messages, supervise=supervise)
+
+
+@pytest.mark.parametrize("role", ["messages", "turns"])
+def test_an_empty_chat_is_a_bad_row_in_any_role(turns_role, role):
+    with pytest.raises(UserError, match=f"field {role}: has no messages"):
+        learnt([{role: []}])

@@ -53,6 +53,9 @@ OBJECTIVES = {
     "reward": ("gemma3", "pairs.jsonl"),
     "classify": ("gemma3", "labelled.jsonl"),
 }
+# The answers of long rows, of which a third have no image. Without one, Gemma 3's sliding window
+# takes another attention kernel, which needs more memory than its tiny tower does.
+PARTLY_TEXT = {"sft": {"completion": "Yes"}, "reward": {"chosen": "Yes", "rejected": "No"}}
 HEADS = {"reward": ["reward"], "classify": ["cat", "dog", "owl"]}
 
 
@@ -129,6 +132,22 @@ def recipe(folder, name, family, rows=None, **sections):
     return jobs.write_recipe(folder / f"{name}.yaml", folder / family / "base", rows, **sections)
 
 
+def partly_text_recipe(folder, kind):
+    rows = [
+        {"prompt": f"{index}{' so' * 65}", "images": ["0.png"] * (index % 3)} | PARTLY_TEXT[kind]
+        for index in range(5)
+    ]
+    return recipe(
+        folder,
+        f"partly text {kind}",
+        "gemma3",
+        write_rows(folder / f"partly text {kind}.jsonl", rows),
+        objective={"kind": kind},
+        data={"max_length": 256},
+        memory={},
+    )
+
+
 @pytest.fixture(scope="module")
 def ran(made):
     folder = made[0]
@@ -187,6 +206,8 @@ def ran(made):
         if kind in HEADS:
             calls[2][f"start {kind}"] = save_the_start, path, f"{run} start"
             calls[3][f"file {kind}"] = jobs.generate, run, None, None, None, {"rows": rows}
+    for kind in PARTLY_TEXT:
+        calls[2][f"partly text {kind}"] = jobs.train, partly_text_recipe(folder, kind)
     calls[3]["typed reward"] = jobs.generate, str(folder / "reward"), "What", two[0], "It is 0"
     return jobs.on_ranks(2, folder, calls[2]) | jobs.on_ranks(3, folder, calls[3])
 
@@ -394,6 +415,15 @@ def test_a_head_is_planned_with_padded_rows_where_they_have_images(made):
     with_images, without = plans_with_and_without_images(made, "reward")
     assert not with_images["execution"]["batching"]["padding_free"]
     assert without["execution"]["batching"]["padding_free"]
+
+
+@pytest.mark.parametrize("kind", PARTLY_TEXT)
+def test_with_some_rows_of_text_alone_the_peak_is_within_the_plan(made, ran, kind):
+    run = made[0] / f"partly text {kind}"
+    assert ran[run.name][0] == str(run)
+    peak = json.loads((run / "memory.json").read_text())["peak_mib"]
+    plan = safetune.plan(f"{run}.yaml", num_gpus=2)
+    assert 0.6 * plan["peak_mib"] < peak <= plan["peak_mib"]
 
 
 def test_each_image_is_decoded_by_one_rank_and_off_the_thread_that_trains(ran):

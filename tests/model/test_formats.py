@@ -103,8 +103,10 @@ def checkpoint(tmp_path):
 
 def test_a_format_that_is_not_listed_is_refused_by_name(checkpoint):
     recipe, _ = checkpoint
-    with pytest.raises(UserError, match=r"quantized with rowwise_int8.*16 bits, FP8 or MXFP4"):
+    with pytest.raises(UserError, match=r"quantized with rowwise_int8.*16 bits") as refusal:
         supported.adopt_quantization(recipe, open_base(recipe.model).config)
+    for listed in supported.RELEASED_FORMATS:
+        assert listed.name in str(refusal.value)
 
 
 def test_a_listed_format_is_loaded_planned_and_written(checkpoint, monkeypatch, tmp_path):

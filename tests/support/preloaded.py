@@ -22,7 +22,7 @@ with importing_libraries():
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     import safetune.api
-    from safetune.data.encode.cache_key import DATA_PACKAGE, code_of
+    from safetune.data.encode.cache_key import DATA_PACKAGE, dump_syntax_tree
     from safetune.jobs import infer, judge, measure, train
     from safetune.sizing import plan
     from support import families
@@ -30,4 +30,4 @@ with importing_libraries():
     # Both fill a cache that takes each new process a fraction of a second.
     get_checkpoint_conversion_mapping("llama")
     for path in DATA_PACKAGE.rglob("*.py"):
-        code_of(path)
+        dump_syntax_tree(path)

@@ -29,19 +29,19 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
 
 
-def code_that_decides_tokens(encoder_class: type) -> list[str]:
-    """Returns the code of all files under `data/`, and of the file that defines the encoder.
+def syntax_trees_that_decide_tokens(encoder_class: type) -> list[str]:
+    """Returns a dump of the syntax tree of each file under `data/`, and of the encoder's file.
 
     Another release may read the same rows differently, so whatever decides tokens belongs there.
     """
     paths = sorted(DATA_PACKAGE.rglob("*.py"))
     paths.append(Path(inspect.getfile(encoder_class)))
-    return [code_of(path) for path in paths]
+    return [dump_syntax_tree(path) for path in paths]
 
 
 @cache
-def code_of(path: Path) -> str:
-    """Returns a Python file's syntax tree, without its comments, docstrings and layout."""
+def dump_syntax_tree(path: Path) -> str:
+    """Returns a Python file's syntax tree as text, without its comments, docstrings and layout."""
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
         body = getattr(node, "body", None)

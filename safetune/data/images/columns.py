@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from safetune.data.rows import plain_name
-from safetune.data.schemas.known_layouts import NAMES_BESIDE_TARGETS, USUAL_NAMES
+from safetune.data.schemas.known_layouts import NAMES_BESIDE_TARGETS, USUAL_NAMES, chat_roles
 from safetune.data.schemas.layouts import Layout
 from safetune.errors import UserError, did_you_mean
 from safetune.recipe.data import Columns
@@ -84,7 +84,8 @@ def _layout_of_the_text(names: list[str], mapped: Columns, images: str, find: Fi
     def has_role(role: str, usual_names: Iterable[str]) -> bool:
         return role in mapped or any(plain_name(name) in usual_names for name in names)
 
-    has_prompt = any(has_role(role, USUAL_NAMES[role]) for role in ("prompt", "messages"))
+    prompt_roles = ["prompt", *chat_roles(USUAL_NAMES)]
+    has_prompt = any(has_role(role, USUAL_NAMES[role]) for role in prompt_roles)
     has_answer = has_role("completion", USUAL_NAMES["completion"])
     has_label = has_role("label", NAMES_BESIDE_TARGETS["label"])
     try:

@@ -20,6 +20,7 @@ from safetune.data.images.pixels import CheckedImage, read_image
 from safetune.data.images.places import has_media
 from safetune.data.images.references import source_in
 from safetune.data.rows import BadRow, how_to_ignore, is_blank, plain_name
+from safetune.data.schemas.known_layouts import chat_roles
 from safetune.data.schemas.layouts import Layout
 from safetune.data.schemas.messages import IMAGE_PLACE, Chat, Message
 from safetune.data.schemas.prompts import CONTEXT_ROLES, placeholders
@@ -29,8 +30,8 @@ from safetune.recipe.versions import Rules
 
 IMAGE_TAG = "<image>"  # LLaMA-Factory's way to give an image its place in a text
 IMAGE_PART_TYPES = ("image", "image_url", "input_image")
-# The roles and the keys of a message in which an image may stand.
-TEXT_ROLES = ("system", "history", "messages", "prompt", "completion", "chosen", "rejected")
+# The roles, besides those of chats, and the keys of a message in which an image may stand.
+TEXT_ROLES = ("system", "history", "prompt", "completion", "chosen", "rejected")
 TEXT_KEYS = ("content", "value", "text", "messages")
 
 _QWEN_TAG = re.compile(r"<img>([^<>\n]+)</img>")
@@ -210,7 +211,7 @@ def take_images(
     images = RowImages(column, sources, len(sources), ignore, folder, layout.rules)
 
     text_columns = {plain_name(slot) for slot in slots}
-    for role in (*TEXT_ROLES, *CONTEXT_ROLES):
+    for role in (*TEXT_ROLES, *CONTEXT_ROLES, *chat_roles(layout.columns)):
         text_columns.add(plain_name(layout.columns.get(role, "")))
     text_columns -= {plain_name(name) for name in image_columns}
 

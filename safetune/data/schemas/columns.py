@@ -81,7 +81,7 @@ class ColumnCheck:
         self._ignored = {plain_name(name) for name in data.ignore}
         self._unshown_media = unshown_media(layout.kind, {plain_name(name) for name in names})
         used_without_a_role = list(keys)
-        if not layout.is_document and "messages" not in layout.columns:
+        if not layout.is_document and not layout.chat_role:
             used_without_a_role += placeholders(data.prompt_template or "")
         self._used_without_a_role = {plain_name(name) for name in used_without_a_role}
         self._uses: dict[tuple[str, ...], _ColumnUse] = {}
@@ -101,6 +101,7 @@ class ColumnCheck:
         return use.layout, {name: values[name] for name in use.used}
 
     def _use_of(self, names: tuple[str, ...]) -> _ColumnUse:
+        """Sort a row's columns into used and unused. An optional role yields to `data.ignore`."""
         columns = {}
         for role, name in self._layout.with_side_columns(names).columns.items():
             if not (self._is_optional(role) and plain_name(name) in self._ignored):
@@ -117,7 +118,7 @@ class ColumnCheck:
 
     def _is_optional(self, role: str) -> bool:
         if role == "completion":
-            return "messages" in self._layout.columns
+            return self._layout.chat_role is not None
         return role in BESIDE_A_PROMPT or role in BESIDE_IDS
 
     def _meaningful_columns(self, is_a_pair: bool) -> set[str]:
@@ -132,6 +133,7 @@ class ColumnCheck:
         return meaningful
 
     def _check(self, name: str, value: object) -> None:
+        """Refuse an unused value that holds media, marks a pack, or says that the answer is bad."""
         if plain_name(name) in MEDIA:
             raise BadRow(
                 f"field {name}: holds media, which this job would not show to the model. "

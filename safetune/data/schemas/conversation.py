@@ -15,7 +15,7 @@ from safetune.data.rows import (
 )
 from safetune.data.schemas.known_layouts import ANSWER_ROLES
 from safetune.data.schemas.layouts import Layout, message_columns
-from safetune.data.schemas.messages import Message, read_history, read_messages
+from safetune.data.schemas.messages import Message, read_history, read_messages, refuse_empty_chat
 from safetune.data.schemas.prompts import (
     context_of,
     fill_first_slot,
@@ -63,6 +63,7 @@ class ConversationReader:
         return self.layout.value(self.values, role)
 
     def _read_messages(self) -> RowRecord:
+        """Return the record, with the system prompt and the history before the row's own turns."""
         columns = self.layout.columns
         conversations = self._conversations()
         prompt_length = conversations.prompt_length
@@ -93,11 +94,12 @@ class ConversationReader:
             answers=[answer for answer in answers if answer],
             # Messages in the column `prompt` are all prompt, even the assistant's.
             learns_history=not isinstance(self._value("prompt"), list | dict),
-            from_messages="messages" in columns or bool(message_columns(self.values, self.layout)),
+            from_messages=bool(self.layout.chat_role or message_columns(self.values, self.layout)),
             tools=self._tools(),
         )
 
     def _conversations(self) -> _Conversations:
+        """Join the prompt to each answer. With no answer column, a chat's last answer is taken."""
         answers = self._answers()
         if not answers:
             messages = self._prompt()
@@ -131,7 +133,7 @@ class ConversationReader:
             if role not in self.layout.columns:
                 continue
             value = self._value(role)
-            if role == "completion" and "messages" in self.layout.columns:
+            if role == "completion" and self.layout.chat_role:
                 answers += self._answer_beside_a_chat(value)
             elif not (self.for_inference and is_blank(value)):
                 answers.append(self._as_messages(value, self.layout.columns[role], "assistant"))
@@ -198,11 +200,11 @@ class ConversationReader:
     def _given_prompt(self) -> list[Message]:
         """Return the row's chat or prompt as messages, with its context. It may have none."""
         columns = self.layout.columns
-        if "messages" in columns:
-            chat = self._value("messages")
-            if isinstance(chat, dict) and "messages" in chat:
-                chat = chat["messages"]
-            return self._with_context(read_messages(chat, columns["messages"], self.ignore))
+        role = self.layout.chat_role
+        if role:
+            chat = self._read_chat(role, self._value(role), columns[role])
+            refuse_empty_chat(chat, columns[role])
+            return self._with_context(chat)
 
         column = columns.get("prompt") or columns.get("text", "")
         value = field(self.values, column)
@@ -211,6 +213,14 @@ class ConversationReader:
         if not column and not self.prompt_template:
             return []
         return [text_message("user", self._prompt_text(column, value))]
+
+    def _read_chat(self, role: str, value: object, column: str) -> list[Message]:
+        """Turn the value of a chat role into messages. Each such role has a branch here."""
+        if role == "messages":
+            if isinstance(value, dict) and "messages" in value:
+                value = value["messages"]
+            return read_messages(value, column, self.ignore)
+        raise NotImplementedError(f"_read_chat has no branch for the role {role}.")
 
     def _prompt_text(self, column: str, value: object) -> str:
         columns = self.layout.columns

@@ -9,9 +9,11 @@ To add a layout:
 - If it only names its columns differently, add the names to `USUAL_NAMES` or `BESIDE_A_PROMPT`.
 - If it combines known roles in a new way, add its shape to the objective's list.
 - If a column has a structure of its own, it is a new role. Add its names, its shape and its entry
-  in `KIND_BY_ROLE` here, and turn its value into messages in `ConversationReader._given_prompt`
+  in `KIND_BY_ROLE` here, and turn its value into messages in `ConversationReader._read_chat`
   (conversation.py). To let `data.columns` name it, add it to `Role` in recipe/data.py.
 """
+
+from collections.abc import Iterable
 
 from safetune.recipe.objective import RowKind
 
@@ -71,7 +73,8 @@ BESIDE_IDS: NamesByRole = {
 }
 ANSWER_ROLES = ("completion", "chosen", "rejected")
 
-# The first of these roles that a table has decides its `Layout.kind`.
+# The first of these roles that a table has decides its `Layout.kind`. A role of the kind `chat`
+# holds a whole conversation, and is treated as `messages` is.
 KIND_BY_ROLE = {
     "input_ids": "tokens",
     "image": "image",
@@ -79,6 +82,11 @@ KIND_BY_ROLE = {
     "text": "text",
     "prompt": "prompted",
 }
+
+
+def chat_roles(roles: Iterable[str]) -> list[str]:
+    """Return those of the `roles` whose column holds a whole conversation, such as `messages`."""
+    return [role for role in roles if KIND_BY_ROLE.get(role) == "chat"]
 
 
 def training_shapes(row_kind: RowKind) -> list[Shape]:

@@ -11,6 +11,7 @@ from safetune.data.schemas.known_layouts import (
     BESIDE_IDS,
     USUAL_NAMES,
     NamesByRole,
+    chat_roles,
 )
 from safetune.data.schemas.messages import holds_messages
 from safetune.recipe.schema import Json
@@ -18,6 +19,7 @@ from safetune.recipe.versions import Rules
 
 # Beside one of these roles, version 1 took any JSON that has a `role` for messages.
 DECODED_IN_VERSION_1 = {"chosen", "label", "images"}
+PROMPT_ROLES = ("prompt", "text")
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,19 @@ class Layout:
         return self.kind in ("chat", "prompted", "text") and not self.is_document
 
     @property
+    def chat_role(self) -> str | None:
+        """The role of the column that holds a whole conversation, if the table has one.
+
+        The `kind` is also `chat` without one, if a prompt or an answer holds messages.
+        """
+        return next(iter(chat_roles(self.columns)), None)
+
+    @property
     def takes_a_prompt_template(self) -> bool:
         """Whether `data.prompt_template` words the prompts."""
-        return self.kind in ("prompted", "chat") and not {"messages", "text"} & self.columns.keys()
+        if self.chat_role or "text" in self.columns:
+            return False
+        return self.kind in ("prompted", "chat")
 
     def value(self, values: Json, role: str) -> Any:
         """Return a row's value for a role, or None if the table or the row lacks it."""
@@ -78,7 +90,7 @@ class Layout:
             return {}
         if self.rules < Rules.CURRENT:
             return self._side_roles_in_version_1()
-        if "messages" in self.columns and "chosen" not in self.columns:
+        if self.chat_role and "chosen" not in self.columns:
             return BESIDE_A_PROMPT | {"completion": USUAL_NAMES["completion"]}
         return BESIDE_A_PROMPT
 
@@ -97,27 +109,48 @@ def message_columns(values: Json, layout: Layout) -> list[str]:
     JSON in a string may also be text to learn. It is taken for messages only if nothing in the row
     says otherwise.
     """
-    prompts = layout.columns_of(["prompt", "text"])
-    answers = layout.columns_of(ANSWER_ROLES)
-    candidates = [
-        name for name in prompts + answers if holds_messages(field(values, name), layout.rules)
-    ]
+    columns = layout.columns_of([*PROMPT_ROLES, *ANSWER_ROLES])
+    candidates = [name for name in columns if holds_messages(field(values, name), layout.rules)]
     real_lists = [name for name in candidates if not isinstance(field(values, name), str)]
     if len(candidates) == len(real_lists):
         return real_lists
     if layout.rules < Rules.CURRENT:
-        if DECODED_IN_VERSION_1 & layout.columns.keys():
-            return candidates
-        return real_lists
-
-    all_look_like_messages = candidates == prompts + answers
-    is_a_lone_prompt_cell = layout.in_cells and not answers
-    if all_look_like_messages and (len(candidates) > 1 or is_a_lone_prompt_cell):
+        return _message_columns_in_version_1(layout, candidates, real_lists)
+    if _whole_row_looks_like_messages(layout, candidates):
         return candidates
-    if not layout.in_cells:
-        return real_lists
+    if layout.in_cells:
+        return _message_cells(values, layout, candidates)
+    return real_lists
 
-    # A spreadsheet has no other way to hold a list, so less evidence is needed.
+
+def _message_columns_in_version_1(
+    layout: Layout, candidates: list[str], real_lists: list[str]
+) -> list[str]:
+    """Version 1 went by the table's roles alone, whatever else the row held."""
+    if DECODED_IN_VERSION_1 & layout.columns.keys():
+        return candidates
+    return real_lists
+
+
+def _whole_row_looks_like_messages(layout: Layout, candidates: list[str]) -> bool:
+    """Whether the prompt and all answers are `candidates`, which is unlikely to be by chance.
+
+    One column alone shows too little, unless it is a spreadsheet's prompt with no answer.
+    """
+    answers = layout.columns_of(ANSWER_ROLES)
+    if candidates != layout.columns_of(PROMPT_ROLES) + answers:
+        return False
+    is_a_lone_prompt_cell = layout.in_cells and not answers
+    return len(candidates) > 1 or is_a_lone_prompt_cell
+
+
+def _message_cells(values: Json, layout: Layout, candidates: list[str]) -> list[str]:
+    """Return those of a spreadsheet row's `candidates` that are taken for messages.
+
+    A spreadsheet has no other way to hold a list, so less evidence is needed.
+    """
+    prompts = layout.columns_of(PROMPT_ROLES)
+    answers = layout.columns_of(ANSWER_ROLES)
     list_cells = [name for name in candidates if str(field(values, name)).lstrip().startswith("[")]
     is_a_pair = len(answers) == 2
     if is_a_pair and set(answers) <= set(candidates):
@@ -130,7 +163,7 @@ def message_columns(values: Json, layout: Layout) -> list[str]:
 def with_messages_decoded(values: Json, layout: Layout) -> Json:
     """Return the row with lists of messages in place of their JSON."""
     names = message_columns(values, layout)
-    for name in layout.columns_of(["messages", "history"]):
+    for name in layout.columns_of([*chat_roles(layout.columns), "history"]):
         # These columns are never text to learn, so the looser test of version 1 is enough.
         if holds_messages(field(values, name), Rules.VERSION_1):
             names.append(name)

@@ -133,8 +133,7 @@ def read_history(value: object, name: str, ignore: Collection[str]) -> list[Mess
 def read_messages(value: object, name: str, ignore: Collection[str]) -> list[Message]:
     """Return the messages of a list, or of its JSON. There is at least one."""
     items = as_list(value, name)
-    if not items:
-        raise BadRow(f"field {name}: has no messages. Add some")
+    refuse_empty_chat(items, name)
     messages: list[Message] = []
     for index, item in enumerate(items):
         speaker, message = _read_message(item, f"{name}[{index}]", ignore)
@@ -145,6 +144,12 @@ def read_messages(value: object, name: str, ignore: Collection[str]) -> list[Mes
         else:
             messages.append(message)
     return messages
+
+
+def refuse_empty_chat(messages: list, name: str) -> None:
+    """Raise BadRow if the field `name` gave no message."""
+    if not messages:
+        raise BadRow(f"field {name}: has no messages. Add some")
 
 
 def _read_message(item: object, name: str, ignore: Collection[str]) -> tuple[str, Message]:

@@ -16,6 +16,7 @@ from safetune.data.schemas.known_layouts import (
     USUAL_NAMES,
     NamesByRole,
     Shape,
+    chat_roles,
     inference_shapes,
     training_shapes,
 )
@@ -217,9 +218,10 @@ class Schema:
             return False
         if self.inference and not self.inference.with_answers:
             return False
-        return "text" in columns and not columns.keys() & {"completion", "messages"}
+        return "text" in columns and "completion" not in columns and not chat_roles(columns)
 
     def _what_is_needed(self, names: list[str], mapped: Columns) -> str:
+        """Return the message for a table whose columns fit no shape."""
         if self.inference:
             wanted = dict.fromkeys([mapped.get("prompt", "prompt"), "prompt", "messages"])
             return (
@@ -248,8 +250,8 @@ def _mappable_roles(shape: Shape, mapped: Columns, available: set[str]) -> set[s
         return set(shape)
     roles = {*shape, *BESIDE_A_PROMPT}
     # A mapped completion is a chat's last answer, unless it may as well belong to a prompt column.
-    is_a_chat = "messages" in shape and "rejected" not in shape
-    if is_a_chat and ("messages" in mapped or "prompt" not in available):
+    is_a_chat = bool(chat_roles(shape)) and "rejected" not in shape
+    if is_a_chat and (chat_roles(mapped) or "prompt" not in available):
         roles.add("completion")
     return roles
 
