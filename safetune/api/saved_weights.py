@@ -56,6 +56,7 @@ def recipe_for_inference(
 
 
 def _newest_weights(run: Run, recipe: Recipe) -> Path:
+    """Return a finished run's result, or an unfinished run's newest checkpoint."""
     # A run whose upload failed has its result, but no finished.json.
     is_finished = run.read("finished.json") or "result_step" in run.read(EVALUATIONS)
     if is_finished:

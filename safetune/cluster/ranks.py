@@ -202,6 +202,7 @@ def _wait_for_every_rank(store: dist.Store) -> None:
 
 
 def _connect(device: torch.device, timeout: float, store: dist.Store | None) -> Ranks:
+    """Join the other ranks, make the control group, and test the link with one collective."""
     collective_timeout = timedelta(seconds=timeout + COLLECTIVE_GRACE_SECONDS)
     if not dist.is_initialized():
         _start_process_group(device, collective_timeout, store)

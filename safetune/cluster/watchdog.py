@@ -130,6 +130,7 @@ class Watchdog:
         return first_rank == str(self.rank).encode()
 
     def _watch(self) -> None:
+        """Run on the watchdog's thread until it is closed: pass on stop signals, and find hangs."""
         while not self._closed.is_set():
             try:
                 stop_signals = self._wait_for_stop_signals()
@@ -170,6 +171,7 @@ class Watchdog:
             self.fail("Stopped by a signal.", signal_exit_code(self.signal or 0))
 
     def _check_progress(self) -> None:
+        """Fail the job if this rank has entered no new collective within the timeout."""
         has_started = (
             dist.is_initialized()
             and collectives_entered(dist.group.WORLD) > self._collectives_at_join

@@ -34,6 +34,7 @@ def _update(
     *args: object,
     **kwargs: object,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Append new keys and values to a layer's cache, and return all that it holds."""
     if not self.is_initialized:
         self.lazy_initialization(key_states, value_states)
     self.keys_room = _append(self.keys, key_states, getattr(self, "keys_room", None))

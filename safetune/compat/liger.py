@@ -113,6 +113,10 @@ class FusedLoss(torch.autograd.Function):
 def _launch_cross_entropy(
     logits: torch.Tensor, targets: torch.Tensor, needs_grad: bool
 ) -> torch.Tensor:
+    """Return the [tokens] losses of [tokens, vocabulary] logits.
+
+    With `needs_grad`, the kernel overwrites the logits with their gradient.
+    """
     tokens, vocabulary = logits.shape
     losses = logits.new_zeros(tokens)
     next_power_of_two = 1 << (vocabulary - 1).bit_length()

@@ -156,6 +156,7 @@ class Operator(NamedTuple):
 
 @cache
 def _describe(op: OpOverload) -> Operator:
+    """Classify an operator as a view, a collective, a write in place or a computation."""
     schema = op._schema
     if op.is_view or op is torch.ops.aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
         kind = "view"

@@ -172,6 +172,7 @@ class _DataLoader:
         return [table for table in train if table.version not in versions]
 
     def _make_encoding(self, kinds: set[str], most_media: int) -> Encoding:
+        """Choose the chat template, and return the encoder's settings for these layout `kinds`."""
         request = self.request
         is_causal_sft_on_text = (
             request.encoder is Encoder and not most_media and "tokens" not in kinds
@@ -193,6 +194,7 @@ class _DataLoader:
         )
 
     def _choose_template(self, kinds: set[str], most_media: int) -> None:
+        """Give the tokenizer the chat template that these layout `kinds` need, or none."""
         tokenizer = self.request.tokenizer
         keep = self.request.keep_template
         if self.processor and most_media:
@@ -267,6 +269,7 @@ class _DataLoader:
     def _summarize(
         self, store: Store, tables: list[Table], rows: np.ndarray, row_labels: list[str]
     ) -> TrainingSummary:
+        """Return what later commands must know of the training `rows`, which index the store."""
         roles: set[str] = set()
         for table in tables:
             roles.update(table.layout.columns)

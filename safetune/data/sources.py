@@ -215,6 +215,7 @@ class _SourceOpener:
     def _layout(
         self, path: str, names: list[str], mapping: Columns, first_rows: list[Row], in_cells: bool
     ) -> Layout:
+        """Return the layout of a table with the columns `names`, its image columns included."""
         schema = self.schema
         template = self.data.prompt_template
         ignored = self._ignored_columns()

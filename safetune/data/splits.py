@@ -91,6 +91,7 @@ def _draw_groups(
 def _refuse_impossible_draw(
     group_sizes: np.ndarray, candidates: np.ndarray, fractions: dict[str, float]
 ) -> None:
+    """Raise a `UserError` unless the groups in `candidates` can roughly fill the fractions."""
     keys = " and ".join(f"data.{split}" for split in fractions)
     share = sum(fractions.values())
     if share >= 1:

@@ -211,6 +211,7 @@ def cached_store(key: str, write: Callable[[StoreWriter], list[str]]) -> Store:
 
 
 def _write_store(folder: Path, write: Callable[[StoreWriter], list[str]]) -> Json:
+    """Have `write` fill a store, seal it with a manifest, and return the manifest's `about`."""
     with closing(StoreWriter(private_folder(folder))) as writer:
         notes = write(writer)
     about = {

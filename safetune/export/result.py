@@ -88,6 +88,7 @@ class ResultWriter:
         (folder / "README.md").write_text(model_card(job.recipe, steps), encoding="utf-8")
 
     def _adapter(self) -> tuple[peft.PeftConfig, TensorFiles]:
+        """Return the adapter's config and its lazy tensors, as PEFT would save them."""
         model = self.sharded.model
         state = self.sharded.state
         config = copy.deepcopy(model.active_peft_config)

@@ -45,6 +45,7 @@ def write_serving_files(
 
 
 def _config_values(base: Base, weights: TunedWeights) -> Json:
+    """Return the config.json of a whole tuned model: the base's, with what training changed."""
     assert base.folder is not None
     if base.section.encoder:  # no file describes the two models together
         values = weights.model.config.to_diff_dict()

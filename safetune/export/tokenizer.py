@@ -46,6 +46,7 @@ def _add_new_tokens(
     settings: Json,
     folder: Path,
 ) -> None:
+    """Record the tokens that `original` lacks, in `settings` and in the folder's tokenizer.json."""
     added = tokenizer.added_tokens_decoder
     new_ids = [token_id for token_id in added if token_id not in original.added_tokens_decoder]
     if not new_ids:
@@ -68,6 +69,7 @@ def _update_special_tokens(
     settings: Json,
     folder: Path,
 ) -> None:
+    """Record changed special tokens in `settings`, and in special_tokens_map.json if it exists."""
     changed = {}
     for role, token in tokenizer.special_tokens_map.items():
         if token != original.special_tokens_map.get(role):
@@ -81,6 +83,7 @@ def _update_special_tokens(
 
 
 def _replace_template(template: str | None, settings: Json, folder: Path) -> None:
+    """Remove the base's chat templates from the folder and `settings`, and write this one."""
     for name in TEMPLATE_FILES:
         path = folder / name
         if path.is_dir():

@@ -44,6 +44,7 @@ def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
 
 
 def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fresh: bool) -> None:
+    """Load the model, train it, write the run's records, and publish its result."""
     recipe = checked.job.recipe
     state = checked.state
     first_step = state.step
@@ -97,6 +98,7 @@ def _resume_or_begin(tuner: Prepared, checked: Checked, run: Run, fresh: bool) -
 
 
 def _begin_folder(run: Run, checked: Checked, fresh: bool) -> None:
+    """Write what a launch knows before its first step. With `fresh`, move the old run away."""
     if fresh:
         backup = run.move_to_backup()
         if backup:

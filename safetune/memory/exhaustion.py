@@ -131,6 +131,7 @@ def _message(
     cures: list[str],
     leak: str | None,
 ) -> str:
+    """Word an out-of-memory error. `plan` is a sentence, and `cures` are for too big a job."""
     blamed_mib = BLAMED_SHARE * usage.capacity
     if leak:
         cause = f"a leak. {leak}"

@@ -53,6 +53,7 @@ def _used_gpu_mib(device: torch.device, used_before: Mapping[str, float]) -> flo
 
 @contextmanager
 def _sampling_resident_memory(peak: ProcessPeak) -> Iterator[None]:
+    """Inside the block, keep this process's highest private resident memory in `peak`."""
     done = threading.Event()
 
     def sample() -> None:

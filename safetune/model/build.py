@@ -157,6 +157,7 @@ def _start_zero(
     config: Json,
     meter: Meter,
 ) -> TrainableState:
+    """Start DeepSpeed's engine and its optimizer, and return the state that they train."""
     state = TrainableState(start_engine(recipe, model, config), trainable)
     if layout.offload_params and layout.ranks == 1 and not is_gpu(meter.device):
         copy_when_gathered(model.parameters())  # so that a CPU rank holds what a GPU rank would

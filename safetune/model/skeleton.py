@@ -121,6 +121,7 @@ class _EmptyWithoutStorage(TorchFunctionMode):
 def _construct(
     model: ModelSection, config: PreTrainedConfig, dtype: torch.dtype
 ) -> PreTrainedModel:
+    """Build the model with empty weights, or raise a `UserError` that says why it cannot be."""
     options: dict[str, object] = {"dtype": dtype, "trust_remote_code": model.trust_remote_code}
     if model.attn_implementation != "auto":
         options["attn_implementation"] = model.attn_implementation

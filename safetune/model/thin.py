@@ -196,6 +196,7 @@ def _thin_value(key: str, value: Any, narrow: bool, original: Json) -> Any:
 
 
 def _narrow_value(key: str, value: int, original: Json) -> int:
+    """Return a thin copy's value for a config key. One that is no width or head count stays."""
     if _WIDTH_KEY.search(key):
         return WIDTH
     if _HEAD_WIDTH_KEY.search(key):

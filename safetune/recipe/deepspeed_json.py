@@ -159,6 +159,11 @@ def recipe_values(config: Json) -> dict[str, JsonValue]:
 
 
 def _dtype_of(config: Json, entries: Json) -> JsonValue | None:
+    """Return the `model.dtype` that a JSON asks for, or None if it leaves that open.
+
+    `config` is the JSON itself. `entries` are its settings by dotted name, without those that are
+    "auto".
+    """
     fp16 = entries.get("fp16.enabled")
     bf16 = entries.get("bf16.enabled")
     if fp16 and bf16:
@@ -174,6 +179,7 @@ def _dtype_of(config: Json, entries: Json) -> JsonValue | None:
 
 
 def _check_setting(key: str, value: object, scheduler_keys: list[str]) -> None:
+    """Refuse a setting, given by its dotted name, that is unknown or has an impossible value."""
     if key in RENAMED or key in ANY_VALUE:
         return
     if key in ALLOWED_VALUES:
@@ -208,6 +214,10 @@ def with_batch_for(recipe: Recipe, ranks: int, resumed: int | None = None) -> Re
 def _batch_sizes(
     train: TrainSection, entries: Json, ranks: int, resumed: int | None
 ) -> dict[str, int]:
+    """Return the recipe keys that follow from the JSON's `gradient_accumulation_steps`.
+
+    `entries` are the JSON's settings by dotted name. For `resumed`, see `with_batch_for`.
+    """
     steps = entries.get("gradient_accumulation_steps")
     if steps is None:
         return {}

@@ -141,6 +141,7 @@ def _with_bases(path: Path, values: Json, extenders: list[Path]) -> list[Layer]:
 
 
 def _resolve(path: Path, layers: Sequence[Layer], overrides: Sequence[str]) -> Recipe:
+    """Apply the layers and then the overrides, and return the recipe or raise all its mistakes."""
     settings = {"output": Setting(f"runs/{path.stem}", path)}
     mistakes: list[str] = []
     override_layers = [Layer(None, parse_override(text)) for text in overrides]

@@ -60,6 +60,7 @@ def _specificity(details: ErrorDetails) -> tuple[bool, int]:
 
 
 def _explain_key(key: str, all_details: list[ErrorDetails]) -> str:
+    """Return one sentence for all of pydantic's errors about a key."""
     # A union fails once for each of its members. The deepest failure is in the member that the
     # user meant.
     details = max(all_details, key=_specificity)

@@ -142,6 +142,7 @@ def _speed(axes: "Axes", run: Summary, pen: Pen) -> None:
 
 
 def _memory_by_step(axes: "Axes", run: Summary, pen: Pen) -> None:
+    """Draw each rank's peak and resting memory over the steps, and the plan as a level line."""
     for kind, linestyle in {"peak": "-", "resting": ":"}.items():
         steps, by_step = _series(run, f"rank_{kind}_mib")
         for rank, values in enumerate(zip(*by_step, strict=False)):

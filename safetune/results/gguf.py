@@ -104,6 +104,7 @@ def _extra_scale(config: LoraConfig, layer: str, rank: int) -> float:
 
 
 def _checked_job(recipe: Recipe, source: Path, apart: bool) -> Job:
+    """Return the job saved in `source`, if llama.cpp can serve it. `apart` is `--adapter`."""
     is_whole_model = recipe.adapter.method == "none"
     if is_whole_model and (apart or is_checkpoint(source)):
         raise UserError(f"{source} is no adapter's folder. Give a finished run, with no --adapter.")

@@ -46,6 +46,7 @@ class LlamaCpp:
         self._run(script.name, sys.executable, script, *arguments)
 
     def _run(self, name: str, *command: object) -> None:
+        """Run one of llama.cpp's programs. If it fails, raise its last lines under `name`."""
         python_path = str(self.checkout / "gguf-py")
         if os.environ.get("PYTHONPATH"):
             python_path += os.pathsep + os.environ["PYTHONPATH"]

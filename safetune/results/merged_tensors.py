@@ -144,6 +144,7 @@ class MergedTensors:
         return rounded(self.base_values[name], layout, CPU)
 
     def _merged_stack(self, name: str) -> Stored:
+        """Return a lazy stack of experts, rounded as in training, with its adapters merged in."""
         path, _, attribute = name.rpartition(".")
         module = self.modules[path]
         stack = self.trained.get(getattr(module, attribute), self.base_values[name])
@@ -159,6 +160,7 @@ class MergedTensors:
         return stack
 
     def _merged_tensor(self, name: str) -> torch.Tensor:
+        """Return one whole weight or bias, with the adapters of its layer merged in."""
         path, _, attribute = name.rpartition(".")
         module = self.modules[path]
         layers = self._adapters_on(module, attribute)

@@ -62,6 +62,7 @@ def modelfile(
 
 
 def _go_template(tokenizer: PreTrainedTokenizerBase, prompt_template: str | None) -> str:
+    """Return the chat template in Go's template language, which Ollama reads."""
     frame = _chat_frame(tokenizer)
     system = [_text(frame.before_system), ".System", _text(frame.after_system)]
     # As in training, the prompt template wraps the last question, and not the history.
@@ -98,6 +99,7 @@ def _filled_question(tokenizer: PreTrainedTokenizerBase, prompt_template: str | 
 
 
 def _chat_frame(tokenizer: PreTrainedTokenizerBase) -> ChatFrame:
+    """Find the text that the chat template puts around each message, by rendering slots."""
     if not tokenizer.chat_template:
         return ChatFrame("", "\n\n", "", "", tokenizer.eos_token, "")
     dialogue = _rendered(tokenizer, ["user", "assistant", "user"], SLOT)

@@ -52,6 +52,7 @@ class ReplyReader:
                 self._learn_the_template()
 
     def _learn_the_template(self) -> None:
+        """Render sample replies, to find the text around an answer and around its reasoning."""
         prompt = self._render([QUESTION], None, add_generation_prompt=True)
         reply = _after_common_start(prompt, self._render([QUESTION, PLAIN], None))
         before, _, after = reply.partition(TEXT)

@@ -152,6 +152,7 @@ def differing(runs: Sequence[Summary]) -> list[str]:
 
 
 def _settings_of(run: Run) -> Json:
+    """Return a run's settings by dotted key, or none if its recipe cannot be read."""
     try:
         sections = map_text(read_recipe_file(run.folder / "recipe.yaml"), _name_given_rows)
     except UserError:

@@ -93,6 +93,7 @@ class Estimator:
         }
 
     def _estimate(self, job: Job) -> _Estimate:
+        """Rehearse a few blocks and scale to the model's depth, or else rehearse all of them."""
         scaling = _scaling_for(job)
         if scaling is None:
             return _Estimate(self._measure(job, blocks=None), job, rehearsed_blocks=None)

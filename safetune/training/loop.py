@@ -152,6 +152,7 @@ class _Loop:
         return self.order.is_global(step) and step // every > last_time // every
 
     def _evaluate_if_due(self) -> Json:
+        """Return the held-out metrics, or none if they are not due. It saves the best weights."""
         state = self.state
         every = self.recipe.train.eval_every or self.order.period
         is_due = self._is_finished() or self._has_passed_a_multiple(every, self.evaluated_step)

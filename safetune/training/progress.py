@@ -59,6 +59,7 @@ class StepDisplay:
             self.bar.stop()
 
     def _status(self, line: Json) -> list[str]:
+        """Return the parts of the progress line for one line of metrics.jsonl."""
         if line.get("skipped"):
             parts = ["skipped: not finite"]
         else:

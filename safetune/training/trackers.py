@@ -115,6 +115,7 @@ def _run_id(folder: Path, done: int, name: str, make: Callable[[], str]) -> str:
 
 @contextmanager
 def _wandb(recipe: Recipe, folder: Path, done: int) -> Iterator[Track]:
+    """Yield a function that logs to the folder's W&B run. `done` steps were taken before."""
     import wandb
 
     run = wandb.init(
@@ -131,6 +132,7 @@ def _wandb(recipe: Recipe, folder: Path, done: int) -> Iterator[Track]:
 
 @contextmanager
 def _mlflow(recipe: Recipe, folder: Path, done: int) -> Iterator[Track]:
+    """Yield a function that logs to the folder's MLflow run. `done` steps were taken before."""
     import mlflow
 
     if "MLFLOW_TRACKING_URI" not in os.environ:

@@ -58,6 +58,7 @@ def run(
 def _run_check(
     name: str, small: Recipe, ranks: Ranks, watchdog: Watchdog, used_before: dict[str, float]
 ) -> CheckResult:
+    """Run the check of this name on the `small` recipe. Any other name is a parity variant."""
     match name:
         case "start":
             return _check_start(ranks)

@@ -115,6 +115,7 @@ def _describe_machine(ranks: int, cpu: bool) -> Json:
 
 
 def _launch_pending(record: Record, folder: Path, ranks: int, cpu: bool, show: bool) -> None:
+    """Start the ranks, offline, on the checks for which the record has no result yet."""
     request = {
         "verb": "safetune.verification.checks:run",
         "recipe": small_recipe(folder).model_dump(),

@@ -80,6 +80,7 @@ def check_scaled_formats(ranks: Ranks) -> CheckResult:
 
 
 def _recipe_of(variant: str, dtype: str, small: Recipe, ranks: Ranks) -> Recipe:
+    """Return the `small` recipe with the keys of one of `VARIANTS`, in this dtype."""
     recipe = small
     if variant.startswith("experts"):
         recipe = on_the_mixture(small)

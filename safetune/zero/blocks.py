@@ -129,6 +129,10 @@ class BlockGathers:
         return distance <= self._layout.reuse_distance
 
     def _before_block(self, defer_mlp_wait: bool, block: nn.Module, args: tuple) -> None:
+        """Gather a block's weights before its forward, and prefetch those that follow.
+
+        With `defer_mlp_wait`, only the attention's weights are waited for here.
+        """
         if block not in self._called_blocks:
             self._called_blocks = self._towers_first([*self._called_blocks, block])
         units = self._units[block]
@@ -194,6 +198,7 @@ class BlockGathers:
             unit.start()
 
     def _units_to_hold(self, needed: list[Unit], upcoming: Iterable[Unit]) -> list[Unit]:
+        """Return the needed units, those kept for backward, and the upcoming ones that fit."""
         max_live_numel = self._layout.max_live_parameters
         bucket_numel = self._layout.prefetch_bucket_size
         units = list(dict.fromkeys([*needed, *self._kept_for_backward]))

@@ -65,6 +65,7 @@ class ModuleGathers:
     def _before_forward(
         self, weights: Sequence[nn.Parameter], module: nn.Module, args: tuple, kwargs: dict
     ) -> None:
+        """Gather the weights for one call of a module, to be released after its backward pass."""
         call = ModuleCall()
         self._running.append(call)
         if weights:
@@ -81,6 +82,7 @@ class ModuleGathers:
             self._add_weights(self._running[-1], [parameter])
 
     def _after_forward(self, module: nn.Module, args: tuple, output: object) -> None:
+        """Release a call's weights unless they are kept. Its backward will gather them again."""
         call = self._running.pop()
         if not call.units:
             return

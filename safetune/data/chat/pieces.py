@@ -77,6 +77,7 @@ class Marker:
         return marked
 
     def _mark_content(self, message: Message, index: int) -> str:
+        """Return the content of the message at `index`, with each piece of its text marked."""
         content = message["content"]
         if message["role"] != "assistant" or "</think>" not in content:
             texts = content.split(IMAGE_PLACE)

@@ -148,6 +148,7 @@ class TurnFinder:
     def _trace(
         self, chat: Chat, messages: list[Message], marked: list[Message], pieces: list[Piece]
     ) -> _Rendering:
+        """Render the messages plain and marked, to find where the template puts each piece."""
         text, generation_spans = render(
             self.template,
             messages,

@@ -68,6 +68,7 @@ class LengthRule:
     def _shortened(
         self, sides: Sides, expanded: list[ExpandedSequence], origin: str
     ) -> Sides | None:
+        """Return a long row's sides cut to the limit, or None if it is dropped, and tally that."""
         encoder = self.encoder
         self.tally.longest = max(self.tally.longest, longest_side(sides))
         if expanded:

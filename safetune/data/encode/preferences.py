@@ -70,6 +70,7 @@ class PairEncoder(Encoder):
     def _chat_side(
         self, record: RowRecord, answer: list[Message], prefix: str, events: set[Event]
     ) -> Draft:
+        """Return the prompt and one answer as a draft. `prefix` names the answer in an error."""
         chat = as_chat(record.prompt + answer, record.tools, len(record.prompt), self.rules)
         if not self.writes_answers:
             chat = replace(chat, supervised=[])

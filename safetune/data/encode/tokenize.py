@@ -139,6 +139,7 @@ def _progress_bar(key: str, is_shown: bool) -> tqdm:
 def _encoded_batches(
     request: TokenizeRequest, table: Table, encoder: Encoder, places: Iterator[int]
 ) -> Generator[EncodedBatch, None, None]:
+    """Encode a table's rows in order, on several cores. `places` gives each row its index."""
     workers = usable_cores()
     most_rows = BATCH_ROWS
     if request.encoding.processor:
@@ -193,6 +194,7 @@ def _refuse_a_column_of_verdicts(table: Table, columns: ColumnTally) -> None:
 
 
 def _refuse_too_great_a_loss(request: TokenizeRequest, tally: Tally, is_empty: bool) -> None:
+    """Raise a `UserError` if no row is left, too many are dropped, or most pairs are cut alike."""
     key = request.key
     encoding = request.encoding
     events = "; ".join(tally.event_notes(encoding.max_length))

@@ -134,6 +134,8 @@ class TypedTokens:
         return broken
 
     def _break_tokens(self, text: str, keep: Collection[str] = ()) -> str:
+        """Put `BREAK` into each special token but those in `keep`, so that it is read as text."""
+
         def broken(match: re.Match[str]) -> str:
             token = match[0]
             if token in keep:

@@ -69,6 +69,7 @@ def _cached_count(table: Table, ignore: list[str]) -> int:
 
 
 def _count(table: Table, ignore: list[str]) -> int:
+    """Returns the most images that one row of the table has."""
     if table.layout.kind not in ("chat", "prompted"):
         return 0
     most = 0

@@ -132,6 +132,7 @@ class RowImages:
         return text.replace(IMAGE_TAG, _UNNUMBERED_MARK)
 
     def _mark_for_part(self, part: dict, name: str) -> str:
+        """Returns the mark for a message's image part, and records the image if it holds one."""
         self.part_count += 1
         source = source_in(part)
         if source is not None:

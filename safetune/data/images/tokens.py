@@ -173,6 +173,7 @@ def _process(processor: Processor, text: str, images: list[CheckedImage]) -> Arr
 
 
 def _refuse_boxes_outside(processor: Processor, text: str, inputs: Arrays) -> None:
+    """Raises BadRow if a box or a point in the text lies outside the scaled images."""
     largest_grid = inputs["image_grid_thw"].max(axis=0)  # [frames, rows, columns] of patches
     _, height, width = largest_grid * processor.wrapped.image_processor.patch_size
     for match in _BOX_OR_POINT.finditer(text):

@@ -108,6 +108,10 @@ def _continuation_lines(head: list[str], header: Header) -> set[int]:
 def _read_records(
     path: Path, lines: Iterable[str], header: Header, quotes: bool | None
 ) -> Iterator[_Record]:
+    """Yield each record with its first line's number, and with no cells if it is misquoted.
+
+    `quotes` is the source's key of that name, and None if the user has not set it.
+    """
     record_lines: list[str] = []
 
     def remembering_lines() -> Iterator[str]:

@@ -57,6 +57,7 @@ def choose_sheet(
 def _default_sheet(
     path: Path, headers: dict[str, Header | None], visible: list[str], options: ReadOptions
 ) -> str:
+    """Return the one visible sheet that has usable columns, for a source that names none."""
     filled = {name: header for name, header in headers.items() if header and name in visible}
     usable = [name for name, header in filled.items() if options.is_usable(header.names)]
     if len(usable) > 1:
@@ -168,6 +169,7 @@ def _cell_text(cell: Cell, rules: Rules) -> str | None:
 
 
 def _number_text(value: float, number_format: str, rules: Rules) -> str:
+    """Return a cell's number as Excel shows it in this format."""
     kept_digits = f"{value:.{EXCEL_DIGITS}g}"
     parts = _NUMBER_FORMAT.fullmatch(number_format)
     if parts is None:

@@ -28,6 +28,7 @@ def notes_on_experts(recipe: Recipe, model: nn.Module, experts: Collection[nn.Mo
 
 
 def _note_on_format(section: ModelSection, model: nn.Module) -> str | None:
+    """Return a sentence on whether the routed experts are quantized, or None if nothing is."""
     formats = {stack.quant_layout.name for stack in all_stacks(model) if stack.quant_layout}
     if section.quantize in formats:
         return (

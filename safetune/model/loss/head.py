@@ -125,6 +125,10 @@ class _HeadCall:
         return args[0].new_empty(len(args[0]), 0, 1)  # no logits, for the model to finish with
 
     def _loss(self, project: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Return the supervised tokens' losses, or their sum, without holding all their logits.
+
+        `project` gives the logits of some rows of `hidden`, which is the head's input.
+        """
         supervision = self.supervision
         flat = _last_tokens(hidden, self.tokens)
         if supervision.is_cross_entropy and piecewise_layer(self.head):

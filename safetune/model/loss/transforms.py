@@ -45,6 +45,7 @@ def probe_head(model: nn.Module, inputs: Mapping[str, Tensor]) -> Transform | No
 
 
 def _known_transforms(config: PreTrainedConfig, bias: Tensor | None) -> Iterator[Transform]:
+    """Yield what the model may do to its logits after its head, by its config or its bias."""
     if bias is not None:
         yield lambda logits: logits + bias
         return

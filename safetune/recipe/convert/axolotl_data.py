@@ -120,6 +120,7 @@ def _convert_row_options(file: SourceFile, is_plain_text: bool) -> None:
 
 
 def _convert_tokens(file: SourceFile, has_chats: bool) -> None:
+    """Turn `tokens` and `special_tokens` into `model.new_tokens`, or refuse them."""
     special_tokens = file.take("special_tokens", dict, {})
     new_tokens = file.take("tokens", list[str], [])
     new_tokens = new_tokens + (special_tokens.get("additional_special_tokens") or [])
@@ -176,6 +177,7 @@ def _check_message_names(file: SourceFile, path: str, entry: Json) -> None:
 
 
 def _take_source(file: SourceFile, path: str, entry: Json) -> str | Json:
+    """Remove the keys that name rows and columns from a data set's entry, and return its source."""
     columns = {role: entry.pop(key) for key, role in ROLES.items() if entry.get(key)}
     for role in ("system", "tools"):
         # Rows may lack these. Under their own names they are found with no entry.

@@ -144,6 +144,7 @@ class ModelInfo:
         return re.search(VISION_LANGUAGE, family) is not None
 
     def _mixture_type(self) -> str | None:
+        """Return the `model_type` of a mixture of experts, or None for a dense model."""
         if not self.config:
             for pattern, model_type in PUBLISHED_MIXTURES.items():
                 if re.search(pattern, self.name):

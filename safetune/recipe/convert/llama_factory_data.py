@@ -122,6 +122,7 @@ def _find_catalog(file: SourceFile) -> DatasetCatalog:
 def _convert_dataset(
     file: SourceFile, name: str, catalog: DatasetCatalog, is_pretraining: bool
 ) -> str | Json:
+    """Return the data source for a name in the catalog."""
     what = f"dataset: {name}"
     if name not in catalog.entries:
         if catalog.entries:

@@ -27,6 +27,7 @@ def convert_schedule(file: SourceFile, default: str) -> None:
 
 
 def _convert_decay(file: SourceFile, name: str) -> None:
+    """Set how the learning rate falls after the warm-up, for the scheduler of this `name`."""
     options = file.take("lr_scheduler_kwargs", dict[str, float], {})
     min_lr_ratio = 0.0  # the last rate, as a fraction of the peak
     if name == "cosine_with_min_lr":

@@ -109,6 +109,7 @@ def _convert_max_length(file: SourceFile, model: ModelInfo) -> None:
 
 
 def _convert_rows(file: SourceFile, kind: str) -> None:
+    """Convert packing, the order of rows, the chat template and the loss mask."""
     file.pass_over("eos_token", "the token that closes a turn is found in the chat template")
     if file.take("packing", bool):
         file.recipe["data.packing"] = True
