@@ -46,7 +46,7 @@ def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
 
     files = []
     for folder in {saved, model_folder(model), model_folder(encoder_section(model))}:
-        files += _code_in(folder)
+        files += _python_files_in(folder)
     for file in files:
         if not _ran_before(file):
             raise UserError(
@@ -55,7 +55,7 @@ def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
     return recipe.changed({"model.trust_remote_code": bool(files)})
 
 
-def _code_in(folder: Path) -> list[Path]:
+def _python_files_in(folder: Path) -> list[Path]:
     """Return the files that transformers would import for what this folder holds."""
     from transformers.dynamic_module_utils import get_relative_import_files
 

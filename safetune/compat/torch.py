@@ -209,24 +209,24 @@ class CpuGauge:
             False,  # with_modules
             _ExperimentalConfig(),
         )
-        self._listen()
+        self._start_profiler()
 
     def read(self, phase: str) -> tuple[int, int]:
         """Return the peak since the last reading, and the bytes live now."""
         if not torch.autograd._profiler_enabled():  # another job has closed it
-            self._listen()
+            self._start_profiler()
         _record_total_now()
         events = _disable_profiler().experimental_event_tree()
         # A failed allocation has no total.
         totals = [getattr(event.extra_fields, "total_allocated", 0) for event in events]
-        self._listen()
+        self._start_profiler()
         return max(totals), totals[-1]
 
     def close(self) -> None:
         """Stop the profiler."""
         _stop_profiler()
 
-    def _listen(self) -> None:
+    def _start_profiler(self) -> None:
         _stop_profiler()  # another job in this process may be listening
         _prepare_profiler(self._config, {ProfilerActivity.CPU})
         # A scope that never occurs: allocations are recorded, and operators are not.

@@ -61,14 +61,14 @@ def tokenizer_files(folder: Path, tokenizer: PreTrainedTokenizerBase) -> list[Pa
     """Return the files that the tokenizer loads from, with any code of its own."""
     own_names = tuple(map(re.escape, tokenizer.vocab_files_names.values()))
     files = _matching(folder, TOKENIZER_FILES + own_names)
-    return files + _code_named_in(folder / "tokenizer_config.json")
+    return files + _python_files_named_in(folder / "tokenizer_config.json")
 
 
 def supporting_files(folder: Path) -> list[Path]:
     """Return a model's processor settings, its own code and its licence."""
     files = _matching(folder, PROCESSOR_FILES + LICENCE_FILES)
     for name in CONFIGS_THAT_NAME_CODE:
-        files += _code_named_in(folder / name)
+        files += _python_files_named_in(folder / name)
     return files
 
 
@@ -89,7 +89,7 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return files
 
 
-def _code_named_in(config: Path) -> list[Path]:
+def _python_files_named_in(config: Path) -> list[Path]:
     """Return the Python files that a config's `auto_map` names, and those that they import."""
     auto_map = json.dumps(read_json(config).get("auto_map"))
     files = []

@@ -81,7 +81,7 @@ def build_model(
             carried[name] = tensor
             parts.sources[tensor] = source
     adapter_bytes = sum(parameter.nbytes for parameter in parts.adapters)
-    resident = _resident(execution, parts)
+    resident = _resident_parameters(execution, parts)
     token_loss = _use_kernels(recipe, execution, inner, device)
     config = deepspeed_config(recipe, layout, find_blocks(inner), pin_memory=is_gpu(device))
 
@@ -122,7 +122,7 @@ def build_model(
     return sharded
 
 
-def _resident(execution: ExecutionPlan, parts: Assembled) -> set[nn.Parameter]:
+def _resident_parameters(execution: ExecutionPlan, parts: Assembled) -> set[nn.Parameter]:
     """Return the parameters that stay whole on every rank."""
     resident = resident_parameters(execution.layout, parts.model, parts.adapters)
     if not execution.uses(Optimization.SHARDED_TOWERS):

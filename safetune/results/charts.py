@@ -58,10 +58,15 @@ def charts(runs: Sequence[Summary], names: Sequence[str]) -> dict[str, dict[str,
         "By step and rank, MiB": _memory_by_step,
         "Plan against measurement, MiB": _memory_by_phase,
     }
-    return {"Training": _drawn(training, runs, names), "Memory": _drawn(memory, runs, names)}
+    return {
+        "Training": _charts_by_title(training, runs, names),
+        "Memory": _charts_by_title(memory, runs, names),
+    }
 
 
-def _drawn(draws: dict[str, Draw], runs: Sequence[Summary], names: Sequence[str]) -> dict[str, str]:
+def _charts_by_title(
+    draws: dict[str, Draw], runs: Sequence[Summary], names: Sequence[str]
+) -> dict[str, str]:
     svgs = {title: _chart(draw, runs, names) for title, draw in draws.items()}
     return {title: svg for title, svg in svgs.items() if svg}
 

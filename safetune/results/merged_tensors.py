@@ -88,7 +88,7 @@ class MergedTensors:
                 self.changed[name] = self._merged_stack(name)
             else:
                 self.changed[name] = partial(self._merged_tensor, name)
-        self.unties = any(self._differ(tie) for tie in ties)
+        self.unties = any(self._are_changed_differently(tie) for tie in ties)
 
     def forget_training(self) -> None:
         """Make plain LoRA change nothing: a B of zeros, or the A and B that PiSSA took out."""
@@ -101,7 +101,7 @@ class MergedTensors:
             else:
                 self.trained[b] = zeros(tuple(b.shape), torch.float32)
 
-    def _differ(self, tied: list[str]) -> bool:
+    def _are_changed_differently(self, tied: list[str]) -> bool:
         return any(self._changes(name) != self._changes(tied[0]) for name in tied[1:])
 
     def _changes(self, name: str) -> list[object]:
@@ -111,7 +111,10 @@ class MergedTensors:
         """
         path, _, attribute = name.rpartition(".")
         module = self.modules[path]
-        causes: list[object] = [self.trained.get(getattr(module, attribute)), self._rounding(name)]
+        causes: list[object] = [
+            self.trained.get(getattr(module, attribute)),
+            self._rounding_layout(name),
+        ]
         for layer in self._adapters_on(module, attribute):
             if isinstance(layer, TrainableTokensLayer):
                 causes.append(self.trained[token_rows.trained_rows(layer)])
@@ -119,7 +122,7 @@ class MergedTensors:
                 causes.append(layer)
         return [cause for cause in causes if cause is not None]
 
-    def _rounding(self, name: str) -> FourBitLayout | None:
+    def _rounding_layout(self, name: str) -> FourBitLayout | None:
         """Return the 4-bit layout that training held this tensor in, if the merge follows it."""
         path, _, attribute = name.rpartition(".")
         tensor = getattr(self.modules[path], attribute)
@@ -148,7 +151,7 @@ class MergedTensors:
         path, _, attribute = name.rpartition(".")
         module = self.modules[path]
         stack = self.trained.get(getattr(module, attribute), self.base_values[name])
-        layout = self._rounding(name)
+        layout = self._rounding_layout(name)
         if layout:
 
             def read_rounded(start: int, stop: int) -> torch.Tensor:
@@ -185,7 +188,7 @@ class MergedTensors:
             if pissa.first_factors(layer) is not None:
                 stored = pissa.take_out(layer, stored, CPU)
 
-        layout = self._rounding(name)
+        layout = self._rounding_layout(name)
         if not layout:
             return stored.whole()
         if not module.transposed:

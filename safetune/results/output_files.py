@@ -54,16 +54,16 @@ def write_answers(path: Path, records: list[Json]) -> None:
     """Write JSON lines. They look like any other rows, so a receipt in the cache marks them."""
     write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
     with suppress(SafetuneError):  # without a receipt, the file is just never replaced
-        write_text(_receipt(path), file_digest(path))
+        write_text(_receipt_path(path), file_digest(path))
 
 
 def are_our_answers(path: Path) -> bool:
     """Whether `write_answers` wrote this file, and nobody has changed it since."""
-    receipt = _receipt(path)
+    receipt = _receipt_path(path)
     with suppress(OSError):
         return receipt.read_text() == file_digest(path)
     return False
 
 
-def _receipt(path: Path) -> Path:
+def _receipt_path(path: Path) -> Path:
     return cache_folder("outputs") / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]

@@ -96,7 +96,9 @@ class Passes:
                 "Padding changes this model's result, "
                 "so all samples need the same number of sequences."
             )
-        if len(sequence_counts) == 1 and self.batching.splits_pairs(max(map(self._size, samples))):
+        if len(sequence_counts) == 1 and self.batching.splits_pairs(
+            max(map(self._tokens_in_micro_batch, samples))
+        ):
             return sequence_counts.pop()
         return 1
 
@@ -164,7 +166,7 @@ class Passes:
         if not indices:
             return []
         micro_batches = []
-        sizes = [self._size(samples[index]) for index in indices]
+        sizes = [self._tokens_in_micro_batch(samples[index]) for index in indices]
         for places_by_rank in self.batching.split(sizes, self.ranks.size):
             of_all_ranks = [samples[indices[place]] for place in chain(*places_by_rank)]
             sides = self.sides(of_all_ranks)
@@ -175,7 +177,7 @@ class Passes:
             micro_batches.append(MicroBatch(local_indices, local_samples, sides))
         return micro_batches
 
-    def _size(self, sample: Sample) -> int:
+    def _tokens_in_micro_batch(self, sample: Sample) -> int:
         return sample.total_tokens if self.batching.padding_free else sample.padded_tokens
 
     def _counts_routes(self, is_real: bool) -> bool:

@@ -31,7 +31,9 @@ def check_trackers(recipe: Recipe) -> None:
 
 
 def _check_wandb() -> None:
-    with _refused("wandb", "Run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline."):
+    with _refusing_on_failure(
+        "wandb", "Run `wandb login`, set WANDB_API_KEY, or set WANDB_MODE=offline."
+    ):
         import wandb
 
         is_online = wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
@@ -40,7 +42,9 @@ def _check_wandb() -> None:
 
 
 def _check_mlflow_server() -> None:
-    with _refused("mlflow", "Check MLFLOW_TRACKING_URI, or unset it to log into the run's folder."):
+    with _refusing_on_failure(
+        "mlflow", "Check MLFLOW_TRACKING_URI, or unset it to log into the run's folder."
+    ):
         import mlflow
 
         # MLflow's own 7 retries would hold up a step for minutes.
@@ -49,7 +53,7 @@ def _check_mlflow_server() -> None:
 
 
 @contextmanager
-def _refused(name: str, remedy: str) -> Iterator[None]:
+def _refusing_on_failure(name: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each library has errors of its own

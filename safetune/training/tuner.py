@@ -388,7 +388,7 @@ class Tuner:
             self.updates += 1
         return grad_norm
 
-    def _reports(self, micro_batch: MicroBatch) -> bool:
+    def _counts_in_sum(self, micro_batch: MicroBatch) -> bool:
         """Whether this rank's results for the micro-batch count in a sum over the ranks."""
         # Ranks that share a row all have its results, so only the first of them reports.
         is_first_of_group = self.ranks.rank % self.batching.context_parallel_size == 0
@@ -396,7 +396,7 @@ class Tuner:
 
     def _add_to(self, sums: Sums, new_sums: Sums, micro_batch: MicroBatch) -> None:
         for name, value in new_sums.items():
-            if self._reports(micro_batch):
+            if self._counts_in_sum(micro_batch):
                 sums[name] = sums.get(name, 0) + value.detach()
             else:
                 sums[name] = sums.get(name, 0) + torch.zeros_like(value)
@@ -422,7 +422,7 @@ class Tuner:
                 values = self.passes.infer(compute_samples, micro_batch)
                 if table is None:
                     table = values.new_zeros(offsets[-1], values.shape[1])
-                if self._reports(micro_batch):
+                if self._counts_in_sum(micro_batch):
                     table_rows: list[int] = []
                     for index in micro_batch.indices:
                         table_rows += range(offsets[index], offsets[index + 1])

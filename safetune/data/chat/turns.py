@@ -170,10 +170,12 @@ class TurnFinder:
                 if role == "system" and self.rules < Rules.CURRENT:
                     rendering.has_losses = True
                 elif piece.kind == "call":
-                    self._refuse(rendering, index, f"leaves tool calls out. {USE_ANOTHER_TEMPLATE}")
+                    self._refuse_or_note_loss(
+                        rendering, index, f"leaves tool calls out. {USE_ANOTHER_TEMPLATE}"
+                    )
                 elif role != "assistant":
                     cause = f"leaves out this {role} message. {USE_ANOTHER_TEMPLATE}"
-                    self._refuse(rendering, index, cause)
+                    self._refuse_or_note_loss(rendering, index, cause)
 
         for name in _tool_names(rendering.chat.tools or []):
             if _is_written(name, rendering.text):
@@ -192,17 +194,19 @@ class TurnFinder:
             cause = (
                 f"leaves out its reasoning. {USE_ANOTHER_TEMPLATE}, or add reasoning to data.ignore"
             )
-            self._refuse(rendering, index, cause)
+            self._refuse_or_note_loss(rendering, index, cause)
         if "content" not in lost_kinds:
             return
         if not rendering.chat.messages[index].get("tool_calls"):
-            self._refuse(rendering, index, f"leaves out this answer. {USE_ANOTHER_TEMPLATE}")
+            self._refuse_or_note_loss(
+                rendering, index, f"leaves out this answer. {USE_ANOTHER_TEMPLATE}"
+            )
         elif self.rules is Rules.CURRENT:
             cause = (
                 f"leaves out the text beside its call. {USE_ANOTHER_TEMPLATE}. "
                 f"{how_to_ignore(CALL_TEXT)}"
             )
-            self._refuse(rendering, index, cause)
+            self._refuse_or_note_loss(rendering, index, cause)
         else:
             rendering.has_losses = True
 
@@ -212,9 +216,9 @@ class TurnFinder:
         words = _words_in([call["function"]["arguments"] for call in calls])
         if not all(_is_written(word, supervised) for word in words):
             cause = f"leaves out a tool call's arguments. {USE_ANOTHER_TEMPLATE}"
-            self._refuse(rendering, index, cause)
+            self._refuse_or_note_loss(rendering, index, cause)
 
-    def _refuse(self, rendering: _Rendering, index: int, cause: str) -> None:
+    def _refuse_or_note_loss(self, rendering: _Rendering, index: int, cause: str) -> None:
         """Raises `BadRow` for a message. Under lenient rules it only notes the loss."""
         if not self.is_lenient:
             number_in_row = index + 1 - rendering.chat.added
@@ -244,7 +248,7 @@ class TurnFinder:
                 return False
             elif run.next_start == len(text):
                 # Without a stop token, the model would never learn to stop.
-                text = text.rstrip() + self._closer(rendering.chat.messages[index])
+                text = text.rstrip() + self._closer_of(rendering.chat.messages[index])
                 spans.append((start, len(text)))
             else:
                 spans.append((start, run.end))
@@ -254,7 +258,7 @@ class TurnFinder:
         sample.spans += spans
         return True
 
-    def _closer(self, message: Message) -> str:
+    def _closer_of(self, message: Message) -> str:
         return self.call_closer if message.get("tool_calls") else self.answer_closer
 
     def _end_of_stop_token(self, text: str, start: int, run: PieceRun) -> int | None:

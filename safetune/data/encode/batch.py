@@ -125,7 +125,7 @@ class _BatchEncoder:
             except BadRow as problem:
                 self._refuse_or_skip(sample.keys.number, problem)
                 continue
-            self.result.samples += [(stored, sample.keys) for stored in self._store(sample)]
+            self.result.samples += [(stored, sample.keys) for stored in self._kept_parts(sample)]
 
         self.tally.unused = self.columns.tally.unused | self.encoder.chats.unused_keys
         return self.result
@@ -212,7 +212,7 @@ class _BatchEncoder:
                 )
             self.encoder.refuse_lossy(draft, labels)
 
-    def _store(self, sample: _Pending) -> list[StoredRow]:
+    def _kept_parts(self, sample: _Pending) -> list[StoredRow]:
         """Returns what is kept of a sample: itself, its beginning, its pieces or nothing."""
         draft = sample.draft
         origin = self._origin(sample.keys.number)

@@ -55,7 +55,7 @@ class ChatEncoder:
         numbers: list[int] = []
         if media:
             chat, numbers = media.placed(chat, self.typed.data.max_images)
-        fitted = self._fit(chat, finder.template)
+        fitted = self._fitted_to_template(chat, finder.template)
         if fitted is not chat:
             events.add(Event.MOVED)
 
@@ -80,7 +80,7 @@ class ChatEncoder:
 
         Without `opens_reasoning`, it leaves out a `<think>` with which the template would end it.
         """
-        chat = self._with_placeholders(self._fit(chat, template), template)
+        chat = self._with_placeholders(self._fitted_to_template(chat, template), template)
         render = render_prompt if opens_reasoning else render_prompt_without_reasoning
         return _with_breaks_unescaped(render(template, chat, self.tokenizer.special_tokens_map))
 
@@ -105,7 +105,7 @@ class ChatEncoder:
             return Format1Turns(self.tokenizer)
         return TurnFinder(self.tokenizer, self.model_stops, self.rules)
 
-    def _fit(self, chat: Chat, template: str) -> Chat:
+    def _fitted_to_template(self, chat: Chat, template: str) -> Chat:
         if self.rules is not Rules.CURRENT:
             return chat
         return fit_to_template(template, chat)

@@ -105,11 +105,11 @@ class Recompute:
             result = function(*inputs)
         outputs = result if isinstance(result, tuple) else (result,)
         if self.skip_unneeded:
-            self._learn([output for output in outputs if _has_gradient(output)])
+            self._find_unneeded_layers([output for output in outputs if _has_gradient(output)])
         emptied = tuple(map(_drop_value, outputs))
         return emptied if isinstance(result, tuple) else emptied[0]
 
-    def _learn(self, outputs: list[Tensor]) -> None:
+    def _find_unneeded_layers(self, outputs: list[Tensor]) -> None:
         size = outputs[0].numel().bit_length()
         if size not in self.sizes_seen:
             self.sizes_seen.add(size)

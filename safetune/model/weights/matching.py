@@ -46,10 +46,10 @@ def match_sources(
         tensor = tensors[names[0]]
         present = {name: available[name] for name in names if name in available}
         if present:
-            fault = _misfit(tensor, present)
+            fault = _fault_of_copies(tensor, present)
             sources |= dict.fromkeys(names, next(iter(present.values())))
         else:
-            fault = _absence(model, names[0], tensor)
+            fault = _fault_if_missing(model, names[0], tensor)
         if fault:
             faults.append(fault)
     if faults:
@@ -61,7 +61,7 @@ def match_sources(
     return sources
 
 
-def _absence(model: PreTrainedModel, name: str, tensor: torch.Tensor) -> str | None:
+def _fault_if_missing(model: PreTrainedModel, name: str, tensor: torch.Tensor) -> str | None:
     """Return the fault of a checkpoint that lacks this tensor, or None if it may lack it."""
     if not any(re.search(pattern, name) for pattern in ignored_on_load(model, "missing")):
         return f"{name} is missing"
@@ -70,7 +70,7 @@ def _absence(model: PreTrainedModel, name: str, tensor: torch.Tensor) -> str | N
     return None
 
 
-def _misfit(tensor: torch.Tensor, present: Mapping[str, Stored]) -> str | None:
+def _fault_of_copies(tensor: torch.Tensor, present: Mapping[str, Stored]) -> str | None:
     """Return what is wrong with the stored copies of one tensor, or None if they fit it."""
     name, *other_names = present
     stored = present[name]
