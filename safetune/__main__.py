@@ -1,3 +1,5 @@
+"""`python -m safetune`, which is the `safetune` command."""
+
 from safetune.cli import main
 
 main()

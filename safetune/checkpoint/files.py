@@ -152,6 +152,7 @@ def has_weights_of(tuner: Tuner, file: Path) -> bool:
 
 
 def checksum_of(content: object) -> str:
+    """Return a SHA-256 of JSON content that does not depend on the order of its keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 

@@ -21,6 +21,8 @@ MAX_NF4_ERROR = 0.15  # NF4 loses about 9% of a normally distributed weight
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's output, with what to do about it."""
+
     level: str  # ok, note or FAIL
     text: str
     advice: str = ""
@@ -45,6 +47,7 @@ def examine() -> bool:
 
 
 def versions() -> Iterator[Finding]:
+    """Check that each library is installed in a version that was tested."""
     if installed_version("safetune") is None:
         yield Finding(
             "note", "safetune runs from a folder and is not installed, so no versions are checked."
@@ -62,6 +65,7 @@ def versions() -> Iterator[Finding]:
 
 
 def gpus() -> Iterator[Finding]:
+    """Check that torch can use the GPUs, and say how they are connected."""
     from safetune.cluster.device import cure_for_an_unusable_gpu
 
     devices, cause = probe_gpus()
@@ -103,6 +107,7 @@ def _interconnect(gpu_count: int) -> Finding:
 
 
 def four_bits() -> Iterator[Finding]:
+    """Check that bitsandbytes can quantize on this device."""
     import torch
 
     from safetune.cluster.device import current_device
@@ -121,6 +126,7 @@ def four_bits() -> Iterator[Finding]:
 
 
 def shared_memory() -> Iterator[Finding]:
+    """Check that NCCL will have enough shared memory."""
     free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
     if free >= MIN_SHARED_MEMORY:
         yield Finding("ok", f"/dev/shm has {free / 2**30:.0f} GiB free.")
@@ -130,6 +136,7 @@ def shared_memory() -> Iterator[Finding]:
 
 
 def training_step() -> Iterator[Finding]:
+    """Train one step on a tiny model, and compare it with plain PEFT."""
     gpu_count = len(visible_gpus())
     ranks = 1 if gpu_count == 1 else 2
     where = counted(ranks, "GPU rank" if gpu_count else "CPU rank")

@@ -21,6 +21,7 @@ SWEEP_COLUMNS = {
 
 
 def print_plan(plan: Plan) -> None:
+    """Print a plan's memory by part, whether it fits, its limits, its speed and its advice."""
     target = Target(**plan["target"])
     print(f"One rank of {target}, {plan['dtype']}, {_micro_batch(plan)} tokens at once\n")
     _print_sizes(plan["parts"])
@@ -55,6 +56,7 @@ def print_plan(plan: Plan) -> None:
 
 
 def print_rehearsal(record: Json) -> None:
+    """Print the peak of each phase of a rehearsal."""
     print(f"Tensor bytes. Device: {record['device']}\n")
     _print_sizes(record["phases"] | {"peak": record["peak_mib"]})
     if record["host_mib"]:
@@ -63,6 +65,7 @@ def print_rehearsal(record: Json) -> None:
 
 
 def print_recipes() -> None:
+    """Print each shipped recipe with its hardware and its first comment."""
     for path in shipped_recipes():
         hardware = load_recipe(path).hardware
         machine = f"{hardware.num_gpus} × {hardware.gpu}" if hardware.gpu else "any machine"
@@ -71,6 +74,7 @@ def print_recipes() -> None:
 
 
 def print_scores(result: Json) -> None:
+    """Print the figures of `eval`, beside the base's if it was measured."""
     prefix_by_title = {"Tuned": ""}
     if "base_eval_loss" in result:
         prefix_by_title = {"Base": "base_", "Tuned": ""}
@@ -85,6 +89,7 @@ def print_scores(result: Json) -> None:
 
 
 def print_sweep(records: list[Json]) -> None:
+    """Print a sweep's runs in their order, and then why any failed."""
     finished = [record for record in records if "error" not in record]
     keys = [key for key in SWEEP_COLUMNS if any(key in record for record in finished)]
     groups = [record.get("group", "") for record in finished]

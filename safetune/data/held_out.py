@@ -24,6 +24,8 @@ START_TOKENS = 2
 
 
 class PromptHashes(NamedTuple):
+    """The hashes by which two rows are known to ask the same. See `prompt_hashes`."""
+
     prompt: int
     opening: int
 

@@ -29,7 +29,7 @@ DEFAULT_TEMPLATE = r"""
     {{- eos_token + '\n' if message.role == 'assistant' else '\n\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}
-""".strip()
+""".strip()  # noqa: E501
 # Some templates write white space before their start token, so it is looked for in so many tokens.
 START_TOKEN_WITHIN = 4
 _CALL_PREFIX = "Call: "

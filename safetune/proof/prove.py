@@ -73,6 +73,7 @@ def may_use_layer_major(recipe: Recipe) -> bool:
 
 
 def not_causal_error(recipe: Recipe, base: Base) -> UserError:
+    """Return the refusal of a model whose tokens can see later ones."""
     return UserError(
         f"{recipe.model.path} ({base.config.model_type}) lets each token see the later ones, so "
         "it would learn to copy the next token and not to predict it. Use a causal language "

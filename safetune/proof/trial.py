@@ -34,6 +34,8 @@ ROUNDING_FACTOR = 10
 
 @dataclass(frozen=True)
 class LossAndGradients:
+    """The result of one trial. There is a gradient for each of the model's parameters."""
+
     loss: float
     gradients: list[torch.Tensor]
 

@@ -52,6 +52,7 @@ def page(title: str, verdict: str, body: str, footer: str) -> str:
 
 
 def heading(text: str) -> str:
+    """Return a section's heading, with its text escaped."""
     return f"<h2>{escape(text)}</h2>"
 
 
@@ -63,6 +64,7 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[str]], css_class: str =
 
 
 def show_figure(value: object) -> str:
+    """Return a count with its thousands marked, another number to four places, or a dash."""
     if type(value) is int:
         return f"{value:,}"
     if isinstance(value, float):

@@ -77,6 +77,7 @@ def metric_names(given: Sequence[str]) -> list[str]:
 
 
 def perplexity(loss: float) -> float:
+    """Return the perplexity for a mean token loss."""
     return math.exp(min(loss, MAX_EXPONENT))
 
 
@@ -108,6 +109,7 @@ def score(name: str, answers: Sequence[str], references: Sequence[Sequence[str]]
 
 
 def is_exact(answer: str, references: Sequence[str]) -> bool:
+    """Return whether the answer equals a reference, once both are stripped and normalised."""
     return _normalised(answer) in map(_normalised, references)
 
 

@@ -129,7 +129,7 @@ def products_and_gathers(recipe, *overrides):
         patch.object(cdb, "all_gather_function", counted_gather),
         patch(
             "safetune.zero.collectives.MAX_PACKED_BYTES", 0
-        ),  # so that each weight travels by itself, as a large one does
+        ),  # so that each weight is gathered alone, as a large one does
     ):
         job.step(batch)
     job.close()

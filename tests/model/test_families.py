@@ -65,7 +65,7 @@ def test_it_learns_saves_and_merges_as_plain_peft_does(ran, name):
     status, remark = families.judge(ran[0] / name, ran[1][name])
     assert status == "works", remark
     assert re.findall("does without ([^,]+)|(not be checked)", remark) == [
-        (saver, "") for saver in DROPPED.get(name, ())
+        (optimization, "") for optimization in DROPPED.get(name, ())
     ]
 
 

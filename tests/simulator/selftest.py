@@ -20,7 +20,10 @@ FOLDER, MIB = Path(__file__).resolve().parent, 64
 
 
 def on_two_ranks() -> None:
-    """Both ranks run every check. One then leaves by `os._exit`, and both must have written a report."""
+    """Both ranks run every check.
+
+    One then leaves by `os._exit`, and both must have written a report.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
         env |= {"PYTHONPATH": os.pathsep.join([str(FOLDER), scratch]), "OMP_NUM_THREADS": "1"}

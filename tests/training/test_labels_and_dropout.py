@@ -23,7 +23,7 @@ BALANCED = {"router_aux_loss_coef": 0.5}
 MIXTURES = {
     "padded": {"train": BALANCED},
     "tiled": {"train": BALANCED, "memory": {"tile_tokens": 7, "attention_tile_tokens": 16}},
-    "many rows a gather": {
+    "layer-major": {
         "train": BALANCED | {"micro_batch": "auto", "micro_batch_tokens": 34},
         "memory": {"offload_activations": True, "host_budget": "0.02MiB"},
     },

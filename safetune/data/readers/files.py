@@ -27,6 +27,8 @@ from safetune.recipe.versions import Rules
 
 
 class FileFormat(Enum):
+    """The kinds of file that have a reader."""
+
     JSON = auto()
     CSV = auto()
     WORKBOOK = auto()

@@ -23,6 +23,7 @@ Arguments = dict[int | str, Any]
 
 
 def has_trained_weights(block: nn.Module) -> bool:
+    """Return whether any parameter of the block learns."""
     return any(parameter.requires_grad for parameter in block.parameters())
 
 

@@ -33,6 +33,8 @@ from safetune.model.dropout import draw_seed
 
 @dataclass(frozen=True)
 class TokenTile:
+    """The tokens that a block computes at once, which may be a part of a row."""
+
     index: TileIndex  # into this rank's hidden states
     tokens: range  # numbered through the whole micro-batch
     linked: bool  # whether one of its rows goes on in another tile

@@ -35,6 +35,8 @@ class TileIndex(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
+    """One part of a module's input, and how to compute it."""
+
     index: TileIndex
     forward: Callable[[Tensor], Tensor]  # computes the module on `x[index]`
 

@@ -19,6 +19,8 @@ CHUNKS_PER_RANK = 2
 
 
 class TokenChunk(NamedTuple):
+    """A run of a micro-batch's tokens, and the rank that computes them."""
+
     owner: int  # its rank within the group
     tokens: range
 

@@ -23,6 +23,8 @@ class GradientPart(NamedTuple):
 
 
 class Kernel(Protocol):
+    """An attention kernel that also gives `lse`, the log-sum-exp of each query's scores."""
+
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output and `lse`."""
 

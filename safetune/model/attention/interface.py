@@ -44,6 +44,7 @@ def use_mask_free_attention(model: PreTrainedModel) -> None:
 
 
 def has_mask_free_attention(model: nn.Module) -> bool:
+    """Return whether the model is set to our attention."""
     return _implementation(model).startswith(PREFIX)
 
 

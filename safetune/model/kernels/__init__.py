@@ -13,6 +13,7 @@ from safetune.errors import UserError
 
 
 def liger_is_installed() -> bool:
+    """Return whether Liger and Triton are there, without importing them."""
     return all(find_spec(name) for name in ("liger_kernel", "triton"))
 
 

@@ -122,7 +122,9 @@ def flash_backward(
     unused: Tensor,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    """Like the real kernel it trusts `output` and `lse`, which may be those of more keys than it is given."""
+    """Like the real kernel it trusts `output` and `lse`, which may be those of more keys than it is
+    given.
+    """
     scale, window = _checked(query, key, value, dropout, causal, **options)
     of_query, of_key, of_value = map(torch.zeros_like, (query, key, value))
     for rows, columns in _rows(query_offsets, key_offsets, most_queries, most_keys):

@@ -1,4 +1,7 @@
-"""Fused attention with dropout. Like a card's kernel it keeps a seed for backward, and no square of scores."""
+"""Fused attention with dropout.
+
+Like a card's kernel it keeps a seed for backward, and no square of scores.
+"""
 
 from typing import Any
 
@@ -6,7 +9,10 @@ import torch
 from torch import Tensor
 
 _library = torch.library.Library("simulated_gpu", "FRAGMENT")
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor seed, float dropout, bool causal, float scale"
+_INPUTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor seed, "
+    "float dropout, bool causal, float scale"
+)
 
 
 def attend(

@@ -1,4 +1,7 @@
-"""Gives the device its kernels. Here are those that the CPU lacks, or that differ from the CPU's."""
+"""Gives the device its kernels.
+
+Here are those that the CPU lacks, or that differ from the CPU's.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,7 +60,10 @@ def _stand_in(operator: Any, on_host: Callable) -> None:
 
 
 def _twin(operator: Any, on_host: Callable) -> Callable:
-    """`on_host` becomes the CPU kernel of a twin operator, which the device runs. The CPU's own stays as it is."""
+    """`on_host` becomes the CPU kernel of a twin operator, which the device runs.
+
+    The CPU's own stays as it is.
+    """
     name, schema = operator.name().removeprefix("aten::"), str(operator._schema)
     _own.define(name + schema[schema.index("(") :])
     _own.impl(name, on_host, "CPU")
@@ -96,7 +102,10 @@ def _rms_norm_backward(
 
 
 def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor | None = None, *rest: Any) -> Tensor:
-    """Only Hopper and the data centre's Blackwell have a kernel, in bf16. Elsewhere torch loops on the host."""
+    """Only Hopper and the data centre's Blackwell have a kernel, in bf16.
+
+    Elsewhere torch loops on the host.
+    """
     if offsets is not None and not (
         card().capability[0] in (9, 10) and left.dtype == torch.bfloat16
     ):

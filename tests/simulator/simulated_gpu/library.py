@@ -26,7 +26,7 @@ def load(torch_folder: str) -> ctypes.CDLL:
         raise ImportError(
             "The simulated GPU needs a CPU-only torch, and this one is built for CUDA."
         )
-    # These two by their paths, so that one compiled library serves every installation of this version.
+    # These two by their paths, so that one compiled library serves all installs of a version.
     ctypes.CDLL(str(torch / "lib/libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
     ctypes.CDLL(str(torch / "lib/libtorch_cpu.so"))
     native = ctypes.CDLL(str(_compiled(torch)))
