@@ -26,7 +26,7 @@ def choose_and_attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`scaled_dot_product_attention`: the CPU's fused kernel where a card would use one of its own."""
+    """`scaled_dot_product_attention`: the CPU's fused kernel, where a GPU would use its own."""
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
     if _is_fused(query, key, value, mask, enable_gqa):
@@ -81,7 +81,7 @@ def flash_forward(
     debug_mask: bool,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    """`_flash_attention_forward` on host views of [tokens, heads, width], for rows laid end to end."""
+    """`_flash_attention_forward` on host views of [tokens, heads, width], for padding-free rows."""
     scale, window = _checked(query, key, value, dropout, causal, **options)
     output, lse = (
         torch.zeros_like(query),

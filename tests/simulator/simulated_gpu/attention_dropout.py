@@ -89,7 +89,7 @@ def _for_each_head(states: Tensor, query: Tensor) -> Tensor:
 
 
 def _like(states: Tensor, by_head: Tensor) -> Tensor:
-    """With the heads and the dtype of `states`, and laid out by token as the kernels' results are."""
+    """With the heads and the dtype of `states`, laid out by token as a kernel's result is."""
     summed = by_head.unflatten(1, (states.shape[1], -1)).sum(2).to(states.dtype)
     return summed.transpose(1, 2).contiguous().transpose(1, 2)
 
