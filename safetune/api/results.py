@@ -99,7 +99,7 @@ def generate(
     if isinstance(input, list | tuple):
         input = [_as_row(item) for item in input]
     rows_file = with_rows_written(input, "data.eval")
-    _check_input(rows_file, bool(prompt or image or completion), output)
+    _check_input(rows_file, any([prompt, image, completion]), output)
     _check_sampling(temperature, top_p, seed)
 
     recipe, checkpoint = recipe_for_inference(run, overrides, trust_remote_code)

@@ -27,8 +27,8 @@ from safetune.recipe.schema import Recipe
 from safetune.run import DATA_KEYS, GIVEN_ROWS
 
 # The keys whose values may name an image file.
-IMAGE_KEYS = {"image", "images", "image_url", "image_path", "path", "url"}
-IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+MEDIA_KEYS = {"image", "images", "image_url", "image_path", "path", "url"}
+MEDIA_ENDINGS = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 PANDAS_NULL_TYPES = ("NAType", "NaTType")
 
 
@@ -156,8 +156,8 @@ def _with_absolute_paths(value: Any, key: str = "") -> Any:
         return {name: _with_absolute_paths(item, name.lower()) for name, item in value.items()}
     if isinstance(value, list):
         return [_with_absolute_paths(item, key) for item in value]
-    if key not in IMAGE_KEYS or not isinstance(value, str):
+    if key not in MEDIA_KEYS or not isinstance(value, str):
         return value
-    if value.lower().endswith(IMAGE_ENDINGS) and os.path.isfile(value):
+    if value.lower().endswith(MEDIA_ENDINGS) and os.path.isfile(value):
         return os.path.abspath(value)
     return value

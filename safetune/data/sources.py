@@ -224,8 +224,8 @@ class _SourceOpener:
 
         def layout_of_text(text_names: list[str], text_mapping: Columns) -> Layout:
             """Return the layout of the columns that hold no images."""
-            asks_about_images = schema.inference is not None and len(text_names) < len(names)
-            if asks_about_images and schema.match(text_names, text_mapping, template) is None:
+            asks_about_media = schema.inference is not None and len(text_names) < len(names)
+            if asks_about_media and schema.match(text_names, text_mapping, template) is None:
                 return Layout("prompted", {}, schema.rules, in_cells)  # Images are the prompt.
             return schema.find(path, text_names, text_mapping, template, rows, in_cells)
 

@@ -9,7 +9,7 @@ MAX_RESIDENT_ADAPTER_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True)
-class Layout:
+class ZeroLayout:
     """What is sharded over which ranks, and what is offloaded to the host."""
 
     ranks: int
@@ -33,12 +33,12 @@ class Layout:
         return adapter_bytes <= MAX_RESIDENT_ADAPTER_BYTES
 
 
-def layout_for(recipe: Recipe, ranks: int) -> Layout:
+def layout_for(recipe: Recipe, ranks: int) -> ZeroLayout:
     """Return the layout that the recipe's `zero` section means on this many ranks."""
     zero = recipe.zero
     gathers_weights = zero.stage == 3 and (ranks > 1 or zero.offload_params)
     json_sizes = passed_on(recipe).get("zero_optimization", {})
-    return Layout(
+    return ZeroLayout(
         ranks=ranks,
         zero_stage=_zero_stage(recipe, gathers_weights),
         gathers_weights=gathers_weights,

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 from safetune.errors import counted
 from safetune.execution.batching import Batching
-from safetune.execution.layout import Layout
+from safetune.execution.layout import ZeroLayout
 from safetune.execution.optimizations import Optimization
 from safetune.recipe.schema import Json
 
@@ -33,7 +33,7 @@ class ExecutionPlan:
     `safetune plan --json` shows it as `execution`, and a run stores it as execution.json.
     """
 
-    layout: Layout
+    layout: ZeroLayout
     batching: Batching
     activations: Activations
     # Those in use: the recipe calls for them, the model has the parts, and the proof has passed.
@@ -49,7 +49,7 @@ class ExecutionPlan:
     @classmethod
     def from_json(cls, values: Json) -> "ExecutionPlan":
         return cls(
-            Layout(**values["layout"]),
+            ZeroLayout(**values["layout"]),
             Batching(**values["batching"]),
             Activations(**values["activations"]),
             frozenset(map(Optimization, values["optimizations"])),

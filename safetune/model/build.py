@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from safetune.cluster.device import DTYPES, computes_on_a_gpu, is_gpu
 from safetune.cluster.offload import HostSlot, host_slots
 from safetune.compat.deepspeed import copy_when_gathered, gather_together, host_tensors, is_sharded
-from safetune.execution.layout import Layout
+from safetune.execution.layout import ZeroLayout
 from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import ExecutionPlan
 from safetune.memory.meter import Meter
@@ -151,7 +151,7 @@ def _metered_host_slots(meter: Meter, count: int) -> list[HostSlot]:
 
 def _start_zero(
     recipe: Recipe,
-    layout: Layout,
+    layout: ZeroLayout,
     model: nn.Module,
     trainable: dict[str, nn.Parameter],
     config: Json,

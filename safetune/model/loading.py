@@ -9,7 +9,7 @@ from torch import nn
 
 from safetune.cluster.device import synchronize
 from safetune.compat.deepspeed import is_sharded, shard_of
-from safetune.execution.layout import Layout
+from safetune.execution.layout import ZeroLayout
 from safetune.memory.meter import Meter
 from safetune.model.adapters import methods, pissa
 from safetune.model.assemble import Assembled
@@ -27,7 +27,7 @@ Fill = Callable[[Stored, torch.device], None]
 
 def load_base_weights(
     recipe: Recipe,
-    layout: Layout,
+    layout: ZeroLayout,
     parts: Assembled,
     resident: set[nn.Parameter],
     deepspeed_config: Json,

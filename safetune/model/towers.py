@@ -16,7 +16,7 @@ T = TypeVar("T")
 PROJECTOR = re.compile(
     r"projector|connector|merger|aligner|adapter|resampler|embed_vision|(visual|vision)_projection"
 )
-NOT_FOR_IMAGES = re.compile("audio|speech|sound|video_tower")
+AUDIO_OR_VIDEO = re.compile("audio|speech|sound|video_tower")
 
 
 def is_within(name: str, paths: Iterable[str]) -> bool:
@@ -62,7 +62,7 @@ def towers(model: PreTrainedModel) -> list[str]:
 
 def seeing_parts(model: PreTrainedModel) -> list[str]:
     """Return those of `towers` that images pass through."""
-    return [path for path in towers(model) if not NOT_FOR_IMAGES.search(path)]
+    return [path for path in towers(model) if not AUDIO_OR_VIDEO.search(path)]
 
 
 def projectors(model: PreTrainedModel) -> list[str]:

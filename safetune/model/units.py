@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from safetune.cluster.offload import copy_stream
-from safetune.execution.layout import Layout
+from safetune.execution.layout import ZeroLayout
 from safetune.model.adapters.inject import adapted_layers
 from safetune.model.adapters.token_rows import trained_rows
 from safetune.model.experts.forward import all_stacks
@@ -18,7 +18,7 @@ from safetune.zero.gathers import Gathers
 
 
 def resident_parameters(
-    layout: Layout, model: nn.Module, adapters: list[nn.Parameter]
+    layout: ZeroLayout, model: nn.Module, adapters: list[nn.Parameter]
 ) -> set[nn.Parameter]:
     """Return the parameters that stay whole on every rank: norms, biases and small adapters.
 
@@ -43,7 +43,7 @@ def resident_parameters(
     return resident
 
 
-def create_gathers(layout: Layout, model: PreTrainedModel, device: torch.device) -> Gathers:
+def create_gathers(layout: ZeroLayout, model: PreTrainedModel, device: torch.device) -> Gathers:
     """Return the gather engine for this model, with nothing attached to it yet."""
     stream = copy_stream(device) if layout.offload_params else None
     return Gathers(layout, device, stream, set(tower_blocks(model)))

@@ -133,7 +133,7 @@ def _prove_on_media(recipe: Recipe, base: Base, modality: Modality, on_text: Ver
     dropped = set(on_text.dropped)
     dropped |= {Optimization.PADDING_FREE, Optimization.CONTEXT_PARALLEL, Optimization.LAYER_MAJOR}
     notes = list(on_text.notes)
-    if not traits.calls_same_modules_for_any_images(thin, model):
+    if not traits.calls_same_modules_for_any_media(thin, model):
         dropped.add(Optimization.SHARDED_TOWERS)
         notes.append(
             "This model does without sharding its towers, whose work depends on the images: "

@@ -58,7 +58,7 @@ def is_deterministic(thin: ThinCopy, model: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def calls_same_modules_for_any_images(thin: ThinCopy, model: nn.Module) -> bool:
+def calls_same_modules_for_any_media(thin: ThinCopy, model: nn.Module) -> bool:
     """Whether all rows call the same modules in the same order, as ranks that gather must."""
     inside_blocks: set[nn.Module] = set()
     for block in find_blocks(model):

@@ -62,6 +62,7 @@ class Trial:
         return self._faults[seed, without]
 
     def _find_fault(self, seed: int, without: frozenset[Optimization]) -> str | None:
+        """Run both sides on this seed's rows, and say what differs by more than rounding."""
         expected = self._reference(seed)
         try:
             ours = _run_optimized(self.thin, self.training, seed, without)

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from safetune.cluster.device import DTYPES
 from safetune.execution.batching import Batching
-from safetune.execution.layout import Layout, layout_for
+from safetune.execution.layout import ZeroLayout, layout_for
 from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import Activations, ExecutionPlan
 from safetune.modalities.text import Modality
@@ -145,7 +145,7 @@ def _token_tile(recipe: Recipe, model: ModelFacts) -> int | None:
 
 
 def _optimizations(
-    recipe: Recipe, model: ModelFacts, layout: Layout, batching: Batching
+    recipe: Recipe, model: ModelFacts, layout: ZeroLayout, batching: Batching
 ) -> frozenset[Optimization]:
     """Return those that the job calls for and the proof allows."""
     allows = model.verdict.allows

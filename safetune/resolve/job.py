@@ -82,10 +82,10 @@ class Job:
 
     def with_data(self, data: Data) -> "Job":
         """Return the job with what its rows tell: their images, and a classifier's labels."""
-        image_keys = self.recipe.keys_for_images()
-        if image_keys and not data.most_media:
+        media_keys = self.recipe.keys_for_images()
+        if media_keys and not data.most_media:
             raise UserError(
-                f"{image_keys[0]}: no row has an image. "
+                f"{media_keys[0]}: no row has an image. "
                 "Remove it, or name their column in data.columns.images."
             )
         job = replace(self, rules=data.rules, trained=data.trained)

@@ -98,8 +98,8 @@ def score(name: str, answers: Sequence[str], references: Sequence[Sequence[str]]
 
     metric: sacrebleu.BLEU | sacrebleu.CHRF
     if name == "bleu":
-        answers = list(map(_spaced, answers))
-        references = [list(map(_spaced, right)) for right in references]
+        answers = list(map(_with_spaces_between_characters, answers))
+        references = [list(map(_with_spaces_between_characters, right)) for right in references]
         # Without the effective order, right answers of under four words would score 0.
         metric = sacrebleu.BLEU(effective_order=True, force=True)
     else:
@@ -162,7 +162,7 @@ def _normalised(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
-def _spaced(text: str) -> str:
+def _with_spaces_between_characters(text: str) -> str:
     return regex.sub(CHARACTER, r" \g<0> ", text)
 
 

@@ -33,8 +33,8 @@ class Epochs:
 
         `begin` then gives these very objects, by which the decoded images are found.
         """
-        has_images = self.tuner.job.modality.decodes_ahead
-        if step == self.total or not has_images or self.tuner.recipe.federated:
+        has_media = self.tuner.job.modality.decodes_ahead
+        if step == self.total or not has_media or self.tuner.recipe.federated:
             return []
         batch = self._batch(step + 1)
         self.prefetched = {step + 1: batch}

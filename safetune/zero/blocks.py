@@ -14,7 +14,7 @@ from torch import nn
 
 from safetune.compat.deepspeed import full_nbytes, is_resident
 from safetune.compat.torch import pytree
-from safetune.execution.layout import Layout
+from safetune.execution.layout import ZeroLayout
 from safetune.zero.order import GatherOrder
 from safetune.zero.units import Unit, has_backward
 
@@ -37,12 +37,12 @@ class BlockUnits:
 
 
 @dataclass
-class BlockCall:
+class GatheredCall:
     """One forward call of a block, remembered for its backward pass."""
 
     block: nn.Module
     units: BlockUnits
-    previous: "BlockCall | None"
+    previous: "GatheredCall | None"
     mlp_was_called: bool = False
     backward_has_begun: bool = False
 
@@ -59,7 +59,7 @@ class BlockGathers:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: ZeroLayout,
         device: torch.device,
         stream: torch.Stream | None,
         tower_blocks: Collection[nn.Module],
@@ -77,8 +77,8 @@ class BlockGathers:
         self._called_blocks: list[nn.Module] = []
         self._held: list[Unit] = []  # gathered, or on their way
         self._kept_for_backward: list[Unit] = []
-        self._last_call: BlockCall | None = None  # the latest that has a backward pass
-        self._current_call: BlockCall | None = None
+        self._last_call: GatheredCall | None = None  # the latest that has a backward pass
+        self._current_call: GatheredCall | None = None
 
     def attach(self, block: nn.Module, row_tiles: bool) -> None:
         """Register the hooks that gather and release this block's sharded weights."""
@@ -140,7 +140,7 @@ class BlockGathers:
         units.attention.wait()
         if not defer_mlp_wait:
             units.mlp.wait()
-        self._current_call = BlockCall(block, units, previous=self._last_call)
+        self._current_call = GatheredCall(block, units, previous=self._last_call)
 
         is_last_in_backward = self._last_call is None
         if is_last_in_backward and args and has_backward(args[0]):
@@ -171,7 +171,7 @@ class BlockGathers:
                 self._kept_for_backward.extend(call.units)
         self._hold(needed=[], upcoming=self._units_after(block))
 
-    def _before_block_backward(self, call: BlockCall, grad: torch.Tensor) -> None:
+    def _before_block_backward(self, call: GatheredCall, grad: torch.Tensor) -> None:
         if call.backward_has_begun:
             return
         call.backward_has_begun = True
@@ -184,7 +184,7 @@ class BlockGathers:
         for unit in call.units:
             unit.wait()
 
-    def _after_mlp_backward(self, call: BlockCall, grad: torch.Tensor) -> None:
+    def _after_mlp_backward(self, call: GatheredCall, grad: torch.Tensor) -> None:
         self._hold(needed=[call.units.attention], upcoming=call.earlier_units())
 
     def _hold(self, needed: Iterable[Unit], upcoming: Iterable[Unit]) -> None:

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from safetune.compat.deepspeed import is_resident
-from safetune.execution.layout import Layout
+from safetune.execution.layout import ZeroLayout
 from safetune.zero.blocks import BlockGathers
 from safetune.zero.modules import ModuleGathers
 from safetune.zero.order import GatherOrder
@@ -34,7 +34,7 @@ class Gathers:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: ZeroLayout,
         device: torch.device,
         stream: torch.Stream | None = None,
         tower_blocks: Collection[nn.Module] = (),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from safetune.execution.layout import Layout
+from safetune.execution.layout import ZeroLayout
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Json, Recipe
 
@@ -16,7 +16,7 @@ SUB_GROUP = 2**24  # elements that the optimizer steps at once; its temporaries 
 
 
 def deepspeed_config(
-    recipe: Recipe, layout: Layout, blocks: Sequence[nn.Module], *, pin_memory: bool
+    recipe: Recipe, layout: ZeroLayout, blocks: Sequence[nn.Module], *, pin_memory: bool
 ) -> Json:
     """Return the config for `deepspeed.initialize`, with the user's JSON laid over ours.
 
@@ -44,7 +44,7 @@ def deepspeed_config(
     return config
 
 
-def _zero_section(layout: Layout, blocks: Sequence[nn.Module], pin_memory: bool) -> Json:
+def _zero_section(layout: ZeroLayout, blocks: Sequence[nn.Module], pin_memory: bool) -> Json:
     section: Json = {
         "stage": layout.zero_stage,
         "reduce_bucket_size": _reduce_bucket_size(blocks),

@@ -29,6 +29,8 @@ from safetune.recipe.objective import RowKind, rows_of
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
+SHAPES_WITHOUT_A_PROMPT = CAPTION, TEXT
+
 
 @dataclass(frozen=True)
 class InferenceHints:
@@ -246,7 +248,7 @@ def _mappable_roles(shape: Shape, mapped: Columns, available: set[str]) -> set[s
     """Return the roles that `data.columns` may name for rows of this shape."""
     if shape == TOKENS:
         return {*shape, "labels"}
-    if shape in (CAPTION, TEXT):
+    if shape in SHAPES_WITHOUT_A_PROMPT:
         return set(shape)
     roles = {*shape, *BESIDE_A_PROMPT}
     # A mapped completion is a chat's last answer, unless it may as well belong to a prompt column.
