@@ -3,7 +3,7 @@
     python benchmarks/families.py [tokens|images|prompts [FAMILY ...]]
 
 Without names it tries all. docs/families.md is rewritten. Each family is planned, trained for two
-steps on two ZeRO-3 ranks, evaluated and merged. tests/support/families.py says what must hold. Most
+steps on two ZeRO-3 ranks, evaluated and merged. tests/families.py says what must hold. Most
 processors of images need the extra `vision`.
 """
 

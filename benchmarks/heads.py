@@ -14,11 +14,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
+import families
 import peft
 import torch
 import transformers as hf
-from support import families, forks, formulas, jobs, plain
-from support.models import byte_tokenizer, write_rows
+from models import byte_tokenizer, write_rows
+from support import forks, formulas, jobs, plain
 from transformers.models.auto import modeling_auto as auto
 
 import safetune

@@ -13,7 +13,7 @@ import transformers as hf
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from support.models import byte_tokenizer
+from models import byte_tokenizer
 
 SHAPE = {
     "hidden_size": 1024,

@@ -37,8 +37,8 @@ from safetune.cluster.device import CPU
 from safetune.memory.meter import Meter
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from models import write_model, write_rows
 from support import formulas
-from support.models import write_model, write_rows
 
 TRAINERS = {
     "dpo": (trl.DPOTrainer, trl.DPOConfig),

@@ -101,7 +101,7 @@ def how_processes_start(own_cache, pytestconfig):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A function that returns the folder of a tiny model of the named family."""
-    from support.models import write_model
+    from models import write_model
 
     @cache
     def folder_of(family):
@@ -120,6 +120,6 @@ def gpu_inputs(tmp_path_factory):
 @pytest.fixture(scope="session")
 def rows_file(tmp_path_factory):
     """The path of a file that holds `token_rows()`."""
-    from support.models import token_rows, write_rows
+    from models import token_rows, write_rows
 
     return write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", token_rows())

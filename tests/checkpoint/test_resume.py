@@ -11,9 +11,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from models import token_rows, write_rows
 from safetensors.torch import load_file
 from support import jobs, plain
-from support.models import token_rows, write_rows
 
 FORMAT_1 = jobs.ROOT / "tests/format1"
 # 14 rows in batches of 5: the second epoch is steps 4 to 6.

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 import torch
+from models import token_rows
 from support import jobs, plain
-from support.models import token_rows
 
 import safetune
 from safetune.cluster.environment import configure

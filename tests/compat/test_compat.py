@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
+from models import LLAMA
 from support import jobs
-from support.models import LLAMA
 from torch import nn
 
 from safetune.compat import deepspeed as zero

@@ -11,14 +11,15 @@ from functools import cache
 from pathlib import Path
 
 import datasets
+import families
 import numpy as np
 import pytest
 import transformers as hf
+from models import write_model, write_rows
 from PIL import Image
-from support import families, seeing
+from support import seeing
 from support.chats import supervised_runs
 from support.drawn_rows import FORMATS, draw_rows, said, save_rows
-from support.models import write_model, write_rows
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from safetune.checkpoint.identity import identity_of

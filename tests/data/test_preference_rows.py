@@ -6,8 +6,8 @@ import random
 
 import pytest
 import transformers as hf
+from models import LLAMA, write_rows
 from support.chats import supervised_runs, tokenizer_for
-from support.models import LLAMA, write_rows
 
 from safetune.data.load import DataRequest, load_data
 from safetune.data.preview import preview

@@ -8,8 +8,8 @@ import random
 from pathlib import Path
 
 import pytest
+from models import write_rows
 from support.chats import faults_in, prepared, supervised_runs, tokenizer_for
-from support.models import write_rows
 
 from safetune.data.chat.stops import stop_tokens
 from safetune.data.encode.cache_key import dump_syntax_tree

@@ -1,8 +1,8 @@
 """`safetune plan` and a run show one execution plan, and the run's steps do what it says."""
 
 import pytest
+from models import write_rows
 from support import jobs, observed
-from support.models import write_rows
 
 import safetune
 from safetune.execution.plan import ExecutionPlan

@@ -4,12 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import families
 import pytest
 import torch
 import transformers as hf
+from models import token_rows, write_model, write_rows
 from safetensors.torch import load_file, save_file
-from support import families, jobs, plain
-from support.models import token_rows, write_model, write_rows
+from support import jobs, plain
 
 import safetune
 from safetune.model.weights.conversion import Conversion

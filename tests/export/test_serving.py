@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 import transformers as hf
+from models import byte_tokenizer
 from support import plain
-from support.models import byte_tokenizer
 
 import safetune
 from safetune.data.templates import DEFAULT_TEMPLATE

@@ -11,8 +11,8 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from models import byte_tokenizer, write_rows
 from support import jobs, plain
-from support.models import byte_tokenizer, write_rows
 
 import safetune
 from safetune.results.scores import metric_names, score

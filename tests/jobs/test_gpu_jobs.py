@@ -4,9 +4,9 @@ import json
 from functools import cache
 
 import pytest
+from models import token_rows, write_rows
 from support import cards, jobs, watched
 from support.gpu_jobs import JOBS, OPTIMIZER, WEIGHTS, write_job
-from support.models import token_rows, write_rows
 from support.thin_models import thin_shape, write_thin_model
 
 pytestmark = pytest.mark.gpu

@@ -5,13 +5,14 @@ The recipes run on shrunken models.
 
 import json
 
+import families
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from models import VIT, byte_tokenizer, token_rows, write_rows
 from PIL import Image
-from support import families, jobs, mixtures, plain
-from support.models import VIT, byte_tokenizer, token_rows, write_rows
+from support import jobs, mixtures, plain
 
 import safetune
 from safetune.export.card import loading_code

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from models import token_rows, write_model, write_rows
 from safetensors.torch import load_file, save_file
 from support import jobs
-from support.models import token_rows, write_model, write_rows
 
 import safetune
 from safetune.model.fingerprint import ends_fingerprint

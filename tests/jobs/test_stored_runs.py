@@ -8,8 +8,8 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from models import write_rows
 from support import jobs, plain
-from support.models import write_rows
 
 import safetune
 from safetune.recipe.versions import Rules, rules_of

@@ -9,9 +9,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from models import token_rows
 from support import cards, jobs, plain, watched
 from support.gpu_jobs import ACTIVATIONS, OPTIMIZER, WEIGHTS
-from support.models import token_rows
 
 pytestmark = pytest.mark.gpu
 OFFLOADED = ACTIVATIONS, WEIGHTS, OPTIMIZER

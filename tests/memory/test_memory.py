@@ -9,8 +9,8 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
+from models import VOCABULARY, token_rows, write_rows
 from support import cards, jobs
-from support.models import VOCABULARY, token_rows, write_rows
 
 from safetune.compat.deepspeed import is_sharded
 from safetune.errors import SafetuneError

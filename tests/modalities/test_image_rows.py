@@ -13,13 +13,14 @@ from functools import partial
 from pathlib import Path
 
 import datasets
+import families
 import numpy as np
 import pandas
 import pytest
 import transformers as hf
+from models import write_rows
 from PIL import Image
-from support import families, jobs, seeing
-from support.models import write_rows
+from support import jobs, seeing
 
 import safetune
 from safetune.cluster.gpus import cpu_ranks

@@ -6,14 +6,15 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import families
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from models import write_rows
 from PIL import Image
-from support import families, jobs, plain, seeing
-from support.models import write_rows
+from support import jobs, plain, seeing
 
 import safetune
 

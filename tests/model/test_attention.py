@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from models import token_rows
 from support import jobs, plain
-from support.models import token_rows
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safetune.compat.torch import flash_backward, flash_forward

@@ -10,13 +10,14 @@ import random
 import shutil
 from functools import partial
 
+import families
 import peft
 import pytest
 import torch
 import yaml
+from models import token_rows, write_rows
 from safetensors.torch import load_file, save_file
-from support import families, jobs, mixtures, observed, plain
-from support.models import token_rows, write_rows
+from support import jobs, mixtures, observed, plain
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import safetune

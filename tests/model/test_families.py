@@ -3,10 +3,11 @@
 import json
 import re
 
+import families
 import pytest
 import transformers as hf
-from support import families, jobs, plain
-from support.families import SHARED_KEYS
+from families import SHARED_KEYS
+from support import jobs, plain
 
 import safetune
 

@@ -17,9 +17,9 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers as hf
+from models import CONFIGS, LLAMA, VOCABULARY
 from support import jobs, plain
 from support.jobs import ROOT
-from support.models import CONFIGS, LLAMA, VOCABULARY
 from transformers.models.llama import modeling_llama
 
 from safetune.cluster.device import CPU, current_device

@@ -9,9 +9,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from models import byte_tokenizer, token_rows, write_model
 from safetensors.torch import load_file, save_file
 from support import jobs, plain
-from support.models import byte_tokenizer, token_rows, write_model
 
 import safetune
 from safetune import UserError

@@ -3,11 +3,12 @@
 from contextlib import closing
 from functools import cache
 
+import families
 import pytest
 import torch
 import transformers as hf
-from support import families, jobs, mixtures, observed, plain
-from support.models import token_rows, write_rows
+from models import token_rows, write_rows
+from support import jobs, mixtures, observed, plain
 from support.proofs import verdict
 
 import safetune

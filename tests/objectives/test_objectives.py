@@ -13,8 +13,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from models import byte_tokenizer, token_rows, write_rows
 from support import jobs, plain
-from support.models import byte_tokenizer, token_rows, write_rows
 
 import safetune
 from safetune.data.sample import Example, Sample

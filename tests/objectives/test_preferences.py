@@ -11,9 +11,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from models import write_rows
 from safetensors.torch import load_file
 from support import formulas, jobs, plain
-from support.models import write_rows
 
 import safetune
 from safetune.recipe.load import load_recipe

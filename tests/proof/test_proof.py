@@ -3,11 +3,12 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import families
 import pytest
 import torch
 import transformers as hf
-from support import families, jobs, plain
-from support.families import SHARED_KEYS
+from families import SHARED_KEYS
+from support import jobs, plain
 from support.proofs import verdict
 from transformers.models.llama import modeling_llama
 

@@ -9,8 +9,8 @@ import peft
 import pytest
 import torch
 import yaml
+from models import byte_tokenizer
 from support import plain
-from support.models import byte_tokenizer
 
 import safetune
 from safetune.cluster.gpus import Target

@@ -7,9 +7,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from models import token_rows, write_rows
 from safetensors.torch import save_file
 from support import jobs, plain
-from support.models import token_rows, write_rows
 
 import safetune
 from safetune.export.card import how_to_use

@@ -10,9 +10,9 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from models import token_rows, write_rows
 from safetensors.torch import load_file
 from support import jobs, plain
-from support.models import token_rows, write_rows
 
 import safetune
 from safetune.disk import new_folder

@@ -7,9 +7,9 @@ import json
 import unicodedata
 
 import pytest
+from models import write_rows
 from support import jobs
 from support.chats import tokenizer_for
-from support.models import write_rows
 
 import safetune
 from safetune.api import results as verbs

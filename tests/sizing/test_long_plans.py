@@ -4,8 +4,8 @@ import json
 
 import pytest
 import transformers as hf
+from models import LLAMA, write_rows
 from support import jobs, mixtures
-from support.models import LLAMA, write_rows
 
 import safetune
 from safetune.cluster.gpus import Target, gpu_ranks

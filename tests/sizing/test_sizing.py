@@ -6,8 +6,8 @@ import shutil
 
 import psutil
 import pytest
+from models import write_rows
 from support import jobs
-from support.models import write_rows
 
 import safetune
 from safetune.cluster.gpus import KNOWN_GPUS, Target, gpu_ranks

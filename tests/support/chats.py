@@ -8,10 +8,11 @@ import itertools
 import json
 import re
 
+from models import byte_tokenizer, write_rows
+
 from safetune.data.chat.stops import stop_tokens
 from safetune.data.load import DataRequest, load_data
 from safetune.recipe.schema import Recipe
-from support.models import byte_tokenizer, write_rows
 
 WORD = r"(?<![A-Z])[SUTACR](?:one|two|\d+x)"
 

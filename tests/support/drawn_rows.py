@@ -12,8 +12,7 @@ from pathlib import Path
 import openpyxl
 import pyarrow
 import pyarrow.parquet
-
-from support.models import write_rows
+from models import write_rows
 
 OBJECTIVES = "sft", "dpo", "kto", "reward", "classify"
 LAYOUTS = (

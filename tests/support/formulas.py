@@ -5,8 +5,7 @@ Each formula returns a batch's loss and its metrics. The rows are model-written.
 
 import torch
 import torch.nn.functional as F
-
-from support.models import byte_tokenizer
+from models import byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
 PAIRS = [

@@ -5,8 +5,9 @@ import random
 from dataclasses import dataclass
 from functools import cache
 
+from models import write_rows
+
 from support import seeing
-from support.models import write_rows
 from support.thin_models import thin_shape, write_thin_model
 
 LENGTH = 256

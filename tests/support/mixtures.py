@@ -6,10 +6,10 @@ import math
 import peft
 import torch
 import transformers as hf
+from models import LLAMA, byte_tokenizer
 from safetensors.torch import load_file, save_file
 
 from support import plain
-from support.models import LLAMA, byte_tokenizer
 
 # Neither 2 nor 3 ranks divide the experts, and with 11 they are dequantized two at a time.
 SIZES = LLAMA | {"hidden_size": 64, "intermediate_size": 32, "num_experts_per_tok": 2}

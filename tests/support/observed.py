@@ -131,7 +131,7 @@ def _watching(tuner, step):
         (ContextParallelGroup, "broadcast_chunks", using("context_parallel")),
         (Tiling, "run", on_tiles),
         (Recompute, "run", on_recompute),
-        (policy, "end_to_end", on_rows_joined),
+        (policy, "pack_examples", on_rows_joined),
         (_TiledCall, "forward", on_token_tiles),
         (HostSlot, "putting", on_offload),
         (PendingGather, "__init__", on_gather),

@@ -12,6 +12,7 @@ quieten()
 with importing_libraries():
     # ruff: noqa: F401
     import bitsandbytes
+    import families
     import matplotlib.backends.backend_svg
     import matplotlib.figure
     import pytest
@@ -25,7 +26,6 @@ with importing_libraries():
     from safetune.data.encode.cache_key import DATA_PACKAGE, dump_syntax_tree
     from safetune.jobs import infer, judge, measure, train
     from safetune.sizing import plan
-    from support import families
 
     # Both fill a cache that takes each new process a fraction of a second.
     get_checkpoint_conversion_mapping("llama")

@@ -14,11 +14,10 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import transformers as hf
+from models import byte_tokenizer, write_rows
 from PIL import Image
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
-
-from support.models import byte_tokenizer, write_rows
 
 VOCABULARY = 401
 TEMPLATE = """{{ bos_token }}{% for message in messages %}{{ message.role }}:

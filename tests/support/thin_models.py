@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 import transformers as hf
+from models import byte_tokenizer
 
 from safetune.recipe.load import load_recipe
 from support import mixtures, seeing
-from support.models import byte_tokenizer
 
 WIDTH = 256
 HEADS = 8

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers as hf
+from models import write_rows
 from support import jobs
-from support.models import write_rows
 
 import safetune
 

@@ -6,9 +6,9 @@ from functools import cache
 import peft
 import pytest
 import torch
+from models import token_rows
 from safetensors.torch import load_file
 from support import cards, jobs, observed, plain
-from support.models import token_rows
 
 TEXT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
 FEW = {"virtual_tokens": 3}

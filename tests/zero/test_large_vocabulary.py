@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from models import LLAMA, byte_tokenizer, token_rows, write_rows
 from support import jobs, plain
-from support.models import LLAMA, byte_tokenizer, token_rows, write_rows
 
 from safetune.model.loss.large_vocabulary import TablePiece
 from safetune.model.loss.piecewise_loss import _Losses

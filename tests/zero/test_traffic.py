@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 import transformers as hf
+from models import CONFIGS, LLAMA, token_rows
 from support import jobs
-from support.models import CONFIGS, LLAMA, token_rows
 
 from safetune.model.kernels.norms import plain_rms_norms
 

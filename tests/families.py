@@ -15,7 +15,9 @@ from pathlib import Path
 import peft
 import torch
 import transformers as hf
+from models import byte_tokenizer, token_rows, write_rows
 from safetensors.torch import load_file
+from support import jobs, plain, seeing
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as MULTIMODAL,
 )
@@ -25,8 +27,6 @@ from transformers.models.auto.modeling_auto import (
 
 import safetune
 from safetune.model.thin import thin_config
-from support import jobs, plain, seeing
-from support.models import byte_tokenizer, token_rows, write_rows
 
 ROWS = token_rows(10, 20)
 HELD_OUT = token_rows(3, 20, seed=1)
