@@ -66,14 +66,19 @@ def recompute_gradients(
     inputs: Sequence[Tensor],
     grad_outputs: Tensor | Sequence[Tensor],
     sums: GradientSums,
+    grad_rows: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """Run `function(*inputs)` again on detached inputs, and take `grad_outputs` back through it.
 
     Returns the gradient of each input. The gradients of the parameters are added to `sums`.
+    With `grad_rows`, only those rows of a single `grad_outputs` belong to this call.
     """
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     with torch.enable_grad():
         outputs = function(*leaves)
+    if grad_rows is not None:
+        # Only now, since this copy would otherwise add to the function's peak.
+        grad_outputs = grad_outputs[grad_rows]
     gradients = torch.autograd.grad(
         outputs, [*leaves, *sums.parameters], grad_outputs, materialize_grads=True
     )

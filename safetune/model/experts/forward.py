@@ -168,7 +168,7 @@ class _Routed(torch.autograd.Function):
                 run = partial(routed.recompute.run, partial(routed.run, tile))
                 inputs = [x[tile.tokens], weights.reshape(-1, 1)[tile.routes]]
                 grad_rows, grad_weights[tile.routes] = recompute_gradients(
-                    run, inputs, grad[tile.tokens], sums
+                    run, inputs, grad, sums, grad_rows=tile.tokens
                 )
                 del inputs
                 grad_x.index_add_(0, tile.tokens, grad_rows.float())
