@@ -66,13 +66,18 @@ def routes_in_both_passes(recipe):
     tuner = None
     routes, watch = {"counted": {}, "learnt": {}, "recomputed": {}}, ExpertLoad._watch
 
-    def watching(load, layer, chosen, weights):
+    def watching(load, layer, module, chosen, weights):
         if tuner and tuner.model.training:
-            when = "recomputed" if load.real is None else "learnt" if load.complete else "counted"
+            if tuner.meter.phase == "backward":
+                when = "recomputed"
+            elif load.is_complete:
+                when = "learnt"
+            else:
+                when = "counted"
             # A token's weights tell one draw from another even where its experts are the same.
             seen = zip(chosen.tolist(), weights.tolist(), strict=True)
             routes[when].setdefault(layer, []).extend([*experts, *own] for experts, own in seen)
-        return watch(load, layer, chosen, weights)
+        return watch(load, layer, module, chosen, weights)
 
     with patch.object(ExpertLoad, "_watch", watching):
         tuner = safetune.prepare(recipe)
