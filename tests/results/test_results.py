@@ -15,8 +15,10 @@ from safetensors.torch import load_file
 from support import jobs, plain
 
 import safetune
+from safetune.checkpoint.files import checksum_of
 from safetune.disk import new_folder
 from safetune.model import fingerprint
+from safetune.run import Run
 
 NEW = ["<a>", "<b>", "<c>", "<d>", "<e>", "<f>"]  # the tiny models have room for four
 MERGED = {
@@ -66,6 +68,21 @@ def saved_beside_other_files(recipe, folder):
     return outcomes
 
 
+def resumed_without_the_test_loss(recipe, *overrides):
+    """Take a run's last step again, from a checkpoint that is as version 1 wrote them."""
+    overrides = (*overrides, "train.save_every=1", "train.keep_checkpoints=2")
+    run = Run(Path(jobs.train(recipe, *overrides)))
+    if jobs.ranks_here().first:
+        last, before = run.checkpoints()
+        shutil.rmtree(last)
+        (run.folder / "finished.json").unlink()
+        state = json.loads((before / "state.json").read_text())
+        del state["checksum"], state["position"]["test_at_best"]
+        (before / "state.json").write_text(json.dumps(state | {"checksum": checksum_of(state)}))
+    jobs.ranks_here().gather(None)
+    return jobs.train(recipe, *overrides)
+
+
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, tiny, rows_file):
     folder = tmp_path_factory.mktemp("results")
@@ -88,6 +105,12 @@ def ran(tmp_path_factory, tiny, rows_file):
         "early": (
             jobs.train,
             recipe("early", "llama", train={"steps": 40, "eval_every": 1, "patience": 2}),
+            f"data.eval={seven}",
+            f"data.test={one}",
+        ),
+        "early, resumed": (
+            resumed_without_the_test_loss,
+            recipe("early, resumed", "llama", train={"steps": 40, "eval_every": 1, "patience": 2}),
             f"data.eval={seven}",
             f"data.test={one}",
         ),
@@ -147,6 +170,13 @@ def test_it_stops_early_and_keeps_the_best(ran):
     losses = [line["eval_loss"] for line in lines]
     assert len(losses) == losses.index(min(losses)) + 3 < 40 and "test_loss" in lines[-1]
     assert ran[1]["best"]["eval_loss"] == pytest.approx(min(losses), rel=1e-5)
+
+
+def test_an_older_run_that_ends_on_an_earlier_best_logs_its_test_loss(ran):
+    unbroken = jobs.metrics(ran[0] / "early")[-1]
+    resumed = jobs.metrics(ran[0] / "early, resumed")[-1]
+    for key in "step", "loss", "test_loss":
+        assert resumed[key] == pytest.approx(unbroken[key], rel=1e-5)
 
 
 def test_a_run_that_stopped_early_gives_its_best(ran, tiny, tmp_path):
