@@ -26,6 +26,7 @@ COUNT_LABELS = {
     "sent_mib_per_step": "MiB sent",
     "collectives_per_step": "collectives",
     "operations_per_step": "operations",
+    "moved_mib_per_step": "MiB moved",
 }
 
 MeasureOnGpus = Callable[[Recipe], Json]  # runs a recipe on real GPUs, and returns its memory.json
@@ -138,7 +139,7 @@ def _figures(memory: Json, plan: Json, target: Target) -> Json:
 def _table_rows(figures: Json) -> dict[str, float]:
     rows = {**figures["phases"], "peak": figures["peak_mib"], "host": figures["host_mib"]}
     for key, label in COUNT_LABELS.items():
-        if key in figures:  # older files have no counts
+        if key in figures:  # older files lack some or all of the counts
             rows[label] = figures[key]
     return rows
 

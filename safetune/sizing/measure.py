@@ -202,6 +202,7 @@ def _counts_of_a_step(job: Job, length: int, parts: StepParts) -> Counts:
         last = worst  # the short pair that was measured may have gone through whole
     traffic = worst * (micro_batches - 1) + last + parts.update
     operations = micro_batches * worst.operations + parts.update.operations
+    bytes_moved = micro_batches * worst.bytes_moved + parts.update.bytes_moved
     # Flops go by the tokens, since a step's micro-batches need not all be full.
     flops = worst.flops * length * sum(rows) / sum(job.worst_lengths(length)[0])
 
@@ -210,7 +211,10 @@ def _counts_of_a_step(job: Job, length: int, parts: StepParts) -> Counts:
     traffic_factor = 1 + extra_passes / (TRAFFIC_OF_A_MICRO_BATCH + for_pairs)
     work_factor = 1 + extra_passes / (WORK_OF_A_MICRO_BATCH + for_pairs)
     return replace(
-        traffic * traffic_factor, operations=operations * work_factor, flops=flops * work_factor
+        traffic * traffic_factor,
+        operations=operations * work_factor,
+        flops=flops * work_factor,
+        bytes_moved=bytes_moved * work_factor,
     )
 
 

@@ -96,6 +96,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "collectives_per_step": round(footprint.step.collectives),
         "sent_across_nodes_mib_per_step": round(footprint.step.bytes_across_nodes / MIB, 1),
         "operations_per_step": round(footprint.step.operations),
+        "moved_mib_per_step": round(footprint.step.bytes_moved / MIB, 1),
         "seconds_per_step": round(timing.seconds, 4),
         "seconds_by_part": _rounded(timing.parts, digits=4),
         "bound_by": timing.bound_by,

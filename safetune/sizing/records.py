@@ -40,6 +40,7 @@ class Plan(Limits):
     collectives_per_step: int
     sent_across_nodes_mib_per_step: float
     operations_per_step: int
+    moved_mib_per_step: float  # what those operations read and write
     seconds_per_step: float  # an estimate, as are the next three
     seconds_by_part: dict[str, float]
     bound_by: str

@@ -28,6 +28,29 @@ def test_a_plan_counts_the_rounds_that_it_skips(outer, inner):
     assert rounds_run == min(outer, 3) * min(inner, 3)
     assert dry_run.counts.operations == outer * inner
     assert dry_run.counts.flops == outer * inner * 2 * 4**3
+    assert dry_run.counts.bytes_moved == outer * inner * 3 * matrix.nbytes
+
+
+def test_a_dry_run_counts_each_read_and_write():
+    table = torch.ones(8, 4)
+    row = torch.ones(4)
+    ids = torch.tensor([1, 2])
+    square = torch.ones(4, 4)
+    target = torch.ones(8, 4)
+    dry_run = DryRun(A100)
+
+    def moved_by(operation):
+        before = dry_run.counts.bytes_moved
+        with dry_run:
+            operation()
+        return dry_run.counts.bytes_moved - before
+
+    assert moved_by(lambda: torch.empty_like(table).T) == 0
+    assert moved_by(lambda: table + row.expand(8, 4)) == 2 * table.nbytes + row.nbytes
+    assert moved_by(lambda: target.copy_(table)) == 2 * table.nbytes
+    assert moved_by(lambda: table[ids]) == ids.nbytes + 4 * row.nbytes
+    assert moved_by(lambda: target.addmm_(table, square)) == 3 * table.nbytes + square.nbytes
+    assert dry_run.counts.flops == 2 * 8 * 4 * 4
 
 
 def test_two_tiles_stand_for_a_row_whose_work_grows_evenly():

@@ -9,6 +9,7 @@ class Counts:
 
     operations: float = 0  # views are not counted
     flops: float = 0  # of matrix products and attention
+    bytes_moved: float = 0  # what the operations read and write
     collectives: float = 0
     bytes_sent: float = 0  # by the ring algorithm
     bytes_across_nodes: float = 0  # the part of `bytes_sent` in groups that span several nodes

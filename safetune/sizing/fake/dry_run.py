@@ -15,6 +15,12 @@ from safetune.sizing.fake.memory import StorageGauge, Use, mapped_zeros, untouch
 from safetune.sizing.fake.network import ALL_GATHER, FakeNetwork, group_size_of
 
 OPERATIONS_PER_FLASH_CALL = 2
+# These move no values.
+ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "set_", "resize_"})
+# These do not read their first argument.
+OVERWRITES = frozenset({"copy_", "fill_", "zero_", "new_zeros", "zeros_like", "ones_like"})
+# These read only as much of their first argument as they return.
+LOOKUPS = frozenset({"embedding", "gather", "index", "index_select"})
 
 
 class DryRun(DispatchMode):
@@ -60,6 +66,7 @@ class DryRun(DispatchMode):
         else:
             result = self._compute(op, args, kwargs)
         self._count(operations=1, flops=_flops(op.name, args))
+        self._count_moved(_moved_by(op.name, args, result))
         self._show_gauge(result)
         if op.name == "convolution" and args[0].dim() > 3:
             # Its kernels first copy their input, weight and output into another layout.
@@ -70,6 +77,9 @@ class DryRun(DispatchMode):
     def _count(self, operations: int, flops: int) -> None:
         self.counts.operations += self.rehearsal.repeats * operations
         self.counts.flops += self.rehearsal.repeats * flops
+
+    def _count_moved(self, tensors: Sequence[object]) -> None:
+        self.counts.bytes_moved += self.rehearsal.repeats * _bytes_in(tensors)
 
     def _show_gauge(self, result: object) -> None:
         if self.gauge is None:
@@ -141,6 +151,7 @@ class DryRun(DispatchMode):
         tokens, heads, _ = call.query.shape
         output = self._new_zeros(call.query.shape, call.query.dtype)
         lse = self._new_zeros((heads, tokens), torch.float32)
+        self._count_moved((call.query, call.key, call.value, output, lse))
         return output, lse, torch.empty(0), torch.empty(0), torch.empty(0)
 
     def _flash_backward(self, call: flash.FlashCall) -> tuple[torch.Tensor, ...]:
@@ -149,6 +160,8 @@ class DryRun(DispatchMode):
         scratch = self._new_zeros((call.backward_scratch_bytes(),), torch.uint8)
         inputs = (call.query, call.key, call.value)
         gradients = tuple(self._new_zeros(tensor.shape, tensor.dtype) for tensor in inputs)
+        # It also reads the output and its gradient, which are as large as the query.
+        self._count_moved((inputs, call.query, call.query, gradients))
         del scratch
         return gradients
 
@@ -171,8 +184,30 @@ def _flops(name: str, args: tuple) -> int:
     return 0
 
 
+def _moved_by(name: str, args: tuple, result: object) -> tuple:
+    """Return what an operator reads and writes. A tensor that it does both to is there twice."""
+    if name in ALLOCATIONS:
+        return ()
+    if name in OVERWRITES:
+        return args[1:], result
+    if name in LOOKUPS:
+        return args[1:], result, result
+    return args, result
+
+
+def _bytes_in(value: object) -> int:
+    """Return the bytes of the tensors in nested tuples and lists."""
+    if isinstance(value, tuple | list):
+        return sum(map(_bytes_in, value))
+    if not isinstance(value, torch.Tensor) or value.is_meta:
+        return 0
+    return min(value.nbytes, value.untyped_storage().nbytes())  # it may be expanded
+
+
 def _write_if_small(op: Operator, args: tuple, kwargs: dict) -> object:
     """Run an in-place operator, but leave a large tensor as it is, and so its pages untouched."""
+    if op.name in shapes.ALWAYS_SKIPPED and "out" not in kwargs:
+        return args[0]  # a product's factors can be large where its result is not
     target = kwargs.get("out")
     if target is None and args:
         target = args[0]
