@@ -24,7 +24,7 @@ def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options
         ranks, cpu = choose_ranks(recipe.hardware.gpu, recipe.hardware.num_gpus, num_gpus, cpu)
     else:
         ranks, cpu = choose_ranks(None, None, num_gpus, cpu)
-    request = Request(verb=verb, recipe=recipe.model_dump(), cpu=cpu, options=options)
+    request = Request(verb=verb, recipe=recipe.given_values(), cpu=cpu, options=options)
     if topology().launched:
         return run_as_rank(request)
     return run_children("safetune.jobs", request, ranks, {})

@@ -9,6 +9,7 @@ from safetune.data.batches import total_steps
 from safetune.errors import counted
 from safetune.export.card import how_to_use
 from safetune.jobs.check import Checked
+from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.results.report_sections import CUT
 from safetune.run import EVALUATIONS, Run
@@ -86,10 +87,13 @@ def announce_result(checked: Checked, run: Run, peak_mib: float) -> None:
 
 
 def _announce_plan(recipe: Recipe, plan: Plan, steps: int) -> None:
-    if recipe.memory.budget:
-        tell(f"For memory.budget={recipe.memory.budget}, chose {as_overrides(plan['chosen'])}.")
+    chosen = as_overrides(plan["chosen"])
+    if recipe.memory.has_limit:
+        tell(f"For memory.budget={recipe.memory.budget}, chose {chosen}.")
+    elif plan["chosen"] and recipe.memory.budget == LEAN:
+        tell(f"So that it fits, chose {chosen}.")
     elif plan["chosen"]:
-        tell(f"So that it fits, chose {as_overrides(plan['chosen'])}.")
+        tell(f"For speed, chose {chosen}. memory.budget={LEAN} takes less memory.")
 
     step_seconds = plan["seconds_per_step"]
     run_time = timedelta(seconds=round(steps * step_seconds))
@@ -97,8 +101,6 @@ def _announce_plan(recipe: Recipe, plan: Plan, steps: int) -> None:
         f"Estimated for rows of {plan['length']:,} tokens: {step_seconds:,.2f} s a step, "
         f"{run_time} in all, bound by the {plan['bound_by']}."
     )
-    if "spare" in plan:
-        tell(f"There is room to spare: {plan['spare']}")
 
 
 def _print_answer(label: str, answer: Json | None) -> None:

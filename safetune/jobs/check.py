@@ -37,7 +37,7 @@ class Checked:
 
     job: Job
     data: Data
-    plan: Plan | None  # None if the user wants neither a pre-flight check nor a budget
+    plan: Plan | None  # None if the pre-flight check is off and the budget is `min`
     identity: Identity
     checkpoint: Path | None  # to resume from
     state: TrainState

@@ -3,6 +3,7 @@
 from safetune.cluster.device import use_tf32
 from safetune.cluster.ranks import join, target_of
 from safetune.model.kernels import check_kernels
+from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import resolve
@@ -19,7 +20,7 @@ def prepare_here(recipe: Recipe) -> Prepared:
         use_tf32(job.recipe.model.dtype, ranks.device)
     data = read_data(job, progress=ranks.first)
     job = job.with_data(data)
-    if recipe.memory.budget:
+    if job.recipe.memory.budget != LEAN:
         # The plan is for rows of data.max_length, since the user's loop may bring rows of its own.
         plan = plan_or_refuse(job.recipe_to_plan.changed({"samples": []}), ranks)
         assert plan

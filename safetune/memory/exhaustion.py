@@ -13,6 +13,7 @@ from safetune.cluster.machine import nvidia_smi
 from safetune.compat.versions import allocator_variable
 from safetune.errors import SafetuneError
 from safetune.memory.meter import Meter, mib
+from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
 
 OUT_OF_MEMORY_SIGNS = "out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED"
@@ -164,8 +165,10 @@ def _training_cures(recipe: Recipe, phase: str) -> list[str]:
     cures = []
     if phase == "generate":
         cures.append("shorter prompts in samples")
-    if recipe.memory.budget is None:
+    if recipe.memory.budget == LEAN:
         cures.append("memory.budget=auto")
+    else:
+        cures.append(f"memory.budget={LEAN}")
     if holds_activations:
         cures.extend(_activation_cures(recipe))
     if recipe.zero.stage < 3:

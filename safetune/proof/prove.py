@@ -26,6 +26,7 @@ from safetune.proof import traits
 from safetune.proof.thin_copy import NoThinCopy, ThinCopy, thin_copy_for_media, thin_copy_for_text
 from safetune.proof.trial import Trial
 from safetune.proof.verdict import Verdict
+from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
 
 # The optimizations that are tried one at a time, each with what happens without it. A later one
@@ -68,7 +69,7 @@ def prove(recipe: Recipe, base: Base, modality: Modality | None = None) -> Verdi
 
 def may_use_layer_major(recipe: Recipe) -> bool:
     """Whether the job may offload activations, by its recipe or by the choice of its budget."""
-    may_offload = recipe.memory.offload_activations or bool(recipe.memory.budget)
+    may_offload = recipe.memory.offload_activations or recipe.memory.budget != LEAN
     return may_offload and recipe.train.micro_batch == "auto"
 
 
@@ -237,7 +238,7 @@ class _FaultSearch:
             Optimization.CHECKPOINTING,
             Optimization.TOKEN_TILES,
         }
-        may_checkpoint = memory.checkpointing or memory.budget
+        may_checkpoint = memory.checkpointing or memory.has_limit
         if self.dropped & needed or not may_checkpoint:
             self.dropped |= LONG_ROWS
             return

@@ -277,7 +277,7 @@ def _small_recipe(recipe: Recipe) -> Recipe:
     elif recipe.model.attn_implementation != "auto":  # the other kernels need a GPU
         model["attn_implementation"] = "eager"
 
-    budget_may_checkpoint = recipe.memory.budget and recipe.adapter.method != "prefix"
+    budget_may_checkpoint = recipe.memory.has_limit and recipe.adapter.method != "prefix"
     memory: Json = {"checkpointing": False}
     if recipe.memory.checkpointing or budget_may_checkpoint:
         memory = {"tile_tokens": TILE_TOKENS}

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from safetune.recipe.section import Section
 
+LEAN = "min"  # the budget that spends no memory on speed
 BYTES_PER_UNIT = {"mib": 2**20, "gib": 2**30, "mb": 10**6, "gb": 10**9}
 
 
@@ -48,23 +49,39 @@ class MemorySection(Section):
     [one answer at a time](objectives.md#memory). If unset, it is on with `offload_activations`
     and `train.micro_batch: auto`, or if `budget` needs it."""
     budget: str | None = None
-    """The memory that each rank may use, such as `10GiB`, or `auto` for what the device has. The
-    planner chooses settings that fit. It counts the whole process on a GPU, and only tensors on a
-    CPU. If unset, a job that does not fit may still get [leaner defaults](memory.md#a-budget)."""
+    """How much memory a rank [spends on speed](memory.md#the-budget). If unset, a GPU takes the
+    smallest layout that is nearly the fastest, and a CPU takes `min`. `min` is the lean layout. A
+    size such as `10GiB`, or `auto` for all that is free, takes the fastest settings that fit. A
+    size counts the whole process on a GPU, and only tensors on a CPU."""
     preflight: bool = True
-    """Whether `train` plans the job before it loads the model, and refuses a job that cannot fit.
-    `false` starts it anyway."""
+    """Whether `train` refuses a job that by its plan cannot fit. `false` starts it anyway, and with
+    `budget: min` makes no plan at all."""
     meter: bool = True
     """Whether memory is measured during the run. `false` turns off the memory figures and the leak
     check, so that a profiler can run."""
     on_leak: Literal["warn", "stop"] = "warn"
     """What happens when the memory that is held between steps keeps growing."""
 
+    @property
+    def has_limit(self) -> bool:
+        """Whether the budget is a size or `auto`, which may change any key so that a job fits."""
+        return self.budget not in (None, LEAN)
+
+    def budget_on(self, gpu: str | None) -> str | None:
+        """Return the budget on this GPU, or on a CPU for None. There an unset one is `min`."""
+        if gpu is None and self.budget is None:
+            return LEAN
+        return self.budget
+
     @field_validator("budget")
     @classmethod
     def _check_budget(cls, budget: str | None) -> str | None:
-        if budget is not None and budget != "auto":
+        if budget is None or budget in (LEAN, "auto"):
+            return budget
+        try:
             size_in_bytes(budget)
+        except ValueError as error:
+            raise ValueError(f"{error}, or else {LEAN} or auto") from None
         return budget
 
     @field_validator("host_budget")

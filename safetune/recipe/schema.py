@@ -69,13 +69,26 @@ class Recipe(Section):
             return None
         return section.model_dump(include={name})[name]
 
+    def is_set(self, key: str) -> bool:
+        """Return whether a section's dotted key was given a value, even if that is its default."""
+        section_name, _, name = key.partition(".")
+        section = getattr(self, section_name)
+        return name in section.model_fields_set and getattr(section, name) is not None
+
+    def given_values(self) -> Json:
+        """Return the keys that were given, by section. They validate to this recipe again.
+
+        A full dump would not, since it would make every key count as set.
+        """
+        return self.model_dump(exclude_unset=True)
+
     def changed(self, changes: Mapping[str, object]) -> "Recipe":
         """Return a checked copy with new values for dotted keys, such as `{"train.lr": 1e-4}`."""
-        values = self.model_dump()
+        values = self.given_values()
         for key, value in changes.items():
             section, _, name = key.rpartition(".")
             if section:
-                values[section][name] = value
+                values.setdefault(section, {})[name] = value
             else:
                 values[name] = value
         return Recipe.model_validate(values)

@@ -35,7 +35,7 @@ from safetune.proof.prove import prove
 from safetune.proof.verdict import Verdict
 from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.experts import check_dense_only, without_dense_only
-from safetune.recipe.memory import size_in_bytes
+from safetune.recipe.memory import LEAN, size_in_bytes
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Changes, Recipe
 from safetune.recipe.versions import Rules
@@ -291,17 +291,19 @@ def resolve(
 
 
 def _for_hardware(recipe: Recipe, target: Target, resumed_batch: int | None) -> Recipe:
-    """Settle the global batch, the dtype and the host memory that offloading may take."""
+    """Settle the global batch, the dtype, the budget and the host memory for offloading."""
     if target.ranks % recipe.zero.sequence_parallel:
         raise UserError(
             f"zero.sequence_parallel is {recipe.zero.sequence_parallel}, "
             f"which does not divide the number of ranks, {target.ranks}."
         )
     recipe = with_batch_for(recipe, target.ranks, resumed_batch)
-    recipe = recipe.changed({"model.dtype": target.dtype_for(recipe.model.dtype)})
+    dtype = target.dtype_for(recipe.model.dtype)
+    budget = recipe.memory.budget_on(target.gpu)
+    recipe = recipe.changed({"model.dtype": dtype, "memory.budget": budget})
 
     memory = recipe.memory
-    may_offload = memory.offload_activations or memory.budget
+    may_offload = memory.offload_activations or memory.budget != LEAN
     if target.host_mib is None or not may_offload:
         return recipe
     limit_mib = int(target.host_mib / 2)  # pinned memory can round up to twice its size

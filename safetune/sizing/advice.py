@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Changes, as_overrides
-from safetune.sizing.fastest import WHOLE_WEIGHTS, fastest_settings
+from safetune.sizing.fastest import WHOLE_WEIGHTS
 from safetune.sizing.leaner import SHORTEST_SHARED_ROW, context_parallel_settings
 from safetune.sizing.records import MIB, Plan
 from safetune.sizing.search import MARGIN, Search, new_in
@@ -13,9 +13,7 @@ QUADRATIC = (
     "Here attention keeps a mask or scores of the square of a row's length, "
     "so long rows cost much more."
 )
-SPEEDUP_WORTH_TELLING = 1.1
 COST_WORTH_TELLING = 0.01  # as a share of the peak
-MOST_BLOCKS_TO_SEARCH = 12  # with more in each rehearsal, a search would hold up a run for minutes
 ROUGH_SUM_ERROR = 1.1
 SHORTEST_USEFUL_ROW = 16  # tokens
 
@@ -36,25 +34,6 @@ def advise(search: Search, plan: Plan) -> list[str]:
     else:
         lines += _ways_to_fit(search, plan)
     return lines
-
-
-def what_a_budget_gains(search: Search) -> str | None:
-    """Return a sentence on what `memory.budget=auto` would gain, or None if that is little."""
-    if search.estimator.blocks_rehearsed(search.job) > MOST_BLOCKS_TO_SEARCH:
-        peak_mib = search.peak_mib({})
-        spare_mib = search.room_mib - peak_mib
-        if spare_mib <= peak_mib:
-            return None
-        return f"memory.budget=auto would spend the spare {spare_mib:,.0f} MiB on speed."
-
-    fastest = fastest_settings(search)
-    speedup = search.timing({}).seconds / search.timing(fastest).seconds
-    if speedup < SPEEDUP_WORTH_TELLING:
-        return None
-    return (
-        f"memory.budget=auto would be an estimated {speedup:.1f} times as fast, "
-        f"with {as_overrides(fastest)}."
-    )
 
 
 def _on_own_zero_sizes(search: Search) -> Iterator[str]:
@@ -110,7 +89,7 @@ def _ways_to_fit(search: Search, plan: Plan) -> Iterator[str]:
         yield "Shorter rows alone are not enough."
     if not on_gpu:
         yield "More GPUs or RAM would fit it; `safetune rehearse` measures it here without either."
-    elif not recipe.memory.budget:
+    elif not recipe.memory.has_limit:
         yield "memory.budget=auto looks for settings that fit, offloading included."
 
 

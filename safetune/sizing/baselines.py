@@ -13,6 +13,7 @@ from safetune.disk import write_text
 from safetune.errors import UserError
 from safetune.recipe.files import find_recipe, shipped_recipes
 from safetune.recipe.load import load_recipe
+from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Json, Recipe
 from safetune.sizing.child import plan_in_child, rehearse_in_child
 
@@ -68,7 +69,7 @@ def check_baselines(names: Sequence[str], update: bool, on_gpus: MeasureOnGpus) 
         paths = [path for path in shipped_recipes() if baseline_file(path).exists()]
 
     # Every file is read first, so that a mistake in the last does not show only after minutes.
-    recipes = {path: load_recipe(path) for path in paths}
+    recipes = {path: _lean_unless_set(load_recipe(path)) for path in paths}
     baselines = {path: read_baseline(path) for path in paths}
     for path, baseline in baselines.items():
         if not (update or baseline["rehearsed"] or baseline["measured"]):
@@ -91,6 +92,11 @@ def check_baselines(names: Sequence[str], update: bool, on_gpus: MeasureOnGpus) 
         return False
     print("Every baseline holds.")
     return True
+
+
+def _lean_unless_set(recipe: Recipe) -> Recipe:
+    """An unset budget would spend on speed whatever an upgrade saves, and so hide what it costs."""
+    return recipe.changed({"memory.budget": recipe.memory.budget or LEAN})
 
 
 def _check_recipe(name: str, recipe: Recipe, baseline: Json, on_gpus: MeasureOnGpus) -> bool:

@@ -14,7 +14,7 @@ def choose_settings(search: Search) -> Changes:
     | fits             | no changes                    | the fastest settings that fit  |
     | does not fit     | leaner defaults, if they help | savings, until the job fits    |
     """
-    if not search.recipe.memory.budget:
+    if not search.recipe.memory.has_limit:
         if search.fits({}, margin=1):
             return {}
         return leaner_defaults(search)

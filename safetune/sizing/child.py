@@ -9,6 +9,7 @@ from typing import Any
 
 from safetune.cluster.gpus import Target
 from safetune.cluster.launch import run_children
+from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Json, Recipe
 from safetune.sizing.records import Plan
 
@@ -24,10 +25,9 @@ def plan_in_child(
     limits: bool = False,
     prompt_tokens: int = 0,
     longest: int | None = None,
-    spare: bool = False,
 ) -> Plan:
     """Return the plan of a recipe on `target`. `plan` in plan.py explains the options."""
-    options = {"limits": limits, "prompt_tokens": prompt_tokens, "longest": longest, "spare": spare}
+    options = {"limits": limits, "prompt_tokens": prompt_tokens, "longest": longest}
     return _run_child("plan", recipe, target, options)
 
 
@@ -37,8 +37,8 @@ def rehearse_in_child(recipe: Recipe, target: Target) -> Json:
 
 
 def within_budget(recipe: Recipe, target: Target) -> Recipe:
-    """Return the recipe with the settings that its budget, if it has one, chooses."""
-    if not recipe.memory.budget:
+    """Return the recipe with the settings that its budget chooses on `target`."""
+    if recipe.memory.budget_on(target.gpu) == LEAN:
         return recipe
     return recipe.changed(plan_in_child(recipe, target)["chosen"])
 
@@ -46,7 +46,7 @@ def within_budget(recipe: Recipe, target: Target) -> Recipe:
 def _run_child(verb: str, recipe: Recipe, target: Target, options: Json) -> Any:
     request = {
         "verb": verb,
-        "recipe": recipe.model_dump(),
+        "recipe": recipe.given_values(),
         "target": asdict(target),
         "options": options,
     }

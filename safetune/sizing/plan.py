@@ -5,7 +5,7 @@ from dataclasses import asdict
 from safetune.cluster.gpus import PROCESS_MIB, Target
 from safetune.data.batches import total_steps
 from safetune.recipe.schema import Changes, Recipe
-from safetune.sizing.advice import advise, what_a_budget_gains
+from safetune.sizing.advice import advise
 from safetune.sizing.blank import longest_prompt, shape_only_job
 from safetune.sizing.budget import choose_settings
 from safetune.sizing.estimator import Estimator
@@ -25,7 +25,6 @@ def plan(
     limits: bool,
     prompt_tokens: int,
     longest: int | None,
-    spare: bool,
 ) -> Plan:
     """Choose the job's settings, and return its memory, traffic and time on `target`.
 
@@ -33,7 +32,6 @@ def plan(
         limits: Whether to add the limits and advice even if the job fits.
         prompt_tokens: The longest prompt in the recipe's `samples`, or 0 to have it estimated.
         longest: The tokens of the longest row, or None for as many as the recipe allows.
-        spare: Whether to add what a memory budget would gain, for a job that has none.
     """
     job = shape_only_job(recipe, target)
     gauge = StorageGauge()
@@ -44,10 +42,6 @@ def plan(
 
         search = Search(job.changed(chosen), target, estimator)
         result = _describe(search, new_in(chosen, job.recipe))
-        if spare and result["fits"] and not (job.recipe.memory.budget or chosen):
-            gain = what_a_budget_gains(search)
-            if gain:
-                result["spare"] = gain
         if limits or not result["fits"]:
             result.update(find_limits(search))  # type: ignore[typeddict-item]
             result["advice"] = advise(search, result)

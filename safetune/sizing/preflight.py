@@ -8,6 +8,7 @@ from huggingface_hub import constants
 from safetune.cluster.gpus import PROCESS_MIB, Target, free_host_mib
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.errors import UserError
+from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
 from safetune.sizing.child import plan_in_child
 from safetune.sizing.records import MIB, Plan
@@ -23,16 +24,14 @@ def plan_or_refuse(
 ) -> Plan | None:
     """Return the job's plan on every rank, or raise a `UserError` if the job does not fit.
 
-    Returns None if the user wants neither the check nor a budget. `prompt_tokens` and `longest`
+    Returns None if the check is off and the budget is `min`. `prompt_tokens` and `longest`
     are the tokens of the longest prompt in `samples` and of the longest row, where they are known.
     """
-    if not (recipe.memory.preflight or recipe.memory.budget):
+    if not recipe.memory.preflight and recipe.memory.budget == LEAN:
         return None
     target = target_of(ranks)
     plan = ranks.first_only(
-        lambda: plan_in_child(
-            recipe, target, prompt_tokens=prompt_tokens, longest=longest, spare=True
-        )
+        lambda: plan_in_child(recipe, target, prompt_tokens=prompt_tokens, longest=longest)
     )
     if recipe.memory.preflight:
         _check_device_memory(recipe, target, plan)
@@ -61,7 +60,7 @@ def _check_device_memory(recipe: Recipe, target: Target, plan: Plan) -> None:
     if plan["fits"]:
         return
     limit = str(target)
-    if recipe.memory.budget:
+    if recipe.memory.has_limit:
         limit = f"memory.budget ({recipe.memory.budget}), even at its leanest"
     advice = "".join(f"  {line}\n" for line in plan["advice"])
     raise UserError(

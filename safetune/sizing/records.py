@@ -1,6 +1,6 @@
 """What a plan tells. These records cross from the child process as JSON, and need no torch."""
 
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
 from safetune.recipe.schema import Changes, Json
 
@@ -48,4 +48,3 @@ class Plan(Limits):
     rates: dict[str, float]
     quadratic: bool  # whether memory grows with the square of a row's length
     advice: list[str]
-    spare: NotRequired[str]  # a sentence on what a memory budget would gain

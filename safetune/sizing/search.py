@@ -5,7 +5,7 @@ import time
 from safetune.cluster.gpus import PROCESS_MIB, Target
 from safetune.cluster.topology import tell
 from safetune.execution.batching import Batching
-from safetune.recipe.memory import size_in_bytes
+from safetune.recipe.memory import LEAN, size_in_bytes
 from safetune.recipe.schema import Changes, Recipe, as_overrides
 from safetune.resolve.job import Job
 from safetune.sizing.estimator import Estimator
@@ -23,7 +23,7 @@ def room_mib(recipe: Recipe, target: Target) -> float:
     """Return the MiB of tensors that a rank may hold, by its device and by `memory.budget`."""
     on_device = target.tensor_room_mib(target.capacity_mib)
     budget = recipe.memory.budget
-    if budget in (None, "auto"):
+    if budget in (None, LEAN, "auto"):
         return on_device
     budget_mib = size_in_bytes(str(budget)) / MIB
     if target.gpu:  # there the budget is for the whole process
@@ -92,6 +92,6 @@ class Search:
     def _show_progress(self, changes: Changes, peak_mib: float) -> None:
         overrides = as_overrides(new_in(changes, self.recipe))
         is_slow = time.monotonic() - self._began > QUIET_SECONDS
-        if self.recipe.memory.budget and is_slow and overrides not in self._tried:
+        if self.recipe.memory.has_limit and is_slow and overrides not in self._tried:
             tell(f"Fitting {MARGIN * self.room_mib:,.0f} MiB: {peak_mib:,.0f} with {overrides}.")
         self._tried.add(overrides)

@@ -76,7 +76,7 @@ def small_recipe(folder: Path) -> Recipe:
             "output": str(folder / "run"),
             "model": {"path": str(folder / "model"), "dtype": "fp32"},
             "data": {"train": str(folder / "rows.jsonl")},
-            "memory": {"preflight": False, "tile_tokens": 16},
+            "memory": {"budget": "min", "preflight": False, "tile_tokens": 16},
             "train": {
                 "global_batch": 5,
                 "micro_batch": 2,
@@ -118,7 +118,7 @@ def _launch_pending(record: Record, folder: Path, ranks: int, cpu: bool, show: b
     """Start the ranks, offline, on the checks for which the record has no result yet."""
     request = {
         "verb": "safetune.verification.checks:run",
-        "recipe": small_recipe(folder).model_dump(),
+        "recipe": small_recipe(folder).given_values(),
         "cpu": cpu,
         "options": {
             "names": record.pending(),

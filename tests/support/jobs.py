@@ -36,7 +36,7 @@ SMALL_JOB = {
         # gradient of zero would move the weights.
         "eps": 1e-6,
     },
-    "memory": {"preflight": False},
+    "memory": {"budget": "min", "preflight": False},
 }
 
 
