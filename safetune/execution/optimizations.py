@@ -22,6 +22,8 @@ class Optimization(StrEnum):
     MLP_TILES = "mlp_tiles"
     # A recompute leaves out the products whose outputs backward does not read.
     RECOMPUTE_SKIPPING = "recompute_skipping"
+    # A checkpoint also keeps attention's output, so that a recompute runs no attention.
+    KEPT_ATTENTION = "kept_attention"
     # The rows of a micro-batch lie end to end in one sequence.
     PADDING_FREE = "padding_free"
     # All rows of a large micro-batch go through a block, a few at a time, on one gather.
@@ -48,6 +50,7 @@ _DESCRIPTIONS = {
     Optimization.CHECKPOINTING: "checkpointing",
     Optimization.MLP_TILES: "MLP tiling",
     Optimization.RECOMPUTE_SKIPPING: "skipping unneeded products",
+    Optimization.KEPT_ATTENTION: "keeping attention's output",
     Optimization.PADDING_FREE: "padding-free batches",
     Optimization.LAYER_MAJOR: "layer-major execution",
     Optimization.TOKEN_TILES: "tiles of a long row",

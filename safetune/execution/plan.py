@@ -24,6 +24,7 @@ class Activations:
 
     plain_blocks: int = 0  # so many of the last blocks keep all of theirs, with no recompute
     offload: bool = False  # whether the blocks' inputs wait for backward in host memory
+    keep_attention: bool = False  # whether attention's output is kept beside each block's input
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class ExecutionPlan:
         parts += [option.description for option in IN_SUMMARY if self.uses(option)]
         if self.activations.plain_blocks:
             parts.append(f"{counted(self.activations.plain_blocks, 'block')} with no checkpoint")
+        if self.activations.keep_attention:
+            parts.append("attention's output kept")
         if self.activations.offload:
             parts.append("activations on the host")
         return ", ".join(parts)

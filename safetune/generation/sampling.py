@@ -145,7 +145,8 @@ class Sampler:
     def _bytes_per_token(self) -> int:
         """Return an upper estimate of the memory that one token of a batch takes."""
         config = self.job.base.text_config
-        keys_and_values = 2 * self.job.checkpointed_values  # as if as wide as the model
+        # They are taken to be as wide as the model.
+        keys_and_values = 2 * self.job.checkpointed_values.inputs
         activations = BLOCK_ACTIVATIONS * getattr(config, "hidden_size", 1)
         logits = config.vocab_size // MAX_BATCH_ROWS
         return (keys_and_values + activations + logits) * self.policy.dtype.itemsize

@@ -29,6 +29,10 @@ class MemorySection(Section):
     plain_blocks: int = Field(0, ge=0)
     """The number of blocks at the end of the model that are not checkpointed. More is faster and
     takes more memory."""
+    keep_attention: bool = False
+    """Whether checkpointed blocks also [keep their attention's output](speed.md#recomputing-less),
+    so that the backward pass does not compute it again. That about doubles what a checkpoint holds,
+    and gains most on long rows."""
     tile_tokens: int | None = Field(None, ge=0)
     """The number of tokens that a checkpointed MLP computes at a time. 0 turns all tiling off. If
     unset, it is chosen from the MLP's width."""
@@ -92,7 +96,7 @@ class MemorySection(Section):
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
-        for key in ("offload_activations", "plain_blocks", "tile_tokens"):
+        for key in ("offload_activations", "plain_blocks", "keep_attention", "tile_tokens"):
             if getattr(self, key) and not self.checkpointing:
                 raise ValueError(f"{key} needs checkpointing: true")
         if self.on_leak == "stop" and not self.meter:

@@ -19,6 +19,18 @@ from safetune.proof.verdict import Verdict
 from safetune.recipe.memory import size_in_bytes
 from safetune.recipe.schema import Recipe
 
+FP32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class CheckpointedValues:
+    """How many values activation checkpoints keep for one token, over all blocks."""
+
+    inputs: int
+    # These two are kept only with `memory.keep_attention`.
+    attention_outputs: int
+    log_sum_exps: int  # in fp32
+
 
 @dataclass(frozen=True)
 class ModelFacts:
@@ -29,7 +41,7 @@ class ModelFacts:
     modality: Modality
     verdict: Verdict
     max_positions: int  # the most tokens that a sequence can have
-    checkpointed_values: int  # see the function of that name
+    checkpointed_values: CheckpointedValues
 
 
 def plan_execution(recipe: Recipe, ranks: int, model: ModelFacts) -> ExecutionPlan:
@@ -39,18 +51,42 @@ def plan_execution(recipe: Recipe, ranks: int, model: ModelFacts) -> ExecutionPl
     optimizations = _optimizations(recipe, model, layout, batching)
     activations = Activations()
     if Optimization.CHECKPOINTING in optimizations:
-        activations = Activations(recipe.memory.plain_blocks, recipe.memory.offload_activations)
+        activations = Activations(
+            plain_blocks=recipe.memory.plain_blocks,
+            offload=recipe.memory.offload_activations,
+            keep_attention=Optimization.KEPT_ATTENTION in optimizations,
+        )
     return ExecutionPlan(layout, batching, activations, optimizations)
 
 
-def checkpointed_values(config: PreTrainedConfig) -> int:
-    """Return how many values activation checkpoints keep for one token, over all blocks."""
-    return getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
+def checkpointed_values(config: PreTrainedConfig) -> CheckpointedValues:
+    """Return what checkpoints keep for one token. Every block is taken to have attention."""
+    depth = getattr(config, "num_hidden_layers", 1)
+    hidden_size = getattr(config, "hidden_size", 1)
+    block_configs = [config] * depth
+    if getattr(config, "is_heterogeneous", False):
+        block_configs = list(config.per_layer_config)
+
+    attention_outputs = 0
+    all_heads = 0
+    for block in block_configs:
+        heads = getattr(block, "num_attention_heads", None)
+        if not isinstance(heads, int) or not heads:
+            continue
+        # Latent attention's values are padded to the width of its queries.
+        width = getattr(block, "qk_head_dim", None) or getattr(block, "head_dim", None)
+        attention_outputs += heads * (width or hidden_size // heads)
+        all_heads += heads
+    return CheckpointedValues(depth * hidden_size, attention_outputs, log_sum_exps=all_heads)
 
 
-def host_bytes_per_token(recipe: Recipe, values_per_token: int) -> float:
+def host_bytes_per_token(recipe: Recipe, values: CheckpointedValues) -> float:
     """Return the host memory that one token takes on each rank, if activations are offloaded."""
-    return values_per_token * DTYPES[recipe.model.dtype].itemsize / recipe.zero.sequence_parallel
+    itemsize = DTYPES[recipe.model.dtype].itemsize
+    size = values.inputs * itemsize
+    if recipe.memory.keep_attention:
+        size += values.attention_outputs * itemsize + values.log_sum_exps * FP32_BYTES
+    return size / recipe.zero.sequence_parallel
 
 
 def rope_depends_on_longest_row(recipe: Recipe, config: PreTrainedConfig) -> bool:
@@ -151,6 +187,7 @@ def _optimizations(
     allows = model.verdict.allows
     checkpoints = recipe.memory.checkpointing and allows(Optimization.CHECKPOINTING)
     groups_experts = model.verdict.has_experts and allows(Optimization.GROUPED_EXPERTS)
+    can_keep_attention = checkpoints and allows(Optimization.MASK_FREE_ATTENTION)
     is_wanted = {
         Optimization.CHUNKED_LOSS: model.modality.generates,
         Optimization.MASK_FREE_ATTENTION: True,
@@ -160,6 +197,7 @@ def _optimizations(
         Optimization.CHECKPOINTING: checkpoints,
         Optimization.MLP_TILES: checkpoints and recipe.memory.tile_tokens != 0,
         Optimization.RECOMPUTE_SKIPPING: checkpoints or groups_experts,
+        Optimization.KEPT_ATTENTION: can_keep_attention and recipe.memory.keep_attention,
         Optimization.PADDING_FREE: batching.padding_free,
         Optimization.LAYER_MAJOR: batching.row_tile is not None,
         Optimization.TOKEN_TILES: batching.token_tile not in (None, sys.maxsize),

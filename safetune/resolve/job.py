@@ -20,6 +20,7 @@ from safetune.data.sample import Example, Sample
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import load_tokenizer
 from safetune.errors import UserError
+from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import ExecutionPlan
 from safetune.modalities import modality_of
 from safetune.modalities.text import Modality
@@ -40,6 +41,7 @@ from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Changes, Recipe
 from safetune.recipe.versions import Rules
 from safetune.resolve.execution import (
+    CheckpointedValues,
     ModelFacts,
     checkpointed_values,
     plan_execution,
@@ -65,7 +67,7 @@ class Job:
     tokenizer: PreTrainedTokenizerBase  # None in a job from a shape alone
     # A token's share of the activation checkpoints. It is kept here, since the planner puts a
     # config of a few blocks in `base`.
-    checkpointed_values: int
+    checkpointed_values: CheckpointedValues
     templated: bool = False  # whether the rows to train on go through the chat template
     verdict: Verdict | None = None
     base_template: str | None = None  # the chat template that the base came with
@@ -114,6 +116,13 @@ class Job:
             cause = why_no_context_parallel(self.recipe, job.model_facts)
             if cause:
                 raise UserError(f"zero.sequence_parallel cannot work: {cause}. Set it to 1.")
+        has_our_attention = verdict.allows(Optimization.MASK_FREE_ATTENTION)
+        if self.recipe.memory.keep_attention and not has_our_attention:
+            raise UserError(
+                "memory.keep_attention cannot work: this job uses transformers' own attention, as "
+                "do all with a learnt prompt, an encoder or a model.attn_implementation. "
+                "Set it to false."
+            )
         return job
 
     @cached_property
