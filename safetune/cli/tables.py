@@ -1,6 +1,7 @@
 """What the command line prints for plans, rehearsals, scores, sweeps and the list of recipes."""
 
 from safetune.cluster.gpus import Target
+from safetune.errors import counted
 from safetune.execution.plan import ExecutionPlan
 from safetune.recipe.files import read_text, shipped_recipes
 from safetune.recipe.load import load_recipe
@@ -47,7 +48,9 @@ def print_plan(plan: Plan) -> None:
 
     print()
     facts = {"Execution": ExecutionPlan.from_json(plan["execution"]).summary()}
-    facts |= _memory_facts(plan, target) | _speed_facts(plan)
+    rows = counted(plan["global_batch"], "row")
+    facts["Global batch"] = f"{rows} of up to {plan['length']:,} tokens"
+    facts |= _memory_facts(plan, target) | _traffic_facts(plan) | _speed_facts(plan, target)
     for name, fact in facts.items():
         print(f"  {name:<23}{fact}")
     if plan["advice"]:
@@ -132,23 +135,53 @@ def _memory_facts(plan: Plan, target: Target) -> dict[str, str]:
     return facts
 
 
-def _speed_facts(plan: Plan) -> dict[str, str]:
-    sent = f"{plan['sent_mib_per_step']:,.0f} MiB in {plan['collectives_per_step']:,} collectives"
-    facts = {"A rank sends a step": sent}
+def _traffic_facts(plan: Plan) -> dict[str, str]:
+    """Return what a rank sends and copies in a step, if anything."""
+    facts = {}
+    if plan["sent_mib_per_step"]:
+        collectives = counted(plan["collectives_per_step"], "collective")
+        facts["A rank sends a step"] = f"{plan['sent_mib_per_step']:,.0f} MiB in {collectives}"
     if plan["sent_across_nodes_mib_per_step"]:
         facts["Of that, across nodes"] = f"{plan['sent_across_nodes_mib_per_step']:,.0f} MiB"
-    facts["Operations a step"] = f"{plan['operations_per_step']:,}"
+    if plan["copied_mib_per_step"]:
+        facts["Host copies a step"] = f"{plan['copied_mib_per_step']:,.0f} MiB a rank"
+    return facts
 
+
+def _speed_facts(plan: Plan, target: Target) -> dict[str, str]:
+    speed = f"{plan['tokens_per_second']:,.0f} tokens a second"
+    if target.ranks > 1:
+        speed += ", all ranks together"
+    facts = {"Speed, estimated": speed}
+
+    # These parts add up to the step, which the busy times in `seconds_by_part` do not.
+    parts = {name: plan["seconds_by_part"][name] for name in ("arithmetic", "memory")}
+    for name, waiting in plan["exposed_seconds"].items():
+        parts[f"waiting for the {name}"] = waiting
+    shown = [f"{name} {time:,.2f}" for name, time in parts.items() if round(time, 2)]
     seconds = plan["seconds_per_step"]
-    parts = ", ".join(f"{part} {time:,.2f}" for part, time in plan["seconds_by_part"].items())
-    facts["A step, estimated"] = f"{seconds:,.2f} s, bound by the {plan['bound_by']} ({parts})"
+    facts["A step, estimated"] = f"{seconds:,.2f} s, bound by the {plan['bound_by']}"
+    if shown:
+        facts["Of that, seconds"] = ", ".join(shown)
+
     if plan["hours_per_run"] is None:
         facts["A run, estimated"] = f"{1000 * seconds / 3600:,.1f} hours for each 1,000 steps"
     else:
         facts["A run, estimated"] = f"{plan['hours_per_run']:,.2f} hours"
-    rates = [f"{key}={rate:g}" for key, rate in plan["rates"].items()]
+    rates = [f"{key}={rate:g}" for key, rate in plan["rates"].items() if _is_used(key, plan)]
     facts["Assumed, in hardware"] = " ".join(rates)
     return facts
+
+
+def _is_used(rate: str, plan: Plan) -> bool:
+    """Return whether anything in the plan's step goes at this rate."""
+    across_nodes_mib = plan["sent_across_nodes_mib_per_step"]
+    mib_by_rate = {
+        "link_gb_per_s": plan["sent_mib_per_step"] - across_nodes_mib,
+        "network_gb_per_s": across_nodes_mib,
+        "offload_gb_per_s": plan["offloaded_mib"],
+    }
+    return rate not in mib_by_rate or mib_by_rate[rate] > 0
 
 
 def _print_sizes(mib_by_name: dict[str, float]) -> None:

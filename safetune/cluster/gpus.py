@@ -15,41 +15,48 @@ class GpuSpec:
 
     mib: int  # that torch can see, which is less than nvidia-smi shows
     tflops: int  # the maker's figure for dense 16-bit products
+    memory_gb_per_s: int  # the maker's figure for its memory
     link_gb_per_s: int  # that we assume a rank sends within a node
     ampere: bool = True  # of compute capability 8.0 or later
+    geforce: bool = False  # such a card comes much closer to its maker's TFLOPS
 
 
 KNOWN_GPUS = {
-    "t4": GpuSpec(14_909, 65, 6, ampere=False),
-    "v100-16": GpuSpec(16_148, 125, 100, ampere=False),
-    "v100-32": GpuSpec(32_501, 125, 100, ampere=False),
-    "a10": GpuSpec(22_521, 125, 15),
-    "a10g": GpuSpec(22_521, 70, 9),
-    "l4": GpuSpec(22_562, 121, 9),
-    "a40": GpuSpec(45_465, 150, 15),
-    "l40": GpuSpec(45_465, 181, 15),
-    "l40s": GpuSpec(45_486, 362, 15),
-    "a6000": GpuSpec(48_058, 155, 15),
-    "rtx6000ada": GpuSpec(45_496, 364, 15),
-    "rtx3080": GpuSpec(10_014, 60, 9),
-    "rtx3080ti": GpuSpec(12_040, 68, 9),
-    "rtx3090": GpuSpec(24_259, 71, 9),
-    "rtx4090": GpuSpec(24_074, 165, 9),
-    "rtx5090": GpuSpec(32_112, 209, 18),
-    "a100-40": GpuSpec(40_326, 312, 200),
-    "a100-80": GpuSpec(81_049, 312, 200),
-    "h100-80": GpuSpec(81_079, 989, 350),
-    "h200": GpuSpec(143_052, 989, 350),
-    "b200": GpuSpec(182_631, 2250, 650),
+    "t4": GpuSpec(14_909, 65, 320, 6, ampere=False),
+    "v100-16": GpuSpec(16_148, 125, 900, 100, ampere=False),
+    "v100-32": GpuSpec(32_501, 125, 900, 100, ampere=False),
+    "a10": GpuSpec(22_521, 125, 600, 15),
+    "a10g": GpuSpec(22_521, 70, 600, 9),
+    "l4": GpuSpec(22_562, 121, 300, 9),
+    "a40": GpuSpec(45_465, 150, 696, 15),
+    "l40": GpuSpec(45_465, 181, 864, 15),
+    "l40s": GpuSpec(45_486, 362, 864, 15),
+    "a6000": GpuSpec(48_058, 155, 768, 15),
+    "rtx6000ada": GpuSpec(45_496, 364, 960, 15),
+    "rtx3080": GpuSpec(10_014, 60, 760, 9, geforce=True),
+    "rtx3080ti": GpuSpec(12_040, 68, 912, 9, geforce=True),
+    "rtx3090": GpuSpec(24_259, 71, 936, 9, geforce=True),
+    "rtx4090": GpuSpec(24_074, 165, 1008, 9, geforce=True),
+    "rtx5090": GpuSpec(32_112, 209, 1792, 18, geforce=True),
+    "a100-40": GpuSpec(40_326, 312, 1555, 200),
+    "a100-80": GpuSpec(81_049, 312, 2039, 200),
+    "h100-80": GpuSpec(81_079, 989, 3350, 350),
+    "h200": GpuSpec(143_052, 989, 4800, 350),
+    "b200": GpuSpec(182_631, 2250, 7700, 650),
 }
-UNKNOWN_GPU = GpuSpec(mib=0, tflops=150, link_gb_per_s=15)
+UNKNOWN_GPU = GpuSpec(mib=0, tflops=150, memory_gb_per_s=700, link_gb_per_s=15)
 SHORT_NAMES = {"h100": "h100-80", "v100": "v100-16"}
 # What makers and users add to a GPU's name without telling models apart.
 NAME_NOISE = re.compile(
     r"simulated|nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|gb\b|[^a-z0-9]"
 )
 
-SUSTAINED = 0.5  # of the maker's TFLOPS, over a step with all that is not a matrix product
+# The shares of the maker's figures that large kernels sustain. docs/gpus.md says how they were set.
+SUSTAINED_TFLOPS = 0.65
+SUSTAINED_TFLOPS_ON_GEFORCE = 0.94
+SUSTAINED_BANDWIDTH = 0.85
+ATTENTION_SLOWDOWN = 1.6  # against a matrix product of as many flops
+SHORTEST_KERNEL_SECONDS = 2e-6
 FP32_SLOWDOWN = 8  # against 16-bit products
 
 # Allowances for what is not a tensor. They are assumptions: see docs/memory.md.
@@ -66,13 +73,25 @@ class Rates:
     """What the estimate of time assumes of a rank. Each has a key of its name in `hardware`."""
 
     tflops: float
+    memory_gb_per_s: float
     link_gb_per_s: float
     network_gb_per_s: float = 12  # one link of 100 Gb/s a node
     offload_gb_per_s: float = 12
     operations_per_s: float = 40_000
 
+    def arithmetic_seconds(self, flops: float) -> float:
+        """Return the time of matrix products of so many flops."""
+        return flops / self.tflops / 1e12
 
-CPU_RATES = Rates(tflops=0.06, link_gb_per_s=1, network_gb_per_s=1, offload_gb_per_s=5)
+    def kernel_seconds(self, flops: float, bytes_moved: float) -> float:
+        """Return the time of one kernel: the longer of its arithmetic and of moving its bytes."""
+        moving = bytes_moved / self.memory_gb_per_s / 1e9
+        return max(self.arithmetic_seconds(flops), moving, SHORTEST_KERNEL_SECONDS)
+
+
+CPU_RATES = Rates(
+    tflops=0.06, memory_gb_per_s=10, link_gb_per_s=1, network_gb_per_s=1, offload_gb_per_s=5
+)
 
 
 @dataclass(frozen=True)
@@ -120,10 +139,11 @@ class Target:
             return CPU_RATES
         known_name = _known_name(self.gpu)
         spec = KNOWN_GPUS[known_name] if known_name else UNKNOWN_GPU
-        tflops = SUSTAINED * spec.tflops
+        sustained = SUSTAINED_TFLOPS_ON_GEFORCE if spec.geforce else SUSTAINED_TFLOPS
+        tflops = sustained * spec.tflops
         if dtype == "fp32":
             tflops /= FP32_SLOWDOWN
-        return Rates(tflops, spec.link_gb_per_s)
+        return Rates(tflops, SUSTAINED_BANDWIDTH * spec.memory_gb_per_s, spec.link_gb_per_s)
 
     def __str__(self) -> str:
         return f"{self.ranks} × {self.gpu or 'CPU rank'}"

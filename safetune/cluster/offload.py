@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from safetune.cluster.device import is_gpu, pinned_like
+from safetune.cluster.rehearsal import overlapping
 from safetune.cluster.topology import tell
 from safetune.errors import first_line
 
@@ -30,7 +31,8 @@ def beside_compute(stream: "torch.cuda.Stream | None") -> Iterator[list[Wait]]:
     """
     waits: list[Wait] = []
     if stream is None:
-        yield waits
+        with overlapping(waits):  # a rehearsal has no streams, and stands for a device that has
+            yield waits
         return
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -6,13 +6,14 @@ device would catch them. What cannot be seen from there goes through this module
 
 - `current_rehearsal` names the hardware, and tells code that depends on values that it has none.
 - `report_gather` says which tensors are about to receive gathered weights.
+- `overlapping` marks the transfers that run beside compute, and tells when compute waits for them.
 - `equal_rounds` and `growing_rounds` mark the loops that a plan may cut short.
 
 In a real run they do nothing.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -31,6 +32,7 @@ class Rehearsal:
     target: Target  # the hardware that this process stands for
     shortens_loops: bool
     on_gather: Callable[[Sequence[torch.Tensor], int], None]  # is called by `report_gather`
+    on_overlap: Callable[[list], AbstractContextManager[None]]  # is called by `overlapping`
     repeats: int = 1  # how many rounds of a shortened loop the running round stands for
 
 
@@ -61,6 +63,17 @@ def report_gather(buffers: Sequence[torch.Tensor], group_size: int) -> None:
     """
     if _current is not None:
         _current.on_gather(buffers, group_size)
+
+
+def overlapping(waits: list[Callable[[], object]]) -> AbstractContextManager[None]:
+    """Mark a block whose collectives and copies to or from the host run beside compute.
+
+    A rehearsal adds a call to `waits`, by which it learns when compute waits for them. It takes
+    every other transfer to hold compute up.
+    """
+    if _current is None:
+        return nullcontext()
+    return _current.on_overlap(waits)
 
 
 def equal_rounds(rounds: Iterable[T], rounds_run: int = ROUNDS_RUN) -> Iterable[T]:

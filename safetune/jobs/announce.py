@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from safetune.cluster.device import is_gpu
+from safetune.cluster.gpus import Target
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.data.batches import total_steps
@@ -14,6 +15,7 @@ from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.results.report_sections import CUT
 from safetune.run import EVALUATIONS, Run
 from safetune.sizing.records import Plan
+from safetune.sizing.timing import StepCost, mean_step_timing
 
 
 def announce_start(checked: Checked, ranks: Ranks) -> None:
@@ -34,7 +36,8 @@ def announce_start(checked: Checked, ranks: Ranks) -> None:
     tell(headline)
     tell(f"Execution: {checked.job.execution.summary()}.")
     if plan:
-        _announce_plan(recipe, plan, steps)
+        _announce_choice(recipe, plan)
+        _announce_time(checked, plan, steps)
 
     global_batch = recipe.train.global_batch
     if global_batch * recipe.zero.sequence_parallel < ranks.size:
@@ -86,7 +89,7 @@ def announce_result(checked: Checked, run: Run, peak_mib: float) -> None:
         _print_answer("After:", by_step.get(result_step))
 
 
-def _announce_plan(recipe: Recipe, plan: Plan, steps: int) -> None:
+def _announce_choice(recipe: Recipe, plan: Plan) -> None:
     chosen = as_overrides(plan["chosen"])
     if recipe.memory.has_limit:
         tell(f"For memory.budget={recipe.memory.budget}, chose {chosen}.")
@@ -95,11 +98,18 @@ def _announce_plan(recipe: Recipe, plan: Plan, steps: int) -> None:
     elif plan["chosen"]:
         tell(f"For speed, chose {chosen}. memory.budget={LEAN} takes less memory.")
 
-    step_seconds = plan["seconds_per_step"]
-    run_time = timedelta(seconds=round(steps * step_seconds))
+
+def _announce_time(checked: Checked, plan: Plan, steps: int) -> None:
+    """Say how long the run should take on the rows that it has, which a plan does not know."""
+    job = checked.job
+    lengths = checked.data.train.lengths
+    cost = StepCost.from_json(plan["step_cost"])
+    target = Target(**plan["target"])
+    timing = mean_step_timing(cost, job.execution.batching, target, job.recipe, lengths)
+    run_time = timedelta(seconds=round(steps * timing.seconds))
     tell(
-        f"Estimated for rows of {plan['length']:,} tokens: {step_seconds:,.2f} s a step, "
-        f"{run_time} in all, bound by the {plan['bound_by']}."
+        f"Estimated for rows of {lengths.mean():,.0f} tokens on average: "
+        f"{timing.seconds:,.2f} s a step, {run_time} in all, bound by the {timing.bound_by}."
     )
 
 

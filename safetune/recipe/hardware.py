@@ -18,6 +18,9 @@ class HardwareSection(Section):
     tflops: float | None = Field(None, gt=0)
     """The TFLOPS that one GPU sustains in matrix multiplications, used to estimate time. If unset,
     the [built-in figure for the GPU](gpus.md) is used."""
+    memory_gb_per_s: float | None = Field(None, gt=0)
+    """The GB per second that one GPU's kernels read and write in its own memory, used to estimate
+    time. If unset, the built-in figure is used."""
     link_gb_per_s: float | None = Field(None, gt=0)
     """The GB per second that one GPU sends in all-gathers within its node, used to estimate time.
     If unset, the built-in figure is used."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from safetune.recipe.deepspeed_json import passed_on
+from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Changes, as_overrides
-from safetune.sizing.fastest import WHOLE_WEIGHTS
 from safetune.sizing.leaner import SHORTEST_SHARED_ROW, context_parallel_settings
 from safetune.sizing.records import MIB, Plan
 from safetune.sizing.search import MARGIN, Search, new_in
@@ -14,7 +14,8 @@ QUADRATIC = (
     "so long rows cost much more."
 )
 COST_WORTH_TELLING = 0.01  # as a share of the peak
-ROUGH_SUM_ERROR = 1.1
+SPARE_WORTH_TELLING = 0.25  # likewise
+WAIT_WORTH_TELLING = 0.1  # as a share of a step
 SHORTEST_USEFUL_ROW = 16  # tokens
 
 
@@ -28,12 +29,93 @@ def advise(search: Search, plan: Plan) -> list[str]:
     if plan["quadratic"]:
         lines.append(QUADRATIC)
 
-    lines += _on_own_zero_sizes(search)
     if plan["fits"]:
-        lines += _on_needless_sharding(search)
+        lines.append(_on_speed(search, plan))
     else:
+        lines += _on_own_zero_sizes(search)
         lines += _ways_to_fit(search, plan)
     return lines
+
+
+def _on_speed(search: Search, plan: Plan) -> str:
+    """Return the one change that promises the most speed. This costs no further rehearsal."""
+    timing = search.timing({})
+    if _leaves_memory_unused(search, plan):
+        return _on_unused_memory(search, plan)
+    if timing.link_wait > WAIT_WORTH_TELLING * timing.seconds:
+        share = timing.link_wait / timing.seconds
+        return f"Compute waits for transfers for {share:.0%} of a step. {_less_traffic(search)}"
+    if search.target.gpu and timing.host_wait > WAIT_WORTH_TELLING * timing.seconds:
+        share = timing.host_wait / timing.seconds
+        return f"The GPU waits for Python for {share:.0%} of a step. {_more_tokens(search)}"
+    return "The time is estimated from assumed rates. `safetune verify` measures your machine's."
+
+
+def _leaves_memory_unused(search: Search, plan: Plan) -> bool:
+    """Return whether the job has the lean layout, and room to spare."""
+    is_lean = search.recipe.memory.budget_on(search.target.gpu) == LEAN
+    return is_lean and plan["headroom_mib"] > SPARE_WORTH_TELLING * plan["peak_mib"]
+
+
+def _on_unused_memory(search: Search, plan: Plan) -> str:
+    setting = "Leaving memory.budget unset" if search.target.gpu else "memory.budget=auto"
+    sentence = f"{setting} lets the plan spend the spare {plan['headroom_mib']:,} MiB on speed"
+    if _would_fit_whole(search):
+        return f"{sentence}, such as on keeping the weights whole (zero.stage=2)."
+    return f"{sentence}."
+
+
+def _would_fit_whole(search: Search) -> bool:
+    """Return whether the weights are gathered now, and by a rough sum need not be."""
+    layout = search.job.execution.layout
+    if not layout.gathers_weights or layout.offload_params:
+        return False
+    footprint = search.footprint({})
+    other_shards_mib = (footprint.model.total_bytes - footprint.resting.weight_shard) / MIB
+    if search.recipe.adapter.method == "none":  # its gradients would be whole as well
+        other_shards_mib *= 2
+    return footprint.peak_mib + other_shards_mib <= MARGIN * search.room_mib
+
+
+def _less_traffic(search: Search) -> str:
+    """Name a change that relieves the link. Those that keep the results come first."""
+    recipe = search.recipe
+    execution = search.job.execution
+    layout = execution.layout
+    if not layout.gathers_weights:
+        return "A larger train.global_batch would spread a step's transfers over more tokens."
+    if _would_fit_whole(search):
+        return "The model should fit whole, and zero.stage=2 then gathers no weights."
+    has_frozen_weights = recipe.adapter.method != "none"
+    crosses_nodes = search.target.ranks > search.target.per_node and layout.shard_within != "node"
+    if has_frozen_weights and crosses_nodes:
+        return "zero.shard_within=node keeps the gathers within each node, for larger shards."
+    if search.target.gpu and _accumulates(search) and not execution.activations.offload:
+        return "memory.offload_activations=true lets all of a step's rows share each gather."
+    if has_frozen_weights and recipe.model.quantize == "none" and not _accumulates(search):
+        return "A larger train.global_batch hides more of them, and model.quantize=nf4 has fewer."
+    return _more_tokens(search)
+
+
+def _more_tokens(search: Search) -> str:
+    """Name the key that keeps the micro-batches as small as they are."""
+    if not _accumulates(search):
+        key = "train.global_batch"
+    elif search.job.execution.batching.rows:
+        key = "train.micro_batch"
+    elif search.job.execution.batching.row_tile:
+        key = "memory.host_budget"
+    else:
+        key = "train.micro_batch_tokens"
+    return f"A larger {key} would give each pass more tokens."
+
+
+def _accumulates(search: Search) -> bool:
+    """Return whether a step on the longest rows takes more than one micro-batch on a rank."""
+    batching = search.job.execution.batching
+    row_tokens = search.estimator.length * batching.sequences
+    split = batching.split([row_tokens] * search.recipe.train.global_batch, search.target.ranks)
+    return len(split) > 1
 
 
 def _on_own_zero_sizes(search: Search) -> Iterator[str]:
@@ -49,24 +131,6 @@ def _on_own_zero_sizes(search: Search) -> Iterator[str]:
         yield (
             f"The ZeRO sizes in zero.config cost {cost_mib:,.0f} MiB. "
             'With "auto" they follow the model.'
-        )
-
-
-def _on_needless_sharding(search: Search) -> Iterator[str]:
-    """Say so if the model is sharded, and would fit whole."""
-    layout = search.job.execution.layout
-    if not layout.gathers_weights or layout.offload_params:
-        return
-    # A rough sum comes first, which spares a rehearsal where the model is far too large.
-    footprint = search.footprint({})
-    other_shards_mib = footprint.model.total_bytes / MIB * (1 - 1 / layout.ranks)
-    if footprint.peak_mib + other_shards_mib >= ROUGH_SUM_ERROR * search.room_mib:
-        return
-    whole = search.footprint(WHOLE_WEIGHTS)
-    if whole.peak_mib <= MARGIN * search.room_mib:
-        yield (
-            "The model fits whole, so ZeRO-3 only costs time: zero.stage=2 peaks at "
-            f"{whole.peak_mib:,.0f} MiB and sends {whole.step.bytes_sent / MIB:,.0f} MiB a step."
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from safetune.sizing.fake.counts import Counts
 from safetune.sizing.records import MIB
+from safetune.sizing.timing import StepCost
 
 PASSES = ("forward", "backward")
 PHASES = ("load", *PASSES, "optimizer", "save", "generate")
@@ -54,7 +55,7 @@ class Footprint:
     resting: Resting
     model: ModelSize
     step: Counts
-    copied_bytes: float  # in a step, between the host and the device
+    cost: StepCost
 
     @property
     def phases_mib(self) -> dict[str, float]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from safetune.cluster.device import CPU
+from safetune.cluster.gpus import CPU_RATES, Rates
 from safetune.compat.deepspeed import (
     full_shape,
     host_tensors,
@@ -20,11 +21,10 @@ from safetune.compat.deepspeed import (
 from safetune.memory.meter import Meter
 from safetune.model.skeleton import find_blocks, head_of
 from safetune.model.towers import tower_blocks
-from safetune.resolve.execution import checkpointed_values, host_bytes_per_token
 from safetune.resolve.job import Job
 from safetune.sizing.blank import generate_blank
 from safetune.sizing.fake.cluster import FakeCluster
-from safetune.sizing.fake.counts import Counts
+from safetune.sizing.fake.counts import Counts, Seconds, Work
 from safetune.sizing.fake.memory import Peak, StorageGauge, Use
 from safetune.sizing.footprint import (
     IN_TOWERS,
@@ -36,6 +36,7 @@ from safetune.sizing.footprint import (
     PhasePeak,
     Resting,
 )
+from safetune.sizing.timing import StepCost, token_pairs
 from safetune.training.tuner import Tuner
 
 SHORTEST_ROW = 2  # tokens
@@ -43,41 +44,44 @@ SHORTEST_ROW = 2  # tokens
 WORK_OF_A_MICRO_BATCH = 3
 TRAFFIC_OF_A_MICRO_BATCH = 2  # the recompute and backward share one gather
 FOR_A_SPLIT_PAIR = 0.5  # more of both, since one of its two sequences first runs without gradients
+FP32_BYTES = 4
+ADAMW_BYTES = 28  # that it moves for a value: it reads four fp32 tensors, and writes three
 
 
 @dataclass(frozen=True)
 class StepParts:
-    """The counts from which those of a step of any size follow."""
+    """The work from which that of a step of any size follows."""
 
-    worst_micro_batch: Counts
-    last_micro_batch: Counts  # a short one. Below ZeRO stage 2, only the last reduces gradients
-    update: Counts
+    shortest_micro_batch: Work
+    worst_micro_batch: Work
+    last_micro_batch: Work  # a short one. Below ZeRO stage 2, only the last reduces gradients
+    update: Work
 
 
 class _CountingMeter(Meter):
-    """A meter that also notes the cluster's counts where passes and the update begin."""
+    """A meter that also notes the cluster's work where passes and the update begin."""
 
-    def __init__(self, gauge: StorageGauge, counts: Counts) -> None:
+    def __init__(self, gauge: StorageGauge, work: Work) -> None:
         super().__init__(CPU, gauge)
-        self.between_rests: list[Counts] = []  # each from a first pass to the next rest
-        self.at_latest_pass = Counts()
-        self.at_update = Counts()
+        self.between_rests: list[Work] = []  # each from a first pass to the next rest
+        self.at_latest_pass = Work()
+        self.at_update = Work()
         self.on_text = False  # while it is set, passes are metered as those of `ON_TEXT`
-        self._counts = counts
-        self._at_first_pass: Counts | None = None
+        self.work = work
+        self._at_first_pass: Work | None = None
 
     def begin_pass(self) -> None:
         """Note that a forward pass begins."""
-        self.at_latest_pass = self._counts.copy()
+        self.at_latest_pass = self.work.copy()
         if self._at_first_pass is None:
             self._at_first_pass = self.at_latest_pass
 
     def enter(self, phase: str) -> None:
         """End the current phase and begin another."""
         if phase == "optimizer":
-            self.at_update = self._counts.copy()
+            self.at_update = self.work.copy()
         if phase == "rest" and self._at_first_pass is not None:
-            self.between_rests.append(self._counts - self._at_first_pass)
+            self.between_rests.append(self.work - self._at_first_pass)
             self._at_first_pass = None
         if self.on_text:
             phase = ON_TEXT.get(phase, phase)
@@ -93,14 +97,14 @@ def measure_footprint(
     the recipe's `samples`. `gauge` is the one that the cluster was made with.
     """
     gauge.reset()
-    meter = _CountingMeter(gauge, cluster.counts)
+    cluster.timeline.shards_on_host = job.execution.layout.offload_params
+    meter = _CountingMeter(gauge, cluster.timeline.work)
     tuner = Tuner(job, cluster.ranks, meter)
     _attribute_head_to_loss(head_of(tuner.model), gauge)
     if job.modality.most_media:
         _meter_towers_apart(tuner.sharded.inner, meter)
 
-    parts = _take_a_step(tuner, meter, cluster.counts, length)
-    step = _counts_of_a_step(job, length, parts)
+    parts = _take_a_step(tuner, meter, length)
     resting = _resting(tuner, meter)
     model = _model_size(tuner)
     _read_largest_tensor(tuner)
@@ -111,8 +115,10 @@ def measure_footprint(
         load_peaks=list(meter.load_peaks),
         resting=resting,
         model=model,
-        step=step,
-        copied_bytes=_copied_bytes(job, length, step),
+        step=_counts_of_a_step(job, length, parts),
+        cost=_cost_of_a_step(
+            job, length, parts, _update_on_host(job, model, cluster.timeline.rates)
+        ),
     )
     tuner.close()
     return footprint
@@ -147,21 +153,22 @@ def _meter_towers_apart(model: nn.Module, meter: Meter) -> None:
     first_block.register_forward_pre_hook(before_first_block)
 
 
-def _take_a_step(tuner: Tuner, meter: _CountingMeter, counts: Counts, length: int) -> StepParts:
+def _take_a_step(tuner: Tuner, meter: _CountingMeter, length: int) -> StepParts:
     """Run the worst micro-batches for their peak, and then a step on the shortest rows."""
     job = tuner.job
     groups = job.ranks // job.execution.batching.context_parallel_size
     with tuner.engine.module.register_forward_pre_hook(lambda *_: meter.begin_pass()):
         tuner.try_longest(length)
-        _short_warm_up, worst_micro_batch, *_ = meter.between_rests
+        shortest_micro_batch, worst_micro_batch, *_ = meter.between_rests
         meter.on_text = True
         tuner.try_longest_text(length)
         meter.on_text = False
         tuner.step([job.worst_case(SHORTEST_ROW)] * groups)
     return StepParts(
+        shortest_micro_batch=shortest_micro_batch,
         worst_micro_batch=worst_micro_batch,
         last_micro_batch=meter.at_update - meter.at_latest_pass,
-        update=counts - meter.at_update,
+        update=meter.work - meter.at_update,
     )
 
 
@@ -191,31 +198,76 @@ def _rows_per_micro_batch(job: Job, length: int) -> list[int]:
 
 def _counts_of_a_step(job: Job, length: int, parts: StepParts) -> Counts:
     """Return the counts of a whole step on a global batch of the longest rows."""
-    batching = job.execution.batching
     rows = _rows_per_micro_batch(job, length)
     micro_batches = len(rows)
-    splits_pairs = batching.sequences > 1 and batching.splits_pairs(length * batching.sequences)
-
-    worst = parts.worst_micro_batch
-    last = parts.last_micro_batch
-    if splits_pairs:
+    worst = parts.worst_micro_batch.counts
+    last = parts.last_micro_batch.counts
+    update = parts.update.counts
+    if _splits_pairs(job, length):
         last = worst  # the short pair that was measured may have gone through whole
-    traffic = worst * (micro_batches - 1) + last + parts.update
-    operations = micro_batches * worst.operations + parts.update.operations
-    bytes_moved = micro_batches * worst.bytes_moved + parts.update.bytes_moved
+    traffic = worst * (micro_batches - 1) + last + update
+    work = worst * micro_batches + update
     # Flops go by the tokens, since a step's micro-batches need not all be full.
     flops = worst.flops * length * sum(rows) / sum(job.worst_lengths(length)[0])
 
-    extra_passes = _extra_forward_passes(job, several_passes=micro_batches > 1 or splits_pairs)
-    for_pairs = FOR_A_SPLIT_PAIR if splits_pairs else 0
-    traffic_factor = 1 + extra_passes / (TRAFFIC_OF_A_MICRO_BATCH + for_pairs)
-    work_factor = 1 + extra_passes / (WORK_OF_A_MICRO_BATCH + for_pairs)
+    work_factor = _with_extra_passes(job, length, WORK_OF_A_MICRO_BATCH)
+    traffic_factor = _with_extra_passes(job, length, TRAFFIC_OF_A_MICRO_BATCH)
     return replace(
         traffic * traffic_factor,
-        operations=operations * work_factor,
+        operations=work.operations * work_factor,
         flops=flops * work_factor,
-        bytes_moved=bytes_moved * work_factor,
+        bytes_moved=work.bytes_moved * work_factor,
+        bytes_copied=work.bytes_copied * traffic_factor,
     )
+
+
+def _cost_of_a_step(job: Job, length: int, parts: StepParts, on_host: Seconds) -> StepCost:
+    """Return the seconds of a step's parts. `on_host` is what an offloaded optimizer adds."""
+    work_factor = _with_extra_passes(job, length, WORK_OF_A_MICRO_BATCH)
+    traffic_factor = _with_extra_passes(job, length, TRAFFIC_OF_A_MICRO_BATCH)
+
+    def with_extra_passes(seconds: Seconds) -> Seconds:
+        traffic = seconds * traffic_factor
+        return replace(seconds * work_factor, link=traffic.link, link_wait=traffic.link_wait)
+
+    shortest = parts.shortest_micro_batch.seconds
+    only_in_last = max(parts.last_micro_batch.seconds.link - shortest.link, 0)
+    reducing = Seconds(link=only_in_last, link_wait=only_in_last)
+    worst_lengths = job.worst_lengths(length)[0]
+    return StepCost(
+        shortest=with_extra_passes(shortest),
+        worst=with_extra_passes(parts.worst_micro_batch.seconds),
+        worst_tokens=sum(worst_lengths),
+        worst_token_pairs=token_pairs(worst_lengths),
+        update=parts.update.seconds + reducing + on_host,
+    )
+
+
+def _update_on_host(job: Job, model: ModelSize, rates: Rates) -> Seconds:
+    """Return the time of an offloaded optimizer, whose tensors a rehearsal cannot tell apart.
+
+    The gradients go to the host, its CPU steps them, and the new weights come back.
+    """
+    if not job.execution.layout.offload_optimizer:
+        return Seconds()
+    values = model.trainable_parameters / job.ranks
+    copying = 2 * FP32_BYTES * values / rates.offload_gb_per_s / 1e9
+    stepping = ADAMW_BYTES * values / CPU_RATES.memory_gb_per_s / 1e9
+    return Seconds(memory=stepping, link=copying, link_wait=copying)
+
+
+def _splits_pairs(job: Job, length: int) -> bool:
+    batching = job.execution.batching
+    return batching.sequences > 1 and batching.splits_pairs(length * batching.sequences)
+
+
+def _with_extra_passes(job: Job, length: int, cost_of_a_micro_batch: float) -> float:
+    """Return by what factor the passes without gradients raise a cost, given in forward passes."""
+    splits_pairs = _splits_pairs(job, length)
+    if splits_pairs:
+        cost_of_a_micro_batch += FOR_A_SPLIT_PAIR
+    several_passes = splits_pairs or len(_rows_per_micro_batch(job, length)) > 1
+    return 1 + _extra_forward_passes(job, several_passes) / cost_of_a_micro_batch
 
 
 def _extra_forward_passes(job: Job, several_passes: bool) -> int:
@@ -229,20 +281,6 @@ def _extra_forward_passes(job: Job, several_passes: bool) -> int:
     if traits.scores_other_rows:
         passes += 2  # the policy and the reference, for KTO's divergence
     return passes
-
-
-def _copied_bytes(job: Job, length: int, step: Counts) -> float:
-    """Return the bytes that offloading copies between the host and the device in a step."""
-    execution = job.execution
-    copied = 0.0
-    if execution.layout.offload_params:
-        copied += step.shard_bytes
-    if execution.activations.offload:
-        tokens = length * execution.batching.sequences * sum(_rows_per_micro_batch(job, length))
-        # Of the blocks that were rehearsed, since the footprint is scaled afterwards.
-        values_per_token = checkpointed_values(job.base.text_config)
-        copied += 2 * tokens * host_bytes_per_token(job.recipe, values_per_token)  # there and back
-    return copied
 
 
 def _resting(tuner: Tuner, meter: Meter) -> Resting:

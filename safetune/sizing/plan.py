@@ -15,6 +15,7 @@ from safetune.sizing.footprint import Footprint
 from safetune.sizing.limits import OPTIMIZER_BYTES, find_limits
 from safetune.sizing.records import MIB, Plan
 from safetune.sizing.search import PINNED_OVERHEAD, Search, new_in
+from safetune.sizing.timing import rates_for
 
 FP32_BYTES = 4
 
@@ -35,7 +36,7 @@ def plan(
     """
     job = shape_only_job(recipe, target)
     gauge = StorageGauge()
-    with fake_cluster(target, gauge) as cluster:
+    with fake_cluster(target, gauge, rates_for(job.recipe, target)) as cluster:
         length = longest or job.recipe.data.max_length
         estimator = Estimator(cluster, gauge, length, prompt_tokens or longest_prompt(job))
         chosen = choose_settings(Search(job, target, estimator))
@@ -56,6 +57,8 @@ def _describe(search: Search, chosen: Changes) -> Plan:
     footprint = search.footprint({})
     timing = search.timing({})
     worst_tokens = sum(estimator.worst_lengths(job))  # of one sequence of each row
+    global_batch = job.recipe.train.global_batch
+    step_tokens = global_batch * estimator.length * job.execution.batching.sequences
 
     offloaded_mib = footprint.offloaded_mib + _federated_mib(job.recipe, footprint, target)
     if target.gpu:
@@ -78,6 +81,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "target": asdict(target),
         "micro_batch": max(worst_tokens // estimator.length, 1),
         "micro_batch_tokens": worst_tokens * estimator.sequences_at_once(job),
+        "global_batch": global_batch,
         "length": estimator.length,
         "dtype": job.recipe.model.dtype,
         "chosen": chosen,
@@ -89,12 +93,16 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "sent_mib_per_step": round(footprint.step.bytes_sent / MIB, 1),
         "collectives_per_step": round(footprint.step.collectives),
         "sent_across_nodes_mib_per_step": round(footprint.step.bytes_across_nodes / MIB, 1),
+        "copied_mib_per_step": round(footprint.step.bytes_copied / MIB, 1),
         "operations_per_step": round(footprint.step.operations),
         "moved_mib_per_step": round(footprint.step.bytes_moved / MIB, 1),
         "seconds_per_step": round(timing.seconds, 4),
+        "tokens_per_second": round(step_tokens / timing.seconds, 1),
         "seconds_by_part": _rounded(timing.parts, digits=4),
+        "exposed_seconds": _rounded({"link": timing.link_wait, "host": timing.host_wait}, digits=4),
         "bound_by": timing.bound_by,
-        "rates": asdict(timing.rates),
+        "rates": asdict(estimator.cluster.timeline.rates),
+        "step_cost": asdict(footprint.cost),
         "hours_per_run": _hours_per_run(job.recipe, timing.seconds),
         "quadratic": job.model_facts.verdict.quadratic,
         "advice": [],

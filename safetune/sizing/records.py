@@ -28,6 +28,7 @@ class Plan(Limits):
     target: Json
     micro_batch: int
     micro_batch_tokens: int
+    global_batch: int  # rows
     length: int  # of the longest row
     dtype: str
     chosen: Changes  # the recipe keys that the planner has set
@@ -39,12 +40,16 @@ class Plan(Limits):
     sent_mib_per_step: float
     collectives_per_step: int
     sent_across_nodes_mib_per_step: float
+    copied_mib_per_step: float  # between the host and the device
     operations_per_step: int
     moved_mib_per_step: float  # what those operations read and write
-    seconds_per_step: float  # an estimate, as are the next three
-    seconds_by_part: dict[str, float]
+    seconds_per_step: float  # an estimate for rows of `length`, as are the next five
+    tokens_per_second: float  # of all ranks together
+    seconds_by_part: dict[str, float]  # how long each is busy
+    exposed_seconds: dict[str, float]  # how long the device waits for the link, and for the host
     bound_by: str
     hours_per_run: float | None
     rates: dict[str, float]
+    step_cost: Json  # a `StepCost`, which gives the time of a step on other rows
     quadratic: bool  # whether memory grows with the square of a row's length
     advice: list[str]

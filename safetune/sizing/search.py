@@ -11,7 +11,7 @@ from safetune.resolve.job import Job
 from safetune.sizing.estimator import Estimator
 from safetune.sizing.footprint import Footprint
 from safetune.sizing.records import MIB
-from safetune.sizing.timing import Timing, estimate_timing
+from safetune.sizing.timing import Timing, step_timing
 
 MARGIN = 0.97  # the share of the room that a search fills. The rest is for the plan's own error
 # Before torch 2.14.1, pinned blocks round up to a power of two, which is half more on average.
@@ -77,8 +77,11 @@ class Search:
         return host_room is None or self.footprint(changes).offloaded_mib <= host_room
 
     def timing(self, changes: Changes) -> Timing:
-        """Return the estimated time of the variant's step."""
-        return estimate_timing(self.recipe.changed(changes), self.target, self.footprint(changes))
+        """Return the estimated time of the variant's step, on rows that all are the longest."""
+        job = self.job.changed(changes)
+        lengths = [self.estimator.length] * job.recipe.train.global_batch
+        cost = self.estimator.footprint(job).cost
+        return step_timing(cost, job.execution.batching, self.target, lengths)
 
     def batching(self, changes: Changes) -> Batching:
         """Return how the variant cuts its global batch."""

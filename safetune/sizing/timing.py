@@ -1,53 +1,178 @@
-"""An estimate of a step's time, from what a rehearsal counts and the hardware's assumed rates."""
+"""An estimate of a step's time, from the seconds that a rehearsal has found for its parts."""
 
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
+import numpy as np
+
 from safetune.cluster.gpus import Rates, Target
-from safetune.recipe.schema import Recipe
-from safetune.sizing.footprint import Footprint
+from safetune.data.batches import global_batch, steps_per_epoch, total_steps
+from safetune.execution.batching import Batching
+from safetune.recipe.schema import Json, Recipe
+from safetune.sizing.fake.counts import Additive, Seconds
+
+MOST_STEPS_SAMPLED = 32  # of a run's real batches
 
 
-@dataclass(frozen=True)
-class Timing:
-    """The estimated seconds of a step, and of the three things that it may wait for."""
+@dataclass
+class Timing(Additive):
+    """The estimated seconds of a step, or of a part of one. `Seconds` explains the fields."""
 
-    seconds: float
-    arithmetic: float
-    link: float  # sending to other ranks, and copying to and from the host
-    host: float  # Python, which launches the operations
-    rates: Rates
+    arithmetic: float = 0  # with attention's
+    memory: float = 0
+    link: float = 0
+    host: float = 0
+    link_wait: float = 0
+    host_wait: float = 0  # the part of `host` for which the device has nothing to do
+
+    @property
+    def device(self) -> float:
+        """The time in which kernels run."""
+        return self.arithmetic + self.memory
+
+    @property
+    def seconds(self) -> float:
+        """The time from start to end."""
+        return self.device + self.link_wait + self.host_wait
 
     @property
     def parts(self) -> dict[str, float]:
-        """The three parts by name."""
-        return {"arithmetic": self.arithmetic, "link": self.link, "host": self.host}
+        """How long each part is busy, by name. They overlap, so they add up to more."""
+        return {
+            "arithmetic": self.arithmetic,
+            "memory": self.memory,
+            "link": self.link,
+            "host": self.host,
+        }
 
     @property
     def bound_by(self) -> str:
-        """The name of the part that takes longest."""
-        parts = self.parts
-        return max(parts, key=lambda name: parts[name])
+        """The name of the part that limits the step most."""
+        if self.device >= max(self.link, self.host):
+            return "arithmetic" if self.arithmetic >= self.memory else "memory"
+        return "link" if self.link >= self.host else "host"
 
 
-def estimate_timing(recipe: Recipe, target: Target, footprint: Footprint) -> Timing:
-    """Return the time of a step with this footprint on `target`."""
-    rates = _rates(recipe, target)
-    step = footprint.step
-    arithmetic = step.flops / rates.tflops / 1e12
-    within_node = (step.bytes_sent - step.bytes_across_nodes) / rates.link_gb_per_s
-    across_nodes = step.bytes_across_nodes / rates.network_gb_per_s
-    offloading = footprint.copied_bytes / rates.offload_gb_per_s
-    link = (within_node + across_nodes + offloading) / 1e9
-    host = step.operations / rates.operations_per_s
+@dataclass(frozen=True)
+class StepCost:
+    """The seconds of two micro-batches and of the update, from which any step's follow."""
 
-    if target.gpu:  # it computes while weights are sent and Python runs ahead
-        seconds = max(arithmetic, link, host)
-    else:  # a CPU does the three in turn
-        seconds = arithmetic + link + host
-    return Timing(seconds, arithmetic, link, host, rates)
+    shortest: Seconds  # of one row of almost no tokens, which still reads and gathers all weights
+    worst: Seconds
+    worst_tokens: float  # of one sequence of each row
+    worst_token_pairs: float  # the sum of the squares of the rows' lengths
+    update: Seconds  # all that is done once in a step
+
+    @classmethod
+    def from_json(cls, record: Json) -> "StepCost":
+        """Read the `step_cost` of a plan."""
+        return cls(
+            shortest=Seconds(**record["shortest"]),
+            worst=Seconds(**record["worst"]),
+            worst_tokens=record["worst_tokens"],
+            worst_token_pairs=record["worst_token_pairs"],
+            update=Seconds(**record["update"]),
+        )
+
+    @property
+    def overlap(self) -> float:
+        """The share of the transfers, or of compute if that is shorter, that the other hides."""
+        could_overlap = min(self.worst.device, self.worst.link)
+        if could_overlap <= 0:
+            return 0
+        return (self.worst.link - self.worst.link_wait) / could_overlap
+
+    def of_micro_batch(self, lengths: Sequence[int]) -> Seconds:
+        """Return the seconds of a micro-batch whose rows have these lengths.
+
+        Attention grows with the squares of the lengths, and all else with their sum.
+        """
+        share_of_tokens = sum(lengths) / self.worst_tokens
+        seconds = self.shortest + (self.worst - self.shortest) * share_of_tokens
+        seconds.memory = max(seconds.memory, min(self.shortest.memory, self.worst.memory))
+        seconds.attention = self.worst.attention * token_pairs(lengths) / self.worst_token_pairs
+        seconds.link_wait = waiting_seconds(seconds.device, seconds.link, self.overlap)
+        return seconds
 
 
-def _rates(recipe: Recipe, target: Target) -> Rates:
+def token_pairs(lengths: Sequence[int]) -> int:
+    """Return the pairs of tokens within rows of these lengths, by which attention's work goes."""
+    return sum(length**2 for length in lengths)
+
+
+def waiting_seconds(device: float, link: float, overlap: float) -> float:
+    """Return how long compute waits for transfers. `overlap` is as in `StepCost`."""
+    return max(link - overlap * min(device, link), 0)
+
+
+def timing_of(seconds: Seconds, on_gpu: bool) -> Timing:
+    """Return the time of a stretch of work in which the host can run ahead of the device."""
+    if on_gpu:
+        link_wait = seconds.link_wait
+        host_wait = max(seconds.host - seconds.device - link_wait, 0)
+    else:  # a CPU does everything in turn
+        link_wait = seconds.link
+        host_wait = seconds.host
+    return Timing(
+        arithmetic=seconds.arithmetic + seconds.attention,
+        memory=seconds.memory,
+        link=seconds.link,
+        host=seconds.host,
+        link_wait=link_wait,
+        host_wait=host_wait,
+    )
+
+
+def step_timing(
+    cost: StepCost, batching: Batching, target: Target, lengths: Sequence[int]
+) -> Timing:
+    """Return the time of a step on a global batch whose rows have these lengths.
+
+    A pair's length is that of each of its two sequences.
+    """
+    on_gpu = target.gpu is not None
+    timing = timing_of(cost.update, on_gpu)
+    for micro_batch, count in Counter(_largest_micro_batches(batching, target, lengths)).items():
+        timing += timing_of(cost.of_micro_batch(micro_batch), on_gpu) * count
+    return timing
+
+
+def mean_step_timing(
+    cost: StepCost, batching: Batching, target: Target, recipe: Recipe, lengths: np.ndarray
+) -> Timing:
+    """Return the mean time of a run's steps, where `lengths` are those of all its training rows.
+
+    It is taken over some of the global batches of the first epoch, as the run will draw them.
+    """
+    row_count = len(lengths)
+    last_step = min(total_steps(recipe, row_count), steps_per_epoch(recipe, row_count))
+    steps = range(1, last_step + 1, math.ceil(last_step / MOST_STEPS_SAMPLED))
+    total = Timing()
+    for step in steps:
+        rows = global_batch(recipe, row_count, step)
+        total += step_timing(cost, batching, target, lengths[rows].tolist())
+    return total * (1 / len(steps))
+
+
+def _largest_micro_batches(
+    batching: Batching, target: Target, lengths: Sequence[int]
+) -> list[tuple[int, ...]]:
+    """Return the rows' lengths on the rank that the others wait for, in each accumulation step."""
+
+    def as_computed(indices: list[int]) -> tuple[int, ...]:
+        rows = tuple(lengths[index] for index in indices)
+        if batching.padding_free:
+            return rows
+        return (max(rows, default=0),) * len(rows)
+
+    row_tokens = [length * batching.sequences for length in lengths]
+    split = batching.split(row_tokens, target.ranks)
+    return [max(map(as_computed, by_rank), key=sum) for by_rank in split]
+
+
+def rates_for(recipe: Recipe, target: Target) -> Rates:
     """Return the target's assumed rates, with those that the recipe's `hardware` section gives."""
     assumed = target.rates(recipe.model.dtype)
     given = recipe.hardware.model_dump(include=set(asdict(assumed)), exclude_none=True)

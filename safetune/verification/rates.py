@@ -56,6 +56,7 @@ def check_rates(small: Recipe, ranks: Ranks) -> CheckResult:
     message = torch.empty(message_bytes, dtype=torch.uint8, device=device)
 
     rates = {"tflops": _tflops(matrix_width, DTYPES[dtype], device)}
+    rates["memory_gb_per_s"] = _memory_gb_per_s(message)
     for key, group in _groups_by_rate(ranks).items():
         if group.size() > 1:
             rates[key] = _gather_gb_per_s(message, group)
@@ -90,6 +91,14 @@ def _tflops(width: int, dtype: torch.dtype, device: torch.device) -> float:
     matrix = torch.randn(width, width, device=device, dtype=dtype)
     seconds = _mean_seconds(lambda: matrix @ matrix, device)
     return 2 * width**3 / seconds / 1e12
+
+
+def _memory_gb_per_s(message: torch.Tensor) -> float:
+    """Return the bytes a second that an elementwise kernel reads and writes together."""
+    values = message.zero_().view(torch.float32)
+    results = torch.empty_like(values)
+    seconds = _mean_seconds(lambda: torch.neg(values, out=results), message.device)
+    return 2 * message.nbytes / seconds / 1e9
 
 
 def _groups_by_rate(ranks: Ranks) -> dict[str, dist.ProcessGroup]:

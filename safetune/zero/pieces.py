@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from safetune.cluster.offload import Wait, finish_all
-from safetune.cluster.rehearsal import report_gather
+from safetune.cluster.rehearsal import overlapping, report_gather
 from safetune.compat.deepspeed import full_shape, is_gathered, shard_group
 from safetune.zero.sources import shard_source
 
@@ -63,7 +63,7 @@ def _start_piece(weight: nn.Parameter, span: range, device: torch.device) -> Pen
     stop = span.stop * width
     first_owner = start // source.numel
     last_owner = (stop - 1) // source.numel
-    waits = []
+    waits: list[Wait] = []
     for owner in range(first_owner, last_owner + 1):
         shard_start = owner * source.numel
         part_start = max(start, shard_start)
@@ -73,6 +73,7 @@ def _start_piece(weight: nn.Parameter, span: range, device: torch.device) -> Pen
             source.read_into(part, start=part_start - shard_start)
         if group.size() > 1:
             as_bytes = part.view(torch.uint8)
-            work = dist.broadcast(as_bytes, group=group, group_src=owner, async_op=True)
+            with overlapping(waits):
+                work = dist.broadcast(as_bytes, group=group, group_src=owner, async_op=True)
             waits.append(work.wait)
     return PendingPiece(rows, waits)

@@ -10,7 +10,7 @@ from models import write_rows
 from support import jobs
 
 import safetune
-from safetune.cluster.gpus import KNOWN_GPUS, Target, gpu_ranks
+from safetune.cluster.gpus import ATTENTION_SLOWDOWN, KNOWN_GPUS, Target, gpu_ranks
 from safetune.recipe.files import SHIPPED, shipped_recipes
 from safetune.recipe.load import default_recipe, load_recipe
 from safetune.sizing.baselines import read_baseline
@@ -157,16 +157,18 @@ def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
     )
     # Forward, a recompute without the last product, and backward; the head twice; half of
     # attention's square.
-    per_token = (
-        2 * (32 * (3 * block - 4096 * 11008) + ends)
-        + 32 * (2 + 2 + 5) * 2048 * 4096
-        + 2 * 4 * adapters
-    )
-    assert plan["seconds_by_part"]["arithmetic"] == pytest.approx(
-        8 * 2048 * per_token / 35.5e12, rel=0.02
-    )
-    assert plan["seconds_by_part"]["link"] == pytest.approx(sent * 2**20 / 9e9, rel=0.02)
-    assert (plan["bound_by"], plan["seconds_per_step"]) == ("link", plan["seconds_by_part"]["link"])
+    products = 2 * (32 * (3 * block - 4096 * 11008) + ends) + 2 * 4 * adapters
+    attention = 32 * (2 + 2 + 5) * 2048 * 4096
+    flops = 8 * 2048 * (products + ATTENTION_SLOWDOWN * attention)
+    busy = plan["seconds_by_part"]
+    assert busy["arithmetic"] == pytest.approx(flops / plan["rates"]["tflops"] / 1e12, rel=0.02)
+    assert busy["link"] == pytest.approx(sent * 2**20 / 9e9, rel=0.02)
+    # The link is the slower, and hides some of compute but not all.
+    device = busy["arithmetic"] + busy["memory"]
+    assert plan["bound_by"] == "link"
+    assert busy["link"] < plan["seconds_per_step"] < busy["link"] + 0.9 * device
+    tokens = plan["tokens_per_second"] * plan["seconds_per_step"]
+    assert tokens == pytest.approx(plan["global_batch"] * 2048, rel=0.001)
     assert 8 * 8_000 < plan["operations_per_step"] <= 8 * 15_000
     # A row more is 32 checkpoints of 16 MiB, and at least 128 MiB in the block that is being
     # rebuilt.
@@ -277,6 +279,8 @@ def test_a_model_is_planned_without_a_recipe_in_its_cards_precision(tiny):
         "plan", tiny("llama"), "data.max_length=64", "--gpu", "Tesla T4"
     ).stdout
     assert "1 × t4, fp16, 1 × 64 tokens" in said and "14,909" in said
+    assert "tokens a second" in said and "Global batch" in said
+    assert "sends" not in said and "link" not in said  # one GPU has no traffic
     with pytest.raises(safetune.UserError, match="v100-16 has no bf16"):
         shape_only_job(default_recipe(tiny("llama"), ["model.dtype=bf16"]), gpu_ranks("v100", 1))
     with pytest.raises(safetune.UserError, match="there is no folder"):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from safetune.cluster.device import CPU
-from safetune.cluster.gpus import Target
+from safetune.cluster.gpus import Rates, Target
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.rehearsal import rehearsing
 from safetune.compat.deepspeed import start_deepspeed
@@ -14,24 +14,33 @@ from safetune.sizing.fake.counts import Counts
 from safetune.sizing.fake.dry_run import DryRun
 from safetune.sizing.fake.kernels import kernels_of
 from safetune.sizing.fake.memory import StorageGauge
+from safetune.sizing.fake.timeline import Timeline
 
 
 @dataclass(frozen=True)
 class FakeCluster:
-    """The ranks to train on, and the running counts of all that has been done on them."""
+    """The ranks to train on, and the timeline of all that has been done on them."""
 
     ranks: Ranks
-    counts: Counts
+    timeline: Timeline
+
+    @property
+    def counts(self) -> Counts:
+        """The running counts."""
+        return self.timeline.work.counts
 
 
 @contextmanager
-def fake_cluster(target: Target, gauge: StorageGauge | None = None) -> Iterator[FakeCluster]:
+def fake_cluster(
+    target: Target, gauge: StorageGauge | None = None, rates: Rates | None = None
+) -> Iterator[FakeCluster]:
     """Run the block as rank 0 of `target`, on a fake process group and without arithmetic.
 
     A plan gives a `gauge`, which then counts every tensor. `DryRun` says what else that changes.
+    It also gives the `rates` at which its time is estimated.
     """
     join_fake_group(target.ranks)
     start_deepspeed()
-    dry_run = DryRun(target, gauge)
+    dry_run = DryRun(target, gauge, rates)
     with rehearsing(dry_run.rehearsal), kernels_of(target), dry_run:
-        yield FakeCluster(Ranks(0, target.ranks, CPU), dry_run.counts)
+        yield FakeCluster(Ranks(0, target.ranks, CPU), dry_run.timeline)

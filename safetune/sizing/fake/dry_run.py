@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from safetune.cluster.gpus import Target
+from safetune.cluster.gpus import Rates, Target
 from safetune.cluster.rehearsal import Rehearsal
 from safetune.compat.torch import DispatchMode, Operator
 from safetune.sizing.fake import flash, shapes
-from safetune.sizing.fake.counts import Counts
 from safetune.sizing.fake.memory import StorageGauge, Use, mapped_zeros, untouched_zeros
 from safetune.sizing.fake.network import ALL_GATHER, FakeNetwork, group_size_of
+from safetune.sizing.fake.timeline import Timeline
 
 OPERATIONS_PER_FLASH_CALL = 2
 # These move no values.
@@ -31,16 +31,23 @@ class DryRun(DispatchMode):
 
     With a `gauge` the run is for a plan: the gauge is shown every tensor, large tensors take only
     address space, and loops are shortened. Without one, torch's own allocator is used and measured.
+    The work is priced at `rates`, or else at those that the target has in 16 bits.
     """
 
-    def __init__(self, target: Target, gauge: StorageGauge | None = None) -> None:
+    def __init__(
+        self, target: Target, gauge: StorageGauge | None = None, rates: Rates | None = None
+    ) -> None:
         super().__init__()
         self.gauge = gauge
-        self.counts = Counts()
+        self.timeline = Timeline(rates or target.rates("bf16"))
+        self.counts = self.timeline.work.counts
         self.rehearsal = Rehearsal(
-            target, shortens_loops=gauge is not None, on_gather=self._expect_weights
+            target,
+            shortens_loops=gauge is not None,
+            on_gather=self._expect_weights,
+            on_overlap=self.timeline.overlapping,
         )
-        self._network = FakeNetwork(target, self.counts)
+        self._network = FakeNetwork(target, self.timeline)
         self._zero_bytes = untouched_zeros if gauge is None else mapped_zeros
         self._meta_outputs: dict[Hashable, Any] = {}  # None for a call that runs for real
         self._made_from_indices = weakref.WeakValueDictionary[int, torch.Tensor]()
@@ -65,8 +72,7 @@ class DryRun(DispatchMode):
             result = _write_if_small(op, args, kwargs)
         else:
             result = self._compute(op, args, kwargs)
-        self._count(operations=1, flops=_flops(op.name, args))
-        self._count_moved(_moved_by(op.name, args, result))
+        self._count(op, args, result)
         self._show_gauge(result)
         if op.name == "convolution" and args[0].dim() > 3:
             # Its kernels first copy their input, weight and output into another layout.
@@ -74,12 +80,23 @@ class DryRun(DispatchMode):
             self._show_gauge(self._zero_bytes(sum(tensor.nbytes for tensor in copied)))
         return result
 
-    def _count(self, operations: int, flops: int) -> None:
-        self.counts.operations += self.rehearsal.repeats * operations
-        self.counts.flops += self.rehearsal.repeats * flops
+    def _count(self, op: Operator, args: tuple, result: object) -> None:
+        """Count an operator's launch, and the kernel or the copy that it starts."""
+        repeats = self.rehearsal.repeats
+        self.timeline.launch(repeats)
+        if op.name in ALLOCATIONS:
+            return
+        if op.name == "copy_" and self.timeline.is_overlapping:
+            self.timeline.copy_with_host(repeats * args[0].nbytes)
+            return
+        bytes_moved = _bytes_in(_moved_by(op.name, args, result))
+        is_attention = op.name in (shapes.CPU_ATTENTION, shapes.CPU_ATTENTION_BACKWARD)
+        self.timeline.run_kernel(_flops(op.name, args), bytes_moved, is_attention, repeats)
 
-    def _count_moved(self, tensors: Sequence[object]) -> None:
-        self.counts.bytes_moved += self.rehearsal.repeats * _bytes_in(tensors)
+    def _count_flash(self, flops: int, moved: tuple) -> None:
+        repeats = self.rehearsal.repeats
+        self.timeline.launch(repeats * OPERATIONS_PER_FLASH_CALL)
+        self.timeline.run_kernel(flops, _bytes_in(moved), is_attention=True, repeats=repeats)
 
     def _show_gauge(self, result: object) -> None:
         if self.gauge is None:
@@ -97,7 +114,8 @@ class DryRun(DispatchMode):
 
     def _count_gathered(self, buffers: Sequence[torch.Tensor], group_size: int) -> None:
         for buffer in buffers:
-            self.counts.shard_bytes += buffer.numel() // group_size * buffer.itemsize
+            if self.timeline.shards_on_host:
+                self.timeline.copy_with_host(buffer.nbytes // group_size)
             # Nothing will arrive, and a small buffer is uninitialised. A large one is zeros.
             if buffer.numel() <= shapes.MOST_REAL_VALUES:
                 buffer.detach().zero_()
@@ -147,21 +165,21 @@ class DryRun(DispatchMode):
 
     def _flash_forward(self, call: flash.FlashCall) -> tuple[torch.Tensor, ...]:
         """Return the output, its log-sum-exp, and three results that only dropout would fill."""
-        self._count(OPERATIONS_PER_FLASH_CALL, call.flops(flash.PRODUCTS_IN_FORWARD))
         tokens, heads, _ = call.query.shape
         output = self._new_zeros(call.query.shape, call.query.dtype)
         lse = self._new_zeros((heads, tokens), torch.float32)
-        self._count_moved((call.query, call.key, call.value, output, lse))
+        moved = (call.query, call.key, call.value, output, lse)
+        self._count_flash(call.flops(flash.PRODUCTS_IN_FORWARD), moved)
         return output, lse, torch.empty(0), torch.empty(0), torch.empty(0)
 
     def _flash_backward(self, call: flash.FlashCall) -> tuple[torch.Tensor, ...]:
         """Return the gradients of the query, key and value, made while the scratch is held."""
-        self._count(OPERATIONS_PER_FLASH_CALL, call.flops(flash.PRODUCTS_IN_BACKWARD))
         scratch = self._new_zeros((call.backward_scratch_bytes(),), torch.uint8)
         inputs = (call.query, call.key, call.value)
         gradients = tuple(self._new_zeros(tensor.shape, tensor.dtype) for tensor in inputs)
         # It also reads the output and its gradient, which are as large as the query.
-        self._count_moved((inputs, call.query, call.query, gradients))
+        moved = (inputs, call.query, call.query, gradients)
+        self._count_flash(call.flops(flash.PRODUCTS_IN_BACKWARD), moved)
         del scratch
         return gradients
 
@@ -186,8 +204,6 @@ def _flops(name: str, args: tuple) -> int:
 
 def _moved_by(name: str, args: tuple, result: object) -> tuple:
     """Return what an operator reads and writes. A tensor that it does both to is there twice."""
-    if name in ALLOCATIONS:
-        return ()
     if name in OVERWRITES:
         return args[1:], result
     if name in LOOKUPS:

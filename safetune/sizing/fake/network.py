@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from safetune.cluster.gpus import Target
 from safetune.compat.torch import Operator
-from safetune.sizing.fake.counts import Counts
 from safetune.sizing.fake.shapes import tensors_in
+from safetune.sizing.fake.timeline import Timeline
 
 ALL_GATHER = "_allgather_base_"
 COALESCED_ALL_GATHER = "allgather_into_tensor_coalesced_"
@@ -22,10 +22,10 @@ def group_size_of(args: tuple) -> int:
 
 @dataclass
 class FakeNetwork:
-    """Adds what rank 0 of `target` would send to `counts`."""
+    """Adds what rank 0 of `target` would send to the timeline."""
 
     target: Target
-    counts: Counts
+    timeline: Timeline
 
     def run(self, op: Operator, args: tuple, kwargs: dict) -> object:
         """Count a collective, and return what the fake process group returns for it."""
@@ -39,9 +39,7 @@ class FakeNetwork:
 
     def _all_gather(self, op: Operator, args: tuple, kwargs: dict) -> object:
         outputs, _inputs, *options = args
-        group_size = group_size_of(args)
-        if group_size > 1:
-            self._send(sum(output.nbytes for output in tensors_in(outputs)), group_size)
+        self._send(sum(output.nbytes for output in tensors_in(outputs)), group_size_of(args))
         # The fake group would write every page of the outputs, so it is given empty tensors.
         nothing = torch.empty(0)
         if op.name == COALESCED_ALL_GATHER:
@@ -50,8 +48,6 @@ class FakeNetwork:
         return outputs, work
 
     def _send(self, size: int, group_size: int) -> None:
-        sent = size * (group_size - 1) // group_size
-        self.counts.collectives += 1
-        self.counts.bytes_sent += sent
-        if group_size > self.target.per_node:
-            self.counts.bytes_across_nodes += sent
+        if group_size > 1:
+            sent = size * (group_size - 1) // group_size
+            self.timeline.send(sent, across_nodes=group_size > self.target.per_node)
