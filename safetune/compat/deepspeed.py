@@ -330,6 +330,30 @@ def loss_scaler(engine: DeepSpeedEngine) -> dict[str, float]:
     return vars(scaler)
 
 
+def measure_gradients_at_once(engine: DeepSpeedEngine) -> None:
+    """Have stage 1 or 2 find overflows and the norm in a few kernels, not a dozen a tensor."""
+    optimizer = engine.optimizer
+    own_norm = optimizer.get_grad_norm_direct
+
+    def has_overflow() -> torch.Tensor:
+        gradients = []
+        for group in range(len(optimizer.bit16_groups)):
+            gradients += optimizer.averaged_gradients[group]
+        gradients = [grad for grad in gradients if grad is not None and grad.numel()]
+        # The largest magnitude is not finite if any value is not.
+        largest = nn.utils.get_total_norm(gradients, math.inf)
+        return ~largest.isfinite().view(1)
+
+    def norm_of_norms(
+        gradients: Sequence[torch.Tensor], parameters: Sequence[nn.Parameter], **options: object
+    ) -> torch.Tensor:
+        norms = torch._foreach_norm(list(gradients), 2, dtype=torch.float64)
+        return own_norm([torch.stack(norms)], parameters[:1], **options)
+
+    optimizer.has_overflow_partitioned_grads_serial = has_overflow
+    optimizer.get_grad_norm_direct = norm_of_norms
+
+
 def free_storage(engine: DeepSpeedEngine) -> None:
     """Free all tensors of a destroyed engine and of its model.
 

@@ -9,7 +9,12 @@ from deepspeed import DeepSpeedEngine
 from torch import nn
 
 from safetune.cluster.device import is_gpu
-from safetune.compat.deepspeed import is_sharded, loss_scaler, remove_fetch_hooks
+from safetune.compat.deepspeed import (
+    is_sharded,
+    loss_scaler,
+    measure_gradients_at_once,
+    remove_fetch_hooks,
+)
 from safetune.compat.deepspeed_waits import avoid_host_waits, finish_offloading
 from safetune.recipe.schema import Json, Recipe
 
@@ -60,6 +65,8 @@ def start_engine(recipe: Recipe, model: nn.Module, config: Json) -> DeepSpeedEng
     if engine.zero_optimization_stage() == 3:
         remove_fetch_hooks(engine)
         engine.module.hide_frozen_weights()
+    elif engine.zero_optimization_stage() > 0:
+        measure_gradients_at_once(engine)
     if is_gpu(engine.device):
         avoid_host_waits(engine)
     return engine

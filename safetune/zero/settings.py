@@ -59,6 +59,8 @@ def _zero_section(layout: ZeroLayout, blocks: Sequence[nn.Module], pin_memory: b
         # our gathers without them.
         "overlap_comm": False,
     }
+    if layout.ranks == 1 and layout.zero_stage < 3:
+        section["reduce_scatter"] = False  # it would copy each gradient out of its bucket and back
     if layout.offload_params:
         section["offload_param"] = {"device": "cpu", "pin_memory": pin_memory}
     if layout.offload_optimizer:
