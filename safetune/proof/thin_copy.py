@@ -45,6 +45,7 @@ class ThinCopy:
     modality: Modality
     # Micro-batches with images, in this copy's token ids. They take the place of rows of text.
     media_batches: list[list[Example]] = field(default_factory=list)
+    gain: float = 1.0  # the size of the weights that scale a state, such as a norm's
 
     @property
     def scale(self) -> int:
@@ -73,7 +74,7 @@ class ThinCopy:
 
     def fill(self, model: nn.Module, inner: PreTrainedModel, nudge: float = 0.0) -> None:
         """Give a skeleton of this copy its weights, which are the same each time."""
-        fill_with_noise(model, inner, nudge, seeing=bool(self.media_batches))
+        fill_with_noise(model, inner, nudge, seeing=bool(self.media_batches), gain=self.gain)
 
     def logits(self, model: nn.Module, row: Example) -> torch.Tensor:
         """Return [tokens - 1, vocabulary]: the model's own logits for each token but the first."""
@@ -184,12 +185,16 @@ def thin_copy_for_media(
 
 
 def fill_with_noise(
-    model: nn.Module, inner: PreTrainedModel, nudge: float = 0.0, seeing: bool = False
+    model: nn.Module,
+    inner: PreTrainedModel,
+    nudge: float = 0.0,
+    seeing: bool = False,
+    gain: float = 1.0,
 ) -> None:
     """Fill a skeleton with seeded weights that keep each layer's output near one.
 
     `nudge` moves each weight by that fraction. Towers that are never run stay placeholders: all of
-    them, or with `seeing` those that images do not reach.
+    them, or with `seeing` those that images do not reach. `gain` is the size of norms' weights.
     """
     idle_towers = towers(inner)
     if seeing:
@@ -210,7 +215,7 @@ def fill_with_noise(
         noise += nudge * noise.flatten().flip(0).view(noise.shape)
         is_scale = (parameter.dim() < 2 and "bias" not in name) or "ia3_" in name
         if is_scale:
-            parameter.data = 1 + 0.1 * noise
+            parameter.data = gain * (1 + 0.1 * noise)
         else:
             parameter.data = noise * max(_fan_in(parameter), WIDTH) ** -0.5
 

@@ -3,7 +3,7 @@
 import textwrap
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -30,6 +30,10 @@ TOLERANCES = {"its loss": 1e-4, "a gradient": 1e-3}
 # error shows how much, and an error up to `ROUNDING_FACTOR` times that is no fault.
 NUDGE = 3e-7
 ROUNDING_FACTOR = 10
+# Where that would excuse even a missing gradient, the copy proves nothing. Such a family multiplies
+# up its scaling weights, so this and all later trials have those at their usual first value.
+CHAOTIC_ERROR = 1 / ROUNDING_FACTOR
+SMALL_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,10 @@ class Trial:
             if size <= TOLERANCES[what]:
                 continue
             rounding = _relative_errors(self._reference(seed, NUDGE), expected)
+            if rounding["a gradient"] > CHAOTIC_ERROR and self.thin.gain != SMALL_GAIN:
+                self.thin = replace(self.thin, gain=SMALL_GAIN)
+                self._references.clear()
+                return self._find_fault(seed, without)
             if size <= ROUNDING_FACTOR * rounding[what]:
                 continue
             return f"{what} is {size:.2%} off"

@@ -21,10 +21,10 @@ from safetune.model.base import open_base
 from safetune.model.experts import forward as experts
 from safetune.model.loss import chunked_loss
 from safetune.model.weights import linear
-from safetune.proof import thin_copy
+from safetune.proof import thin_copy, trial
 from safetune.proof.prove import FALLBACKS
 from safetune.proof.verdict import Verdict
-from safetune.recipe.load import load_recipe
+from safetune.recipe.load import default_recipe, load_recipe
 from safetune.training.probes import check_loaded_model
 
 
@@ -135,13 +135,17 @@ def test_a_layer_that_mixes_tokens_is_given_neither_joined_rows_nor_tiles(tiny, 
     }
 
 
-def test_a_fault_that_no_optimization_explains_is_refused(tiny, monkeypatch):
+def wrong_gradient(patch):
     backward = linear._Project.backward
 
     def wrong(ctx, grad):
         return backward(ctx, 1.01 * grad)
 
-    monkeypatch.setattr(linear._Project, "backward", staticmethod(wrong))
+    patch.setattr(linear._Project, "backward", staticmethod(wrong))
+
+
+def test_a_fault_that_no_optimization_explains_is_refused(tiny, monkeypatch):
+    wrong_gradient(monkeypatch)
     with pytest.raises(UserError, match="even with no optimization, a gradient is"):
         verdict(tiny("llama"))
 
@@ -163,9 +167,19 @@ def test_no_false_alarm_and_no_draw_from_the_runs_random_numbers(tiny, overrides
     assert verdict(folder, *overrides) == Verdict() and torch.equal(state, torch.get_rng_state())
 
 
-def test_no_false_alarm_in_a_family_that_amplifies_rounding(tmp_path):
-    hf.AutoConfig.for_model("dory", n_recurrent_loops=1).save_pretrained(tmp_path)
+def test_a_family_that_amplifies_rounding_has_no_false_alarm_and_hides_no_fault(
+    tmp_path, monkeypatch
+):
+    depth = {"num_hidden_layers": 8, "n_input_layers": 2, "n_output_layers": 2}
+    hf.AutoConfig.for_model("dory", n_recurrent_loops=1, **depth).save_pretrained(tmp_path)
     assert verdict(tmp_path) == Verdict()
+
+    recipe = default_recipe(str(tmp_path), [])
+    thin, _ = thin_copy.thin_copy_for_text(recipe, open_base(recipe.model))
+    wrong_gradient(monkeypatch)
+    assert "a gradient is" in trial.Trial(thin, training=True).fault_without(Optimization)
+    monkeypatch.setattr(trial, "CHAOTIC_ERROR", torch.inf)  # so that the first weights stay
+    assert trial.Trial(thin, training=True).fault_without(Optimization) is None
 
 
 @pytest.mark.parametrize("name", ["gpt2_lora", "llama70b_qlora_offload", "qwen2_5_7b_lora"])
