@@ -37,8 +37,8 @@ FAULTS = {
     ),
     "an item() in a layer": (
         "model/adapters/lora.py",
-        "    output = torch.addmm(",
-        "    low_rank.sum().item()\n    output = torch.addmm(",
+        "    output = layer.base_layer.with_update(",
+        "    x.sum().item()\n    output = layer.base_layer.with_update(",
     ),
 }
 

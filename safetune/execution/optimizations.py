@@ -12,7 +12,8 @@ class Optimization(StrEnum):
     MASK_FREE_ATTENTION = "mask_free_attention"
     # Padding follows the real tokens, where causality hides it, so it needs no mask either.
     MASK_FREE_PADDING = "mask_free_padding"
-    # Each norm is one kernel, and adapters that read the same input share one product.
+    # Each norm is one kernel, rotary embeddings make no temporaries, and adapters that read the
+    # same input share one product.
     FUSED_LAYERS = "fused_layers"
     # A layer's experts run in grouped products, on weights that may stay quantized.
     GROUPED_EXPERTS = "grouped_experts"

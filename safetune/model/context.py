@@ -45,7 +45,7 @@ class ForwardContext:
     counts_routes: bool = False
     # What this pass's backward multiplies the gradient of the experts' balancing loss by.
     balancing_scale: float = 0.0
-    # In a recompute, the layers whose output backward does not read. They return zeros.
+    # In a recompute, the layers whose output backward does not read. They skip their product.
     skipped: frozenset[object] = frozenset()
     # A context that is derived from this one, for a tile or a recompute, starts with none.
     handoffs: Handoffs = field(default_factory=Handoffs, init=False)

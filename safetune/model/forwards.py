@@ -3,8 +3,9 @@
 A replacement wraps the forward that it finds, so a later one lies outside an earlier one. The
 functions below stand in the order in which `build.py` calls them:
 
-1. `use_fused_norms` and `use_liger_kernels` change how a part computes. They come first, since they
-   recognise a part by running it, which needs its own forward and its weights' full shapes.
+1. `use_fused_norms`, `use_lean_rotary` and `use_liger_kernels` change how a part computes. They
+   come first, since they recognise a part by running it, which needs its own forward and its
+   weights' full shapes.
 2. `wrap_blocks` changes when a part computes and what it keeps. It takes the fused parts as given.
 3. `use_vocabulary_pieces` changes how a large embedding or head gets its weight.
 4. `wrap_head` lets a pass take its loss in the head's place. It comes last, since the loss calls
@@ -40,7 +41,7 @@ from safetune.model.activations.row_tiles import RowTiledForward
 from safetune.model.activations.tiling import Tiling
 from safetune.model.kernels.liger import LigerKernels
 from safetune.model.kernels.norms import fused_rms_norm, plain_rms_norms
-from safetune.model.kernels.rotary import FusedRotaryForward
+from safetune.model.kernels.rotary import FusedRotaryForward, HalfTableRotary, uses_plain_rotary
 from safetune.model.loss.head import TokenLoss, cross_entropy, overridable_head
 from safetune.model.loss.large_vocabulary import embed_in_pieces, piece_counts, project_in_pieces
 from safetune.model.skeleton import find_blocks
@@ -53,6 +54,13 @@ def use_fused_norms(model: nn.Module) -> None:
     """Give each plain RMS norm torch's fused kernel."""
     for norm, eps in plain_rms_norms(model).items():
         norm.forward = partial(fused_rms_norm, norm, norm.forward, eps)
+
+
+def use_lean_rotary(model: nn.Module) -> None:
+    """Have each attention that applies the plain rotary embedding do so with `lean_rotary`."""
+    for module in model.modules():
+        if uses_plain_rotary(module):
+            module.forward = FusedRotaryForward(module, module.forward)
 
 
 def use_liger_kernels(
@@ -70,9 +78,9 @@ def use_liger_kernels(
     for mlp, kind in liger.proven_mlps(model).items():
         mlp.forward = partial(liger.gated_mlp, mlp, kind)
     for attention in liger.proven_attentions(model):
-        attention.forward = FusedRotaryForward(
-            attention, attention.forward, liger.ops.rotate, liger.takes
-        )
+        if not isinstance(attention.forward, FusedRotaryForward):
+            attention.forward = FusedRotaryForward(attention, attention.forward)
+        attention.forward.kernel = HalfTableRotary(liger.ops.rotate, liger.takes)
     return liger.proven_cross_entropy(model)
 
 

@@ -250,13 +250,14 @@ def test_a_baseline_holds_a_steps_work_and_opens_without_it(tmp_path, capsys):
     as_released = {
         key: value for key, value in stored["rehearsed"].items() if not key.endswith("_per_step")
     }
-    for figures, holds in (stored["rehearsed"], False), (as_released, True):
+    fewer_bytes = stored["rehearsed"] | {"moved_mib_per_step": 1.0}
+    for figures, holds in (fewer_bytes, False), (as_released, True):
         (tmp_path / "baselines/mine.json").write_text(json.dumps(stored | {"rehearsed": figures}))
         assert safetune.baseline([str(tmp_path / "mine.yaml")]) == holds
     over = [
-        line.split()[0] for line in capsys.readouterr().out.splitlines() if line.endswith("OVER")
+        line[:14].strip() for line in capsys.readouterr().out.splitlines() if line.endswith("OVER")
     ]
-    assert over == ["MiB", "collectives", "operations"]
+    assert over == ["MiB sent", "collectives", "operations", "MiB moved"]
 
 
 def test_a_baseline_fails_with_deepspeeds_default_reuse_distance(tmp_path, capsys):

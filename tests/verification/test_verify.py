@@ -27,10 +27,9 @@ def plant(frame, event, argument):
     backward, step, plan, kept = linear._Project.backward, Tuner.step, full_size.plan_in_child, []
 
     def wrong(ctx, grad):
-        for_x, *rest = backward(ctx, grad)
-        sharded = hasattr(ctx.skippable.weight, "ds_tensor")\
-  # else the start-up proof would refuse every job
-        return 1.02 * for_x if sharded and for_x is not None else for_x, *rest
+        # A fault in layers that are not sharded would have the start-up proof refuse every job.
+        sharded = hasattr(ctx.skippable.weight, "ds_tensor")
+        return backward(ctx, 1.02 * grad if sharded else grad)
 
     def leaky(self, *arguments, **options):
         kept.append(torch.ones(2**13 * self.ranks.rank))

@@ -178,7 +178,10 @@ def test_adapters_that_read_one_input_share_their_products(ran):
 
     They do so in forward, in its recompute, and twice in backward.
     """
-    assert ran["apart"]["mm"] - ran["work"]["mm"] == 2 * 3 * 4
+    apart, shared = (
+        ran[name]["mm"] + ran[name]["addmm"] + ran[name]["addmm_"] for name in ("apart", "work")
+    )
+    assert apart - shared == 2 * 3 * 4
 
 
 def test_four_bits_are_dequantized_once_for_all_tiles(ran):

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from torch import Tensor, nn
@@ -18,6 +19,10 @@ from safetune.recipe.schema import MemorySection
 MIN_TILE_TOKENS = 256  # fewer rows than this leave a GPU's matrix products waiting for memory
 TILE_ELEMENTS = 2**23
 MAX_TILES = 8  # with more, attention's activations set the peak and tiles only cost time
+# What families call a norm of the MLP's output. The start-up proof checks that it is one.
+OUTPUT_NORM_NAMES = ("post_feedforward_layernorm", "post_mlp_layernorm")
+
+Forward = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -28,7 +33,7 @@ class TiledForward:
     """
 
     tiling: Tiling
-    forward: Callable[[Tensor], Tensor]
+    forward: Forward
     max_untiled_tokens: int
     tile_tokens: int
     max_tiles: int | None = None  # tiles grow beyond `tile_tokens` to stay within this
@@ -54,7 +59,7 @@ class TiledForward:
 
 def tiled_parts(
     block: nn.Module, memory: MemorySection, max_tokens: int, *, skip_unneeded: bool
-) -> dict[nn.Module, TiledForward]:
+) -> dict[nn.Module, Forward]:
     """Return a tiled forward for each of a block's MLPs and RMS norms.
 
     `max_tokens` is the most that the block computes at once. If it is small, nothing is tiled.
@@ -77,12 +82,22 @@ def tiled_parts(
     if max_tokens <= tiles_pay_above:
         return {}
 
-    forwards = {}
+    output_norm = _output_norm(block, parts)
+    forwards: dict[nn.Module, Forward] = {}
     for part in parts:
+        if part is output_norm:
+            forwards[part] = _unchanged
+            continue
         own_layers = [layer for layer in linear_layers(part) if layer in dequantized_once]
         tiling = Tiling(part, Recompute(skip_unneeded=skip_unneeded), own_layers)
         forward = TiledForward(tiling, part.forward, tile_tokens, tile_tokens)
-        if not memory.tile_tokens:  # a size that the user has set is used as it is
+        if output_norm is not None and part is block.mlp:
+            forward.forward = partial(_normed, output_norm.forward, part.forward)
+        if _is_fused_norm(part):
+            # Its kernel makes no temporaries, so more tiles would only copy its output. One tile
+            # still spares a CPU, which has no such kernel, from keeping an fp32 copy.
+            forward.max_tiles = 1
+        elif not memory.tile_tokens:  # a size that the user has set is used as it is
             forward.max_tiles = MAX_TILES
             if _is_norm(part):  # it is narrower than the MLP, so as much memory holds more tokens
                 forward.tile_tokens = tile_tokens * max(widths) // min(widths)
@@ -103,15 +118,41 @@ def tiled_final_norms(
         if not any(blocks[-1] in set(child.children()) for child in children):
             continue
         for child in children:
-            is_fused = "forward" in vars(child)
-            if _is_position_wise(child) and _is_norm(child) and not is_fused:
+            if _is_position_wise(child) and _is_norm(child) and not _is_fused_norm(child):
                 tiling = Tiling(child, Recompute(skip_unneeded=False))
                 forwards[child] = TiledForward(tiling, child.forward, tile_tokens, tile_tokens)
     return forwards
 
 
+def _output_norm(block: nn.Module, parts: Sequence[nn.Module]) -> nn.Module | None:
+    """Return the frozen norm that follows the block's MLP, as in Gemma, if there is one.
+
+    It runs within the MLP's tiles. Outside them its backward would need the MLP's whole output, and
+    a block's recompute would run the MLP for that alone.
+    """
+    norms = [part for name, part in block.named_children() if name.startswith(OUTPUT_NORM_NAMES)]
+    if len(norms) != 1 or getattr(block, "mlp", None) not in parts:
+        return None
+    (norm,) = norms
+    if norm not in parts or any(weight.requires_grad for weight in norm.parameters()):
+        return None
+    return norm
+
+
+def _normed(norm: Forward, mlp: Forward, x: Tensor) -> Tensor:
+    return norm(mlp(x))
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
 def _is_norm(position_wise: nn.Module) -> bool:
     return not list(position_wise.children())
+
+
+def _is_fused_norm(position_wise: nn.Module) -> bool:
+    return _is_norm(position_wise) and "forward" in vars(position_wise)
 
 
 def _is_position_wise(module: nn.Module) -> bool:

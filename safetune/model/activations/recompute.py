@@ -9,8 +9,8 @@ recompute can leave it out. Which layers are like that is read from the autograd
 recompute, so it holds for any architecture: after Gemma-2's last projection comes a norm, and that
 projection is not skipped.
 
-A layer that can be skipped sets `ctx.skippable` to itself in its autograd function, and returns
-zeros there when `is_skipped` says so.
+A layer that can be skipped sets `ctx.skippable` to itself in its autograd function, and leaves
+out its product there when `is_skipped` says so.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,6 +35,7 @@ PASS_THROUGH_NODES = {
     "CloneBackward0",
     "ExpandBackward0",
 }
+MOST_JOINED_VALUES = 2**21
 
 
 class GradientSums:
@@ -44,9 +45,13 @@ class GradientSums:
         self.parameters = parameters
         self.several_tiles = several_tiles
         self.sums: list[Tensor] = []
+        self.joined_shapes: list[torch.Size] = []  # if the gradients are summed as one tensor
 
     def add(self, gradients: Sequence[Tensor]) -> None:
         """Add one tile's gradients. Several tiles are summed in fp32."""
+        if self.several_tiles and _are_worth_joining(gradients):
+            self.joined_shapes = [gradient.shape for gradient in gradients]
+            gradients = [torch.cat([gradient.flatten() for gradient in gradients])]
         if self.sums:
             for total, gradient in zip(self.sums, gradients, strict=True):
                 total += gradient
@@ -57,8 +62,19 @@ class GradientSums:
 
     def totals(self) -> list[Tensor]:
         """Return each parameter's gradient, in its own dtype."""
+        if self.joined_shapes:
+            joined = self.sums[0].to(self.parameters[0].dtype)
+            parts = joined.split([shape.numel() for shape in self.joined_shapes])
+            return list(map(Tensor.view, parts, self.joined_shapes))
         pairs = zip(self.sums, self.parameters, strict=True)
         return [total.to(parameter.dtype) for total, parameter in pairs]
+
+
+def _are_worth_joining(gradients: Sequence[Tensor]) -> bool:
+    """Adapters' gradients are so small that a kernel for each costs more than copying them all."""
+    if len(gradients) <= 2 or len({gradient.dtype for gradient in gradients}) > 1:
+        return False
+    return sum(gradient.numel() for gradient in gradients) <= MOST_JOINED_VALUES
 
 
 def recompute_gradients(
@@ -169,8 +185,6 @@ def _unneeded_layers(roots: list[Node]) -> set[object]:
 def _reads(node: Node, inputs: list[Node], index: int) -> bool:
     """Return whether the node's backward reads the value of its input at `index`."""
     kind = type(node).__name__
-    if kind == "AddmmBackward0":  # it only adds a product to its first input
-        return index > 0
     if kind == "MulBackward0":
         # One factor is read for the other's gradient, which a constant or a dropout mask lacks.
         return inputs[1 - index] is not None

@@ -47,7 +47,7 @@ def _lean_forward_of(layer: BaseTunerLayer) -> LayerForward | None:
                 "adapter.method: dora works on linear layers only. Remove embeddings from targets."
             )
         return dora.forward
-    if type(layer) is not Linear or not is_on_linear:
+    if type(layer) is not Linear or not isinstance(layer.base_layer, LinearLayer):
         return None
     if layer.lora_variant or layer.lora_bias[DEFAULT]:
         return None

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from safetune.model.kernels.comparison import KernelCase, worst_error
 
@@ -31,6 +32,40 @@ def plain_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[
         return states * cos[:, None] + turned * sin[:, None]
 
     return rotate(query), rotate(key)
+
+
+def lean_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute `plain_rotary` in torch, with half of its reads and writes and no temporary."""
+    cos = cos[:, None]
+    sin = sin[:, None]
+    return _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
+
+
+class _Rotate(torch.autograd.Function):
+    """Adds each half's sine term in place, so the turned copy of the states is never made."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        first, second = states.chunk(2, -1)
+        first_sin, second_sin = sin.chunk(2, -1)
+        rotated = states * cos
+        rotated_first, rotated_second = rotated.chunk(2, -1)
+        rotated_first.addcmul_(second, first_sin, value=-1)
+        rotated_second.addcmul_(first, second_sin)
+        return rotated
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        first, second = grad.chunk(2, -1)
+        first_sin, second_sin = sin.chunk(2, -1)
+        grad_states = grad * cos
+        grad_first, grad_second = grad_states.chunk(2, -1)
+        grad_first.addcmul_(second, second_sin)
+        grad_second.addcmul_(first, first_sin, value=-1)
+        return grad_states, None, None
 
 
 def rotary_cases(random: Callable[..., Tensor], groups: int, width: int) -> list[KernelCase]:
@@ -75,10 +110,7 @@ class FusedRotaryForward:
 
     attention: nn.Module
     forward: Callable
-    kernel: Callable
-    kernel_takes: Callable[..., bool]  # whether tensors have the kernel's dtype and device
-    # The kernel reads only half of each table. This is asked once, since it waits for the device.
-    table_halves_are_equal: bool | None = None
+    kernel: Callable = lean_rotary
 
     def __post_init__(self) -> None:
         self.family_globals = inspect.unwrap(type(self.attention).forward).__globals__
@@ -94,13 +126,31 @@ class FusedRotaryForward:
 
     def _rotate(self, /, *args: Any, **kwargs: Any) -> Any:
         is_usual_call = not kwargs and len(args) == 4 and all(map(torch.is_tensor, args))
-        if is_usual_call and self.kernel_takes(*args) and _has_usual_shapes(*args):
-            if self.table_halves_are_equal is None:
-                tables = args[2:]
-                self.table_halves_are_equal = all(torch.equal(*t.chunk(2, -1)) for t in tables)
-            if self.table_halves_are_equal:
-                return self.kernel(*args)
+        if is_usual_call and _has_one_dtype(*args) and _has_usual_shapes(*args):
+            return self.kernel(*args)
         return self.own_rotary(*args, **kwargs)
+
+
+@dataclass
+class HalfTableRotary:
+    """Calls a kernel that reads only half of each table where it can, and else `lean_rotary`."""
+
+    kernel: Callable
+    kernel_takes: Callable[..., bool]  # whether tensors have the kernel's dtype and device
+    table_halves_are_equal: bool | None = None  # asked once, since that waits for the device
+
+    def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        if self.kernel_takes(query, key, cos, sin):
+            if self.table_halves_are_equal is None:
+                self.table_halves_are_equal = all(torch.equal(*t.chunk(2, -1)) for t in (cos, sin))
+            if self.table_halves_are_equal:
+                return self.kernel(query, key, cos, sin)
+        return lean_rotary(query, key, cos, sin)
+
+
+def _has_one_dtype(*tensors: Tensor) -> bool:
+    """With fp32 tables a family computes in fp32, and may cast the result back."""
+    return len({tensor.dtype for tensor in tensors}) == 1
 
 
 def _has_usual_shapes(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:

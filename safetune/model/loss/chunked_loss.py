@@ -1,5 +1,10 @@
-"""Any loss of a token's logits, computed for one chunk of the n supervised tokens at a time."""
+"""Any loss of a token's logits, computed for one chunk of the n supervised tokens at a time.
 
+Each chunk reads the whole head twice, so it should be large. The loss takes several fp32 values for
+each logit, so it goes through a chunk in small slices. A slice's gradient takes its logits' place.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,8 +16,11 @@ from safetune.cluster.device import seeded
 from safetune.cluster.rehearsal import equal_rounds
 from safetune.model.dropout import draw_seed
 
-CHUNK_LOGITS = 2**22
-MIN_CHUNK_TOKENS = 128  # each chunk reads the whole head twice
+SLICE_LOGITS = 2**21
+MIN_SLICE_TOKENS = 64  # a GPU's softmax gives each token to one multiprocessor
+# Cross-entropy holds three fp32 values for each logit of a slice. A chunk's logits take as much.
+LOSS_BYTES_PER_LOGIT = 12
+SCALED_AT_ONCE = 2**22  # values of a gradient
 
 
 def chunks(count: int, size: int) -> Iterable[slice]:
@@ -24,7 +32,8 @@ def chunks(count: int, size: int) -> Iterable[slice]:
 class ChunkedLoss:
     """A loss of the hidden states [sequences × tokens, width], differentiable in them."""
 
-    # Maps a chunk's hidden states [chunk, width], and its place among the n, to its losses [chunk].
+    project: Callable[[Tensor], Tensor]  # the head: [tokens, width] -> [tokens, vocabulary]
+    # Maps the head's output for some tokens, and their place among the n, to their losses [tokens].
     losses_of: Callable[[Tensor, slice], Tensor]
     positions: Tensor  # [n], the supervised rows of the hidden states
     vocabulary_size: int
@@ -44,20 +53,52 @@ class ChunkedLoss:
         gradients = []
         if with_gradients:
             gradients = [tensor.new_zeros(tensor.shape) for tensor in (hidden, *self.trained)]
-        chunk_tokens = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS // self.vocabulary_size)
+        chunk_tokens = self._slice_tokens * LOSS_BYTES_PER_LOGIT // hidden.itemsize
         for chunk in chunks(len(losses), chunk_tokens):
-            rows = hidden.detach()[self.positions[chunk]].requires_grad_(with_gradients)
-            with torch.set_grad_enabled(with_gradients):
-                chunk_losses = self.losses_of(rows, chunk)
-                total = chunk_losses.sum()
-            losses[chunk] = chunk_losses.detach()
-            if with_gradients:
-                parts = torch.autograd.grad(total, [rows, *self.trained], materialize_grads=True)
-                gradients[0].index_copy_(0, self.positions[chunk], parts[0])
-                for gradient, part in zip(gradients[1:], parts[1:], strict=True):
-                    gradient += part
-                del parts
+            self._add_chunk(hidden.detach(), chunk, losses, gradients)
         return losses, gradients
+
+    @property
+    def _slice_tokens(self) -> int:
+        return max(MIN_SLICE_TOKENS, SLICE_LOGITS // self.vocabulary_size)
+
+    def _add_chunk(
+        self, hidden: Tensor, chunk: slice, losses: Tensor, gradients: list[Tensor]
+    ) -> None:
+        """Write a chunk's losses, and add to the `gradients` if there are any."""
+        with_gradients = bool(gradients)
+        positions = self.positions[chunk]
+        rows = hidden[positions].requires_grad_(with_gradients)
+        with torch.set_grad_enabled(with_gradients):
+            logits = self.project(rows)
+
+        values = logits.detach()
+        # A single slice would hold the chunk's logits and all their fp32 copies at once.
+        slice_tokens = min(self._slice_tokens, math.ceil(len(values) / 2))
+        for part in chunks(len(values), slice_tokens):
+            part_values = values[part]
+            first = chunk.start + part.start
+            place = slice(first, first + len(part_values))
+            losses[place] = self._slice_losses(part_values, place, with_gradients)
+        if not with_gradients:
+            return
+
+        parts = torch.autograd.grad(logits, [rows, *self.trained], values, materialize_grads=True)
+        gradients[0].index_copy_(0, positions, parts[0])
+        for gradient, addend in zip(gradients[1:], parts[1:], strict=True):
+            gradient += addend
+
+    def _slice_losses(self, logits: Tensor, place: slice, with_gradients: bool) -> Tensor:
+        """Return a slice's losses. If asked, overwrite its `logits` with their gradient."""
+        if not with_gradients:
+            return self.losses_of(logits, place)
+        leaf = logits.detach().requires_grad_()
+        with torch.enable_grad():
+            losses = self.losses_of(leaf, place)
+            total = losses.sum()
+        (gradient,) = torch.autograd.grad(total, leaf, materialize_grads=True)
+        logits.copy_(gradient)
+        return losses.detach()
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -75,7 +116,7 @@ class _SummedLoss(torch.autograd.Function):
         gradients = ctx.gradients
         ctx.gradients = None
         for gradient in gradients:
-            for piece in gradient.view(-1).split(CHUNK_LOGITS):
+            for piece in gradient.view(-1).split(SCALED_AT_ONCE):
                 # In fp32, since a GPU's `mul_` would first round the scale to 16 bits.
                 piece.copy_(piece.float() * scale)
         return None, None, *gradients
@@ -98,8 +139,8 @@ class _TokenLosses(torch.autograd.Function):
         loss: ChunkedLoss = ctx.loss
         (hidden,) = ctx.saved_tensors
 
-        def weighted_losses(rows: Tensor, chunk: slice) -> Tensor:
-            return loss.losses_of(rows, chunk) * grad_losses[chunk]
+        def weighted_losses(logits: Tensor, place: slice) -> Tensor:
+            return loss.losses_of(logits, place) * grad_losses[place]
 
         weighted = replace(loss, losses_of=weighted_losses)
         with seeded(hidden.device, ctx.seed):

@@ -137,8 +137,10 @@ class _HeadCall:
             )
             return losses.sum() if self.summed else losses
         # The graph keeps this function. It must not refer to `self`, which keeps the graph.
-        losses_of = partial(_chunk_losses, project, self.transform, supervision)
-        loss = ChunkedLoss(losses_of, supervision.positions, self.vocabulary_size, self.trained)
+        losses_of = partial(_chunk_losses, self.transform, supervision)
+        loss = ChunkedLoss(
+            project, losses_of, supervision.positions, self.vocabulary_size, self.trained
+        )
         with gathered_whole(self.head, flat.device):
             if self.summed:
                 return loss.summed(flat)
@@ -146,12 +148,12 @@ class _HeadCall:
 
 
 def _chunk_losses(
-    project: Callable, transform: Transform, supervision: Supervision, rows: Tensor, chunk: slice
+    transform: Transform, supervision: Supervision, head_output: Tensor, chunk: slice
 ) -> Tensor:
     extras = {name: values[chunk] for name, values in supervision.extras.items()}
-    logits = transform(project(rows)).float()
+    logits = transform(head_output).float()
     losses = supervision.token_loss(logits, supervision.targets[chunk], **extras)
-    if losses.shape != (len(rows),):
+    if losses.shape != (len(logits),):
         raise ValueError(
             f"The loss must be one value per token, not of shape {list(losses.shape)}."
         )
