@@ -30,6 +30,7 @@ def peak_mib(side: str, length: int) -> float:
         "train.global_batch=1",
         "train.steps=2",
         "data.eval=null",
+        "memory.budget=min",
         f"data.max_length={length}",
     ]
     recipe = load_recipe(

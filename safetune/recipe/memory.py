@@ -53,7 +53,7 @@ class MemorySection(Section):
     [one answer at a time](objectives.md#memory). If unset, it is on with `offload_activations`
     and `train.micro_batch: auto`, or if `budget` needs it."""
     budget: str | None = None
-    """How much memory a rank [spends on speed](memory.md#the-budget). If unset, a GPU takes the
+    """How much memory a rank [spends on speed](memory.md#a-budget). If unset, a GPU takes the
     smallest layout that is nearly the fastest, and a CPU takes `min`. `min` is the lean layout. A
     size such as `10GiB`, or `auto` for all that is free, takes the fastest settings that fit. A
     size counts the whole process on a GPU, and only tensors on a CPU."""

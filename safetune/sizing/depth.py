@@ -29,6 +29,8 @@ class DeeperCopy:
 
     blocks: KeptBlocks
     times: float
+    # The depth of the stack that has grown, if that is the stack which runs last. Otherwise 0.
+    last_stack_depth: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Scaling:
 
     small: KeptBlocks
     deeper: list[DeeperCopy]
+
+    def copy_for_plain_blocks(self, count: int) -> DeeperCopy | None:
+        """Return a copy that has more of the model's last `count` blocks, if one stack has all."""
+        return next((deeper for deeper in self.deeper if deeper.last_stack_depth >= count), None)
 
 
 @dataclass(frozen=True)
@@ -86,9 +92,12 @@ def scaling_of(config: PreTrainedConfig) -> Scaling | None:
     small = [scaling.small[0] for scaling in by_stack]
     deeper = []
     for index, scaling in enumerate(by_stack):
+        last_stack_depth = 0
+        if stacks[index] is _last_to_run(config, stacks):
+            last_stack_depth = stacks[index].depth
         for copy_of_stack in scaling.deeper:  # one stack grows while the others stay small
             blocks = [*small[:index], *copy_of_stack.blocks, *small[index + 1 :]]
-            deeper.append(DeeperCopy(blocks, copy_of_stack.times))
+            deeper.append(DeeperCopy(blocks, copy_of_stack.times, last_stack_depth))
     return Scaling(small, deeper)
 
 
@@ -100,6 +109,13 @@ def with_only(config: PreTrainedConfig, blocks: KeptBlocks) -> PreTrainedConfig:
             setattr(stack.config, key, [values[index] for index in kept])
         setattr(stack.config, stack.depth_key, len(kept))
     return config
+
+
+def _last_to_run(config: PreTrainedConfig, stacks: list[BlockStack]) -> BlockStack:
+    """Return the stack whose blocks come before the head: the language model's, or a decoder's."""
+    text_config = config.get_text_config(decoder=True)
+    of_text = [stack for stack in stacks if stack.config is text_config]
+    return (of_text or stacks)[-1]
 
 
 def _scaling_of_stack(stack: BlockStack) -> Scaling:

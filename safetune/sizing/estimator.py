@@ -47,13 +47,6 @@ class Estimator:
             return 1
         return batching.sequences
 
-    def blocks_rehearsed(self, job: Job) -> int:
-        """Return how many blocks are built for each variant of the job that is tried."""
-        kept = self._estimate(job).rehearsed_blocks
-        if kept is None:
-            return depth_of(job)
-        return sum(map(len, kept))
-
     def resized_peak_mib(self, job: Job, rows: int, length: int) -> float:
         """Return the peak with a micro-batch of so many rows of this length.
 
@@ -124,7 +117,9 @@ class Estimator:
     def _with_plain_blocks(self, estimate: _Estimate, scaling: Scaling, count: int) -> _Estimate:
         """Add what so many blocks without checkpointing cost. The first differs from the rest."""
         job = estimate.rehearsed_job
-        blocks = scaling.deeper[0].blocks
+        deeper = scaling.copy_for_plain_blocks(count)
+        assert deeper, "`_scaling_for` has checked this."
+        blocks = deeper.blocks
         with_none = self._measure(job, blocks)
         with_one = self._measure(job.changed({"memory.plain_blocks": 1}), blocks)
         with_two = self._measure(job.changed({"memory.plain_blocks": 2}), blocks)
@@ -163,6 +158,7 @@ def _scaling_for(job: Job) -> Scaling | None:
     if "stage3_max_live_parameters" in passed_on(recipe).get("zero_optimization", {}):
         return None  # the window may hold all of a few blocks, and not all of many
     scaling = scaling_of(job.base.config)
-    if scaling and len(scaling.small) > 1 and _plain_blocks(job):
-        return None  # plain blocks are scaled only within a single stack
+    plain_blocks = _plain_blocks(job)
+    if scaling and plain_blocks and not scaling.copy_for_plain_blocks(plain_blocks):
+        return None
     return scaling

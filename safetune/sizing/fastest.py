@@ -1,140 +1,152 @@
-"""The search for the fastest settings, for a job that fits with memory to spare."""
+"""The search for settings that spend a job's spare memory on speed.
 
-from safetune.recipe.deepspeed_json import passed_on
+The cost model ranks all variants, and only the winner is rehearsed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from safetune.cluster.device import DTYPES
 from safetune.recipe.schema import Changes
+from safetune.sizing.cost_model import CostModel, Forecast
 from safetune.sizing.estimator import depth_of
 from safetune.sizing.records import MIB
-from safetune.sizing.search import Search, new_in
+from safetune.sizing.search import MARGIN, Search, new_in, offload_room_mib
+from safetune.sizing.variants import UNTILED, may_have_plain_blocks, may_untile, variants
 
-WHOLE_WEIGHTS: Changes = {"zero.stage": 2, "zero.shard_within": "world"}
-OFFLOADED_ACTIVATIONS: Changes = {"memory.offload_activations": True}
-LEAST_GAIN = 0.02  # the share of a step's time that a larger micro-batch must save
-DEEP_PREFETCH = 2.0
-
-
-def fastest_settings(search: Search) -> Changes:
-    """Return the changes to the recipe that give the fastest estimated step within the room.
-
-    Up to three layouts are compared, each with its spare memory spent on speed: weights that stay
-    whole, the recipe's own layout, and layer-major execution.
-    """
-
-    def seconds(changes: Changes) -> float:
-        return search.timing(changes).seconds
-
-    if _whole_weights_fit(search):
-        best = _spend_spare_memory(search, WHOLE_WEIGHTS)
-        # Sharding can only win by leaving room for more blocks without a recompute.
-        if best.get("memory.plain_blocks") != depth_of(search.job):
-            best = min(best, _spend_spare_memory(search, {}), key=seconds)
-    else:
-        best = _spend_spare_memory(search, {})
-
-    if _layer_major_may_help(search, best):
-        best = min(best, _spend_spare_memory(search, OFFLOADED_ACTIVATIONS), key=seconds)
-    return new_in(best, search.recipe)
+DEFAULT_SHARE_OF_MEMORY = 0.85  # that an unset budget may fill, with all that is not a tensor
+DEFAULT_SLOWDOWN = 1.08  # that it accepts for a smaller layout, against the fastest in that memory
+DEFAULT_SLOWDOWN_AGAINST_AUTO = 1.12  # and against the fastest in all of the memory
+TIE = 1.002  # times that are closer than this count as the same
+LEAST_HIDDEN_STATES = 6  # that a plain block keeps for a token, in any family
+MOST_TRIES = 6  # variants that are rehearsed before the search gives up
 
 
-def _whole_weights_fit(search: Search) -> bool:
-    """Return whether the weights are now sharded on the devices, and could stay whole there."""
-    layout = search.job.execution.layout
-    if not layout.gathers_weights or layout.offload_params or passed_on(search.recipe):
-        return False
-    # A rough sum comes first, which spares a rehearsal where they are far too large.
-    footprint = search.footprint({})
-    held_now = footprint.resting.weight_shard + footprint.peaks["backward"].gathered_weights
-    extra_mib = (footprint.model.total_bytes - held_now) / MIB
-    return footprint.peak_mib + extra_mib < search.room_mib and search.fits(WHOLE_WEIGHTS)
+@dataclass(frozen=True)
+class Goal:
+    """The smallest variant that fits in `room_mib`, and is nearly as fast as any that does."""
+
+    room_mib: float
+    slowdown: float  # what "nearly" allows
+    all_room_mib: float  # on the whole device
+    host_room_mib: float | None
+
+    def fits(self, forecast: Forecast) -> bool:
+        """Return whether the variant fits. One that changes nothing may take all the room."""
+        room_mib = self.room_mib
+        if not forecast.changes:
+            room_mib = max(room_mib, self.all_room_mib)
+        return forecast.peak_mib <= room_mib and self._fits_host(forecast)
+
+    def winner(self, forecasts: Sequence[Forecast]) -> Forecast | None:
+        """Return the forecast that meets the goal, or None if none fits."""
+        fitting = [forecast for forecast in forecasts if self.fits(forecast)]
+        if not fitting:
+            return None
+        fastest = min(forecast.seconds for forecast in fitting)
+        limit = self.slowdown * fastest
+        for forecast in forecasts:
+            if forecast.peak_mib <= self.all_room_mib and self._fits_host(forecast):
+                limit = min(limit, DEFAULT_SLOWDOWN_AGAINST_AUTO * forecast.seconds)
+        limit = max(limit, TIE * fastest)
+        quick_enough = [forecast for forecast in fitting if forecast.seconds <= limit]
+        return min(quick_enough, key=_size)
+
+    def _fits_host(self, forecast: Forecast) -> bool:
+        return self.host_room_mib is None or forecast.offloaded_mib <= self.host_room_mib
 
 
-def _layer_major_may_help(search: Search, best: Changes) -> bool:
-    """Return whether the job waits for gathers, and offloading would let more tokens share each."""
-    if not (search.target.gpu and search.recipe.memory.checkpointing):
-        return False
-    if search.timing(best).bound_by != "link":
-        return False
-    if search.micro_batch_tokens(OFFLOADED_ACTIVATIONS) <= search.micro_batch_tokens(best):
-        return False
-    return search.fits(OFFLOADED_ACTIVATIONS)
+def faster_settings(search: Search) -> Changes | None:
+    """Return the changes that meet the goal of the job's budget, or None if no variant fits."""
+    goal = _goal_of(search)
+    anchor = _anchor(search, goal)
+    model = CostModel(search, anchor, _plain_blocks_to_rehearse(search, goal, anchor))
+    forecasts = []
+    for variant in variants(search, untile=bool(anchor)):
+        forecasts += model.forecasts(variant)
 
-
-def _spend_spare_memory(search: Search, layout: Changes) -> Changes:
-    """Return the changes of a layout, with more that spend its spare memory on what binds.
-
-    More tokens share a micro-batch's gathers and Python, and plain blocks save arithmetic.
-    """
-    changes = _with_more_tokens(search, layout)
-    if search.recipe.memory.checkpointing:
-        plain_blocks = _most_plain_blocks(search, changes)
-        changes = changes | {"memory.plain_blocks": plain_blocks}
-        if plain_blocks < depth_of(search.job):  # only checkpointed blocks are tiled
-            changes = _without_mlp_tiles(search, changes)
-    changes = _with_more_tokens(search, changes)  # with less arithmetic, the rest may bind again
-    return _with_deeper_prefetch(search, changes)
-
-
-def _is_faster(search: Search, changes: Changes, than: Changes, least_gain: float = 0.0) -> bool:
-    """Return whether a variant fits, and saves at least this share of another's time."""
-    if not search.fits(changes):
-        return False
-    return search.timing(changes).seconds <= (1 - least_gain) * search.timing(than).seconds
-
-
-def _with_more_tokens(search: Search, changes: Changes) -> Changes:
-    """Double the micro-batch's tokens for as long as that fits and gains."""
-    if search.recipe.train.micro_batch != "auto":
-        return changes
-    while search.timing(changes).bound_by != "arithmetic":
-        if search.batching(changes).row_tile:  # layer-major: the host's memory sets its size
+    rehearsed: list[Forecast] = []
+    for _ in range(MOST_TRIES):
+        candidates = forecasts
+        if rehearsed and goal.fits(rehearsed[-1]):
+            # Other numbers of plain blocks cost no further rehearsal, and other variants would.
+            known = [anchor, *(forecast.variant for forecast in rehearsed)]
+            candidates = [forecast for forecast in forecasts if forecast.variant in known]
+        winner = goal.winner(candidates)
+        if winner is None or winner in rehearsed:
             break
-        tokens = search.micro_batch_tokens(changes)
-        doubled = changes | {"train.micro_batch_tokens": 2 * tokens}
-        if search.micro_batch_tokens(doubled) <= tokens:  # it takes the rank's whole share already
-            break
-        if not _is_faster(search, doubled, changes, LEAST_GAIN):
-            break
-        changes = doubled
-    return changes
+        rehearsed.append(_rehearse(search, winner))
+        forecasts = _corrected(forecasts, winner, rehearsed)
+
+    winner = goal.winner(rehearsed)
+    if winner is None:
+        return None
+    return new_in(winner.changes, search.recipe)
 
 
-def _most_plain_blocks(search: Search, changes: Changes) -> int:
-    """Return the most blocks that can go without checkpointing, by bisection."""
+def _goal_of(search: Search) -> Goal:
+    target = search.target
+    all_room_mib = MARGIN * search.room_mib
+    host_room_mib = offload_room_mib(target)
+    if search.recipe.memory.has_limit:
+        return Goal(all_room_mib, TIE, all_room_mib, host_room_mib)
+    room_mib = target.tensor_room_mib(DEFAULT_SHARE_OF_MEMORY * target.capacity_mib)
+    return Goal(room_mib, DEFAULT_SLOWDOWN, all_room_mib, host_room_mib)
 
-    def fits(plain_blocks: int) -> bool:
-        return search.fits(changes | {"memory.plain_blocks": plain_blocks})
 
-    low = search.recipe.memory.plain_blocks
-    high = depth_of(search.job)
-    batching = search.batching(changes)
-    needs_all_checkpointed = batching.row_tile or batching.context_parallel_size > 1
-    if needs_all_checkpointed or low >= high:
-        return low
-    if fits(high):  # the usual case, in one try
-        return high
-    while low < high:
-        middle = (low + high + 1) // 2
-        if fits(middle):
-            low = middle
+def _anchor(search: Search, goal: Goal) -> Changes:
+    """Return the variant to rehearse first. With memory to spare, the winner is untiled too."""
+    if may_untile(search) and search.peak_mib(UNTILED) <= goal.all_room_mib:
+        return UNTILED
+    return {}
+
+
+def _plain_blocks_to_rehearse(search: Search, goal: Goal, anchor: Changes) -> int:
+    """Return a number of plain blocks that is no less than would fit, or 0 if none can."""
+    if not may_have_plain_blocks(search):
+        return 0
+    job = search.job
+    depth = depth_of(job)
+    if not depth:
+        return 0
+    hidden_bytes = job.checkpointed_values.inputs / depth * DTYPES[job.recipe.model.dtype].itemsize
+    least_block_mib = LEAST_HIDDEN_STATES * hidden_bytes * search.estimator.length / MIB
+    spare_mib = goal.all_room_mib - search.peak_mib(anchor)
+    return min(max(int(spare_mib / least_block_mib), 0), depth)
+
+
+def _size(forecast: Forecast) -> tuple[float, int]:
+    """Rank by the memory on the device and the host together, and then by the fewest changes."""
+    return round(forecast.peak_mib + forecast.offloaded_mib), len(forecast.changes)
+
+
+def _rehearse(search: Search, forecast: Forecast) -> Forecast:
+    """Return the forecast with the figures that a rehearsal finds."""
+    changes = forecast.changes
+    offloaded_mib = 0.0
+    if search.target.gpu:
+        offloaded_mib = search.footprint(changes).offloaded_mib
+    return replace(
+        forecast,
+        peak_mib=search.peak_mib(changes),
+        offloaded_mib=offloaded_mib,
+        seconds=search.timing(changes).seconds,
+    )
+
+
+def _corrected(
+    forecasts: Sequence[Forecast], predicted: Forecast, rehearsed: Sequence[Forecast]
+) -> list[Forecast]:
+    """Correct the forecasts of a variant by the error that its latest rehearsal has shown."""
+    found = rehearsed[-1]
+    corrected = []
+    for forecast in forecasts:
+        if forecast == predicted:
+            corrected.append(found)
+        elif forecast.variant != found.variant or forecast in rehearsed:
+            corrected.append(forecast)
         else:
-            high = middle - 1
-    return low
-
-
-def _without_mlp_tiles(search: Search, changes: Changes) -> Changes:
-    """Turn tiling off if that saves operations, fits, and is no slower."""
-    untiled = changes | {"memory.tile_tokens": 0}
-    saves_operations = search.timing(untiled).host < search.timing(changes).host
-    if saves_operations and _is_faster(search, untiled, changes):
-        return untiled
-    return changes
-
-
-def _with_deeper_prefetch(search: Search, changes: Changes) -> Changes:
-    """Gather further ahead if weights are gathered at all, and that fits."""
-    zero = search.recipe.changed(changes).zero
-    if zero.stage != 3 or zero.prefetch >= DEEP_PREFETCH or not search.timing(changes).link:
-        return changes
-    deeper = changes | {"zero.prefetch": DEEP_PREFETCH}
-    if _is_faster(search, deeper, changes):
-        return deeper
-    return changes
+            peak_mib = forecast.peak_mib + found.peak_mib - predicted.peak_mib
+            seconds = forecast.seconds * found.seconds / predicted.seconds
+            corrected.append(replace(forecast, peak_mib=peak_mib, seconds=seconds))
+    return corrected

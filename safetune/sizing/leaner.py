@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from itertools import chain
 
 from safetune.model.activations.mlp_tiles import MIN_TILE_TOKENS
-from safetune.recipe.schema import Changes
+from safetune.recipe.schema import Changes, Recipe
 from safetune.resolve.execution import host_bytes_per_token, why_no_context_parallel
 from safetune.sizing.records import MIB
 from safetune.sizing.search import Search
+from safetune.sizing.variants import may_change
 
 LEAST_SAVING_MIB = 1
 SHORTEST_SHARED_ROW = 4096  # tokens. Context parallelism is not tried on shorter rows
@@ -30,10 +31,10 @@ def settings_that_fit(search: Search) -> Changes:
     """
     changes: Changes = {}
     for saving in chain(_smaller_micro_batches(search), _other_savings(search)):
-        if _is_leaner(search, changes | saving, changes):
-            changes |= saving
         if search.fits(changes):
             break
+        if _is_leaner(search, changes | saving, changes):
+            changes |= saving
 
     if changes.get("zero.offload_params"):
         # It saves so much that the small savings before it may only cost time.
@@ -44,18 +45,21 @@ def settings_that_fit(search: Search) -> Changes:
 
 
 def leaner_defaults(search: Search) -> Changes:
-    """Return the fewest changes that make the job fit, among keys that are at their defaults.
+    """Return the fewest changes that make the job fit, among keys that the recipe leaves open.
 
-    This is for a job without a budget. If even all of them are not enough, nothing is changed.
+    If even all of them are not enough, nothing is changed.
     """
+    if search.fits({}, margin=1):
+        return {}
     recipe = search.recipe
-    savings: list[Changes] = []
-    if recipe.train.micro_batch == "auto" and not recipe.train.micro_batch_tokens:
-        savings += _smaller_micro_batches(search)
-    if recipe.zero.prefetch == 1 and recipe.zero.stage == 3:
-        savings.append({"zero.prefetch": 0.5})
-    if recipe.memory.checkpointing and recipe.memory.tile_tokens is None:
-        savings.append({"memory.tile_tokens": MIN_TILE_TOKENS, "memory.dequantize_once": False})
+    candidates: list[Changes] = []
+    if recipe.train.micro_batch == "auto":
+        candidates += _smaller_micro_batches(search)
+    if recipe.zero.stage == 3:
+        candidates.append({"zero.prefetch": 0.5})
+    if recipe.memory.checkpointing:
+        candidates.append({"memory.tile_tokens": MIN_TILE_TOKENS, "memory.dequantize_once": False})
+    savings = [saving for saving in candidates if _may_make(recipe, saving)]
 
     leanest: Changes = {}
     for saving in savings:
@@ -86,6 +90,11 @@ def context_parallel_settings(search: Search) -> Iterator[Changes]:
                 "memory.checkpointing": True,
                 "memory.plain_blocks": 0,
             }
+
+
+def _may_make(recipe: Recipe, changes: Changes) -> bool:
+    # The host's budget is a limit, which a smaller one keeps.
+    return all(may_change(recipe, key) for key in changes if key != "memory.host_budget")
 
 
 def _is_leaner(search: Search, changes: Changes, than: Changes) -> bool:
@@ -155,6 +164,7 @@ def _other_savings(search: Search) -> Iterator[Changes]:
 def _activation_savings(search: Search, on_gpu: bool) -> Iterator[Changes]:
     checkpointed: Changes = {"memory.checkpointing": True}
     yield checkpointed | {"memory.plain_blocks": 0, "memory.tile_tokens": None}
+    yield {"memory.keep_attention": False}
     if on_gpu:
         yield checkpointed | {"memory.offload_activations": True, "memory.host_budget": "0MiB"}
     yield from context_parallel_settings(search)

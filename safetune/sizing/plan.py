@@ -39,12 +39,16 @@ def plan(
     with fake_cluster(target, gauge, rates_for(job.recipe, target)) as cluster:
         length = longest or job.recipe.data.max_length
         estimator = Estimator(cluster, gauge, length, prompt_tokens or longest_prompt(job))
-        chosen = choose_settings(Search(job, target, estimator))
+        as_given = Search(job, target, estimator)
+        chosen = choose_settings(as_given)
 
         search = Search(job.changed(chosen), target, estimator)
         result = _describe(search, new_in(chosen, job.recipe))
         if limits or not result["fits"]:
-            result.update(find_limits(search))  # type: ignore[typeddict-item]
+            # What an unset budget spends on speed, it would give up for a larger job.
+            adapts = job.recipe.memory.budget is None and as_given.fits({}, margin=1)
+            to_grow = as_given if adapts else search
+            result.update(find_limits(to_grow))  # type: ignore[typeddict-item]
             result["advice"] = advise(search, result)
     return result
 

@@ -33,9 +33,8 @@ REAL = {
 
 def plan_of(folder, config, length, *overrides, target=None, limits=False):
     config.save_pretrained(folder)
-    recipe = default_recipe(
-        str(folder), [f"data.max_length={length}", "train.global_batch=1", *overrides]
-    )
+    one_row = [f"data.max_length={length}", "train.global_batch=1", "memory.budget=min"]
+    recipe = default_recipe(str(folder), [*one_row, *overrides])
     return plan_in_child(recipe, target or gpu_ranks("a100-80", 1), limits)
 
 

@@ -90,7 +90,8 @@ def test_each_phase_is_planned_within_5_percent(job, ran):
 
 
 def test_one_gpu_holds_copies_of_the_offloaded_weights_in_use():
-    plan = safetune.plan("llama7b_lora_zero3", ["hardware.num_gpus=1", "zero.offload_params=true"])
+    overrides = ["hardware.num_gpus=1", "zero.offload_params=true", "memory.budget=min"]
+    plan = safetune.plan("llama7b_lora_zero3", overrides)
     mlp = 3 * 4096 * 11008 * 2 / 2**20
     assert mlp <= plan["parts"]["gathered weights"] < 4 * mlp
 
@@ -131,7 +132,9 @@ def test_an_impossible_budget_is_refused_with_what_would_help(job, ran):
 def test_the_7b_plan_agrees_with_arithmetic_and_its_baseline(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     plan = json.loads(
-        jobs.forked_safetune("plan", "llama7b_lora_zero3", "--json", "--gpu", "RTX 3090").stdout
+        jobs.forked_safetune(
+            "plan", "llama7b_lora_zero3", "memory.budget=min", "--json", "--gpu", "RTX 3090"
+        ).stdout
     )
     block, ends, adapters = (
         4 * 4096**2 + 3 * 4096 * 11008,
@@ -179,7 +182,8 @@ def test_with_offload_the_7b_sends_its_weights_twice_a_step():
     recipe = load_recipe(
         "llama7b_lora_3080", ["memory.offload_activations=true", "hardware.link_gb_per_s=0.5"]
     )
-    plan = plan_in_child(recipe.changed({"train.steps": 100}), gpu_ranks("rtx3080", 8))
+    recipe = recipe.changed({"train.steps": 100, "memory.budget": "min"})
+    plan = plan_in_child(recipe, gpu_ranks("rtx3080", 8))
     assert (
         plan["sent_mib_per_step"] <= 25_000
         and plan["collectives_per_step"] <= 250
@@ -192,24 +196,12 @@ def test_with_offload_the_7b_sends_its_weights_twice_a_step():
     )
 
 
-def test_micro_batches_give_way_so_that_a_job_fits_and_spare_room_is_named(job):
+def test_micro_batches_give_way_so_that_a_job_fits(job):
     recipe = load_recipe(job[1], ["train.micro_batch=auto", "data.max_length=1024"])
-    roomy = plan_in_child(recipe, Target(None, 2, 2000), longest=256, spare=True)
-    assert (roomy["micro_batch_tokens"], roomy["chosen"]) == (1024, {}) and "zero.stage=2" in roomy[
-        "spare"
-    ]
+    roomy = plan_in_child(recipe, Target(None, 2, 2000), longest=256)
+    assert (roomy["micro_batch_tokens"], roomy["chosen"]) == (1024, {})
     tight = plan_in_child(recipe, Target(None, 2, 700 + roomy["peak_mib"] - 2), longest=256)
     assert tight["fits"] and tight["chosen"] == {"train.micro_batch_tokens": 512}
-
-
-def test_where_each_try_would_rehearse_many_blocks_only_the_spare_memory_is_named(job):
-    late = [
-        "model.config={num_hidden_layers: 13}",
-        "adapter.targets=[layers.5.mlp.up_proj]",
-        "data.max_length=8",
-    ]
-    plan = plan_in_child(load_recipe(job[1], late), Target(None, 2, 2000), spare=True)
-    assert plan["spare"].startswith("memory.budget=auto would spend the spare 1,2")
 
 
 def test_a_plan_finds_adapters_on_late_blocks(job):
@@ -277,7 +269,7 @@ def test_every_recipe_has_a_baseline_that_fits_its_card(path):
 
 def test_a_model_is_planned_without_a_recipe_in_its_cards_precision(tiny):
     said = jobs.forked_safetune(
-        "plan", tiny("llama"), "data.max_length=64", "--gpu", "Tesla T4"
+        "plan", tiny("llama"), "data.max_length=64", "memory.budget=min", "--gpu", "Tesla T4"
     ).stdout
     assert "1 × t4, fp16, 1 × 64 tokens" in said and "14,909" in said
     assert "tokens a second" in said and "Global batch" in said

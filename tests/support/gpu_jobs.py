@@ -20,6 +20,7 @@ GEMMA = "gemma3_27b_qlora"
 QWEN_VL = "qwen2_5_vl_7b_qlora"
 T5 = "flan_t5_xxl_lora"
 
+DEFAULT = "memory.budget=null"
 NF4 = "model.quantize=nf4"
 FP16 = "model.dtype=fp16"
 FULL = "adapter.method=none"
@@ -72,6 +73,9 @@ JOBS = {
     ),
     "experts in nf4": GpuJob(2, (NF4, EXPERT_LORA), excused=EXPERTS, model=QWEN_MOE, quick=True),
     "images": GpuJob(2, excused=FAMILYS_OWN, model=GEMMA, rows="images", quick=True),
+    "the default layout": GpuJob(2, (DEFAULT, *EVERYTHING), waits=7),
+    "the default layout, sharded": GpuJob(2, (DEFAULT, NF4, "zero.stage=3")),
+    "the default layout for dpo": GpuJob(2, (DEFAULT, "objective.kind=dpo"), waits=7, rows="pairs"),
     "qlora": GpuJob(2, (NF4,)),
     "full tuning": GpuJob(2, (FULL, *EVERYTHING)),
     "full tuning with every offload": GpuJob(2, (FULL, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7),
@@ -199,6 +203,7 @@ def write_job(name, inputs, folder):
         "model": {"path": inputs.model(job.model)},
         "data": {"train": inputs.rows_file(job.rows), "max_length": LENGTH, "shuffle": False},
         "train": {"steps": 3, "global_batch": 2 * job.ranks},
+        "memory": {"budget": "min"},
         "output": str(folder / name),
     }
     path = folder / f"{name}.yaml"

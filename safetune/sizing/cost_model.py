@@ -1,0 +1,315 @@
+"""Predicts the memory and time of a job's variants, without rehearsing them.
+
+It starts from the rehearsed footprint of one variant, the anchor, and works out by arithmetic what
+another layout would change. That is exact enough to rank them. The winner is then rehearsed.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+from safetune.cluster.device import DTYPES
+from safetune.execution.batching import Batching
+from safetune.execution.optimizations import Optimization
+from safetune.execution.plan import ExecutionPlan
+from safetune.model.experts.stacks import expert_modules
+from safetune.recipe.schema import Changes
+from safetune.sizing.estimator import depth_of
+from safetune.sizing.fake.counts import Seconds
+from safetune.sizing.footprint import PASSES, Footprint
+from safetune.sizing.records import MIB
+from safetune.sizing.search import Search
+from safetune.sizing.timing import rates_for, timing_of, waiting_seconds
+
+# These were read off rehearsals of Llama's shapes. They only rank variants, so they may be rough.
+TILED_OPERATIONS = 1.6  # of a block whose MLP is tiled, as a multiple of an untiled block's
+TILED_ACTIVATIONS = 0.5  # and the same for the activations of its recompute
+LAYER_MAJOR_HIDDEN_STATES = 3  # that stay on the device for each token of a micro-batch
+DEEP_PREFETCH_WEIGHTS = 1.5  # that are gathered at once, as a multiple of those by default
+DEEP_PREFETCH_OVERLAP = 0.9
+# Attention's flops in forward, in a recompute and in backward are as 2 to 2 to 5.
+ATTENTION_IN_RECOMPUTE = 2 / 9
+# Dequantizing reads a quarter of the dense bytes and writes them all, where packing saved 3/4.
+DEQUANTIZED_PER_BYTE_SAVED = 5 / 3
+PASSES_WITH_RECOMPUTE = 3
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a rank needs for a variant of the job, and how long its step takes."""
+
+    variant: Changes
+    plain_blocks: int  # that the planner adds
+    peak_mib: float  # of the rank's room
+    offloaded_mib: float  # of the host's memory, on a GPU
+    seconds: float
+
+    @property
+    def changes(self) -> Changes:
+        """All the changes to the recipe."""
+        if not self.plain_blocks:
+            return self.variant
+        return self.variant | {"memory.plain_blocks": self.plain_blocks}
+
+
+@dataclass(frozen=True)
+class _StepShape:
+    """How the busiest rank works through a step in which all rows are the longest."""
+
+    tokens: int  # of the whole step. All tokens here are those of one sequence of each row
+    micro_batches: int  # each gathers the weights
+    micro_batch_tokens: int
+    block_passes: int  # more than `micro_batches` in layer-major execution
+    block_tokens: int  # that a block computes at once
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """A variant's bytes and seconds. Each grows in a straight line with the plain blocks."""
+
+    pass_peak: float
+    other_peak: float  # of the phases that hold no activations
+    offloaded: float
+    work: Seconds  # of all micro-batches
+
+    def towards(self, other: "_Needs", share: float) -> "_Needs":
+        """Return the point that lies this share of the way to `other`."""
+        return _Needs(
+            pass_peak=self.pass_peak + share * (other.pass_peak - self.pass_peak),
+            other_peak=self.other_peak,
+            offloaded=self.offloaded,
+            work=self.work + (other.work - self.work) * share,
+        )
+
+
+class CostModel:
+    """Forecasts variants from the `anchor`, rehearsed as it is and with so many `plain_blocks`.
+
+    With `plain_blocks` of 0, no forecast adds any.
+    """
+
+    def __init__(self, search: Search, anchor: Changes, plain_blocks: int) -> None:
+        job = search.job.changed(anchor)
+        self._search = search
+        self._anchor = job.execution
+        self._plain_blocks = plain_blocks
+        self._depth = depth_of(job, default=1)
+        self._rates = rates_for(job.recipe, search.target)
+        self._itemsize = DTYPES[job.recipe.model.dtype].itemsize
+        self._shape_of = cache(self._step_shape)
+
+        self._checkpointed = search.footprint(anchor)
+        self._with_plain_blocks = self._checkpointed
+        if plain_blocks:
+            with_plain_blocks = anchor | {"memory.plain_blocks": plain_blocks}
+            self._with_plain_blocks = search.footprint(with_plain_blocks)
+        self._weight_seconds = self._seconds_for_weights_in_a_pass()
+
+    def forecasts(self, variant: Changes) -> list[Forecast]:
+        """Return the variant's forecast for each number of plain blocks that it can have."""
+        execution = self._search.job.changed(variant).execution
+        checkpointed = self._needs(execution, self._checkpointed, plain_blocks=0)
+        forecasts = [self._forecast(variant, 0, checkpointed)]
+
+        # Layer-major execution has no plain blocks. Beside one, a tiled recompute saves no memory.
+        adds_tiles = self._adds_tiles(execution)
+        if not self._plain_blocks or execution.activations.offload or adds_tiles:
+            return forecasts
+        with_plain_blocks = self._needs(execution, self._with_plain_blocks, self._plain_blocks)
+        for count in range(1, self._depth + 1):
+            needs = checkpointed.towards(with_plain_blocks, count / self._plain_blocks)
+            forecasts.append(self._forecast(variant, count, needs))
+        return forecasts
+
+    def _forecast(self, variant: Changes, plain_blocks: int, needs: _Needs) -> Forecast:
+        on_gpu = self._search.target.gpu is not None
+        peak = max(needs.pass_peak, needs.other_peak)
+        offloaded = needs.offloaded
+        if not on_gpu:  # there, what is offloaded takes the same memory as the rest
+            peak += offloaded
+            offloaded = 0
+        update = timing_of(self._checkpointed.cost.update, on_gpu)
+        seconds = timing_of(needs.work, on_gpu).seconds + update.seconds
+        return Forecast(variant, plain_blocks, peak / MIB, offloaded / MIB, seconds)
+
+    def _needs(self, execution: ExecutionPlan, anchor: Footprint, plain_blocks: int) -> _Needs:
+        """Return the needs of this execution, from the anchor's with as many plain blocks."""
+        checkpointed_share = 1 - plain_blocks / self._depth
+        peak_pass = max(PASSES, key=lambda phase: anchor.phases_mib[phase])
+        pass_peak = anchor.phases_mib[peak_pass] * MIB
+        other_peak = MIB * max(
+            size for phase, size in anchor.phases_mib.items() if phase not in PASSES
+        )
+
+        in_pass = anchor.peaks[peak_pass]
+        activations = pass_peak - anchor.resting.total - in_pass.gathered_weights - in_pass.loss
+        more_activations = self._activations(execution, activations, checkpointed_share)
+        more_activations -= activations
+        more_weights = self._more_weights(execution, anchor, in_pass.gathered_weights)
+        more_offloaded = self._offloaded_bytes(execution) - self._offloaded_bytes(self._anchor)
+        return _Needs(
+            pass_peak=pass_peak + more_weights + more_activations,
+            other_peak=other_peak + more_weights,
+            offloaded=anchor.resting.offloaded + more_offloaded,
+            work=self._work(execution, anchor, checkpointed_share),
+        )
+
+    def _more_weights(self, execution: ExecutionPlan, anchor: Footprint, gathered: float) -> float:
+        """Return the bytes of weights that a rank holds beyond the anchor's."""
+        layout = execution.layout
+        if not self._anchor.layout.gathers_weights:
+            return 0
+        shard = anchor.resting.weight_shard
+        if not layout.gathers_weights:
+            return anchor.model.total_bytes - shard - gathered
+
+        more = 0.0
+        if layout.shard_within != self._anchor.layout.shard_within:
+            more += shard * (layout.ranks / self._search.target.per_node - 1)
+        if layout.prefetch > self._anchor.layout.prefetch:
+            more += gathered * (DEEP_PREFETCH_WEIGHTS - 1)
+        return more
+
+    def _activations(
+        self, execution: ExecutionPlan, of_anchor: float, checkpointed_share: float
+    ) -> float:
+        """Return the bytes of activations on the device: those kept, and those being worked on."""
+        kept_by_anchor = self._kept_on_device(self._anchor, checkpointed_share)
+        working = max(of_anchor - kept_by_anchor, 0)
+        block_tokens = self._shape_of(execution.batching).block_tokens
+        working *= block_tokens / self._shape_of(self._anchor.batching).block_tokens
+        if self._adds_tiles(execution):
+            working *= TILED_ACTIVATIONS
+        return working + self._kept_on_device(execution, checkpointed_share)
+
+    def _kept_on_device(self, execution: ExecutionPlan, checkpointed_share: float) -> float:
+        """Return the bytes that checkpoints hold on the device between forward and backward."""
+        tokens = self._shape_of(execution.batching).micro_batch_tokens
+        if execution.activations.offload:
+            return tokens * LAYER_MAJOR_HIDDEN_STATES * self._hidden_state_bytes(execution)
+        return tokens * checkpointed_share * self._kept_for_a_token(execution)
+
+    def _offloaded_bytes(self, execution: ExecutionPlan) -> float:
+        """Return the bytes of a micro-batch's activations that wait in host memory."""
+        if not execution.activations.offload:
+            return 0
+        tokens = self._shape_of(execution.batching).micro_batch_tokens
+        return tokens * self._kept_for_a_token(execution)
+
+    def _kept_for_a_token(self, execution: ExecutionPlan) -> float:
+        """Return the bytes that all blocks' checkpoints keep for one token."""
+        values = self._search.job.checkpointed_values
+        inputs = self._depth * self._hidden_state_bytes(execution)
+        if execution.activations.keep_attention:
+            return inputs * (1 + values.attention_outputs / values.inputs)
+        return inputs
+
+    def _hidden_state_bytes(self, execution: ExecutionPlan) -> float:
+        """Return a rank's bytes of one token's hidden state, in each sequence of a row."""
+        batching = execution.batching
+        width = self._search.job.checkpointed_values.inputs / self._depth
+        return width * self._itemsize * batching.sequences / batching.context_parallel_size
+
+    def _work(
+        self, execution: ExecutionPlan, anchor: Footprint, checkpointed_share: float
+    ) -> Seconds:
+        """Return the seconds of a step's micro-batches.
+
+        Some of the anchor's go by the tokens, some by the passes through a block, and the gathers
+        by the micro-batches.
+        """
+        cost = anchor.cost
+        passes = PASSES_WITH_RECOMPUTE - 1 + checkpointed_share
+        old = self._shape_of(self._anchor.batching)
+        new = self._shape_of(execution.batching)
+        old_passes = math.ceil(old.micro_batch_tokens / old.block_tokens)
+        for_a_pass = Seconds(
+            memory=min(passes * self._weight_seconds, cost.worst.memory / old_passes),
+            host=min(cost.shortest.host, cost.worst.host / old_passes),
+        )
+        gathering = Seconds(link=min(cost.shortest.link, cost.worst.link))
+        for_a_token = (cost.worst - for_a_pass * old_passes - gathering) * (1 / cost.worst_tokens)
+
+        work = for_a_token * new.tokens + for_a_pass * new.block_passes
+        work += gathering * (new.micro_batches * self._share_of_traffic(execution, anchor))
+        if self._adds_tiles(execution):
+            work.host *= TILED_OPERATIONS
+        if execution.activations.keep_attention and not self._anchor.activations.keep_attention:
+            spared = checkpointed_share * ATTENTION_IN_RECOMPUTE
+            without_recompute = 1 - ATTENTION_IN_RECOMPUTE
+            work.attention *= without_recompute / (without_recompute + spared)
+
+        more_copied = self._copied_bytes(execution) - self._copied_bytes(self._anchor)
+        work.link += more_copied / self._rates.offload_gb_per_s / 1e9
+        overlap = self._overlap(execution, cost.overlap)
+        return replace(work, link_wait=waiting_seconds(work.device, work.link, overlap))
+
+    def _copied_bytes(self, execution: ExecutionPlan) -> float:
+        """Return the bytes of activations that go to the host and back in a step."""
+        if not execution.activations.offload:
+            return 0
+        return 2 * self._shape_of(execution.batching).tokens * self._kept_for_a_token(execution)
+
+    def _share_of_traffic(self, execution: ExecutionPlan, anchor: Footprint) -> float:
+        """Return the time of a micro-batch's collectives, as a share of the anchor's."""
+        if not self._anchor.layout.gathers_weights:
+            return 1
+        gradient_bytes = anchor.model.trainable_parameters * self._itemsize
+        reducing = gradient_bytes / (gradient_bytes + 2 * anchor.model.total_bytes)
+        if not execution.layout.gathers_weights:
+            return reducing
+        if execution.layout.shard_within != self._anchor.layout.shard_within:
+            in_node = self._rates.network_gb_per_s / self._rates.link_gb_per_s
+            return reducing + (1 - reducing) * in_node
+        return 1
+
+    def _overlap(self, execution: ExecutionPlan, of_anchor: float) -> float:
+        """Return the share of the transfers that compute hides. See `StepCost.overlap`."""
+        newly_offloads = execution.activations.offload and not self._anchor.activations.offload
+        if not execution.layout.gathers_weights:
+            if newly_offloads:
+                return DEEP_PREFETCH_OVERLAP
+            if self._anchor.layout.gathers_weights:
+                return 0  # only the reducing of gradients is left, which compute waits for
+        if execution.layout.prefetch > self._anchor.layout.prefetch:
+            return max(of_anchor, DEEP_PREFETCH_OVERLAP)
+        return of_anchor
+
+    def _adds_tiles(self, execution: ExecutionPlan) -> bool:
+        tiles = Optimization.MLP_TILES
+        return execution.uses(tiles) and not self._anchor.uses(tiles)
+
+    def _step_shape(self, batching: Batching) -> _StepShape:
+        job = self._search.job
+        length = self._search.estimator.length
+        row_tokens = length * batching.sequences
+        split = batching.split([row_tokens] * job.recipe.train.global_batch, job.ranks)
+        rows = [max(map(len, by_rank)) for by_rank in split]
+
+        worst = batching.worst_cases(job.recipe.train.global_batch, job.ranks, length)[0]
+        block_tokens = sum(worst)
+        block_rows = max(rows)
+        if batching.row_tile:
+            block_tokens = min(block_tokens, max(batching.row_tile // batching.sequences, length))
+            block_rows = block_tokens // length
+        return _StepShape(
+            tokens=length * sum(rows),
+            micro_batches=len(rows),
+            micro_batch_tokens=sum(worst),
+            block_passes=sum(math.ceil(count / block_rows) for count in rows),
+            block_tokens=block_tokens,
+        )
+
+    def _seconds_for_weights_in_a_pass(self) -> float:
+        """Return the time that a pass spends on its weights alone, however many tokens it has.
+
+        That is for dequantizing, and for reading experts, each of which gets too few tokens for
+        its products to hide that.
+        """
+        skeleton = self._search.job.base.skeleton()
+        dense_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
+        saved_by_packing = max(dense_bytes - self._checkpointed.model.total_bytes, 0)
+        moved = DEQUANTIZED_PER_BYTE_SAVED * saved_by_packing
+        for experts in expert_modules(skeleton).values():
+            moved += sum(parameter.nbytes for parameter in experts.parameters())
+        return moved / self._rates.memory_gb_per_s / 1e9
