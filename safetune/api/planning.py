@@ -9,7 +9,7 @@ from typing import Any
 
 from safetune.api.arguments import Overrides, PathLike, RecipeLike, as_recipe, as_texts
 from safetune.api.launch import launch
-from safetune.cluster.gpus import Target, cpu_ranks, gpu_ranks
+from safetune.cluster.gpus import GROUPED_KERNEL_MAJORS, Target, cpu_ranks, gpu_ranks
 from safetune.cluster.machine import choose_ranks, visible_gpus
 from safetune.disk import read_json
 from safetune.errors import UserError
@@ -167,4 +167,7 @@ def _target(recipe: Recipe, num_gpus: int | None, gpu: str | None) -> Target:
         return cpu_ranks(ranks or 1)
     smallest_mib = min(device.mib for device in gpus)
     all_ampere = all(device.ampere for device in gpus)
-    return Target(gpus[0].name, ranks or len(gpus), smallest_mib, all_ampere)
+    all_grouped = all(device.major in GROUPED_KERNEL_MAJORS for device in gpus)
+    return Target(
+        gpus[0].name, ranks or len(gpus), smallest_mib, all_ampere, grouped_kernel=all_grouped
+    )

@@ -3,14 +3,14 @@
 import ctypes
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from safetune.cluster.gpus import free_host_mib
+from safetune.cluster.gpus import GROUPED_KERNEL_MAJORS, free_host_mib
 from safetune.cluster.rehearsal import current_rehearsal
 from safetune.cluster.topology import tell, topology
 from safetune.compat.torch import has_cuda_kernels
@@ -20,6 +20,7 @@ CPU = torch.device("cpu")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 AMPERE_CAPABILITY = (8, 0)
+GROUPED_PRODUCT_ALIGNMENT = 16  # bytes
 MAX_FLASH_HEAD_DIM = 256
 MAX_GROUPED_HEAD_DIM = 192  # for wider heads some GPUs have no backward kernel
 
@@ -56,6 +57,11 @@ def computes_on_a_gpu(device: torch.device) -> bool:
 def is_ampere_or_later(device: torch.device) -> bool:
     """Whether this is a GPU that has bf16, TF32 and flash attention."""
     return is_gpu(device) and torch.cuda.get_device_capability(device) >= AMPERE_CAPABILITY
+
+
+def has_grouped_kernel(device: torch.device) -> bool:
+    """Whether this is a GPU on which torch's grouped product can be one kernel."""
+    return is_gpu(device) and torch.cuda.get_device_capability(device)[0] in GROUPED_KERNEL_MAJORS
 
 
 def device_name(device: torch.device) -> str:
@@ -110,17 +116,32 @@ def fuses_grouped_heads(query: torch.Tensor) -> bool:
     return query.shape[-1] <= MAX_GROUPED_HEAD_DIM and query.element_size() == 2
 
 
+def has_grouped_product(device: torch.device, dtype: torch.dtype, widths: Iterable[int]) -> bool:
+    """Whether torch's grouped product is fast here, for matrices whose sides have these `widths`.
+
+    Without its kernel it waits for its offsets and launches a product for each group. That costs a
+    CPU nothing.
+    """
+    gpu = _gpu_behind(device)
+    if not gpu.exists:
+        return True
+    is_aligned = all(width * dtype.itemsize % GROUPED_PRODUCT_ALIGNMENT == 0 for width in widths)
+    return gpu.has_grouped_kernel and dtype == torch.bfloat16 and is_aligned
+
+
 class _GpuTraits(NamedTuple):
     exists: bool
     is_ampere_or_later: bool
+    has_grouped_kernel: bool
 
 
 def _gpu_behind(device: torch.device) -> _GpuTraits:
     """Describe the GPU whose kernels to choose. In a rehearsal the CPU stands for the target."""
     rehearsal = current_rehearsal()
     if rehearsal is not None:
-        return _GpuTraits(rehearsal.target.gpu is not None, rehearsal.target.ampere)
-    return _GpuTraits(is_gpu(device), is_ampere_or_later(device))
+        target = rehearsal.target
+        return _GpuTraits(target.gpu is not None, target.ampere, target.grouped_kernel)
+    return _GpuTraits(is_gpu(device), is_ampere_or_later(device), has_grouped_kernel(device))
 
 
 def set_up(device: torch.device) -> None:

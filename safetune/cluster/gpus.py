@@ -19,7 +19,11 @@ class GpuSpec:
     link_gb_per_s: int  # that we assume a rank sends within a node
     ampere: bool = True  # of compute capability 8.0 or later
     geforce: bool = False  # such a card comes much closer to its maker's TFLOPS
+    grouped_kernel: bool = False  # of a compute capability in `GROUPED_KERNEL_MAJORS`
 
+
+# Only on Hopper and the data centre's Blackwell does torch have a kernel for grouped products.
+GROUPED_KERNEL_MAJORS = (9, 10)
 
 KNOWN_GPUS = {
     "t4": GpuSpec(14_909, 65, 320, 6, ampere=False),
@@ -40,9 +44,9 @@ KNOWN_GPUS = {
     "rtx5090": GpuSpec(32_112, 209, 1792, 18, geforce=True),
     "a100-40": GpuSpec(40_326, 312, 1555, 200),
     "a100-80": GpuSpec(81_049, 312, 2039, 200),
-    "h100-80": GpuSpec(81_079, 989, 3350, 350),
-    "h200": GpuSpec(143_052, 989, 4800, 350),
-    "b200": GpuSpec(182_631, 2250, 7700, 650),
+    "h100-80": GpuSpec(81_079, 989, 3350, 350, grouped_kernel=True),
+    "h200": GpuSpec(143_052, 989, 4800, 350, grouped_kernel=True),
+    "b200": GpuSpec(182_631, 2250, 7700, 650, grouped_kernel=True),
 }
 UNKNOWN_GPU = GpuSpec(mib=0, tflops=150, memory_gb_per_s=700, link_gb_per_s=15)
 SHORT_NAMES = {"h100": "h100-80", "v100": "v100-16"}
@@ -106,6 +110,7 @@ class Target:
     # A rank's share of its node's free RAM. None for hardware that is only named.
     host_mib: float | None = None
     per_node: int = 8  # ranks
+    grouped_kernel: bool = False  # as in `GpuSpec`
 
     def allowance_mib(self, peak_mib: float) -> float:
         """Return what a rank needs besides its tensors, when those peak at `peak_mib`."""
@@ -164,7 +169,13 @@ def gpu_ranks(name: str, ranks: int) -> Target:
             f"Give a size such as 48GiB, or: {', '.join(KNOWN_GPUS)}."
         )
     spec = KNOWN_GPUS[known_name]
-    return Target(known_name, ranks, capacity_mib=spec.mib, ampere=spec.ampere)
+    return Target(
+        known_name,
+        ranks,
+        capacity_mib=spec.mib,
+        ampere=spec.ampere,
+        grouped_kernel=spec.grouped_kernel,
+    )
 
 
 def cpu_ranks(ranks: int) -> Target:

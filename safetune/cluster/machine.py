@@ -21,7 +21,7 @@ _LIST_GPUS = """
 import json, torch
 torch.cuda.init()
 gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-print(json.dumps([(gpu.name, gpu.total_memory / 2**20, gpu.major >= 8) for gpu in gpus]))
+print(json.dumps([(gpu.name, gpu.total_memory / 2**20, gpu.major) for gpu in gpus]))
 """
 
 
@@ -30,7 +30,12 @@ class Gpu(NamedTuple):
 
     name: str
     mib: float
-    ampere: bool  # of compute capability 8.0 or later
+    major: int  # of its compute capability
+
+    @property
+    def ampere(self) -> bool:
+        """Whether it is of compute capability 8.0 or later."""
+        return self.major >= 8
 
 
 class GpuProbe(NamedTuple):

@@ -20,6 +20,7 @@ from safetune.cluster.device import (
     CPU,
     current_device,
     device_name,
+    has_grouped_kernel,
     is_ampere_or_later,
     is_gpu,
     set_up,
@@ -122,6 +123,7 @@ def target_of(ranks: Ranks) -> Target:
         ranks=ranks.size,
         capacity_mib=min(ranks.gather(free_bytes / 2**20 + CONTEXT_MIB)),
         ampere=is_ampere_or_later(device),
+        grouped_kernel=has_grouped_kernel(device),
         host_mib=host_mib,
         per_node=ranks.on_node,
     )

@@ -80,7 +80,7 @@ def assemble(recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWei
     use_checked_grouped_mm()
     if execution.uses(Optimization.GROUPED_EXPERTS):
         skip_unneeded = execution.uses(Optimization.RECOMPUTE_SKIPPING)
-        use_grouped_experts(inner, recipe.memory.tile_tokens, skip_unneeded)
+        use_grouped_experts(inner, recipe.memory, skip_unneeded)
     use_quantized_weights(inner, to_quantize, recipe.model, parts.sources)
     parts.notes = notes_on_experts(recipe, inner, experts.values())
 

@@ -19,6 +19,7 @@ from safetune.model.adapters.config import adapter_config
 from safetune.model.adapters.inject import add_adapters
 from safetune.model.assemble import assemble
 from safetune.model.attention.context_parallel import ContextParallelGroup
+from safetune.model.experts.forward import routed_experts
 from safetune.model.forwards import wrap_blocks, wrap_head
 from safetune.model.thin import WINDOW
 from safetune.objectives.policy import Policy
@@ -166,8 +167,13 @@ def _run_optimized(
             parameter.register_post_accumulate_grad_hook(lambda p: arrivals.update([p]))
 
     # Each micro-batch runs twice, since a recompute skips products only from its second time on.
+    # The verdict must hold on any device, so experts take padded tiles in one of those two runs.
+    first_runs = [(rows, index % 2 == 0) for index, rows in enumerate(micro_batches)]
+    second_runs = [(rows, not padded) for rows, padded in first_runs]
     total_loss = 0.0
-    for rows in micro_batches + micro_batches:
+    for rows, padded in first_runs + second_runs:
+        for experts in routed_experts(built.inner):
+            experts.always_padded = padded
         loss = thin.our_loss(policy, rows) / 2
         arrivals.clear()
         loss.backward()

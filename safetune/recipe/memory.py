@@ -42,6 +42,10 @@ class MemorySection(Section):
     dequantize_once: bool = True
     """Whether a tiled 4-bit MLP is dequantized once for all its tiles. `false` holds one
     dequantized matrix at a time, which takes less memory and more time."""
+    expert_buffer: str | None = None
+    """The memory for the routed experts that are dequantized or copied for one product, such as
+    `1GiB`. More means [fewer launches](experts.md#how-they-run). If unset, it is 256 MiB in 16
+    bits, and at most a quarter of a layer's experts. One expert is always allowed."""
     offload_activations: bool = False
     """Whether the checkpointed inputs of blocks are kept in host memory. A block then runs on all
     of a GPU's rows while it is gathered (layer-major execution)."""
@@ -88,10 +92,11 @@ class MemorySection(Section):
             raise ValueError(f"{error}, or else {LEAN} or auto") from None
         return budget
 
-    @field_validator("host_budget")
+    @field_validator("host_budget", "expert_buffer")
     @classmethod
-    def _check_host_budget(cls, size: str) -> str:
-        size_in_bytes(size)
+    def _check_size(cls, size: str | None) -> str | None:
+        if size is not None:
+            size_in_bytes(size)
         return size
 
     @model_validator(mode="after")

@@ -21,7 +21,7 @@ from support import jobs, mixtures, observed, plain
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import safetune
-from safetune.model.experts.routes import route_tiles, worst_ends
+from safetune.model.experts.routes import SortedRoutes, grouped_tiles, worst_ends
 from safetune.model.weights.four_bit import FourBitLayout, rounded
 from safetune.model.weights.stored import concatenated, in_memory
 
@@ -316,7 +316,7 @@ def test_tiles_hold_each_route_once_under_its_own_expert(seed):
     experts, most, at_once = draw.randint(1, 12), draw.randint(1, 30), draw.randint(1, 5)
     used = draw.sample(range(experts), draw.randint(1, experts))
     chosen = torch.tensor([draw.choices(used, k=3) for _ in range(draw.randint(1, 20))])
-    tiles = list(route_tiles(chosen, experts, most, at_once))
+    tiles = list(grouped_tiles(SortedRoutes(chosen, experts), most, at_once))
     assert sorted(torch.cat([tile.routes for tile in tiles]).tolist()) == list(
         range(chosen.numel())
     )
@@ -335,7 +335,7 @@ def test_tiles_hold_each_route_once_under_its_own_expert(seed):
             assert torch.equal(
                 torch.cat([tile.routes[group.rows] for group in groups]), tile.routes
             )
-    ends = worst_ends(chosen.view(-1), experts, min(most, chosen.numel()), min(at_once, experts))
+    ends = worst_ends(chosen.numel(), experts, min(most, chosen.numel()), min(at_once, experts))
     assert len(ends) == experts and ends == sorted(ends) and ends[-1] == chosen.numel()
 
 

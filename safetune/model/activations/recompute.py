@@ -185,6 +185,8 @@ def _unneeded_layers(roots: list[Node]) -> set[object]:
 def _reads(node: Node, inputs: list[Node], index: int) -> bool:
     """Return whether the node's backward reads the value of its input at `index`."""
     kind = type(node).__name__
+    if kind == "BaddbmmBackward0":  # it only adds a product to its first input
+        return index > 0
     if kind == "MulBackward0":
         # One factor is read for the other's gradient, which a constant or a dropout mask lacks.
         return inputs[1 - index] is not None

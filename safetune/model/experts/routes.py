@@ -1,22 +1,120 @@
-"""Sorts a layer's routes by expert, and cuts them into tiles of one size.
+"""Sorts a layer's routes by expert, and cuts them into tiles of a bounded size.
 
-A *route* is one token's way through one expert. With tiles, every activation has the same size
+A *route* is one token's way through one expert. With tiles, no activation outgrows its limit,
 whichever experts the router picks. Because they are sorted, a long row does not dequantize every
 expert again for each tile.
+
+A `GroupedTile` is for torch's grouped product, which takes any number of rows for each expert. Most
+GPUs have no kernel for that. They take a `PaddedTile`, in batched products.
 """
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 
 from safetune.cluster.device import to_device
 from safetune.cluster.rehearsal import current_rehearsal, equal_rounds
+from safetune.model.experts.buckets import Bucket, BucketLimits, fill_buckets, rehearsed_buckets
 
-TILES_IN_A_PLAN = 8  # tiles differ in how many experts they meet, so a plan runs several
+TILES_IN_A_PLAN = 8  # grouped tiles differ in how many experts they meet, so a plan runs several
+
+
+class SortedRoutes:
+    """The router's choice of [tokens, k], in the order of the experts."""
+
+    def __init__(
+        self, chosen: torch.Tensor, expert_count: int, known_ends: list[int] | None = None
+    ) -> None:
+        # Both are [routes]. The second has their places in the flattened choice.
+        self.experts, self.routes = chosen.reshape(-1).sort(stable=True)
+        self.tokens = self.routes // chosen.shape[-1]
+        self.expert_count = expert_count
+        self.known_ends = known_ends
+
+    def __len__(self) -> int:
+        return len(self.routes)
+
+    def ends_on_device(self, rows: slice) -> torch.Tensor:
+        """Return [experts] in int32: where each expert's routes end among these."""
+        all_experts = torch.arange(self.expert_count, device=self.experts.device)
+        return torch.searchsorted(self.experts[rows], all_experts, right=True, out_int32=True)
+
+    def ends_on_host(self) -> list[int]:
+        """Return those ends for all routes. This is the host's one wait for a layer in a pass."""
+        if self.known_ends is None:
+            self.known_ends = self.ends_on_device(slice(None)).tolist()
+        return self.known_ends
+
+
+@dataclass(frozen=True)
+class RouteTile:
+    """Some routes, with those of an expert together. Each is a row of the tile's activations."""
+
+    routes: torch.Tensor  # [rows]: places in the router's flattened [tokens, k]
+    tokens: torch.Tensor  # [rows]: each route's token
+    experts: torch.Tensor  # [rows]: each route's expert
+
+
+@dataclass(frozen=True)
+class PaddedTile(RouteTile):
+    """A bucket's routes, as [experts × capacity] rows.
+
+    A row of padding repeats a token of its own expert, so it overflows only if a real row does. Its
+    route is the one after the last, whose weight must be zero.
+    """
+
+    bucket: Bucket
+    bucket_experts: torch.Tensor  # [experts]: `bucket.experts`, on the device
+
+
+def padded_tiles(routes: SortedRoutes, limits: BucketLimits) -> Iterator[PaddedTile]:
+    """Yield a tile for each bucket of experts. Idle experts are in none."""
+    if current_rehearsal() is None:
+        loads = np.diff(routes.ends_on_host(), prepend=0)
+        buckets = fill_buckets(loads.tolist(), limits)
+    else:  # its router has no real values
+        buckets = rehearsed_buckets(len(routes), routes.expert_count, limits)
+
+    # What the tiles need goes to the device in one copy.
+    places, is_padding = _places_of_rows(buckets)
+    route_places = np.where(is_padding, len(routes), places)
+    all_experts = np.concatenate([bucket.experts for bucket in buckets])
+    on_host = torch.cat([torch.from_numpy(part) for part in (places, route_places, all_experts)])
+    on_device = to_device(on_host, routes.routes.device)
+    sources, route_sources, bucket_experts = on_device.split(
+        [len(places), len(places), len(all_experts)]
+    )
+
+    row_counts = [bucket.rows for bucket in buckets]
+    routes_then_padding = F.pad(routes.routes, (0, 1), value=len(routes))
+    tiles = map(
+        PaddedTile,
+        routes_then_padding[route_sources].split(row_counts),
+        routes.tokens[sources].split(row_counts),
+        routes.experts[sources].split(row_counts),
+        buckets,
+        bucket_experts.split([len(bucket.shares) for bucket in buckets]),
+    )
+    yield from equal_rounds(tiles)
+
+
+def _places_of_rows(buckets: Sequence[Bucket]) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for all rows, the sorted route that each reads, and whether it is padding."""
+    places = []
+    is_padding = []
+    for bucket in buckets:
+        sizes = np.array([share.routes for share in bucket.shares])[:, None]
+        starts = np.array([share.start for share in bucket.shares])[:, None]
+        rows = np.arange(bucket.capacity)
+        places.append((starts + rows % sizes).ravel())
+        is_padding.append((rows >= sizes).ravel())
+    return np.concatenate(places), np.concatenate(is_padding)
 
 
 @dataclass(frozen=True)
@@ -29,67 +127,52 @@ class Group:
 
 
 @dataclass(frozen=True)
-class RouteTile:
-    """Some routes, in the order of their experts. Each is a row of the tile's activations."""
+class GroupedTile(RouteTile):
+    """Neighbours among the sorted routes, with no padding."""
 
-    routes: torch.Tensor  # [rows]: places in the router's flattened [tokens, k]
-    tokens: torch.Tensor  # [rows]: each route's token
-    experts: torch.Tensor  # [rows]: each route's expert
     whole: Group  # all the rows
     parts: list[Group]  # the same rows, with as many experts in each as are dequantized at once
 
 
-def route_tiles(
-    chosen: torch.Tensor, expert_count: int, max_rows: int, experts_at_once: int
-) -> Iterator[RouteTile]:
-    """Yield tiles of at most `max_rows` routes, from the router's choice, [tokens, k]."""
-    sorted_experts, routes = chosen.reshape(-1).sort(stable=True)
-    tokens = routes // chosen.shape[-1]
+def grouped_tiles(
+    routes: SortedRoutes, max_rows: int, experts_at_once: int | None
+) -> Iterator[GroupedTile]:
+    """Yield equal tiles of at most `max_rows` routes. Dense experts have no `experts_at_once`."""
+    expert_count = routes.expert_count
     tile_count = math.ceil(len(routes) / max_rows)
     boundaries = [len(routes) * index // tile_count for index in range(tile_count + 1)]
 
     # Quantized experts are dequantized a few at a time, so the host must know which have rows.
     # Dense ones all go into one product, and the host need not wait.
-    ends = None
-    if experts_at_once < expert_count:
-        ends = _ends_on_host(sorted_experts, expert_count, boundaries[1], experts_at_once)
+    if experts_at_once is None:
+        ends = []
+    elif current_rehearsal() is None:
+        ends = routes.ends_on_host()
+    else:
+        ends = worst_ends(len(routes), expert_count, boundaries[1], experts_at_once)
 
     for start, stop in equal_rounds(pairwise(boundaries), TILES_IN_A_PLAN):
         rows = slice(start, stop)
-        if ends is None:
-            offsets = _ends_on_device(sorted_experts[rows], expert_count)
+        if experts_at_once is None:
+            offsets = routes.ends_on_device(rows)
             whole = Group(slice(0, expert_count), slice(0, stop - start), offsets)
             parts = [whole]
         else:
             ends_in_tile = [min(max(end, start), stop) - start for end in ends]
-            whole, *parts = _groups(ends_in_tile, experts_at_once, chosen.device)
-        yield RouteTile(routes[rows], tokens[rows], sorted_experts[rows], whole, parts)
-
-
-def _ends_on_device(sorted_experts: torch.Tensor, expert_count: int) -> torch.Tensor:
-    """Return [experts] in int32: where each expert's routes end among the sorted ones."""
-    all_experts = torch.arange(expert_count, device=sorted_experts.device)
-    return torch.searchsorted(sorted_experts, all_experts, right=True, out_int32=True)
-
-
-def _ends_on_host(
-    sorted_experts: torch.Tensor, expert_count: int, tile_rows: int, experts_at_once: int
-) -> list[int]:
-    """Return those ends as a list. This is the host's one wait for a layer's router in a pass."""
-    if current_rehearsal() is not None:  # its router has no real values
-        return worst_ends(sorted_experts, expert_count, tile_rows, experts_at_once)
-    return _ends_on_device(sorted_experts, expert_count).tolist()
+            whole, *parts = _groups(ends_in_tile, experts_at_once, routes.routes.device)
+        yield GroupedTile(
+            routes.routes[rows], routes.tokens[rows], routes.experts[rows], whole, parts
+        )
 
 
 def worst_ends(
-    sorted_experts: torch.Tensor, expert_count: int, tile_rows: int, experts_at_once: int
+    route_count: int, expert_count: int, tile_rows: int, experts_at_once: int
 ) -> list[int]:
     """Return where each expert's routes end under the dearest routing, which a rehearsal assumes.
 
     The first group of experts fills a tile, which takes the most memory. No expert is idle,
     which takes the most time.
     """
-    route_count = len(sorted_experts)
     other_experts = expert_count - experts_at_once
     first_group_rows = tile_rows
     if other_experts:

@@ -10,11 +10,13 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from safetune.model.weights.formats.protocol import QuantLayout
+from safetune.model.weights.formats.protocol import Experts, QuantLayout
 
-# At most so many values, and at most this fraction of a stack's experts, are dense at one time.
-DEQUANTIZED_AT_ONCE = 2**27
-DEQUANTIZED_FRACTION = 1 / 4
+# A product reads its experts from a buffer, into which they are dequantized or copied. Unless the
+# recipe sets its size, it holds at most so many values, and this fraction of a stack's experts.
+BUFFER_VALUES = 2**27
+BUFFER_FRACTION = 1 / 4
+MAX_BUFFER_VALUES = 2**30  # bitsandbytes' kernels count values in 32 bits
 
 
 @dataclass(eq=False)
@@ -51,20 +53,30 @@ class Stack:
         return self.shape[1]
 
     @property
-    def experts_at_once(self) -> int:
-        """How many experts one product may take. That is all of them, unless they are quantized."""
-        if self.quant_layout is None:
-            return self.expert_count
-        by_size = DEQUANTIZED_AT_ONCE // math.prod(self.shape[1:])
-        by_fraction = int(self.expert_count * DEQUANTIZED_FRACTION)
-        return max(min(by_size, by_fraction), 1)
+    def expert_size(self) -> int:
+        """The number of values in one expert's matrix."""
+        return math.prod(self.shape[1:])
 
-    def matrices(self, experts: slice) -> torch.Tensor:
+    def experts_in_buffer(self, buffer_bytes: int | None) -> int:
+        """Return how many experts fit a buffer of this or the default size. One always does."""
+        by_fraction = math.ceil(self.expert_count * BUFFER_FRACTION)
+        if buffer_bytes is not None:
+            values = min(buffer_bytes // self.dtype.itemsize, MAX_BUFFER_VALUES)
+            count = min(values // self.expert_size, self.expert_count)
+        elif self.weight.requires_grad:  # each further buffer makes a gradient of the whole stack
+            count = by_fraction
+        else:
+            count = min(BUFFER_VALUES // self.expert_size, by_fraction)
+        return max(count, 1)
+
+    def matrices(self, experts: Experts) -> torch.Tensor:
         """Return these experts' gathered weights as dense [experts, in, out], for one product."""
-        if self.quant_layout is None:
+        if self.quant_layout is not None:
+            dense = self.quant_layout.dequantize(self.weight.data, experts)
+        elif isinstance(experts, slice):
             dense = self.weight[experts]
         else:
-            dense = self.quant_layout.dequantize(self.weight.data, experts)
+            dense = self.weight.index_select(0, experts)  # the backward of [] would sort
         if self.module.is_transposed:
             return dense
         return dense.mT

@@ -17,6 +17,7 @@ from safetune.cluster.rehearsal import equal_rounds
 from safetune.compat.deepspeed import is_sharded, local_part, shard_group
 from safetune.model.weights.formats.protocol import (
     ALL_EXPERTS,
+    Experts,
     QuantizedTensor,
     QuantLayout,
     is_stored_as,
@@ -25,8 +26,10 @@ from safetune.model.weights.stored import Stored, by_rows, in_memory
 
 BLOCK = 64  # values that share a scale
 SCALE_BLOCK = 256  # scales that share a scale of their own, under double quantization
+NESTED_BLOCK = BLOCK * SCALE_BLOCK  # the values under one such scale
 VALUES_PER_BYTE = 2
 ALIGNMENT = 16  # bytes, so that the scales can be viewed as floats where they lie
+DECODING_ROWS = 64  # up to so many, a product that reads the 4 bits may beat dequantizing them
 QUANTIZED_AT_ONCE = 2**21  # values: bitsandbytes takes up to 14 times their size on a CPU
 
 
@@ -38,6 +41,19 @@ def _bnb() -> ModuleType:
 def _scale_code(device: torch.device) -> torch.Tensor:
     """Return [256]: the value that each byte stands for in a quantized scale."""
     return _bnb().create_dynamic_map().to(device)
+
+
+def _scales_state(nested_scales: torch.Tensor) -> object:
+    """Return what bitsandbytes needs to know of quantized scales, given their own fp32 scales."""
+    code = _scale_code(nested_scales.device)
+    return _bnb().QuantState(nested_scales, code=code, blocksize=SCALE_BLOCK, dtype=torch.float32)
+
+
+def _decoded_scales(
+    codes: torch.Tensor, nested_scales: torch.Tensor, mean: torch.Tensor
+) -> torch.Tensor:
+    """Turn the [blocks] bytes of quantized scales into fp32."""
+    return _bnb().dequantize_blockwise(codes, _scales_state(nested_scales)).add_(mean)
 
 
 @dataclass(frozen=True)
@@ -84,7 +100,12 @@ class FourBitLayout(QuantLayout):
             return self.codes_offset + self.block_count
         return self.codes_offset
 
-    def dequantize(self, data: torch.Tensor, experts: slice = ALL_EXPERTS) -> torch.Tensor:
+    def dequantize(self, data: torch.Tensor, experts: Experts = ALL_EXPERTS) -> torch.Tensor:
+        if isinstance(experts, slice):
+            return self._dequantize_neighbours(data, experts)
+        return self._dequantize_any(data, experts)
+
+    def _dequantize_neighbours(self, data: torch.Tensor, experts: slice) -> torch.Tensor:
         first_expert, stop_expert, _ = experts.indices(self.shape[0])
         expert_size = self.numel // self.shape[0]
         start = first_expert * expert_size
@@ -95,33 +116,81 @@ class FourBitLayout(QuantLayout):
         count = min(blocks.stop * BLOCK, self.numel) - blocks.start * BLOCK
         # Each row is one block, because the CPU kernel is wrong when a block spans two rows.
         shape = (len(blocks), BLOCK) if count % BLOCK == 0 else (1, count)
-        state = _bnb().QuantState(
-            self._scales(data, blocks),
-            shape,
-            blocksize=BLOCK,
-            quant_type=self.quant_type,
-            dtype=self.dtype,
-        )
+        state = self._state(self._scales(data, blocks), shape)
         first_byte = blocks.start * BLOCK // VALUES_PER_BYTE
         packed = data[first_byte : first_byte + math.ceil(count / VALUES_PER_BYTE)]
         values = _bnb().dequantize_4bit(packed.view(-1, 1), state).view(-1)
         skipped = start % BLOCK
         return values[skipped : skipped + stop - start].view(-1, *self.shape[1:])
 
+    def _dequantize_any(self, data: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        """Copy these experts' bytes side by side, so that one kernel dequantizes them."""
+        expert_count = self.shape[0]
+        expert_size = self.numel // expert_count
+        if expert_size % BLOCK:  # experts then share blocks, which takes a width not divisible by 8
+            return self._dequantize_neighbours(data, ALL_EXPERTS)[experts]
+
+        def of_experts(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.view(expert_count, -1).index_select(0, experts).view(-1)
+
+        if self.double_quant and expert_size % NESTED_BLOCK == 0:
+            floats = self._floats(data)
+            codes = data[self.codes_offset : self.nbytes]
+            scales = _decoded_scales(of_experts(codes), of_experts(floats[:-1]), mean=floats[-1])
+        else:
+            scales = of_experts(self._scales(data, range(self.block_count)))
+        packed = of_experts(data[: self.numel // VALUES_PER_BYTE])
+        values = _bnb().dequantize_4bit(
+            packed.view(-1, 1), self._state(scales, (len(scales), BLOCK))
+        )
+        return values.view(-1, *self.shape[1:])
+
+    def can_multiply(self, data: torch.Tensor, x: torch.Tensor) -> bool:
+        """Whether `multiply` takes `x`, [..., in], and is worth it for so few rows."""
+        out_features, in_features = self.shape[-2:]
+        is_one_matrix = len(self.shape) == 2
+        has_own_scales = is_one_matrix or out_features * in_features % NESTED_BLOCK == 0
+        is_aligned = in_features % BLOCK == 0 and data.storage_offset() % ALIGNMENT == 0
+        has_few_rows = x.shape[:-1].numel() <= DECODING_ROWS
+        return has_own_scales and is_aligned and has_few_rows and x.dtype == self.dtype
+
+    def multiply(self, data: torch.Tensor, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
+        """Multiply `x` by the [out, in] weight or by one expert's: [..., in] -> [..., out].
+
+        On a GPU bitsandbytes does that in one kernel, with no dense copy of the weight.
+        """
+        shape = self.shape[-2:]
+        size = math.prod(shape)
+        values = slice(expert * size, (expert + 1) * size)
+        blocks = slice(values.start // BLOCK, values.stop // BLOCK)
+        packed = data[values.start // VALUES_PER_BYTE : values.stop // VALUES_PER_BYTE]
+        floats = self._floats(data)
+        if self.double_quant:
+            nested = floats[values.start // NESTED_BLOCK : math.ceil(values.stop / NESTED_BLOCK)]
+            codes = data[self.codes_offset :][blocks]
+            state = self._state(codes, shape, offset=floats[-1], state2=_scales_state(nested))
+        else:
+            state = self._state(floats[blocks], shape)
+        return import_module("bitsandbytes").matmul_4bit(x, packed, state)
+
+    def _state(self, scales: torch.Tensor, shape: tuple[int, ...], **nested: object) -> object:
+        """Return what bitsandbytes needs to know of some packed values."""
+        return _bnb().QuantState(
+            scales, shape, blocksize=BLOCK, quant_type=self.quant_type, dtype=self.dtype, **nested
+        )
+
+    def _floats(self, data: torch.Tensor) -> torch.Tensor:
+        return data[self.scales_offset : self.codes_offset].view(torch.float32)
+
     def _scales(self, data: torch.Tensor, blocks: range) -> torch.Tensor:
         """Return the fp32 scale of each of these blocks."""
-        floats = data[self.scales_offset : self.codes_offset].view(torch.float32)
+        floats = self._floats(data)
         if not self.double_quant:
             return floats[blocks.start : blocks.stop]
         first_group = blocks.start // SCALE_BLOCK
         stop_group = math.ceil(blocks.stop / SCALE_BLOCK)
-        state = _bnb().QuantState(
-            floats[first_group:stop_group], code=_scale_code(data.device), blocksize=SCALE_BLOCK
-        )
-        state.dtype = torch.float32
         codes = data[self.codes_offset :][first_group * SCALE_BLOCK : blocks.stop]
-        mean = floats[-1]
-        scales = _bnb().dequantize_blockwise(codes, state).add_(mean)
+        scales = _decoded_scales(codes, floats[first_group:stop_group], mean=floats[-1])
         return scales[blocks.start % SCALE_BLOCK :]
 
     def encode_scales(self, scales: torch.Tensor) -> torch.Tensor:

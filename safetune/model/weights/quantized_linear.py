@@ -8,7 +8,7 @@ from torch import nn
 
 from safetune.model.weights.formats.protocol import QuantizedTensor, QuantLayout, is_stored_as
 from safetune.model.weights.four_bit import FourBitLayout, quantize_into
-from safetune.model.weights.linear import LinearLayer, ShardedLinear, fill_shard
+from safetune.model.weights.linear import LinearLayer, LowRankUpdate, ShardedLinear, fill_shard
 from safetune.model.weights.stored import Stored, in_memory
 
 
@@ -37,6 +37,30 @@ class QuantizedLinear(ShardedLinear):
         if self.dense_weight is None:
             self.dense_weight = self.quant_layout.dequantize(self.weight.data)
         return self.dense_weight
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output = self._packed_product(x)
+        if output is None:
+            return super().forward(x)
+        return output
+
+    def with_update(self, x: torch.Tensor, update: LowRankUpdate) -> torch.Tensor:
+        output = self._packed_product(x)
+        if output is None:
+            return super().with_update(x, update)
+        return output.addmm_(update.low_rank, update.b.T, alpha=update.scaling)
+
+    def _packed_product(self, x: torch.Tensor) -> torch.Tensor | None:
+        """Compute the layer straight from its 4 bits, as suits decoding, or else return None."""
+        layout = self.quant_layout
+        if self.training or torch.is_grad_enabled() or not isinstance(layout, FourBitLayout):
+            return None
+        if not layout.can_multiply(self.weight.data, x):
+            return None
+        output = layout.multiply(self.weight.data, x)
+        if self.bias is not None:
+            output += self.bias
+        return output
 
     def fill(self, source: Stored, device: torch.device) -> None:
         # bitsandbytes holds a Conv1D as [out, in] too.

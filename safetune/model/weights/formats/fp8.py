@@ -1,6 +1,6 @@
 """Block-scaled FP8, as DeepSeek and Qwen release it: a byte a value, and a scale for each block.
 
-The values are only cast and multiplied, so the GPU needs no arithmetic in this format.
+The values are only looked up and multiplied, so the GPU needs no arithmetic in this format.
 """
 
 import math
@@ -12,9 +12,11 @@ import torch
 from transformers import PreTrainedModel
 
 from safetune.errors import UserError
+from safetune.model.weights.formats.lookup import look_up_e4m3
 from safetune.model.weights.formats.protocol import (
     ALL_EXPERTS,
     CheckpointFormat,
+    Experts,
     QuantizedTensor,
     QuantLayout,
 )
@@ -58,17 +60,16 @@ class Fp8Layout(QuantLayout):
     def nbytes(self) -> int:
         return self.values_offset + math.prod(self.shape)
 
-    def dequantize(self, data: torch.Tensor, experts: slice = ALL_EXPERTS) -> torch.Tensor:
+    def dequantize(self, data: torch.Tensor, experts: Experts = ALL_EXPERTS) -> torch.Tensor:
         scales = data[: self.values_offset].view(torch.float32).view(self.scales_shape)
-        values = data[self.values_offset :].view(FP8).view(self.shape)
+        values = data[self.values_offset :].view(self.shape)
         return _expand(values[experts], scales[experts], self.dtype)
 
 
 def _expand(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Multiply [..., rows, columns] by the [..., blocks down, blocks across] scales."""
-    blocks_down, blocks_across = scales.shape[-2:]
-    blocks = values.to(dtype).unflatten(-1, (blocks_across, -1)).unflatten(-3, (blocks_down, -1))
-    return blocks.mul_(scales[..., :, None, :, None]).view(values.shape)
+    scales_by_row = scales.repeat_interleave(values.shape[-2] // scales.shape[-2], dim=-2)
+    return look_up_e4m3(values.view(torch.uint8), scales_by_row, dtype)
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ The values are only looked up and multiplied, so the GPU needs no arithmetic in 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 
 import torch
-import torch.nn.functional as F
 from transformers import PreTrainedModel
 
 from safetune.errors import UserError
+from safetune.model.weights.formats.lookup import look_up_e2m1
 from safetune.model.weights.formats.protocol import (
     ALL_EXPERTS,
     CheckpointFormat,
+    Experts,
     QuantizedTensor,
     QuantLayout,
 )
@@ -24,7 +24,6 @@ from safetune.recipe.schema import Recipe
 
 BLOCK_VALUES = 32  # share one scale
 BLOCK_BYTES = BLOCK_VALUES // 2
-EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Mxfp4Layout(QuantLayout):
     def nbytes(self) -> int:
         return math.prod(self.scales_shape) * (1 + BLOCK_BYTES)
 
-    def dequantize(self, data: torch.Tensor, experts: slice = ALL_EXPERTS) -> torch.Tensor:
+    def dequantize(self, data: torch.Tensor, experts: Experts = ALL_EXPERTS) -> torch.Tensor:
         values_offset = math.prod(self.scales_shape)
         scales = data[:values_offset].view(self.scales_shape)
         values = data[values_offset:].view(*self.scales_shape, BLOCK_BYTES)
@@ -49,17 +48,8 @@ class Mxfp4Layout(QuantLayout):
 
 def _expand(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Turn [experts, out, blocks, 16] bytes and their scales into gpt-oss's [experts, in, out]."""
-    powers = scales.to(dtype).sub_(EXPONENT_BIAS).exp2_()
-    pairs = F.embedding(values.int(), _values_of_bytes(dtype, values.device))
-    return pairs.mul_(powers[..., None, None]).flatten(2).mT
-
-
-@cache
-def _values_of_bytes(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Return [256, 2]: the two E2M1 values in each byte, that of the low four bits first."""
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=dtype, device=device)
-    signed = torch.cat([magnitudes, -magnitudes])
-    return torch.stack([signed.repeat(16), signed.repeat_interleave(16)], dim=1)
+    powers = scales.view(torch.float8_e8m0fnu).float()
+    return look_up_e2m1(values.flatten(2), powers, dtype).mT
 
 
 @dataclass(frozen=True)

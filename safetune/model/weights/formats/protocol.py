@@ -12,7 +12,7 @@ need no change for a new format.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -22,6 +22,8 @@ from safetune.errors import UserError
 from safetune.model.weights.stored import Stored, concatenated, transposed_stack
 from safetune.recipe.schema import Json, Recipe
 
+# Some of a stack's experts: neighbours, or [experts] indices on the device, in any order.
+Experts: TypeAlias = slice | torch.Tensor
 ALL_EXPERTS = slice(None)
 
 
@@ -46,12 +48,12 @@ class QuantLayout(ABC):
         """The length of the byte tensor, scales included."""
 
     @abstractmethod
-    def dequantize(self, data: torch.Tensor, experts: slice = ALL_EXPERTS) -> torch.Tensor:
+    def dequantize(self, data: torch.Tensor, experts: Experts = ALL_EXPERTS) -> torch.Tensor:
         """Turn the gathered bytes, [nbytes], into a dense weight of `dtype` on their device.
 
         A linear layer's is [out, in]. Of a stack of experts only `experts` are dequantized, in
-        the model's own order of dimensions. A plan runs this on tensors that have no values, so
-        it must not read one back to the host.
+        the model's own order of dimensions: `values[experts]` picks them in either form. A plan
+        runs this on tensors that have no values, so it must not read one back to the host.
         """
 
 
