@@ -24,13 +24,12 @@ def progress_bar(
     """Return a bar to iterate `items` through, or to `update`.
 
     On a terminal it is erased at its end. A log gets a line after a second, or at once if the work
-    `is_always_slow`, and then one every half minute. The `unit` B counts bytes.
+    `is_always_slow`, and then one every half minute.
     """
     options = {
         "desc": title,
         "total": total,
-        "unit": unit if unit == "B" else f" {unit}",
-        "unit_scale": unit == "B",
+        "unit": f" {unit}",
         "disable": not (is_shown and is_first_rank()),
         "leave": False,
         "miniters": 1,

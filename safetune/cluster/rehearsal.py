@@ -7,6 +7,7 @@ device would catch them. What cannot be seen from there goes through this module
 - `current_rehearsal` names the hardware, and tells code that depends on values that it has none.
 - `report_gather` says which tensors are about to receive gathered weights.
 - `overlapping` marks the transfers that run beside compute, and tells when compute waits for them.
+- `report_less_work` says that later passes will skip some of what the running one does.
 - `equal_rounds` and `growing_rounds` mark the loops that a plan may cut short.
 
 In a real run they do nothing.
@@ -34,6 +35,7 @@ class Rehearsal:
     on_gather: Callable[[Sequence[torch.Tensor], int], None]  # is called by `report_gather`
     on_overlap: Callable[[list], AbstractContextManager[None]]  # is called by `overlapping`
     repeats: int = 1  # how many rounds of a shortened loop the running round stands for
+    later_passes_do_less: bool = False  # is set by `report_less_work`
 
 
 _current: Rehearsal | None = None
@@ -63,6 +65,12 @@ def report_gather(buffers: Sequence[torch.Tensor], group_size: int) -> None:
     """
     if _current is not None:
         _current.on_gather(buffers, group_size)
+
+
+def report_less_work() -> None:
+    """Tell a rehearsal that this pass has found work to skip, so it does not stand for the rest."""
+    if _current is not None:
+        _current.later_passes_do_less = True
 
 
 def overlapping(waits: list[Callable[[], object]]) -> AbstractContextManager[None]:

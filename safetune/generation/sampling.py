@@ -3,7 +3,6 @@
 A prompt's draws follow from the seed and its index alone, so they are the same on any ranks.
 """
 
-import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,10 +13,10 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from tqdm import tqdm
 from transformers import LogitsProcessorList, TopPLogitsWarper
 
 from safetune.cluster.device import free_bytes
+from safetune.cluster.progress import progress_bar
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import full_shape, gather_together, is_gathered, is_sharded
@@ -91,14 +90,7 @@ class Sampler:
         """
         ranks = self.ranks
         answers: list[tuple[int, list[int]]] = []  # this rank's, each with its prompt's index
-        progress = tqdm(
-            desc=title,
-            total=len(prompts),
-            unit=" prompts",
-            disable=not (title and ranks.first),
-            delay=1,
-            mininterval=0.2 if sys.stderr.isatty() else 10,
-        )
+        progress = progress_bar(title or "", "prompts", total=len(prompts), is_shown=bool(title))
         with (
             progress,
             self.inference("generate"),

@@ -8,6 +8,8 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from safetune.cluster.device import synchronize
+from safetune.cluster.progress import progress_bar
+from safetune.cluster.rehearsal import current_rehearsal
 from safetune.compat.deepspeed import is_sharded, shard_of
 from safetune.execution.layout import ZeroLayout
 from safetune.memory.meter import Meter
@@ -50,7 +52,12 @@ def load_base_weights(
     fills = _fills(model)
     group = node_group(device) if layout.shard_within == "node" else None
     parameters = list(model.parameters())
-    for parameter in give_storage(parameters, resident, deepspeed_config, device, group):
+    with_storage = give_storage(parameters, resident, deepspeed_config, device, group)
+    is_real = current_rehearsal() is None
+    with_progress = progress_bar(
+        "Loading the weights", "tensors", with_storage, len(parameters), is_shown=is_real
+    )
+    for parameter in with_progress:
         source = parts.sources.get(parameter)  # an adapter has none: it has its values already
         if source:
             if parameter in pissa_layers:

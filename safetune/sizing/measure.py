@@ -11,6 +11,7 @@ from torch import nn
 
 from safetune.cluster.device import CPU
 from safetune.cluster.gpus import CPU_RATES, Rates
+from safetune.cluster.rehearsal import current_rehearsal
 from safetune.compat.deepspeed import (
     full_shape,
     host_tensors,
@@ -64,6 +65,7 @@ class _CountingMeter(Meter):
     def __init__(self, gauge: StorageGauge, work: Work) -> None:
         super().__init__(CPU, gauge)
         self.between_rests: list[Work] = []  # each from a first pass to the next rest
+        self.later_passes_do_less: list[bool] = []  # than each of those
         self.at_latest_pass = Work()
         self.at_update = Work()
         self.on_text = False  # while it is set, passes are metered as those of `ON_TEXT`
@@ -83,6 +85,10 @@ class _CountingMeter(Meter):
         if phase == "rest" and self._at_first_pass is not None:
             self.between_rests.append(self.work - self._at_first_pass)
             self._at_first_pass = None
+            rehearsal = current_rehearsal()
+            assert rehearsal is not None
+            self.later_passes_do_less.append(rehearsal.later_passes_do_less)
+            rehearsal.later_passes_do_less = False
         if self.on_text:
             phase = ON_TEXT.get(phase, phase)
         super().enter(phase)
@@ -121,6 +127,7 @@ def measure_footprint(
         ),
     )
     tuner.close()
+    cluster.progress.update()
     return footprint
 
 
@@ -159,6 +166,9 @@ def _take_a_step(tuner: Tuner, meter: _CountingMeter, length: int) -> StepParts:
     groups = job.ranks // job.execution.batching.context_parallel_size
     with tuner.engine.module.register_forward_pre_hook(lambda *_: meter.begin_pass()):
         tuner.try_longest(length)
+        if meter.later_passes_do_less[1]:  # so the worst micro-batch was dearer than a step's
+            meter.between_rests.clear()
+            tuner.try_longest(length)
         shortest_micro_batch, worst_micro_batch, *_ = meter.between_rests
         meter.on_text = True
         tuner.try_longest_text(length)

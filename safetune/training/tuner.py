@@ -1,7 +1,6 @@
 """A sharded model with its training step, its evaluation and its generation."""
 
 import gc
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +12,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from PIL import Image
-from tqdm import tqdm
 
 from safetune.cluster.device import DTYPES
+from safetune.cluster.progress import progress_bar
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import free_storage, release_trained
@@ -207,13 +206,8 @@ class Tuner:
         objective = self.job.objective
         if not (isinstance(objective, RowObjective) and self.recipe.objective.has_reference):
             return
-        with_progress = tqdm(
-            batches,
-            desc="Scoring the reference",
-            total=count,
-            disable=not self.ranks.first,
-            delay=1,
-            mininterval=0.2 if sys.stderr.isatty() else 30,
+        with_progress = progress_bar(
+            "Scoring the reference", "batches", batches, count, is_always_slow=True
         )
         with self.inference("eval"):
             for batch in with_progress:

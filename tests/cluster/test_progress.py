@@ -29,5 +29,5 @@ def test_quick_work_and_other_ranks_are_silent(clock, capsys, monkeypatch):
     assert list(progress_bar("Scoring", "batches", range(3))) == [0, 1, 2]
     progress_bar("Planning", "rehearsals", is_always_slow=True).close()
     monkeypatch.setenv("RANK", "1")
-    progress_bar("Loading", "B", is_always_slow=True).close()
+    progress_bar("Loading", "tensors", is_always_slow=True).close()
     assert capsys.readouterr().err == "Planning...\n"

@@ -9,6 +9,7 @@ from safetune.cluster.offload import finish_all, host_slots
 from safetune.cluster.rehearsal import rehearsing
 from safetune.execution.batching import Batching
 from safetune.recipe.load import load_recipe
+from safetune.sizing.child import plan_in_child
 from safetune.sizing.fake.counts import Seconds
 from safetune.sizing.fake.dry_run import DryRun
 from safetune.sizing.fake.memory import StorageGauge
@@ -137,3 +138,14 @@ def test_a_recipe_gives_its_own_rates():
     recipe = load_recipe("quickstart", ["hardware.memory_gb_per_s=123", "model.dtype=bf16"])
     rates = rates_for(recipe, GPU)
     assert (rates.memory_gb_per_s, rates.tflops) == (123, GPU.rates("bf16").tflops)
+
+
+@pytest.mark.long
+def test_a_plan_does_not_time_the_pass_that_finds_what_a_recompute_can_skip():
+    # A frozen MLP is tiled only in long rows, so the first of those still recomputes it twice.
+    layout = ["memory.budget=min", "adapter.targets=[q_proj]", "train.global_batch=1"]
+    plan = plan_in_child(load_recipe("llama7b_lora_zero3", layout), GPU)
+    block = 4 * 4096**2 + 3 * 4096 * 11008
+    products = 2 * (32 * (3 * block - 4096 * 11008) + 2 * 32000 * 4096)
+    expected = 2048 * products / plan["rates"]["tflops"] / TERA
+    assert plan["step_cost"]["worst"]["arithmetic"] == pytest.approx(expected, rel=0.02)

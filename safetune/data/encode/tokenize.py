@@ -3,16 +3,15 @@
 import hashlib
 import itertools
 import json
-import sys
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from safetune.cluster.progress import progress_bar
 from safetune.data.encode.batch import EncodedBatch, IndexedRow, TableEncoder
 from safetune.data.encode.cache_key import syntax_trees_that_decide_tokens, tokenizer_digest
 from safetune.data.encode.cores import map_in_order, usable_cores
@@ -104,7 +103,7 @@ def _write_store(
     encoder = request.encoder(tokenizer, request.encoding)
     tally = Tally()
     places = itertools.count(1)
-    with _progress_bar(request.key, progress) as bar:
+    with progress_bar(f"Tokenizing {request.key}", "rows", is_shown=progress) as bar:
         for table_index, table in enumerate(request.tables):
             _check_key_columns(request, table)
             columns = ColumnTally()
@@ -123,17 +122,6 @@ def _write_store(
     writer.has_reasoning = tally.has_reasoning
     _refuse_too_great_a_loss(request, tally, is_empty=not writer.tokens)
     return [f"{request.key}: {note}." for note in tally.notes(request.encoding.max_length)]
-
-
-def _progress_bar(key: str, is_shown: bool) -> tqdm:
-    interval_seconds = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(
-        desc=f"Tokenizing {key}",
-        unit=" rows",
-        disable=not is_shown,
-        delay=1,
-        mininterval=interval_seconds,
-    )
 
 
 def _encoded_batches(

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node
 
+from safetune.cluster.rehearsal import report_less_work
 from safetune.model.context import current_context
 
 # Nodes whose backward reads the value of no input. A GPU's dropout reads none either, but its mask
@@ -134,7 +135,10 @@ class Recompute:
         size = outputs[0].numel().bit_length()
         if size not in self.sizes_seen:
             self.sizes_seen.add(size)
-            self.unneeded |= _unneeded_layers([output.grad_fn for output in outputs])
+            unneeded = _unneeded_layers([output.grad_fn for output in outputs])
+            if not unneeded <= self.unneeded:
+                report_less_work()
+            self.unneeded |= unneeded
 
 
 def _has_gradient(value: Any) -> bool:

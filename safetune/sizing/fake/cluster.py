@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tqdm import tqdm
+
 from safetune.cluster.device import CPU
 from safetune.cluster.gpus import Rates, Target
+from safetune.cluster.progress import progress_bar
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.rehearsal import rehearsing
 from safetune.compat.deepspeed import start_deepspeed
@@ -23,6 +26,7 @@ class FakeCluster:
 
     ranks: Ranks
     timeline: Timeline
+    progress: tqdm  # of a plan's rehearsals
 
     @property
     def counts(self) -> Counts:
@@ -39,8 +43,10 @@ def fake_cluster(
     A plan gives a `gauge`, which then counts every tensor. `DryRun` says what else that changes.
     It also gives the `rates` at which its time is estimated.
     """
+    is_plan = gauge is not None
+    progress = progress_bar("Planning", "rehearsals", is_shown=is_plan, is_always_slow=True)
     join_fake_group(target.ranks)
     start_deepspeed()
     dry_run = DryRun(target, gauge, rates)
-    with rehearsing(dry_run.rehearsal), kernels_of(target), dry_run:
-        yield FakeCluster(Ranks(0, target.ranks, CPU), dry_run.timeline)
+    with progress, rehearsing(dry_run.rehearsal), kernels_of(target), dry_run:
+        yield FakeCluster(Ranks(0, target.ranks, CPU), dry_run.timeline, progress)
