@@ -8,6 +8,7 @@ device would catch them. What cannot be seen from there goes through this module
 - `report_gather` says which tensors are about to receive gathered weights.
 - `overlapping` marks the transfers that run beside compute, and tells when compute waits for them.
 - `report_less_work` says that later passes will skip some of what the running one does.
+- `as_one_kernel` marks operations that the target would run as one compiled kernel.
 - `equal_rounds` and `growing_rounds` mark the loops that a plan may cut short.
 
 In a real run they do nothing.
@@ -34,6 +35,7 @@ class Rehearsal:
     shortens_loops: bool
     on_gather: Callable[[Sequence[torch.Tensor], int], None]  # is called by `report_gather`
     on_overlap: Callable[[list], AbstractContextManager[None]]  # is called by `overlapping`
+    on_kernel: Callable[[tuple], None]  # is given all that `as_one_kernel` reads and writes
     repeats: int = 1  # how many rounds of a shortened loop the running round stands for
     later_passes_do_less: bool = False  # is set by `report_less_work`
 
@@ -82,6 +84,21 @@ def overlapping(waits: list[Callable[[], object]]) -> AbstractContextManager[Non
     if _current is None:
         return nullcontext()
     return _current.on_overlap(waits)
+
+
+def as_one_kernel(run: Callable[[], T], inputs: Sequence[torch.Tensor]) -> T:
+    """Return `run()`. A rehearsal counts it as one operation, which moves its inputs and result.
+
+    Its temporaries still count as memory, so that a plan also holds if the kernel steps aside.
+    """
+    if _current is None:
+        return run()
+    repeats = _current.repeats
+    _current.repeats = 0
+    result = run()
+    _current.repeats = repeats
+    _current.on_kernel((inputs, result))
+    return result
 
 
 def equal_rounds(rounds: Iterable[T], rounds_run: int = ROUNDS_RUN) -> Iterable[T]:

@@ -12,9 +12,11 @@ class Optimization(StrEnum):
     MASK_FREE_ATTENTION = "mask_free_attention"
     # Padding follows the real tokens, where causality hides it, so it needs no mask either.
     MASK_FREE_PADDING = "mask_free_padding"
-    # Each norm is one kernel, rotary embeddings make no temporaries, and adapters that read the
-    # same input share one product.
+    # Norms, rotary embeddings and gated activations save and move little, and adapters that read
+    # the same input share one product.
     FUSED_LAYERS = "fused_layers"
+    # `torch.compile` fuses the operations of each of those, and of the cross-entropy.
+    COMPILED_KERNELS = "compiled_kernels"
     # A layer's experts run in grouped products, on weights that may stay quantized.
     GROUPED_EXPERTS = "grouped_experts"
     # A block keeps only its input, and backward recomputes the rest.
@@ -47,6 +49,7 @@ _DESCRIPTIONS = {
     Optimization.MASK_FREE_ATTENTION: "attention without a mask",
     Optimization.MASK_FREE_PADDING: "padding without a mask",
     Optimization.FUSED_LAYERS: "fused norms and adapters",
+    Optimization.COMPILED_KERNELS: "compiled kernels",
     Optimization.GROUPED_EXPERTS: "grouped experts",
     Optimization.CHECKPOINTING: "checkpointing",
     Optimization.MLP_TILES: "MLP tiling",

@@ -15,7 +15,9 @@ IN_SUMMARY = (
     Optimization.TOKEN_TILES,
     Optimization.CONTEXT_PARALLEL,
     Optimization.CHECKPOINTING,
+    Optimization.COMPILED_KERNELS,
 )
+COMPILE_SECONDS = 40  # what estimates assume, with nothing in torch's cache
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class ExecutionPlan:
 
     def uses(self, optimization: Optimization) -> bool:
         return optimization in self.optimizations
+
+    @property
+    def compile_seconds(self) -> float:
+        """The estimated time that a run spends compiling, before its first step."""
+        if self.uses(Optimization.COMPILED_KERNELS):
+            return COMPILE_SECONDS
+        return 0
 
     def to_json(self) -> Json:
         in_order = [option.value for option in Optimization if self.uses(option)]

@@ -22,7 +22,7 @@ from safetune.model.dropout import turn_dropout_off
 from safetune.model.experts.forward import use_grouped_experts
 from safetune.model.experts.notes import notes_on_experts
 from safetune.model.experts.stacks import expert_modules
-from safetune.model.forwards import use_fused_norms, use_lean_rotary
+from safetune.model.forwards import use_fused_gates, use_fused_norms, use_lean_rotary
 from safetune.model.skeleton import build_skeleton
 from safetune.model.towers import frozen_towers, is_within, projectors
 from safetune.model.units import resident_parameters
@@ -89,6 +89,7 @@ def assemble(recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWei
     if execution.uses(Optimization.FUSED_LAYERS):
         use_fused_norms(inner)
         use_lean_rotary(inner)
+        use_fused_gates(inner)
         lora.share_inputs(inner, resident_parameters(execution.layout, parts.model, parts.adapters))
     return parts
 

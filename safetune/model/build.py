@@ -8,7 +8,7 @@ from deepspeed import DeepSpeedEngine
 from torch import nn
 from transformers import PreTrainedModel
 
-from safetune.cluster.device import DTYPES, computes_on_a_gpu, is_gpu
+from safetune.cluster.device import is_gpu
 from safetune.cluster.offload import HostSlot, host_slots
 from safetune.compat.deepspeed import copy_when_gathered, gather_together, host_tensors, is_sharded
 from safetune.execution.layout import ZeroLayout
@@ -22,10 +22,8 @@ from safetune.model.assemble import Assembled, FindWeights, assemble
 from safetune.model.base import Base
 from safetune.model.experts.forward import routed_experts
 from safetune.model.experts.load import ExpertLoad, check_balancing
-from safetune.model.forwards import use_liger_kernels, wrap_blocks, wrap_head
-from safetune.model.kernels import liger_is_installed
+from safetune.model.forwards import wrap_blocks, wrap_head
 from safetune.model.loading import load_base_weights
-from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.skeleton import find_blocks
 from safetune.model.towers import towers
 from safetune.model.units import create_gathers, gather_outside_blocks, resident_parameters
@@ -49,7 +47,6 @@ class ShardedModel:
     adapter_bytes: int
     # The frozen tensors that came with `adapter.init_from`, by their names in its file.
     carried: dict[str, torch.Tensor]
-    cross_entropy: TokenLoss  # torch's, or a kernel that computes the same
     expert_load: ExpertLoad | None  # None without routed experts
     notes: list[str]  # for the user
 
@@ -82,7 +79,6 @@ def build_model(
             parts.sources[tensor] = source
     adapter_bytes = sum(parameter.nbytes for parameter in parts.adapters)
     resident = _resident_parameters(execution, parts)
-    token_loss = _use_kernels(recipe, execution, inner, device)
     config = deepspeed_config(recipe, layout, find_blocks(inner), pin_memory=is_gpu(device))
 
     # 2. The shards.
@@ -114,7 +110,6 @@ def build_model(
         resident=[p for p in model.parameters() if p in resident and is_sharded(p)],
         adapter_bytes=adapter_bytes,
         carried=carried,
-        cross_entropy=token_loss,
         expert_load=expert_load,
         notes=parts.notes,
     )
@@ -129,18 +124,6 @@ def _resident_parameters(execution: ExecutionPlan, parts: Assembled) -> set[nn.P
         for name in towers(parts.inner):
             resident.update(parts.inner.get_submodule(name).parameters())
     return resident
-
-
-def _use_kernels(
-    recipe: Recipe, execution: ExecutionPlan, model: PreTrainedModel, device: torch.device
-) -> TokenLoss:
-    """Give the model Liger's kernels, if it is to have them. Returns the cross-entropy to use."""
-    is_wanted = recipe.model.kernels == "liger"
-    if recipe.model.kernels == "auto":
-        is_wanted = liger_is_installed() and computes_on_a_gpu(device)
-    if is_wanted and is_gpu(device) and execution.uses(Optimization.FUSED_LAYERS):
-        return use_liger_kernels(model, device, DTYPES[recipe.model.dtype])
-    return cross_entropy
 
 
 def _metered_host_slots(meter: Meter, count: int) -> list[HostSlot]:

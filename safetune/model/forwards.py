@@ -3,9 +3,9 @@
 A replacement wraps the forward that it finds, so a later one lies outside an earlier one. The
 functions below stand in the order in which `build.py` calls them:
 
-1. `use_fused_norms`, `use_lean_rotary` and `use_liger_kernels` change how a part computes. They
-   come first, since they recognise a part by running it, which needs its own forward and its
-   weights' full shapes.
+1. `use_fused_norms`, `use_lean_rotary` and `use_fused_gates` change how a part computes. They come
+   first, since they recognise a part by running it, which needs its own forward and its weights'
+   full shapes.
 2. `wrap_blocks` changes when a part computes and what it keeps. It takes the fused parts as given.
 3. `use_vocabulary_pieces` changes how a large embedding or head gets its weight.
 4. `wrap_head` lets a pass take its loss in the head's place. It comes last, since the loss calls
@@ -39,10 +39,10 @@ from safetune.model.activations.offload import InputOffload, input_offloads
 from safetune.model.activations.recompute import Recompute
 from safetune.model.activations.row_tiles import RowTiledForward
 from safetune.model.activations.tiling import Tiling
-from safetune.model.kernels.liger import LigerKernels
-from safetune.model.kernels.norms import fused_rms_norm, plain_rms_norms
-from safetune.model.kernels.rotary import FusedRotaryForward, HalfTableRotary, uses_plain_rotary
-from safetune.model.loss.head import TokenLoss, cross_entropy, overridable_head
+from safetune.model.kernels.gated_mlp import gated_forward
+from safetune.model.kernels.norms import fused_rms_norm, offset_rms_norm, rms_norms
+from safetune.model.kernels.rotary import FusedRotaryForward, uses_plain_rotary
+from safetune.model.loss.head import overridable_head
 from safetune.model.loss.large_vocabulary import embed_in_pieces, piece_counts, project_in_pieces
 from safetune.model.skeleton import find_blocks
 from safetune.model.towers import tower_blocks
@@ -51,9 +51,11 @@ from safetune.zero.gathers import Gathers
 
 
 def use_fused_norms(model: nn.Module) -> None:
-    """Give each plain RMS norm torch's fused kernel."""
-    for norm, eps in plain_rms_norms(model).items():
+    """Give each plain RMS norm torch's fused kernel, and each norm of Gemma's kind ours."""
+    for norm, eps in rms_norms(model, offset=0).items():
         norm.forward = partial(fused_rms_norm, norm, norm.forward, eps)
+    for norm, eps in rms_norms(model, offset=1).items():
+        norm.forward = partial(offset_rms_norm, norm, norm.forward, eps)
 
 
 def use_lean_rotary(model: nn.Module) -> None:
@@ -63,25 +65,12 @@ def use_lean_rotary(model: nn.Module) -> None:
             module.forward = FusedRotaryForward(module, module.forward)
 
 
-def use_liger_kernels(
-    model: PreTrainedModel, device: torch.device, dtype: torch.dtype
-) -> TokenLoss:
-    """Give norms, gated MLPs and attention those of Liger's kernels that are right on this device.
-
-    Returns the loss to use in place of `cross_entropy`.
-    """
-    liger = LigerKernels.load(device, dtype)
-    if liger is None:
-        return cross_entropy
-    for norm, eps in liger.proven_norms(model).items():
-        norm.forward = partial(liger.rms_norm, norm, norm.forward, eps)
-    for mlp, kind in liger.proven_mlps(model).items():
-        mlp.forward = partial(liger.gated_mlp, mlp, kind)
-    for attention in liger.proven_attentions(model):
-        if not isinstance(attention.forward, FusedRotaryForward):
-            attention.forward = FusedRotaryForward(attention, attention.forward)
-        attention.forward.kernel = HalfTableRotary(liger.ops.rotate, liger.takes)
-    return liger.proven_cross_entropy(model)
+def use_fused_gates(model: nn.Module) -> None:
+    """Have each gated MLP compute its activation and its product in one function."""
+    for module in list(model.modules()):
+        forward = gated_forward(module)
+        if forward:
+            module.forward = forward
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,6 @@ class Policy:
     device: torch.device
     dtype: torch.dtype
     padding_free: bool = False  # whether sequences are laid end to end, and not padded
-    cross_entropy: TokenLoss = cross_entropy  # or a kernel that computes the same
     context_parallel: ContextParallelGroup | None = None  # the ranks that share each row
     has_routed_experts: bool = False  # their load counts real tokens, so they must be told which
     transform: Transform | None = None  # what the model does after its head, if `probe` knows it
@@ -179,11 +178,8 @@ class Policy:
         for name in examples[0].extras:
             values = padded([example.extras[name] for example in examples], 0).view(-1)
             extras[name] = to_device(values[local_places], self.device)
-        is_cross_entropy = token_loss is cross_entropy
-        if is_cross_entropy:
-            token_loss = self.cross_entropy
         targets = self.on_device(labels.view(-1)[local_places])
-        supervision = Supervision(call.positions, targets, extras, token_loss, is_cross_entropy)
+        supervision = Supervision(call.positions, targets, extras, token_loss)
         with call.running():
             losses = loss_at_head(
                 self.model, self.transform, call.inputs, supervision, summed=summed

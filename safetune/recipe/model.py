@@ -28,9 +28,10 @@ class ModelSection(Section):
     """The attention kernel, by its name in transformers, such as `sdpa`, `eager` or
     `flash_attention_2`. `auto` uses the model family's default, and builds no attention mask where
     that is known to be safe."""
-    kernels: Literal["auto", "liger", "torch"] = "auto"
-    """The kernels for norms, rotary embeddings, gated activations and the loss. `auto` uses Liger
-    on a GPU if it is installed, and otherwise plain torch."""
+    kernels: Literal["auto", "compiled", "torch", "liger"] = "auto"
+    """Whether `torch.compile` fuses the kernels of norms, rotary embeddings, gated activations and
+    the loss in training. `auto` compiles them on a GPU, if the run is long enough to gain by it.
+    `compiled` always does and `torch` never. `liger` is a former name for `compiled`."""
     quantize: Literal["none", "nf4", "fp4"] = "none"
     """The 4-bit format in which the frozen linear layers are held (QLoRA). `none` does not
     quantize them."""

@@ -13,7 +13,7 @@ from safetune.cluster.device import DTYPES
 from safetune.execution.batching import Batching
 from safetune.execution.layout import ZeroLayout, layout_for
 from safetune.execution.optimizations import Optimization
-from safetune.execution.plan import Activations, ExecutionPlan
+from safetune.execution.plan import COMPILE_SECONDS, Activations, ExecutionPlan
 from safetune.modalities.text import Modality
 from safetune.proof.verdict import Verdict
 from safetune.recipe.memory import size_in_bytes
@@ -42,6 +42,7 @@ class ModelFacts:
     verdict: Verdict
     max_positions: int  # the most tokens that a sequence can have
     checkpointed_values: CheckpointedValues
+    compiled_gain: float = 0  # the seconds that compiled kernels would save over the whole run
 
 
 def plan_execution(recipe: Recipe, ranks: int, model: ModelFacts) -> ExecutionPlan:
@@ -59,17 +60,20 @@ def plan_execution(recipe: Recipe, ranks: int, model: ModelFacts) -> ExecutionPl
     return ExecutionPlan(layout, batching, activations, optimizations)
 
 
+def block_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """Return the config of each block. In most families that is the model's own."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * getattr(config, "num_hidden_layers", 1)
+
+
 def checkpointed_values(config: PreTrainedConfig) -> CheckpointedValues:
     """Return what checkpoints keep for one token. Every block is taken to have attention."""
-    depth = getattr(config, "num_hidden_layers", 1)
+    blocks = block_configs(config)
     hidden_size = getattr(config, "hidden_size", 1)
-    block_configs = [config] * depth
-    if getattr(config, "is_heterogeneous", False):
-        block_configs = list(config.per_layer_config)
-
     attention_outputs = 0
     all_heads = 0
-    for block in block_configs:
+    for block in blocks:
         heads = getattr(block, "num_attention_heads", None)
         if not isinstance(heads, int) or not heads:
             continue
@@ -77,7 +81,7 @@ def checkpointed_values(config: PreTrainedConfig) -> CheckpointedValues:
         width = getattr(block, "qk_head_dim", None) or getattr(block, "head_dim", None)
         attention_outputs += heads * (width or hidden_size // heads)
         all_heads += heads
-    return CheckpointedValues(depth * hidden_size, attention_outputs, log_sum_exps=all_heads)
+    return CheckpointedValues(len(blocks) * hidden_size, attention_outputs, log_sum_exps=all_heads)
 
 
 def host_bytes_per_token(recipe: Recipe, values: CheckpointedValues) -> float:
@@ -87,6 +91,13 @@ def host_bytes_per_token(recipe: Recipe, values: CheckpointedValues) -> float:
     if recipe.memory.keep_attention:
         size += values.attention_outputs * itemsize + values.log_sum_exps * FP32_BYTES
     return size / recipe.zero.sequence_parallel
+
+
+def wants_compiled_kernels(recipe: Recipe, model: ModelFacts) -> bool:
+    """Whether the recipe asks for them, or leaves it open and the run is long enough to gain."""
+    if recipe.model.kernels == "auto":
+        return model.compiled_gain > COMPILE_SECONDS
+    return recipe.model.kernels != "torch"
 
 
 def rope_depends_on_longest_row(recipe: Recipe, config: PreTrainedConfig) -> bool:
@@ -193,6 +204,7 @@ def _optimizations(
         Optimization.MASK_FREE_ATTENTION: True,
         Optimization.MASK_FREE_PADDING: True,
         Optimization.FUSED_LAYERS: True,
+        Optimization.COMPILED_KERNELS: wants_compiled_kernels(recipe, model),
         Optimization.GROUPED_EXPERTS: groups_experts,
         Optimization.CHECKPOINTING: checkpoints,
         Optimization.MLP_TILES: checkpoints and recipe.memory.tile_tokens != 0,

@@ -16,6 +16,7 @@ from PIL import Image
 from safetune.cluster.device import DTYPES
 from safetune.cluster.progress import progress_bar
 from safetune.cluster.ranks import Ranks
+from safetune.cluster.rehearsal import current_rehearsal
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import free_storage, release_trained
 from safetune.data.batches import in_batches
@@ -31,6 +32,8 @@ from safetune.model.assemble import FindWeights
 from safetune.model.attention.context_parallel import context_parallel_group
 from safetune.model.build import build_model
 from safetune.model.experts.stacks import expert_modules
+from safetune.model.kernels.compiler import begin_without_compiled, recording
+from safetune.model.kernels.start_up import TOKENS_TO_RECORD, compile_and_prove
 from safetune.model.loss.head import TokenLoss, cross_entropy
 from safetune.model.towers import towers_learn
 from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums, all_sequences
@@ -92,7 +95,26 @@ class Tuner:
         self.draws = 0  # calls of `sample` since the last step
         self.inferring = False
         self.reference = Reference(self.score, has_changed=lambda: self.updates > 0)
+        begin_without_compiled(planned=job.execution.uses(Optimization.COMPILED_KERNELS))
         self._check_model()
+
+    def compile_kernels(self) -> list[str]:
+        """Compile and prove the kernels that the job calls, if its execution plan says so.
+
+        A short pass with a weight of zero shows which those are. Nothing is compiled afterwards.
+        Returns the names of the kernels that have stepped aside.
+        """
+        if current_rehearsal() or not self.execution.uses(Optimization.COMPILED_KERNELS):
+            return []
+        length = TOKENS_TO_RECORD * self.batching.context_parallel_size
+        samples = [self.job.worst_case(min(length, self.recipe.data.max_length))]
+        micro_batch = MicroBatch([], samples, self.passes.sides(samples))
+        with recording() as calls:
+            with self.inference("load"):
+                self.passes.infer(self.job.objective.loss, micro_batch)
+            self._try_micro_batch(samples)
+        with self.meter.during("load"):
+            return compile_and_prove(calls, self.ranks)
 
     def step(
         self,
@@ -289,7 +311,6 @@ class Tuner:
             self.ranks.device,
             DTYPES[self.recipe.model.dtype],
             self.batching.padding_free,
-            self.sharded.cross_entropy,
             context_parallel=group,
             has_routed_experts=self.sharded.expert_load is not None,
         )

@@ -7,8 +7,10 @@ from itertools import pairwise
 
 import torch
 
+from safetune.cluster.device import is_gpu
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.data.sample import Sample
+from safetune.model.kernels.start_up import why_no_compiler
 from safetune.model.weights.formats.fp8 import Fp8Layout
 from safetune.model.weights.formats.mxfp4 import Mxfp4Layout
 from safetune.proof.verdict import Verdict
@@ -51,11 +53,25 @@ def check_parity(name: str, small: Recipe, ranks: Ranks) -> CheckResult:
     if variant == "split rows" and ranks.size == 1:
         return CheckResult(name, "skip", "it needs several ranks")
 
+    if variant.endswith("compiled"):
+        cause = why_no_compiler(ranks.device)
+        if not is_gpu(ranks.device):
+            cause = "it needs a GPU"
+        causes = list(filter(None, ranks.gather(cause)))
+        if causes:
+            return CheckResult(name, "skip", causes[0])
+
     recipe = _recipe_of(variant, dtype, small, ranks)
     rows = small_rows()
     size = recipe.train.global_batch
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    sharded = _train_sharded(recipe, ranks, batches)
+    # With no start-up proof, an optimization that is wrong here fails and does not step aside.
+    job = replace(resolve(recipe, target_of(ranks)), verdict=Verdict())
+    with closing(Tuner(job, ranks)) as tuner:
+        unproven = tuner.compile_kernels()
+        if unproven:
+            return CheckResult(name, "FAIL", f"these kernels stepped aside: {', '.join(unproven)}")
+        sharded = _train_sharded(tuner, batches)
     plain = train_plain_peft(recipe, ranks.device, batches)
     return _judge(name, dtype, _relative_errors(sharded, plain))
 
@@ -95,23 +111,20 @@ def _recipe_of(variant: str, dtype: str, small: Recipe, ranks: Ranks) -> Recipe:
     return recipe.changed(changes)
 
 
-def _train_sharded(recipe: Recipe, ranks: Ranks, batches: list[list[TokenRow]]) -> Learnt:
-    # With no start-up proof, an optimization that is wrong here fails and does not step aside.
-    job = replace(resolve(recipe, target_of(ranks)), verdict=Verdict())
-    with closing(Tuner(job, ranks)) as tuner:
-        global_batches = [_global_batch(tuner, rows) for rows in batches]
-        if recipe.objective.has_reference:
-            tuner.score_reference(global_batches)
-        steps = [tuner.step(rows) for rows in global_batches]
+def _train_sharded(tuner: Tuner, batches: list[list[TokenRow]]) -> Learnt:
+    global_batches = [_global_batch(tuner, rows) for rows in batches]
+    if tuner.recipe.objective.has_reference:
+        tuner.score_reference(global_batches)
+    steps = [tuner.step(rows) for rows in global_batches]
 
-        state = tuner.sharded.state
-        norms = [math.nan if step.grad_norm is None else step.grad_norm for step in steps]
-        return Learnt(
-            losses=torch.tensor([step.loss for step in steps]),
-            norms=torch.tensor(norms),
-            gradient=flattened({name: state.read(name, "exp_avg") for name in state.shapes}),
-            weights=flattened({name: state.read(name, "weight") for name in state.shapes}),
-        )
+    state = tuner.sharded.state
+    norms = [math.nan if step.grad_norm is None else step.grad_norm for step in steps]
+    return Learnt(
+        losses=torch.tensor([step.loss for step in steps]),
+        norms=torch.tensor(norms),
+        gradient=flattened({name: state.read(name, "exp_avg") for name in state.shapes}),
+        weights=flattened({name: state.read(name, "weight") for name in state.shapes}),
+    )
 
 
 def _global_batch(tuner: Tuner, rows: list[TokenRow]) -> Rows:

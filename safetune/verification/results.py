@@ -7,6 +7,7 @@ from safetune.recipe.schema import Changes, Json
 
 _PADDING_FREE: Changes = {"train.micro_batch": "auto", "train.micro_batch_tokens": 64}
 _OFFLOADED_ACTIVATIONS: Changes = {"memory.offload_activations": True}
+_COMPILED: Changes = {"model.kernels": "compiled"}
 _WINDOWS: Changes = {
     "model.config": {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
 }
@@ -30,6 +31,9 @@ VARIANTS: dict[str, Changes] = {
     # These two run on a mixture of experts, whose embedding and head are gathered in pieces.
     "experts": {},
     "experts in nf4": {"model.quantize": "nf4"},
+    # These two need a real GPU. The second runs on that mixture, for the loss of a head in pieces.
+    "compiled": _COMPILED | _PADDING_FREE,
+    "experts compiled": _COMPILED,
 }
 
 PARITY_CHECKS = [

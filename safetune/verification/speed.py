@@ -115,6 +115,7 @@ def _speed_of_safetune(job: Job, ranks: Ranks, ids: torch.Tensor) -> Speed:
 
     global_batch = [{"input_ids": ids}] * ranks.size
     with closing(Tuner(job, ranks, find=random_weights)) as tuner:
+        tuner.compile_kernels()
         return _time_steps(lambda: tuner.step(global_batch), len(ids), tuner.meter, ranks)
 
 

@@ -183,7 +183,7 @@ def test_llama_takes_the_lean_rotary():
     use_lean_rotary(model)
     with Operations() as operations:
         model(torch.arange(5)[None])
-    assert operations.counts["addcmul_"] == 4 and not operations.counts["neg"]
+    assert operations.counts["addcmul_"] == 2  # for the query and the key
 
 
 def test_tiles_do_not_copy_a_fused_norms_output():

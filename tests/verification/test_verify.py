@@ -60,6 +60,8 @@ def verify(tmp_path, *flags, **options):
 
 
 def assert_every_check_holds(said, record, folder, skipped=()):
+    if record["device"] == "cpu" or record["simulated"]:
+        skipped += ("compiled", "experts compiled")
     expected = [(name, "skip" if name.startswith(skipped) else "ok") for name in CHECKS]
     assert [(check["name"], check["status"]) for check in record["checks"]] == expected
     assert record["passed"] and not record["pending"] and record["versions"]["torch"] in said

@@ -11,6 +11,7 @@ from support import jobs, plain
 
 from safetune.model.loss.large_vocabulary import TablePiece
 from safetune.model.loss.piecewise_loss import _Losses
+from safetune.model.loss.transforms import Transform
 
 TOKENS = 20_011
 SIZES = LLAMA | {"vocab_size": TOKENS}
@@ -139,9 +140,7 @@ def test_a_sure_token_keeps_its_small_gradient_in_bf16():
     pieces = [
         TablePiece(first, table[first : first + 128], None, first == 256) for first in (0, 128, 256)
     ]
-    _Losses.apply(pieces, lambda logits: logits, hidden, torch.arange(3), targets, True)[
-        0
-    ].sum().backward()
+    _Losses.apply(pieces, Transform(), hidden, torch.arange(3), targets, True)[0].sum().backward()
     exact = hidden.detach().double().requires_grad_()
     F.cross_entropy(exact @ table.double().T, targets, reduction="sum").backward()
     assert (

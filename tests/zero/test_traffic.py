@@ -11,7 +11,7 @@ import transformers as hf
 from models import CONFIGS, LLAMA, token_rows
 from support import jobs
 
-from safetune.model.kernels.norms import plain_rms_norms
+from safetune.model.kernels.norms import rms_norms
 
 SHORT = token_rows(32, longest=24)
 FULL = [{"input_ids": [3 + (i * n) % 250 for i in range(64)]} for n in range(1, 9)]
@@ -224,5 +224,7 @@ def test_only_norms_that_compute_the_fused_function_are_replaced():
     llama, gemma = (
         hf.AutoModelForCausalLM.from_config(CONFIGS[name]()) for name in ("llama", "gemma2")
     )
-    assert list(plain_rms_norms(llama).values()) == [1e-6] * (2 * LLAMA["num_hidden_layers"] + 1)
-    assert plain_rms_norms(gemma) == {}  # it scales by one plus its weight
+    count = 2 * LLAMA["num_hidden_layers"] + 1
+    assert list(rms_norms(llama, offset=0).values()) == [1e-6] * count
+    assert rms_norms(llama, offset=1) == {}
+    assert rms_norms(gemma, offset=0) == {}  # it scales by one plus its weight

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from safetune.model.activations.recompute import Recompute
 from safetune.model.activations.tiling import Tile, TileIndex, Tiling
 from safetune.model.experts.stacks import has_interface
+from safetune.model.kernels.norms import fused_rms_norm
 from safetune.model.weights.linear import linear_layers
 from safetune.model.weights.quantized_linear import QuantizedLinear
 from safetune.recipe.schema import MemorySection
@@ -152,7 +153,8 @@ def _is_norm(position_wise: nn.Module) -> bool:
 
 
 def _is_fused_norm(position_wise: nn.Module) -> bool:
-    return _is_norm(position_wise) and "forward" in vars(position_wise)
+    """Gemma's norm does not count, since it makes fp32 temporaries unless it is compiled."""
+    return getattr(position_wise.forward, "func", None) is fused_rms_norm
 
 
 def _is_position_wise(module: nn.Module) -> bool:

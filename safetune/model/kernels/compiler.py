@@ -8,11 +8,13 @@ rank and at any time. `start_up.py` does all the compiling.
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from safetune.cluster.rehearsal import as_one_kernel, current_rehearsal
 from safetune.cluster.topology import tell
 from safetune.errors import first_line
 
@@ -35,12 +37,13 @@ class _State:
 
     compiled: dict[Hashable, Callable] = field(default_factory=dict)  # by signature
     recorded: dict[Hashable, RecordedCall] | None = None  # None unless `recording`
+    is_rehearsed: bool = False  # whether a rehearsal counts each call as compiled
 
 
 _state = _State()
 
 
-class Kernel:
+class FusedKernel:
     """Decorates a function that may be compiled.
 
     It returns new tensors, changes no argument, reads no value to the host and is not
@@ -52,6 +55,8 @@ class Kernel:
         self.function = function
 
     def __call__(self, *rows: Tensor, **fixed: Any) -> Any:
+        if _state.is_rehearsed:
+            return as_one_kernel(partial(self.function, *rows, **fixed), rows)
         if _state.recorded is not None:
             _record(_state.recorded, self.function, rows, fixed)
         if _state.compiled:
@@ -59,6 +64,12 @@ class Kernel:
             if result is not None:
                 return result
         return self.function(*rows, **fixed)
+
+
+def begin_without_compiled(*, planned: bool) -> None:
+    """Forget an earlier job's code. `planned` says whether this job will compile its own."""
+    use_compiled({})
+    _state.is_rehearsed = planned and current_rehearsal() is not None
 
 
 @contextmanager
@@ -96,7 +107,7 @@ def _record(
 ) -> None:
     strides = [tensor.stride() for tensor in rows]
     # Unless the rows are outermost in memory, the other strides change with their number.
-    if not len(rows[0]) or any(stride[0] < max(stride) for stride in strides):
+    if not len(rows[0]) or any(stride[0] < max(1, *stride) for stride in strides):
         return
     first_rows = [tensor[:KEPT_ROWS].detach().clone() for tensor in rows]
     call = RecordedCall(function, first_rows, strides, _detached(fixed))

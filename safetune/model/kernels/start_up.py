@@ -18,6 +18,7 @@ from safetune.model.kernels.compiler import RecordedCall, use_compiled
 
 FP32_TOLERANCE = 1e-4
 HALF_TOLERANCE = 0.02  # bf16 rounds to about 0.4%
+TOKENS_TO_RECORD = 8  # on each rank, in the pass that shows which kernels a model calls
 ROWS_TO_COMPILE = 3
 ROWS_TO_PROVE = 7  # another number, which shows that the code serves any
 # Code is tuned for calls of about the size of an MLP's tile or a chunk of the loss.
@@ -42,10 +43,10 @@ def why_no_compiler(device: torch.device) -> str | None:
     return None
 
 
-def compile_and_prove(calls: Mapping[Hashable, RecordedCall], ranks: Ranks) -> None:
+def compile_and_prove(calls: Mapping[Hashable, RecordedCall], ranks: Ranks) -> list[str]:
     """Compile the recorded calls, and use the kernels that prove right on every rank.
 
-    Every rank calls this together. One line names the kernels that stay eager.
+    Every rank calls this together. Returns the names of those that stay eager, and says so.
     """
     own_names = [call.function.__name__ for call in calls.values()]
     names = sorted(set().union(*ranks.gather(own_names)))
@@ -61,7 +62,7 @@ def compile_and_prove(calls: Mapping[Hashable, RecordedCall], ranks: Ranks) -> N
         except _WrongKernel as fault:
             cause = str(fault)
         except Exception as failure:  # the compilers raise errors of many kinds
-            cause = first_line(failure)
+            cause = first_line(getattr(failure, "inner_exception", failure))
         # After each kernel, since the watchdog takes collectives as a sign of progress.
         of_all_ranks = list(filter(None, ranks.gather(cause)))
         if of_all_ranks:
@@ -76,17 +77,22 @@ def compile_and_prove(calls: Mapping[Hashable, RecordedCall], ranks: Ranks) -> N
             f"These kernels run without compiling: {', '.join(causes)} ({first_cause}). "
             "That only costs time."
         )
+    return list(causes)
+
+
+def compiled_code(call: RecordedCall) -> Callable:
+    """Compile the kernel for calls like this one, with any number of rows."""
+    widest_row = max(tensor[0].numel() for tensor in call.rows)
+    usual_rows = max(MIN_USUAL_ROWS, USUAL_VALUES // widest_row)
+    example = made_up_rows(call, ROWS_TO_COMPILE)
+    return compile_once(call.function, example, call.fixed, usual_rows)
 
 
 @torch.no_grad()
 def _proven_code(call: RecordedCall) -> Callable:
     """Return the compiled code for a call, once it has matched the eager function in fp32."""
-    widest_row = max(tensor[0].numel() for tensor in call.rows)
-    usual_rows = max(MIN_USUAL_ROWS, USUAL_VALUES // widest_row)
-    example = _made_up_rows(call, ROWS_TO_COMPILE)
-    compiled = compile_once(call.function, example, call.fixed, usual_rows)
-
-    rows = _made_up_rows(call, ROWS_TO_PROVE)
+    compiled = compiled_code(call)
+    rows = made_up_rows(call, ROWS_TO_PROVE)
     expected = _as_list(call.function(*map(_in_fp32, rows), **call.fixed))
     result = compiled(*rows, **call.fixed)
     if result is None:
@@ -104,7 +110,7 @@ def _proven_code(call: RecordedCall) -> Callable:
     return compiled
 
 
-def _made_up_rows(call: RecordedCall, count: int) -> list[Tensor]:
+def made_up_rows(call: RecordedCall, count: int) -> list[Tensor]:
     """Return `count` rows of each argument: random ones, except of indices and packed bytes."""
     generator = torch.Generator().manual_seed(0)  # the run's dropout must not depend on this
     arguments = []

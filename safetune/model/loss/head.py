@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from safetune.model.context import current_context
 from safetune.model.loss.chunked_loss import ChunkedLoss
 from safetune.model.loss.large_vocabulary import gathered_whole, piecewise_layer
+from safetune.model.loss.logit_kernels import transformed_cross_entropy
 from safetune.model.loss.piecewise_loss import piecewise_losses
 from safetune.model.loss.transforms import Transform
 
@@ -35,8 +36,11 @@ class Supervision:
     targets: Tensor
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # handed to `token_loss`
     token_loss: TokenLoss = cross_entropy
-    # Cross-entropy needs no token's whole logits, so it can take the head a piece at a time.
-    is_cross_entropy: bool = False
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        """That loss has kernels of its own, and can take the head a piece at a time."""
+        return self.token_loss is cross_entropy
 
 
 def overridable_head(own_forward: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -150,6 +154,8 @@ class _HeadCall:
 def _chunk_losses(
     transform: Transform, supervision: Supervision, head_output: Tensor, chunk: slice
 ) -> Tensor:
+    if supervision.is_cross_entropy:
+        return transformed_cross_entropy(transform, head_output, supervision.targets[chunk])
     extras = {name: values[chunk] for name, values in supervision.extras.items()}
     logits = transform(head_output).float()
     losses = supervision.token_loss(logits, supervision.targets[chunk], **extras)

@@ -17,6 +17,7 @@ from torch.autograd.function import FunctionCtx
 from safetune.model.adapters import token_rows
 from safetune.model.loss.chunked_loss import chunks
 from safetune.model.loss.large_vocabulary import TablePiece, pieces_of, piecewise_layer
+from safetune.model.loss.logit_kernels import piece_terms
 from safetune.model.loss.transforms import Transform
 
 CHUNK_LOGITS = 2**23
@@ -82,32 +83,20 @@ class _RunningSums:
 
     def _add_chunk(self, piece: TablePiece, chunk: slice, places: Tensor, in_piece: Tensor) -> None:
         """`places` [chunk, 1] are the targets' rows in the piece, wherever `in_piece` holds."""
-        raw = F.linear(self.hidden[self.positions[chunk]], piece.rows, piece.bias)
-        raw.requires_grad_(self.with_gradients)
-        with torch.enable_grad():
-            transformed = self.transform(raw)
-        logits = transformed.detach().to(torch.float32, copy=True)
-
-        # Take the target's logit out from among the others.
-        picked = logits.gather(1, places)
-        self.target_logit[chunk] += picked * in_piece
-        logits.scatter_(1, places, picked.masked_fill_(in_piece, torch.finfo(torch.float32).min))
-
-        top = torch.maximum(logits.amax(1, keepdim=True), self.others_lse[chunk])
-        earlier_total = (self.others_lse[chunk] - top).exp_()
-        total = logits.sub_(top).exp_().sum(1, keepdim=True).add_(earlier_total)
-        self.others_lse[chunk] = total.log().add_(top)
+        terms = piece_terms(
+            F.linear(self.hidden[self.positions[chunk]], piece.rows, piece.bias),
+            places,
+            in_piece,
+            self.others_lse[chunk],
+            transform=self.transform,
+            with_gradients=self.with_gradients,
+        )
+        self.target_logit[chunk] += terms.target_logit
+        self.others_lse[chunk] = terms.others_lse
         if not self.with_gradients:
             return
-
-        # The others' probabilities go back through the transform. The target's place carries a one,
-        # which gives the transform's slope there.
-        grad_logits = logits.div_(total).scatter_add_(1, places, in_piece.float()).to(raw.dtype)
-        (grad_logits,) = torch.autograd.grad(transformed, raw, grad_logits)
-        target_slope = grad_logits.gather(1, places) * in_piece
-        self.grad_target[chunk].addcmul_(target_slope, piece.rows[places[:, 0]])
-        grad_logits.scatter_add_(1, places, -target_slope)
-        self.grad_others[chunk].mul_(earlier_total / total).add_(grad_logits @ piece.rows)
+        self.grad_target[chunk].addcmul_(terms.target_slope, piece.rows[places[:, 0]])
+        self.grad_others[chunk].mul_(terms.earlier_share).add_(terms.grad_others @ piece.rows)
 
     def loss_gradients(self) -> Tensor:
         """Return each loss's gradient for its token's hidden state, [n, width]. Call it last."""

@@ -4,6 +4,7 @@ A loss that is taken at the head must apply the same transform itself.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,33 @@ from transformers import PreTrainedConfig
 from safetune.model.context import ForwardContext
 from safetune.model.loss.large_vocabulary import output_bias
 
-Transform = Callable[[Tensor], Tensor]  # from the head's output to the model's logits
-
 PROBE_LOGIT = 60  # so large that a soft cap shows, even in an untrained model
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """Turns the head's output into the model's logits. At most one field is set."""
+
+    bias: Tensor | None = None  # [vocabulary], and frozen
+    cap: float | None = None
+    scale: float | None = None
+
+    def __call__(self, head_output: Tensor) -> Tensor:
+        if self.bias is not None:
+            return head_output + self.bias
+        if self.cap:
+            return torch.tanh(head_output / self.cap) * self.cap
+        if self.scale:
+            return head_output * self.scale
+        return head_output
+
+    def backward(self, grad_logits: Tensor, head_output: Tensor) -> Tensor:
+        """Return the gradient of `head_output`, given that of the logits."""
+        if self.cap:
+            return torch.ops.aten.tanh_backward(grad_logits, (head_output / self.cap).tanh_())
+        if self.scale:
+            return grad_logits * self.scale
+        return grad_logits
 
 
 def probe_head(model: nn.Module, inputs: Mapping[str, Tensor]) -> Transform | None:
@@ -47,18 +72,18 @@ def probe_head(model: nn.Module, inputs: Mapping[str, Tensor]) -> Transform | No
 def _known_transforms(config: PreTrainedConfig, bias: Tensor | None) -> Iterator[Transform]:
     """Yield what the model may do to its logits after its head, by its config or its bias."""
     if bias is not None:
-        yield lambda logits: logits + bias
+        yield Transform(bias=bias)
         return
     cap = _first_setting(config, "final_logit_softcapping", "logits_soft_cap")
     if cap:
-        yield lambda logits: torch.tanh(logits / cap) * cap
+        yield Transform(cap=cap)
     factor = _first_setting(config, "logit_scale", "lm_head_multiplier")
     if factor:
-        yield lambda logits: logits * factor
+        yield Transform(scale=factor)
     divisor = _first_setting(config, "logits_scaling")
     if divisor:
-        yield lambda logits: logits / divisor
-    yield lambda logits: logits
+        yield Transform(scale=1 / divisor)
+    yield Transform()
 
 
 def _first_setting(config: PreTrainedConfig, *names: str) -> float | None:

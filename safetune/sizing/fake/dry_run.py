@@ -46,6 +46,7 @@ class DryRun(DispatchMode):
             shortens_loops=gauge is not None,
             on_gather=self._expect_weights,
             on_overlap=self.timeline.overlapping,
+            on_kernel=self._count_compiled,
         )
         self._network = FakeNetwork(target, self.timeline)
         self._zero_bytes = untouched_zeros if gauge is None else mapped_zeros
@@ -97,6 +98,11 @@ class DryRun(DispatchMode):
         repeats = self.rehearsal.repeats
         self.timeline.launch(repeats * OPERATIONS_PER_FLASH_CALL)
         self.timeline.run_kernel(flops, _bytes_in(moved), is_attention=True, repeats=repeats)
+
+    def _count_compiled(self, moved: tuple) -> None:
+        repeats = self.rehearsal.repeats
+        self.timeline.launch(repeats)
+        self.timeline.run_kernel(0, _bytes_in(moved), is_attention=False, repeats=repeats)
 
     def _show_gauge(self, result: object) -> None:
         if self.gauge is None:
