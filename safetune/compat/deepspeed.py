@@ -11,6 +11,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
@@ -111,6 +112,14 @@ def is_sharded(parameter: nn.Parameter) -> bool:
 def parameter_id(parameter: nn.Parameter) -> int:
     """Return the number that DeepSpeed gave a sharded parameter, which is the same on all ranks."""
     return parameter.ds_id
+
+
+def agree_on_parameter_ids(gather: Callable[[int], list[int]]) -> None:
+    """Have all ranks number their next parameters alike, after some had sharded more than others.
+
+    `gather` returns every rank's value.
+    """
+    deepspeed.zero.Init.param_id = max(gather(deepspeed.zero.Init.param_id))
 
 
 def shard_of(parameter: nn.Parameter) -> torch.Tensor:
@@ -354,15 +363,28 @@ def measure_gradients_at_once(engine: DeepSpeedEngine) -> None:
     optimizer.get_grad_norm_direct = norm_of_norms
 
 
+def free_model(model: nn.Module) -> None:
+    """Free a model's parameters, and cut its ties to an engine, even to an unfinished one."""
+    for parameter in model.parameters():
+        parameter.data = parameter.new_empty(0)
+        parameter.grad = None
+        vars(parameter).clear()
+        if parameter._post_accumulate_grad_hooks:
+            parameter._post_accumulate_grad_hooks.clear()
+    FWD_MODULE_STACK[:] = [root for root in FWD_MODULE_STACK if not _contains(root, model)]
+
+
+def _contains(root: nn.Module, module: nn.Module) -> bool:
+    return module in nn.Module.modules(root)  # an `EngineModule` would list only itself
+
+
 def free_storage(engine: DeepSpeedEngine) -> None:
     """Free all tensors of a destroyed engine and of its model.
 
     Hooks that torch holds in C++ keep the engine alive, out of the garbage collector's sight.
     """
     forget_engine(engine)
-    for parameter in engine.module.model.parameters():
-        parameter.data = parameter.new_empty(0)
-        vars(parameter).clear()
+    free_model(engine.module.model)
     engine.basic_optimizer.state.clear()
     engine.basic_optimizer.param_groups.clear()
     vars(engine.optimizer).pop("parameter_offload", None)

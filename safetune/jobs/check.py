@@ -1,5 +1,7 @@
 """All that `safetune train` checks before it downloads or loads a weight, cheapest first."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +11,7 @@ from safetune.checkpoint.files import Identity
 from safetune.checkpoint.identity import identity_of
 from safetune.checkpoint.saved import with_targets_of
 from safetune.cluster.device import use_tf32
-from safetune.cluster.ranks import Ranks, target_of
+from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
@@ -24,21 +26,24 @@ from safetune.resolve.job import Job, resolve
 from safetune.results.answers import sample_prompts
 from safetune.results.publish import check_can_publish
 from safetune.run import Run
-from safetune.sizing.preflight import check_disk, plan_or_refuse
+from safetune.sizing.preflight import check_disk, plan_or_refuse, steady_target_of
 from safetune.sizing.records import Plan
 from safetune.training.federated import split_rows
 from safetune.training.state import TrainState
 from safetune.training.trackers import check_trackers
+
+POLL_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Checked:
     """A job that has passed every check, with its data and where it starts."""
 
-    job: Job
+    job: Job  # with the keys that the plan has chosen
+    unplanned_job: Job  # without them
     data: Data
     plan: Plan | None  # None if the pre-flight check is off and the budget is `min`
-    identity: Identity
+    wait_for_identity: Callable[[], Identity]  # every rank must call it
     checkpoint: Path | None  # to resume from
     state: TrainState
 
@@ -50,7 +55,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
     saved_settings = saved.get("settings", {})
     if saved_settings:
         recipe = _as_resumed(recipe, saved)
-    target = target_of(ranks)
+    target = steady_target_of(ranks)
     resumed_batch = saved_settings.get("train.global_batch")
 
     # A recipe that carries its model's shape is planned before any download. Others are planned
@@ -69,8 +74,11 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
         split_rows(recipe.federated, len(data.train), data.train.groups, recipe.train.seed)
 
     total = total_steps(job.recipe, len(data.train))
-    identity = ranks.first_only(lambda: identity_of(job, data))
-    if checkpoint:
+    identity = None
+    # A run from disk needs the weights' digests to load.
+    if checkpoint or recipe.value("zero.offload_params") == "disk":
+        identity = ranks.first_only(lambda: identity_of(job, data))
+    if checkpoint and identity:
         identity["settings"] = as_recorded_then(identity["settings"], saved)
         resume.check_same_run(run, saved, identity, total, is_same_data)
         job = with_targets_of(job, Path(checkpoint), ranks)
@@ -88,19 +96,36 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
     prompt_tokens = max((len(prompt.input_ids) for prompt in sample_prompts(job)), default=0)
     if not plan or job.modality.most_media:
         plan = plan_or_refuse(job.recipe_to_plan, ranks, prompt_tokens, max(data.longest, 2))
-    if plan:
-        if ranks.first:
-            _check_disk(job, plan)
-        job = job.changed(plan["chosen"])
+    if plan and ranks.first:
+        _check_disk(job, plan)
 
     return Checked(
-        job=job,
+        job=job.changed(plan["chosen"]) if plan else job,
+        unplanned_job=job,
         data=data,
         plan=plan,
-        identity=identity,
+        wait_for_identity=_in_background(lambda: identity or identity_of(job, data), ranks),
         checkpoint=Path(checkpoint) if checkpoint else None,
         state=TrainState(**saved.get("position", {})),
     )
+
+
+def _in_background(find: Callable[[], Identity], ranks: Ranks) -> Callable[[], Identity]:
+    """Start `find` on the first rank, and return a function by which all wait for its result.
+
+    The digest of a model's folder reads every weight, so it is best taken while they are loaded.
+    """
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(find if ranks.first else Identity)
+    pool.shutdown(wait=False)
+
+    def wait_for_result() -> Identity:
+        # Many short waits, since the watchdog takes collectives as a sign of progress.
+        while not ranks.first_only(lambda: bool(wait([future], POLL_SECONDS).done)):
+            pass
+        return ranks.first_only(future.result)
+
+    return wait_for_result
 
 
 def _check_folder(recipe: Recipe, run: Run, fresh: bool) -> tuple[str, Identity, Json]:

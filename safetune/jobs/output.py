@@ -1,6 +1,8 @@
 """Where a real run's loop reports: its folder, the screen and the trackers."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import cached_property
 
 from safetune.checkpoint.files import Identity, save_checkpoint
 from safetune.cluster.watchdog import Watchdog
@@ -11,14 +13,23 @@ from safetune.run import Run
 from safetune.training.prepared import Prepared
 from safetune.training.progress import StepDisplay
 from safetune.training.state import TrainState
-from safetune.training.trackers import open_tracker
+from safetune.training.trackers import Track, open_tracker
 
 
 class RunOutput(ExitStack):
     """The loop's `Output` for `safetune train`. Every rank takes part, and the first writes."""
 
-    def __init__(self, tuner: Prepared, run: Run, identity: Identity, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        tuner: Prepared,
+        run: Run,
+        identity: Identity,
+        watchdog: Watchdog,
+        commit: Callable[[], None],
+    ) -> None:
+        """`commit` is called before a step is logged, after which a run cannot start again."""
         super().__init__()
+        self.commit = commit
         self.tuner = tuner
         self.run = run
         self.identity = identity
@@ -27,13 +38,19 @@ class RunOutput(ExitStack):
         if not tuner.ranks.first:
             return
 
-        self.trackers = []
-        for name in tuner.recipe.trackers:
-            self.trackers.append(self.enter_context(open_tracker(name, tuner.recipe, tuner.steps)))
+        self.first_step = tuner.steps
         total = total_steps(tuner.recipe, len(tuner.data.train))
         self.display = self.enter_context(closing(StepDisplay(total, tuner.steps)))
 
+    @cached_property
+    def trackers(self) -> list[Track]:
+        """They are opened for the first line, so that a start that is given up leaves no run."""
+        recipe = self.tuner.recipe
+        opening = [open_tracker(name, recipe, self.first_step) for name in recipe.trackers]
+        return [self.enter_context(tracker) for tracker in opening]
+
     def log(self, line: Json) -> None:
+        self.commit()
         if not self.tuner.ranks.first:
             return
         self.run.log(line)

@@ -1,13 +1,17 @@
 """`safetune.prepare`: the same model and step as `safetune train`, in the user's own process."""
 
+from functools import partial
+
 from safetune.cluster.device import use_tf32
-from safetune.cluster.ranks import join, target_of
+from safetune.cluster.ranks import join
+from safetune.data.corpus import Data
+from safetune.jobs.attempt import Attempt, run_or_fall_back
 from safetune.model.kernels import check_kernels
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import resolve
-from safetune.sizing.preflight import plan_or_refuse
+from safetune.sizing.preflight import plan_or_refuse, steady_target_of
 from safetune.training.prepared import Prepared
 
 
@@ -15,17 +19,23 @@ def prepare_here(recipe: Recipe) -> Prepared:
     """Join the other ranks, read the data and load the model."""
     ranks = join(recipe.train.timeout)
     check_kernels(recipe.model.kernels, ranks.device)
-    job = resolve(recipe, target_of(ranks))
+    job = resolve(recipe, steady_target_of(ranks))
     if recipe.train.tf32:
         use_tf32(job.recipe.model.dtype, ranks.device)
     data = read_data(job, progress=ranks.first)
-    job = job.with_data(data)
+    job = job.with_data(data).proven(ranks)
+    plan = None
     if job.recipe.memory.budget != LEAN:
         # The plan is for rows of data.max_length, since the user's loop may bring rows of its own.
         plan = plan_or_refuse(job.recipe_to_plan.changed({"samples": []}), ranks)
-        assert plan
-        job = job.changed(plan["chosen"])
+    return run_or_fall_back(job, plan, ranks, partial(_load_and_try, data))
 
-    tuner = Prepared(job, data, ranks)
+
+def _load_and_try(data: Data, attempt: Attempt) -> Prepared:
+    tuner = attempt.load(data)
     tuner.score_reference(tuner.batches_to_come(), tuner.count_to_come())
+    # Once the user's loop has the model, it is too late for another layout.
+    if attempt.plan and attempt.plan["chosen"]:
+        tuner.try_longest(attempt.plan["length"])
+        tuner.try_longest_text(attempt.plan["length"])
     return tuner

@@ -2,10 +2,14 @@
 
 import math
 import signal
-from contextlib import ExitStack, closing
+from collections.abc import Callable
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
-from safetune.checkpoint.files import load_checkpoint
+from safetune.checkpoint.files import Identity, load_checkpoint
 from safetune.checkpoint.resume import drop_checkpoints_after, score_best_on_test
 from safetune.checkpoint.stored_reference import score_and_store
 from safetune.cluster.device import device_name
@@ -17,10 +21,10 @@ from safetune.errors import SIGNAL_EXIT_BASE, SafetuneError
 from safetune.export.file_lists import files_of_result
 from safetune.export.result import export_best
 from safetune.jobs.announce import announce_result, announce_start
+from safetune.jobs.attempt import Attempt, run_or_fall_back
 from safetune.jobs.check import Checked, check_job
 from safetune.jobs.output import RunOutput
-from safetune.memory.exhaustion import Usage, explain, explaining_out_of_memory
-from safetune.memory.meter import MemoryRecord, memory_record, meter_for
+from safetune.memory.meter import MemoryRecord, memory_record
 from safetune.recipe.schema import Json, Recipe
 from safetune.results.publish import publish
 from safetune.results.report import write_report
@@ -29,6 +33,15 @@ from safetune.run import EXECUTION, Run
 from safetune.training import loop
 from safetune.training.prepared import Prepared
 from safetune.training.state import TrainState
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a launch has done."""
+
+    checked: Checked  # with the job and the plan that really ran, and the state at the end
+    memory: MemoryRecord
+    is_complete: bool  # False if a signal stopped the run first
 
 
 def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
@@ -45,32 +58,26 @@ def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
 
 def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fresh: bool) -> None:
     """Load the model, train it, write the run's records, and publish its result."""
+    announce_start(checked, ranks)
+    first_step = checked.state.step
+
+    @cache  # a second attempt must not move the first one's files
+    def clear_folder() -> None:
+        backup = run.move_to_backup() if fresh else None
+        if backup:
+            tell(f"Moved the old run to {backup}.")
+
+    work = partial(_load_and_train, checked, watchdog, run, clear_folder)
+    outcome = run_or_fall_back(checked.unplanned_job, checked.plan, ranks, work)
+    checked = outcome.checked
     recipe = checked.job.recipe
     state = checked.state
-    first_step = state.step
-    announce_start(checked, ranks)
-
-    meter = meter_for(recipe.memory, ranks.device)
-    watchdog.phase = lambda: meter.phase
-    tuner: Prepared | None = None
-
-    def out_of_memory_message(phase: str, usage: Usage) -> str:
-        planned_mib = checked.plan["peak_mib"] if checked.plan else None
-        leak = tuner.guard.alarm if tuner else None
-        return explain(recipe, ranks.rank, phase, usage, planned_mib, leak)
-
-    with closing(meter.gauge), explaining_out_of_memory(meter, out_of_memory_message):
-        tuner = Prepared(checked.job, checked.data, ranks, meter)
-        _resume_or_begin(tuner, checked, run, fresh)
-        is_complete = _run_loop(tuner, checked, run, watchdog)
-        memory = memory_record(ranks.gather(meter.summary()), device_name(ranks.device))
-        tuner.close()
 
     # A launch that only wrote the result has measured nothing that should replace the record.
     if ranks.first and (state.step > first_step or not run.read("memory.json")):
-        _write_memory_record(run, memory, checked)
+        _write_memory_record(run, outcome.memory, checked)
         write_report([run], run.folder / "report.html")
-    if not is_complete:
+    if not outcome.is_complete:
         raise _stopped_by_signal(ranks, watchdog, run)
 
     watchdog.timeout = math.inf  # an upload makes no collective, which would look like a hang
@@ -79,32 +86,60 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
         publish(recipe, result, files_of_result(result, checked.job.tokenizer))
         total = total_steps(recipe, len(checked.data.train))
         run.write("finished.json", {"step": state.step, "total": total})
-        announce_result(checked, run, memory["peak_mib"])
+        announce_result(checked, run, outcome.memory["peak_mib"])
 
 
-def _resume_or_begin(tuner: Prepared, checked: Checked, run: Run, fresh: bool) -> None:
-    """Load the checkpoint, if there is one, and make the folder this run's."""
-    state = checked.state
+def _load_and_train(
+    checked: Checked,
+    watchdog: Watchdog,
+    run: Run,
+    clear_folder: Callable[[], None],
+    attempt: Attempt,
+) -> Outcome:
+    """Train in the attempt's layout. Until its first step is logged, it may be called again."""
+    checked = replace(checked, job=attempt.job, plan=attempt.plan, state=deepcopy(checked.state))
+    ranks = attempt.ranks
+    meter = attempt.meter
+    watchdog.can_save = False
+    watchdog.phase = lambda: meter.phase
+
+    tuner = attempt.load(checked.data)
+    identity = checked.wait_for_identity()
     if checked.checkpoint:
-        score_and_store(tuner, run, state.step)  # while the model is still as it started
-        score_best_on_test(tuner, run, state)
-        load_checkpoint(tuner, checked.checkpoint, state)
-        tell(f"Resuming from {checked.checkpoint}.")
+        _resume(tuner, checked.checkpoint, checked.state, run)
     # Only now, so that a job that cannot start leaves the folder as it was.
-    if tuner.ranks.first:
-        _begin_folder(run, checked, fresh)
+    if ranks.first:
+        clear_folder()
+        _begin_folder(run, checked, identity)
     if not checked.checkpoint:
         score_and_store(tuner, run, 0)
 
+    with RunOutput(tuner, run, identity, watchdog, attempt.commit) as output:
+        if checked.state.step == 0:
+            output.evaluated(0)
+        watchdog.can_save = True
+        is_complete = loop.train(tuner, checked.state, output)
+    if is_complete:
+        _save_result(tuner, run, checked.state)
+        output.evaluated(checked.state.step)
 
-def _begin_folder(run: Run, checked: Checked, fresh: bool) -> None:
-    """Write what a launch knows before its first step. With `fresh`, move the old run away."""
-    if fresh:
-        backup = run.move_to_backup()
-        if backup:
-            tell(f"Moved the old run to {backup}.")
+    memory = memory_record(ranks.gather(meter.summary()), device_name(ranks.device))
+    attempt.commit()
+    tuner.close()
+    return Outcome(checked, memory, is_complete)
+
+
+def _resume(tuner: Prepared, checkpoint: Path, state: TrainState, run: Run) -> None:
+    score_and_store(tuner, run, state.step)  # while the model is still as it started
+    score_best_on_test(tuner, run, state)
+    load_checkpoint(tuner, checkpoint, state)
+    tell(f"Resuming from {checkpoint}.")
+
+
+def _begin_folder(run: Run, checked: Checked, identity: Identity) -> None:
+    """Write what a launch knows before its first step."""
     drop_checkpoints_after(run, checked.state.step)
-    original = run.begin(checked.job.recipe, checked.state.step, checked.identity)
+    original = run.begin(checked.job.recipe, checked.state.step, identity)
     if original:
         resolved = run.folder / "recipe.yaml"
         tell(f"{resolved} now has every key resolved. Yours is kept as {original}.")
@@ -119,20 +154,6 @@ def _begin_folder(run: Run, checked: Checked, fresh: bool) -> None:
         run.add_evaluations({"test": row_counts(data.test)})
     if data.trained.prompts is not None:
         run.keep_prompts(data.trained.prompts.tobytes())
-
-
-def _run_loop(tuner: Prepared, checked: Checked, run: Run, watchdog: Watchdog) -> bool:
-    """Train and save the result. Returns False if a signal stopped the run first."""
-    state = checked.state
-    with RunOutput(tuner, run, checked.identity, watchdog) as output:
-        if state.step == 0:
-            output.evaluated(0)
-        watchdog.can_save = True
-        is_complete = loop.train(tuner, state, output)
-    if is_complete:
-        _save_result(tuner, run, state)
-        output.evaluated(state.step)
-    return is_complete
 
 
 def _save_result(tuner: Prepared, run: Run, state: TrainState) -> None:

@@ -38,8 +38,9 @@ from safetune.recipe.deepspeed_json import with_batch_for
 from safetune.recipe.experts import check_dense_only, without_dense_only
 from safetune.recipe.memory import LEAN, size_in_bytes
 from safetune.recipe.objective import RowKind
-from safetune.recipe.schema import Changes, Recipe
+from safetune.recipe.schema import Changes, Json, Recipe
 from safetune.recipe.versions import Rules
+from safetune.resolve.cache import cached
 from safetune.resolve.execution import (
     CheckpointedValues,
     ModelFacts,
@@ -104,8 +105,7 @@ class Job:
         """Return the job with its verdict. The first rank finds it, so that all follow the same."""
         if self.verdict:
             return self
-        shared = ranks.first_only(lambda: prove(self.recipe, self.base, self.modality).to_json())
-        verdict = Verdict.from_json(shared)
+        verdict = Verdict.from_json(ranks.first_only(self._verdict_as_json))
         gc.collect()  # frees the thin copies before the meter starts
         if not self.base.shape_only:
             for note in verdict.notes:
@@ -124,6 +124,21 @@ class Job:
                 "Set it to false."
             )
         return job
+
+    def _verdict_as_json(self) -> Json:
+        """Run the proof, unless the cache has its verdict, as it has for the job's own plan."""
+        base = self.base
+        inputs = {
+            "verdict on": base.config.to_json_string(use_diff=False),
+            "folder": base.folder,
+            "adapted": sorted(base.adapted),
+            "ranks": self.ranks,
+        }
+        changes: Changes = {"data.max_images": self.modality.most_media}
+        if base.folder:  # whose files then count, and not the shape
+            changes["model.shape"] = None
+        recipe = self.recipe.changed(changes)
+        return cached(recipe, inputs, lambda: prove(self.recipe, base, self.modality).to_json())
 
     @cached_property
     def execution(self) -> ExecutionPlan:

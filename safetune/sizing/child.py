@@ -11,6 +11,7 @@ from safetune.cluster.gpus import Target
 from safetune.cluster.launch import run_children
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Json, Recipe
+from safetune.resolve.cache import cached
 from safetune.sizing.records import Plan
 
 CHILD_ENVIRONMENT = {
@@ -26,9 +27,10 @@ def plan_in_child(
     prompt_tokens: int = 0,
     longest: int | None = None,
 ) -> Plan:
-    """Return the plan of a recipe on `target`. `plan` in plan.py explains the options."""
+    """Return the plan of a recipe on `target`, or the cached one. plan.py explains the options."""
     options = {"limits": limits, "prompt_tokens": prompt_tokens, "longest": longest}
-    return _run_child("plan", recipe, target, options)
+    inputs = {"plan for": asdict(target), "options": options}
+    return cached(recipe, inputs, lambda: _run_child("plan", recipe, target, options))
 
 
 def rehearse_in_child(recipe: Recipe, target: Target) -> Json:

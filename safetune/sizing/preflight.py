@@ -1,6 +1,7 @@
 """Refuses a job that cannot fit, before anything is downloaded or loaded."""
 
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -10,13 +11,19 @@ from safetune.cluster.ranks import Ranks, target_of
 from safetune.errors import UserError
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
-from safetune.sizing.child import plan_in_child
+from safetune.sizing.free_memory import plan_for_free_memory, steady
 from safetune.sizing.records import MIB, Plan
 
 OVERRULE = "To start it anyway, set memory.preflight=false."
 # Beside the checkpoints that are kept: one while it is written, and the room of another for the
 # result and best/, which each take a third of that.
 EXTRA_CHECKPOINTS = 2
+
+
+def steady_target_of(ranks: Ranks) -> Target:
+    """Return the ranks' hardware to resolve a job for, so that its plan is found in the cache."""
+    target = target_of(ranks)
+    return Target(**ranks.first_only(lambda: asdict(steady(target))))
 
 
 def plan_or_refuse(
@@ -31,7 +38,7 @@ def plan_or_refuse(
         return None
     target = target_of(ranks)
     plan = ranks.first_only(
-        lambda: plan_in_child(recipe, target, prompt_tokens=prompt_tokens, longest=longest)
+        lambda: plan_for_free_memory(recipe, target, prompt_tokens=prompt_tokens, longest=longest)
     )
     if recipe.memory.preflight:
         _check_device_memory(recipe, target, plan)

@@ -12,6 +12,7 @@ from safetune.errors import UserError
 from safetune.export.result import ResultWriter
 from safetune.memory.guard import LeakGuard
 from safetune.memory.meter import Meter
+from safetune.model.assemble import FindWeights
 from safetune.resolve.job import Job
 from safetune.training.epochs import Batch, Epochs
 from safetune.training.schedule import learning_rates
@@ -21,8 +22,15 @@ from safetune.training.tuner import Rows, Tuner
 class Prepared(Tuner):
     """A tuner with its data and its schedule. Every rank makes the same calls with it."""
 
-    def __init__(self, job: Job, data: Data, ranks: Ranks, meter: Meter | None = None) -> None:
-        super().__init__(replace(job, templated=data.templated), ranks, meter)
+    def __init__(
+        self,
+        job: Job,
+        data: Data,
+        ranks: Ranks,
+        meter: Meter | None = None,
+        find: FindWeights | None = None,
+    ) -> None:
+        super().__init__(replace(job, templated=data.templated), ranks, meter, find)
         self.data = data
         self.result_writer = ResultWriter(self.job, self.sharded, ranks, self.inference)
         self.guard = LeakGuard(self.model, self.meter, ranks.rank)

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from unittest.mock import patch
 
@@ -12,20 +12,11 @@ import torch
 from models import token_rows
 from support import cards, jobs, plain, watched
 from support.gpu_jobs import ACTIVATIONS, OPTIMIZER, WEIGHTS
+from support.watched import all_free_memory
 
 pytestmark = pytest.mark.gpu
 OFFLOADED = ACTIVATIONS, WEIGHTS, OPTIMIZER
 PHASES = "load", "forward", "generate"
-
-
-def all_free_memory():
-    taken, size = [], 2**37
-    while size >= 512:
-        with suppress(torch.OutOfMemoryError):
-            while True:
-                taken.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
-        size //= 2
-    return taken
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def whole_between_micro_batches(recipe, fault):
 
 
 def with_planted_leak(recipe, kind, *overrides):
-    from safetune.jobs import train
+    from safetune.jobs import attempt
 
     def prepared(*arguments):
         tuner = real(*arguments)
@@ -77,8 +77,8 @@ def with_planted_leak(recipe, kind, *overrides):
         layer.forward = leaky if kind == "weight" or tuner.ranks.rank == 1 else forward
         return tuner
 
-    real = train.Prepared
-    with patch.object(train, "Prepared", prepared):
+    real = attempt.Prepared
+    with patch.object(attempt, "Prepared", prepared):
         return jobs.train(
             recipe, f"output={recipe}-{kind}", "train.steps=10", "train.global_batch=2", *overrides
         )

@@ -1,6 +1,7 @@
 """Runs jobs in a rank on a GPU, and returns what the GPU itself has counted."""
 
 from collections import Counter
+from contextlib import suppress
 from unittest.mock import patch
 
 import torch
@@ -28,6 +29,18 @@ class Peak:
     def mib(self):
         self.read_and_reset()
         return (self.highest - self.before) / 2**20
+
+
+def all_free_memory():
+    """Return tensors that take all of the GPU's free memory."""
+    taken = []
+    size = 2**37
+    while size >= 512:
+        with suppress(torch.OutOfMemoryError):
+            while True:
+                taken.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        size //= 2
+    return taken
 
 
 def host_waits():
