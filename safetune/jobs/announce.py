@@ -106,7 +106,7 @@ def _announce_time(checked: Checked, plan: Plan, steps: int) -> None:
     cost = StepCost.from_json(plan["step_cost"])
     target = Target(**plan["target"])
     timing = mean_step_timing(cost, job.execution.batching, target, job.recipe, lengths)
-    run_time = timedelta(seconds=round(steps * timing.seconds))
+    run_time = timedelta(seconds=round(steps * timing.seconds + job.execution.compile_seconds))
     tell(
         f"Estimated for rows of {lengths.mean():,.0f} tokens on average: "
         f"{timing.seconds:,.2f} s a step, {run_time} in all, bound by the {timing.bound_by}."

@@ -17,7 +17,6 @@ from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
 from safetune.errors import UserError
 from safetune.model.hub import bytes_to_download
-from safetune.model.kernels import check_kernels
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Json, Recipe
 from safetune.recipe.versions import as_it_began, as_recorded_then
@@ -50,7 +49,6 @@ class Checked:
 
 def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | None:
     """Resolve, check and plan a job on every rank. Returns None if its run is finished already."""
-    check_kernels(recipe.model.kernels, ranks.device)
     checkpoint, saved, finished = ranks.first_only(lambda: _check_folder(recipe, run, fresh))
     saved_settings = saved.get("settings", {})
     if saved_settings:

@@ -6,7 +6,6 @@ from safetune.cluster.device import use_tf32
 from safetune.cluster.ranks import join
 from safetune.data.corpus import Data
 from safetune.jobs.attempt import Attempt, run_or_fall_back
-from safetune.model.kernels import check_kernels
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
 from safetune.resolve.inputs import read_data
@@ -18,7 +17,6 @@ from safetune.training.prepared import Prepared
 def prepare_here(recipe: Recipe) -> Prepared:
     """Join the other ranks, read the data and load the model."""
     ranks = join(recipe.train.timeout)
-    check_kernels(recipe.model.kernels, ranks.device)
     job = resolve(recipe, steady_target_of(ranks))
     if recipe.train.tf32:
         use_tf32(job.recipe.model.dtype, ranks.device)

@@ -28,6 +28,7 @@ from safetune.model.adapters.init_from import adopt_adapter
 from safetune.model.base import Base, encoder_section, open_base
 from safetune.model.generation_config import generation_values
 from safetune.model.hub import model_folder, revision_of
+from safetune.model.kernels.start_up import why_no_compiler
 from safetune.model.skeleton import position_limit
 from safetune.model.weights.formats.supported import adopt_quantization
 from safetune.objectives.choose import choose_objective
@@ -41,6 +42,7 @@ from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Changes, Json, Recipe
 from safetune.recipe.versions import Rules
 from safetune.resolve.cache import cached
+from safetune.resolve.compiling import saved_seconds_per_token, tokens_of_run
 from safetune.resolve.execution import (
     CheckpointedValues,
     ModelFacts,
@@ -69,6 +71,8 @@ class Job:
     # A token's share of the activation checkpoints. It is kept here, since the planner puts a
     # config of a few blocks in `base`.
     checkpointed_values: CheckpointedValues
+    saved_seconds_per_token: float = 0  # by compiled kernels, and kept for the same reason
+    run_tokens: float | None = None  # that all ranks train on, once the rows have been read
     templated: bool = False  # whether the rows to train on go through the chat template
     verdict: Verdict | None = None
     base_template: str | None = None  # the chat template that the base came with
@@ -91,7 +95,8 @@ class Job:
                 f"{media_keys[0]}: no row has an image. "
                 "Remove it, or name their column in data.columns.images."
             )
-        job = replace(self, rules=data.rules, trained=data.trained)
+        run_tokens = tokens_of_run(self.recipe, data.train)
+        job = replace(self, rules=data.rules, trained=data.trained, run_tokens=run_tokens)
         if self.recipe.objective.rows is RowKind.CLASSES:
             recipe = self.recipe.changed({"objective.labels": list(data.labels)})
             base = self.base.with_head(recipe.objective, self.base.text_config.pad_token_id)
@@ -111,7 +116,7 @@ class Job:
             for note in verdict.notes:
                 tell(note)
 
-        job = replace(self, verdict=verdict)
+        job = _for_toolchain(replace(self, verdict=verdict), ranks)
         if self.recipe.zero.sequence_parallel > 1:
             cause = why_no_context_parallel(self.recipe, job.model_facts)
             if cause:
@@ -134,7 +139,7 @@ class Job:
             "adapted": sorted(base.adapted),
             "ranks": self.ranks,
         }
-        changes: Changes = {"data.max_images": self.modality.most_media}
+        changes: Changes = {"data.max_images": self.modality.most_media, "model.kernels": "auto"}
         if base.folder:  # whose files then count, and not the shape
             changes["model.shape"] = None
         recipe = self.recipe.changed(changes)
@@ -148,6 +153,7 @@ class Job:
     @property
     def model_facts(self) -> ModelFacts:
         assert self.verdict, "Call `proven` first."
+        run_tokens = self.run_tokens or tokens_of_run(self.recipe)
         return ModelFacts(
             model_type=self.base.config.model_type,
             text_config=self.base.text_config,
@@ -155,6 +161,7 @@ class Job:
             verdict=self.verdict,
             max_positions=self.positions,
             checkpointed_values=self.checkpointed_values,
+            compiled_gain=self.saved_seconds_per_token * run_tokens / self.ranks,
         )
 
     @property
@@ -163,6 +170,9 @@ class Job:
         changes: Changes = {"data.max_images": self.modality.most_media}
         if self.modality.most_media:  # images need the model's own processor, which a shape lacks
             changes["model.shape"] = None
+        if self.verdict:  # whether compiling pays depends on the rows too
+            is_compiled = self.execution.uses(Optimization.COMPILED_KERNELS)
+            changes["model.kernels"] = "compiled" if is_compiled else "torch"
         return self.recipe.changed(changes)
 
     @property
@@ -310,8 +320,22 @@ def resolve(
         ),
         tokenizer=tokenizer,
         checkpointed_values=checkpointed_values(base.text_config),
+        saved_seconds_per_token=saved_seconds_per_token(recipe, base.text_config, target),
         base_template=base_template,
     )
+
+
+def _for_toolchain(job: Job, ranks: Ranks) -> Job:
+    """Do without compiled kernels if a run wants them and some rank has no compiler."""
+    assert job.verdict
+    if job.run_tokens is None or not job.execution.uses(Optimization.COMPILED_KERNELS):
+        return job
+    causes = list(filter(None, ranks.gather(why_no_compiler(ranks.device))))
+    if not causes:
+        return job
+    tell(f"Kernels run without compiling, since {causes[0]}. That only costs time.")
+    dropped = job.verdict.dropped | {Optimization.COMPILED_KERNELS}
+    return replace(job, verdict=replace(job.verdict, dropped=dropped))
 
 
 def _for_hardware(recipe: Recipe, target: Target, resumed_batch: int | None) -> Recipe:

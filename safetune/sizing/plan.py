@@ -5,6 +5,7 @@ from dataclasses import asdict
 from safetune.cluster.gpus import PROCESS_MIB, Target
 from safetune.data.batches import total_steps
 from safetune.recipe.schema import Changes, Recipe
+from safetune.resolve.job import Job
 from safetune.sizing.advice import advise
 from safetune.sizing.blank import longest_prompt, shape_only_job
 from safetune.sizing.budget import choose_settings
@@ -107,7 +108,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "bound_by": timing.bound_by,
         "rates": asdict(estimator.cluster.timeline.rates),
         "step_cost": asdict(footprint.cost),
-        "hours_per_run": _hours_per_run(job.recipe, timing.seconds),
+        "hours_per_run": _hours_per_run(job, timing.seconds),
         "quadratic": job.model_facts.verdict.quadratic,
         "advice": [],
     }
@@ -117,12 +118,12 @@ def _rounded(values: dict[str, float], digits: int) -> dict[str, float]:
     return {name: round(value, digits) for name, value in values.items()}
 
 
-def _hours_per_run(recipe: Recipe, seconds_per_step: float) -> float | None:
+def _hours_per_run(job: Job, seconds_per_step: float) -> float | None:
     """Return None where the number of steps follows from the data, which a plan does not read."""
-    steps = total_steps(recipe, 0)
+    steps = total_steps(job.recipe, 0)
     if not steps:
         return None
-    return round(steps * seconds_per_step / 3600, 3)
+    return round((steps * seconds_per_step + job.execution.compile_seconds) / 3600, 3)
 
 
 def _federated_mib(recipe: Recipe, footprint: Footprint, target: Target) -> float:

@@ -38,6 +38,7 @@ class Prepared(Tuner):
         if not job.base.shape_only:
             for note in self.sharded.notes:
                 tell(note)
+        self.compile_kernels()
 
     def batches(self) -> Iterator[Batch]:
         """Yield the global batches that `safetune train` would take."""

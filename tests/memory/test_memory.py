@@ -17,6 +17,7 @@ from safetune.errors import SafetuneError
 from safetune.memory.exhaustion import Usage, explain, explaining_out_of_memory
 from safetune.memory.meter import Meter, NoGauge
 from safetune.model.loss.head import loss_at_head
+from safetune.model.loss.transforms import Transform
 from safetune.recipe.load import load_recipe
 
 
@@ -382,7 +383,7 @@ def test_the_loss_never_holds_the_full_logits():
 
     model, ids, found = Model(), torch.randint(VOCABULARY, (1, 1024)), []
     wrap_head(model)
-    for transform in (lambda logits: logits), None:
+    for transform in Transform(), None:
         gauge = CpuGauge()
         before = gauge.read("")[1]
         supervision = Supervision(torch.arange(1024), ids[0], {})
