@@ -129,6 +129,11 @@ def has_grouped_product(device: torch.device, dtype: torch.dtype, widths: Iterab
     return gpu.has_grouped_kernel and dtype == torch.bfloat16 and is_aligned
 
 
+def fuses_attention_dropout(query: torch.Tensor) -> bool:
+    """Whether a fused attention kernel applies dropout on this query's device. A CPU's does not."""
+    return _gpu_behind(query.device).exists
+
+
 class _GpuTraits(NamedTuple):
     exists: bool
     is_ampere_or_later: bool

@@ -1,6 +1,7 @@
 """Copies between the device and host memory, on a stream of their own so as to overlap compute."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +14,7 @@ from safetune.errors import first_line
 # A call that makes the compute stream wait for some work. On a GPU the host goes on.
 Wait = Callable[[], object]
 TRIAL_ELEMENTS = 2**16
+ALIGNMENT = 8  # bytes, so that a tensor of any dtype can follow another in one buffer
 
 
 def finish_all(waits: list[Wait]) -> None:
@@ -42,7 +44,7 @@ def beside_compute(stream: "torch.cuda.Stream | None") -> Iterator[list[Wait]]:
 
 
 class HostSlot:
-    """A reusable place in host memory for one tensor. On CUDA it is pinned.
+    """A reusable place in host memory for some tensors. On CUDA it is pinned.
 
     Compute waits for each copy before its tensor on the device can be freed. `record_stream` would
     instead have the allocator keep that memory for as long as the host runs ahead of the GPU, which
@@ -53,43 +55,70 @@ class HostSlot:
         self.device = device
         self.stream = stream
         self.buffer = torch.empty(0, dtype=torch.uint8)
-        self.held: torch.Tensor | None = None  # a view of the buffer, while the slot is full
-        self._returning: torch.Tensor | None = None
+        self.held: list[torch.Tensor] = []  # views of the buffer, while the slot is full
+        self._leaving: list[torch.Tensor] = []
+        self._returning: list[torch.Tensor] = []
         self._waits: list[Wait] = []
 
     @contextmanager
     def putting(self, tensor: torch.Tensor) -> Iterator[None]:
         """Copy `tensor` to the host during the work inside, which may read it."""
-        if self.buffer.nbytes < tensor.nbytes:
-            self.buffer = torch.empty(tensor.nbytes, dtype=torch.uint8)
-            if self.stream is not None:
-                self.buffer = pinned_like(self.buffer)
-        self.held = self.buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        self._start_copy(source=tensor.detach(), target=self.held)
+        self.start_put([tensor])
         try:
             yield
         finally:
-            finish_all(self._waits)
+            self.finish_put()
+
+    def start_put(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Start to copy these tensors to the host. They stay on the device until `finish_put`."""
+        sizes = [math.ceil(tensor.nbytes / ALIGNMENT) * ALIGNMENT for tensor in tensors]
+        total = sum(sizes)
+        if self.buffer.nbytes < total:
+            self.buffer = torch.empty(total, dtype=torch.uint8)
+            if self.stream is not None:
+                self.buffer = pinned_like(self.buffer)
+        self.held = list(map(_laid_out_like, tensors, self.buffer[:total].split(sizes)))
+        self._leaving = [tensor.detach() for tensor in tensors]
+        self._start_copies(sources=self._leaving, targets=self.held)
+
+    def finish_put(self) -> None:
+        """Have compute wait for the copies to the host, and let go of their sources."""
+        finish_all(self._waits)
+        self._leaving = []
 
     def start_return(self) -> None:
-        """Start to copy the held tensor back to the device, ahead of `take`."""
-        if self.held is not None and self._returning is None:
-            self._returning = torch.empty_like(self.held, device=self.device)
-            self._start_copy(source=self.held, target=self._returning)
+        """Start to copy the held tensors back to the device, ahead of `take`."""
+        if self.held and not self._returning:
+            self.finish_put()
+            self._returning = [torch.empty_like(held, device=self.device) for held in self.held]
+            self._start_copies(sources=self.held, targets=self._returning)
 
-    def take(self) -> torch.Tensor:
-        """Return the held tensor on the device, and leave the slot empty."""
+    def take(self) -> list[torch.Tensor]:
+        """Return the held tensors on the device, and leave the slot empty."""
+        assert self.held, "nothing was put here"
         self.start_return()
-        tensor = self._returning
-        assert tensor is not None, "nothing was put here"
+        tensors = self._returning
         finish_all(self._waits)
-        self.held = None
-        self._returning = None
-        return tensor
+        self.held = []
+        self._returning = []
+        return tensors
 
-    def _start_copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
+    def _start_copies(self, sources: list[torch.Tensor], targets: list[torch.Tensor]) -> None:
         with beside_compute(self.stream) as self._waits:
-            target.copy_(source, non_blocking=self.stream is not None)
+            for source, target in zip(sources, targets, strict=True):
+                target.copy_(source, non_blocking=self.stream is not None)
+
+
+def _laid_out_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    """View bytes as a tensor like this one, with its dimensions in the same order in memory.
+
+    A copy between the two is then one transfer, and a kernel gets back the layout that it made.
+    """
+    dims = list(range(tensor.dim()))
+    outermost_first = sorted(dims, key=tensor.stride, reverse=True)
+    values = memory[: tensor.nbytes].view(tensor.dtype)
+    shape = [tensor.shape[dim] for dim in outermost_first]
+    return values.view(shape).movedim(dims, outermost_first)
 
 
 def host_slots(device: torch.device, count: int) -> list[HostSlot]:
@@ -102,7 +131,8 @@ def there_and_back(slot: HostSlot, tensor: torch.Tensor) -> torch.Tensor:
     """Return a copy of a device tensor that has been to the host through `slot`."""
     with slot.putting(tensor):
         pass
-    return slot.take()
+    (returned,) = slot.take()
+    return returned
 
 
 def copy_stream(device: torch.device) -> "torch.cuda.Stream | None":

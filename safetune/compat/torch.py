@@ -5,7 +5,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -183,6 +183,24 @@ class DispatchMode(TorchDispatchMode):
         self, op: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
         return self.dispatch(_describe(op), args, kwargs or {})
+
+
+class FusedAttentionMode(DispatchMode):
+    """While entered, `scaled_dot_product_attention` runs its fused kernel as `through(kernel)`.
+
+    Whichever kernel torch chooses returns the output, its log-sum-exp and perhaps more. Autograd
+    saves what `through` returns in their place. torch's selective checkpointing works the same way.
+    """
+
+    def __init__(self, through: Callable[[Callable[[], Sequence]], Sequence]) -> None:
+        super().__init__()
+        self.through = through
+
+    def dispatch(self, op: Operator, args: tuple, kwargs: dict) -> object:
+        kernel = partial(op.call, *args, **kwargs)
+        if op.name.startswith("_scaled_dot_product_") and not op.name.endswith("_math"):
+            return tuple(self.through(kernel))
+        return kernel()
 
 
 # The CPU's allocator

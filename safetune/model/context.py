@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
+from safetune.model.attention.kept import KeptAttention
 from safetune.model.attention.metadata import AttentionMetadata
 
 # Runs in the head's place. It is given the head's own forward, and the hidden states.
@@ -47,6 +48,8 @@ class ForwardContext:
     balancing_scale: float = 0.0
     # In a recompute, the layers whose output backward does not read. They skip their product.
     skipped: frozenset[object] = frozenset()
+    # Inside a block that keeps its attention's results for its recompute, where they are.
+    kept_attention: KeptAttention | None = None
     # A context that is derived from this one, for a tile or a recompute, starts with none.
     handoffs: Handoffs = field(default_factory=Handoffs, init=False)
 

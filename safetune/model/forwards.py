@@ -33,6 +33,7 @@ from safetune.model.activations.checkpointing import (
     has_trained_weights,
     require_input_gradient,
 )
+from safetune.model.activations.kept_attention import AttentionKeepingForward
 from safetune.model.activations.long_rows import TokenTiledForward
 from safetune.model.activations.mlp_tiles import tiled_final_norms, tiled_parts
 from safetune.model.activations.offload import InputOffload, input_offloads
@@ -81,6 +82,7 @@ class BlockWrapping:
     max_tokens: int  # the most that the block computes at once
     checkpoint: bool = True  # without it, the block keeps all its activations and has no tiles
     skip_unneeded: bool = False  # whether a recompute skips what backward does not read
+    keep_attention: bool = False  # whether attention's results are kept, and not recomputed
     mlp_tiles: bool = False
     row_tile: int | None = None  # the tokens in a tile of whole rows
     token_tile: int | None = None  # the tokens in a tile that may cut a row
@@ -95,9 +97,10 @@ def wrap_block(block: nn.Module, wrapping: BlockWrapping) -> None:
        checkpoint both follow the block's backward by that gradient.
     2. The gather. It lies outside all that runs the block more than once, so the weights are
        fetched once in forward and once in backward, and ranks may differ in their number of tiles.
-    3. The offload. It lies just outside the checkpoint, and so sees the one tensor that is saved.
-    4. The checkpoint, or in its place row tiles or token tiles. Each keeps only the block's input.
-    5. The tiles of the MLP and the norms. They lie inside, so that they bound a recompute's peak.
+    3. The keeping of attention's results. It lies outside the tiles, so that they share one store.
+    4. The offload. It lies just outside the checkpoint, and so sees the one tensor that is saved.
+    5. The checkpoint, or in its place row tiles or token tiles. Each keeps only the block's input.
+    6. The tiles of the MLP and the norms. They lie inside, so that they bound a recompute's peak.
 
     torch calls the hooks, 1 and 2, before any forward. The rest is built from the inside out.
     """
@@ -117,13 +120,15 @@ def wrap_block(block: nn.Module, wrapping: BlockWrapping) -> None:
 
     recompute = Recompute(skip_unneeded=wrapping.skip_unneeded)
     offload = wrapping.offload or InputOffload()
-    if not wrapping.row_tile and not wrapping.token_tile:
+    if wrapping.row_tile or wrapping.token_tile:
+        row_tile = wrapping.row_tile or sys.maxsize
+        block.forward = RowTiledForward(Tiling(block, recompute), block.forward, offload, row_tile)
+    else:
         block.forward = CheckpointedForward(block, block.forward, recompute, offload)
-        return
-    row_tile = wrapping.row_tile or sys.maxsize
-    block.forward = RowTiledForward(Tiling(block, recompute), block.forward, offload, row_tile)
     if wrapping.token_tile:
         block.forward = TokenTiledForward(block.forward, wrapping.token_tile)
+    if wrapping.keep_attention:
+        block.forward = AttentionKeepingForward(block.forward, offload)
 
 
 def wrap_blocks(
@@ -149,13 +154,16 @@ def wrap_blocks(
         max_tokens,
         checkpoint=execution.uses(Optimization.CHECKPOINTING),
         skip_unneeded=execution.uses(Optimization.RECOMPUTE_SKIPPING),
+        keep_attention=execution.activations.keep_attention,
         mlp_tiles=execution.uses(Optimization.MLP_TILES),
         row_tile=batching.row_tile,
         token_tile=batching.token_tile,
         gather=gather,
     )
     # An image is no row of tokens, and a tower has many patches for each token.
-    for_towers = replace(for_text, max_tokens=sys.maxsize, row_tile=None, token_tile=None)
+    for_towers = replace(
+        for_text, max_tokens=sys.maxsize, keep_attention=False, row_tile=None, token_tile=None
+    )
 
     blocks = find_blocks(model)
     in_towers = tower_blocks(model)

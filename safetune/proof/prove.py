@@ -40,6 +40,7 @@ FALLBACKS = {
     Optimization.CHECKPOINTING: "every activation is kept, and none is tiled or offloaded",
     Optimization.MLP_TILES: "MLPs take all their tokens at once",
     Optimization.RECOMPUTE_SKIPPING: "backward recomputes every layer",
+    Optimization.KEPT_ATTENTION: "backward recomputes it",
 }
 # These take the place of a block's plain checkpoint, so each has a trial of its own.
 LONG_ROWS = frozenset({Optimization.TOKEN_TILES, Optimization.CONTEXT_PARALLEL})

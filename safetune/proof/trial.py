@@ -113,7 +113,9 @@ def trial_plan(thin: ThinCopy, without: Collection[Optimization]) -> ExecutionPl
         token_tile=token_tile,
     )
     layout = layout_for(thin.recipe, topology().size)
-    return ExecutionPlan(layout, batching, Activations(), frozenset(optimizations))
+    # A recompute that is right without attention's kernel is right with it too.
+    activations = Activations(keep_attention=Optimization.KEPT_ATTENTION in optimizations)
+    return ExecutionPlan(layout, batching, activations, frozenset(optimizations))
 
 
 def _run_plain(thin: ThinCopy, training: bool, seed: int, nudge: float) -> LossAndGradients:

@@ -16,6 +16,9 @@ class InputOffload:
 
     slot: HostSlot | None = None
     previous_slot: HostSlot | None = None  # of the block before, whose backward comes next
+    # The same two for the attention's results, under `memory.keep_attention`.
+    attention_slot: HostSlot | None = None
+    previous_attention_slot: HostSlot | None = None
 
     @contextmanager
     def saving(self, hidden: Tensor) -> Iterator[None]:
@@ -23,7 +26,7 @@ class InputOffload:
         slot = self.slot
         has_backward = torch.is_grad_enabled() and hidden.requires_grad
         # A slot that is full belongs to a block that runs twice in one pass.
-        if slot is None or not has_backward or slot.held is not None:
+        if slot is None or not has_backward or slot.held:
             yield
             return
         # The hooks live as long as the graph, so they must not refer to the tensor itself.
@@ -38,9 +41,10 @@ class InputOffload:
         def unpack(packed: Tensor | None) -> Tensor:
             if packed is not None:
                 return packed
-            tensor = slot.take()
-            if self.previous_slot is not None:
-                self.previous_slot.start_return()  # it arrives while this block computes
+            (tensor,) = slot.take()
+            for previous_slot in (self.previous_slot, self.previous_attention_slot):
+                if previous_slot is not None:
+                    previous_slot.start_return()  # it arrives while this block computes
             return tensor
 
         with slot.putting(hidden), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
@@ -50,10 +54,18 @@ class InputOffload:
 def input_offloads(
     blocks: Sequence[nn.Module], new_host_slots: Callable[[int], Sequence[HostSlot]]
 ) -> dict[nn.Module, InputOffload]:
-    """Give each of these blocks, which run in this order, a slot of its own."""
+    """Give each of these blocks, which run in this order, slots of its own.
+
+    A slot takes no memory until something is put there.
+    """
+    slots = iter(new_host_slots(2 * len(blocks)))
     offloads = {}
-    previous_slot = None
-    for block, slot in zip(blocks, new_host_slots(len(blocks)), strict=True):
-        offloads[block] = InputOffload(slot, previous_slot)
-        previous_slot = slot
+    previous = InputOffload()
+    for block in blocks:
+        slot = next(slots)
+        attention_slot = None
+        if block is not blocks[-1]:  # no later block would hide the copy of the last one's results
+            attention_slot = next(slots)
+        offloads[block] = InputOffload(slot, previous.slot, attention_slot, previous.attention_slot)
+        previous = offloads[block]
     return offloads

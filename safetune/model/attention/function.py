@@ -5,11 +5,14 @@ Queries and outputs are [queries, heads, width], and keys and values are [keys, 
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
+
+from safetune.model.attention.kept import KeptAttention
 
 
 class GradientPart(NamedTuple):
@@ -39,7 +42,7 @@ class Attention(torch.autograd.Function):
 
     `sinks` [heads] is one more score for each head, which has no value. If `grad_sums`
     [keys, key heads, 2 × width] is given, the gradients of the keys and values are added there,
-    side by side, and are not returned.
+    side by side, and are not returned. With `kept`, the kernel does not run again in a recompute.
     """
 
     @staticmethod
@@ -51,12 +54,13 @@ class Attention(torch.autograd.Function):
         value: Tensor,
         sinks: Tensor | None = None,
         grad_sums: Tensor | None = None,
+        kept: KeptAttention | None = None,
     ) -> Tensor:
-        output, lse = kernel.forward(query, key, value)
-        if sinks is not None:
-            lse_with_sinks = torch.logaddexp(lse, sinks.float()[:, None])
-            output.mul_((lse - lse_with_sinks).exp_().T[..., None])
-            lse = lse_with_sinks
+        attend = partial(_attend_with_sinks, kernel, query, key, value, sinks)
+        if kept is None:
+            output, lse = attend()
+        else:
+            output, lse = kept.once(attend)
         ctx.kernel = kernel
         ctx.grad_sums = grad_sums
         ctx.save_for_backward(query, key, value, output, lse, sinks)
@@ -75,7 +79,7 @@ class Attention(torch.autograd.Function):
         for part in ctx.kernel.backward(grad.contiguous(), query, key, value, output, lse):
             is_whole = len(part.grad_query) == len(query) and len(part.grad_key) == len(key)
             if is_whole and returns_grad_keys:
-                return None, part.grad_query, part.grad_key, part.grad_value, grad_sinks, None
+                return None, part.grad_query, part.grad_key, part.grad_value, grad_sinks, None, None
             if grad_query is None:
                 grad_query = torch.zeros_like(query, dtype=torch.float32)
             if grad_sums is None:
@@ -89,7 +93,18 @@ class Attention(torch.autograd.Function):
         grad_key = grad_value = None
         if returns_grad_keys:
             grad_key, grad_value = grad_sums.to(key.dtype).chunk(2, -1)
-        return None, grad_query.to(query.dtype), grad_key, grad_value, grad_sinks, None
+        return None, grad_query.to(query.dtype), grad_key, grad_value, grad_sinks, None, None
+
+
+def _attend_with_sinks(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    output, lse = kernel.forward(query, key, value)
+    if sinks is None:
+        return output, lse
+    lse_with_sinks = torch.logaddexp(lse, sinks.float()[:, None])
+    output.mul_((lse - lse_with_sinks).exp_().T[..., None])
+    return output, lse_with_sinks
 
 
 def mean_probability_gradients(grad: Tensor, output: Tensor) -> Tensor:
