@@ -246,6 +246,18 @@ def release_all(engine: DeepSpeedEngine) -> None:
         engine.optimizer.empty_partition_cache()
 
 
+def make_room_for_gradients(engine: DeepSpeedEngine, numel: int) -> None:
+    """At stage 3, reduce the gradients that wait in a bucket, unless it has room for so many more.
+
+    It does nothing if even an empty bucket would overflow. All ranks must call it together.
+    """
+    optimizer = engine.optimizer
+    capacity = optimizer.reduce_bucket_size
+    for dtype, bucket in optimizer.ipg_buckets.items():
+        if numel <= capacity < bucket.elements + numel:
+            optimizer._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
+
+
 def copy_when_gathered(parameters: Iterable[nn.Parameter]) -> None:
     """Make `gather_together` copy these parameters' shards, on a lone CPU rank.
 

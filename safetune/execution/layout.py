@@ -26,6 +26,11 @@ class ZeroLayout:
     prefetch_bucket_size: int | None  # past this many, no further gather is started at once
     persistence_threshold: int  # a weight of at most this many stays whole on every rank
 
+    @property
+    def holds_two_blocks(self) -> bool:
+        """Whether the window has room to gather a whole block while another computes."""
+        return self.gathers_weights and self.prefetch >= 2 and self.max_live_parameters is None
+
     def keeps_adapters_whole(self, adapter_bytes: float) -> bool:
         """Whether adapters of this total size stay whole on every rank between steps."""
         if self.resident_adapters is not None:

@@ -97,6 +97,7 @@ def build_model(
     state = _start_zero(recipe, layout, model, trainable, config, meter)
     if layout.gathers_weights:
         gather_outside_blocks(gathers, state.engine.module, inner, device)
+        gathers.reduce_between_gathers(state.engine)
     wrap_head(inner)
 
     # 5. Trained weights whose first values come from the base or from a saved adapter.

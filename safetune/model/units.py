@@ -61,3 +61,4 @@ def gather_outside_blocks(
     indivisible = {head_of(model), *adapted_layers(model)}
     indivisible.update(stack.module for stack in all_stacks(model))
     gathers.attach_other_modules(engine_module, indivisible, skipped=in_pieces)
+    gathers.prefetch_head(head_of(model), skipped=in_pieces)

@@ -2,10 +2,21 @@
 
 A block is gathered in two units: its largest child, usually the MLP, and the rest. The forward
 pass prefetches the blocks that follow, and the backward pass the blocks that came before.
+
+A gather starts as soon as the window has room, and compute waits for it as late as it can. With
+`zero.prefetch: 1`, the gathers of checkpointed blocks run under this compute:
+
+    forward    compute │ attention 1 │ MLP 1       │ attention 2 │ MLP 2       │
+               gather  │ MLP 1       │ attention 2 │ MLP 2       │ attention 3 │
+
+    backward   compute │ attention 2 again │ MLP 2 again, and back │ attention 2 back │
+               gather  │ … MLP 2           │ attention 1           │ MLP 1 …          │
+
+From `zero.prefetch: 2` on, a whole block is gathered while its neighbour computes.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +27,7 @@ from safetune.compat.deepspeed import full_nbytes, is_resident
 from safetune.compat.torch import pytree
 from safetune.execution.layout import ZeroLayout
 from safetune.zero.order import GatherOrder
-from safetune.zero.units import Unit, has_backward
+from safetune.zero.units import Unit, has_backward, trained_numel
 
 MLP_CLASS_NAME = re.compile("MLP|Mlp|Moe|MoE|FeedForward|FFN")
 
@@ -43,6 +54,8 @@ class GatheredCall:
     block: nn.Module
     units: BlockUnits
     previous: "GatheredCall | None"
+    defers_mlp_wait: bool  # whether the MLP's weights are waited for only when it is called
+    recomputes_mlp: bool = False  # whether the backward pass calls the MLP again
     mlp_was_called: bool = False
     backward_has_begun: bool = False
 
@@ -79,6 +92,12 @@ class BlockGathers:
         self._kept_for_backward: list[Unit] = []
         self._last_call: GatheredCall | None = None  # the latest that has a backward pass
         self._current_call: GatheredCall | None = None
+        self._head: Unit | None = None
+        # For each MLP's unit, how many values of gradients arrive while it is on its way.
+        self._gradients_during: dict[Unit, int] = {}
+        # Is given that number before such a gather starts. A reduction uses the same link, so one
+        # that began later would make compute wait for the gather too.
+        self.make_room_for_gradients: Callable[[int], None] | None = None
 
     def attach(self, block: nn.Module, row_tiles: bool) -> None:
         """Register the hooks that gather and release this block's sharded weights."""
@@ -95,6 +114,9 @@ class BlockGathers:
         )
         self._units[block] = units
         self._window_bytes = _window_bytes(self._units.values(), self._layout.prefetch)
+        self._gradients_during[units.mlp] = trained_numel(block)
+        if not self._layout.holds_two_blocks:  # it then overlaps only attention's backward
+            self._gradients_during[units.mlp] -= trained_numel(largest_child)
 
         # Only an MLP is sure to be called before its weights are read.
         class_name = type(largest_child).__name__
@@ -108,6 +130,11 @@ class BlockGathers:
         if is_mlp:
             largest_child.register_forward_pre_hook(partial(self._before_mlp, units, row_tiles))
 
+    def attach_head(self, head: nn.Module, weights: list[nn.Parameter]) -> None:
+        """Prefetch these weights during the last block, if they fit. The head gathers them too."""
+        self._head = Unit(weights, self._device, self._stream, self._order)
+        head.register_forward_hook(lambda *_: self._hold(needed=[], upcoming=[]))
+
     def release(self) -> None:
         """Release all weights of the blocks, and forget the current pass."""
         self._last_call = None
@@ -115,16 +142,16 @@ class BlockGathers:
         self._kept_for_backward = []
         self._hold(needed=[], upcoming=[])
 
-    def is_within_reuse_distance(self, numel: int) -> bool:
-        """Whether `numel` elements that the forward pass has just used should stay for backward.
-
-        Until then, each block that has not run yet is used twice: in forward and in backward.
-        """
-        if not self._layout.reuse_distance:
+    def stays_for_backward(self, numel: int) -> bool:
+        """Whether `numel` elements that the forward pass has just used should stay for backward."""
+        if not self._layout.reuse_distance and not self._layout.holds_two_blocks:
             return False
         blocks = self._towers_first(self._units)
         if self._last_call is not None:
             blocks = blocks[blocks.index(self._last_call.block) + 1 :]
+        if not blocks and self._layout.holds_two_blocks:
+            return True  # backward begins with them, so no compute would hide their gather
+        # Until then, each block that has not run yet is used twice: in forward and in backward.
         distance = numel + 2 * sum(self._units[block].numel for block in blocks)
         return distance <= self._layout.reuse_distance
 
@@ -136,11 +163,11 @@ class BlockGathers:
         if block not in self._called_blocks:
             self._called_blocks = self._towers_first([*self._called_blocks, block])
         units = self._units[block]
-        self._hold(needed=units, upcoming=self._units_after(block))
+        self._hold(needed=units, upcoming=self._units_ahead_of(block))
         units.attention.wait()
         if not defer_mlp_wait:
             units.mlp.wait()
-        self._current_call = GatheredCall(block, units, previous=self._last_call)
+        self._current_call = GatheredCall(block, units, self._last_call, defer_mlp_wait)
 
         is_last_in_backward = self._last_call is None
         if is_last_in_backward and args and has_backward(args[0]):
@@ -151,6 +178,8 @@ class BlockGathers:
         if call is not None and call.units is not units:
             return  # blocks share this MLP, and another of them is calling it
         units.mlp.wait()
+        if call is not None and not torch.is_grad_enabled():
+            call.recomputes_mlp = True  # if the block has a backward pass at all
         if row_tiles:
             return  # the MLP's backward runs many times, so it stays until the block is done
         if call is None or call.mlp_was_called or not args or not has_backward(args[0]):
@@ -167,9 +196,9 @@ class BlockGathers:
             self._last_call = call
             for tensor in outputs:
                 tensor.register_hook(partial(self._before_block_backward, call))
-            if self.is_within_reuse_distance(call.units.numel):
+            if self.stays_for_backward(call.units.numel):
                 self._kept_for_backward.extend(call.units)
-        self._hold(needed=[], upcoming=self._units_after(block))
+        self._hold(needed=[], upcoming=self._units_ahead_of(block))
 
     def _before_block_backward(self, call: GatheredCall, grad: torch.Tensor) -> None:
         if call.backward_has_begun:
@@ -181,8 +210,9 @@ class BlockGathers:
             if unit in self._kept_for_backward:
                 self._kept_for_backward.remove(unit)
         self._hold(needed=call.units, upcoming=call.earlier_units())
-        for unit in call.units:
-            unit.wait()
+        call.units.attention.wait()
+        if not (call.recomputes_mlp and call.defers_mlp_wait):
+            call.units.mlp.wait()
 
     def _after_mlp_backward(self, call: GatheredCall, grad: torch.Tensor) -> None:
         self._hold(needed=[call.units.attention], upcoming=call.earlier_units())
@@ -195,6 +225,9 @@ class BlockGathers:
             if unit not in self._held:
                 unit.release()
         for unit in self._held:
+            is_new_mlp = unit in self._gradients_during and unit not in previous
+            if is_new_mlp and self.make_room_for_gradients:
+                self.make_room_for_gradients(self._gradients_during[unit])
             unit.start()
 
     def _units_to_hold(self, needed: list[Unit], upcoming: Iterable[Unit]) -> list[Unit]:
@@ -222,6 +255,14 @@ class BlockGathers:
                 started_numel += unit.numel
             units.append(unit)
         return units
+
+    def _units_ahead_of(self, block: nn.Module) -> Iterator[Unit]:
+        """Yield the units that the forward pass needs after this block's, in that order."""
+        yield from self._units_after(block)
+        # In the first pass, more blocks follow than have been called so far.
+        last_block = self._towers_first(self._units)[-1]
+        if self._head is not None and self._called_blocks[-1] is last_block:
+            yield self._head
 
     def _units_after(self, block: nn.Module) -> Iterator[Unit]:
         position = self._called_blocks.index(block)

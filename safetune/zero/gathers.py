@@ -14,11 +14,13 @@ their prefetch has no firm limit.
 """
 
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import torch
+from deepspeed import DeepSpeedEngine
 from torch import nn
 
-from safetune.compat.deepspeed import is_resident
+from safetune.compat.deepspeed import is_resident, make_room_for_gradients
 from safetune.execution.layout import ZeroLayout
 from safetune.zero.blocks import BlockGathers
 from safetune.zero.modules import ModuleGathers
@@ -41,9 +43,10 @@ class Gathers:
     ) -> None:
         """Blocks are gathered on `stream`, if one is given, so that copies overlap compute."""
         self.order = GatherOrder()
+        self.stream = stream
         self._block_gathers = BlockGathers(layout, device, stream, tower_blocks, self.order)
         self._module_gathers = ModuleGathers(
-            device, self._block_gathers.is_within_reuse_distance, self.order
+            device, self._block_gathers.stays_for_backward, self.order
         )
         self._blocks: set[nn.Module] = set()
 
@@ -92,6 +95,16 @@ class Gathers:
                 inside_indivisible.update(module.modules())
             parameters = module.parameters(recurse=is_indivisible)
             self._module_gathers.attach(module, [p for p in parameters if p in weights])
+
+    def prefetch_head(self, head: nn.Module, skipped: Collection[nn.Parameter] = ()) -> None:
+        """Start to gather the head, but for the `skipped` weights, while the last block runs."""
+        weights = [p for p in head.parameters() if not is_resident(p) and p not in skipped]
+        if weights:
+            self._block_gathers.attach_head(head, weights)
+
+    def reduce_between_gathers(self, engine: DeepSpeedEngine) -> None:
+        """Have the engine reduce gradients just before large gathers, and not behind them."""
+        self._block_gathers.make_room_for_gradients = partial(make_room_for_gradients, engine)
 
     def release(self) -> None:
         """Release every gathered weight. Call this after each backward pass."""

@@ -10,8 +10,10 @@ from torch import nn
 from safetune.execution.layout import ZeroLayout
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Json, Recipe
+from safetune.zero.units import trained_numel
 
 MIN_REDUCE_BUCKET = 2**20  # elements
+MAX_BLOCK_BUCKET = 2**24  # elements. No bucket grows beyond this to hold a block's gradients
 SUB_GROUP = 2**24  # elements that the optimizer steps at once; its temporaries are this large
 
 
@@ -47,7 +49,7 @@ def deepspeed_config(
 def _zero_section(layout: ZeroLayout, blocks: Sequence[nn.Module], pin_memory: bool) -> Json:
     section: Json = {
         "stage": layout.zero_stage,
-        "reduce_bucket_size": _reduce_bucket_size(blocks),
+        "reduce_bucket_size": _reduce_bucket_size(layout, blocks),
         "allgather_bucket_size": SUB_GROUP,
         "sub_group_size": SUB_GROUP,
         # It patches F.linear, and saves the input of frozen layers.
@@ -68,10 +70,16 @@ def _zero_section(layout: ZeroLayout, blocks: Sequence[nn.Module], pin_memory: b
     return section
 
 
-def _reduce_bucket_size(blocks: Sequence[nn.Module]) -> int:
-    """Return a size that holds the largest gradient in the blocks' layers."""
+def _reduce_bucket_size(layout: ZeroLayout, blocks: Sequence[nn.Module]) -> int:
+    """Return a size that holds the largest gradient in the blocks' layers.
+
+    Where a whole block is prefetched it holds all of a block's, so that no reduction has to queue
+    behind that gather.
+    """
     size = MIN_REDUCE_BUCKET
     for block in blocks:
+        if layout.holds_two_blocks and trained_numel(block) <= MAX_BLOCK_BUCKET:
+            size = max(size, trained_numel(block))
         for layer in list(block.children()) or [block]:
             for parameter in layer.parameters():
                 if parameter.requires_grad:

@@ -139,3 +139,9 @@ def has_backward(value: object) -> bool:
     A leaf does not: its hook may run before its neighbours' gradients are in.
     """
     return isinstance(value, torch.Tensor) and value.grad_fn is not None and torch.is_grad_enabled()
+
+
+def trained_numel(module: nn.Module) -> int:
+    """Return the number of values in the gradients of a module's parameters."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return sum(full_shape(parameter).numel() for parameter in trained)
