@@ -42,6 +42,11 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor._base
 
 
+def write_count(tensor: Tensor) -> int:
+    """Return how often this tensor, or any view of the same memory, has been changed in place."""
+    return tensor._version
+
+
 class _WatchedParameters(dict):
     """A module's own parameters by name. `module.weight` looks here, and iterating does not."""
 

@@ -19,6 +19,8 @@ class Optimization(StrEnum):
     COMPILED_KERNELS = "compiled_kernels"
     # A layer's experts run in grouped products, on weights that may stay quantized.
     GROUPED_EXPERTS = "grouped_experts"
+    # A block with no checkpoint recomputes its norms and activation function, and keeps the rest.
+    LEAN_PLAIN_BLOCKS = "lean_plain_blocks"
     # A block keeps only its input, and backward recomputes the rest.
     CHECKPOINTING = "checkpointing"
     # An MLP takes a long micro-batch a tile of tokens at a time.
@@ -51,6 +53,7 @@ _DESCRIPTIONS = {
     Optimization.FUSED_LAYERS: "fused norms and adapters",
     Optimization.COMPILED_KERNELS: "compiled kernels",
     Optimization.GROUPED_EXPERTS: "grouped experts",
+    Optimization.LEAN_PLAIN_BLOCKS: "recomputing norms in blocks with no checkpoint",
     Optimization.CHECKPOINTING: "checkpointing",
     Optimization.MLP_TILES: "MLP tiling",
     Optimization.RECOMPUTE_SKIPPING: "skipping unneeded products",

@@ -50,6 +50,8 @@ class ForwardContext:
     skipped: frozenset[object] = frozenset()
     # Inside a block that keeps its attention's results for its recompute, where they are.
     kept_attention: KeptAttention | None = None
+    # Whether a block with no checkpoint is running, which saves no output that is cheap to make.
+    in_plain_block: bool = False
     # A context that is derived from this one, for a tile or a recompute, starts with none.
     handoffs: Handoffs = field(default_factory=Handoffs, init=False)
 
@@ -67,7 +69,9 @@ class ForwardContext:
 
         It leaves out `head`, which holds the loss: the loss's graph would then keep itself alive.
         """
-        return replace(self, head=None, counts_routes=False, skipped=frozenset())
+        return replace(
+            self, head=None, counts_routes=False, skipped=frozenset(), in_plain_block=False
+        )
 
 
 NO_PASS = ForwardContext()  # the current context when a program calls the model itself

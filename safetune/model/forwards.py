@@ -37,6 +37,7 @@ from safetune.model.activations.kept_attention import AttentionKeepingForward
 from safetune.model.activations.long_rows import TokenTiledForward
 from safetune.model.activations.mlp_tiles import tiled_final_norms, tiled_parts
 from safetune.model.activations.offload import InputOffload, input_offloads
+from safetune.model.activations.plain_blocks import PlainForward, cheap_output, cheap_parts
 from safetune.model.activations.recompute import Recompute
 from safetune.model.activations.row_tiles import RowTiledForward
 from safetune.model.activations.tiling import Tiling
@@ -80,7 +81,8 @@ class BlockWrapping:
 
     memory: MemorySection  # it sizes the tiles of the MLP and the norms
     max_tokens: int  # the most that the block computes at once
-    checkpoint: bool = True  # without it, the block keeps all its activations and has no tiles
+    checkpoint: bool = True  # without it, the block keeps its activations and has no tiles
+    recompute_cheap: bool = False  # whether it then recomputes its norms and activation function
     skip_unneeded: bool = False  # whether a recompute skips what backward does not read
     keep_attention: bool = False  # whether attention's results are kept, and not recomputed
     mlp_tiles: bool = False
@@ -109,6 +111,10 @@ def wrap_block(block: nn.Module, wrapping: BlockWrapping) -> None:
     if wrapping.gather:
         wrapping.gather(block)
     if not wrapping.checkpoint:
+        if wrapping.recompute_cheap:
+            for part in cheap_parts(block):
+                part.forward = partial(cheap_output, part.forward)
+            block.forward = PlainForward(block.forward)
         return
 
     if wrapping.mlp_tiles:
@@ -153,6 +159,7 @@ def wrap_blocks(
         memory,
         max_tokens,
         checkpoint=execution.uses(Optimization.CHECKPOINTING),
+        recompute_cheap=execution.uses(Optimization.LEAN_PLAIN_BLOCKS),
         skip_unneeded=execution.uses(Optimization.RECOMPUTE_SKIPPING),
         keep_attention=execution.activations.keep_attention,
         mlp_tiles=execution.uses(Optimization.MLP_TILES),

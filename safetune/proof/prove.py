@@ -37,6 +37,7 @@ FALLBACKS = {
     Optimization.MASK_FREE_PADDING: "a micro-batch holds one row",
     Optimization.FUSED_LAYERS: "each is computed as transformers and PEFT spell it out",
     Optimization.GROUPED_EXPERTS: "it uses transformers' own, which are never packed",
+    Optimization.LEAN_PLAIN_BLOCKS: "they keep every activation",
     Optimization.CHECKPOINTING: "every activation is kept, and none is tiled or offloaded",
     Optimization.MLP_TILES: "MLPs take all their tokens at once",
     Optimization.RECOMPUTE_SKIPPING: "backward recomputes every layer",
@@ -180,6 +181,7 @@ class _FaultSearch:
     notes: list[str] = field(default_factory=list)
 
     def run(self) -> None:
+        self._check_whole_blocks()
         self._check_plain_blocks()
         self._check_long_rows()
         self._check_layer_major()
@@ -198,7 +200,7 @@ class _FaultSearch:
         """Return what goes wrong with these turned off besides the dropped ones, or None."""
         return self.trial.fault_without({*self.dropped, *also_off})
 
-    def _check_plain_blocks(self) -> None:
+    def _check_whole_blocks(self) -> None:
         """Most models pass this one trial. For the others, find the optimizations at fault."""
         if not self._fault_without(BLOCK_TILINGS | self._ruled_out_by_batching):
             return
@@ -230,6 +232,19 @@ class _FaultSearch:
             elif optimization != Optimization.MASK_FREE_ATTENTION:  # a plan says what that costs
                 self._note(optimization, cause, fallback)
         self.dropped |= off
+
+    def _check_plain_blocks(self) -> None:
+        """If some blocks may have no checkpoint, check what those recompute."""
+        memory = self.recipe.memory
+        needed = {Optimization.CHECKPOINTING, Optimization.LEAN_PLAIN_BLOCKS}
+        if self.dropped & needed or (memory.budget == LEAN and not memory.plain_blocks):
+            return
+        unchecked = BLOCK_TILINGS | self._ruled_out_by_batching | {Optimization.CHECKPOINTING}
+        cause = self._fault_without(unchecked)
+        if cause:
+            lean = Optimization.LEAN_PLAIN_BLOCKS
+            self.dropped.add(lean)
+            self._note(lean, cause, FALLBACKS[lean])
 
     def _check_long_rows(self) -> None:
         """Drop context parallelism and token tiles, each unless it leaves the result right."""

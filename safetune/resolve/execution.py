@@ -206,6 +206,7 @@ def _optimizations(
         Optimization.FUSED_LAYERS: True,
         Optimization.COMPILED_KERNELS: wants_compiled_kernels(recipe, model),
         Optimization.GROUPED_EXPERTS: groups_experts,
+        Optimization.LEAN_PLAIN_BLOCKS: checkpoints and recipe.memory.plain_blocks > 0,
         Optimization.CHECKPOINTING: checkpoints,
         Optimization.MLP_TILES: checkpoints and recipe.memory.tile_tokens != 0,
         Optimization.RECOMPUTE_SKIPPING: checkpoints or groups_experts,
