@@ -1,16 +1,23 @@
 """The gather engine on toy models: what it holds under each limit, and the uses that it follows."""
 
 import copy
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from support import jobs
 from torch import nn
 
+from safetune.cluster.gpus import gpu_ranks
+from safetune.cluster.rehearsal import rehearsing
+from safetune.compat.torch import DispatchMode
 from safetune.errors import SafetuneError
 from safetune.execution.layout import layout_for
+from safetune.model.forwards import BlockWrapping, wrap_block
 from safetune.model.units import resident_parameters
 from safetune.recipe.load import default_recipe
+from safetune.sizing.fake.dry_run import DryRun
 from safetune.zero.engine import backward, start_engine, update
 from safetune.zero.gathers import Gathers
 from safetune.zero.settings import deepspeed_config
@@ -42,10 +49,10 @@ class Block(nn.Module):
 
 
 class Plain(nn.Module):
-    def __init__(self):
+    def __init__(self, depth=4):
         super().__init__()
         self.embedding = nn.Embedding(5, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(4))
+        self.blocks = nn.ModuleList(Block() for _ in range(depth))
         self.head = nn.Linear(WIDTH, 5, bias=False)
 
     def embed(self, ids):
@@ -88,7 +95,7 @@ class Awkward(Plain):
 class Sharded:
     """A toy model under DeepSpeed, with every parameter sharded and trained."""
 
-    def __init__(self, model, overrides, indivisible=()):
+    def __init__(self, model, overrides, indivisible=(), wrapping=None):
         ranks = jobs.ranks_here()
         recipe = default_recipe("unused", ["model.dtype=fp32", "train.clip=0", *overrides])
         layout = layout_for(recipe, ranks.size)
@@ -97,7 +104,11 @@ class Sharded:
         self.model = model
         self.gathers = Gathers(layout, ranks.device)
         for block in model.blocks:
-            self.gathers.attach_block(block, row_tiles=False)
+            if wrapping is None:
+                self.gathers.attach_block(block, row_tiles=False)
+                continue
+            gather = partial(self.gathers.attach_block, row_tiles="row_tile" in wrapping)
+            wrap_block(block, BlockWrapping(recipe.memory, IDS.numel(), gather=gather, **wrapping))
         self.engine = start_engine(recipe, model, config)
         self.gathers.attach_other_modules(self.engine.module, indivisible)
 
@@ -124,6 +135,38 @@ def held_in_the_blocks(*overrides):
         module.register_forward_pre_hook(lambda *_: counts.append(held(model.blocks)))
     sharded.step()
     return counts
+
+
+def waits_for_the_link(depth, wrapping, *overrides):
+    """Return how long compute waits in a second step, on a plan's timeline.
+
+    Gathering an element of a weight takes one second, and so does each product with it. Reducing
+    gradients takes none, but has to wait for the link.
+    """
+    model = Plain(depth)
+    sharded = Sharded(model, overrides, wrapping=wrapping)
+    sharded.gathers.prefetch_head(model.head)
+    sharded.gathers.reduce_between_gathers(sharded.engine)
+    sharded.step()
+    rates = replace(gpu_ranks("a100-40", 2).rates("bf16"), tflops=1e-12, link_gb_per_s=1e-9)
+    dry_run = DryRun(gpu_ranks("a100-40", 2), rates=rates)
+    timeline = dry_run.timeline
+
+    def on_gather(buffers, group_size):
+        timeline.send(sum(buffer.numel() for buffer in buffers), across_nodes=False)
+
+    class Timed(DispatchMode):
+        def dispatch(self, op, args, kwargs):
+            if op.name == "mm":
+                elements = args[0].numel() * args[1].shape[1] // IDS.numel()
+                timeline.run_kernel(elements, bytes_moved=0, is_attention=False, repeats=1)
+            if op.kind == "collective" and not timeline.is_overlapping:
+                timeline.send(0, across_nodes=False)
+            return op.call(*args, **kwargs)
+
+    with rehearsing(replace(dry_run.rehearsal, on_gather=on_gather)), Timed():
+        sharded.step()
+    return round(timeline.work.seconds.link_wait)
 
 
 def worst_gradient_error(*overrides):
@@ -192,7 +235,7 @@ LARGE = 10**9
 LIMITS = {
     "zero.prefetch=1": [BLOCK + ATTENTION, 0],
     "zero.prefetch=0.5": [BLOCK, 0],
-    "zero.prefetch=2": [2 * BLOCK, 0],
+    "zero.prefetch=2": [2 * BLOCK, BLOCK],
     f"zero.reuse_distance={BLOCK - 1}": [BLOCK + ATTENTION, 0],
     f"zero.reuse_distance={BLOCK}": [BLOCK + ATTENTION, BLOCK],
     f"zero.reuse_distance={3 * BLOCK}": [BLOCK + ATTENTION, 2 * BLOCK],
@@ -205,11 +248,30 @@ LIMITS = {
 }
 AWKWARD_LIMITS = ["zero.prefetch=0.5", "zero.prefetch=9", f"zero.reuse_distance={LARGE}"]
 
+MLP_SIZE = BLOCK - ATTENTION
+PLAIN = {"checkpoint": False}
+ROW_TILES = {"row_tile": IDS.numel()}
+SMALL_BUCKET = f"zero.config={{zero_optimization: {{reduce_bucket_size: {BLOCK + ATTENTION}}}}}"
+# The waits of one more block. A trained weight has one product in forward and two in backward.
+# With prefetch 1, only attention's compute is left to hide the gather of an MLP.
+IN_FORWARD = MLP_SIZE - ATTENTION
+WAITS = {
+    "checkpointed": ({}, 1, IN_FORWARD + MLP_SIZE - 3 * ATTENTION),
+    "plain": (PLAIN, 1, IN_FORWARD + MLP_SIZE - 2 * ATTENTION),
+    "checkpointed, prefetch 2": ({}, 2, 0),
+    "plain, prefetch 2": (PLAIN, 2, 0),
+    "row tiles, prefetch 2": (ROW_TILES, 2, 0),
+}
+
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
     calls = {("held", limit): (held_in_the_blocks, limit) for limit in LIMITS}
     calls |= {("awkward", limit): (worst_gradient_error, limit) for limit in AWKWARD_LIMITS}
+    for name, (wrapping, prefetch, _) in WAITS.items():
+        for depth in (3, 5):
+            overrides = f"zero.prefetch={prefetch}", SMALL_BUCKET
+            calls["waits", name, depth] = (waits_for_the_link, depth, wrapping, *overrides)
     calls["indivisible"] = (unlike_calls_inside_an_indivisible_module,)
     calls["frozen read"] = (a_frozen_weight_read_outside_every_module,)
     calls["one order"] = (blocks_called_in_an_order, False)
@@ -220,6 +282,19 @@ def ran(tmp_path_factory):
 @pytest.mark.parametrize("limit", LIMITS)
 def test_each_limit_sets_what_is_held(ran, limit):
     assert ran["held", limit] == [LIMITS[limit]] * 2
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_compute_hides_as_much_of_a_gather_as_the_window_allows(ran, name):
+    *_, for_each_block = WAITS[name]
+    assert ran["waits", name, 5][0] - ran["waits", name, 3][0] == 2 * for_each_block
+
+
+@pytest.mark.parametrize("name", [name for name in WAITS if "prefetch 2" in name])
+def test_with_room_for_two_blocks_only_what_no_compute_precedes_is_waited_for(ran, name):
+    embedding = 6 * WIDTH
+    # The toy's embedding is trained, and so is gathered for its backward too.
+    assert ran["waits", name, 5][0] == 2 * embedding + BLOCK - ATTENTION
 
 
 @pytest.mark.parametrize("limit", AWKWARD_LIMITS)
