@@ -17,6 +17,7 @@ from safetune.execution.optimizations import Optimization
 ROWS = token_rows(10, 41)
 AUTO, TILES = {"train": {"micro_batch": "auto"}}, {"memory": {"attention_tile_tokens": 8}}
 OFFLOAD = {"memory": {"attention_tile_tokens": 8, "offload_activations": True}}
+KEPT = {"memory": OFFLOAD["memory"] | {"keep_attention": True}}
 PACKED = {"data": {"packing": True, "max_length": 64}, "train": {"global_batch": 9}}
 NF4, FULL = {"model": {"quantize": "nf4"}}, {"adapter": {"method": "none"}}
 WINDOWED = "gemma2", "gemma3_text", "gpt_oss", "mistral"
@@ -40,6 +41,7 @@ CASES = {
     "llama over 2": (2, "llama", split(2)),
     "mistral over 2": (2, "mistral", split(2, offload_params=True) | AUTO | OFFLOAD | NF4),
     "gpt_oss over 2, full": (2, "gpt_oss", split(2) | FULL | TILES),
+    "gpt_oss over 2, attention kept": (2, "gpt_oss", split(2) | AUTO | KEPT),
     "llama over 3": (3, "llama", split(3) | PACKED | TILES),
     "mistral over 3": (3, "mistral", split(3, resident_adapters=False) | AUTO),
     "llama in two groups": (4, "llama", split(2) | AUTO | OFFLOAD),
@@ -58,6 +60,7 @@ REFUSED = {
         split(2),
     ),
     "bloom does not give the same result": (2, "bloom", split(2)),
+    "memory.keep_attention cannot work": (2, "bloom", KEPT),
 }
 
 
@@ -194,6 +197,8 @@ def test_it_learns_what_plain_peft_does_with_eager_attention(ran, base, name):
         expected.add("token_tiles")
     if "sequence_parallel" in sections.get("zero", {}):
         expected.add("context_parallel")
+    if "keep_attention" in sections.get("memory", {}):
+        expected.add("kept_attention")
     observed.check_optimizations(folder / name, expected)
 
 
@@ -226,5 +231,5 @@ def test_log_probabilities_and_the_experts_load_do_not_depend_on_the_split(ran):
 
 
 @pytest.mark.parametrize("words", REFUSED)
-def test_a_split_that_cannot_work_is_refused(ran, words):
+def test_what_cannot_work_is_refused(ran, words):
     assert words in ran(2)[1][words]["error"] and ran(2)[1][words]["code"] == 2

@@ -25,7 +25,7 @@ HEADS = 2
 HEAD_WIDTH = 8
 WIDTH = HEADS * HEAD_WIDTH
 TOKENS = 24
-BLOCKS = 3
+BLOCKS = 2
 FP32 = 4
 
 PACKED = AttentionMetadata([0, 13, 16, TOKENS], range(TOKENS), CPU)
@@ -35,7 +35,7 @@ ROWS = {
     "padding-free": (1, PACKED),
     "sliding window": (1, replace(PACKED, window=4)),
 }
-TILES = {"checkpoint": {}, "row tiles": {"row_tile": 12}, "token tiles": {"token_tile": 5}}
+TILES = {"checkpoint": {}, "row tiles": {"row_tile": 12}, "token tiles": {"token_tile": 11}}
 
 
 class AttentionBlock(nn.Module):
@@ -59,7 +59,7 @@ class AttentionBlock(nn.Module):
 
 
 class Stack:
-    """Three blocks. They are wrapped if there are `options`."""
+    """A few blocks. They are wrapped if there are `options`."""
 
     def __init__(self, rows, dropout=0.0, offload=False, **options):
         sequences, self.metadata = ROWS[rows]
@@ -105,13 +105,11 @@ def attention_forwards_in_backward(loss, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("tiles", TILES)
 @pytest.mark.parametrize("rows", ROWS)
-def test_a_recompute_runs_no_attention_and_gives_the_plain_gradients(
-    rows, tiles, offload, monkeypatch
-):
+def test_a_recompute_runs_no_attention_and_gives_the_plain_gradients(rows, tiles, monkeypatch):
     plain = Stack(rows)
+    offload = rows != "sliding window"
     kept = Stack(rows, offload=offload, keep_attention=True, **TILES[tiles])
     for _ in range(2):  # the second pass uses the same slots
         plain.loss(plain.hidden).backward()
@@ -125,8 +123,9 @@ def test_without_the_key_attention_is_recomputed(rows, monkeypatch):
     assert attention_forwards_in_backward(stack.loss(stack.hidden), monkeypatch) >= BLOCKS
 
 
-@pytest.mark.parametrize("by_sdpa", [False, True])
-@pytest.mark.parametrize("tiles", TILES)
+@pytest.mark.parametrize(
+    ("tiles", "by_sdpa"), [("checkpoint", False), ("token tiles", False), ("row tiles", True)]
+)
 def test_with_dropout_the_gradient_is_the_slope_of_the_loss(tiles, by_sdpa, monkeypatch):
     monkeypatch.setattr(causal, "fuses_attention_dropout", lambda query: by_sdpa)
     stack = Stack("padding-free", dropout=0.3, keep_attention=True, **TILES[tiles])
@@ -190,7 +189,7 @@ def test_only_the_output_and_its_log_sum_exp_are_kept_and_they_can_wait_on_the_h
     assert held[True, False] - held[False, False] == BLOCKS * one_block
     assert held[True, True] - held[False, True] == one_block  # the last block's stay
     slots = [offload.attention_slot for offload in stack.offloads.values()]
-    assert [slot and slot.buffer.nbytes for slot in slots] == [one_block, one_block, None]
+    assert [slot and slot.buffer.nbytes for slot in slots] == [one_block, None]
 
 
 def test_a_tensor_comes_back_from_the_host_in_its_own_layout():

@@ -56,6 +56,12 @@ CASES = {
     ),
     "offloaded": (3, "llama", DPO, OFFLOAD),
     "orpo apart": (1, "llama", OBJECTIVES["orpo"], {"memory": {"pairs_apart": True}}),
+    "apart, attention kept": (
+        1,
+        "llama",
+        DPO,
+        {"memory": {"offload_activations": True, "pairs_apart": True, "keep_attention": True}},
+    ),
     "split": (3, "llama", DPO, SPLIT),
     "experts apart": (3, "mixtral", DPO, OFFLOAD),
     "from an adapter": (3, "llama", DPO, {"adapter": {"init_from": "START"}}),

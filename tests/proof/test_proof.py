@@ -15,8 +15,9 @@ from transformers.models.llama import modeling_llama
 import safetune
 from safetune import UserError
 from safetune.execution.optimizations import Optimization
-from safetune.model.activations import checkpointing, recompute
+from safetune.model.activations import checkpointing, plain_blocks, recompute
 from safetune.model.attention import interface
+from safetune.model.attention.kept import KeptAttention
 from safetune.model.base import open_base
 from safetune.model.experts import forward as experts
 from safetune.model.loss import chunked_loss
@@ -95,7 +96,18 @@ def wrong_scale(patch):
     )
 
 
+def keeping_the_wrong_output(patch):
+    keep = KeptAttention._keep
+    patch.setattr(
+        KeptAttention, "_keep", lambda self, results: keep(self, (2 * results[0], *results[1:]))
+    )
+
+
 FAULTS = {
+    Optimization.KEPT_ATTENTION: keeping_the_wrong_output,
+    Optimization.LEAN_PLAIN_BLOCKS: lambda patch: patch.setattr(
+        plain_blocks._CheapCall, "output", lambda call: call.inputs[0]
+    ),
     Optimization.MLP_TILES: mixing_tokens,
     Optimization.MASK_FREE_PADDING: counting_the_padding,
     Optimization.MASK_FREE_ATTENTION: wrong_scale,

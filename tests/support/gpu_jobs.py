@@ -27,6 +27,7 @@ FULL = "adapter.method=none"
 ACTIVATIONS = "memory.offload_activations=true"
 WEIGHTS = "zero.offload_params=true"
 OPTIMIZER = "zero.offload_optimizer=true"
+KEPT_ATTENTION = "memory.keep_attention=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
 # With these a job also evaluates, generates and saves.
@@ -76,6 +77,12 @@ JOBS = {
     "the default layout": GpuJob(2, (DEFAULT, *EVERYTHING), waits=7),
     "the default layout, sharded": GpuJob(2, (DEFAULT, NF4, "zero.stage=3")),
     "the default layout for dpo": GpuJob(2, (DEFAULT, "objective.kind=dpo"), waits=7, rows="pairs"),
+    "attention kept, a plain block, prefetch 2": GpuJob(
+        2,
+        (ACTIVATIONS, WEIGHTS, KEPT_ATTENTION, "memory.plain_blocks=1", "zero.prefetch=2"),
+        waits=5,
+        quick=True,
+    ),
     "qlora": GpuJob(2, (NF4,)),
     "full tuning": GpuJob(2, (FULL, *EVERYTHING)),
     "full tuning with every offload": GpuJob(2, (FULL, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7),
@@ -105,6 +112,9 @@ JOBS = {
     "stage 2": GpuJob(2, ("zero.stage=2",), waits=7),
     "packs of short rows": GpuJob(2, ("data.packing=true",), rows="short"),
     "long rows": GpuJob(2, (ACTIVATIONS, "memory.attention_tile_tokens=64"), model=GEMMA),
+    "long rows, attention kept": GpuJob(
+        2, (ACTIVATIONS, KEPT_ATTENTION, "memory.attention_tile_tokens=32"), model=GEMMA
+    ),
     "dora": GpuJob(2, ("adapter.method=dora",)),
     "a learnt prompt": GpuJob(2, ("adapter.method=prompt",)),
     "new tokens": GpuJob(2, ("model.new_tokens=[abc]", "objective.kind=dpo"), rows="pairs"),

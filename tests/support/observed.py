@@ -70,10 +70,12 @@ def _watching(tuner, step):
 
     from safetune.cluster.offload import HostSlot
     from safetune.model.activations.long_rows import _TiledCall
+    from safetune.model.activations.plain_blocks import _CheapCall
     from safetune.model.activations.recompute import Recompute
     from safetune.model.activations.tiling import Tiling
     from safetune.model.attention import metadata
     from safetune.model.attention.context_parallel import ContextParallelGroup
+    from safetune.model.attention.kept import KeptAttention
     from safetune.model.experts.forward import RoutedExperts
     from safetune.model.loss import head
     from safetune.model.skeleton import find_blocks
@@ -129,6 +131,8 @@ def _watching(tuner, step):
         (torch.nn.functional, "rms_norm", using("fused_layers")),
         (RoutedExperts, "run", using("grouped_experts")),
         (ContextParallelGroup, "broadcast_chunks", using("context_parallel")),
+        (KeptAttention, "_take", using("kept_attention")),
+        (_CheapCall, "output", using("lean_plain_blocks")),
         (Tiling, "run", on_tiles),
         (Recompute, "run", on_recompute),
         (policy, "pack_examples", on_rows_joined),

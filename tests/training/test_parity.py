@@ -97,6 +97,15 @@ CASES = {
     "fewer rows than ranks": Case(3, recipe={"train": {"global_batch": 1}}),
     "no checkpointing": Case(2, "gpt2", {"memory": EAGER}),
     "one plain block": Case(2, recipe={"memory": {"plain_blocks": 1}}),
+    "kept attention, a plain block, prefetch 2": Case(
+        2,
+        "gpt2",
+        FULL | {"memory": {"plain_blocks": 1, "keep_attention": True}, "zero": {"prefetch": 2}},
+        None,
+    ),
+    "many rows, kept attention": Case(
+        2, recipe=MANY_ROWS | {"memory": {"offload_activations": True, "keep_attention": True}}
+    ),
     "sharded adapters": Case(
         3, recipe={"zero": {"resident_adapters": False}, "memory": {"tile_tokens": 7}}
     ),
@@ -210,6 +219,10 @@ def optimizations_under_test(case):
         expected.add("grouped_experts")
     if memory.get("checkpointing", True):
         expected.add("checkpointing")
+    if memory.get("keep_attention"):
+        expected.add("kept_attention")
+    if memory.get("plain_blocks"):
+        expected.add("lean_plain_blocks")
     if memory.get("tile_tokens"):
         expected.add("mlp_tiles")
     if train.get("micro_batch") == "auto" and has_our_attention:
