@@ -193,14 +193,17 @@ def wrap_blocks(
             norm.forward = tiled_forward
 
 
-def use_vocabulary_pieces(model: PreTrainedModel, device: torch.device) -> set[nn.Parameter]:
+def use_vocabulary_pieces(
+    model: PreTrainedModel, device: torch.device, stream: torch.Stream | None
+) -> set[nn.Parameter]:
     """Have a large frozen embedding or head fetch its own weight, a piece at a time.
 
-    Returns those weights, which the gather engine must then leave alone.
+    `stream` is the gather engine's. Returns those weights, which the gather engine must then leave alone.
     """
     counts = piece_counts(model, find_blocks(model), device)
     for module, count in counts.items():
         module.piece_count = count
+        module.piece_stream = stream
         if isinstance(module, nn.Embedding):
             module.forward = partial(embed_in_pieces, module, module.forward)
         else:

@@ -56,7 +56,7 @@ def gather_outside_blocks(
 
     Call this once the blocks are attached and the engine is started.
     """
-    in_pieces = use_vocabulary_pieces(model, device)
+    in_pieces = use_vocabulary_pieces(model, device, gathers.stream)
     # These read their children's weights, or call them more often on one rank than on another.
     indivisible = {head_of(model), *adapted_layers(model)}
     indivisible.update(stack.module for stack in all_stacks(model))

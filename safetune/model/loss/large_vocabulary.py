@@ -130,7 +130,7 @@ def pieces_of(module: nn.Module, device: torch.device) -> Iterator[TablePiece]:
         return TablePiece(first, rows, piece_bias, is_last=stop == vocabulary_size)
 
     # A generator's variables would keep each piece alive while the next ones are fetched.
-    return starmap(as_piece, pieces(module.weight, module.piece_count, device))
+    return starmap(as_piece, pieces(module.weight, module.piece_count, device, module.piece_stream))
 
 
 @contextmanager
