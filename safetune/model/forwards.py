@@ -198,7 +198,7 @@ def use_vocabulary_pieces(
 ) -> set[nn.Parameter]:
     """Have a large frozen embedding or head fetch its own weight, a piece at a time.
 
-    `stream` is the gather engine's. Returns those weights, which the gather engine must then leave alone.
+    Returns those weights, which the gather engine must then leave alone. `stream` is that engine's.
     """
     counts = piece_counts(model, find_blocks(model), device)
     for module, count in counts.items():

@@ -224,10 +224,11 @@ class BlockGathers:
         for unit in previous:
             if unit not in self._held:
                 unit.release()
+        new_units = [unit for unit in self._held if unit not in previous]
+        gradients = max((self._gradients_during.get(unit, 0) for unit in new_units), default=0)
+        if gradients and self.make_room_for_gradients:
+            self.make_room_for_gradients(gradients)
         for unit in self._held:
-            is_new_mlp = unit in self._gradients_during and unit not in previous
-            if is_new_mlp and self.make_room_for_gradients:
-                self.make_room_for_gradients(self._gradients_during[unit])
             unit.start()
 
     def _units_to_hold(self, needed: list[Unit], upcoming: Iterable[Unit]) -> list[Unit]:

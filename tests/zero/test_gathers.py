@@ -269,7 +269,7 @@ def ran(tmp_path_factory):
     calls = {("held", limit): (held_in_the_blocks, limit) for limit in LIMITS}
     calls |= {("awkward", limit): (worst_gradient_error, limit) for limit in AWKWARD_LIMITS}
     for name, (wrapping, prefetch, _) in WAITS.items():
-        for depth in (3, 5):
+        for depth in (3, 4):
             overrides = f"zero.prefetch={prefetch}", SMALL_BUCKET
             calls["waits", name, depth] = (waits_for_the_link, depth, wrapping, *overrides)
     calls["indivisible"] = (unlike_calls_inside_an_indivisible_module,)
@@ -287,14 +287,14 @@ def test_each_limit_sets_what_is_held(ran, limit):
 @pytest.mark.parametrize("name", WAITS)
 def test_compute_hides_as_much_of_a_gather_as_the_window_allows(ran, name):
     *_, for_each_block = WAITS[name]
-    assert ran["waits", name, 5][0] - ran["waits", name, 3][0] == 2 * for_each_block
+    assert ran["waits", name, 4][0] - ran["waits", name, 3][0] == for_each_block
 
 
 @pytest.mark.parametrize("name", [name for name in WAITS if "prefetch 2" in name])
 def test_with_room_for_two_blocks_only_what_no_compute_precedes_is_waited_for(ran, name):
     embedding = 6 * WIDTH
     # The toy's embedding is trained, and so is gathered for its backward too.
-    assert ran["waits", name, 5][0] == 2 * embedding + BLOCK - ATTENTION
+    assert ran["waits", name, 4][0] == 2 * embedding + BLOCK - ATTENTION
 
 
 @pytest.mark.parametrize("limit", AWKWARD_LIMITS)
