@@ -292,9 +292,11 @@ def test_compute_hides_as_much_of_a_gather_as_the_window_allows(ran, name):
 
 @pytest.mark.parametrize("name", [name for name in WAITS if "prefetch 2" in name])
 def test_with_room_for_two_blocks_only_what_no_compute_precedes_is_waited_for(ran, name):
-    embedding = 6 * WIDTH
-    # The toy's embedding is trained, and so is gathered for its backward too.
-    assert ran["waits", name, 4][0] == 2 * embedding + BLOCK - ATTENTION
+    embedding = 2 * 5 * WIDTH  # it is trained, and so is gathered for its backward too
+    first_block = BLOCK
+    if WAITS[name][0] is not ROW_TILES:  # those need a trained MLP before they begin
+        first_block -= ATTENTION
+    assert ran["waits", name, 4][0] == embedding + first_block
 
 
 @pytest.mark.parametrize("limit", AWKWARD_LIMITS)
