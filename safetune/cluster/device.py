@@ -134,6 +134,11 @@ def fuses_attention_dropout(query: torch.Tensor) -> bool:
     return _gpu_behind(query.device).exists
 
 
+def stands_for_a_gpu(device: torch.device) -> bool:
+    """Whether this is a GPU, or the CPU in a rehearsal for one."""
+    return _gpu_behind(device).exists
+
+
 class _GpuTraits(NamedTuple):
     exists: bool
     is_ampere_or_later: bool

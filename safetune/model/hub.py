@@ -22,6 +22,7 @@ from huggingface_hub.utils import (
 )
 
 from safetune.errors import SafetuneError, UserError
+from safetune.model.quantization_files import gptq_weight_files
 from safetune.recipe.schema import ModelSection
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
@@ -104,7 +105,7 @@ def weight_files(folder: Path, listed: Collection[str] | None = None) -> list[st
     `listed` are the repository's files, where those are not all in `folder` yet. The index of a
     sharded checkpoint must be there, because only it knows the shards' names.
     """
-    for name in "model.safetensors", "pytorch_model.bin":
+    for name in "model.safetensors", "pytorch_model.bin", *gptq_weight_files(folder):
         exists = (folder / name).is_file() if listed is None else name in listed
         if exists:
             return [name]

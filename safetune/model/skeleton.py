@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from safetune.compat.transformers import kept_in_fp32
 from safetune.errors import UserError, did_you_mean
 from safetune.modalities import modality_of
+from safetune.model.quantization_files import add_older_settings
 from safetune.recipe.schema import ModelSection
 from safetune.zero.storage import is_placeholder, placeholder
 
@@ -26,6 +27,8 @@ def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
     It is read from `folder`, or without one from `model.shape`.
     """
     config = _read_config(model, folder)
+    if folder:
+        add_older_settings(config, folder)
     if not model.config:
         return config
     values = config.to_dict()

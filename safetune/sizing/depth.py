@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+from safetune.model.weights.formats.supported import released_format
+
 # Config keys that make some blocks of another kind, in no repeating pattern.
 IRREGULAR_KEYS = ("first_k_dense_replace", "num_kv_shared_layers", "mlp_only_layers")
 # Config keys that put experts in every so many blocks.
@@ -85,6 +87,9 @@ def scaling_of(config: PreTrainedConfig) -> Scaling | None:
     for stack in stacks:
         if any(getattr(stack.config, key, 0) for key in IRREGULAR_KEYS):
             return None
+    released = released_format(config)
+    if released and released.differs_by_block([stack.depth for stack in stacks]):
+        return None
     if all(stack.depth <= LEAST_PERIODS_TO_SCALE * stack.period for stack in stacks):
         return None
 

@@ -168,6 +168,6 @@ def test_released_experts_are_planned_at_their_stored_size(tmp_path, method, byt
 
 
 def test_another_format_is_refused_with_advice(tmp_path):
-    hf.LlamaConfig(**LLAMA, quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path)
-    with pytest.raises(safetune.UserError, match=r"awq.*its release in 16 bits"):
+    hf.LlamaConfig(**LLAMA, quantization_config={"quant_method": "hqq"}).save_pretrained(tmp_path)
+    with pytest.raises(safetune.UserError, match=r"hqq.*its release in 16 bits"):
         safetune.plan(tmp_path)

@@ -156,6 +156,13 @@ class Conversion:
             keys[name] = key if loads_back else name
         return keys
 
+    def name_of(self, key: str) -> str | None:
+        """Return the name of the tensor that a key would go into, or None if there is none."""
+        name, _ = self._name_and_pattern(key)
+        if name not in self.expected:
+            return None
+        return name
+
     def _name_and_pattern(self, key: str) -> tuple[str, str | None]:
         """Return a key's name, and the pattern of its converter if it needs more than a rename."""
         prefix = self.model.base_model_prefix
@@ -192,7 +199,7 @@ class Conversion:
         """
         expert_keys = self.expert_keys(group)
         if expert_keys:
-            return _stack_experts([self.tensors[key] for key in expert_keys], shape)
+            return stack_experts([self.tensors[key] for key in expert_keys], shape)
 
         converter = self._converter(group)
         steps = _steps(converter)
@@ -215,7 +222,7 @@ class Conversion:
         return by_rows(shape, convert_experts)
 
 
-def _stack_experts(parts: list[Stored], shape: tuple[int, ...]) -> Stored:
+def stack_experts(parts: list[Stored], shape: tuple[int, ...]) -> Stored:
     """Join the experts' own tensors. Their format may keep them quantized if they are all alike."""
     quantized = [part for part in parts if isinstance(part, QuantizedTensor)]
     layouts = {part.layout for part in quantized}

@@ -144,8 +144,7 @@ class Fp8Format(CheckpointFormat):
         for key, stored in tensors.items():
             if f"{key}_scale_inv" in tensors:
                 stored_scales = joined.pop(f"{key}_scale_inv")
-                scales = _scales_on_even_grid(key, stored.shape, stored_scales, self.block_size)
-                joined[key] = _join(_checked_values(key, stored), scales)
+                joined[key] = join_fp8(key, stored, stored_scales, self.block_size)
             elif key.endswith("activation_scale"):  # activations are never quantized here
                 del joined[key]
             elif not key.endswith("_scale_inv") and _is_8_bit_float(stored.dtype):
@@ -155,11 +154,22 @@ class Fp8Format(CheckpointFormat):
     def zeros(self, path: str, shape: tuple[int, ...]) -> QuantizedTensor | None:
         if not self.is_quantized(path):
             return None
-        *experts, rows, columns = shape
-        blocks_down = len(_even_block_starts(rows, self.block_size.rows))
-        blocks_across = len(_even_block_starts(columns, self.block_size.columns))
-        scales = zeros((*experts, blocks_down, blocks_across), torch.float32)
-        return _join(zeros(shape, FP8), scales)
+        return zero_fp8(shape, self.block_size)
+
+
+def join_fp8(key: str, values: Stored, scales: Stored, block: BlockSize) -> Fp8Tensor:
+    """Return the checkpoint's weight `key`, from its values and a scale for each block."""
+    even_scales = _scales_on_even_grid(key, values.shape, scales, block)
+    return _join(_checked_values(key, values), even_scales)
+
+
+def zero_fp8(shape: tuple[int, ...], block: BlockSize) -> Fp8Tensor:
+    """Return a matrix or a stack of zeros, for a plan."""
+    *experts, rows, columns = shape
+    blocks_down = len(_even_block_starts(rows, block.rows))
+    blocks_across = len(_even_block_starts(columns, block.columns))
+    scales = zeros((*experts, blocks_down, blocks_across), torch.float32)
+    return _join(zeros(shape, FP8), scales)
 
 
 def _is_8_bit_float(dtype: torch.dtype) -> bool:

@@ -10,7 +10,7 @@ need no change for a new format.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, TypeAlias
 
@@ -20,7 +20,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from safetune.errors import UserError
 from safetune.model.weights.stored import Stored, concatenated, transposed_stack
-from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.schema import AdapterSection, Json, Recipe
 
 # Some of a stack's experts: neighbours, or [experts] indices on the device, in any order.
 Experts: TypeAlias = slice | torch.Tensor
@@ -35,7 +35,11 @@ class QuantLayout(ABC):
     """
 
     dtype: torch.dtype = torch.float32  # of the dequantized weight
-    bits: ClassVar[int]  # for each value
+
+    @property
+    @abstractmethod
+    def bits(self) -> int:
+        """The bits for each value."""
 
     @property
     @abstractmethod
@@ -117,6 +121,7 @@ class CheckpointFormat(ABC):
 
     quant_method: ClassVar[str]  # the value in `quantization_config` that this format accepts
     name: ClassVar[str]  # what messages call it
+    keeps_files: ClassVar[bool] = True  # whether a merge puts each tensor in the base's file for it
 
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
@@ -152,6 +157,31 @@ class CheckpointFormat(ABC):
         `shape` is [out, in] for a linear layer, and has three dimensions for a stack of experts.
         None means that such a checkpoint holds this weight dense.
         """
+
+    def zeros_by_name(
+        self, model: PreTrainedModel, shapes: Mapping[str, tuple[int, ...]]
+    ) -> dict[str, QuantizedTensor | None]:
+        """Return `zeros` for these weights. Override it if a path and a shape are not enough."""
+        return {name: self.zeros(name.rpartition(".")[0], shape) for name, shape in shapes.items()}
+
+    def is_in_four_bits(self) -> bool:
+        """Return whether `model.quantize` is refused, since the linear layers are as small."""
+        return False
+
+    def differs_by_block(self, depths: Collection[int]) -> bool:
+        """Return whether the settings single out some blocks, so that a plan must rehearse all.
+
+        `depths` are the numbers of blocks in the language model and in any towers.
+        """
+        return False
+
+    def takes_adapter(self, adapter: AdapterSection) -> bool:
+        """Return whether transformers and PEFT can put such an adapter on this checkpoint."""
+        return True
+
+    def notes(self) -> list[str]:
+        """Return sentences that a run tells the user."""
+        return []
 
     def key_in_file(self, key: str) -> str:
         """Return the key of a joined weight's values. A merge writes it to the file that has it."""

@@ -7,8 +7,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from safetune.errors import UserError
 from safetune.model.skeleton import head_of
+from safetune.model.weights.formats.awq import AwqFormat
 from safetune.model.weights.formats.bitsandbytes import BitsandbytesFormat
+from safetune.model.weights.formats.compressed_tensors import CompressedTensorsFormat
 from safetune.model.weights.formats.fp8 import Fp8Format
+from safetune.model.weights.formats.gptq import GptqFormat
 from safetune.model.weights.formats.mxfp4 import Mxfp4Format
 from safetune.model.weights.formats.protocol import CheckpointFormat, quantization_settings
 from safetune.model.weights.stored import Stored, zeros
@@ -19,6 +22,9 @@ from safetune.recipe.schema import Recipe
 RELEASED_FORMATS: list[type[CheckpointFormat]] = [
     Fp8Format,
     Mxfp4Format,
+    GptqFormat,
+    AwqFormat,
+    CompressedTensorsFormat,
 ]
 
 
@@ -52,9 +58,9 @@ def adopt_quantization(recipe: Recipe, config: PreTrainedConfig) -> Recipe:
 def _unsupported(recipe: Recipe, format_name: str) -> UserError:
     *others, last = [format_class.name for format_class in RELEASED_FORMATS]
     return UserError(
-        f"{recipe.model.path} is quantized with {format_name}, which cannot be sharded. "
-        f"Set model.path to its release in 16 bits, {', '.join(others)} or {last}, "
-        "and model.quantize=nf4 to hold that in 4 bits."
+        f"{recipe.model.path} is quantized with {format_name}, which cannot be read. "
+        "Set model.path to its release in 16 bits, and model.quantize=nf4 to hold that in 4 bits. "
+        f"Releases in the usual kinds of {', '.join(others)} and {last} are trained as they are."
     )
 
 
@@ -67,16 +73,26 @@ def join_quantized(tensors: Mapping[str, Stored], model: PreTrainedModel) -> dic
 
 def zeros_for_plan(model: PreTrainedModel) -> dict[str, Stored]:
     """Return zeros for each of the model's tensors, in the format that its config gives it."""
-    checkpoint_format = released_format(model.config)
     sources = {}
+    shapes = {}
     for name, tensor in model.state_dict().items():
-        path = name.rpartition(".")[0]
         shape = tuple(tensor.shape)
-        quantized = None
-        if checkpoint_format and _can_be_quantized(model, path, shape):
-            quantized = checkpoint_format.zeros(path, shape)
-        sources[name] = quantized or zeros(shape, tensor.dtype)
+        sources[name] = zeros(shape, tensor.dtype)
+        if _can_be_quantized(model, name.rpartition(".")[0], shape):
+            shapes[name] = shape
+    checkpoint_format = released_format(model.config)
+    if checkpoint_format:
+        for name, quantized in checkpoint_format.zeros_by_name(model, shapes).items():
+            sources[name] = quantized or sources[name]
     return sources
+
+
+def notes_on_release(config: PreTrainedConfig) -> list[str]:
+    """Return what a run tells the user about its quantized checkpoint, if it has one."""
+    checkpoint_format = released_format(config)
+    if checkpoint_format is None:
+        return []
+    return checkpoint_format.notes()
 
 
 def _can_be_quantized(model: PreTrainedModel, path: str, shape: tuple[int, ...]) -> bool:
