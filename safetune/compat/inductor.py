@@ -13,6 +13,7 @@ OPTIONS = {
     "triton.autotune_pointwise": False,
     "dynamic_scale_rblock": False,
     "deterministic": True,
+    "realize_reads_threshold": 8,  # compute a value twice rather than write all of it out
 }
 
 
