@@ -12,6 +12,7 @@ from safetune.recipe.load import load_recipe
 from safetune.sizing.child import plan_in_child
 from safetune.sizing.fake.counts import Seconds
 from safetune.sizing.fake.dry_run import DryRun
+from safetune.sizing.fake.kernels import kernels_of
 from safetune.sizing.fake.memory import StorageGauge
 from safetune.sizing.fake.timeline import Timeline
 from safetune.sizing.timing import StepCost, mean_step_timing, rates_for, step_timing
@@ -56,6 +57,18 @@ def test_each_operation_takes_the_longer_of_its_arithmetic_and_its_bytes():
     assert seconds.device == pytest.approx(product + thin_product + addition)
     assert seconds.arithmetic == pytest.approx(product * (1 + 4 / 1024))
     assert seconds.host == pytest.approx(4 / 1000)
+
+
+def test_a_grouped_product_reads_every_experts_matrix():
+    dry_run = DryRun(GPU, StorageGauge(), RATES)
+    rows = torch.empty(32, 256, requires_grad=True)
+    matrices = torch.empty(16, 256, 256)
+    offsets = torch.arange(2, 33, 2, dtype=torch.int32)
+    grad = torch.empty(32, 256)
+    with kernels_of(GPU), dry_run:
+        torch.autograd.grad(torch._grouped_mm(rows, matrices, offsets), rows, grad)
+    assert dry_run.counts.flops == 2 * (2 * 32 * 256 * 256)
+    assert dry_run.counts.bytes_moved == 2 * (matrices.nbytes + 2 * rows.nbytes)
 
 
 @pytest.mark.parametrize(("compute_between", "exposed"), [(0, 3), (2, 1), (5, 0)])

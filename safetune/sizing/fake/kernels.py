@@ -19,6 +19,14 @@ from safetune.cluster.gpus import Target
 DISPATCH_KEY = "AutogradCPU"
 aten = torch.ops.aten
 
+# One operator, so that a dry run counts the bytes of all the experts' matrices. It sends every row
+# through the first expert: any routes take these flops and this output.
+_OPERATORS = Library("safetune_rehearsal", "DEF")
+_OPERATORS.define("_grouped_mm(Tensor rows, Tensor matrices) -> Tensor")
+_OPERATORS.impl(
+    "_grouped_mm", lambda rows, matrices: rows @ matrices[0], "CompositeExplicitAutograd"
+)
+
 
 @contextmanager
 def kernels_of(target: Target) -> Iterator[None]:
@@ -94,17 +102,18 @@ def _grouped_mm(rows: Tensor, matrices: Tensor, *_offsets_and_options: object) -
 
 
 class _GroupedProduct(torch.autograd.Function):
-    """Sends every row through the first expert. Any routes take these flops and this output."""
+    """Keeps what a grouped product keeps, and does as much work in both directions."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, rows: Tensor, matrices: Tensor) -> Tensor:
         ctx.save_for_backward(rows, matrices)
-        return rows @ matrices[0]
+        return torch.ops.safetune_rehearsal._grouped_mm(rows, matrices)
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, Tensor | None]:
-        _rows, matrices = ctx.saved_tensors
-        grad_rows = grad @ matrices[0].T
+        rows, matrices = ctx.saved_tensors
+        grad_rows = torch.ops.safetune_rehearsal._grouped_mm(grad, matrices.mT)
         if not ctx.needs_input_grad[1]:
             return grad_rows, None
+        torch.mm(rows.T, grad)  # for its flops
         return grad_rows, torch.zeros_like(matrices)
