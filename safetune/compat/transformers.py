@@ -150,7 +150,8 @@ def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor) -
     if any(size * matrices.itemsize % GROUPED_MM_ALIGNMENT for size in sizes):
         # Autocast leaves grouped products alone, so rows may come in fp32 beside 16-bit matrices.
         return torch.ops.transformers.grouped_mm_fallback(rows.to(matrices.dtype), matrices, offs)
-    if matrices.is_cuda and matrices.requires_grad and torch.is_grad_enabled():
+    # On every device, so that a plan counts it too.
+    if matrices.requires_grad and torch.is_grad_enabled():
         matrices = matrices.view_as(matrices)  # so that the hook is of this product alone
         matrices.register_hook(partial(_zero_empty_groups, offs))
     return _grouped_mm(rows, matrices, offs)

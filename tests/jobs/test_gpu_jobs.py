@@ -6,11 +6,17 @@ from functools import cache
 import pytest
 from models import token_rows, write_rows
 from support import cards, jobs, watched
-from support.gpu_jobs import JOBS, OPTIMIZER, WEIGHTS, write_job
+from support.gpu_jobs import GPT_OSS, JOBS, OPTIMIZER, QWEN_MOE, WEIGHTS, write_job
 from support.thin_models import thin_shape, write_thin_model
 
 pytestmark = pytest.mark.gpu
 QUICK = [name for name, job in JOBS.items() if job.quick]
+# With packing, a step has fewer micro-batches than a plan assumes.
+MIXTURES = [
+    name
+    for name, job in JOBS.items()
+    if job.model in (QWEN_MOE, GPT_OSS) and "data.packing=true" not in job.overrides
+]
 SHORT_AND_UNPLANNED = "data.max_length=64", "data.too_long=truncate", "memory.preflight=false"
 
 
@@ -67,6 +73,17 @@ def test_a_job_has_no_race_few_waits_and_its_planned_peak(ran, name, record_prop
     peak = max(result["peak_mib"] for result in results)
     record_property("peak over plan", round(peak / planned, 3))
     assert peak == pytest.approx(planned, rel=JOBS[name].tolerance)
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_mixture_launches_what_its_plan_counts(ran, name, record_property):
+    run, results = ran(name)
+    planned = json.loads((run / "memory.json").read_text())["plan"]["operations_per_step"]
+    launched = max(result["launches"] for result in results)
+    record_property("planned over launched", round(planned / launched, 3))
+    assert planned == pytest.approx(launched, rel=0.1)
 
 
 @pytest.mark.long

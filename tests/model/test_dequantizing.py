@@ -12,7 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from safetune.model.weights.formats.fp8 import Fp8Layout
 from safetune.model.weights.formats.mxfp4 import Mxfp4Layout
-from safetune.model.weights.four_bit import FourBitLayout, quantize_into
+from safetune.model.weights.four_bit import FourBitLayout, _packed_product_is_right, quantize_into
 from safetune.model.weights.linear import LowRankUpdate, ShardedLinear
 from safetune.model.weights.quantized_linear import QuantizedLinear
 from safetune.model.weights.stored import in_memory
@@ -71,10 +71,23 @@ def test_decoding_multiplies_a_linear_layer_in_its_four_bits(quant_type, double_
     x = torch.randn(3, 192)
     update = LowRankUpdate(torch.randn(3, 2), torch.randn(100, 2), 0.5, None)
     expected = x @ layout.dequantize(data).T + layer.bias
+    assert layout.can_multiply(data, x)
     with torch.no_grad(), patch.object(FourBitLayout, "dequantize", side_effect=AssertionError):
         torch.testing.assert_close(layer(x[:, None]), expected[:, None])
         adapted = layer.with_update(x, update)
     torch.testing.assert_close(adapted, expected + 0.5 * update.low_rank @ update.b.T)
+
+
+def test_a_wrong_four_bit_product_steps_aside(capsys):
+    layout = FourBitLayout((64, 64), "fp4", True, dtype=torch.float16)
+    data = torch.zeros(layout.nbytes, dtype=torch.uint8)
+    x = torch.zeros(1, 64, dtype=torch.float16)
+    _packed_product_is_right.cache_clear()
+    with patch.object(FourBitLayout, "multiply", return_value=torch.zeros(())):
+        assert not layout.can_multiply(data, x)
+    _packed_product_is_right.cache_clear()
+    assert "so decoding dequantizes" in "".join(capsys.readouterr())
+    assert layout.can_multiply(data, x)
 
 
 class BytesMoved(TorchDispatchMode):

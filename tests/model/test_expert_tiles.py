@@ -108,6 +108,7 @@ def test_decoding_multiplies_a_lone_expert_in_its_four_bits():
     layer = expert_layer("nf4", 4)
     layer.ours.eval()
     inputs = routed_tokens("even", 3, 4)
+    layer.ours(*inputs)  # the first product is checked against a dequantized one
     with patch.object(FourBitLayout, "dequantize", side_effect=AssertionError):
         output = layer.ours(*inputs)
     torch.testing.assert_close(output, layer.plain(*inputs))

@@ -9,6 +9,7 @@ import json
 import random
 import shutil
 from functools import partial
+from unittest.mock import patch
 
 import families
 import peft
@@ -21,6 +22,7 @@ from support import jobs, mixtures, observed, plain
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import safetune
+from safetune.model.experts import forward
 from safetune.model.experts.routes import SortedRoutes, grouped_tiles, worst_ends
 from safetune.model.weights.four_bit import FourBitLayout, rounded
 from safetune.model.weights.stored import concatenated, in_memory
@@ -61,6 +63,8 @@ CASES = {
     "balanced at once": ("gpt_oss", MANY_ROWS | {"train": MANY_ROWS["train"] | BALANCED}),
     "balanced router": ("qwen3_moe", {"adapter": {"init_from": "theirs"}, "train": BALANCED}),
 }
+# These run as on a GPU that has no kernel for grouped products.
+PADDED = "gpt_oss", "mixtral in nf4", "stored as stacks", "mxfp4", "fp8", "balanced at once"
 EVALUATED = "gpt_oss in nf4", "frozen and dense", "mxfp4", "fp8", "PEFT's own"  # by `eval` too
 REFUSED = {
     "expert_r is for routed experts": ("llama", LORA),
@@ -71,8 +75,12 @@ REFUSED = {
 }
 
 
-def train_and_tell(recipe, evaluated):
-    with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(said):
+def train_and_tell(recipe, evaluated, padded):
+    with (
+        contextlib.redirect_stderr(io.StringIO()) as said,
+        contextlib.redirect_stdout(said),
+        patch.object(forward, "has_grouped_product", return_value=not padded),
+    ):
         run = observed.train(recipe)
     jobs.ranks_here().gather(None)
     result = (
@@ -169,7 +177,7 @@ def ran(tmp_path_factory, tiny):
         calls[name] = (
             (as_before_the_key, recipe, str(folder / name))
             if name == "older run"
-            else (train_and_tell, recipe, name in EVALUATED)
+            else (train_and_tell, recipe, name in EVALUATED, name in PADDED)
         )
     return folder, {name: outcome[0] for name, outcome in jobs.on_ranks(3, folder, calls).items()}
 

@@ -33,14 +33,10 @@ NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
 # With these a job also evaluates, generates and saves.
 EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"
 
+# Experts wait for their router in each of three blocks, two micro-batches and two passes.
+ROUTERS = 3 * 2 * 2
+
 # Files whose host waits a job may be excused.
-# Quantized experts wait for their router. torch's grouped product waits for its offsets, except
-# on the newest GPUs. Its backward's waits are counted where the recompute takes gradients.
-EXPERTS = (
-    "safetune/model/experts/",
-    "safetune/model/activations/recompute.py",
-    "transformers/integrations/moe.py",
-)
 # A family waits where it places images among the tokens, or makes its own masks.
 FAMILYS_OWN = ("transformers/",)
 # The waits of a family's backward pass are counted where backward is called.
@@ -72,7 +68,7 @@ JOBS = {
     "dpo": GpuJob(
         2, ("objective.kind=dpo", ACTIVATIONS, "memory.host_budget=1MiB"), rows="pairs", quick=True
     ),
-    "experts in nf4": GpuJob(2, (NF4, EXPERT_LORA), excused=EXPERTS, model=QWEN_MOE, quick=True),
+    "experts in nf4": GpuJob(2, (NF4, EXPERT_LORA), waits=5 + ROUTERS, model=QWEN_MOE, quick=True),
     "images": GpuJob(2, excused=FAMILYS_OWN, model=GEMMA, rows="images", quick=True),
     "the default layout": GpuJob(2, (DEFAULT, *EVERYTHING), waits=7),
     "the default layout, sharded": GpuJob(2, (DEFAULT, NF4, "zero.stage=3")),
@@ -104,7 +100,7 @@ JOBS = {
         2, (FULL, "zero.stage=2", OPTIMIZER), waits=8
     ),
     "packs on a mixture in fp16": GpuJob(
-        2, (FP16, NO_SKIPPED_STEP, "data.packing=true"), waits=5, excused=EXPERTS, model=QWEN_MOE
+        2, (FP16, NO_SKIPPED_STEP, "data.packing=true"), waits=6 + ROUTERS, model=QWEN_MOE
     ),
     "sharded adapters": GpuJob(2, ("zero.resident_adapters=false",)),
     "stage 0": GpuJob(2, ("zero.stage=0",), waits=7),
@@ -133,7 +129,12 @@ JOBS = {
     "one rank, qlora": GpuJob(1, (NF4,), waits=7),
     "one rank, full tuning": GpuJob(1, (FULL,)),
     "one rank, every offload": GpuJob(1, (ACTIVATIONS, WEIGHTS, OPTIMIZER, *EVERYTHING), waits=7),
-    "one rank, mxfp4": GpuJob(1, (EXPERT_LORA,), waits=7, excused=EXPERTS, model=GPT_OSS),
+    "one rank, mxfp4": GpuJob(1, (EXPERT_LORA,), waits=8 + ROUTERS, model=GPT_OSS),
+    "rtx4090, dense experts": GpuJob(1, waits=8 + ROUTERS, model=QWEN_MOE, card="rtx4090"),
+    "h100, experts in nf4": GpuJob(
+        1, (NF4, EXPERT_LORA), waits=8 + ROUTERS, model=QWEN_MOE, card="h100"
+    ),
+    "one rank, experts tuned in full": GpuJob(1, (FULL,), waits=5 + ROUTERS, model=QWEN_MOE),
     "t4, qlora": GpuJob(1, (NF4, NO_SKIPPED_STEP), waits=7, card="t4"),
     "b200, dense experts": GpuJob(1, (EXPERT_LORA,), waits=8, model=QWEN_MOE, card="b200"),
     "b200, experts tuned in full": GpuJob(1, (FULL,), waits=5, model=QWEN_MOE, card="b200"),

@@ -51,8 +51,16 @@ def host_waits():
     return report.host_waits.copy()
 
 
+def launches():
+    """Return the operations that the GPU has run so far. A real GPU does not count them."""
+    report = cards.simulators_report()
+    if report is None:
+        return 0
+    return report.summary()["operations"]
+
+
 def train(recipe, *overrides):
-    """Do as `jobs.train` does, and return the run, its peak, and the host waits of one step.
+    """Do as `jobs.train` does, and return the run, its peak, and a step's waits and launches.
 
     That step is the last that did not also evaluate or save.
     """
@@ -60,10 +68,12 @@ def train(recipe, *overrides):
 
     log = RunOutput.log
     totals = []
+    launch_totals = []
 
     def counted_log(output, line):
         if "eval_loss" not in line:
             totals.append(host_waits())
+            launch_totals.append(launches())
         log(output, line)
 
     peak = Peak()
@@ -75,6 +85,8 @@ def train(recipe, *overrides):
     if isinstance(run, dict):
         return run
     waits = {}
+    launched = 0
     if len(totals) > 1:
         waits = totals[-1] - totals[-2]
-    return {"run": run, "peak_mib": peak.mib, "waits": waits}
+        launched = launch_totals[-1] - launch_totals[-2]
+    return {"run": run, "peak_mib": peak.mib, "waits": waits, "launches": launched}

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from safetune.cluster.rehearsal import equal_rounds
+from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import is_sharded, local_part, shard_group
 from safetune.model.weights.formats.protocol import (
     ALL_EXPERTS,
@@ -30,6 +31,7 @@ NESTED_BLOCK = BLOCK * SCALE_BLOCK  # the values under one such scale
 VALUES_PER_BYTE = 2
 ALIGNMENT = 16  # bytes, so that the scales can be viewed as floats where they lie
 DECODING_ROWS = 64  # up to so many, a product that reads the 4 bits may beat dequantizing them
+PRODUCT_TOLERANCE = 0.02  # relative: a few roundings in bf16
 QUANTIZED_AT_ONCE = 2**21  # values: bitsandbytes takes up to 14 times their size on a CPU
 
 
@@ -152,7 +154,9 @@ class FourBitLayout(QuantLayout):
         has_own_scales = is_one_matrix or out_features * in_features % NESTED_BLOCK == 0
         is_aligned = in_features % BLOCK == 0 and data.storage_offset() % ALIGNMENT == 0
         has_few_rows = x.shape[:-1].numel() <= DECODING_ROWS
-        return has_own_scales and is_aligned and has_few_rows and x.dtype == self.dtype
+        if not (has_own_scales and is_aligned and has_few_rows and x.dtype == self.dtype):
+            return False
+        return _packed_product_is_right(self.quant_type, self.double_quant, self.dtype, x.device)
 
     def multiply(self, data: torch.Tensor, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
         """Multiply `x` by the [out, in] weight or by one expert's: [..., in] -> [..., out].
@@ -201,6 +205,25 @@ class FourBitLayout(QuantLayout):
         codes, state = _bnb().quantize_blockwise(scales - mean, blocksize=SCALE_BLOCK)
         floats = torch.cat([state.absmax, mean[None]])
         return torch.cat([floats.view(torch.uint8), codes])
+
+
+@cache
+def _packed_product_is_right(
+    quant_type: str, double_quant: bool, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Try `multiply` on a random weight, with one row and with many, as each has its own kernel."""
+    layout = FourBitLayout((2 * BLOCK, 2 * BLOCK), quant_type, double_quant, dtype=dtype)
+    weight = torch.randn(layout.shape, generator=torch.Generator().manual_seed(0))
+    data = torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
+    quantize_into(data, layout, in_memory(weight), device)
+    for row_count in 1, DECODING_ROWS:
+        x = weight[:row_count].to(device, dtype)
+        expected = x.float() @ layout.dequantize(data).float().T
+        error = (layout.multiply(data, x) - expected).norm()
+        if not error <= PRODUCT_TOLERANCE * expected.norm():
+            tell("bitsandbytes' 4-bit product is wrong on this device, so decoding dequantizes.")
+            return False
+    return True
 
 
 def quantize_into(

@@ -15,6 +15,8 @@ from safetune.sizing.fake.network import ALL_GATHER, FakeNetwork, group_size_of
 from safetune.sizing.fake.timeline import Timeline
 
 OPERATIONS_PER_FLASH_CALL = 2
+# These fill a new tensor and then copy into it, which takes two launches.
+FILL_AND_COPY = frozenset({"constant_pad_nd", "select_backward", "slice_backward"})
 # These move no values.
 ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "set_", "resize_"})
 # These do not read their first argument.
@@ -85,6 +87,8 @@ class DryRun(DispatchMode):
         """Count an operator's launch, and the kernel or the copy that it starts."""
         repeats = self.rehearsal.repeats
         self.timeline.launch(repeats)
+        if op.name in FILL_AND_COPY:
+            self.timeline.launch(repeats)
         if op.name in ALLOCATIONS:
             return
         if op.name == "copy_" and self.timeline.is_overlapping:
