@@ -1,6 +1,6 @@
 """Predicts the memory and time of a job's variants, without rehearsing them.
 
-It starts from the rehearsed footprint of one variant, the anchor, and works out by arithmetic what
+It starts from the rehearsed footprints of one variant, the anchor, and works out by arithmetic what
 another layout would change. That is exact enough to rank them. The winner is then rehearsed.
 """
 
@@ -12,25 +12,25 @@ from safetune.cluster.device import DTYPES
 from safetune.execution.batching import Batching
 from safetune.execution.optimizations import Optimization
 from safetune.execution.plan import ExecutionPlan
-from safetune.model.experts.stacks import expert_modules
 from safetune.recipe.schema import Changes
+from safetune.resolve.job import Job
 from safetune.sizing.estimator import depth_of
 from safetune.sizing.fake.counts import Seconds
 from safetune.sizing.footprint import PASSES, Footprint
+from safetune.sizing.limits import GRADIENT_BYTES, OPTIMIZER_BYTES
+from safetune.sizing.measure import update_on_host
 from safetune.sizing.records import MIB
 from safetune.sizing.search import Search
 from safetune.sizing.timing import rates_for, timing_of, waiting_seconds
 
 # These were read off rehearsals of Llama's shapes. They only rank variants, so they may be rough.
 TILED_OPERATIONS = 1.6  # of a block whose MLP is tiled, as a multiple of an untiled block's
-TILED_ACTIVATIONS = 0.5  # and the same for the activations of its recompute
+TILED_ACTIVATIONS = 0.75  # and the same for the activations of its recompute
 LAYER_MAJOR_HIDDEN_STATES = 3  # that stay on the device for each token of a micro-batch
 DEEP_PREFETCH_WEIGHTS = 1.5  # that are gathered at once, as a multiple of those by default
 DEEP_PREFETCH_OVERLAP = 0.9
 # Attention's flops in forward, in a recompute and in backward are as 2 to 2 to 5.
 ATTENTION_IN_RECOMPUTE = 2 / 9
-# Dequantizing reads a quarter of the dense bytes and writes them all, where packing saved 3/4.
-DEQUANTIZED_PER_BYTE_SAVED = 5 / 3
 PASSES_WITH_RECOMPUTE = 3
 
 
@@ -62,6 +62,18 @@ class _StepShape:
     block_passes: int  # more than `micro_batches` in layer-major execution
     block_tokens: int  # that a block computes at once
 
+    @property
+    def passes_in_a_micro_batch(self) -> int:
+        return math.ceil(self.micro_batch_tokens / self.block_tokens)
+
+
+@dataclass(frozen=True)
+class _FixedCosts:
+    """What a pass through the blocks takes however few its tokens, as for dequantizing."""
+
+    work: Seconds
+    activation_bytes: float
+
 
 @dataclass(frozen=True)
 class _Needs:
@@ -71,6 +83,7 @@ class _Needs:
     other_peak: float  # of the phases that hold no activations
     offloaded: float
     work: Seconds  # of all micro-batches
+    update: Seconds
 
     def towards(self, other: "_Needs", share: float) -> "_Needs":
         """Return the point that lies this share of the way to `other`."""
@@ -79,16 +92,20 @@ class _Needs:
             other_peak=self.other_peak,
             offloaded=self.offloaded,
             work=self.work + (other.work - self.work) * share,
+            update=self.update,
         )
 
 
 class CostModel:
-    """Forecasts variants from the `anchor`, rehearsed as it is and with so many `plain_blocks`.
+    """Forecasts variants from the `anchor`, which it rehearses with and without plain blocks.
 
-    With `plain_blocks` of 0, no forecast adds any.
+    With `plain_blocks` of 0, no forecast adds any. `other_size` changes the micro-batch's size. It
+    is rehearsed too, and may be empty if no variant has another size.
     """
 
-    def __init__(self, search: Search, anchor: Changes, plain_blocks: int) -> None:
+    def __init__(
+        self, search: Search, anchor: Changes, plain_blocks: int, other_size: Changes
+    ) -> None:
         job = search.job.changed(anchor)
         self._search = search
         self._anchor = job.execution
@@ -103,19 +120,20 @@ class CostModel:
         if plain_blocks:
             with_plain_blocks = anchor | {"memory.plain_blocks": plain_blocks}
             self._with_plain_blocks = search.footprint(with_plain_blocks)
-        self._weight_seconds = self._seconds_for_weights_in_a_pass()
+        self._fixed = self._fixed_costs(anchor | other_size)
 
     def forecasts(self, variant: Changes) -> list[Forecast]:
         """Return the variant's forecast for each number of plain blocks that it can have."""
-        execution = self._search.job.changed(variant).execution
-        checkpointed = self._needs(execution, self._checkpointed, plain_blocks=0)
+        job = self._search.job.changed(variant)
+        execution = job.execution
+        checkpointed = self._needs(job, self._checkpointed, plain_blocks=0)
         forecasts = [self._forecast(variant, 0, checkpointed)]
 
         # Layer-major execution has no plain blocks. Beside one, a tiled recompute saves no memory.
         adds_tiles = self._adds_tiles(execution)
         if not self._plain_blocks or execution.activations.offload or adds_tiles:
             return forecasts
-        with_plain_blocks = self._needs(execution, self._with_plain_blocks, self._plain_blocks)
+        with_plain_blocks = self._needs(job, self._with_plain_blocks, self._plain_blocks)
         for count in range(1, self._depth + 1):
             needs = checkpointed.towards(with_plain_blocks, count / self._plain_blocks)
             forecasts.append(self._forecast(variant, count, needs))
@@ -128,30 +146,42 @@ class CostModel:
         if not on_gpu:  # there, what is offloaded takes the same memory as the rest
             peak += offloaded
             offloaded = 0
-        update = timing_of(self._checkpointed.cost.update, on_gpu)
-        seconds = timing_of(needs.work, on_gpu).seconds + update.seconds
+        seconds = timing_of(needs.work, on_gpu).seconds + timing_of(needs.update, on_gpu).seconds
         return Forecast(variant, plain_blocks, peak / MIB, offloaded / MIB, seconds)
 
-    def _needs(self, execution: ExecutionPlan, anchor: Footprint, plain_blocks: int) -> _Needs:
-        """Return the needs of this execution, from the anchor's with as many plain blocks."""
+    def _needs(self, job: Job, anchor: Footprint, plain_blocks: int) -> _Needs:
+        """Return a variant's needs, from the anchor's footprint with as many plain blocks."""
+        execution = job.execution
         checkpointed_share = 1 - plain_blocks / self._depth
-        peak_pass = max(PASSES, key=lambda phase: anchor.phases_mib[phase])
+        peak_pass = _peak_pass(anchor)
         pass_peak = anchor.phases_mib[peak_pass] * MIB
         other_peak = MIB * max(
             size for phase, size in anchor.phases_mib.items() if phase not in PASSES
         )
 
-        in_pass = anchor.peaks[peak_pass]
-        activations = pass_peak - anchor.resting.total - in_pass.gathered_weights - in_pass.loss
-        more_activations = self._activations(execution, activations, checkpointed_share)
-        more_activations -= activations
-        more_weights = self._more_weights(execution, anchor, in_pass.gathered_weights)
+        working = self._working_bytes(self._anchor, anchor, checkpointed_share)
+        more_activations = (
+            self._resized(working, execution)
+            - working
+            + self._kept_on_device(execution, checkpointed_share)
+            - self._kept_on_device(self._anchor, checkpointed_share)
+        )
+        gathered = anchor.peaks[peak_pass].gathered_weights
+        more_resting = self._more_weights(execution, anchor, gathered)
         more_offloaded = self._offloaded_bytes(execution) - self._offloaded_bytes(self._anchor)
+
+        update = anchor.cost.update
+        if execution.layout.offload_optimizer and not self._anchor.layout.offload_optimizer:
+            values = anchor.model.trainable_parameters / job.ranks
+            more_resting -= (OPTIMIZER_BYTES + GRADIENT_BYTES) * values
+            more_offloaded += (OPTIMIZER_BYTES + GRADIENT_BYTES) * values
+            update += update_on_host(job, anchor.model, self._rates)
         return _Needs(
-            pass_peak=pass_peak + more_weights + more_activations,
-            other_peak=other_peak + more_weights,
+            pass_peak=pass_peak + more_resting + more_activations,
+            other_peak=other_peak + more_resting,
             offloaded=anchor.resting.offloaded + more_offloaded,
             work=self._work(execution, anchor, checkpointed_share),
+            update=update,
         )
 
     def _more_weights(self, execution: ExecutionPlan, anchor: Footprint, gathered: float) -> float:
@@ -170,17 +200,24 @@ class CostModel:
             more += gathered * (DEEP_PREFETCH_WEIGHTS - 1)
         return more
 
-    def _activations(
-        self, execution: ExecutionPlan, of_anchor: float, checkpointed_share: float
+    def _working_bytes(
+        self, execution: ExecutionPlan, footprint: Footprint, checkpointed_share: float
     ) -> float:
-        """Return the bytes of activations on the device: those kept, and those being worked on."""
-        kept_by_anchor = self._kept_on_device(self._anchor, checkpointed_share)
-        working = max(of_anchor - kept_by_anchor, 0)
+        """Return the bytes of a rehearsal's peak that blocks and the loss are working on."""
+        peak_pass = _peak_pass(footprint)
+        held = footprint.resting.total + footprint.peaks[peak_pass].gathered_weights
+        held += self._kept_on_device(execution, checkpointed_share)
+        return max(footprint.phases_mib[peak_pass] * MIB - held, 0)
+
+    def _resized(self, working_bytes: float, execution: ExecutionPlan) -> float:
+        """Return what the anchor's working bytes come to with another size and other tiles."""
+        fixed = min(self._fixed.activation_bytes, working_bytes)
         block_tokens = self._shape_of(execution.batching).block_tokens
-        working *= block_tokens / self._shape_of(self._anchor.batching).block_tokens
+        growth = block_tokens / self._shape_of(self._anchor.batching).block_tokens
+        resized = fixed + growth * (working_bytes - fixed)
         if self._adds_tiles(execution):
-            working *= TILED_ACTIVATIONS
-        return working + self._kept_on_device(execution, checkpointed_share)
+            resized *= TILED_ACTIVATIONS
+        return resized
 
     def _kept_on_device(self, execution: ExecutionPlan, checkpointed_share: float) -> float:
         """Return the bytes that checkpoints hold on the device between forward and backward."""
@@ -219,14 +256,13 @@ class CostModel:
         by the micro-batches.
         """
         cost = anchor.cost
-        passes = PASSES_WITH_RECOMPUTE - 1 + checkpointed_share
-        old = self._shape_of(self._anchor.batching)
+        old_passes = self._shape_of(self._anchor.batching).passes_in_a_micro_batch
         new = self._shape_of(execution.batching)
-        old_passes = math.ceil(old.micro_batch_tokens / old.block_tokens)
-        for_a_pass = Seconds(
-            memory=min(passes * self._weight_seconds, cost.worst.memory / old_passes),
-            host=min(cost.shortest.host, cost.worst.host / old_passes),
-        )
+        # A plain block dequantizes for two of the three passes. Its launches fall as all do.
+        weight_passes = PASSES_WITH_RECOMPUTE - 1 + checkpointed_share
+        fixed = self._fixed.work
+        for_a_pass = fixed * (weight_passes / PASSES_WITH_RECOMPUTE)
+        for_a_pass.host = fixed.host * cost.worst.host / self._checkpointed.cost.worst.host
         gathering = Seconds(link=min(cost.shortest.link, cost.worst.link))
         for_a_token = (cost.worst - for_a_pass * old_passes - gathering) * (1 / cost.worst_tokens)
 
@@ -241,7 +277,7 @@ class CostModel:
 
         more_copied = self._copied_bytes(execution) - self._copied_bytes(self._anchor)
         work.link += more_copied / self._rates.offload_gb_per_s / 1e9
-        overlap = self._overlap(execution, cost.overlap)
+        overlap = self._overlap(execution, anchor)
         return replace(work, link_wait=waiting_seconds(work.device, work.link, overlap))
 
     def _copied_bytes(self, execution: ExecutionPlan) -> float:
@@ -254,8 +290,7 @@ class CostModel:
         """Return the time of a micro-batch's collectives, as a share of the anchor's."""
         if not self._anchor.layout.gathers_weights:
             return 1
-        gradient_bytes = anchor.model.trainable_parameters * self._itemsize
-        reducing = gradient_bytes / (gradient_bytes + 2 * anchor.model.total_bytes)
+        reducing = self._share_of_reducing(anchor)
         if not execution.layout.gathers_weights:
             return reducing
         if execution.layout.shard_within != self._anchor.layout.shard_within:
@@ -263,7 +298,12 @@ class CostModel:
             return reducing + (1 - reducing) * in_node
         return 1
 
-    def _overlap(self, execution: ExecutionPlan, of_anchor: float) -> float:
+    def _share_of_reducing(self, anchor: Footprint) -> float:
+        """Return the gradients' share of what is sent, where the weights are gathered twice."""
+        gradient_bytes = anchor.model.trainable_parameters * self._itemsize
+        return gradient_bytes / (gradient_bytes + 2 * anchor.model.total_bytes)
+
+    def _overlap(self, execution: ExecutionPlan, anchor: Footprint) -> float:
         """Return the share of the transfers that compute hides. See `StepCost.overlap`."""
         newly_offloads = execution.activations.offload and not self._anchor.activations.offload
         if not execution.layout.gathers_weights:
@@ -272,8 +312,9 @@ class CostModel:
             if self._anchor.layout.gathers_weights:
                 return 0  # only the reducing of gradients is left, which compute waits for
         if execution.layout.prefetch > self._anchor.layout.prefetch:
-            return max(of_anchor, DEEP_PREFETCH_OVERLAP)
-        return of_anchor
+            hidden = DEEP_PREFETCH_OVERLAP * (1 - self._share_of_reducing(anchor))
+            return max(anchor.cost.overlap, hidden)
+        return anchor.cost.overlap
 
     def _adds_tiles(self, execution: ExecutionPlan) -> bool:
         tiles = Optimization.MLP_TILES
@@ -300,16 +341,34 @@ class CostModel:
             block_tokens=block_tokens,
         )
 
-    def _seconds_for_weights_in_a_pass(self) -> float:
-        """Return the time that a pass spends on its weights alone, however many tokens it has.
+    def _fixed_costs(self, resized: Changes) -> _FixedCosts:
+        """Tell fixed costs from those of each token, by the anchor and the same at another size."""
+        execution = self._search.job.changed(resized).execution
+        old = self._shape_of(self._anchor.batching)
+        new = self._shape_of(execution.batching)
+        old_passes_per_token = old.passes_in_a_micro_batch / old.micro_batch_tokens
+        new_passes_per_token = new.passes_in_a_micro_batch / new.micro_batch_tokens
+        if old_passes_per_token == new_passes_per_token or old.block_tokens == new.block_tokens:
+            return _FixedCosts(Seconds(), activation_bytes=0)
 
-        That is for dequantizing, and for reading experts, each of which gets too few tokens for
-        its products to hide that.
-        """
-        skeleton = self._search.job.base.skeleton()
-        dense_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
-        saved_by_packing = max(dense_bytes - self._checkpointed.model.total_bytes, 0)
-        moved = DEQUANTIZED_PER_BYTE_SAVED * saved_by_packing
-        for experts in expert_modules(skeleton).values():
-            moved += sum(parameter.nbytes for parameter in experts.parameters())
-        return moved / self._rates.memory_gb_per_s / 1e9
+        footprint = self._search.footprint(resized)
+        old_work = self._checkpointed.cost.worst * (1 / old.micro_batch_tokens)
+        new_work = footprint.cost.worst * (1 / new.micro_batch_tokens)
+        work = (old_work - new_work) * (1 / (old_passes_per_token - new_passes_per_token))
+
+        old_bytes = self._working_bytes(self._anchor, self._checkpointed, checkpointed_share=1)
+        new_bytes = self._working_bytes(execution, footprint, checkpointed_share=1)
+        bytes_per_token = max((new_bytes - old_bytes) / (new.block_tokens - old.block_tokens), 0)
+        return _FixedCosts(
+            work=Seconds(
+                arithmetic=max(work.arithmetic, 0),  # on the padding of experts
+                memory=max(work.memory, 0),
+                host=max(work.host, 0),
+            ),
+            activation_bytes=max(old_bytes - bytes_per_token * old.block_tokens, 0),
+        )
+
+
+def _peak_pass(footprint: Footprint) -> str:
+    phases = footprint.phases_mib
+    return max(PASSES, key=lambda phase: phases[phase])

@@ -3,6 +3,7 @@
 The cost model ranks all variants, and only the winner is rehearsed.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,14 +13,22 @@ from safetune.sizing.cost_model import CostModel, Forecast
 from safetune.sizing.estimator import depth_of
 from safetune.sizing.records import MIB
 from safetune.sizing.search import MARGIN, Search, new_in, offload_room_mib
-from safetune.sizing.variants import UNTILED, may_have_plain_blocks, may_untile, variants
+from safetune.sizing.variants import (
+    UNTILED,
+    may_have_plain_blocks,
+    may_untile,
+    micro_batch_sizes,
+    variants,
+)
 
 DEFAULT_SHARE_OF_MEMORY = 0.85  # that an unset budget may fill, with all that is not a tensor
-DEFAULT_SLOWDOWN = 1.08  # that it accepts for a smaller layout, against the fastest in that memory
-DEFAULT_SLOWDOWN_AGAINST_AUTO = 1.12  # and against the fastest in all of the memory
-TIE = 1.002  # times that are closer than this count as the same
+DEFAULT_SLOWDOWN = 1.07  # that it accepts for a smaller layout, against the fastest in that memory
+DEFAULT_SLOWDOWN_AGAINST_AUTO = 1.1  # and against the fastest in all of the memory
+TIE = 1.005  # times that are closer than this count as the same
+WORTH_A_REHEARSAL = 1.02  # a variant must promise this much more speed than those rehearsed
 LEAST_HIDDEN_STATES = 6  # that a plain block keeps for a token, in any family
-MOST_TRIES = 6  # variants that are rehearsed before the search gives up
+MOST_TRIES = 8  # forecasts that are checked by a rehearsal
+MOST_VARIANTS = 3  # among those, besides the anchor
 
 
 @dataclass(frozen=True)
@@ -38,19 +47,27 @@ class Goal:
             room_mib = max(room_mib, self.all_room_mib)
         return forecast.peak_mib <= room_mib and self._fits_host(forecast)
 
-    def winner(self, forecasts: Sequence[Forecast]) -> Forecast | None:
-        """Return the forecast that meets the goal, or None if none fits."""
+    def time_limit(self, forecasts: Sequence[Forecast]) -> float:
+        """Return the most seconds that count as nearly the fastest among these."""
         fitting = [forecast for forecast in forecasts if self.fits(forecast)]
-        if not fitting:
-            return None
-        fastest = min(forecast.seconds for forecast in fitting)
+        fastest = min((forecast.seconds for forecast in fitting), default=math.inf)
         limit = self.slowdown * fastest
         for forecast in forecasts:
             if forecast.peak_mib <= self.all_room_mib and self._fits_host(forecast):
                 limit = min(limit, DEFAULT_SLOWDOWN_AGAINST_AUTO * forecast.seconds)
-        limit = max(limit, TIE * fastest)
+        return max(limit, TIE * fastest)
+
+    def winner(self, forecasts: Sequence[Forecast], limit: float | None = None) -> Forecast | None:
+        """Return the smallest that fits and keeps to the time limit, or else the fastest that fits.
+
+        The `limit` is by default that among these forecasts. None means that none of them fits.
+        """
+        limit = limit or self.time_limit(forecasts)
+        fitting = [forecast for forecast in forecasts if self.fits(forecast)]
         quick_enough = [forecast for forecast in fitting if forecast.seconds <= limit]
-        return min(quick_enough, key=_size)
+        if quick_enough:
+            return min(quick_enough, key=_size)
+        return min(fitting, key=lambda forecast: forecast.seconds, default=None)
 
     def _fits_host(self, forecast: Forecast) -> bool:
         return self.host_room_mib is None or forecast.offloaded_mib <= self.host_room_mib
@@ -60,28 +77,62 @@ def faster_settings(search: Search) -> Changes | None:
     """Return the changes that meet the goal of the job's budget, or None if no variant fits."""
     goal = _goal_of(search)
     anchor = _anchor(search, goal)
-    model = CostModel(search, anchor, _plain_blocks_to_rehearse(search, goal, anchor))
-    forecasts = []
-    for variant in variants(search, untile=bool(anchor)):
-        forecasts += model.forecasts(variant)
-
+    forecasts = _forecasts(search, goal, anchor)
     rehearsed: list[Forecast] = []
     for _ in range(MOST_TRIES):
-        candidates = forecasts
-        if rehearsed and goal.fits(rehearsed[-1]):
-            # Other numbers of plain blocks cost no further rehearsal, and other variants would.
-            known = [anchor, *(forecast.variant for forecast in rehearsed)]
-            candidates = [forecast for forecast in forecasts if forecast.variant in known]
-        winner = goal.winner(candidates)
-        if winner is None or winner in rehearsed:
+        candidate = _next_candidate(goal, forecasts, rehearsed, anchor)
+        if candidate is None:
             break
-        rehearsed.append(_rehearse(search, winner))
-        forecasts = _corrected(forecasts, winner, rehearsed)
+        if candidate in rehearsed:
+            return new_in(candidate.changes, search.recipe)
+        rehearsed.append(_rehearse(search, candidate))
+        forecasts = _corrected(forecasts, candidate, rehearsed)
 
     winner = goal.winner(rehearsed)
     if winner is None:
         return None
     return new_in(winner.changes, search.recipe)
+
+
+def _forecasts(search: Search, goal: Goal, anchor: Changes) -> list[Forecast]:
+    """Return the cost model's forecast for every variant and number of plain blocks."""
+    plain_blocks = _plain_blocks_to_rehearse(search, goal, anchor)
+    largest = anchor
+    if plain_blocks:
+        largest = anchor | {"memory.plain_blocks": plain_blocks}
+    is_short_of_room = search.peak_mib(largest) > goal.room_mib
+    sizes = micro_batch_sizes(search, smaller_too=is_short_of_room)
+
+    model = CostModel(search, anchor, plain_blocks, other_size=sizes[0] if sizes else {})
+    forecasts = []
+    for variant in variants(search, anchor, is_short_of_room):
+        forecasts += model.forecasts(variant)
+    return forecasts
+
+
+def _next_candidate(
+    goal: Goal, forecasts: Sequence[Forecast], rehearsed: Sequence[Forecast], anchor: Changes
+) -> Forecast | None:
+    """Return the winner by what is known so far.
+
+    A variant that has been rehearsed is preferred, since its other numbers of plain blocks cost no
+    further rehearsal.
+    """
+    if not rehearsed:
+        return goal.winner(forecasts)
+    known_variants = [anchor]
+    for forecast in rehearsed:
+        if forecast.variant not in known_variants:
+            known_variants.append(forecast.variant)
+    known = [forecast for forecast in forecasts if forecast.variant in known_variants]
+
+    limit = goal.time_limit(forecasts)
+    best_known = goal.winner(known, limit)
+    if len(known_variants) > MOST_VARIANTS:
+        return best_known
+    if best_known and best_known.seconds <= WORTH_A_REHEARSAL * limit:
+        return best_known
+    return goal.winner(forecasts, limit)
 
 
 def _goal_of(search: Search) -> Goal:
@@ -96,7 +147,7 @@ def _goal_of(search: Search) -> Goal:
 
 def _anchor(search: Search, goal: Goal) -> Changes:
     """Return the variant to rehearse first. With memory to spare, the winner is untiled too."""
-    if may_untile(search) and search.peak_mib(UNTILED) <= goal.all_room_mib:
+    if may_untile(search) and search.peak_mib(UNTILED) <= goal.room_mib:
         return UNTILED
     return {}
 

@@ -123,7 +123,7 @@ def measure_footprint(
         model=model,
         step=_counts_of_a_step(job, length, parts),
         cost=_cost_of_a_step(
-            job, length, parts, _update_on_host(job, model, cluster.timeline.rates)
+            job, length, parts, update_on_host(job, model, cluster.timeline.rates)
         ),
     )
     tuner.close()
@@ -253,7 +253,7 @@ def _cost_of_a_step(job: Job, length: int, parts: StepParts, on_host: Seconds) -
     )
 
 
-def _update_on_host(job: Job, model: ModelSize, rates: Rates) -> Seconds:
+def update_on_host(job: Job, model: ModelSize, rates: Rates) -> Seconds:
     """Return the time of an offloaded optimizer, whose tensors a rehearsal cannot tell apart.
 
     The gradients go to the host, its CPU steps them, and the new weights come back.

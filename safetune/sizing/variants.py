@@ -4,6 +4,7 @@ import math
 from itertools import product
 
 from safetune.execution.optimizations import Optimization
+from safetune.execution.plan import ExecutionPlan
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.keys import KEYS
 from safetune.recipe.schema import Changes, Recipe
@@ -12,6 +13,7 @@ from safetune.sizing.search import Search
 WHOLE_WEIGHTS: Changes = {"zero.stage": 2}
 WITHIN_NODE: Changes = {"zero.shard_within": "node"}
 DEEP_PREFETCH: Changes = {"zero.prefetch": 2.0}
+OFFLOADED_OPTIMIZER: Changes = {"zero.offload_optimizer": True}
 OFFLOADED_ACTIVATIONS: Changes = {"memory.offload_activations": True}
 KEPT_ATTENTION: Changes = {"memory.keep_attention": True}
 UNTILED: Changes = {"memory.tile_tokens": 0}
@@ -69,19 +71,56 @@ def may_untile(search: Search) -> bool:
     return all(may_change(search.recipe, key) for key in keys)
 
 
-def variants(search: Search, untile: bool) -> list[Changes]:
+def variants(search: Search, anchor: Changes, is_short_of_room: bool) -> list[Changes]:
     """Return every combination of the planner's choices, other than the number of plain blocks.
 
-    The first changes nothing. With `untile`, tiling is one of the choices.
+    The first changes nothing, and no two run alike. `anchor` is empty or `UNTILED`. Choices that
+    only pay by the room that they leave are made only if the job `is_short_of_room`.
     """
-    tilings: list[Changes] = [{}]
-    if untile:
-        tilings.append(UNTILED)
-    choices = (_weights(search), _micro_batches(search), _activations(search), tilings)
-    return [
-        weights | micro_batch | activations | tiling
-        for weights, micro_batch, activations, tiling in product(*choices)
-    ]
+    tilings = [anchor]
+    # Tiles change much more in a layer of experts than the cost model knows.
+    if anchor and not search.job.model_facts.verdict.has_experts:
+        tilings.append({})
+    optimizers: list[Changes] = [{}]
+    if is_short_of_room and _may_offload_optimizer(search):
+        optimizers.append(OFFLOADED_OPTIMIZER)
+    sizes = [{}, *micro_batch_sizes(search, smaller_too=is_short_of_room)]
+
+    by_execution: dict[ExecutionPlan, Changes] = {search.job.execution: {}}
+    for choices in product(_weights(search), optimizers, sizes, _activations(search), tilings):
+        combination: Changes = {}
+        for choice in choices:
+            combination |= choice
+        by_execution.setdefault(search.job.changed(combination).execution, combination)
+    return list(by_execution.values())
+
+
+def micro_batch_sizes(search: Search, smaller_too: bool) -> list[Changes]:
+    """Return other sizes of the micro-batch, each twice or half the one before.
+
+    The larger ones come first, up to the rank's whole share of a step. The smaller end at one row.
+    """
+    recipe = search.recipe
+    batching = search.job.execution.batching
+    if batching.rows or not may_change(recipe, "train.micro_batch_tokens"):
+        return []
+
+    row_tokens = search.estimator.length * batching.sequences
+    groups = search.target.ranks // batching.context_parallel_size
+    most_rows = math.ceil(recipe.train.global_batch / groups)
+    default_rows = min(max((batching.row_tile or batching.tokens) // row_tokens, 1), most_rows)
+    most_rows = min(most_rows, default_rows * 2**MOST_DOUBLINGS)
+
+    row_counts = []
+    rows = default_rows
+    while rows < most_rows:
+        rows = min(2 * rows, most_rows)
+        row_counts.append(rows)
+    rows = default_rows
+    while smaller_too and rows > 1:
+        rows = math.ceil(rows / 2)
+        row_counts.append(rows)
+    return [{"train.micro_batch_tokens": rows * row_tokens} for rows in row_counts]
 
 
 def _weights(search: Search) -> list[Changes]:
@@ -104,22 +143,12 @@ def _weights(search: Search) -> list[Changes]:
     return choices
 
 
-def _micro_batches(search: Search) -> list[Changes]:
-    """Return sizes of the micro-batch, from one row to the rank's whole share of a step."""
+def _may_offload_optimizer(search: Search) -> bool:
+    """Only an adapter's is tried. A whole model's gradients would cross the link in every pass."""
     recipe = search.recipe
-    batching = search.job.execution.batching
-    if batching.rows or not may_change(recipe, "train.micro_batch_tokens"):
-        return [{}]
-
-    row_tokens = search.estimator.length * batching.sequences
-    groups = search.target.ranks // batching.context_parallel_size
-    most_rows = math.ceil(recipe.train.global_batch / groups)
-    default_rows = min(max((batching.row_tile or batching.tokens) // row_tokens, 1), most_rows)
-    most_rows = min(most_rows, default_rows * 2**MOST_DOUBLINGS)
-
-    row_counts = {2**power for power in range(most_rows.bit_length())} | {most_rows}
-    row_counts.discard(default_rows)
-    return [{}] + [{"train.micro_batch_tokens": rows * row_tokens} for rows in sorted(row_counts)]
+    if not search.target.gpu or recipe.adapter.method == "none" or recipe.zero.stage == 0:
+        return False
+    return may_change(recipe, "zero.offload_optimizer")
 
 
 def _activations(search: Search) -> list[Changes]:

@@ -27,7 +27,7 @@ def test_the_smallest_variant_that_is_nearly_the_fastest_wins():
 
 def test_it_stays_near_what_all_of_the_memory_would_give():
     fastest = variant(800, 7)
-    assert GOAL.winner([LEAN, variant(500, 7.5), fastest, variant(960, 6.5)]) == fastest
+    assert GOAL.winner([LEAN, variant(500, 7.5), fastest, variant(960, 6.6)]) == fastest
 
 
 def test_a_variant_must_fit_the_host_too():
