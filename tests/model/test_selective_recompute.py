@@ -1,6 +1,5 @@
 """Between a whole checkpoint and none: kept attention, and plain blocks that keep little."""
 
-import copy
 import gc
 from collections import Counter
 from dataclasses import replace
@@ -9,17 +8,25 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from safetune.cluster.device import CPU, seeded
+from safetune.cluster.gpus import gpu_ranks
 from safetune.cluster.offload import host_slots, there_and_back
+from safetune.cluster.rehearsal import rehearsing
 from safetune.compat.torch import DispatchMode
 from safetune.model.activations.offload import input_offloads
 from safetune.model.attention import causal
 from safetune.model.attention.blocks import BlockKernel
 from safetune.model.attention.metadata import AttentionMetadata
-from safetune.model.forwards import BlockWrapping, wrap_block
+from safetune.model.forwards import BlockWrapping, use_fused_gates, wrap_block
+from safetune.recipe.load import default_recipe
 from safetune.recipe.memory import MemorySection
+from safetune.resolve.execution import checkpointed_values, host_bytes_per_token
+from safetune.sizing.fake.dry_run import DryRun
+from safetune.sizing.fake.memory import StorageGauge
 
 HEADS = 2
 HEAD_WIDTH = 8
@@ -192,6 +199,23 @@ def test_only_the_output_and_its_log_sum_exp_are_kept_and_they_can_wait_on_the_h
     assert [slot and slot.buffer.nbytes for slot in slots] == [one_block, None]
 
 
+@pytest.mark.parametrize("tiles", [{"row_tile": 4}, {"token_tile": 4}])
+def test_a_plan_counts_what_the_tiles_that_it_skips_would_keep(tiles):
+    stack = Stack("padding-free", offload=True, keep_attention=True, **tiles)
+    stack.metadata = replace(PACKED, cu_seqlens=range(0, TOKENS + 1, 4))
+    with rehearsing(DryRun(gpu_ranks("t4", 1), StorageGauge()).rehearsal):
+        stack.loss(stack.hidden).backward()
+    slot = stack.offloads[stack.blocks[0]].attention_slot
+    assert slot.buffer.nbytes == TOKENS * (WIDTH + HEADS) * FP32
+
+
+def test_the_host_budget_counts_the_kept_attention():
+    config = hf.LlamaConfig(hidden_size=64, num_attention_heads=4, head_dim=32, num_hidden_layers=3)
+    recipe = default_recipe("unused", ["model.dtype=bf16", "memory.keep_attention=true"])
+    for_a_block = 2 * 64 + 2 * 4 * 32 + FP32 * 4
+    assert host_bytes_per_token(recipe, checkpointed_values(config)) == 3 * for_a_block
+
+
 def test_a_tensor_comes_back_from_the_host_in_its_own_layout():
     (slot,) = host_slots(CPU, 1)
     tensor = torch.randn(2, 3, 5, 7).permute(2, 0, 3, 1)
@@ -207,7 +231,7 @@ class SineNorm(nn.Module):
 
 
 class DenseBlock(nn.Module):
-    def __init__(self, activation, after_norm):
+    def __init__(self, activation, after_norm=lambda x: x):
         super().__init__()
         self.norm = SineNorm()
         self.up = nn.Linear(WIDTH, 4 * WIDTH)
@@ -221,18 +245,28 @@ class DenseBlock(nn.Module):
         return hidden + self.side(normed) + self.down(self.act(self.up(normed)))
 
 
+def gated_block():
+    config = hf.LlamaConfig(hidden_size=WIDTH, intermediate_size=3 * WIDTH, num_attention_heads=1)
+    block = nn.Sequential(SineNorm(), LlamaMLP(config))
+    use_fused_gates(block)
+    return block
+
+
 @pytest.mark.parametrize(
-    ("activation", "after_norm", "values_spared"),
+    ("make_block", "values_spared"),
     [
-        (nn.GELU(), lambda x: x, 5 * WIDTH),
-        (nn.ReLU(), lambda x: x, WIDTH),  # it saves its output, and not its input
-        (nn.ReLU(inplace=True), lambda x: x, WIDTH),
-        (nn.GELU(), lambda x: x.mul_(2), 4 * WIDTH),  # the norm's output is not what is saved
+        (gated_block, 4 * WIDTH),
+        (lambda: DenseBlock(nn.GELU()), 5 * WIDTH),
+        (lambda: DenseBlock(nn.ReLU()), WIDTH),  # it saves its output, and not its input
+        (lambda: DenseBlock(nn.ReLU(inplace=True)), WIDTH),
+        # What is saved is no longer the norm's output.
+        (lambda: DenseBlock(nn.GELU(), after_norm=lambda x: x.mul_(2)), 4 * WIDTH),
     ],
 )
-def test_a_plain_block_holds_no_cheap_output(activation, after_norm, values_spared):
-    plain = DenseBlock(activation, after_norm)
-    lean = copy.deepcopy(plain)
+def test_a_plain_block_holds_no_cheap_output(make_block, values_spared):
+    plain = make_block()
+    lean = make_block()
+    lean.load_state_dict(plain.state_dict())
     wrap_block(lean, BlockWrapping(MemorySection(), TOKENS, checkpoint=False, recompute_cheap=True))
     hidden = torch.randn(2, TOKENS // 2, WIDTH, requires_grad=True)
     held = []

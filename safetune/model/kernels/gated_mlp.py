@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from safetune.cluster.device import CPU, seeded
+from safetune.model.activations.plain_blocks import cheap_output
 from safetune.model.kernels.compiler import FusedKernel
 
 SEPARATE = ("gate_proj", "up_proj")
@@ -40,7 +41,7 @@ ACTIVATIONS = {
 
 def gated_mlp(mlp: nn.Module, inputs: Sequence[str], kind: str, x: Tensor) -> Tensor:
     """Compute an MLP on [..., width]. `inputs` names its first projections."""
-    inner = gated(kind, *[getattr(mlp, name)(x) for name in inputs])
+    inner = cheap_output(partial(gated, kind), *[getattr(mlp, name)(x) for name in inputs])
     return mlp.down_proj(inner)
 
 
