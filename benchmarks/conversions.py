@@ -45,7 +45,7 @@ TRAINER |= {
 }
 TRAINER |= {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
 # Keys for which safetune has nothing, when they are on.
-LACKING = """qat relora lisa_n_layers peft fp8 gptq use_eaft use_onebitllms process_reward_model
+LACKING = """qat relora lisa_n_layers peft fp8 use_eaft use_onebitllms process_reward_model
 min_sample_len dataset_exact_deduplication lr_quadratic_warmup llama4_linearized_experts\
  nvfp4_merge_aware diffusion
 llmcompressor use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_dft_loss\

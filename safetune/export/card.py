@@ -23,7 +23,8 @@ TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
     """Return the lines that tell a user how to load and serve the result in `folder`."""
-    if _peft_gives_the_trained_model(recipe, modality):
+    obstacle = _why_to_merge_first(recipe, modality)
+    if obstacle is None:
         reader = "Processor" if modality.most_media else "Tokenizer"
         model_class = modality.auto_class().__name__
         code = loading_code(recipe, str(folder), model_class, modality.loading_options(), reader)
@@ -33,7 +34,7 @@ def how_to_use(recipe: Recipe, folder: Path, modality: Modality) -> str:
             lines.append(serving)
     else:
         lines = [
-            "transformers would round the base otherwise. To load or serve it, merge it first:",
+            f"{obstacle} To load or serve it, merge it first:",
             "    " + shlex.join(["safetune", "merge", str(folder), "merged"]),
         ]
     for key, value in _serving_settings(recipe).items():
@@ -165,6 +166,17 @@ def _base_arguments(model: ModelSection, config_values: Json) -> str:
             four_bit.append(f"bnb_4bit_compute_dtype={dtype!r}")
         arguments.append(f"quantization_config=BitsAndBytesConfig({', '.join(four_bit)})")
     return ", ".join(arguments)
+
+
+def _why_to_merge_first(recipe: Recipe, modality: Modality) -> str | None:
+    """Return why plain PEFT would not give the trained model, or None if it would."""
+    if not _peft_gives_the_trained_model(recipe, modality):
+        return "transformers would round the base otherwise."
+    released = released_format(modality.config)
+    can_be_merged = recipe.adapter.method not in ("none", *PROMPT_METHODS)
+    if released and can_be_merged and not released.takes_adapter(recipe.adapter):
+        return f"PEFT cannot put this adapter on this base in {released.name}."
+    return None
 
 
 def _peft_gives_the_trained_model(recipe: Recipe, modality: Modality) -> bool:

@@ -15,6 +15,7 @@ from safetune.export.tokenizer import write_tokenizer
 from safetune.modalities.text import Modality
 from safetune.model.base import Base
 from safetune.model.generation_config import generation_values
+from safetune.model.quantization_files import OLDER_CONFIG_KEY
 from safetune.model.weights.saving import TunedWeights
 from safetune.recipe.schema import Json
 
@@ -60,7 +61,8 @@ def _config_values(base: Base, weights: TunedWeights) -> Json:
         return [values, *(values[key] for key in keys if isinstance(values.get(key), dict))]
 
     for section in sections(*base.config.sub_configs):
-        section.pop("quantization_config", None)  # the weights are written dense
+        for key in "quantization_config", OLDER_CONFIG_KEY:  # the weights are written dense
+            section.pop(key, None)
     if weights.untied:
         for section in sections("text_config", "decoder"):
             section["tie_word_embeddings"] = False

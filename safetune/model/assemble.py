@@ -26,6 +26,7 @@ from safetune.model.forwards import use_fused_gates, use_fused_norms, use_lean_r
 from safetune.model.skeleton import build_skeleton
 from safetune.model.towers import frozen_towers, is_within, projectors
 from safetune.model.units import resident_parameters
+from safetune.model.weights.formats.supported import notes_on_release
 from safetune.model.weights.linear import use_sharded_linears
 from safetune.model.weights.quantize import modules_to_quantize, use_quantized_weights
 from safetune.model.weights.stored import Stored
@@ -83,6 +84,7 @@ def assemble(recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWei
         use_grouped_experts(inner, recipe.memory, skip_unneeded)
     use_quantized_weights(inner, to_quantize, recipe.model, parts.sources)
     parts.notes = notes_on_experts(recipe, inner, experts.values())
+    parts.notes += notes_on_release(base.config)
 
     # 4. The forwards of adapters, norms and attention, which take those formats as given.
     methods.use_lean_forwards(inner)

@@ -19,7 +19,7 @@ NOT_IN_CONFIG = "not_in_config"  # marks settings that came only from those plac
 
 def add_older_settings(config: PreTrainedConfig, folder: Path) -> None:
     """Complete the config's `quantization_config` from the other places that it can be in."""
-    older = _older_settings(config, folder)
+    older = _take_older_settings(config, folder)
     settings = getattr(config, "quantization_config", None) or {}
     if not older:
         return
@@ -40,8 +40,8 @@ def gptq_weight_files(folder: Path) -> list[str]:
     return [f"{stem}{ending}" for ending in (".safetensors", ".bin") for stem in stems]
 
 
-def _older_settings(config: PreTrainedConfig, folder: Path) -> Json:
-    in_config = getattr(config, OLDER_CONFIG_KEY, None)
+def _take_older_settings(config: PreTrainedConfig, folder: Path) -> Json:
+    in_config = vars(config).pop(OLDER_CONFIG_KEY, None)
     if isinstance(in_config, dict):
         return {"quant_method": "compressed-tensors"} | in_config
     for name in GPTQ_SETTINGS_FILE, AWQ_SETTINGS_FILE:

@@ -19,6 +19,7 @@ from safetune.model.adapters.init_from import saved_config
 from safetune.model.adapters.tensors import ADAPTER_FILE, PREFIX, saved_tensors
 from safetune.model.generation_config import generation_values
 from safetune.model.hub import model_folder
+from safetune.model.weights.formats.supported import released_format
 from safetune.recipe.schema import Recipe
 from safetune.resolve.job import Job
 from safetune.results.llama_cpp import find_llama_cpp
@@ -130,7 +131,7 @@ def _checked_job(recipe: Recipe, source: Path, apart: bool) -> Job:
 
 def _write_base(job: Job, source: Path, folder: Path) -> None:
     """Write the base as training saw it, with the tokenizer and the template that training used."""
-    if job.recipe.model.quantize != "none":
+    if job.recipe.model.quantize != "none" or released_format(job.base.config):
         write_rounded_base(job, source, folder)
         return
     folder.mkdir()

@@ -44,7 +44,7 @@ def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool | None =
 
 
 def write_rounded_base(job: Job, source: Path, folder: Path) -> None:
-    """Write the 4-bit base as plain weights. With the LoRA in `source`, it is the trained model."""
+    """Write a quantized base dense. With the LoRA in `source`, it is the trained model."""
     tensors = MergedTensors(job, source, dequantized=True)
     tensors.forget_training()
     folder.mkdir()
@@ -61,26 +61,31 @@ def _goes_on_rounded_weights(job: Job, dequantized: bool | None) -> bool:
     in_four_bits = job.recipe.model.quantize != "none"
     if dequantized is None:
         return in_four_bits
-    if dequantized and not in_four_bits:
+    released = released_format(job.base.config)
+    if dequantized and not (in_four_bits or released):
         raise UserError("--dequantized needs a run on a 4-bit base.")
-    if not dequantized and quantization_settings(job.base.config).get("load_in_4bit"):
+    is_saved_by_bitsandbytes = quantization_settings(job.base.config).get("load_in_4bit")
+    is_released_in_four_bits = released and released.is_in_four_bits()
+    if not dequantized and (is_saved_by_bitsandbytes or is_released_in_four_bits):
         raise UserError(
             f"--no-dequantized: {job.recipe.model.path} holds its weights only in 4 bits. "
             "Leave it out."
         )
-    return dequantized
+    return dequantized and in_four_bits
 
 
 def _what_was_merged(job: Job, is_rounded: bool) -> str:
     model = job.recipe.model
+    released = released_format(job.base.config)
     text = f"Merged into the weights of {model.path}"
     if is_rounded:
         text += f" as rounded to {model.quantize}, which is what training saw."
     elif model.quantize != "none":
         text += f", unquantized, as --no-dequantized asks. Training saw them in {model.quantize}."
+    elif released:
+        text += ", as training saw them."
     else:
         text += ", unquantized."
-    released = released_format(job.base.config)
     if released:
         text += f" What the base has in {released.name} is written in {model.dtype}."
     return text

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from safetune.model.weights.formats.supported import released_format
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Changes, as_overrides
@@ -171,6 +172,9 @@ def _on_long_samples(search: Search) -> Iterator[str]:
 def _on_quantizing(search: Search) -> Iterator[str]:
     recipe = search.recipe
     if recipe.model.quantize != "none" or recipe.adapter.method == "none":
+        return
+    released = released_format(search.job.base.config)
+    if released and released.is_in_four_bits():
         return
     peak_mib = search.footprint({"model.quantize": "nf4"}).peak_mib
     if peak_mib <= search.room_mib:

@@ -11,10 +11,12 @@ from safetune.cluster.device import is_gpu
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.data.sample import Sample
 from safetune.model.kernels.start_up import why_no_compiler
+from safetune.model.weights.formats.awq import AwqLayout
 from safetune.model.weights.formats.fp8 import Fp8Layout
+from safetune.model.weights.formats.gptq import GptqLayout, ZeroPoints
 from safetune.model.weights.formats.mxfp4 import Mxfp4Layout
 from safetune.proof.verdict import Verdict
-from safetune.recipe.schema import Changes, Recipe
+from safetune.recipe.schema import Changes, Json, Recipe
 from safetune.resolve.job import resolve
 from safetune.training.tuner import Rows, Tuner
 from safetune.verification.fixtures import (
@@ -77,12 +79,18 @@ def check_parity(name: str, small: Recipe, ranks: Ranks) -> CheckResult:
 
 
 def check_scaled_formats(ranks: Ranks) -> CheckResult:
-    """Check that this device dequantizes every byte of fp8 and MXFP4 as a CPU does in fp32."""
+    """Check that this device dequantizes every byte of the released formats as a CPU does."""
     every_byte = torch.arange(256, dtype=torch.uint8)
     fp8_scale = torch.tensor([0.25]).view(torch.uint8)
     fp8_values = every_byte[every_byte % 128 < 127]  # the other two are NaN
     mxfp4_scales = every_byte[120:136]  # powers of two around 1, which fp16 holds too
+    integer_scales = torch.full((16,), 0.25, dtype=torch.float16).view(torch.uint8)
+    zero_points = every_byte[::35]
+    integers = torch.cat([every_byte, zero_points, integer_scales])
+    one_group: Json = {"out_features": 16, "in_features": 32, "code_bits": 4, "group_size": 32}
     data_by_layout = {
+        AwqLayout(**one_group): integers,
+        GptqLayout(**one_group, zero_points=ZeroPoints.LESS_ONE): integers,
         Fp8Layout((2, 127), (1, 1)): torch.cat([fp8_scale, fp8_values]),
         Mxfp4Layout((1, 2, 8)): torch.cat([mxfp4_scales, every_byte]),
     }

@@ -13,16 +13,20 @@ import torch
 import transformers as hf
 from models import GPT2, LLAMA, byte_tokenizer, token_rows, write_rows
 from safetensors.torch import load_file, save_file
-from support import jobs, mixtures, plain, releases
+from support import jobs, mixtures, plain, releases, watched
 from support.releases import in_awq, in_compressed, in_gptq, scheme, twin_of
 
 import safetune
 from safetune import UserError
+from safetune.cluster.gpus import gpu_ranks
 from safetune.model.base import open_base
 from safetune.model.weights.formats import integers, supported
 from safetune.model.weights.formats.protocol import QuantizedTensor
 from safetune.model.weights.sources import find_sources
+from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Recipe
+from safetune.results import gguf
+from safetune.sizing.child import plan_in_child
 from safetune.sizing.depth import scaling_of
 
 SIZES = LLAMA | {"hidden_size": 32, "intermediate_size": 80}
@@ -408,6 +412,16 @@ def test_each_format_trains_and_merges_as_its_twin_does(release, tmp_path):
     assert "merge it first" in said["gptq by AutoGPTQ"]  # transformers cannot load that folder
     assert "vllm serve" in said["mixed"]
 
+    with pytest.raises(UserError, match="holds its weights only in 4 bits"):
+        safetune.merge(tmp_path / "awq experts", tmp_path / "never", dequantized=False)
+
+    # For llama.cpp with an adapter, the base is written dense.
+    adapter = tmp_path / "mixed/adapter"
+    recipe = load_recipe(tmp_path / "mixed.yaml")
+    gguf._write_base(gguf._checked_job(recipe, adapter, apart=True), adapter, tmp_path / "base")
+    twin = load_file(twin_of(release("mixed")) / "model.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "base/model.safetensors"), twin, rtol=0, atol=0)
+
 
 @pytest.mark.long
 def test_other_variants_and_methods_train_and_merge_as_their_twins_do(release, tmp_path):
@@ -459,3 +473,37 @@ def test_resuming_judging_dpo_and_full_tuning_are_as_on_the_twin(release, tmp_pa
     assert "quantization_config" not in json.loads(
         (tmp_path / "full release/model/config.json").read_text()
     )
+
+
+@pytest.mark.long
+@pytest.mark.gpu
+def test_on_a_gpu_they_train_as_their_twins_with_no_more_waits(release, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", ROWS)
+    names = "gptq by AutoGPTQ", "awq experts", "mixed"
+    small = {"train": {"steps": 3}, "memory": {"budget": "min"}}
+    calls = {}
+    for name in names:
+        for side, base in ("release", release(name)), ("twin", twin_of(release(name))):
+            recipe = jobs.write_recipe(tmp_path / f"{name} {side}.yaml", base, rows, **small)
+            calls[name, side] = watched.train, recipe
+    results = jobs.on_ranks(1, tmp_path, calls, gpu=True)
+    for name in names:
+        assert not [line for line in results[name, "release"][0]["waits"] if "formats/" in line]
+        losses = [line["loss"] for line in jobs.metrics(tmp_path / f"{name} release")]
+        twin_losses = [line["loss"] for line in jobs.metrics(tmp_path / f"{name} twin")]
+        assert len(losses) == 3 and losses == pytest.approx(twin_losses, rel=1e-4)
+
+
+@pytest.mark.long
+def test_llama_70b_in_awq_is_planned_for_eight_small_gpus(tmp_path):
+    shape = dict(load_recipe("llama70b_qlora_offload").model.shape, quantization_config=AWQ)
+    del shape["of"]
+    hf.AutoConfig.for_model(**shape).save_pretrained(tmp_path)
+    overrides = [f"model.path={tmp_path}", "model.quantize=none", "memory.budget=min"]
+    plan = plan_in_child(load_recipe("llama70b_qlora_offload", overrides), gpu_ranks("rtx3080", 8))
+
+    in_blocks = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672)
+    bytes_a_value = 1 / 2 + (2 + 1 / 2) / 128  # the code, and its group's scale and zero point
+    total_bytes = in_blocks * bytes_a_value + 2 * 32000 * 8192 * 2
+    assert plan["parts"]["weight shard"] == pytest.approx(total_bytes / 8 / 2**20, rel=0.005)
+    assert plan["peak_mib"] <= 7600

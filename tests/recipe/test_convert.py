@@ -458,12 +458,13 @@ def test_a_format_that_is_not_the_models_own_is_written_out(tmp_path, name, text
 
 
 def test_all_that_cannot_be_converted_is_said_at_once(tmp_path):
-    with pytest.raises(safetune.UserError, match=r"(?s)rl: grpo.*gptq.*the type mine\.transform"):
+    with pytest.raises(safetune.UserError, match=r"(?s)rl: grpo.*the type mine\.transform") as said:
         converted(
             tmp_path,
             AXOLOTL
             | {"rl": "grpo", "gptq": True, "datasets": [{"path": "a", "type": "mine.transform"}]},
         )
+    assert "gptq" not in str(said.value)  # such a base is trained as it is
     with pytest.raises(
         safetune.UserError, match="micro_batch_size has a value that Axolotl would not take"
     ):

@@ -44,9 +44,11 @@ class TunedWeights:
         self.training_dtype = DTYPES[base.section.dtype]
         self.new_dtype: torch.dtype | None = None  # for the config, if the base's no longer holds
         self.base_files: dict[str, str] = {}  # by key
+        self.checkpoint_format = released_format(self.model.config)
         if base.is_one_checkpoint:
             self.conversion = open_weights(base.section, self.model)
-            if base.folder:
+            keeps_files = self.checkpoint_format is None or self.checkpoint_format.keeps_files
+            if base.folder and keeps_files:
                 self.base_files = files_by_key(base.folder)
         else:
             self.conversion = Conversion(self.model, {})
@@ -56,6 +58,9 @@ class TunedWeights:
 
         # What will be written, by key.
         self.entries = {key: self._copy(stored) for key, stored in self.conversion.tensors.items()}
+        is_wider = self.training_dtype.itemsize > (base.config.dtype or torch.float32).itemsize
+        if self.checkpoint_format and is_wider:  # loading would round the dequantized weights
+            self.new_dtype = self.training_dtype
         if self.model.config.problem_type:
             self._drop_language_head()
         self._replace_renamed()
@@ -84,14 +89,13 @@ class TunedWeights:
 
     def _in_base_files(self) -> TensorFiles:
         """Keep each tensor in the base's file for it. A new one goes with the one before it."""
-        checkpoint_format = released_format(self.model.config)
         files: dict[str, dict[str, LazyTensor]] = {}
         file = next(iter(self.base_files.values()))
         for key, tensor in self.entries.items():
             if key in self.base_files:
                 file = self.base_files[key]
-            elif checkpoint_format:
-                file = self.base_files.get(checkpoint_format.key_in_file(key), file)
+            elif self.checkpoint_format:
+                file = self.base_files.get(self.checkpoint_format.key_in_file(key), file)
             files.setdefault(file, {})[key] = tensor
         return files
 

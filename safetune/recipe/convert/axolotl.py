@@ -101,11 +101,7 @@ def _convert_objective(file: SourceFile) -> None:
 
 
 def _convert_quantization(file: SourceFile, model: ModelInfo) -> None:
-    if file.take("gptq", bool):
-        file.refuse(
-            "gptq",
-            "such a checkpoint cannot be sharded. Name the model in 16 bits, with adapter: qlora",
-        )
+    file.take("gptq", bool)  # the base's own config says so, and it is trained as it is
     bnb_options = file.take("bnb_config_kwargs", dict, {})
     quantize_experts = file.take("quantize_moe_experts", bool, default=False)
     if file.take("load_in_4bit", bool) or file.given.get("adapter") == "qlora":
