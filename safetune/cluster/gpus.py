@@ -145,10 +145,11 @@ class Target:
         known_name = _known_name(self.gpu)
         spec = KNOWN_GPUS[known_name] if known_name else UNKNOWN_GPU
         sustained = SUSTAINED_TFLOPS_ON_GEFORCE if spec.geforce else SUSTAINED_TFLOPS
-        tflops = sustained * spec.tflops
+        tflops: float = round(sustained * spec.tflops)
         if dtype == "fp32":
             tflops /= FP32_SLOWDOWN
-        return Rates(tflops, SUSTAINED_BANDWIDTH * spec.memory_gb_per_s, spec.link_gb_per_s)
+        memory_gb_per_s = round(SUSTAINED_BANDWIDTH * spec.memory_gb_per_s)
+        return Rates(tflops, memory_gb_per_s, spec.link_gb_per_s)
 
     def __str__(self) -> str:
         return f"{self.ranks} × {self.gpu or 'CPU rank'}"

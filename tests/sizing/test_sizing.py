@@ -274,6 +274,8 @@ def test_a_model_is_planned_without_a_recipe_in_its_cards_precision(tiny):
     assert "1 × t4, fp16, 1 × 64 tokens" in said and "14,909" in said
     assert "tokens a second" in said and "Global batch" in said
     assert "sends" not in said and "link" not in said  # one GPU has no traffic
+    advice = said.split("\n\n")[-1]
+    assert len(advice.splitlines()) == 1 and "memory.budget" in advice
     with pytest.raises(safetune.UserError, match="v100-16 has no bf16"):
         shape_only_job(default_recipe(tiny("llama"), ["model.dtype=bf16"]), gpu_ranks("v100", 1))
     with pytest.raises(safetune.UserError, match="there is no folder"):

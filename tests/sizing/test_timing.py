@@ -162,3 +162,21 @@ def test_a_plan_does_not_time_the_pass_that_finds_what_a_recompute_can_skip():
     products = 2 * (32 * (3 * block - 4096 * 11008) + 2 * 32000 * 4096)
     expected = 2048 * products / plan["rates"]["tflops"] / TERA
     assert plan["step_cost"]["worst"]["arithmetic"] == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.long
+def test_a_plan_scales_the_exposed_time_to_the_models_depth_and_to_shorter_rows():
+    layout = ["memory.budget=min", "train.global_batch=2", "model.config.num_hidden_layers=8"]
+    recipe = load_recipe("llama7b_lora_zero3", [*layout, "train.micro_batch=1"])
+    target = gpu_ranks("rtx4090", 2)
+    scaled = plan_in_child(recipe, target)
+    # With a reuse distance, however small, a plan rehearses every block.
+    whole = plan_in_child(recipe.changed({"zero.reuse_distance": 1}), target)
+    assert 0 < scaled["exposed_seconds"]["link"] < scaled["seconds_by_part"]["link"]
+    assert scaled["exposed_seconds"] == pytest.approx(whole["exposed_seconds"], rel=0.05, abs=1e-3)
+
+    shorter = plan_in_child(recipe, target, limits=True, longest=512)
+    cost = StepCost.from_json(scaled["step_cost"])
+    derived = step_timing(cost, Batching(rows=1), target, [512, 512])
+    assert derived.seconds == pytest.approx(shorter["seconds_per_step"], rel=0.05)
+    assert len(shorter["advice"]) == 1
