@@ -288,3 +288,12 @@ def test_rounding_in_experts_is_not_taken_for_a_pack_that_leaks(has_experts, mov
             SimpleNamespace(recipe=recipe, verdict=None), lambda example: next(losses), has_experts
         )
     assert next(losses, None) is None
+
+
+def test_experts_are_proven_in_padded_tiles_too_which_a_cpu_would_not_take(tiny, monkeypatch):
+    def weighing_the_padding(weights):
+        return torch.cat([weights.reshape(-1, 1), torch.ones(1, 1)])
+
+    monkeypatch.setattr(experts, "_by_route", weighing_the_padding)
+    model = tiny("qwen3_moe")
+    assert Optimization.GROUPED_EXPERTS in verdict(model, "train.micro_batch=2").dropped
