@@ -14,7 +14,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from safetune.errors import SafetuneError, UserError
 from safetune.recipe.schema import Json
@@ -216,12 +216,24 @@ def write_json(path: Path, values: Mapping[str, object]) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replace a file atomically with UTF-8 text. Its folder is made if needed."""
+    with new_file(path) as file:
+        file.write(text.encode())
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a hidden file to fill. It is then synced, and replaces `path` in one step."""
     draft = draft_of(path)
     with explaining_a_failed_write(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8")
-        _sync(draft)
-        draft.replace(path)
+        try:
+            with draft.open("wb") as file:
+                yield file
+            _sync(draft)
+            draft.replace(path)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
 
 
 def file_digest(path: Path) -> str:

@@ -131,6 +131,10 @@ def _memory_facts(plan: Plan, target: Target) -> dict[str, str]:
     if target.gpu:
         facts["Fewest GPUs"] = str(plan["min_gpus"] or "no number is enough")
     facts["Host RAM a node"] = f"{plan['host_mib_per_node']:,} MiB"
+    if plan["weight_cache_mib"]:
+        facts["Disk for the cache"] = f"{plan['weight_cache_mib']:,.0f} MiB of converted weights"
+    if plan["spill_mib_per_node"]:
+        facts["Disk for activations"] = f"{plan['spill_mib_per_node']:,.0f} MiB a node"
     facts["A checkpoint"] = f"{plan['checkpoint_mib']:,.0f} MiB"
     return facts
 
@@ -145,6 +149,11 @@ def _traffic_facts(plan: Plan) -> dict[str, str]:
         facts["Of that, across nodes"] = f"{plan['sent_across_nodes_mib_per_step']:,.0f} MiB"
     if plan["copied_mib_per_step"]:
         facts["Host copies a step"] = f"{plan['copied_mib_per_step']:,.0f} MiB a rank"
+    if plan["read_mib_per_step"]:
+        facts["Disk reads a step"] = f"{plan['read_mib_per_step']:,.0f} MiB of weights a rank"
+    if plan["spilled_mib_per_step"]:
+        written_mib = plan["spilled_mib_per_step"] / 2
+        facts["Disk writes a step"] = f"{written_mib:,.0f} MiB of activations a rank, and read back"
     return facts
 
 
@@ -180,6 +189,7 @@ def _is_used(rate: str, plan: Plan) -> bool:
         "link_gb_per_s": plan["sent_mib_per_step"] - across_nodes_mib,
         "network_gb_per_s": across_nodes_mib,
         "offload_gb_per_s": plan["offloaded_mib"],
+        "disk_gb_per_s": plan["read_mib_per_step"],
     }
     return rate not in mib_by_rate or mib_by_rate[rate] > 0
 

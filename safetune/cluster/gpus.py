@@ -1,7 +1,7 @@
 """The hardware that a job is sized for: the known GPUs, their memory and their rates."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -61,6 +61,7 @@ SUSTAINED_TFLOPS_ON_GEFORCE = 0.94
 SUSTAINED_BANDWIDTH = 0.85
 ATTENTION_SLOWDOWN = 1.6  # against a matrix product of as many flops
 SHORTEST_KERNEL_SECONDS = 2e-6
+DISK_GB_PER_S = 3  # one NVMe disk, which a node's ranks share
 FP32_SLOWDOWN = 8  # against 16-bit products
 
 # Allowances for what is not a tensor. They are assumptions: see docs/memory.md.
@@ -82,6 +83,7 @@ class Rates:
     network_gb_per_s: float = 12  # one link of 100 Gb/s a node
     offload_gb_per_s: float = 12
     operations_per_s: float = 40_000
+    disk_gb_per_s: float = DISK_GB_PER_S
 
     def arithmetic_seconds(self, flops: float) -> float:
         """Return the time of matrix products of so many flops."""
@@ -140,8 +142,9 @@ class Target:
 
     def rates(self, dtype: str) -> Rates:
         """Return the rates that the estimate assumes where the recipe gives none."""
+        disk_gb_per_s = DISK_GB_PER_S / min(self.ranks, self.per_node)
         if self.gpu is None:
-            return CPU_RATES
+            return replace(CPU_RATES, disk_gb_per_s=disk_gb_per_s)
         known_name = _known_name(self.gpu)
         spec = KNOWN_GPUS[known_name] if known_name else UNKNOWN_GPU
         sustained = SUSTAINED_TFLOPS_ON_GEFORCE if spec.geforce else SUSTAINED_TFLOPS
@@ -149,7 +152,7 @@ class Target:
         if dtype == "fp32":
             tflops /= FP32_SLOWDOWN
         memory_gb_per_s = round(SUSTAINED_BANDWIDTH * spec.memory_gb_per_s)
-        return Rates(tflops, memory_gb_per_s, spec.link_gb_per_s)
+        return Rates(tflops, memory_gb_per_s, spec.link_gb_per_s, disk_gb_per_s=disk_gb_per_s)
 
     def __str__(self) -> str:
         return f"{self.ranks} × {self.gpu or 'CPU rank'}"

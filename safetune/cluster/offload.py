@@ -73,13 +73,17 @@ class HostSlot:
         """Start to copy these tensors to the host. They stay on the device until `finish_put`."""
         sizes = [math.ceil(tensor.nbytes / ALIGNMENT) * ALIGNMENT for tensor in tensors]
         total = sum(sizes)
-        if self.buffer.nbytes < total:
-            self.buffer = torch.empty(total, dtype=torch.uint8)
-            if self.stream is not None:
-                self.buffer = pinned_like(self.buffer)
+        self.make_room(total)
         self.held = list(map(_laid_out_like, tensors, self.buffer[:total].split(sizes)))
         self._leaving = [tensor.detach() for tensor in tensors]
         self._start_copies(sources=self._leaving, targets=self.held)
+
+    def make_room(self, nbytes: int) -> None:
+        """Have `buffer` ready to take so many bytes."""
+        if self.buffer.nbytes < nbytes:
+            self.buffer = torch.empty(nbytes, dtype=torch.uint8)
+            if self.stream is not None:
+                self.buffer = pinned_like(self.buffer)
 
     def finish_put(self) -> None:
         """Have compute wait for the copies to the host, and let go of their sources."""

@@ -6,6 +6,7 @@ device would catch them. What cannot be seen from there goes through this module
 
 - `current_rehearsal` names the hardware, and tells code that depends on values that it has none.
 - `report_gather` says which tensors are about to receive gathered weights.
+- `report_disk` says how many bytes a run would read or write, where a rehearsal has no files.
 - `overlapping` marks the transfers that run beside compute, and tells when compute waits for them.
 - `report_less_work` says that later passes will skip some of what the running one does.
 - `as_one_kernel` marks operations that the target would run as one compiled kernel.
@@ -36,6 +37,7 @@ class Rehearsal:
     on_gather: Callable[[Sequence[torch.Tensor], int], None]  # is called by `report_gather`
     on_overlap: Callable[[list], AbstractContextManager[None]]  # is called by `overlapping`
     on_kernel: Callable[[tuple], None]  # is given all that `as_one_kernel` reads and writes
+    on_disk: Callable[[int, bool], None]  # is called by `report_disk`
     repeats: int = 1  # how many rounds of a shortened loop the running round stands for
     later_passes_do_less: bool = False  # is set by `report_less_work`
 
@@ -73,6 +75,12 @@ def report_less_work() -> None:
     """Tell a rehearsal that this pass has found work to skip, so it does not stand for the rest."""
     if _current is not None:
         _current.later_passes_do_less = True
+
+
+def report_disk(size: int, *, is_spill: bool = False) -> None:
+    """Tell a rehearsal of bytes of weights from disk, or of activations that spill there."""
+    if _current is not None:
+        _current.on_disk(size, is_spill)
 
 
 def overlapping(waits: list[Callable[[], object]]) -> AbstractContextManager[None]:

@@ -36,6 +36,14 @@ LINGER_SECONDS = 1  # a rank that may host the store stays this long, so the oth
 CLOSING_SECONDS = 2  # a store that is lost this soon before `close` is just the job's end
 SHOW_CURSOR = "\x1b[?25h"  # which the progress bar hides
 
+_reads_from_disk = 0
+
+
+def note_read_from_disk() -> None:
+    """Count a read as progress. A lone rank's forward pass from disk makes no collective."""
+    global _reads_from_disk
+    _reads_from_disk += 1
+
 
 class RollCallAnswer(NamedTuple):
     """How far a living rank has come."""
@@ -47,7 +55,7 @@ class RollCallAnswer(NamedTuple):
 class Watchdog:
     """Watches one rank from construction until `close`. The job may set these attributes:
 
-    - `timeout`: the seconds without a new collective after which a rank counts as hung.
+    - `timeout`: the seconds without a new collective or read after which a rank counts as hung.
     - `phase`: a function that names what the rank is doing.
     - `can_save`: whether the main thread will save and leave by itself after a signal. It finds
       the signal's number in `signal`.
@@ -66,7 +74,7 @@ class Watchdog:
         self._answering = threading.Lock()
         self._roll_calls_answered = 0
         self._collectives_at_join = math.inf
-        self._collectives_seen: int | None = None
+        self._progress_seen: int | None = None
         self._last_progress = time.monotonic()
         self._interrupts = 0
         self._launchers = psutil.Process().parents()[: topology().launchers]
@@ -171,17 +179,17 @@ class Watchdog:
             self.fail("Stopped by a signal.", signal_exit_code(self.signal or 0))
 
     def _check_progress(self) -> None:
-        """Fail the job if this rank has entered no new collective within the timeout."""
+        """Fail the job if this rank has made no new collective or read within the timeout."""
         has_started = (
             dist.is_initialized()
             and collectives_entered(dist.group.WORLD) > self._collectives_at_join
         )
         if not has_started:
-            self._collectives_seen = None
+            self._progress_seen = None
             return
-        collectives = collectives_entered()
-        if collectives != self._collectives_seen:
-            self._collectives_seen = collectives
+        progress = collectives_entered() + _reads_from_disk
+        if progress != self._progress_seen:
+            self._progress_seen = progress
             self._last_progress = time.monotonic()
         elif time.monotonic() - self._last_progress > self.timeout:
             self._fail_for_hang()

@@ -127,6 +127,11 @@ def shard_of(parameter: nn.Parameter) -> torch.Tensor:
     return parameter.ds_tensor
 
 
+def shard_nbytes(parameter: nn.Parameter) -> int:
+    """Return the size of each rank's shard, with its padding, even where it has no storage."""
+    return shard_of(parameter).ds_numel * parameter.itemsize
+
+
 def shard_group(parameter: nn.Parameter) -> dist.ProcessGroup:
     """Return the ranks that hold a parameter's shards."""
     return parameter.ds_process_group or dist.group.WORLD
@@ -160,18 +165,28 @@ def enlarge(
     DeepSpeed itself shards only a tensor that is whole.
     """
     old_shard = shard_of(parameter)
-    ranks = shard_group(parameter).size()
-    shard_numel = math.ceil(shape.numel() / ranks)
+    shard_numel = math.ceil(shape.numel() / shard_group(parameter).size())
     shard = torch.empty(shard_numel, dtype=old_shard.dtype, device=old_shard.device)
     if old_shard.is_pinned():
         shard = pinned_like(shard)
-    vars(shard).update(vars(old_shard), ds_numel=shard_numel)
+    _set_shard(parameter, shape, shard)
+    padding = shard[len(local_part(parameter).values) :]
+    padding.zero_()
+
+
+def enlarge_without_shard(parameter: nn.Parameter, shape: torch.Size) -> None:
+    """Do as `enlarge` does, but leave the shard empty. DeepSpeed can then never gather it."""
+    _set_shard(parameter, shape, torch.empty(0, dtype=parameter.dtype))
+
+
+def _set_shard(parameter: nn.Parameter, shape: torch.Size, shard: torch.Tensor) -> None:
+    ranks = shard_group(parameter).size()
+    shard_numel = math.ceil(shape.numel() / ranks)
+    vars(shard).update(vars(shard_of(parameter)), ds_numel=shard_numel)
     parameter.ds_tensor = shard
     parameter.ds_shape = shape
     parameter.ds_numel = shape.numel()
     parameter.ds_numel_aligned = shard_numel * ranks
-    padding = shard[len(local_part(parameter).values) :]
-    padding.zero_()
 
 
 def is_gathered(parameter: nn.Parameter) -> bool:

@@ -25,6 +25,9 @@ class ZeroLayout:
     max_live_parameters: int | None  # the window of gathered blocks, in place of `prefetch`'s
     prefetch_bucket_size: int | None  # past this many, no further gather is started at once
     persistence_threshold: int  # a weight of at most this many stays whole on every rank
+    # With `offload_params`: frozen weights stay in files, and only the others' shards on the host.
+    weights_on_disk: bool = False
+    streams_experts: bool = False  # of those on disk, only the experts in use are on the device
 
     @property
     def holds_two_blocks(self) -> bool:
@@ -41,14 +44,15 @@ class ZeroLayout:
 def layout_for(recipe: Recipe, ranks: int) -> ZeroLayout:
     """Return the layout that the recipe's `zero` section means on this many ranks."""
     zero = recipe.zero
-    gathers_weights = zero.stage == 3 and (ranks > 1 or zero.offload_params)
+    offload_params = bool(zero.offload_params)
+    gathers_weights = zero.stage == 3 and (ranks > 1 or offload_params)
     json_sizes = passed_on(recipe).get("zero_optimization", {})
     return ZeroLayout(
         ranks=ranks,
         zero_stage=_zero_stage(recipe, gathers_weights),
         gathers_weights=gathers_weights,
         shard_within=zero.shard_within,
-        offload_params=zero.offload_params,
+        offload_params=offload_params,
         offload_optimizer=zero.offload_optimizer,
         prefetch=zero.prefetch,
         resident_adapters=zero.resident_adapters,
@@ -56,7 +60,16 @@ def layout_for(recipe: Recipe, ranks: int) -> ZeroLayout:
         max_live_parameters=json_sizes.get("stage3_max_live_parameters"),
         prefetch_bucket_size=json_sizes.get("stage3_prefetch_bucket_size"),
         persistence_threshold=json_sizes.get("stage3_param_persistence_threshold", 0),
+        weights_on_disk=zero.weights_on_disk,
+        streams_experts=_streams_experts(recipe, ranks),
     )
+
+
+def _streams_experts(recipe: Recipe, ranks: int) -> bool:
+    """Several ranks do not by default, since each would read all experts and not just its share."""
+    if recipe.memory.stream_experts is None:
+        return recipe.zero.weights_on_disk and ranks == 1
+    return recipe.memory.stream_experts
 
 
 def _zero_stage(recipe: Recipe, gathers_weights: bool) -> int:

@@ -27,6 +27,7 @@ class Activations:
     plain_blocks: int = 0  # so many of the last blocks keep all of theirs, with no recompute
     offload: bool = False  # whether the blocks' inputs wait for backward in host memory
     keep_attention: bool = False  # whether attention's output is kept beside each block's input
+    spill: bool = False  # with `offload`: whether they go on from there to disk
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,12 @@ class ExecutionPlan:
     def summary(self) -> str:
         """Return the main choices as a phrase for users."""
         parts = [f"ZeRO stage {self.layout.zero_stage}"]
-        if self.layout.offload_params:
+        if self.layout.weights_on_disk:
+            parts.append("weights on disk")
+        elif self.layout.offload_params:
             parts.append("weights on the host")
+        if self.layout.streams_experts and self.uses(Optimization.GROUPED_EXPERTS):
+            parts.append("experts streamed")
         if self.layout.offload_optimizer:
             parts.append("optimizer on the host")
 
@@ -82,6 +87,8 @@ class ExecutionPlan:
             parts.append(f"{counted(self.activations.plain_blocks, 'block')} with no checkpoint")
         if self.activations.keep_attention:
             parts.append("attention's output kept")
-        if self.activations.offload:
+        if self.activations.spill:
+            parts.append("activations on disk")
+        elif self.activations.offload:
             parts.append("activations on the host")
         return ", ".join(parts)

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import deepspeed
 import peft
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from safetune.cluster.ranks import Ranks
-from safetune.compat.deepspeed import full_shape, is_resident
+from safetune.compat.deepspeed import full_shape
 from safetune.disk import (
     LazyTensor,
     TensorFiles,
@@ -35,6 +34,7 @@ from safetune.model.build import ShardedModel
 from safetune.model.weights.saving import TunedWeights
 from safetune.recipe.adapter_folder import SETTINGS_FILE, settings_to_keep
 from safetune.resolve.job import Job
+from safetune.zero.units import gathered
 
 
 @dataclass
@@ -98,7 +98,7 @@ class ResultWriter:
 
         tensors = state.lazy()
         for name, frozen in self.sharded.carried.items():
-            read = partial(_gathered, frozen)
+            read = partial(_gathered, frozen, self.ranks.device)
             tensors[name] = LazyTensor(full_shape(frozen), torch.float32, read)
 
         pissa_start = pissa.first_values(model)
@@ -126,7 +126,7 @@ class ResultWriter:
             if tensor in trained_names:
                 readers[name] = partial(state.read, trained_names[tensor])
             elif not base.is_one_checkpoint:  # else a frozen tensor is copied from the base's files
-                readers[name] = partial(_gathered, tensor)
+                readers[name] = partial(_gathered, tensor, self.ranks.device)
         return TunedWeights(base, readers, untied=False)
 
     def _may_replace(self, target: Path) -> bool:
@@ -167,6 +167,6 @@ def _keep_users_files(old: Path, new: Path) -> None:
             shutil.copy2(path, target)
 
 
-def _gathered(frozen: torch.Tensor) -> torch.Tensor:
-    with deepspeed.zero.GatheredParameters([frozen], enabled=not is_resident(frozen)):
+def _gathered(frozen: torch.Tensor, device: torch.device) -> torch.Tensor:
+    with gathered([frozen], device):
         return frozen.detach().clone()

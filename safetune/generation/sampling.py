@@ -32,6 +32,7 @@ from safetune.objectives.policy import Policy
 from safetune.recipe.schema import Json
 from safetune.resolve.execution import rope_depends_on_longest_row
 from safetune.resolve.job import Job
+from safetune.zero.units import gathered
 
 MAX_BATCH_ROWS = 64  # on a rank
 # While a prompt is read, a block holds about so many values of the hidden size for each token.
@@ -119,14 +120,17 @@ class Sampler:
         """
         ranks = self.ranks
         free = min(ranks.gather(free_bytes(ranks.device, ranks.on_node)))
-        with self.inference("generate"):
+        with self.inference("generate"), ExitStack() as held:
             parameters = self.sharded.model.parameters()
             sharded = [p for p in parameters if is_sharded(p) and not is_gathered(p)]
             whole_bytes = sum(full_shape(p).numel() * p.itemsize for p in sharded)
             if whole_bytes <= free / 2:
                 free -= whole_bytes
                 for parameter in sharded:
-                    gather_together([parameter])
+                    if parameter.requires_grad:  # DeepSpeed must know, since it releases these
+                        gather_together([parameter])
+                    else:
+                        held.enter_context(gathered([parameter], ranks.device))
             else:
                 tell(
                     "The weights do not fit a rank whole, so they are gathered again for each "

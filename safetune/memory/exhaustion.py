@@ -188,7 +188,9 @@ def _activation_cures(recipe: Recipe) -> list[str]:
     if rows == "auto":
         tokens = recipe.train.micro_batch_tokens or recipe.data.max_length
         cures.append(f"train.micro_batch_tokens={tokens // 2}")
-        if memory.offload_activations:
+        if recipe.zero.weights_on_disk:
+            cures.append("a smaller memory.tokens_per_read")
+        elif memory.offload_activations:
             cures.append("a smaller memory.host_budget")
     elif rows > 1:
         cures.append(f"train.micro_batch={rows // 2}")

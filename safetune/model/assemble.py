@@ -44,6 +44,7 @@ class Assembled:
     model: nn.Module  # PEFT's, or for full fine-tuning the same as `inner`
     inner: PreTrainedModel  # transformers', which PEFT has changed in place
     sources: dict[torch.Tensor, Stored]  # where each tensor's values come from
+    checkpoint: Mapping[str, Stored]  # the base's own sources, by their names in `inner` at first
     # What PEFT added, without the modules that it copied in order to train them whole.
     adapters: list[nn.Parameter] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # for the user
@@ -58,7 +59,8 @@ def assemble(recipe: Recipe, base: Base, execution: ExecutionPlan, find: FindWei
         peft_config = adapter_config(recipe.adapter, base, inner)
     tensors = inner.state_dict(keep_vars=True)
     sources = find(inner)
-    parts = Assembled(inner, inner, {tensors[name]: stored for name, stored in sources.items()})
+    by_tensor = {tensors[name]: stored for name, stored in sources.items()}
+    parts = Assembled(inner, inner, by_tensor, checkpoint=sources)
 
     # 1. The base's own layers. Those to quantize are chosen now, while they have their own names.
     use_sharded_linears(inner)

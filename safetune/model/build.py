@@ -10,10 +10,11 @@ from transformers import PreTrainedModel
 
 from safetune.cluster.device import is_gpu
 from safetune.cluster.offload import HostSlot, host_slots
+from safetune.cluster.spill import spill_slots
 from safetune.compat.deepspeed import copy_when_gathered, gather_together, host_tensors, is_sharded
 from safetune.execution.layout import ZeroLayout
 from safetune.execution.optimizations import Optimization
-from safetune.execution.plan import ExecutionPlan
+from safetune.execution.plan import Activations, ExecutionPlan
 from safetune.memory.meter import Meter
 from safetune.model.adapters import methods
 from safetune.model.adapters.init_from import place_adapter
@@ -82,15 +83,15 @@ def build_model(
     config = deepspeed_config(recipe, layout, find_blocks(inner), pin_memory=is_gpu(device))
 
     # 2. The shards.
-    load_base_weights(recipe, layout, parts, resident, config, meter)
+    read_ahead = load_base_weights(recipe, base, layout, parts, resident, config, meter)
 
     # 3. What happens around each block: gather, offload, checkpoint and tiles.
     expert_load = None
     if routed_experts(inner):
         expert_load = ExpertLoad(inner, balancing_coefficient, device)
-    gathers = create_gathers(layout, inner, device)
+    gathers = create_gathers(layout, inner, device, read_ahead)
     block_tokens = execution.batching.max_block_tokens(recipe.data.max_length)
-    new_host_slots = partial(_metered_host_slots, meter)
+    new_host_slots = partial(_metered_host_slots, meter, execution.activations)
     wrap_blocks(inner, execution, recipe.memory, block_tokens, gathers, new_host_slots)
 
     # 4. DeepSpeed's engine, and then the gathers that take the place of its hooks.
@@ -127,8 +128,9 @@ def _resident_parameters(execution: ExecutionPlan, parts: Assembled) -> set[nn.P
     return resident
 
 
-def _metered_host_slots(meter: Meter, count: int) -> list[HostSlot]:
-    slots = host_slots(meter.device, count)
+def _metered_host_slots(meter: Meter, activations: Activations, count: int) -> list[HostSlot]:
+    new_slots = spill_slots if activations.spill else host_slots
+    slots = new_slots(meter.device, count)
     meter.host_sources.append(lambda: (slot.buffer for slot in slots))
     return slots
 
@@ -154,7 +156,7 @@ def _start_zero(
 def _set_first_values(parts: Assembled, state: TrainableState, saved_adapter: Placed) -> None:
     names = {parameter: name for name, parameter in state.parameters.items()}
     state.finish_writes()
-    for parameter, values in methods.first_values(parts.inner, parts.sources):
+    for parameter, values in methods.first_values(parts.inner, parts.sources, state.engine.device):
         state.write(names[parameter], values)
     for name, (_, source) in saved_adapter.items():
         if name in state.parameters:

@@ -15,12 +15,15 @@ from safetune.execution.layout import ZeroLayout
 from safetune.memory.meter import Meter
 from safetune.model.adapters import methods, pissa
 from safetune.model.assemble import Assembled
+from safetune.model.base import Base
 from safetune.model.experts.forward import all_stacks
+from safetune.model.on_disk import attach_files, choose_disk_weights
 from safetune.model.skeleton import find_blocks
 from safetune.model.weights.linear import fill_shard, linear_layers
 from safetune.model.weights.quantized_linear import fill_quantized
 from safetune.model.weights.stored import Stored
 from safetune.recipe.schema import Json, Recipe
+from safetune.zero.read_ahead import ReadAhead
 from safetune.zero.storage import give_storage, node_group
 
 # Writes this rank's part of a weight, from the checkpoint's tensor.
@@ -29,13 +32,17 @@ Fill = Callable[[Stored, torch.device], None]
 
 def load_base_weights(
     recipe: Recipe,
+    base: Base,
     layout: ZeroLayout,
     parts: Assembled,
     resident: set[nn.Parameter],
     deepspeed_config: Json,
     meter: Meter,
-) -> None:
-    """Allocate and fill the parameters one at a time, so that no rank holds the whole model."""
+) -> ReadAhead | None:
+    """Allocate and fill the parameters one at a time, so that no rank holds the whole model.
+
+    If the layout leaves weights on disk, this returns what reads them ahead.
+    """
     model = parts.model
     device = meter.device
     if layout.offload_params:
@@ -49,17 +56,20 @@ def load_base_weights(
     blocks = find_blocks(parts.inner)
     ends_of_blocks = {next(blocks[0].parameters()), list(blocks[-1].parameters())[-1]}
 
+    on_disk = {}
+    if layout.weights_on_disk:
+        on_disk = choose_disk_weights(parts, resident, stream_experts=layout.streams_experts)
     fills = _fills(model)
     group = node_group(device) if layout.shard_within == "node" else None
     parameters = list(model.parameters())
-    with_storage = give_storage(parameters, resident, deepspeed_config, device, group)
+    with_storage = give_storage(parameters, resident, deepspeed_config, device, group, on_disk)
     is_real = current_rehearsal() is None
     with_progress = progress_bar(
         "Loading the weights", "tensors", with_storage, len(parameters), is_shown=is_real
     )
     for parameter in with_progress:
         source = parts.sources.get(parameter)  # an adapter has none: it has its values already
-        if source:
+        if source and parameter not in on_disk:
             if parameter in pissa_layers:
                 source = pissa.take_out(pissa_layers[parameter], source, device)
             if parameter in fills:
@@ -74,9 +84,13 @@ def load_base_weights(
         if buffer in parts.sources:
             buffer.copy_(parts.sources[buffer].whole())
     methods.move_prompt_tokens(model, device)
+    read_ahead = None
+    if on_disk:
+        read_ahead = attach_files(on_disk, base, parts, meter)
     # Gathers run on a stream of their own, which does not wait for these writes.
     synchronize(device)
     meter.enter("load")
+    return read_ahead
 
 
 def _fills(model: nn.Module) -> dict[nn.Parameter, Fill]:

@@ -15,6 +15,7 @@ from safetune.model.skeleton import head_of
 from safetune.model.towers import tower_blocks
 from safetune.model.weights.linear import linear_layers
 from safetune.zero.gathers import Gathers
+from safetune.zero.read_ahead import ReadAhead
 
 
 def resident_parameters(
@@ -43,10 +44,12 @@ def resident_parameters(
     return resident
 
 
-def create_gathers(layout: ZeroLayout, model: PreTrainedModel, device: torch.device) -> Gathers:
+def create_gathers(
+    layout: ZeroLayout, model: PreTrainedModel, device: torch.device, read_ahead: ReadAhead | None
+) -> Gathers:
     """Return the gather engine for this model, with nothing attached to it yet."""
     stream = copy_stream(device) if layout.offload_params else None
-    return Gathers(layout, device, stream, set(tower_blocks(model)))
+    return Gathers(layout, device, stream, set(tower_blocks(model)), read_ahead)
 
 
 def gather_outside_blocks(

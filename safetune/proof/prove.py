@@ -70,9 +70,9 @@ def prove(recipe: Recipe, base: Base, modality: Modality | None = None) -> Verdi
 
 
 def may_use_layer_major(recipe: Recipe) -> bool:
-    """Whether the job may offload activations, by its recipe or by the choice of its budget."""
+    """Whether the job has its weights on disk, or its recipe or budget may offload activations."""
     may_offload = recipe.memory.offload_activations or recipe.memory.budget != LEAN
-    return may_offload and recipe.train.micro_batch == "auto"
+    return (may_offload or recipe.zero.weights_on_disk) and recipe.train.micro_batch == "auto"
 
 
 def not_causal_error(recipe: Recipe, base: Base) -> UserError:
@@ -282,7 +282,9 @@ class _FaultSearch:
         cause = self._fault_without(LONG_ROWS)
         if cause:
             self.dropped.add(Optimization.LAYER_MAJOR)
-            if self.recipe.memory.offload_activations:
+            if self.recipe.zero.weights_on_disk:
+                self._note(Optimization.LAYER_MAJOR, cause, "each micro-batch reads the weights")
+            elif self.recipe.memory.offload_activations:
                 self._note(Optimization.LAYER_MAJOR, cause, "offloading sends no less")
 
     def _note(self, optimization: Optimization, cause: str, fallback: str) -> None:

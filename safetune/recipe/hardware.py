@@ -30,6 +30,9 @@ class HardwareSection(Section):
     offload_gb_per_s: float | None = Field(None, gt=0)
     """The GB per second that one GPU copies from host memory, used to estimate time. If unset, the
     built-in figure is used."""
+    disk_gb_per_s: float | None = Field(None, gt=0)
+    """The GB per second that each GPU reads from disk while all of its node's do, used to estimate
+    time. If unset, a node's GPUs share 3."""
     operations_per_s: float | None = Field(None, gt=0)
     """The number of GPU operations that Python can launch per second, used to estimate time. If
     unset, the built-in figure is used."""

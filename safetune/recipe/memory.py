@@ -48,10 +48,20 @@ class MemorySection(Section):
     bits, and at most a quarter of a layer's experts. One expert is always allowed."""
     offload_activations: bool = False
     """Whether the checkpointed inputs of blocks are kept in host memory. A block then runs on all
-    of a GPU's rows while it is gathered (layer-major execution)."""
+    of a GPU's rows while it is gathered (layer-major execution). With
+    `zero.offload_params: disk` it is on, unless the recipe sets it."""
     host_budget: str = "8GiB"
     """The host memory that each rank may use for offloaded activations, with
-    `train.micro_batch: auto`. One row is always allowed, even if it needs more."""
+    `train.micro_batch: auto`. One row is always allowed, even if it needs more. With
+    `zero.offload_params: disk`, activations that need more [go to disk](disk.md#activations)."""
+    tokens_per_read: int | None = Field(None, ge=1)
+    """With `zero.offload_params: disk`, the most tokens that a GPU takes through a block
+    [each time that it reads it](disk.md#tokens-for-each-read). If unset, it is all of the GPU's
+    rows in a step, or as many as fit."""
+    stream_experts: bool | None = None
+    """With `zero.offload_params: disk`, whether a layer's experts wait in host memory, so that
+    [only a few are on the GPU](disk.md#experts) at once. If unset, it is on for a single GPU, until
+    the budget finds room for a whole layer."""
     pairs_apart: bool | None = None
     """Whether a preference pair that is too large for one micro-batch is computed
     [one answer at a time](objectives.md#memory). If unset, it is on with `offload_activations`
@@ -101,7 +111,8 @@ class MemorySection(Section):
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
-        for key in ("offload_activations", "plain_blocks", "keep_attention", "tile_tokens"):
+        keys = "offload_activations", "plain_blocks", "keep_attention", "tile_tokens"
+        for key in (*keys, "tokens_per_read"):
             if getattr(self, key) and not self.checkpointing:
                 raise ValueError(f"{key} needs checkpointing: true")
         if self.on_leak == "stop" and not self.meter:

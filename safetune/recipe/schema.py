@@ -181,6 +181,25 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_disk(self) -> Self:
+        on_disk = self.zero.weights_on_disk
+        if self.memory.tokens_per_read and not on_disk:
+            raise ValueError("memory.tokens_per_read needs zero.offload_params: disk")
+        if self.memory.stream_experts and not on_disk:
+            raise ValueError("memory.stream_experts needs zero.offload_params: disk")
+        if on_disk and self.adapter.method == "none":
+            raise ValueError(
+                "full fine-tuning has no frozen weights to leave on disk: set "
+                "zero.offload_params=true"
+            )
+        if on_disk and self.adapter.init == "pissa":
+            raise ValueError(
+                "adapter.init: pissa rewrites the weights, so they cannot stay on disk: set "
+                "zero.offload_params=true, or adapter.init=default"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_sequence_parallel(self) -> Self:
         if self.zero.sequence_parallel == 1:
             return self

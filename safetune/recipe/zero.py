@@ -13,8 +13,10 @@ class ZeroSection(Section):
     stage: Literal[0, 1, 2, 3] = 3
     """The ZeRO stage. Stage 0 shards nothing, 1 shards the optimizer's state, 2 also the
     gradients, and 3 also the weights."""
-    offload_params: bool = False
-    """Whether each GPU's shard of the weights is kept in host memory. It needs stage 3."""
+    offload_params: bool | Literal["disk"] = False
+    """Where each GPU's shard of the weights is kept: `false` on the GPU, `true` in host memory, and
+    `disk` [in files](disk.md), from which frozen weights are read as they are needed. It needs
+    stage 3."""
     offload_optimizer: bool = False
     """Whether the optimizer's state is kept in host memory, where its step then runs. It needs
     stage 1, 2 or 3."""
@@ -36,6 +38,10 @@ class ZeroSection(Section):
     config: str | Json | None = None
     """Your own DeepSpeed JSON config, as a file name or an inline mapping. Its values take
     precedence over defaults and over values inherited through `extends`."""
+
+    @property
+    def weights_on_disk(self) -> bool:
+        return self.offload_params == "disk"
 
     @model_validator(mode="after")
     def _check_stage(self) -> Self:

@@ -4,6 +4,7 @@ The inputs are the recipe, with any keys that the planner chose for a memory bud
 verdict of the start-up proof. docs/speed.md gives the rules.
 """
 
+import math
 import sys
 from dataclasses import dataclass, replace
 
@@ -48,7 +49,7 @@ class ModelFacts:
 def plan_execution(recipe: Recipe, ranks: int, model: ModelFacts) -> ExecutionPlan:
     """Return how this recipe runs on so many ranks."""
     layout = layout_for(recipe, ranks)
-    batching = _batching(recipe, model)
+    batching = _batching(recipe, ranks, model)
     optimizations = _optimizations(recipe, model, layout, batching)
     activations = Activations()
     if Optimization.CHECKPOINTING in optimizations:
@@ -57,6 +58,8 @@ def plan_execution(recipe: Recipe, ranks: int, model: ModelFacts) -> ExecutionPl
             offload=recipe.memory.offload_activations,
             keep_attention=Optimization.KEPT_ATTENTION in optimizations,
         )
+    if activations.offload and layout.weights_on_disk:
+        activations = replace(activations, spill=_exceeds_host(recipe, ranks, model, batching))
     return ExecutionPlan(layout, batching, activations, optimizations)
 
 
@@ -123,8 +126,8 @@ def why_no_context_parallel(recipe: Recipe, model: ModelFacts) -> str | None:
     return None
 
 
-def _batching(recipe: Recipe, model: ModelFacts) -> Batching:
-    micro_batch = _micro_batch(recipe, model)
+def _batching(recipe: Recipe, ranks: int, model: ModelFacts) -> Batching:
+    micro_batch = _micro_batch(recipe, ranks, model)
     context_parallel_size = recipe.zero.sequence_parallel
     return replace(
         micro_batch,
@@ -136,7 +139,7 @@ def _batching(recipe: Recipe, model: ModelFacts) -> Batching:
     )
 
 
-def _micro_batch(recipe: Recipe, model: ModelFacts) -> Batching:
+def _micro_batch(recipe: Recipe, ranks: int, model: ModelFacts) -> Batching:
     """Return the size of a micro-batch, and how much of it a block takes at once."""
     memory = recipe.memory
     allows = model.verdict.allows
@@ -157,6 +160,8 @@ def _micro_batch(recipe: Recipe, model: ModelFacts) -> Batching:
         longest_row *= recipe.objective.sequences
     device_tokens = recipe.train.micro_batch_tokens or longest_row
     by_tokens = Batching(None, device_tokens, padding_free=allows(Optimization.PADDING_FREE))
+    if recipe.zero.weights_on_disk:
+        return _for_each_read(recipe, ranks, model, by_tokens)
     if not (memory.offload_activations and allows(Optimization.CHECKPOINTING)):
         return by_tokens
 
@@ -168,6 +173,34 @@ def _micro_batch(recipe: Recipe, model: ModelFacts) -> Batching:
     if memory.plain_blocks or not allows(Optimization.LAYER_MAJOR):
         return by_tokens
     return replace(by_tokens, tokens=host_tokens, row_tile=device_tokens)
+
+
+def _for_each_read(recipe: Recipe, ranks: int, model: ModelFacts, by_tokens: Batching) -> Batching:
+    """Return the micro-batch for weights on disk: all of a rank's rows, so that it reads them once.
+
+    `by_tokens` is as much as a block can compute at once.
+    """
+    memory = recipe.memory
+    rows = math.ceil(recipe.train.global_batch * recipe.zero.sequence_parallel / ranks)
+    tokens = rows * recipe.objective.sequences * min(recipe.data.max_length, model.max_positions)
+    if memory.tokens_per_read:
+        tokens = min(tokens, memory.tokens_per_read)
+    if tokens <= by_tokens.tokens:
+        return replace(by_tokens, tokens=tokens)
+    allows = model.verdict.allows
+    all_checkpointed = memory.checkpointing and not memory.plain_blocks
+    if all_checkpointed and allows(Optimization.CHECKPOINTING) and allows(Optimization.LAYER_MAJOR):
+        return replace(by_tokens, tokens=tokens, row_tile=by_tokens.tokens)
+    return by_tokens
+
+
+def _exceeds_host(recipe: Recipe, ranks: int, model: ModelFacts, batching: Batching) -> bool:
+    """Whether the blocks' inputs for the largest micro-batch need more than the host's budget."""
+    longest = min(recipe.data.max_length, model.max_positions)
+    lengths = batching.worst_cases(recipe.train.global_batch, ranks, longest)[0]
+    tokens = sum(lengths) * batching.sequences
+    needed_bytes = tokens * host_bytes_per_token(recipe, model.checkpointed_values)
+    return needed_bytes > size_in_bytes(recipe.memory.host_budget)
 
 
 def _splits_pairs(recipe: Recipe) -> bool:

@@ -349,6 +349,10 @@ def _for_hardware(recipe: Recipe, target: Target, resumed_batch: int | None) -> 
     dtype = target.dtype_for(recipe.model.dtype)
     budget = recipe.memory.budget_on(target.gpu)
     recipe = recipe.changed({"model.dtype": dtype, "memory.budget": budget})
+    # Each read of a block serves all of a step's rows, whose inputs the device could not keep.
+    is_open = recipe.memory.checkpointing and not recipe.is_set("memory.offload_activations")
+    if recipe.zero.weights_on_disk and is_open:
+        recipe = recipe.changed({"memory.offload_activations": True})
 
     memory = recipe.memory
     may_offload = memory.offload_activations or memory.budget != LEAN
@@ -361,6 +365,8 @@ def _for_hardware(recipe: Recipe, target: Target, resumed_batch: int | None) -> 
 
 
 def _refuse_what_cannot_work(recipe: Recipe, base: Base, modality: Modality, ranks: int) -> None:
+    if recipe.memory.tokens_per_read and recipe.train.micro_batch != "auto":
+        raise UserError("memory.tokens_per_read needs train.micro_batch: auto. Remove one of them.")
     if not recipe.objective.is_supervised and not modality.decoder_only:
         raise UserError(
             f"objective.kind: {recipe.objective.kind} does not work on encoder-decoder models."

@@ -6,6 +6,7 @@ from safetune.model.weights.formats.supported import released_format
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Changes, as_overrides
+from safetune.sizing.from_disk import way_to_disk
 from safetune.sizing.leaner import SHORTEST_SHARED_ROW, context_parallel_settings
 from safetune.sizing.records import MIB, Plan
 from safetune.sizing.search import MARGIN, Search, new_in
@@ -30,17 +31,22 @@ def advise(search: Search, plan: Plan) -> list[str]:
     if plan["quadratic"]:
         lines.append(QUADRATIC)
 
-    if plan["fits"]:
-        lines.append(_on_speed(search, plan))
-    else:
+    if not plan["fits"]:
         lines += _on_own_zero_sizes(search)
         lines += _ways_to_fit(search, plan)
+    if search.fits({}, margin=1):  # which asks for room in the host's memory too
+        lines.append(_on_speed(search, plan))
+    else:
+        lines += _on_weights_on_disk(search)
     return lines
 
 
 def _on_speed(search: Search, plan: Plan) -> str:
     """Return the one change that promises the most speed. This costs no further rehearsal."""
     timing = search.timing({})
+    if timing.disk_wait > WAIT_WORTH_TELLING * timing.seconds:
+        share = timing.disk_wait / timing.seconds
+        return f"Compute waits for the disk for {share:.0%} of a step. {_more_tokens(search)}"
     if _leaves_memory_unused(search, plan):
         return _on_unused_memory(search, plan)
     if timing.link_wait > WAIT_WORTH_TELLING * timing.seconds:
@@ -104,6 +110,8 @@ def _more_tokens(search: Search) -> str:
         key = "train.global_batch"
     elif search.job.execution.batching.rows:
         key = "train.micro_batch"
+    elif search.recipe.memory.tokens_per_read:
+        key = "memory.tokens_per_read"
     elif search.job.execution.batching.row_tile:
         key = "memory.host_budget"
     else:
@@ -156,6 +164,20 @@ def _ways_to_fit(search: Search, plan: Plan) -> Iterator[str]:
         yield "More GPUs or RAM would fit it; `safetune rehearse` measures it here without either."
     elif not recipe.memory.has_limit:
         yield "memory.budget=auto looks for settings that fit, offloading included."
+
+
+def _on_weights_on_disk(search: Search) -> Iterator[str]:
+    """Say whether the job would fit with its weights on disk, and what that would cost in time."""
+    changes = way_to_disk(search)
+    if changes is None:
+        return
+    timing = search.timing(changes)
+    rate = search.estimator.cluster.timeline.rates.disk_gb_per_s
+    yield (
+        f"{_say_that_it_fits(search, changes)} A step would then take an estimated "
+        f"{timing.seconds:,.1f} s, and wait {timing.disk_wait:,.1f} s of them for a disk that "
+        f"gives each rank {rate:.3g} GB a second."
+    )
 
 
 def _on_long_samples(search: Search) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Changes
 from safetune.sizing.fastest import faster_settings
+from safetune.sizing.from_disk import settings_for_disk
 from safetune.sizing.leaner import leaner_defaults, settings_that_fit
 from safetune.sizing.search import Search
 
@@ -15,7 +16,17 @@ def choose_settings(search: Search) -> Changes:
     | `min`            | no changes                       | leaner defaults, if they help |
     | unset, on a GPU  | the smallest of the fast layouts | the same                      |
     | a size or `auto` | the fastest layout               | savings, until the job fits   |
+
+    A job with its weights on disk first gets as many tokens for each read of them as fit.
     """
+    if not search.recipe.zero.weights_on_disk:
+        return _settings_by_budget(search)
+    changes = settings_for_disk(search)
+    fitted = Search(search.job.changed(changes), search.target, search.estimator)
+    return changes | _settings_by_budget(fitted)
+
+
+def _settings_by_budget(search: Search) -> Changes:
     memory = search.recipe.memory
     if memory.budget != LEAN:
         faster = faster_settings(search)

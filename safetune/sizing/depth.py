@@ -106,6 +106,26 @@ def scaling_of(config: PreTrainedConfig) -> Scaling | None:
     return Scaling(small, deeper)
 
 
+def scaling_after_dense_blocks(config: PreTrainedConfig) -> Scaling | None:
+    """Return how to scale a mixture whose first few blocks are dense, as DeepSeek's are.
+
+    That holds only where activations are offloaded. Otherwise the peak may lie in a dense block of
+    a shallow model, and in the last block of a deep one.
+    """
+    stacks = _stacks(config)
+    if len(stacks) != 1 or stacks[0].period > 1:
+        return None
+    stack = stacks[0]
+    irregular = {key for key in IRREGULAR_KEYS if getattr(stack.config, key, 0)}
+    if irregular != {"first_k_dense_replace"}:
+        return None
+    small_depth = stack.config.first_k_dense_replace + 2
+    if stack.depth <= 2 * small_depth:
+        return None
+    deeper = DeeperCopy([list(range(small_depth + 1))], times=stack.depth - small_depth)
+    return Scaling([list(range(small_depth))], [deeper])
+
+
 def with_only(config: PreTrainedConfig, blocks: KeptBlocks) -> PreTrainedConfig:
     """Return a copy of the config with only these blocks. Stacks without a list keep all theirs."""
     config = copy.deepcopy(config)

@@ -5,7 +5,13 @@ from dataclasses import dataclass, field, replace
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Changes
 from safetune.resolve.job import Job
-from safetune.sizing.depth import KeptBlocks, Scaling, scaling_of, with_only
+from safetune.sizing.depth import (
+    KeptBlocks,
+    Scaling,
+    scaling_after_dense_blocks,
+    scaling_of,
+    with_only,
+)
 from safetune.sizing.fake.cluster import FakeCluster
 from safetune.sizing.fake.memory import StorageGauge
 from safetune.sizing.footprint import PASSES, SEPARATE_PASSES, Footprint
@@ -158,6 +164,8 @@ def _scaling_for(job: Job) -> Scaling | None:
     if "stage3_max_live_parameters" in passed_on(recipe).get("zero_optimization", {}):
         return None  # the window may hold all of a few blocks, and not all of many
     scaling = scaling_of(job.base.config)
+    if scaling is None and job.execution.activations.offload:
+        scaling = scaling_after_dense_blocks(job.base.config)
     plain_blocks = _plain_blocks(job)
     if scaling and plain_blocks and not scaling.copy_for_plain_blocks(plain_blocks):
         return None

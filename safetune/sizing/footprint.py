@@ -44,6 +44,7 @@ class ModelSize:
     adapter_bytes: float
     largest_gather_bytes: float  # of the largest block, or of the head
     trainable_parameters: float
+    cached_bytes: float = 0  # of weights on disk that the checkpoint's own files cannot serve
 
 
 @dataclass(frozen=True)

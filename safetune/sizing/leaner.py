@@ -116,7 +116,9 @@ def _smaller_micro_batches(search: Search) -> Iterator[Changes]:
 
     if sequences > 1 and recipe.memory.pairs_apart is None:
         changes = changes | {"memory.pairs_apart": True, "train.micro_batch_tokens": None}
-        if recipe.memory.offload_activations:
+        if recipe.zero.weights_on_disk:
+            changes["memory.tokens_per_read"] = search.estimator.length
+        elif recipe.memory.offload_activations:
             changes |= _host_budget_for(search, tokens=0)
         yield changes
 
@@ -130,6 +132,8 @@ def _halved_micro_batch(search: Search, changes: Changes, row_tokens: int) -> Ch
         return {"train.micro_batch": math.ceil(rows / 2)}
 
     half_tokens = max(rows // 2, 1) * row_tokens
+    if search.recipe.zero.weights_on_disk:
+        return {"memory.tokens_per_read": half_tokens}
     if batching.row_tile and tokens > batching.row_tile:  # layer-major: the host's memory sets it
         return _host_budget_for(search, half_tokens)
     halved: Changes = {"train.micro_batch_tokens": half_tokens}
@@ -157,7 +161,7 @@ def _other_savings(search: Search) -> Iterator[Changes]:
     yield {"zero.resident_adapters": False}
     if on_gpu and zero.stage > 0:
         yield {"zero.offload_optimizer": True}
-    if on_gpu and zero.stage == 3:
+    if on_gpu and zero.stage == 3 and not zero.weights_on_disk:
         yield {"zero.offload_params": True}
 
 

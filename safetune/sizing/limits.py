@@ -65,7 +65,7 @@ def _longest_row(search: Search) -> int:
     estimator = search.estimator
     rows = len(estimator.worst_lengths(job))
     offloaded_mib_per_token = 0.0  # for each token of a row's length
-    if job.execution.activations.offload:
+    if job.execution.activations.offload and not job.execution.activations.spill:
         sequences = rows * estimator.sequences_at_once(job)
         bytes_per_token = host_bytes_per_token(job.recipe, job.checkpointed_values)
         offloaded_mib_per_token = sequences * bytes_per_token / MIB

@@ -13,6 +13,7 @@ from safetune.cluster.device import CPU
 from safetune.cluster.gpus import CPU_RATES, Rates
 from safetune.cluster.rehearsal import current_rehearsal
 from safetune.compat.deepspeed import (
+    full_nbytes,
     full_shape,
     host_tensors,
     is_sharded,
@@ -39,6 +40,7 @@ from safetune.sizing.footprint import (
 )
 from safetune.sizing.timing import StepCost, token_pairs
 from safetune.training.tuner import Tuner
+from safetune.zero.sources import disk_shard
 
 SHORTEST_ROW = 2  # tokens
 # What a micro-batch's forward, recompute and backward cost together, in forward passes.
@@ -228,6 +230,7 @@ def _counts_of_a_step(job: Job, length: int, parts: StepParts) -> Counts:
         flops=flops * work_factor,
         bytes_moved=work.bytes_moved * work_factor,
         bytes_copied=work.bytes_copied * traffic_factor,
+        bytes_spilled=work.bytes_spilled,
     )
 
 
@@ -238,7 +241,8 @@ def _cost_of_a_step(job: Job, length: int, parts: StepParts, on_host: Seconds) -
 
     def with_extra_passes(seconds: Seconds) -> Seconds:
         traffic = seconds * traffic_factor
-        return replace(seconds * work_factor, link=traffic.link, link_wait=traffic.link_wait)
+        work = seconds * work_factor
+        return replace(work, link=traffic.link, link_wait=traffic.link_wait, disk=traffic.disk)
 
     shortest = parts.shortest_micro_batch.seconds
     only_in_last = max(parts.last_micro_batch.seconds.link - shortest.link, 0)
@@ -346,7 +350,22 @@ def _model_size(tuner: Tuner) -> ModelSize:
         adapter_bytes=tuner.sharded.adapter_bytes,
         largest_gather_bytes=max(map(_unsharded_bytes, [head_of(model), *find_blocks(model)])),
         trainable_parameters=sum(full_shape(parameter).numel() for parameter in trained),
+        cached_bytes=_cached_bytes(tuner),
     )
+
+
+def _cached_bytes(tuner: Tuner) -> int:
+    """Return the bytes of the weights on disk that, to judge by the config, must be converted."""
+    stored_dtype = tuner.job.base.config.dtype or torch.bfloat16
+    is_quantized_here = tuner.recipe.model.quantize != "none"
+    total = 0
+    for weight in filter(disk_shard, tuner.model.parameters()):
+        is_cached = weight.dtype != stored_dtype
+        if weight.dtype == torch.uint8:
+            is_cached = is_quantized_here
+        if is_cached:
+            total += full_nbytes(weight)
+    return total
 
 
 def _unsharded_bytes(module: nn.Module) -> int:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from safetune.cluster.gpus import PROCESS_MIB, Target
 from safetune.data.batches import total_steps
 from safetune.recipe.schema import Changes, Recipe
+from safetune.resolve.execution import host_bytes_per_token
 from safetune.resolve.job import Job
 from safetune.sizing.advice import advise
 from safetune.sizing.blank import longest_prompt, shape_only_job
@@ -45,7 +46,7 @@ def plan(
 
         search = Search(job.changed(chosen), target, estimator)
         result = _describe(search, new_in(chosen, job.recipe))
-        if limits or not result["fits"]:
+        if limits or not search.fits({}, margin=1):
             # What an unset budget spends on speed, it would give up for a larger job.
             adapts = job.recipe.memory.budget is None and as_given.fits({}, margin=1)
             to_grow = as_given if adapts else search
@@ -99,12 +100,16 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "collectives_per_step": round(footprint.step.collectives),
         "sent_across_nodes_mib_per_step": round(footprint.step.bytes_across_nodes / MIB, 1),
         "copied_mib_per_step": round(footprint.step.bytes_copied / MIB, 1),
+        "read_mib_per_step": round(footprint.step.bytes_read / MIB, 1),
+        "spilled_mib_per_step": round(footprint.step.bytes_spilled / MIB, 1),
+        "weight_cache_mib": round(footprint.model.cached_bytes / MIB, 1),
+        "spill_mib_per_node": round(ranks_on_node * _spill_mib(job, worst_tokens), 1),
         "operations_per_step": round(footprint.step.operations),
         "moved_mib_per_step": round(footprint.step.bytes_moved / MIB, 1),
         "seconds_per_step": round(timing.seconds, 4),
         "tokens_per_second": round(step_tokens / timing.seconds, 1),
         "seconds_by_part": _rounded(timing.parts, digits=4),
-        "exposed_seconds": _rounded({"link": timing.link_wait, "host": timing.host_wait}, digits=4),
+        "exposed_seconds": _rounded(timing.waits, digits=4),
         "bound_by": timing.bound_by,
         "rates": asdict(estimator.cluster.timeline.rates),
         "step_cost": asdict(footprint.cost),
@@ -124,6 +129,14 @@ def _hours_per_run(job: Job, seconds_per_step: float) -> float | None:
     if not steps:
         return None
     return round((steps * seconds_per_step + job.execution.compile_seconds) / 3600, 3)
+
+
+def _spill_mib(job: Job, worst_tokens: int) -> float:
+    """Return the disk space for a rank's activations. The tokens count one side of each pair."""
+    if not job.execution.activations.spill:
+        return 0
+    tokens = worst_tokens * job.execution.batching.sequences
+    return tokens * host_bytes_per_token(job.recipe, job.checkpointed_values) / MIB
 
 
 def _federated_mib(recipe: Recipe, footprint: Footprint, target: Target) -> float:

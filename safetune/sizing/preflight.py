@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 from safetune.cluster.gpus import PROCESS_MIB, Target, free_host_mib
 from safetune.cluster.ranks import Ranks, target_of
+from safetune.disk import cache_folder
 from safetune.errors import UserError
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
@@ -54,13 +55,20 @@ def check_disk(recipe: Recipe, plan: Plan, download_bytes: int) -> None:
     already_written = sum(path.stat().st_size for path in output.glob("checkpoints/step-*/*"))
     output_bytes = checkpoints * plan["checkpoint_mib"] * MIB - already_written
 
-    output_folder = _nearest_existing(output)
-    cache_folder = _nearest_existing(Path(constants.HF_HUB_CACHE))
-    if output_folder.stat().st_dev == cache_folder.stat().st_dev:
-        _check_free_space(output_folder, output_bytes + download_bytes)
-    else:
-        _check_free_space(output_folder, output_bytes)
-        _check_free_space(cache_folder, download_bytes)
+    needs = [(output, output_bytes), (Path(constants.HF_HUB_CACHE), download_bytes)]
+    if recipe.zero.weights_on_disk:
+        needs.append((cache_folder("activations"), plan["spill_mib_per_node"] * MIB))
+    # A model that is here already may be in the cache too. Loading checks the space for the rest.
+    if recipe.zero.weights_on_disk and download_bytes:
+        needs.append((cache_folder("weights"), plan["weight_cache_mib"] * MIB))
+
+    by_disk: dict[int, tuple[Path, float]] = {}
+    for path, size in needs:
+        folder = _nearest_existing(path)
+        first_folder, total = by_disk.get(folder.stat().st_dev, (folder, 0))
+        by_disk[folder.stat().st_dev] = (first_folder, total + size)
+    for folder, total in by_disk.values():
+        _check_free_space(folder, total)
 
 
 def _check_device_memory(recipe: Recipe, target: Target, plan: Plan) -> None:
@@ -81,9 +89,10 @@ def _check_host_memory(plan: Plan, ranks_on_node: int) -> None:
     needed_mib = ranks_on_node * (plan["host_mib_per_rank"] - already_held_mib)
     free_mib = free_host_mib()
     if needed_mib > free_mib:
+        advice = "".join(f"  {line}\n" for line in plan["advice"])
         raise UserError(
             f"This job needs {needed_mib:,.0f} MiB more RAM on each node, "
-            f"and {free_mib:,.0f} are free. Offload less. {OVERRULE}"
+            f"and {free_mib:,.0f} are free. Offload less.\n{advice}{OVERRULE}"
         )
 
 

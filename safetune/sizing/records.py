@@ -41,12 +41,16 @@ class Plan(Limits):
     collectives_per_step: int
     sent_across_nodes_mib_per_step: float
     copied_mib_per_step: float  # between the host and the device
+    read_mib_per_step: float  # of weights, from disk
+    spilled_mib_per_step: float  # of activations, to disk and back
+    weight_cache_mib: float  # the disk space of the whole model's converted weights
+    spill_mib_per_node: float  # the disk space of activations
     operations_per_step: int
     moved_mib_per_step: float  # what those operations read and write
     seconds_per_step: float  # an estimate for rows of `length`, as are the next five
     tokens_per_second: float  # of all ranks together
     seconds_by_part: dict[str, float]  # how long each is busy
-    exposed_seconds: dict[str, float]  # how long the device waits for the link, and for the host
+    exposed_seconds: dict[str, float]  # how long the device waits for the link, host and disk
     bound_by: str
     hours_per_run: float | None
     rates: dict[str, float]

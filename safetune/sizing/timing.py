@@ -14,6 +14,7 @@ from safetune.recipe.schema import Json, Recipe
 from safetune.sizing.fake.counts import Additive, Seconds
 
 MOST_STEPS_SAMPLED = 32  # of a run's real batches
+FORWARD_SHARE = 1 / 3  # of a micro-batch's time, beside the recompute and backward
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Timing(Additive):
     host: float = 0
     link_wait: float = 0
     host_wait: float = 0  # the part of `host` for which the device has nothing to do
+    disk: float = 0
+    disk_wait: float = 0  # the part of `disk` that nothing else hides
 
     @property
     def device(self) -> float:
@@ -35,21 +38,34 @@ class Timing(Additive):
     @property
     def seconds(self) -> float:
         """The time from start to end."""
-        return self.device + self.link_wait + self.host_wait
+        return self.device + self.link_wait + self.host_wait + self.disk_wait
 
     @property
     def parts(self) -> dict[str, float]:
         """How long each part is busy, by name. They overlap, so they add up to more."""
-        return {
+        parts = {
             "arithmetic": self.arithmetic,
             "memory": self.memory,
             "link": self.link,
             "host": self.host,
         }
+        if self.disk:
+            parts["disk"] = self.disk
+        return parts
+
+    @property
+    def waits(self) -> dict[str, float]:
+        """How long the device waits for each of the other parts, by name."""
+        waits = {"link": self.link_wait, "host": self.host_wait}
+        if self.disk:
+            waits["disk"] = self.disk_wait
+        return waits
 
     @property
     def bound_by(self) -> str:
         """The name of the part that limits the step most."""
+        if self.disk > max(self.device, self.link, self.host):
+            return "disk"
         if self.device >= max(self.link, self.host):
             return "arithmetic" if self.arithmetic >= self.memory else "memory"
         return "link" if self.link >= self.host else "host"
@@ -122,7 +138,19 @@ def timing_of(seconds: Seconds, on_gpu: bool) -> Timing:
         host=seconds.host,
         link_wait=link_wait,
         host_wait=host_wait,
+        disk=seconds.disk,
+        disk_wait=_disk_wait(seconds.disk, busy=seconds.device + link_wait + host_wait),
     )
+
+
+def _disk_wait(disk: float, busy: float) -> float:
+    """Return how long a micro-batch waits for the disk, if it is otherwise `busy` for so long.
+
+    Forward has half of the disk's work and less of the rest, and cannot borrow from backward.
+    """
+    in_forward = max(disk / 2 - FORWARD_SHARE * busy, 0)
+    in_backward = max(disk / 2 - (1 - FORWARD_SHARE) * busy, 0)
+    return in_forward + in_backward
 
 
 def step_timing(

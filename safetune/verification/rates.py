@@ -1,10 +1,13 @@
 """Measures the rates that a plan's estimate of time assumes."""
 
+import os
+import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,15 +17,19 @@ from safetune.cluster.offload import host_slots, there_and_back
 from safetune.cluster.ranks import Ranks, target_of
 from safetune.compat.deepspeed import start_deepspeed
 from safetune.compat.torch import DispatchMode, Operator
+from safetune.disk import cache_folder
 from safetune.recipe.schema import Changes, Recipe
 from safetune.sizing.blank import shape_only_job
 from safetune.training.tuner import Tuner
 from safetune.verification.fixtures import SMALL
 from safetune.verification.results import CheckResult
 from safetune.zero.collectives import gather
+from safetune.zero.disk_reader import Chunk, DiskReader
+from safetune.zero.extents import Extent, StampedFile
 from safetune.zero.storage import node_group
 
 ROUNDS = 10
+MESSAGES_ON_DISK = 4
 # A CPU gets less work than a GPU, so that it ends as soon.
 GPU_MATRIX_WIDTH = 4096
 CPU_MATRIX_WIDTH = 512
@@ -61,6 +68,8 @@ def check_rates(small: Recipe, ranks: Ranks) -> CheckResult:
         if group.size() > 1:
             rates[key] = _gather_gb_per_s(message, group)
     rates["offload_gb_per_s"] = _offload_gb_per_s(message)
+    with suppress(OSError):  # only a job with weights on disk needs to write there
+        rates["disk_gb_per_s"] = _disk_gb_per_s(MESSAGES_ON_DISK * message_bytes, device)
     rates["operations_per_s"] = _operations_per_s(small, ranks)
 
     if is_simulated(device):  # nobody should copy these into a recipe
@@ -128,6 +137,31 @@ def _offload_gb_per_s(message: torch.Tensor) -> float:
     slot = host_slots(message.device, 1)[0]
     seconds = _mean_seconds(partial(there_and_back, slot, message), message.device)
     return 2 * message.nbytes / seconds / 1e9
+
+
+def _disk_gb_per_s(size: int, device: torch.device) -> float:
+    """Return how fast a rank reads from the cache's disk as training does, while the others do."""
+    folder = cache_folder("weights").parent
+    folder.mkdir(parents=True, exist_ok=True)
+    reader = DiskReader([[size]], device)
+    out = torch.empty(reader.chunk_bytes, dtype=torch.uint8, device=device)
+    offsets = range(0, size, len(out))
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        noise = os.urandom(len(out))  # a file system may compress zeros
+        for _ in offsets:
+            file.write(noise)
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # leave the page cache
+        stamped = StampedFile.as_it_is(Path(file.name))
+        chunks = [Chunk([Extent(stamped, offset, len(out))], len(out)) for offset in offsets]
+
+        began = time.perf_counter()
+        reader.expect(chunks)
+        for chunk in chunks:
+            reader.copy(chunk, 0, out)
+        synchronize(device)
+        return size / (time.perf_counter() - began) / 1e9
 
 
 def _operations_per_s(small: Recipe, ranks: Ranks) -> float:

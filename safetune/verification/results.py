@@ -23,6 +23,7 @@ VARIANTS: dict[str, Changes] = {
     "joined rows": _PADDING_FREE,
     "many rows a gather": _PADDING_FREE | _OFFLOADED_ACTIVATIONS,  # layer-major execution
     "offload weights": {"zero.offload_params": True},
+    "weights on disk": {"zero.offload_params": "disk", "memory.host_budget": "0MiB"},
     "offload optimizer": {"zero.offload_optimizer": True},
     "windows": _WINDOWS,
     "long rows": _TOKEN_TILES,

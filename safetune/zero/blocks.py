@@ -27,6 +27,7 @@ from safetune.compat.deepspeed import full_nbytes, is_resident
 from safetune.compat.torch import pytree
 from safetune.execution.layout import ZeroLayout
 from safetune.zero.order import GatherOrder
+from safetune.zero.read_ahead import ReadAhead
 from safetune.zero.units import Unit, has_backward, trained_numel
 
 MLP_CLASS_NAME = re.compile("MLP|Mlp|Moe|MoE|FeedForward|FFN")
@@ -77,6 +78,7 @@ class BlockGathers:
         stream: torch.Stream | None,
         tower_blocks: Collection[nn.Module],
         order: GatherOrder,
+        read_ahead: ReadAhead | None,
     ) -> None:
         """`tower_blocks` run before the other blocks, in the passes that run them at all."""
         self._layout = layout
@@ -84,6 +86,7 @@ class BlockGathers:
         self._stream = stream
         self._tower_blocks = tower_blocks
         self._order = order
+        self._read_ahead = read_ahead
         self._units: dict[nn.Module, BlockUnits] = {}
         self._window_bytes = 0.0
         # In the order of their first calls. Some blocks, such as a tower's, are never called.
@@ -164,6 +167,8 @@ class BlockGathers:
             self._called_blocks = self._towers_first([*self._called_blocks, block])
         units = self._units[block]
         self._hold(needed=units, upcoming=self._units_ahead_of(block))
+        if self._read_ahead:
+            self._read_ahead.in_forward([*units, *self._units_after(block)], self._called_units())
         units.attention.wait()
         if not defer_mlp_wait:
             units.mlp.wait()
@@ -210,6 +215,8 @@ class BlockGathers:
             if unit in self._kept_for_backward:
                 self._kept_for_backward.remove(unit)
         self._hold(needed=call.units, upcoming=call.earlier_units())
+        if self._read_ahead:
+            self._read_ahead.in_backward([*call.units, *call.earlier_units()], self._called_units())
         call.units.attention.wait()
         if not (call.recomputes_mlp and call.defers_mlp_wait):
             call.units.mlp.wait()
@@ -269,6 +276,9 @@ class BlockGathers:
         position = self._called_blocks.index(block)
         for later_block in self._called_blocks[position + 1 :]:
             yield from self._units[later_block]
+
+    def _called_units(self) -> list[BlockUnits]:
+        return [self._units[block] for block in self._called_blocks]
 
     def _towers_first(self, blocks: Iterable[nn.Module]) -> list[nn.Module]:
         return sorted(blocks, key=lambda block: block not in self._tower_blocks)

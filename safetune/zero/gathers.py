@@ -9,6 +9,9 @@ their prefetch has no firm limit.
     units.py        how a set of weights is gathered and released
     pieces.py       how a matrix that is too large to gather is read a few rows at a time
     sources.py      where a rank's shard of a weight comes from
+    read_ahead.py   which shards on disk are needed next
+    disk_reader.py  how those are read, through a fixed set of buffers
+    streamed.py     how a stack of experts on disk reaches the device a few experts at a time
     collectives.py  how the shards are sent
     order.py        how ranks check that they have gathered alike
 """
@@ -25,6 +28,7 @@ from safetune.execution.layout import ZeroLayout
 from safetune.zero.blocks import BlockGathers
 from safetune.zero.modules import ModuleGathers
 from safetune.zero.order import GatherOrder
+from safetune.zero.read_ahead import ReadAhead
 
 
 class Gathers:
@@ -40,11 +44,14 @@ class Gathers:
         device: torch.device,
         stream: torch.Stream | None = None,
         tower_blocks: Collection[nn.Module] = (),
+        read_ahead: ReadAhead | None = None,
     ) -> None:
         """Blocks are gathered on `stream`, if one is given, so that copies overlap compute."""
         self.order = GatherOrder()
         self.stream = stream
-        self._block_gathers = BlockGathers(layout, device, stream, tower_blocks, self.order)
+        self._block_gathers = BlockGathers(
+            layout, device, stream, tower_blocks, self.order, read_ahead
+        )
         self._module_gathers = ModuleGathers(
             device, self._block_gathers.stays_for_backward, self.order
         )

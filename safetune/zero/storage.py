@@ -11,7 +11,13 @@ from torch import nn
 
 from safetune.cluster.device import pin_if_allowed, pinned_like
 from safetune.cluster.topology import topology
-from safetune.compat.deepspeed import enlarge, make_resident, pin_through, start_deepspeed
+from safetune.compat.deepspeed import (
+    enlarge,
+    enlarge_without_shard,
+    make_resident,
+    pin_through,
+    start_deepspeed,
+)
 from safetune.errors import UserError
 from safetune.recipe.schema import Json
 
@@ -42,11 +48,13 @@ def give_storage(
     config: Json,
     device: torch.device,
     frozen_group: dist.ProcessGroup | None = None,
+    on_disk: Collection[nn.Parameter] = (),
 ) -> Iterator[nn.Parameter]:
     """Yield each parameter once it has storage: this rank's flat shard at stage 3, else all of it.
 
     A parameter with values keeps them. A placeholder's storage is left for the caller to fill.
     `config` is DeepSpeed's. Frozen parameters are sharded over `frozen_group`, if one is given.
+    Those `on_disk` are sharded too, but get no storage.
     """
     start_deepspeed()
     pin_through(pin_if_allowed)
@@ -67,7 +75,9 @@ def give_storage(
             group = None if parameter.requires_grad else frozen_group
             sharding = Sharding(parameter in resident, group)
             _shard(parameter, sharding, config, first_sharded)
-            if not has_values:
+            if parameter in on_disk:
+                enlarge_without_shard(parameter, shape)
+            elif not has_values:
                 enlarge(parameter, shape, pinned_like)
             if sharding.resident:
                 make_resident(parameter)

@@ -1,6 +1,7 @@
 """Gathers a set of sharded weights into whole tensors, and releases them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,11 +9,19 @@ import torch.distributed as dist
 from torch import nn
 
 from safetune.cluster.offload import beside_compute, finish_all
-from safetune.cluster.rehearsal import report_gather
-from safetune.compat.deepspeed import full_shape, is_gathered, set_gathered, shard_group
+from safetune.cluster.rehearsal import report_disk, report_gather
+from safetune.compat.deepspeed import (
+    full_nbytes,
+    full_shape,
+    is_gathered,
+    is_sharded,
+    set_gathered,
+    shard_group,
+)
 from safetune.zero.collectives import gather
 from safetune.zero.order import GatherOrder
 from safetune.zero.sources import ShardSource, shard_source
+from safetune.zero.streamed import streamed_bytes
 
 
 class PendingGather:
@@ -75,9 +84,19 @@ class Unit:
         device: torch.device,
         stream: torch.Stream | None,
         order: GatherOrder | None = None,
+        *,
+        with_streamed: bool = False,
     ) -> None:
-        """Each gather is noted in `order`, if one is given."""
-        self._parameters = parameters
+        """Each gather is noted in `order`, if one is given.
+
+        Weights that are streamed are left out, unless `with_streamed` is set.
+        """
+        self.streamed = []
+        if not with_streamed:
+            self.streamed = [parameter for parameter in parameters if streamed_bytes(parameter)]
+        left_out = set(self.streamed)
+        parameters = [parameter for parameter in parameters if parameter not in left_out]
+        self.parameters = parameters
         self._order = order
         self._device = device
         self._stream = stream
@@ -85,12 +104,18 @@ class Unit:
         self.numel = sum(full_shape(parameter).numel() for parameter in parameters)
         self.nbytes = sum(_padded_nbytes(parameter, device) for parameter in parameters)
 
+    @property
+    def is_started(self) -> bool:
+        """Whether the weights are gathered, or on their way."""
+        return self._leases is not None
+
     def start(self) -> None:
         """Start to gather the weights that nobody holds yet. All ranks must call this together."""
         if self._leases is not None:
             return
+        report_disk(sum(map(full_nbytes, self.streamed)))
         # A weight that is gathered and has no lease is held by the user's own code.
-        missing = [p for p in self._parameters if _lease_of(p) is None and not is_gathered(p)]
+        missing = [p for p in self.parameters if not is_held(p)]
         if missing:
             if self._order:
                 self._order.note(missing)
@@ -98,7 +123,7 @@ class Unit:
             for parameter in missing:
                 parameter.gather_lease = Lease(pending)
         self._leases = {}
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             lease = _lease_of(parameter)
             if lease is not None:
                 lease.holders += 1
@@ -124,9 +149,30 @@ class Unit:
         self._leases = None
 
 
+@contextmanager
+def gathered(parameters: Iterable[nn.Parameter], device: torch.device) -> Iterator[None]:
+    """Have these parameters whole inside, outside of any pass. All ranks must do so together.
+
+    DeepSpeed's own gathers would not do, since they know no shard on disk.
+    """
+    sharded = [parameter for parameter in parameters if is_sharded(parameter)]
+    unit = Unit(sharded, device, None, with_streamed=True)
+    unit.start()
+    unit.wait()
+    try:
+        yield
+    finally:
+        unit.release()
+
+
 def _padded_nbytes(parameter: nn.Parameter, device: torch.device) -> int:
     numel = shard_source(parameter, device).numel * shard_group(parameter).size()
     return numel * parameter.itemsize
+
+
+def is_held(parameter: nn.Parameter) -> bool:
+    """Whether a sharded weight is gathered, or on its way."""
+    return _lease_of(parameter) is not None or is_gathered(parameter)
 
 
 def _lease_of(parameter: nn.Parameter) -> Lease | None:

@@ -72,9 +72,13 @@ def shrunken(name, folder, tiny, rows):
 
 def family_of(name):
     kind = load_recipe(name).model.shape["model_type"]
-    return {"vision-encoder-decoder": "captioner", "gemma3": "gemma2", "qwen2_5_vl": "qwen2"}.get(
-        kind, kind
-    )
+    stand_ins = {
+        "vision-encoder-decoder": "captioner",
+        "gemma3": "gemma2",
+        "qwen2_5_vl": "qwen2",
+        "deepseek_v3": "qwen3_moe",
+    }
+    return stand_ins.get(kind, kind)
 
 
 @pytest.fixture(scope="module")

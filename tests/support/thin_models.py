@@ -35,6 +35,18 @@ SIZES = {
 }
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
 GPT2 = {"n_embd": WIDTH, "n_layer": BLOCKS, "n_head": HEADS, "vocab_size": VOCABULARY}
+DEEPSEEK = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
 VIT = {
     "hidden_size": WIDTH,
     "intermediate_size": 704,
@@ -69,6 +81,8 @@ def thin_shape(recipe_name):
             "sliding_attention",
         ]
         shape["mm_tokens_per_image"] = 4
+    if shape["model_type"] == "deepseek_v3":
+        shape |= DEEPSEEK
     if shape["model_type"] == "qwen2_5_vl":
         shape["vision_config"]["fullatt_block_indexes"] = [1]
     if shape["model_type"] == "vision-encoder-decoder":

@@ -1,6 +1,5 @@
 """DoRA: LoRA, with each row of weight plus update scaled to a learnt length. PEFT merges it."""
 
-import deepspeed
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
@@ -8,6 +7,7 @@ from torch import nn
 
 from safetune.model.adapters.lora import DEFAULT, factors
 from safetune.model.weights.stored import ELEMENTS_PER_READ
+from safetune.zero.units import gathered
 
 SMALLEST_NORM = 1e-12
 
@@ -47,10 +47,10 @@ def row_norms(layer: LoraLayer) -> torch.Tensor:
     return torch.cat(norms).clamp_min(SMALLEST_NORM)
 
 
-def first_values(layer: LoraLayer) -> tuple[nn.Parameter, torch.Tensor]:
+def first_values(layer: LoraLayer, device: torch.device) -> tuple[nn.Parameter, torch.Tensor]:
     """Return the parameter of learnt lengths, and its first value: the rows' present lengths.
 
     Call this on every rank, once the base's weights are loaded.
     """
-    with deepspeed.zero.GatheredParameters(list(layer.parameters())):
+    with gathered(layer.parameters(), device):
         return layer.lora_magnitude_vector[DEFAULT].weight, row_norms(layer)

@@ -75,7 +75,7 @@ def move_prompt_tokens(model: nn.Module, device: torch.device) -> None:
 
 
 def first_values(
-    model: nn.Module, sources: Mapping[torch.Tensor, Stored]
+    model: nn.Module, sources: Mapping[torch.Tensor, Stored], device: torch.device
 ) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
     """Yield each trained parameter that starts from the base's weights, with its first value.
 
@@ -88,4 +88,4 @@ def first_values(
             table = sources[layer.base_layer.weight]
             yield token_rows.trained_rows(layer), token_rows.first_values(layer, table)
         elif _is_dora(layer):
-            yield dora.first_values(layer)
+            yield dora.first_values(layer, device)

@@ -85,6 +85,8 @@ class RoutedExperts:
 
     def pads(self, chosen: Tensor) -> bool:
         """Whether this choice of [tokens, k] takes padded tiles, and not grouped ones."""
+        if self.up.is_streamed or self.down.is_streamed:  # the host must know each tile's experts
+            return True
         # A grouped product takes neighbouring experts, and the idle ones would be dequantized too.
         if self.always_padded or (self.is_quantized and self.is_decoding(chosen)):
             return True

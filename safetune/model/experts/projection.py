@@ -1,7 +1,5 @@
 """One projection of a tile of routes: each row is multiplied by its own expert's matrix."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -107,28 +105,28 @@ class _FrozenProduct(torch.autograd.Function):
         if isinstance(tile, PaddedTile) and _multiplies_packed(stack, tile, x):
             assert isinstance(stack.quant_layout, FourBitLayout)
             return stack.quant_layout.multiply(stack.weight.data, x, tile.bucket.experts[0])
-        return _multiply(x, stack, tile, stack.matrices)
+        return _multiply(x, stack, tile, transposed=False)
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
-        stack = ctx.skippable
-
-        def transposed_matrices(experts: Experts) -> Tensor:
-            return stack.matrices(experts).mT
-
-        grad_x = _multiply(grad.contiguous(), stack, ctx.tile, transposed_matrices)
+        grad_x = _multiply(grad.contiguous(), ctx.skippable, ctx.tile, transposed=True)
         return grad_x, None, None
 
 
-def _multiply(
-    x: Tensor, stack: Stack, tile: RouteTile, matrices: Callable[[Experts], Tensor]
-) -> Tensor:
+def _multiply(x: Tensor, stack: Stack, tile: RouteTile, *, transposed: bool) -> Tensor:
     """Multiply a few experts at a time, so that only their matrices are dense at once."""
+
+    def oriented(matrices: Tensor) -> Tensor:
+        return matrices.mT if transposed else matrices
+
+    if isinstance(tile, PaddedTile) and stack.is_streamed:
+        return torch.bmm(x, oriented(stack.fetch_matrices(tile.bucket.experts, x.device)))
     if isinstance(tile, PaddedTile):
-        return torch.bmm(x, matrices(_experts_to_read(stack, tile)))
+        return torch.bmm(x, oriented(stack.matrices(_experts_to_read(stack, tile))))
     assert isinstance(tile, GroupedTile)
     products = [
-        grouped_mm(x[group.rows], matrices(group.experts), group.offsets) for group in tile.parts
+        grouped_mm(x[group.rows], oriented(stack.matrices(group.experts)), group.offsets)
+        for group in tile.parts
     ]
     if len(products) == 1:
         return products[0]
@@ -147,5 +145,7 @@ def _multiplies_packed(stack: Stack, tile: PaddedTile, x: Tensor) -> bool:
     """Whether this is decoding with a single expert in 4 bits, which need not be dequantized."""
     layout = stack.quant_layout
     if stack.module.training or stack.module.is_transposed or len(tile.bucket.shares) > 1:
+        return False
+    if stack.is_streamed:
         return False
     return isinstance(layout, FourBitLayout) and layout.can_multiply(stack.weight.data, x)

@@ -4,13 +4,15 @@ A *stack* is one tensor that holds one projection for all of a layer's experts.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from safetune.model.weights.formats.protocol import Experts, QuantLayout
+from safetune.model.weights.formats.protocol import Experts, QuantLayout, expert_spans
+from safetune.zero.streamed import fetch, streamed_bytes
 
 # A product reads its experts from a buffer, into which they are dequantized or copied. Unless the
 # recipe sets its size, it holds at most so many values, and this fraction of a stack's experts.
@@ -77,6 +79,32 @@ class Stack:
             dense = self.weight[experts]
         else:
             dense = self.weight.index_select(0, experts)  # the backward of [] would sort
+        return self._as_in_by_out(dense)
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether the bytes of some of the experts are enough to compute with them."""
+        return self.quant_layout is None or self.quant_layout.of_experts([0]) is not None
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the experts wait on the host, so that only `fetch_matrices` can read them."""
+        return streamed_bytes(self.weight) is not None
+
+    def fetch_matrices(self, experts: Sequence[int], device: torch.device) -> torch.Tensor:
+        """Copy these experts of a streamed stack to the device, and return what `matrices` does."""
+        source = streamed_bytes(self.weight)
+        assert source is not None, "the stack is not streamed"
+        if self.quant_layout is None:
+            spans = expert_spans(range(source.numel), self.expert_count, experts)
+            dense = fetch(source, spans, device).view(self.dtype).view(-1, *self.shape[1:])
+            return self._as_in_by_out(dense)
+        of_experts = self.quant_layout.of_experts(experts)
+        assert of_experts is not None, "`can_stream` has checked this"
+        layout, spans = of_experts
+        return self._as_in_by_out(layout.dequantize(fetch(source, spans, device)))
+
+    def _as_in_by_out(self, dense: torch.Tensor) -> torch.Tensor:
         if self.module.is_transposed:
             return dense
         return dense.mT

@@ -25,7 +25,8 @@ from safetune.model.adapters.inject import adapted_layers
 from safetune.model.skeleton import head_of
 from safetune.model.weights.linear import ShardedLinear
 from safetune.zero.pieces import pieces
-from safetune.zero.units import Unit
+from safetune.zero.streamed import streamed_bytes
+from safetune.zero.units import gathered
 
 MAX_PIECES = 32
 PIECES_HELD = 2  # the one in use, and the next one on its way
@@ -39,7 +40,10 @@ def piece_counts(
 
     Call it on sharded weights. A tied weight is chosen only if all its modules can take pieces.
     """
-    block_sizes = [sum(map(_full_bytes, block.parameters())) for block in blocks]
+    block_sizes = []
+    for block in blocks:
+        weights = [weight for weight in block.parameters() if not streamed_bytes(weight)]
+        block_sizes.append(sum(map(_full_bytes, weights)))
     block_bytes = max(MIN_BLOCK_BYTES, *block_sizes)
     modules_by_weight: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
     for module in model.modules():
@@ -140,13 +144,8 @@ def gathered_whole(head: nn.Module, device: torch.device) -> Iterator[None]:
     if layer is None:
         yield
         return
-    unit = Unit([layer.weight], device, None)
-    unit.start()
-    unit.wait()
-    try:
+    with gathered([layer.weight], device):
         yield
-    finally:
-        unit.release()
 
 
 def embed_in_pieces(

@@ -1,5 +1,6 @@
 """Opens weight files, in safetensors or torch's own format, without reading their values."""
 
+import json
 import math
 import pickle
 import zipfile
@@ -12,6 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetune.errors import UserError
 from safetune.model.hub import weight_files
 from safetune.model.weights.stored import Stored, in_memory
+from safetune.zero.extents import Extent, StampedFile
+
+HEADER_LENGTH_BYTES = 8  # with which a safetensors file begins
 
 
 def open_file(path: Path) -> dict[str, Stored]:
@@ -59,10 +63,27 @@ def _open_pickle(path: Path) -> dict[str, Stored]:
 def _open_safetensors(path: Path) -> dict[str, Stored]:
     tensors = {}
     with safe_open(path, "pt") as file:
+        extents = _extents_by_key(path)
         for key in file.keys():  # noqa: SIM118
             shape = tuple(file.get_slice(key).get_shape())
-            tensors[key] = Stored(shape, partial(_read_slice, path, key, shape))
+            read = partial(_read_slice, path, key, shape)
+            tensors[key] = Stored(shape, read, extents=(extents[key],))
     return tensors
+
+
+def _extents_by_key(path: Path) -> dict[str, Extent]:
+    """Return where each tensor of a valid safetensors file lies. The library does not tell."""
+    stamped = StampedFile.as_it_is(path)
+    with path.open("rb") as file:
+        header_length = int.from_bytes(file.read(HEADER_LENGTH_BYTES), "little")
+        header = json.loads(file.read(header_length))
+    header.pop("__metadata__", None)
+    extents = {}
+    for key, entry in header.items():
+        start, stop = entry["data_offsets"]
+        offset = HEADER_LENGTH_BYTES + header_length + start
+        extents[key] = Extent(stamped, offset, stop - start, entry["dtype"])
+    return extents
 
 
 def _read_slice(

@@ -4,7 +4,8 @@ The bytes are those of bitsandbytes, and do not depend on the number of ranks.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
@@ -21,6 +22,7 @@ from safetune.model.weights.formats.protocol import (
     Experts,
     QuantizedTensor,
     QuantLayout,
+    expert_spans,
     is_stored_as,
 )
 from safetune.model.weights.stored import Stored, by_rows, in_memory
@@ -106,6 +108,22 @@ class FourBitLayout(QuantLayout):
         if isinstance(experts, slice):
             return self._dequantize_neighbours(data, experts)
         return self._dequantize_any(data, experts)
+
+    def of_experts(self, experts: Sequence[int]) -> tuple[QuantLayout, list[range]] | None:
+        expert_count = self.shape[0]
+        shared_values = NESTED_BLOCK if self.double_quant else BLOCK
+        if self.numel // expert_count % shared_values:  # neighbours then share a scale
+            return None
+        spans_in = partial(expert_spans, expert_count=expert_count, experts=experts)
+        spans = spans_in(range(self.scales_offset))
+        if self.double_quant:
+            mean = range(self.codes_offset - torch.float32.itemsize, self.codes_offset)
+            spans += spans_in(range(self.scales_offset, mean.start))
+            spans.append(mean)
+            spans += spans_in(range(self.codes_offset, self.nbytes))
+        else:
+            spans += spans_in(range(self.scales_offset, self.nbytes))
+        return replace(self, shape=(len(experts), *self.shape[1:])), spans
 
     def _dequantize_neighbours(self, data: torch.Tensor, experts: slice) -> torch.Tensor:
         first_expert, stop_expert, _ = experts.indices(self.shape[0])
@@ -240,14 +258,38 @@ def quantize_into(
     first_block = shard_start * VALUES_PER_BYTE // BLOCK
     stop_block = math.ceil((shard_start + shard.numel()) * VALUES_PER_BYTE / BLOCK)
     stop = min(stop_block * BLOCK, layout.numel)
-    for start in equal_rounds(range(first_block * BLOCK, stop, QUANTIZED_AT_ONCE)):
-        values = source.read(start, min(start + QUANTIZED_AT_ONCE, stop)).to(device, layout.dtype)
-        packed, state = _bnb().quantize_4bit(values, blocksize=BLOCK, quant_type=layout.quant_type)
-        copy_overlap(shard, shard_start, packed.view(-1), start // VALUES_PER_BYTE)
-        scales[start // BLOCK :][: state.absmax.numel()] = state.absmax
+    for offset, packed in _packed_values(layout, source, range(first_block * BLOCK, stop), scales):
+        copy_overlap(shard, shard_start, packed, offset)
     if is_sharded(weight):  # double quantization subtracts the mean of all the scales
         dist.all_reduce(scales, dist.ReduceOp.MAX, shard_group(weight))
     copy_overlap(shard, shard_start, layout.encode_scales(scales), layout.scales_offset)
+
+
+def quantized_bytes(
+    layout: FourBitLayout, source: Stored, device: torch.device
+) -> Iterator[torch.Tensor]:
+    """Yield all of the layout's bytes in order, a part at a time, with no other rank's help."""
+    scales = torch.zeros(layout.block_count, device=device)
+    for _, packed in _packed_values(layout, source, range(layout.numel), scales):
+        yield packed
+    value_bytes = math.ceil(layout.numel / VALUES_PER_BYTE)
+    yield torch.zeros(layout.scales_offset - value_bytes, dtype=torch.uint8)
+    yield layout.encode_scales(scales)
+
+
+def _packed_values(
+    layout: FourBitLayout, source: Stored, span: range, scales: torch.Tensor
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Quantize the values in `span`, which begins with a block, and enter their `scales`.
+
+    Yields a part at a time: its offset in the layout, and its bytes on the device of `scales`.
+    """
+    for start in equal_rounds(span[::QUANTIZED_AT_ONCE]):
+        stop = min(start + QUANTIZED_AT_ONCE, span.stop)
+        values = source.read(start, stop).to(scales.device, layout.dtype)
+        packed, state = _bnb().quantize_4bit(values, blocksize=BLOCK, quant_type=layout.quant_type)
+        scales[start // BLOCK :][: state.absmax.numel()] = state.absmax
+        yield start // VALUES_PER_BYTE, packed.view(-1)
 
 
 def rounded(source: Stored, layout: FourBitLayout, device: torch.device) -> Stored:

@@ -6,11 +6,13 @@ A rank reads only its own slice of each weight, so no weight has to be whole in 
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
+
+from safetune.zero.extents import BYTES, Extent
 
 ELEMENTS_PER_READ = 2**22
 
@@ -19,11 +21,13 @@ ELEMENTS_PER_READ = 2**22
 class Stored:
     """A tensor that is not in memory.
 
-    `read(start, stop)` returns that range of the flattened tensor, as [stop - start].
+    `read(start, stop)` returns that range of the flattened tensor, as [stop - start]. If files hold
+    the very bytes that it returns, `extents` says where, in order. Else it is empty.
     """
 
     shape: tuple[int, ...]
     read: Callable[[int, int], torch.Tensor]
+    extents: tuple[Extent, ...] = field(default=(), kw_only=True, repr=False, compare=False)
 
     @property
     def numel(self) -> int:
@@ -59,12 +63,15 @@ class Stored:
 
     def copy_to(self, target: torch.Tensor, start: int = 0) -> None:
         """Fill the flat tensor `target` with the elements from `start` on, a piece at a time."""
+        for span in self.spans(target.numel()):
+            target[span].copy_(self.read(start + span.start, start + span.stop))
+
+    def spans(self, count: int) -> list[slice]:
+        """Cut so many elements into the pieces in which to read them."""
         # Reading part of an expert may take as long as reading the whole expert.
         piece_size = max(ELEMENTS_PER_READ, self.row_size)
-        for offset in range(0, target.numel(), piece_size):
-            piece = target[offset : offset + piece_size]
-            first = start + offset
-            piece.copy_(self.read(first, first + piece.numel()))
+        starts = range(0, count, piece_size)
+        return [slice(start, min(start + piece_size, count)) for start in starts]
 
 
 def in_memory(tensor: torch.Tensor) -> Stored:
@@ -91,7 +98,16 @@ def concatenated(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
             return pieces[0]
         return torch.cat(pieces)
 
-    return Stored(shape, read)
+    return Stored(shape, read, extents=_joined_extents(parts))
+
+
+def _joined_extents(parts: Sequence[Stored]) -> tuple[Extent, ...]:
+    """Return the extents of all parts, if each has some and all are of one dtype."""
+    extents = tuple(chain.from_iterable(part.extents for part in parts))
+    is_of_one_dtype = len({extent.dtype for extent in extents}) == 1
+    if is_of_one_dtype and all(part.extents for part in parts):
+        return extents
+    return ()
 
 
 def by_rows(
@@ -121,7 +137,8 @@ def as_bytes(stored: Stored, dtype: torch.dtype) -> Stored:
         skipped = start % width
         return elements.view(torch.uint8)[skipped : skipped + stop - start]
 
-    return Stored((stored.numel * width,), read)
+    extents = tuple(replace(extent, dtype=BYTES) for extent in stored.extents)
+    return Stored((stored.numel * width,), read, extents=extents)
 
 
 def transposed_stack(stack: Stored) -> Stored:

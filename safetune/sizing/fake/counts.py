@@ -33,6 +33,8 @@ class Counts(Additive):
     bytes_sent: float = 0  # by the ring algorithm
     bytes_across_nodes: float = 0  # the part of `bytes_sent` in groups that span several nodes
     bytes_copied: float = 0  # between the host and the device
+    bytes_read: float = 0  # of weights, from disk
+    bytes_spilled: float = 0  # of activations, to disk and back
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Seconds(Additive):
     link: float = 0  # sending to other ranks, and copying to and from the host
     link_wait: float = 0  # the part of `link` for which compute waits
     host: float = 0  # Python, which launches the operations
+    disk: float = 0  # reading weights, and spilling activations. Threads do that beside the rest
 
     @property
     def device(self) -> float:

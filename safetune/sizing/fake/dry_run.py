@@ -49,6 +49,7 @@ class DryRun(DispatchMode):
             on_gather=self._expect_weights,
             on_overlap=self.timeline.overlapping,
             on_kernel=self._count_compiled,
+            on_disk=self.timeline.use_disk,
         )
         self._network = FakeNetwork(target, self.timeline)
         self._zero_bytes = untouched_zeros if gauge is None else mapped_zeros
@@ -125,7 +126,7 @@ class DryRun(DispatchMode):
     def _count_gathered(self, buffers: Sequence[torch.Tensor], group_size: int) -> None:
         for buffer in buffers:
             if self.timeline.shards_on_host:
-                self.timeline.copy_with_host(buffer.nbytes // group_size)
+                self.timeline.copy_with_host(self.rehearsal.repeats * buffer.nbytes // group_size)
             # Nothing will arrive, and a small buffer is uninitialised. A large one is zeros.
             if buffer.numel() <= shapes.MOST_REAL_VALUES:
                 buffer.detach().zero_()

@@ -76,6 +76,14 @@ class Timeline:
         self.work.counts.bytes_copied += size
         self._transfer(Channel.HOST, size / self.rates.offload_gb_per_s / 1e9)
 
+    def use_disk(self, size: int, is_spill: bool) -> None:
+        """Count bytes to or from disk. `timing.py` works out how long they hold a step up."""
+        if is_spill:
+            self.work.counts.bytes_spilled += size
+        else:
+            self.work.counts.bytes_read += size
+        self.work.seconds.disk += size / self.rates.disk_gb_per_s / 1e9
+
     @contextmanager
     def overlapping(self, waits: list[Callable[[], object]]) -> Iterator[None]:
         """Run the transfers inside beside compute, in order, and add their wait to `waits`."""

@@ -5,7 +5,7 @@ The values are only looked up and multiplied, so the GPU needs no arithmetic in 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from safetune.model.weights.formats.protocol import (
     Experts,
     QuantizedTensor,
     QuantLayout,
+    expert_spans,
 )
 from safetune.model.weights.stored import (
     Stored,
@@ -31,6 +32,7 @@ from safetune.model.weights.stored import (
 from safetune.recipe.schema import Recipe
 
 FP8 = torch.float8_e4m3fn
+FP8_IN_FILES = "F8_E4M3"
 EXPONENT_BIAS = 127  # of scales that are stored as a byte, which is a power of two
 LARGER_THAN_ANY_MATRIX = 2**31
 
@@ -64,6 +66,13 @@ class Fp8Layout(QuantLayout):
         scales = data[: self.values_offset].view(torch.float32).view(self.scales_shape)
         values = data[self.values_offset :].view(self.shape)
         return _expand(values[experts], scales[experts], self.dtype)
+
+    def of_experts(self, experts: Sequence[int]) -> tuple[QuantLayout, list[range]]:
+        spans = expert_spans(range(self.values_offset), self.shape[0], experts)
+        spans += expert_spans(range(self.values_offset, self.nbytes), self.shape[0], experts)
+        shape = (len(experts), *self.shape[1:])
+        scales_shape = (len(experts), *self.scales_shape[1:])
+        return replace(self, shape=shape, scales_shape=scales_shape), spans
 
 
 def _expand(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -187,6 +196,8 @@ def _checked_values(key: str, values: Stored) -> Stored:
             )
         return part
 
+    if values.extents and values.extents[0].dtype == FP8_IN_FILES:
+        return values
     return Stored(values.shape, read)
 
 
@@ -213,6 +224,11 @@ def _scales_on_even_grid(
     row_starts = _even_block_starts(shape[-2], block.rows)
     column_starts = _even_block_starts(shape[-1], block.columns)
 
+    even_shape = (*shape[:-2], len(row_starts), len(column_starts))
+    is_fp32_in_file = bool(scales.extents) and scales.extents[0].dtype == "F32"
+    if is_fp32_in_file and scales.shape == even_shape:  # then they can be read where they lie
+        return scales
+
     def read(start: int, stop: int) -> torch.Tensor:
         grid = scales.whole().view(stored_shape)
         if grid.dtype == torch.uint8:
@@ -222,4 +238,4 @@ def _scales_on_even_grid(
         columns = torch.tensor(column_starts) // block.columns
         return grid[..., rows[:, None], columns].reshape(-1)[start:stop]
 
-    return Stored((*shape[:-2], len(row_starts), len(column_starts)), read)
+    return Stored(even_shape, read)

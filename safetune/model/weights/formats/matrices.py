@@ -18,6 +18,7 @@ from safetune.model.weights.formats.protocol import (
     Experts,
     QuantizedTensor,
     QuantLayout,
+    expert_spans,
 )
 from safetune.model.weights.stored import Stored, as_bytes, by_rows, concatenated, zeros
 
@@ -108,6 +109,10 @@ class MatrixLayout(QuantLayout):
         if self.expert_count is None:
             return dense[0]
         return dense
+
+    def of_experts(self, experts: Sequence[int]) -> tuple[QuantLayout, list[range]]:
+        spans = expert_spans(range(self.nbytes), self.expert_count or 1, experts)
+        return replace(self, expert_count=len(experts)), spans
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ The values are only looked up and multiplied, so the GPU needs no arithmetic in 
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedModel
@@ -18,6 +18,7 @@ from safetune.model.weights.formats.protocol import (
     Experts,
     QuantizedTensor,
     QuantLayout,
+    expert_spans,
 )
 from safetune.model.weights.stored import Stored, by_rows, concatenated, zeros
 from safetune.recipe.schema import Recipe
@@ -44,6 +45,13 @@ class Mxfp4Layout(QuantLayout):
         scales = data[:values_offset].view(self.scales_shape)
         values = data[values_offset:].view(*self.scales_shape, BLOCK_BYTES)
         return _expand(values[experts], scales[experts], self.dtype)
+
+    def of_experts(self, experts: Sequence[int]) -> tuple[QuantLayout, list[range]]:
+        expert_count, *expert_shape = self.scales_shape
+        values_offset = math.prod(self.scales_shape)
+        spans = expert_spans(range(values_offset), expert_count, experts)
+        spans += expert_spans(range(values_offset, self.nbytes), expert_count, experts)
+        return replace(self, scales_shape=(len(experts), *expert_shape)), spans
 
 
 def _expand(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -60,6 +60,19 @@ class QuantLayout(ABC):
         runs this on tensors that have no values, so it must not read one back to the host.
         """
 
+    def of_experts(self, experts: Sequence[int]) -> "tuple[QuantLayout, list[range]] | None":
+        """Return the layout of a stack of only these experts, and which bytes make that up.
+
+        With it, experts on disk go to the device a few at a time. None means that they cannot.
+        """
+        return None
+
+
+def expert_spans(section: range, expert_count: int, experts: Sequence[int]) -> list[range]:
+    """Return these experts' bytes in a section that has as many for each expert, in order."""
+    size = len(section) // expert_count
+    return [section[expert * size : (expert + 1) * size] for expert in experts]
+
 
 @dataclass(frozen=True)
 class QuantizedTensor(Stored, ABC):
