@@ -10,18 +10,23 @@
         the same, as a reward model
     python benchmarks/objectives.py classify FOLDER E2E.csv
         DistilBERT learns `familyFriendly` from a text
+    python benchmarks/objectives.py dpo|reward|classify FOLDER E2E.csv --turns 5 [key=value ...]
+        only the steps of that job, which the two sides take by turns in one process
 
 Each side is one process of one thread, in fp32. Both take the same rows in the same order, from the
 same adapter. The time is the processor's for the whole job with its evaluation, and only safetune's
 includes importing the libraries.
 """
 
+import argparse
 import csv
 import json
 import os
 import random
 import re
+import statistics
 import sys
+import time
 from pathlib import Path
 
 import datasets
@@ -91,7 +96,12 @@ def ours(
 
 
 def theirs(
-    recipe: dict, start: Path, rows: list[dict], held_out: list[dict], options: dict
+    recipe: dict,
+    start: Path,
+    rows: list[dict],
+    held_out: list[dict],
+    options: dict,
+    callbacks: tuple = (),
 ) -> tuple[list[dict], float]:
     """`start` is our adapter before any update.
 
@@ -160,6 +170,8 @@ def theirs(
     )
     datasets.Dataset.shuffle = shuffle
     trainer.remove_callback(hf.PrinterCallback)
+    for callback in callbacks:
+        trainer.add_callback(callback)
     meter.enter("steps")
     trainer.add_callback(
         type(
@@ -234,7 +246,8 @@ def from_e2e(kind: str, source: Path) -> tuple[list[dict], list[dict]]:
     )
 
 
-def learn(kind: str, folder: Path, source: Path) -> None:
+def e2e_job(kind: str, folder: Path, source: Path) -> tuple[dict, list[dict], list[dict]]:
+    """Return the recipe, its rows and the held-out rows."""
     (rows, held_out), (steps, lr) = (
         from_e2e(kind, source),
         {"dpo": (20, 2e-4), "reward": (100, 1e-3)}.get(kind, (150, 5e-4)),
@@ -253,6 +266,11 @@ def learn(kind: str, folder: Path, source: Path) -> None:
         | {"shuffle": False, "max_length": 256},
         "train": {"steps": steps, "global_batch": BATCH, "lr": lr, "schedule": "linear"},
     }
+    return recipe, rows, held_out
+
+
+def learn(kind: str, folder: Path, source: Path) -> None:
+    recipe, rows, held_out = e2e_job(kind, folder, source)
     start = start_of(folder, recipe)
     sides = {
         "safetune": lambda: ours(folder, kind, recipe, 1, ("memory.preflight=false",)),
@@ -271,12 +289,67 @@ def learn(kind: str, folder: Path, source: Path) -> None:
         )
 
 
-if __name__ == "__main__":
+class Turns(hf.TrainerCallback):
+    """Times each of the peer's steps, and after it safetune's step on the same rows."""
+
+    def __init__(self, recipe: dict, overrides: list[str]) -> None:
+        self.recipe = recipe
+        self.overrides = overrides
+        self.ratios: list[float] = []
+
+    def on_train_begin(self, *_, **__) -> None:
+        # Only now, or the peer would take our process group for its own. Its meter sees both sides.
+        self.tuner = safetune.prepare(self.recipe, ["memory.meter=false", *self.overrides])
+        self.batches = self.tuner.batches()
+
+    def on_step_begin(self, *_, **__) -> None:
+        self.began = time.process_time()
+
+    def on_step_end(self, *_, **__) -> None:
+        between = time.process_time()
+        self.tuner.step(next(self.batches))
+        self.ratios.append((between - self.began) / (time.process_time() - between))
+
+
+def take_turns(kind: str, folder: Path, source: Path, turns: int, overrides: list[str]) -> None:
+    recipe, rows, held_out = e2e_job(kind, folder, source)
+    recipe["train"]["steps"] = 1 + turns  # the first is not counted
+    start = start_of(folder, recipe | {"data": recipe["data"] | {"max_rows": BATCH}})
+    timer = Turns(recipe | {"output": str(folder / "turns")}, overrides)
+    theirs(recipe, start, rows[: (1 + turns) * BATCH], held_out[:1], {}, (timer,))
+    ratios = timer.ratios[1:]
+    print(
+        f"RESULT a step of safetune is {statistics.median(ratios):.2f} times as fast "
+        f"({min(ratios):.2f} to {max(ratios):.2f})"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("job", choices=["losses", "memory", "dpo", "reward", "classify"])
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("source", type=Path, nargs="?")
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--turns", type=int)
+    options = parser.parse_intermixed_args()
+    if options.overrides and not options.turns:
+        parser.error("overrides need --turns")
     torch.set_num_threads(1)
-    job, *paths = sys.argv[1], *(Path(path).absolute() for path in sys.argv[2:])
-    if job == "memory":
+    if options.job == "memory":
         for side in "safetune", "peer, tuned", "peer, as documented":
             print(f"RESULT {side}: {measure('7B LoRA', side, 0, 'dpo')}", flush=True)
+        return
+    folder = options.folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    if options.job == "losses":
+        losses(folder)
+    elif options.turns:
+        take_turns(options.job, folder, options.source, options.turns, options.overrides)
     else:
-        paths[0].mkdir(parents=True, exist_ok=True)
-        losses(*paths) if job == "losses" else learn(job, *paths)
+        learn(options.job, folder, options.source)
+
+
+if __name__ == "__main__":
+    main()

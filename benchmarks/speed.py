@@ -4,8 +4,8 @@ Both have the same threads, allocator and meter.
 
     pip install -e ".[benchmark]"
     python benchmarks/speed.py steps MODEL [--tokens 256] [--quantize nf4] [--expert_r R]
-        [--steps 3] [--repeats 5]
-    python benchmarks/speed.py epoch E2E.csv [--rows N] [--sides NAME ...]
+        [--steps 3] [--repeats 5] [--no_budget]
+    python benchmarks/speed.py epoch E2E.csv [--rows N] [--sides NAME ...] [--repeats 1]
 
 `steps` gives each rank one full row, and leaves out each launch's first step. `epoch` trains GPT-2
 for one epoch and measures each adapter on rows whose `mr` it never saw. Neither counts loading or
@@ -86,8 +86,11 @@ def steps(options: argparse.Namespace, folder: Path) -> None:
         peer, ours, budgeted = launches.values()
         peer.append(run_peer(job, same, tuned=True))
         ours.append(run_ours(job, same))
-        budgeted.append(run_ours(job, [*same, f"memory.budget={peer[-1][1]:.0f}MiB"]))
+        if not options.no_budget:
+            budgeted.append(run_ours(job, [*same, f"memory.budget={peer[-1][1]:.0f}MiB"]))
     for side, results in launches.items():
+        if not results:
+            continue
         times = [statistics.mean(seconds[1:]) for seconds, _ in results]
         ratios = [
             statistics.mean(theirs[1:]) / own for (theirs, _), own in zip(peer, times, strict=True)
@@ -109,7 +112,7 @@ def epoch(options: argparse.Namespace, folder: Path) -> None:
     seen, held_out = split(options.file, random.Random(0))
     seen = random.Random(1).sample(seen, options.rows or len(seen))
     job = write_job(folder, MODEL, [as_tokens(row) for row in seen], lr=5e-4, schedule="linear")
-    for index, side in enumerate(options.sides):
+    for index, side in enumerate(options.sides * options.repeats):
         overrides = [*EPOCH_SIDES[side], f"output={folder / str(index)}"]
         seconds, peak = (
             run_peer(job, overrides, tuned=False, save=True)
@@ -141,10 +144,12 @@ if __name__ == "__main__":
     command.add_argument("--expert_r", default="null")
     command.add_argument("--steps", type=int, default=3)
     command.add_argument("--repeats", type=int, default=5)
+    command.add_argument("--no_budget", action="store_true", help="skip the third side")
     (command := commands.add_parser("epoch")).set_defaults(measure=epoch)
     command.add_argument("file", type=Path)
     command.add_argument("--rows", type=int, help="a seeded sample of the training rows")
     command.add_argument("--sides", nargs="+", choices=EPOCH_SIDES, default=list(EPOCH_SIDES))
+    command.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         arguments.measure(arguments, Path(scratch))

@@ -367,7 +367,7 @@ def loss_scaler(engine: DeepSpeedEngine) -> dict[str, float]:
 
 
 def measure_gradients_at_once(engine: DeepSpeedEngine) -> None:
-    """Have stage 1 or 2 find overflows and the norm in a few kernels, not a dozen a tensor."""
+    """Have ZeRO find overflows and the gradient's norm in a few kernels, not a dozen a tensor."""
     optimizer = engine.optimizer
     own_norm = optimizer.get_grad_norm_direct
 
@@ -386,8 +386,9 @@ def measure_gradients_at_once(engine: DeepSpeedEngine) -> None:
         norms = torch._foreach_norm(list(gradients), 2, dtype=torch.float64)
         return own_norm([torch.stack(norms)], parameters[:1], **options)
 
-    optimizer.has_overflow_partitioned_grads_serial = has_overflow
     optimizer.get_grad_norm_direct = norm_of_norms
+    if engine.zero_optimization_stage() < 3:  # stage 3 checks one flat buffer
+        optimizer.has_overflow_partitioned_grads_serial = has_overflow
 
 
 def free_model(model: nn.Module) -> None:

@@ -65,7 +65,7 @@ def start_engine(recipe: Recipe, model: nn.Module, config: Json) -> DeepSpeedEng
     if engine.zero_optimization_stage() == 3:
         remove_fetch_hooks(engine)
         engine.module.hide_frozen_weights()
-    elif engine.zero_optimization_stage() > 0:
+    if engine.zero_optimization_stage() > 0:
         measure_gradients_at_once(engine)
     if is_gpu(engine.device):
         avoid_host_waits(engine)
