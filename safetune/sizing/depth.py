@@ -81,8 +81,12 @@ class BlockStack:
         return math.lcm(self.expert_interval, *periods)
 
 
-def scaling_of(config: PreTrainedConfig) -> Scaling | None:
-    """Return how to scale a model, or None if that saves nothing or its blocks have no pattern."""
+def scaling_of(config: PreTrainedConfig, prefetch: float = 1) -> Scaling | None:
+    """Return how to scale a model, or None if that saves nothing or its blocks have no pattern.
+
+    The smallest rehearsal has as many blocks as can be gathered at once with this `prefetch`.
+    Otherwise the next block would seem to add its gathered weights, and so would every further one.
+    """
     stacks = _stacks(config)
     for stack in stacks:
         if any(getattr(stack.config, key, 0) for key in IRREGULAR_KEYS):
@@ -93,7 +97,8 @@ def scaling_of(config: PreTrainedConfig) -> Scaling | None:
     if all(stack.depth <= LEAST_PERIODS_TO_SCALE * stack.period for stack in stacks):
         return None
 
-    by_stack = [_scaling_of_stack(stack) for stack in stacks]
+    least_depth = math.ceil(prefetch) + 1
+    by_stack = [_scaling_of_stack(stack, least_depth) for stack in stacks]
     small = [scaling.small[0] for scaling in by_stack]
     deeper = []
     for index, scaling in enumerate(by_stack):
@@ -143,12 +148,14 @@ def _last_to_run(config: PreTrainedConfig, stacks: list[BlockStack]) -> BlockSta
     return (of_text or stacks)[-1]
 
 
-def _scaling_of_stack(stack: BlockStack) -> Scaling:
+def _scaling_of_stack(stack: BlockStack, least_depth: int) -> Scaling:
     """Return the scaling of a model that has only this stack."""
-    if stack.period > 2 and _only_windows_vary(stack):
+    # A block with a sliding window is gathered in two units, so a prefetch of 2 spans two blocks.
+    if stack.period > 2 and _only_windows_vary(stack) and least_depth <= 3:
         return _scaling_by_layer_type(stack.config.layer_types)
 
-    small_depth = min(stack.depth, max(2, stack.period))
+    periods = math.ceil(least_depth / stack.period)
+    small_depth = min(stack.depth, periods * stack.period)
     small = [list(range(small_depth))]
     if small_depth == stack.depth:
         return Scaling(small, deeper=[])

@@ -163,7 +163,8 @@ def _scaling_for(job: Job) -> Scaling | None:
         return None  # a weight stays gathered for reuse over many blocks
     if "stage3_max_live_parameters" in passed_on(recipe).get("zero_optimization", {}):
         return None  # the window may hold all of a few blocks, and not all of many
-    scaling = scaling_of(job.base.config)
+    layout = job.execution.layout
+    scaling = scaling_of(job.base.config, layout.prefetch if layout.gathers_weights else 1)
     if scaling is None and job.execution.activations.offload:
         scaling = scaling_after_dense_blocks(job.base.config)
     plain_blocks = _plain_blocks(job)

@@ -83,7 +83,7 @@ def full_size_job(
         "data.max_length": tokens,
         "train.global_batch": ranks.size,
         "train.micro_batch": "auto",
-        "memory.tile_tokens": None,
+        "memory": {"preflight": False},  # with no other key, so that the budget is the default
         "zero.config": LOW_LOSS_SCALE,
     }
     recipe = small.changed(changes)

@@ -147,6 +147,18 @@ def test_the_rehearsed_blocks_add_up_to_the_models(config):
     assert total == pytest.approx(counts(config)) and small[0] <= 3
 
 
+def test_a_deeper_prefetch_costs_its_window_once_and_not_for_each_block(tmp_path):
+    """T5's blocks are gathered whole, so the window grows from two of them to three."""
+    sizes = {"d_model": 256, "d_ff": 1024, "d_kv": 32, "num_heads": 8, "vocab_size": 100}
+    config = hf.T5Config(**sizes, num_layers=12, decoder_start_token_id=0)
+    target = gpu_ranks("a100-80", 2)
+    usual = plan_of(tmp_path, config, 16, target=target)
+    deeper = plan_of(tmp_path, config, 16, "zero.prefetch=2", target=target)
+    decoder_block_mib = 2 * (8 * 256**2 + 2 * 256 * 1024) / 2**20
+    more_mib = deeper["phases"]["backward"] - usual["phases"]["backward"]
+    assert more_mib == pytest.approx(decoder_block_mib, rel=0.2)
+
+
 @pytest.mark.parametrize(
     ("method", "bytes_a_value"), [("mxfp4", 1 / 2 + 1 / 32), ("fp8", 1 + 4 / 128**2)]
 )
