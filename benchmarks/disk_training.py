@@ -3,8 +3,9 @@
     python benchmarks/disk_training.py MODEL FOLDER [--nf4]
 
 MODEL is the folder of any Llama in bf16. It takes two steps in FOLDER, and prints the peak of
-resident memory, the peak of tensors beside its plan, and the bytes that were read. Without --nf4 it
-then computes the first step again with plain PEFT, holding one block at a time.
+resident memory and that of tensors, each beside its plan. Without --nf4 it then computes the first
+step again with plain PEFT, holding one block at a time. It does so in bf16 and in fp32, and the
+difference between those two is what rounding alone does.
 """
 
 import json
@@ -23,8 +24,8 @@ from safetensors import safe_open
 
 import safetune
 
-ROWS = 4
-ROW_TOKENS = 16
+ROWS = 2
+ROW_TOKENS = 12
 RANK = 8
 ALPHA = 16
 MIB = 2**20
@@ -80,7 +81,8 @@ def high_water_mark(pid):
 class BlockByBlock:
     """Plain PEFT on a model whose frozen weights are loaded one module at a time."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, dtype):
+        self.dtype = dtype
         self.files = {}
         for path in folder.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
@@ -91,7 +93,7 @@ class BlockByBlock:
         # PEFT draws an adapter only beside a weight that is not on the meta device.
         for module in self.base.modules():
             if isinstance(module, torch.nn.Linear):
-                zeros = torch.zeros(1, dtype=torch.bfloat16).expand(module.weight.shape)
+                zeros = torch.zeros(1, dtype=dtype).expand(module.weight.shape)
                 module.weight = torch.nn.Parameter(zeros, requires_grad=False)
         torch.manual_seed(0)
         config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
@@ -105,7 +107,8 @@ class BlockByBlock:
         for owner in owners:
             key = f"{self.keys[owner]}.weight"
             with safe_open(self.files[key], "pt") as file:
-                owner.weight = torch.nn.Parameter(file.get_tensor(key), requires_grad=False)
+                values = file.get_tensor(key).to(self.dtype)
+            owner.weight = torch.nn.Parameter(values, requires_grad=False)
         output = module(*args, **kwargs)
         for owner in owners:
             set_module_tensor_to_device(owner, "weight", "meta")
@@ -143,9 +146,11 @@ def main(model, folder, quantize):
 
     first_step = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
     print(f"First step: loss {first_step['loss']:.4f}, norm {first_step['grad_norm']:.4f}")
-    if quantize == "none":
-        loss, norm = BlockByBlock(model).loss_and_gradient_norm(random_rows()[:ROWS])
-        print(f"Plain PEFT: loss {loss:.4f}, norm {norm:.4f}")
+    if quantize != "none":
+        return
+    for dtype in torch.bfloat16, torch.float32:
+        loss, norm = BlockByBlock(model, dtype).loss_and_gradient_norm(random_rows()[:ROWS])
+        print(f"Plain PEFT in {dtype}: loss {loss:.4f}, norm {norm:.4f}")
 
 
 if __name__ == "__main__":

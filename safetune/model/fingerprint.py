@@ -1,11 +1,13 @@
 """Tells one model's folder from another by what it holds."""
 
 import hashlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from safetune.cluster.topology import tell
+from safetune.cluster.watchdog import note_read_from_disk
 from safetune.disk import cache_folder, file_digest, write_text
 from safetune.errors import SafetuneError, UserError
 from safetune.model.hub import listed_digests, model_folder, weight_files
@@ -16,6 +18,7 @@ END_BYTES = 2**20
 LARGE = 2**28  # bytes: the digest of a larger file is cached
 ANNOUNCED_BYTES = 20 * GIB  # reading more than this takes long enough to tell the user
 READING_THREADS = 8
+SHA_256 = re.compile("[0-9a-f]{64}")
 
 
 def ends_fingerprint(folder: Path) -> str:
@@ -76,8 +79,11 @@ def _cache_entry(path: Path) -> Path:
 def _digest(path: Path) -> str:
     entry = _cache_entry(path)
     if entry.exists():
-        return entry.read_text()
+        digest = entry.read_text(errors="replace")
+        if SHA_256.fullmatch(digest):  # else the cache is damaged
+            return digest
     digest = file_digest(path)
+    note_read_from_disk()  # all of a large model's files may take longer than `train.timeout`
     if path.stat().st_size > LARGE:
         with suppress(SafetuneError):  # without a cache it only takes longer
             write_text(entry, digest)

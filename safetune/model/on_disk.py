@@ -1,12 +1,12 @@
 """Leaves a model's frozen weights on disk, for `zero.offload_params: disk`.
 
-A weight is read from the checkpoint's own files if they hold its very bytes. Any other is
-converted or quantized once, into the cache of `weights/cache.py`.
+Whatever part of a weight the checkpoint's own files hold byte for byte is read from them. The rest
+is converted or quantized once, into the cache of `weights/cache.py`.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -32,10 +32,18 @@ from safetune.model.weights.quantized_linear import QuantizedLinear
 from safetune.model.weights.seeded import Seeded
 from safetune.model.weights.stored import Stored, in_memory
 from safetune.zero.disk_reader import DiskReader
-from safetune.zero.extents import Extent, StampedFile
+from safetune.zero.extents import Extent, StampedFile, cut
 from safetune.zero.read_ahead import ReadAhead
 from safetune.zero.sources import leave_on_disk
 from safetune.zero.streamed import stream
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive values of a weight, such as all of it, or only its scales."""
+
+    values: Stored
+    own_extents: tuple[Extent, ...]  # in the checkpoint's files. Empty if it must be converted
 
 
 @dataclass(frozen=True)
@@ -58,27 +66,63 @@ class DiskWeight:
             return self.source.layout_bytes()
         return None
 
-    def own_extents(self) -> tuple[Extent, ...]:
-        """Return where the checkpoint's files hold it as it is. It is empty if they do not."""
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        """Its pieces in order. There are none if it must be quantized."""
         stored = self.stored
-        if stored is None or not stored.extents or stored.dtype != self.dtype:
-            return ()
-        if sum(extent.nbytes for extent in stored.extents) != stored.numel * self.dtype.itemsize:
-            return ()
-        return stored.extents
+        if stored is None:
+            return []
+        return list(_pieces(stored, self.dtype))
+
+    @property
+    def own_nbytes(self) -> int:
+        """How many of its bytes the checkpoint's files hold as they are."""
+        return sum(extent.nbytes for piece in self.pieces for extent in piece.own_extents)
+
+    def extents(self, cached: Sequence[Extent]) -> Sequence[Extent]:
+        """Return where all of it lies, given where the cache has what `converted` yields."""
+        if not self.pieces:
+            return cached
+        extents: list[Extent] = []
+        start = 0
+        for piece in self.pieces:
+            if piece.own_extents:
+                extents += piece.own_extents
+            else:
+                stop = start + piece.values.numel * self.dtype.itemsize
+                extents += cut(cached, start, stop)
+                start = stop
+        return extents
 
     def converted(self, device: torch.device) -> Iterator[torch.Tensor]:
-        """Yield its flattened values as they are held, a part at a time."""
-        stored = self.stored
-        if stored is not None:
-            for span in equal_rounds(stored.spans(stored.numel)):
-                yield stored.read(span.start, span.stop).to(self.dtype).contiguous()
-            return
+        """Yield the values that its files do not hold as they are, flat and a part at a time."""
+        if not self.pieces:
+            yield from self._quantized(device)
+        to_convert = [piece.values for piece in self.pieces if not piece.own_extents]
+        for values in to_convert:
+            for span in equal_rounds(values.spans(values.numel)):
+                yield values.read(span.start, span.stop).to(self.dtype).contiguous()
+
+    def _quantized(self, device: torch.device) -> Iterator[torch.Tensor]:
         assert isinstance(self.layout, FourBitLayout), "only `model.quantize` quantizes"
         source = self.source
         if self.transposed:
             source = in_memory(source.whole().T.contiguous())
         yield from quantized_bytes(self.layout, source, device)
+
+
+def _pieces(stored: Stored, dtype: torch.dtype) -> Iterator[Piece]:
+    """Cut a tensor into what its files hold as it is in `dtype`, and what they do not."""
+    if stored.extents:
+        file_bytes = sum(extent.nbytes for extent in stored.extents)
+        if stored.dtype == dtype and file_bytes == stored.numel * dtype.itemsize:
+            yield Piece(stored, stored.extents)
+            return
+    if stored.extents or not stored.parts:
+        yield Piece(stored, own_extents=())
+        return
+    for part in stored.parts:
+        yield from _pieces(part, dtype)
 
 
 def choose_disk_weights(
@@ -165,33 +209,35 @@ def _among(module: nn.Module | None, weights: Collection[nn.Parameter]) -> list[
 
 def _places(
     weights: dict[nn.Parameter, DiskWeight], base: Base, device: torch.device
-) -> dict[nn.Parameter, tuple[Extent, ...]]:
+) -> dict[nn.Parameter, Sequence[Extent]]:
     """Return where each weight's bytes lie, after filling the cache with those that need it."""
-    files = _checkpoint_files(base)
-    places = {parameter: weight.own_extents() for parameter, weight in weights.items()}
     entries = {}
     for parameter, weight in weights.items():
-        if not places[parameter]:
+        missing_bytes = full_nbytes(parameter) - weight.own_nbytes
+        if missing_bytes:
             key = f"{weight.name} {weight.source.shape} {weight.dtype} {weight.layout}"
-            convert = partial(weight.converted, device)
-            entries[parameter] = CacheEntry(key, full_nbytes(parameter), convert)
-    if not entries:
-        return places
+            entries[parameter] = CacheEntry(key, missing_bytes, partial(weight.converted, device))
 
+    cached: dict[nn.Parameter, list[Extent]] = {parameter: [] for parameter in weights}
+    if entries:
+        extents = _cache_of(base, device).locate(list(entries.values()), device)
+        for parameter, extent in zip(entries, extents, strict=True):
+            cached[parameter] = [extent]
+    return {parameter: weight.extents(cached[parameter]) for parameter, weight in weights.items()}
+
+
+def _cache_of(base: Base, device: torch.device) -> WeightCache:
     settings = {
         "model_type": base.config.model_type,
         "quantization": quantization_settings(base.config),
         "device": device.type,  # a GPU may round a value to another 4 bits than a CPU does
     }
-    extents = WeightCache(files, settings).locate(list(entries.values()), device)
-    for parameter, extent in zip(entries, extents, strict=True):
-        places[parameter] = (extent,)
-    return places
+    return WeightCache(_checkpoint_files(base), settings)
 
 
 def _rehearse_converting(
     weights: dict[nn.Parameter, DiskWeight], device: torch.device
-) -> dict[nn.Parameter, tuple[Extent, ...]]:
+) -> dict[nn.Parameter, Sequence[Extent]]:
     """Take the memory that converting each kind of weight would. With no files, all are zeros."""
     by_kind = {(weight.source.shape, weight.layout): weight for weight in weights.values()}
     for weight in by_kind.values():

@@ -81,11 +81,10 @@ class BlockStack:
         return math.lcm(self.expert_interval, *periods)
 
 
-def scaling_of(config: PreTrainedConfig, prefetch: float = 1) -> Scaling | None:
+def scaling_of(config: PreTrainedConfig, least_depth: int = 2) -> Scaling | None:
     """Return how to scale a model, or None if that saves nothing or its blocks have no pattern.
 
-    The smallest rehearsal has as many blocks as can be gathered at once with this `prefetch`.
-    Otherwise the next block would seem to add its gathered weights, and so would every further one.
+    The smallest rehearsal has at least `least_depth` blocks of each stack.
     """
     stacks = _stacks(config)
     for stack in stacks:
@@ -97,7 +96,6 @@ def scaling_of(config: PreTrainedConfig, prefetch: float = 1) -> Scaling | None:
     if all(stack.depth <= LEAST_PERIODS_TO_SCALE * stack.period for stack in stacks):
         return None
 
-    least_depth = math.ceil(prefetch) + 1
     by_stack = [_scaling_of_stack(stack, least_depth) for stack in stacks]
     small = [scaling.small[0] for scaling in by_stack]
     deeper = []

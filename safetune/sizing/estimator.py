@@ -1,7 +1,9 @@
 """One rank's footprint for a model of any depth, from rehearsing a few blocks and scaling."""
 
+import math
 from dataclasses import dataclass, field, replace
 
+from safetune.execution.plan import ExecutionPlan
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Changes
 from safetune.resolve.job import Job
@@ -154,6 +156,19 @@ def _plain_blocks(job: Job) -> int:
     return min(job.recipe.memory.plain_blocks, depth_of(job, default=1))
 
 
+def _least_depth(execution: ExecutionPlan) -> int:
+    """Return the fewest blocks that use all the buffers which any number of blocks would share.
+
+    With fewer, the next block would seem to add one of those, and so would every further block.
+    """
+    depth = 2
+    if execution.layout.gathers_weights:
+        depth = math.ceil(execution.layout.prefetch) + 1
+    if execution.activations.spill:  # two blocks allocate its buffers, and the last uses fewer
+        depth = max(depth, 4)
+    return depth
+
+
 def _scaling_for(job: Job) -> Scaling | None:
     """Return how to scale the job from a few blocks, or None if all of them must be rehearsed."""
     recipe = job.recipe
@@ -163,8 +178,7 @@ def _scaling_for(job: Job) -> Scaling | None:
         return None  # a weight stays gathered for reuse over many blocks
     if "stage3_max_live_parameters" in passed_on(recipe).get("zero_optimization", {}):
         return None  # the window may hold all of a few blocks, and not all of many
-    layout = job.execution.layout
-    scaling = scaling_of(job.base.config, layout.prefetch if layout.gathers_weights else 1)
+    scaling = scaling_of(job.base.config, _least_depth(job.execution))
     if scaling is None and job.execution.activations.offload:
         scaling = scaling_after_dense_blocks(job.base.config)
     plain_blocks = _plain_blocks(job)

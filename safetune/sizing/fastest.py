@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from safetune.cluster.device import DTYPES
+from safetune.cluster.gpus import Target
 from safetune.recipe.schema import Changes
 from safetune.sizing.cost_model import CostModel, Forecast
 from safetune.sizing.estimator import depth_of
@@ -136,13 +137,16 @@ def _next_candidate(
 
 
 def _goal_of(search: Search) -> Goal:
-    target = search.target
     all_room_mib = MARGIN * search.room_mib
-    host_room_mib = offload_room_mib(target)
+    host_room_mib = offload_room_mib(search.target)
     if search.recipe.memory.has_limit:
         return Goal(all_room_mib, TIE, all_room_mib, host_room_mib)
-    room_mib = target.tensor_room_mib(DEFAULT_SHARE_OF_MEMORY * target.capacity_mib)
-    return Goal(room_mib, DEFAULT_SLOWDOWN, all_room_mib, host_room_mib)
+    return Goal(default_room_mib(search.target), DEFAULT_SLOWDOWN, all_room_mib, host_room_mib)
+
+
+def default_room_mib(target: Target) -> float:
+    """Return the MiB of tensors that an unset budget may fill for the sake of speed."""
+    return target.tensor_room_mib(DEFAULT_SHARE_OF_MEMORY * target.capacity_mib)
 
 
 def _anchor(search: Search, goal: Goal) -> Changes:

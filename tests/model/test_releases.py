@@ -18,8 +18,10 @@ from support.releases import in_awq, in_compressed, in_gptq, scheme, twin_of
 
 import safetune
 from safetune import UserError
+from safetune.cluster.device import CPU
 from safetune.cluster.gpus import gpu_ranks
 from safetune.model.base import open_base
+from safetune.model.on_disk import DiskWeight
 from safetune.model.weights.formats import integers, supported
 from safetune.model.weights.formats.protocol import QuantizedTensor
 from safetune.model.weights.sources import find_sources
@@ -28,6 +30,7 @@ from safetune.recipe.schema import Recipe
 from safetune.results import gguf
 from safetune.sizing.child import plan_in_child
 from safetune.sizing.depth import scaling_of
+from safetune.zero.extents import Extent, StampedFile
 
 SIZES = LLAMA | {"hidden_size": 32, "intermediate_size": 80}
 EXPERTS = {"moe_intermediate_size": 48, "num_experts": 5, "num_experts_per_tok": 2}
@@ -226,6 +229,34 @@ def test_it_dequantizes_exactly_and_is_planned_at_its_size(release, name, monkey
             assert planned[key].layout.nbytes == stored.layout.nbytes, key
 
 
+def bytes_in(extent):
+    data = bytearray(extent.nbytes)
+    extent.file.read_into(memoryview(data), extent.offset)
+    return data
+
+
+@pytest.mark.parametrize("name", ["gptq experts", "awq", "int8 by tensor", "fp8 by channel"])
+def test_on_disk_only_scales_in_another_dtype_and_padding_need_the_cache(release, tmp_path, name):
+    cached_bytes = 0
+    for key, stored in quantized_among(sources_of(release(name))[1]).items():
+        weight = DiskWeight(key, stored, torch.uint8, stored.layout)
+        converted = b"".join(part.numpy().tobytes() for part in weight.converted(CPU))
+        (tmp_path / key).write_bytes(converted)
+        entry = Extent(StampedFile.as_it_is(tmp_path / key), 0, len(converted))
+        read = b"".join(map(bytes_in, weight.extents([entry])))
+        assert read == stored.layout_bytes().whole().numpy().tobytes(), key
+        cached_bytes += len(converted)
+
+    padding = 3 * 2 * (4 + 5 * 3)  # after each matrix's one zero point
+    scales = 4 * 2 * sum(len(rows) for rows in projections_of_a_block(release(name)))
+    assert cached_bytes == {"int8 by tensor": padding, "fp8 by channel": scales}.get(name, 0)
+
+
+def projections_of_a_block(folder):
+    tensors = load_file(twin_of(folder) / "model.safetensors")
+    return [tensors[key] for key in tensors if ".0." in key and key.endswith("proj.weight")]
+
+
 def test_a_layer_takes_no_more_bytes_than_in_its_file(release):
     stored = load_file(release("awq") / "model.safetensors")
     path = "model.layers.0.mlp.up_proj"
@@ -346,10 +377,11 @@ def test_a_plan_rehearses_every_block_only_if_the_settings_single_some_out():
 
 ROWS = token_rows(10)
 EXPERT_LORA = {"adapter": {"expert_r": 2}}
+ON_DISK = {"zero": {"offload_params": "disk"}}
 TRAINED = {
     "gptq by AutoGPTQ": {},
     "awq experts": EXPERT_LORA,
-    "mixed": {},
+    "mixed": ON_DISK,
 }
 ALSO_TRAINED = {
     "gptq by GPTQModel": {"adapter": {"method": "dora"}},
@@ -362,6 +394,10 @@ ALSO_TRAINED = {
     "int8": {"zero": {"stage": 2}},
     "fp8 by block": EXPERT_LORA,
     "nvfp4": EXPERT_LORA,
+    "gptq version 2": ON_DISK,
+    "fp8 by channel": ON_DISK,
+    "int8 by tensor": ON_DISK | EXPERT_LORA,
+    "int8 packed": ON_DISK | {"model": {"quantize": "nf4"}},
 }
 
 

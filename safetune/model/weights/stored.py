@@ -28,6 +28,8 @@ class Stored:
     shape: tuple[int, ...]
     read: Callable[[int, int], torch.Tensor]
     extents: tuple[Extent, ...] = field(default=(), kw_only=True, repr=False, compare=False)
+    # If it was made by `concatenated`: the tensors that it is, end to end.
+    parts: Sequence["Stored"] = field(default=(), kw_only=True, repr=False, compare=False)
 
     @property
     def numel(self) -> int:
@@ -98,7 +100,7 @@ def concatenated(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
             return pieces[0]
         return torch.cat(pieces)
 
-    return Stored(shape, read, extents=_joined_extents(parts))
+    return Stored(shape, read, extents=_joined_extents(parts), parts=parts)
 
 
 def _joined_extents(parts: Sequence[Stored]) -> tuple[Extent, ...]:
