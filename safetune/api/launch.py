@@ -2,17 +2,23 @@
 
 import base64
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from safetune.cluster.launch import run_children
-from safetune.cluster.machine import choose_ranks
+from safetune.cluster.machine import Gpu, GpuProbe, choose_ranks, nvidia_smi, probe_gpus
 from safetune.cluster.topology import topology
 from safetune.errors import SafetuneError, UserError
 from safetune.jobs.rank import Request, run_as_rank
+from safetune.recipe.hardware import HardwareSection
 from safetune.recipe.schema import Recipe
+from safetune.resolve.cache import code_version, read_entry, write_entry
+
+# What decides which GPUs a process sees, besides the driver and the installed packages.
+GPU_VARIABLES = "CUDA_", "NVIDIA_", "LD_", "PYTHONPATH"
 
 
 def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: object) -> Any:
@@ -20,14 +26,32 @@ def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options
 
     Under a launcher such as torchrun, this process is one of the ranks already.
     """
+    named = HardwareSection()
     if verb == "train":  # only training needs the hardware that the recipe was written for
-        ranks, cpu = choose_ranks(recipe.hardware.gpu, recipe.hardware.num_gpus, num_gpus, cpu)
-    else:
-        ranks, cpu = choose_ranks(None, None, num_gpus, cpu)
+        named = recipe.hardware
+    ranks, cpu = choose_ranks(named.gpu, named.num_gpus, num_gpus, cpu, remembered_gpus)
     request = Request(verb=verb, recipe=recipe.given_values(), cpu=cpu, options=options)
     if topology().launched:
         return run_as_rank(request)
     return run_children("safetune.jobs", request, ranks, {})
+
+
+def remembered_gpus() -> GpuProbe:
+    """Return `probe_gpus()`, which takes seconds, or the GPUs that it found on the same set-up."""
+    cards = nvidia_smi(
+        "--query-gpu=uuid,name,memory.total,driver_version,compute_mode,mig.mode.current",
+        "--format=csv,noheader",
+    )
+    if not cards or "Enabled" in cards:  # the list does not show how MIG divides a card
+        return probe_gpus()
+    variables = {name: os.environ[name] for name in os.environ if name.startswith(GPU_VARIABLES)}
+    key = {"cards": cards, "variables": variables, "code": code_version()}
+    stored = read_entry(key)
+    if stored:
+        return GpuProbe([Gpu(*fields) for fields in stored])
+    probe = probe_gpus()
+    write_entry(key, probe.gpus)
+    return probe
 
 
 def train_on_nodes(hostfile: str | Path, num_gpus: int | None, arguments: list[str]) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from safetune.api.arguments import Overrides, PathLike, RecipeLike, as_recipe, as_texts
-from safetune.api.launch import launch
+from safetune.api.launch import launch, remembered_gpus
 from safetune.cluster.gpus import GROUPED_KERNEL_MAJORS, Target, cpu_ranks, gpu_ranks
-from safetune.cluster.machine import choose_ranks, visible_gpus
+from safetune.cluster.machine import choose_ranks
 from safetune.disk import read_json
 from safetune.errors import UserError
 from safetune.recipe.files import find_recipe, to_yaml
@@ -19,6 +19,7 @@ from safetune.recipe.schema import Json, Recipe
 from safetune.results.output_files import checked_output
 from safetune.run import Run
 from safetune.sizing.child import plan_in_child, rehearse_in_child, within_budget
+from safetune.sizing.free_memory import plan_for_free_memory
 from safetune.sizing.records import Plan
 
 VERIFY_FILE = "safetune-verify.json"
@@ -39,7 +40,10 @@ def plan(
         loaded = as_recipe(recipe, overrides)
     else:
         loaded = _recipe_or_model(str(recipe), as_texts(overrides))
-    return plan_in_child(loaded, _target(loaded, num_gpus, gpu), limits=True)
+    target = _target(loaded, num_gpus, gpu)
+    if target.gpu:
+        return plan_in_child(loaded, target, limits=True)
+    return plan_for_free_memory(loaded, target, limits=True)
 
 
 def rehearse(recipe: RecipeLike, overrides: Overrides = (), num_gpus: int | None = None) -> Json:
@@ -162,7 +166,7 @@ def _target(recipe: Recipe, num_gpus: int | None, gpu: str | None) -> Target:
     name = gpu or recipe.hardware.gpu
     if name:
         return gpu_ranks(name, ranks or 1)
-    gpus = visible_gpus()
+    gpus = remembered_gpus().gpus
     if not gpus:
         return cpu_ranks(ranks or 1)
     smallest_mib = min(device.mib for device in gpus)

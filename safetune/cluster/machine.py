@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 from safetune.cluster.topology import tell, topology
@@ -18,10 +19,13 @@ NVIDIA_SMI_SECONDS = 20
 PROBE_SECONDS = 180  # a first import of torch from a shared disk can take minutes
 # In a child, so that the launcher holds no CUDA context. `init` raises why CUDA is unusable.
 _LIST_GPUS = """
-import json, torch
+import gc, json, os
+gc.disable()
+import torch
 torch.cuda.init()
 gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-print(json.dumps([(gpu.name, gpu.total_memory / 2**20, gpu.major) for gpu in gpus]))
+print(json.dumps([(gpu.name, gpu.total_memory / 2**20, gpu.major) for gpu in gpus]), flush=True)
+os._exit(0)
 """
 
 
@@ -108,7 +112,11 @@ def visible_gpus() -> list[Gpu]:
 
 
 def choose_ranks(
-    named_gpu: str | None, named_count: int | None, asked: int | None, cpu: bool
+    named_gpu: str | None,
+    named_count: int | None,
+    asked: int | None,
+    cpu: bool,
+    find_gpus: Callable[[], GpuProbe] = probe_gpus,
 ) -> RankChoice:
     """Decide how many ranks to start, and whether on the CPU.
 
@@ -122,7 +130,7 @@ def choose_ranks(
         raise UserError(f"--num_gpus is {asked}, but the launcher started {place.size} ranks.")
 
     if not cpu:
-        probe = probe_gpus()
+        probe = find_gpus()
         visible = len(probe.gpus)
         if visible:
             if asked is not None and asked > visible and not place.launched:

@@ -11,6 +11,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
+from deepspeed.runtime import compiler
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
@@ -44,6 +45,8 @@ def start_deepspeed() -> None:
     """Hand DeepSpeed the process group that torch has joined."""
     # Else it runs a compiler to see which ops it could build, and on a CPU builds one.
     deepspeed.ops.__compatible_ops__ = defaultdict(bool)
+    # Every engine imports Muon, which we never run. Compiling it would import Inductor.
+    compiler.compile = lambda: compiler.dummy_decorator
     deepspeed.init_distributed(dist.get_backend())
     torch_all_gather, torch_reduce_scatter = shard_collectives()
     deepspeed.comm.comm.cdb.reduce_scatter_function = torch_reduce_scatter

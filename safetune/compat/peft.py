@@ -1,14 +1,32 @@
 """PEFT's private rules."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import peft
 import torch
+from peft.tuners.lora import model as lora_model
 from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers,
 )
 from transformers import PreTrainedModel
+
+
+@contextmanager
+def without_bitsandbytes_layers() -> Iterator[None]:
+    """Inside the block, PEFT's LoRA does not look for layers of bitsandbytes, which we never build.
+
+    To look, it would import bitsandbytes and so Inductor, which takes over a second.
+    """
+    checks = lora_model.is_bnb_available, lora_model.is_bnb_4bit_available
+    lora_model.is_bnb_available = lambda: False
+    lora_model.is_bnb_4bit_available = lambda: False
+    try:
+        yield
+    finally:
+        lora_model.is_bnb_available, lora_model.is_bnb_4bit_available = checks
 
 
 def peft_refuses(model: PreTrainedModel, layer: str) -> bool:

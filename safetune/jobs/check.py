@@ -41,7 +41,7 @@ class Checked:
     job: Job  # with the keys that the plan has chosen
     unplanned_job: Job  # without them
     data: Data
-    plan: Plan | None  # None if the pre-flight check is off and the budget is `min`
+    plan: Plan | None  # None if the pre-flight check is off and the layout is that of `min`
     wait_for_identity: Callable[[], Identity]  # every rank must call it
     checkpoint: Path | None  # to resume from
     state: TrainState
@@ -92,7 +92,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
 
     job = job.proven(ranks)
     prompt_tokens = max((len(prompt.input_ids) for prompt in sample_prompts(job)), default=0)
-    if not plan or job.modality.most_media:
+    if not recipe.model.shape or job.modality.most_media:
         plan = plan_or_refuse(job.recipe_to_plan, ranks, prompt_tokens, max(data.longest, 2))
     if plan and ranks.first:
         _check_disk(job, plan)

@@ -3,12 +3,16 @@
 import pkgutil
 import traceback
 from collections.abc import Mapping
+from contextlib import ExitStack
 from itertools import count
 from typing import Any, TypedDict
 
 from safetune.cluster.environment import configure, importing_libraries, quieten
+from safetune.cluster.machine import choose_ranks
+from safetune.cluster.topology import is_first_rank, topology
 from safetune.errors import SafetuneError
 from safetune.recipe.schema import Json, Recipe
+from safetune.sizing.child import planner_started_early
 
 VERBS = {
     "train": "safetune.jobs.train:train",
@@ -33,21 +37,30 @@ def run_as_rank(request: Request) -> Any:
     """Do the request as one of its ranks, and return the result. A failure ends every rank."""
     configure(request["cpu"])
     quieten()
-    # torch reads the environment when it is imported, so that comes only now.
-    import torch.distributed as dist
-
-    from safetune.cluster.ranks import join, open_store
-    from safetune.cluster.watchdog import Watchdog
-
     recipe = Recipe.model_validate(request["recipe"])
+    planner = ExitStack()
+    if request["verb"] == "train" and is_first_rank():
+        planner.enter_context(planner_started_early(recipe, topology().size, request["cpu"]))
+    # torch reads the environment when it is imported, so that comes only now.
+    with importing_libraries():
+        import torch.distributed as dist
+
+        from safetune.cluster.device import current_device, is_gpu
+        from safetune.cluster.ranks import join, open_store
+        from safetune.cluster.watchdog import Watchdog
+
     store = dist.PrefixStore(f"job{next(_job_numbers)}", open_store(STORE_TIMEOUT_SECONDS))
     watchdog = Watchdog(store, recipe.train.timeout)
     try:
-        with importing_libraries():
-            verb = pkgutil.resolve_name(VERBS.get(request["verb"], request["verb"]))
-        ranks = join(recipe.train.timeout, store, watchdog.fail)
-        watchdog.note_joined()
-        result = verb(recipe, ranks, watchdog, **request["options"])
+        with planner:
+            with importing_libraries():
+                verb = pkgutil.resolve_name(VERBS.get(request["verb"], request["verb"]))
+            if not (request["cpu"] or is_gpu(current_device())):
+                # The launcher may have gone by the GPUs that it remembers. This names the fault.
+                choose_ranks(None, None, None, cpu=False)
+            ranks = join(recipe.train.timeout, store, watchdog.fail)
+            watchdog.note_joined()
+            result = verb(recipe, ranks, watchdog, **request["options"])
         ranks.gather(None)
     except SafetuneError as error:
         watchdog.fail(str(error), error.exit_code)

@@ -139,7 +139,11 @@ def _resume(tuner: Prepared, checkpoint: Path, state: TrainState, run: Run) -> N
 def _begin_folder(run: Run, checked: Checked, identity: Identity) -> None:
     """Write what a launch knows before its first step."""
     drop_checkpoints_after(run, checked.state.step)
-    original = run.begin(checked.job.recipe, checked.state.step, identity)
+    recipe = checked.job.recipe
+    if checked.unplanned_job.recipe.memory.budget is None:
+        # The planner chose for these GPUs, and the recipe may be read on others.
+        recipe = checked.unplanned_job.recipe
+    original = run.begin(recipe, checked.state.step, identity)
     if original:
         resolved = run.folder / "recipe.yaml"
         tell(f"{resolved} now has every key resolved. Yours is kept as {original}.")

@@ -26,6 +26,8 @@ from safetune.recipe.schema import Json, Recipe
 from safetune.zero.read_ahead import ReadAhead
 from safetune.zero.storage import give_storage, node_group
 
+SLOW_TO_LOAD_BYTES = 2**30
+
 # Writes this rank's part of a weight, from the checkpoint's tensor.
 Fill = Callable[[Stored, torch.device], None]
 
@@ -64,8 +66,14 @@ def load_base_weights(
     parameters = list(model.parameters())
     with_storage = give_storage(parameters, resident, deepspeed_config, device, group, on_disk)
     is_real = current_rehearsal() is None
+    is_large = sum(parameter.nbytes for parameter in parameters) > SLOW_TO_LOAD_BYTES
     with_progress = progress_bar(
-        "Loading the weights", "tensors", with_storage, len(parameters), is_shown=is_real
+        "Loading the weights",
+        "tensors",
+        with_storage,
+        len(parameters),
+        is_shown=is_real,
+        is_always_slow=is_large,
     )
     for parameter in with_progress:
         source = parts.sources.get(parameter)  # an adapter has none: it has its values already

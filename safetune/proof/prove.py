@@ -6,7 +6,8 @@ would not meet.
 """
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -58,7 +59,7 @@ def prove(recipe: Recipe, base: Base, modality: Modality | None = None) -> Verdi
     Raises `UserError` for a model that is not causal, or is wrong even with no optimization.
     """
     use_checked_grouped_mm()  # or experts of an odd width would have no thin copy
-    with seeded(CPU, 0), torch.enable_grad():
+    with seeded(CPU, 0), torch.enable_grad(), _on_one_thread():
         verdict = _prove_on_text(recipe, base)
         if modality and modality.most_media:
             verdict = _prove_on_media(recipe, base, modality, verdict)
@@ -82,6 +83,17 @@ def not_causal_error(recipe: Recipe, base: Base) -> UserError:
         "it would learn to copy the next token and not to predict it. Use a causal language "
         "model, or objective.kind: classify or reward."
     )
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """A thin copy's tensors are so small that more threads would only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _prove_on_text(recipe: Recipe, base: Base) -> Verdict:

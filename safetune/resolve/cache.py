@@ -17,7 +17,6 @@ from typing import Any
 
 from safetune.data.private import private_folder
 from safetune.disk import cache_folder
-from safetune.model.hub import SMALL_FILES, model_folder
 from safetune.recipe.schema import Json, ModelSection, Recipe
 from safetune.run import DATA_KEYS, paths_in
 
@@ -47,7 +46,7 @@ def cached(recipe: Recipe, inputs: Json, work_out: Callable[[], Any]) -> Any:
 
     `inputs` is all that it depends on besides the recipe, the files that it names, and the code.
     """
-    key = key_of(recipe, inputs)
+    key = _key_of(recipe, inputs)
     if key is None:
         return work_out()
     value = read_entry(key)
@@ -57,7 +56,7 @@ def cached(recipe: Recipe, inputs: Json, work_out: Callable[[], Any]) -> Any:
     return value
 
 
-def key_of(recipe: Recipe, inputs: Json) -> Json | None:
+def _key_of(recipe: Recipe, inputs: Json) -> Json | None:
     """Return the key of a result for this recipe, or None if changes to it could go unnoticed."""
     if recipe.model.trust_remote_code:  # that code may come from anywhere
         return None
@@ -74,11 +73,35 @@ def key_of(recipe: Recipe, inputs: Json) -> Json | None:
                     return None
                 files.append(Path(path).expanduser())
     return {
-        "code": _code(),
-        "recipe": _relevant_values(recipe),
+        "code": code_version(),
+        "recipe": relevant_values(recipe),
         "files": [_version_of(path) for path in sorted(files)],
         "inputs": inputs,
     }
+
+
+def relevant_values(recipe: Recipe) -> Json:
+    """Return the keys that can matter. A given default does, since the planner leaves it alone."""
+    values = recipe.given_values()
+    for key in IRRELEVANT_KEYS:
+        section, _, name = key.rpartition(".")
+        if section:
+            values.setdefault(section, {}).pop(name, None)
+        else:
+            values.pop(name, None)
+    return values
+
+
+def code_version() -> list[object]:
+    """Return a digest of our source, and the versions of Python and of all installed packages."""
+    source = hashlib.sha256()
+    for path in sorted(PACKAGE.rglob("*.py")):
+        source.update(path.read_bytes())
+    # These names hold the versions. Reading each package's metadata would take a second.
+    packages = []
+    for folder in sys.path:
+        packages += sorted(path.name for path in Path(folder).glob("*-*.*-info"))
+    return [source.hexdigest(), sys.version, packages]
 
 
 def read_entry(key: Json) -> Any:
@@ -115,20 +138,10 @@ def _digest(content: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _relevant_values(recipe: Recipe) -> Json:
-    """Return the keys that were given, since the planner leaves exactly those alone."""
-    values = recipe.given_values()
-    for key in IRRELEVANT_KEYS:
-        section, _, name = key.rpartition(".")
-        if section:
-            values.setdefault(section, {}).pop(name, None)
-        else:
-            values.pop(name, None)
-    return values
-
-
 def _model_files(model: ModelSection) -> list[Path]:
     """Return the model's configs, tokenizer and templates. Its weights make no difference."""
+    from safetune.model.hub import SMALL_FILES, model_folder  # slow to import
+
     folders = []
     if not model.shape:
         folders.append(model_folder(model))
@@ -148,15 +161,3 @@ def _version_of(path: Path) -> list[object] | None:
     except OSError:
         return None
     return [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-
-
-def _code() -> list[object]:
-    """Return a digest of our source, and the versions of Python and of all installed packages."""
-    source = hashlib.sha256()
-    for path in sorted(PACKAGE.rglob("*.py")):
-        source.update(path.read_bytes())
-    # These names hold the versions. Reading each package's metadata would take a second.
-    packages = []
-    for folder in sys.path:
-        packages += sorted(path.name for path in Path(folder).glob("*-*.*-info"))
-    return [source.hexdigest(), sys.version, packages]

@@ -8,8 +8,9 @@ from huggingface_hub import constants
 
 from safetune.cluster.gpus import PROCESS_MIB, Target, free_host_mib
 from safetune.cluster.ranks import Ranks, target_of
+from safetune.cluster.topology import tell
 from safetune.disk import cache_folder
-from safetune.errors import UserError
+from safetune.errors import SIGNAL_EXIT_BASE, SafetuneError, UserError
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
 from safetune.sizing.free_memory import plan_for_free_memory, steady
@@ -32,15 +33,23 @@ def plan_or_refuse(
 ) -> Plan | None:
     """Return the job's plan on every rank, or raise a `UserError` if the job does not fit.
 
-    Returns None if the check is off and the budget is `min`. `prompt_tokens` and `longest`
-    are the tokens of the longest prompt in `samples` and of the longest row, where they are known.
+    With the check off, it returns None for `min`, and for an unset budget if the planner fails.
+    `prompt_tokens` and `longest` are the tokens of the longest prompt in `samples` and of the
+    longest row, where they are known.
     """
     if not recipe.memory.preflight and recipe.memory.budget == LEAN:
         return None
     target = target_of(ranks)
-    plan = ranks.first_only(
-        lambda: plan_for_free_memory(recipe, target, prompt_tokens=prompt_tokens, longest=longest)
-    )
+    options = {"prompt_tokens": prompt_tokens, "longest": longest}
+    try:
+        plan = ranks.first_only(lambda: plan_for_free_memory(recipe, target, **options))
+    except SafetuneError as error:
+        needs_plan = recipe.memory.preflight or recipe.memory.has_limit
+        if needs_plan or error.exit_code > SIGNAL_EXIT_BASE:
+            raise
+        cause = str(error).splitlines()[-1].rstrip(".")  # of a traceback, the exception
+        tell(f"Planning failed ({cause}), so the run goes on as with memory.budget={LEAN}.")
+        return None
     if recipe.memory.preflight:
         _check_device_memory(recipe, target, plan)
         if target.gpu:

@@ -15,6 +15,8 @@ from support import cards, jobs, plain
 from support.watched import all_free_memory
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from safetune.recipe.load import load_recipe
+
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(cards.REAL and cards.ranks(2) < 2, reason="1 GPU"),
@@ -93,6 +95,16 @@ def with_less_than_reported(ranks, lean_run, *arguments):
     return record
 
 
+def with_a_crashing_planner(*arguments):
+    from safetune.errors import SafetuneError
+    from safetune.sizing import preflight
+
+    crash = SafetuneError("The plan failed.\nTraceback (most recent call last):\nKeyError: 'x'")
+    with watched() as record, patch.object(preflight, "plan_for_free_memory", side_effect=crash):
+        record["result"] = jobs.train(*arguments)
+    return record
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """A model whose weights take more than all else, so that `min` needs clearly less."""
@@ -132,6 +144,11 @@ def ran(tmp_path_factory, model, rows_file):
         "begun": (jobs.train, *job("resumed"), "memory.budget=min", "train.steps=1"),
         "resumed": (full_in, "backward", [0], 1, "train", *job("resumed")),
         "afresh": (full_in, "eval", [1], 1, "afresh", *job("afresh")),
+        "auto": (full_in, "forward", [1], 1, "train", *job("auto"), "memory.budget=auto"),
+        "unplanned": (with_a_crashing_planner, *job("unplanned"), "memory.preflight=false"),
+        "checked": (with_a_crashing_planner, *job("checked"), "memory.preflight=true"),
+        "limited": (with_a_crashing_planner, *job("limited"), "memory.budget=2GiB"),
+        "roomy": (jobs.train, *job("roomy")),
         "prepare": (full_in, "backward", [1], 1, "prepare", recipe),
         "both attempts": (full_in, "forward", BOTH, 2, "train", *job("both attempts")),
     }
@@ -157,19 +174,42 @@ def assert_fell_back_cleanly(records, rank):
 
 
 @pytest.mark.parametrize(
-    ("name", "rank"), [("too small", 0), ("one too small", 1), ("resumed", 0), ("afresh", 1)]
+    ("name", "rank"),
+    [("too small", 0), ("one too small", 1), ("resumed", 0), ("afresh", 1), ("auto", 1)],
 )
 def test_a_run_falls_back_in_one_line_and_is_that_of_min(ran, plain_losses, name, rank):
     folder, results = ran
     run = folder / name
     lean = folder / "min"
     assert_fell_back_cleanly(results[name], rank)
-    assert "For speed, chose" in results[name][0]["said"]
+    assert ", chose " in results[name][0]["said"]
     assert [line["loss"] for line in jobs.metrics(run)] == plain_losses
     assert jobs.metrics(run)[-1]["loss"] == jobs.metrics(lean)[-1]["loss"]
     assert read(run, "execution.json") == read(lean, "execution.json")
     for key in ("peak_mib", "chosen", "execution"):
         assert read(run, "memory.json")["plan"][key] == read(lean, "memory.json")["plan"][key]
+
+
+def test_an_unset_budget_stores_its_choices_in_the_execution_plan_and_not_the_recipe(ran):
+    folder, _ = ran
+    assert read(folder / "roomy", "execution.json")["activations"]["plain_blocks"] > 0
+    expected = load_recipe(folder / "job.yaml")
+    for name in "roomy", "too small":
+        stored = load_recipe(folder / name / "recipe.yaml")
+        stored = stored.changed({"memory.host_budget": expected.memory.host_budget})  # by the RAM
+        for section in "zero", "memory", "train":
+            assert stored.model_dump()[section] == expected.model_dump()[section]
+
+
+def test_a_crash_of_the_planner_stops_only_a_run_that_asked_for_a_check_or_a_limit(ran):
+    folder, results = ran
+    assert "Planning failed (KeyError: 'x'), so the run goes on" in results["unplanned"][0]["said"]
+    assert read(folder / "unplanned", "execution.json") == read(folder / "min", "execution.json")
+    assert (
+        jobs.metrics(folder / "unplanned")[-1]["loss"] == jobs.metrics(folder / "min")[-1]["loss"]
+    )
+    for name in "checked", "limited":
+        assert results[name][0]["result"]["error"].startswith("The plan failed.")
 
 
 def test_a_fresh_run_does_not_take_its_first_attempt_for_an_old_run(ran):
@@ -210,7 +250,6 @@ class RunsOutAt(TorchDispatchMode):
 def run_out_all_along(recipe, overrides, chosen, points):
     """Stop rank 1 at so many points of a start. Returns what each left, and two losses."""
     from safetune.jobs.attempt import Attempt, StoppedInStep
-    from safetune.recipe.load import load_recipe
     from safetune.resolve.inputs import read_data
     from safetune.resolve.job import resolve
     from safetune.sizing.preflight import steady_target_of

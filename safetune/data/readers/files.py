@@ -18,7 +18,6 @@ from safetune.data.readers.text_files import (
     unicode_encoding,
 )
 from safetune.data.readers.totals import without_the_total
-from safetune.data.readers.workbooks import choose_sheet, read_sheet
 from safetune.data.rows import Row
 from safetune.disk import file_digest
 from safetune.errors import UserError
@@ -110,6 +109,8 @@ class DataFile:
 
     def _read_format(self) -> Iterator[Row]:
         if self.format is FileFormat.WORKBOOK:
+            from safetune.data.readers.workbooks import read_sheet  # slow to import
+
             return read_sheet(self.path, self._sheet, self._options)
         if self.format is FileFormat.COLUMNAR:
             return read_columnar(self.path, self._options.rules)
@@ -121,6 +122,8 @@ class DataFile:
         return read_json_rows(self.path, self.encoding, self._options)
 
     def _choose_sheet(self) -> str:
+        from safetune.data.readers.workbooks import choose_sheet  # slow to import
+
         sheet, others = choose_sheet(self.path, self._source.sheet, self._options)
         if others and not self._source.sheet:
             self.notes.append(

@@ -8,6 +8,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
+from safetune.compat.peft import without_bitsandbytes_layers
 from safetune.errors import UserError
 
 
@@ -30,7 +31,8 @@ def add_adapters(
     to train it whole.
     """
     try:
-        adapted = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        with without_bitsandbytes_layers():
+            adapted = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     except (ValueError, TypeError) as error:
         raise UserError(f"adapter: {_one_line(error)}") from None
     wrappers = [module for module in adapted.modules() if isinstance(module, ModulesToSaveWrapper)]
