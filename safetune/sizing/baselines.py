@@ -9,6 +9,7 @@ from pathlib import Path
 
 from safetune.cluster.gpus import Target, cpu_ranks, gpu_ranks
 from safetune.cluster.machine import visible_gpus
+from safetune.compat.versions import library_versions
 from safetune.disk import write_text
 from safetune.errors import UserError
 from safetune.recipe.files import find_recipe, shipped_recipes
@@ -109,10 +110,26 @@ def _check_recipe(name: str, recipe: Recipe, baseline: Json, on_gpus: MeasureOnG
         stored = baseline["measured"].get(figures["device"])
         baseline["measured"][figures["device"]] = figures
     else:
-        figures = _figures(rehearse_in_child(recipe, target), plan, target)
+        figures = _figures(_memory_without_gpus(recipe, plan, target), plan, target)
         stored = baseline.get("rehearsed")
         baseline["rehearsed"] = figures
     return _print_comparison(name, stored, figures)
+
+
+def _memory_without_gpus(recipe: Recipe, plan: Json, target: Target) -> Json:
+    """Return the `MEMORY_KEYS` of a rehearsal, or for a job with its weights on disk of its plan.
+
+    Such a job takes all of a step's rows through a very large model, which is too slow to rehearse.
+    """
+    if not recipe.zero.weights_on_disk:
+        return rehearse_in_child(recipe, target)
+    return {
+        "peak_mib": plan["peak_mib"],
+        "host_mib": plan["offloaded_mib"],
+        "phases": plan["phases"],
+        "device": f"a plan for {target}",
+        "versions": library_versions(),
+    }
 
 
 def _target_of(recipe: Recipe) -> Target:

@@ -15,6 +15,7 @@ import families
 import peft
 import pytest
 import torch
+import transformers as hf
 import yaml
 from models import token_rows, write_rows
 from safetensors.torch import load_file, save_file
@@ -22,10 +23,12 @@ from support import jobs, mixtures, observed, plain
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import safetune
+from safetune.model.adapters.targets import choose_targets
 from safetune.model.experts import forward
 from safetune.model.experts.routes import SortedRoutes, grouped_tiles, worst_ends
 from safetune.model.weights.four_bit import FourBitLayout, rounded
 from safetune.model.weights.stored import concatenated, in_memory
+from safetune.recipe.schema import AdapterSection
 
 ROWS = mixtures.rows_apart(token_rows(10))
 NF4, LORA = {"model": {"quantize": "nf4"}}, {"adapter": {"expert_r": 2}}
@@ -388,3 +391,23 @@ def test_fp8_blocks_that_do_not_divide_a_weight_keep_their_scales(tmp_path, orig
             torch.testing.assert_close(
                 stored.layout.dequantize(packed), dense[name], rtol=0.07, atol=1e-4
             )
+
+
+@pytest.mark.parametrize(
+    ("count", "adapter", "stored", "are_adapted"),
+    [
+        (255, {}, [], True),
+        (256, {}, [], False),
+        (256, {"targets": ["down_proj"]}, [], True),
+        (256, {}, ["model.layers.0.mlp.experts"], True),
+    ],
+)
+def test_all_linear_leaves_very_many_experts_frozen(count, adapter, stored, are_adapted):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 10, "num_experts": count}
+    config = hf.Qwen2MoeConfig(**sizes, moe_intermediate_size=8, shared_expert_intermediate_size=8)
+    model = hf.Qwen2MoeForCausalLM(config)
+    targets = choose_targets(AdapterSection(**adapter), model, stored).target_modules
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
+    trained = [name for name, weight in adapted.named_parameters() if weight.requires_grad]
+    assert any(".shared_expert.down_proj." in name for name in trained)
+    assert any(".experts." in name for name in trained) == are_adapted

@@ -74,6 +74,14 @@ def test_a_job_that_fits_nowhere_else_is_told_the_key_and_its_time(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", ["llama3_1_405b_qlora_disk", "deepseek_v3_qlora_disk"])
+def test_the_largest_models_take_all_rows_through_each_read_on_one_gpu(name):
+    plan = safetune.plan(name, ["adapter.r=16", "train.global_batch=16", "data.max_length=1024"])
+    assert plan["micro_batch"] == 16 and plan["spill_mib_per_node"] > 0
+    assert plan["peak_mib"] <= 21_500 and plan["host_mib_per_node"] <= 32_768
+
+
+@pytest.mark.long
 def test_a_run_from_disk_peaks_as_planned_and_holds_no_weights(tmp_path, tiny):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(3, 131))}] * 8)
     recipe = jobs.write_recipe(

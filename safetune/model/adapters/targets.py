@@ -24,6 +24,9 @@ from safetune.recipe.schema import AdapterSection, Json
 ADAPTABLE = nn.Linear, Conv1D, nn.Embedding
 EXPERT_LAYERS = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"  # as checkpoints name them
 HEADS = "classifier", "score", "pre_classifier"  # PEFT lists all, and trains those that exist
+# PEFT's "all-linear" can take in the routed experts. With so many in a layer, their adapters would
+# dwarf all others: DeepSeek-V3's have 7 billion parameters at the default rank.
+TOO_MANY_EXPERTS = 256
 
 
 class PeftTargets(NamedTuple):
@@ -77,7 +80,8 @@ def choose_targets(
     chosen = [path for path in matched if not is_within(path, [*excluded, *off_limits])]
     if not chosen and not adapter.expert_r:
         raise _nothing_to_train(targets, excluded)
-    if adapter.expert_r or adapter.target_pattern or _experts_stay_frozen(adapter, model, excluded):
+    experts_stay_frozen = _experts_stay_frozen(adapter, model, excluded, already_adapted)
+    if adapter.expert_r or adapter.target_pattern or experts_stay_frozen:
         targets = _apart_from_experts(targets, chosen)
     return PeftTargets(targets, _exclusion_pattern(adapter.exclude, off_limits, matched))
 
@@ -228,7 +232,10 @@ def _stacks_to_adapt(adapter: AdapterSection, model: PreTrainedModel) -> list[st
 
 
 def _experts_stay_frozen(
-    adapter: AdapterSection, model: PreTrainedModel, excluded: list[str]
+    adapter: AdapterSection,
+    model: PreTrainedModel,
+    excluded: list[str],
+    already_adapted: Collection[str],
 ) -> bool:
     """Return whether PEFT must be kept from adapting the experts.
 
@@ -238,7 +245,12 @@ def _experts_stay_frozen(
     is_plain_lora = adapter.method == "lora" and not adapter.dropout and adapter.init == "default"
     if not is_plain_lora:
         return bool(experts)
-    return any(is_within(path, excluded) for path in experts)
+    if any(is_within(path, excluded) for path in experts):
+        return True
+    if adapter.targets != "all-linear" or any(is_within(path, experts) for path in already_adapted):
+        return False
+    stacks = [getattr(module, stack_names(module)[0]) for module in experts.values()]
+    return any(len(stack) >= TOO_MANY_EXPERTS for stack in stacks)
 
 
 def _apart_from_experts(targets: list[str], chosen: list[str]) -> list[str]:
