@@ -43,7 +43,7 @@ def describe(result: dict) -> str:
     if "error" in result:
         return result["error"]
     waits = result["waits"]
-    of_experts = sum(count for line, count in waits.items() if "/experts/" in line)
+    of_experts = sum(count for line, count in waits.items() if "experts/routes.py" in line)
     plan = json.loads(Path(result["run"], "memory.json").read_text())["plan"]
     return (
         f"{of_experts / BLOCKS / PASSES:g} waits a layer a pass, {sum(waits.values())} in a step; "

@@ -2,23 +2,19 @@
 
 import base64
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from safetune.cluster.launch import run_children
-from safetune.cluster.machine import Gpu, GpuProbe, choose_ranks, nvidia_smi, probe_gpus
+from safetune.cluster.machine import Gpu, GpuProbe, choose_ranks, gpu_set_up, probe_gpus
 from safetune.cluster.topology import topology
 from safetune.errors import SafetuneError, UserError
 from safetune.jobs.rank import Request, run_as_rank
 from safetune.recipe.hardware import HardwareSection
 from safetune.recipe.schema import Recipe
 from safetune.resolve.cache import code_version, read_entry, write_entry
-
-# What decides which GPUs a process sees, besides the driver and the installed packages.
-GPU_VARIABLES = "CUDA_", "NVIDIA_", "LD_", "PYTHONPATH"
 
 
 def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: object) -> Any:
@@ -38,14 +34,10 @@ def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options
 
 def remembered_gpus() -> GpuProbe:
     """Return `probe_gpus()`, which takes seconds, or the GPUs that it found on the same set-up."""
-    cards = nvidia_smi(
-        "--query-gpu=uuid,name,memory.total,driver_version,compute_mode,mig.mode.current",
-        "--format=csv,noheader",
-    )
-    if not cards or "Enabled" in cards:  # the list does not show how MIG divides a card
+    set_up = gpu_set_up()
+    if set_up is None:
         return probe_gpus()
-    variables = {name: os.environ[name] for name in os.environ if name.startswith(GPU_VARIABLES)}
-    key = {"cards": cards, "variables": variables, "code": code_version()}
+    key = {"gpus of": set_up, "code": code_version()}
     stored = read_entry(key)
     if stored:
         return GpuProbe([Gpu(*fields) for fields in stored])

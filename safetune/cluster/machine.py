@@ -5,6 +5,7 @@ It imports torch only in a child process, and only if there may be a GPU.
 
 import glob
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -17,6 +18,8 @@ from safetune.errors import UserError
 
 NVIDIA_SMI_SECONDS = 20
 PROBE_SECONDS = 180  # a first import of torch from a shared disk can take minutes
+# What decides which GPUs a process sees, besides the driver and the installed packages.
+GPU_VARIABLES = "CUDA_", "NVIDIA_", "LD_", "PYTHONPATH"
 # In a child, so that the launcher holds no CUDA context. `init` raises why CUDA is unusable.
 _LIST_GPUS = """
 import gc, json, os
@@ -80,6 +83,18 @@ def used_mib_by_gpu() -> dict[str, float]:
 def has_nvidia_gpu() -> bool:
     """Whether the machine has an NVIDIA GPU, usable or not."""
     return bool(glob.glob("/dev/nvidia[0-9]*")) or nvidia_smi("-L").startswith("GPU")
+
+
+def gpu_set_up() -> list[object] | None:
+    """Return what `probe_gpus` depends on besides the installed packages, if that can be told."""
+    cards = nvidia_smi(
+        "--query-gpu=uuid,name,memory.total,driver_version,compute_mode,mig.mode.current",
+        "--format=csv,noheader",
+    )
+    if not cards or "Enabled" in cards:  # the list does not show how MIG divides a card
+        return None
+    variables = {name: os.environ[name] for name in os.environ if name.startswith(GPU_VARIABLES)}
+    return [cards, variables]
 
 
 def probe_gpus() -> GpuProbe:

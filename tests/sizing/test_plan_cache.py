@@ -10,6 +10,7 @@ import pytest
 from support import jobs
 
 from safetune.api import launch
+from safetune.cluster import machine
 from safetune.cluster.gpus import Target
 from safetune.cluster.machine import Gpu, GpuProbe
 from safetune.recipe.load import load_recipe
@@ -125,13 +126,13 @@ def test_gpus_are_remembered_only_for_the_same_set_up(planned, monkeypatch):
     found = GpuProbe([Gpu("A100", 40_000, 8)])
     probes = [GpuProbe([], "The driver is too old"), found, GpuProbe([]), GpuProbe([])]
     monkeypatch.setattr(launch, "probe_gpus", lambda: probes.pop(0))
-    monkeypatch.setattr(launch, "nvidia_smi", lambda *_: "GPU-1, A100")
+    monkeypatch.setattr(machine, "nvidia_smi", lambda *_: "GPU-1, A100")
     assert launch.remembered_gpus().failure
     assert launch.remembered_gpus() == launch.remembered_gpus() == found
     with monkeypatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "7")
         assert not launch.remembered_gpus().gpus
-    monkeypatch.setattr(launch, "nvidia_smi", lambda *_: "GPU-2, A100")
+    monkeypatch.setattr(machine, "nvidia_smi", lambda *_: "GPU-2, A100")
     assert not launch.remembered_gpus().gpus
 
 
