@@ -39,7 +39,7 @@ from safetune.zero.streamed import stream
 
 
 @dataclass(frozen=True)
-class Piece:
+class WeightPart:
     """Consecutive values of a weight, such as all of it, or only its scales."""
 
     values: Stored
@@ -67,38 +67,38 @@ class DiskWeight:
         return None
 
     @cached_property
-    def pieces(self) -> list[Piece]:
-        """Its pieces in order. There are none if it must be quantized."""
+    def parts(self) -> list[WeightPart]:
+        """Its parts in order. There are none if it must be quantized."""
         stored = self.stored
         if stored is None:
             return []
-        return list(_pieces(stored, self.dtype))
+        return list(_parts(stored, self.dtype))
 
     @property
     def own_nbytes(self) -> int:
         """How many of its bytes the checkpoint's files hold as they are."""
-        return sum(extent.nbytes for piece in self.pieces for extent in piece.own_extents)
+        return sum(extent.nbytes for part in self.parts for extent in part.own_extents)
 
     def extents(self, cached: Sequence[Extent]) -> Sequence[Extent]:
         """Return where all of it lies, given where the cache has what `converted` yields."""
-        if not self.pieces:
+        if not self.parts:
             return cached
         extents: list[Extent] = []
         start = 0
-        for piece in self.pieces:
-            if piece.own_extents:
-                extents += piece.own_extents
+        for part in self.parts:
+            if part.own_extents:
+                extents += part.own_extents
             else:
-                stop = start + piece.values.numel * self.dtype.itemsize
+                stop = start + part.values.numel * self.dtype.itemsize
                 extents += cut(cached, start, stop)
                 start = stop
         return extents
 
     def converted(self, device: torch.device) -> Iterator[torch.Tensor]:
         """Yield the values that its files do not hold as they are, flat and a part at a time."""
-        if not self.pieces:
+        if not self.parts:
             yield from self._quantized(device)
-        to_convert = [piece.values for piece in self.pieces if not piece.own_extents]
+        to_convert = [part.values for part in self.parts if not part.own_extents]
         for values in to_convert:
             for span in equal_rounds(values.spans(values.numel)):
                 yield values.read(span.start, span.stop).to(self.dtype).contiguous()
@@ -111,18 +111,18 @@ class DiskWeight:
         yield from quantized_bytes(self.layout, source, device)
 
 
-def _pieces(stored: Stored, dtype: torch.dtype) -> Iterator[Piece]:
+def _parts(stored: Stored, dtype: torch.dtype) -> Iterator[WeightPart]:
     """Cut a tensor into what its files hold as it is in `dtype`, and what they do not."""
     if stored.extents:
         file_bytes = sum(extent.nbytes for extent in stored.extents)
         if stored.dtype == dtype and file_bytes == stored.numel * dtype.itemsize:
-            yield Piece(stored, stored.extents)
+            yield WeightPart(stored, stored.extents)
             return
     if stored.extents or not stored.parts:
-        yield Piece(stored, own_extents=())
+        yield WeightPart(stored, own_extents=())
         return
     for part in stored.parts:
-        yield from _pieces(part, dtype)
+        yield from _parts(part, dtype)
 
 
 def choose_disk_weights(

@@ -66,12 +66,11 @@ def _key_of(recipe: Recipe, inputs: Json) -> Json | None:
         if isinstance(path, str):
             files += [Path(path), *Path(path).glob("*")]
 
-    if recipe.data.max_images is None:  # then a plan may count the images in the data
-        for key in DATA_KEYS:
-            for path in paths_in(recipe.value(key)):
-                if "*" in path or Path(path).expanduser().is_dir():
-                    return None
-                files.append(Path(path).expanduser())
+    for key in DATA_KEYS:  # a plan may count the images in them
+        for path in paths_in(recipe.value(key)):
+            if "*" in path or Path(path).expanduser().is_dir():
+                return None
+            files.append(Path(path).expanduser())
     return {
         "code": code_version(),
         "recipe": relevant_values(recipe),

@@ -3,7 +3,6 @@
 import gc
 import json
 import weakref
-from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -26,17 +25,21 @@ def whole_between_micro_batches(recipe, fault):
     import safetune
     from safetune.model.weights.linear import ShardedConv1D
 
-    # The fault of DeepSpeed#3002: autograd saves a view of the gathered weight.
-    plain = patch.object(
-        ShardedConv1D, "forward", lambda self, x: F.linear(x, self.weight.T, self.bias)
-    )
-    with plain if fault else nullcontext():
-        job, seen, at_start, at_loss = (
-            safetune.prepare(recipe, ["memory.checkpointing=false"]),
-            [],
-            [],
-            [],
-        )
+    seen, at_start, at_loss = [], [], []
+    project = ShardedConv1D.with_update
+
+    def see(module, *_):
+        seen.append(weakref.ref(module.weight.untyped_storage()))
+
+    def with_update(layer, x, update):
+        see(layer)
+        if not fault:
+            return project(layer, x, update)
+        # The fault of DeepSpeed#3002: autograd saves a view of the gathered weight.
+        return F.linear(x, layer.weight.T, layer.bias) + update.low_rank @ update.b.T
+
+    with patch.object(ShardedConv1D, "with_update", with_update):
+        job = safetune.prepare(recipe, ["memory.checkpointing=false"])
         matrices = [
             m for m in job.model.modules() if isinstance(m, ShardedConv1D | torch.nn.Embedding)
         ]
@@ -46,9 +49,7 @@ def whole_between_micro_batches(recipe, fault):
                 for m in matrices
             )
         for module in matrices:
-            module.register_forward_hook(
-                lambda m, *_: seen.append(weakref.ref(m.weight.untyped_storage()))
-            )
+            module.register_forward_hook(see)
 
         def whole(counts):
             return lambda *_: counts.append(
@@ -69,13 +70,14 @@ def with_planted_leak(recipe, kind, *overrides):
     def prepared(*arguments):
         tuner = real(*arguments)
         layer = tuner.model.get_submodule("base_model.model.model.layers.4.mlp.up_proj.base_layer")
-        layer.kept, forward = [], layer.forward
+        layer.kept, project = [], layer.with_update
 
-        def leaky(x):
+        def leaky(x, update):
             layer.kept.append(layer.weight.T if kind == "weight" else x.new_ones(2**17))
-            return forward(x)
+            return project(x, update)
 
-        layer.forward = leaky if kind == "weight" or tuner.ranks.rank == 1 else forward
+        if kind == "weight" or tuner.ranks.rank == 1:
+            layer.with_update = leaky
         return tuner
 
     real = attempt.Prepared

@@ -6,6 +6,6 @@ from safetune.recipe.load import default_recipe
 
 
 def verdict(model, *overrides):
-    """Return the proof's `Verdict` on the model in this folder, under the default recipe."""
-    recipe = default_recipe(str(model), overrides)
+    """Return the proof's `Verdict` on the model in this folder, as a CPU runs it by default."""
+    recipe = default_recipe(str(model), ["memory.budget=min", *overrides])
     return prove(recipe, open_base(recipe.model))

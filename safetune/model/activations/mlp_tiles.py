@@ -91,9 +91,10 @@ def tiled_parts(
             continue
         own_layers = [layer for layer in linear_layers(part) if layer in dequantized_once]
         tiling = Tiling(part, Recompute(skip_unneeded=skip_unneeded), own_layers)
-        forward = TiledForward(tiling, part.forward, tile_tokens, tile_tokens)
+        compute_tile = part.forward
         if output_norm is not None and part is block.mlp:
-            forward.forward = partial(_normed, output_norm.forward, part.forward)
+            compute_tile = partial(_normed, output_norm.forward, part.forward)
+        forward = TiledForward(tiling, compute_tile, tile_tokens, tile_tokens)
         if _is_fused_norm(part):
             # Its kernel makes no temporaries, so more tiles would only copy its output. One tile
             # still spares a CPU, which has no such kernel, from keeping an fp32 copy.

@@ -22,9 +22,9 @@ aten = torch.ops.aten
 # One operator, so that a dry run counts the bytes of all the experts' matrices. It sends every row
 # through the first expert: any routes take these flops and this output.
 _OPERATORS = Library("safetune_rehearsal", "DEF")
-_OPERATORS.define("_grouped_mm(Tensor rows, Tensor matrices) -> Tensor")
+_OPERATORS.define("grouped_product(Tensor rows, Tensor matrices) -> Tensor")
 _OPERATORS.impl(
-    "_grouped_mm", lambda rows, matrices: rows @ matrices[0], "CompositeExplicitAutograd"
+    "grouped_product", lambda rows, matrices: rows @ matrices[0], "CompositeExplicitAutograd"
 )
 
 
@@ -107,12 +107,12 @@ class _GroupedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, rows: Tensor, matrices: Tensor) -> Tensor:
         ctx.save_for_backward(rows, matrices)
-        return torch.ops.safetune_rehearsal._grouped_mm(rows, matrices)
+        return torch.ops.safetune_rehearsal.grouped_product(rows, matrices)
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         rows, matrices = ctx.saved_tensors
-        grad_rows = torch.ops.safetune_rehearsal._grouped_mm(grad, matrices.mT)
+        grad_rows = torch.ops.safetune_rehearsal.grouped_product(grad, matrices.mT)
         if not ctx.needs_input_grad[1]:
             return grad_rows, None
         torch.mm(rows.T, grad)  # for its flops

@@ -13,7 +13,7 @@ MOST_REAL_INDICES = 2**24  # more are a square mask, or the bytes of a packed we
 MOST_REAL_IDS = 2**26  # of int64, which is neither
 FEW_TOKENS = 3
 
-MATRIX_PRODUCTS = frozenset({"mm", "bmm", "_grouped_mm"})
+MATRIX_PRODUCTS = frozenset({"mm", "bmm", "grouped_product"})
 PRODUCTS_WITH_BIAS = frozenset({"addmm", "addmm_", "baddbmm"})
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 CPU_ATTENTION_BACKWARD = f"{CPU_ATTENTION}_backward"
