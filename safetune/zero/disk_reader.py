@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 
 import torch
 
@@ -73,9 +73,11 @@ class DiskReader:
         if current_rehearsal() is not None:  # it has no files
             return
         later = iter(chunks)
-        soon = list(islice(later, self._chunks_ahead))
+        soon = _take_distinct(later, self._chunks_ahead)
         for chunk in self._reads.keys() - soon:
             self._drop(chunk)
+        for chunk in self._reads:  # its next use is served, and any further one is still to read
+            soon.remove(chunk)
         self._expected = chain(soon, later)
         self._read_ahead()
 
@@ -104,6 +106,10 @@ class DiskReader:
                 return
             if chunk not in self._reads:
                 self._start(chunk)
+            elif not chunk.is_kept:
+                # Where a pass turns round, a chunk comes twice. It is read again once it is used.
+                self._expected = chain([chunk], self._expected)
+                return
 
     def _start(self, chunk: Chunk) -> None:
         buffer = self._free.popleft()
@@ -117,6 +123,18 @@ class DiskReader:
 
     def _chunk_count(self, shard_sizes: Sequence[int]) -> int:
         return sum(math.ceil(size / self.chunk_bytes) for size in shard_sizes)
+
+
+def _take_distinct(chunks: Iterator[Chunk], count: int) -> list[Chunk]:
+    """Take chunks, repeated ones too, until `count` different ones are among them."""
+    taken = []
+    distinct = set()
+    for chunk in chunks:
+        taken.append(chunk)
+        distinct.add(chunk)
+        if len(distinct) == count:
+            break
+    return taken
 
 
 def _chunk_bytes(block_bytes: int) -> int:

@@ -476,6 +476,19 @@ def test_the_reader_reads_what_is_expected_before_it_is_asked_and_anything_else_
         read(7)
 
 
+def test_where_a_pass_turns_round_each_use_of_a_chunk_is_read_ahead_once():
+    reader = DiskReader([[4 * 4096]], torch.device("cpu"))
+    chunks = [Chunk([], 4096) for _ in range(6)]
+    uses = [*chunks, *reversed(chunks)]
+    with patch.object(reader, "_start", wraps=reader._start) as start:
+        for position, chunk in enumerate(uses):
+            if position % 2 == 0:
+                reader.expect(uses[position:])
+            assert chunk in reader._reads
+            reader.copy(chunk, 0, torch.empty(4096, dtype=torch.uint8))
+    assert start.call_count == len(uses)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
