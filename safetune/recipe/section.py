@@ -20,6 +20,7 @@ class Section(BaseModel):
         strict=True,
         frozen=True,
         allow_inf_nan=False,
+        validate_default=True,  # so that a default of 32 is 32.0 in a checksum, as a given one is
         use_attribute_docstrings=True,
     )
 

@@ -51,13 +51,16 @@ def whole_between_micro_batches(recipe, fault):
         for module in matrices:
             module.register_forward_hook(see)
 
-        def whole(counts):
-            return lambda *_: counts.append(
-                len({id(ref()) for ref in seen if ref() is not None and ref().nbytes()})
-            )
+        head = job.model.get_output_embeddings()
 
-        job.model.register_forward_pre_hook(whole(at_start))
-        job.model.get_output_embeddings().register_forward_pre_hook(whole(at_loss))
+        def whole():
+            return {id(ref()) for ref in seen if ref() is not None and ref().nbytes()}
+
+        def whole_besides_the_head():  # which is prefetched, and is the embedding too
+            return whole() - {id(head.weight.untyped_storage())}
+
+        job.model.register_forward_pre_hook(lambda *_: at_start.append(len(whole())))
+        head.register_forward_pre_hook(lambda *_: at_loss.append(len(whole_besides_the_head())))
         for batch in job.batches():
             job.step(batch)
         job.close()

@@ -247,13 +247,7 @@ def ran(tmp_path_factory, tiny, rows_file):
 
 def test_with_no_copy_every_optimization_is_off(tiny, monkeypatch):
     monkeypatch.setattr(thin_copy, "MAX_PARAMETERS", 0)
-    others = {
-        Optimization.PADDING_FREE,
-        Optimization.LAYER_MAJOR,
-        Optimization.TOKEN_TILES,
-        Optimization.CONTEXT_PARALLEL,
-    }
-    assert set(verdict(tiny("llama")).dropped) == {*FALLBACKS, *others}
+    assert verdict(tiny("llama")).dropped == set(Optimization) - {Optimization.SHARDED_TOWERS}
 
 
 def test_with_no_copy_it_says_so_and_the_real_model_is_still_checked_for_seeing_ahead(ran):
@@ -291,9 +285,7 @@ def test_rounding_in_experts_is_not_taken_for_a_pack_that_leaks(has_experts, mov
 
 
 def test_experts_are_proven_in_padded_tiles_too_which_a_cpu_would_not_take(tiny, monkeypatch):
-    def weighing_the_padding(weights):
-        return torch.cat([weights.reshape(-1, 1), torch.ones(1, 1)])
-
-    monkeypatch.setattr(experts, "_by_route", weighing_the_padding)
+    padded_tiles = experts.padded_tiles
+    monkeypatch.setattr(experts, "padded_tiles", lambda *given: list(padded_tiles(*given))[1:])
     model = tiny("qwen3_moe")
     assert Optimization.GROUPED_EXPERTS in verdict(model, "train.micro_batch=2").dropped

@@ -309,3 +309,9 @@ def test_the_later_length_wins_and_a_tilde_is_home(folder):
         3,
         str(Path.home() / "runs/x"),
     )
+
+
+def test_a_default_is_written_alike_whether_or_not_it_was_given():
+    recipe = load_recipe("quickstart")
+    spelt_out = type(recipe).model_validate(recipe.model_dump())
+    assert repr(recipe.model_dump()) == repr(spelt_out.model_dump())

@@ -128,7 +128,6 @@ def _watching(tuner, step):
         (head.ChunkedLoss, "compute", using("chunked_loss")),
         (head, "piecewise_losses", using("chunked_loss")),
         (metadata.AttentionMetadata, "from_inputs", using("mask_free_attention")),
-        (torch.nn.functional, "rms_norm", using("fused_layers")),
         (RoutedExperts, "run", using("grouped_experts")),
         (ContextParallelGroup, "broadcast_chunks", using("context_parallel")),
         (KeptAttention, "_take", using("kept_attention")),
@@ -140,6 +139,9 @@ def _watching(tuner, step):
         (HostSlot, "putting", on_offload),
         (PendingGather, "__init__", on_gather),
     ]
+    # Compiled code steps aside if a function that it has traced is replaced.
+    if "compiled_kernels" not in tuner.execution.optimizations:
+        watchers.append((torch.nn.functional, "rms_norm", using("fused_layers")))
     with ExitStack() as stack:
         stack.enter_context(tuner.model.register_forward_pre_hook(on_forward, with_kwargs=True))
         for block in blocks:
