@@ -7,6 +7,7 @@ from functools import partial
 
 import psutil
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -95,7 +96,9 @@ class Audit:
         self._gathered: list[tuple[str, StorageWeakRef]] = []  # with their layers' names
         self._hooks = []
         for name, module in model.named_modules():
-            weights = [p for p in module.parameters(recurse=False) if not is_resident(p)]
+            # LoRA computes with its base layer's weight, and does not call that layer.
+            owner = module.base_layer if isinstance(module, BaseTunerLayer) else module
+            weights = [p for p in owner.parameters(recurse=False) if not is_resident(p)]
             if weights:
                 note = partial(self._note_gathered, _short_name(name), weights)
                 self._hooks.append(module.register_forward_pre_hook(note))
