@@ -1,9 +1,11 @@
 """The errors that are shown as a message with no traceback, and helpers for wording them."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 SIGNAL_EXIT_BASE = 128  # a process that a signal ends exits with this plus the signal's number
+MISSPELT = 0.75  # the least likeness of a word to itself with a letter or two wrong
 
 
 class SafetuneError(Exception):
@@ -34,6 +36,38 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     if not nearest:
         return ""
     return f" Did you mean {names_by_lowercase[nearest[0]]}?"
+
+
+def did_you_mean_key(key: str, known: Iterable[str]) -> str:
+    """Like `did_you_mean`, for dotted keys: each part must be a slip for the known key's part.
+
+    Keys share so many words that plain likeness would offer one for nearly anything.
+    """
+    parts = key.lower().split(".")
+    candidates = []
+    for other in known:
+        other_parts = other.lower().split(".")
+        if len(parts) == len(other_parts) and all(map(_is_slip_for, parts, other_parts)):
+            candidates.append(other)
+    if not candidates:
+        return ""
+    return f" Did you mean {max(candidates, key=lambda other: _likeness(key, other))}?"
+
+
+def _is_slip_for(typed: str, name: str) -> bool:
+    """Whether `typed` has only words of `name`, in any order, and perhaps misspelt."""
+    typed_words = re.split("[_-]", typed)
+    words = name.split("_")
+    if "".join(typed_words) == "".join(words):
+        return True
+    for typed_word in typed_words:
+        if all(_likeness(typed_word, word) < MISSPELT for word in words):
+            return False
+    return True
+
+
+def _likeness(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one, other).ratio()
 
 
 def first_line(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from safetune.disk import read_json
 from safetune.modalities.text import Modality
 from safetune.model.adapters.tensors import saved_tensors
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
@@ -48,6 +49,8 @@ LORA_LAYERS = {
     "gate_up_proj",
     "down_proj",
 }
+# vLLM refuses the first two, and reads none of the others, so it would serve another model.
+UNSERVED_SETTINGS = "use_dora", "modules_to_save", "lora_bias", "rank_pattern", "alpha_pattern"
 LORA_RANKS = 8, 16, 32, 64, 128, 256  # values of --max-lora-rank
 
 
@@ -61,7 +64,7 @@ def how_to_serve(recipe: Recipe, folder: Path, modality: Modality) -> str:
         rank = _max_lora_rank(folder) if _is_lora_on_a_known_base(recipe, modality) else None
         if rank is None:
             merge = shlex.join(["safetune", "merge", str(folder), "merged"])
-            return f"To serve it, merge it first:\n    {merge}"
+            return f"To serve it with vLLM, merge it first:\n    {merge}"
         command = _lora_command(recipe, folder, rank)
     if recipe.model.trust_remote_code:
         command.append("--trust-remote-code")
@@ -78,15 +81,18 @@ def _is_lora_on_a_known_base(recipe: Recipe, modality: Modality) -> bool:
         return False
     if adapter.train_tower:  # vLLM skips a tower's adapters
         return False
-    # An adapter from elsewhere may have settings that vLLM refuses.
-    return adapter.method == "lora" and not adapter.init_from
+    return adapter.method == "lora"
 
 
 def _max_lora_rank(folder: Path) -> int | None:
     """Return the value for --max-lora-rank, or None if vLLM cannot load this adapter.
 
-    Only the adapter's file tells which layers its targets matched.
+    Only the adapter's files tell: its targets may match any layer, and `adapter.init_from` brings
+    settings that a recipe does not have.
     """
+    config = read_json(folder / "adapter_config.json")
+    if any(config.get(key) for key in UNSERVED_SETTINGS) or config.get("bias", "none") != "none":
+        return None
     largest = 0
     for name, stored in saved_tensors(folder).items():
         layer, matrix, _ = name.split(".")[-3:]

@@ -12,7 +12,7 @@ from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from safetune.compat.transformers import kept_in_fp32
-from safetune.errors import UserError, did_you_mean
+from safetune.errors import UserError, did_you_mean_key
 from safetune.modalities import modality_of
 from safetune.model.quantization_files import add_older_settings
 from safetune.recipe.schema import ModelSection
@@ -35,7 +35,9 @@ def load_config(model: ModelSection, folder: Path | None) -> PreTrainedConfig:
     changes = {}
     for key, value in model.config.items():
         if not hasattr(config, key):
-            raise UserError(f"model.config: {model.path} has no {key}.{did_you_mean(key, values)}")
+            raise UserError(
+                f"model.config: {model.path} has no {key}.{did_you_mean_key(key, values)}"
+            )
         changes[config.attribute_map.get(key, key)] = value
     return type(config).from_dict(values | changes)
 

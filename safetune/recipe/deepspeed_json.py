@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetune.errors import UserError, did_you_mean
+from safetune.errors import UserError, did_you_mean_key
 from safetune.recipe.files import read_text
 from safetune.recipe.schema import Json, Recipe
 from safetune.recipe.train import TrainSection
@@ -193,7 +193,7 @@ def _check_setting(key: str, value: object, scheduler_keys: list[str]) -> None:
     elif value is not False and value is not None:
         known = [*RENAMED, *PASSED_ON, *ANY_VALUE, *ALLOWED_VALUES, *scheduler_keys]
         raise UserError(
-            f"zero.config: safetune cannot honour {key}. Remove it.{did_you_mean(key, known)}"
+            f"zero.config: safetune cannot honour {key}. Remove it.{did_you_mean_key(key, known)}"
         )
 
 

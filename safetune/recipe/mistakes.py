@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from safetune.errors import UserError, did_you_mean
+from safetune.errors import UserError, did_you_mean, did_you_mean_key
 from safetune.recipe.foreign import INSTEAD
 from safetune.recipe.keys import KEYS, SECTIONS, Setting
 
@@ -20,14 +20,16 @@ def report(mistakes: list[str]) -> UserError:
 
 def advice_for_unknown(key: str) -> str:
     """Return a sentence that says what to write instead of an unknown dotted key, or ""."""
-    section, _, name = key.rpartition(".")
+    name = key.rpartition(".")[2]
     if name in INSTEAD:
         return f" That is another tool's key; {INSTEAD[name]}."
     in_other_sections = [other for other in KEYS if other.rpartition(".")[2] == name]
     if in_other_sections:
         return f" Did you mean {' or '.join(in_other_sections)}?"
-    siblings = [other for other in KEYS if other.rpartition(".")[0] == section]
-    return did_you_mean(key, [*siblings, *SECTIONS, "extends"]) or did_you_mean(key, KEYS)
+    hint = did_you_mean_key(key, [*KEYS, *SECTIONS, "extends"])
+    for section in sorted(SECTIONS):  # it may be in the wrong section too
+        hint = hint or did_you_mean_key(f"{section}.{name}", KEYS)
+    return hint
 
 
 def explain(error: ValidationError, settings: dict[str, Setting], path: Path) -> list[str]:

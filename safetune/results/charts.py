@@ -1,6 +1,7 @@
 """The report's charts, as SVG."""
 
 import io
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from safetune.results.summary import Summary
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 MAX_POINTS = 2000  # a longer series is thinned
 MAX_MARKED_POINTS = 14  # a shorter series gets a dot at each point
@@ -22,6 +24,11 @@ METRICS = {
     "accuracy": "Accuracy",
     "macro_f1": "Macro F1",
 }
+# One for each run of a report, as far apart as eight colours on white can be.
+COLOURS = "#1f6fd6", "#f28500", "#179c44", "#d81e3a", "#111111", "#e060e0", "#17becf", "#8a6d00"
+GREY = "#808080"
+LEGEND_ROW_INCHES = 0.18
+LEGEND_ROW_CHARACTERS = 80
 PHASES = "load", "forward", "backward", "optimizer", "save"
 STYLE: dict[Any, Any] = {
     # Users' text stays text: no formulas, and no outlines in its place.
@@ -38,11 +45,10 @@ class Pen:
 
     index: int
     run_count: int
-    label: str  # goes before the name of each of its lines
 
     @property
     def colour(self) -> str:
-        return f"C{self.index}"
+        return COLOURS[self.index]
 
 
 Draw = Callable[["Axes", Summary, Pen], None]
@@ -77,27 +83,55 @@ def _chart(draw: Draw, runs: Sequence[Summary], names: Sequence[str]) -> str:
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(6, 3.1), layout="constrained")
+        figure = Figure(figsize=(6, 2.9), layout="constrained")
         axes = figure.subplots()
         axes.set_xlabel("step")
         axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
         for index, run in enumerate(runs):
-            label = f" {names[index][-MAX_NAME_LENGTH:]}: " if len(runs) > 1 else ""
-            draw(axes, run, Pen(index, len(runs), label))
+            draw(axes, run, Pen(index, len(runs)))
         if not axes.has_data():
             return ""
 
         bottom = min(1.1 * axes.dataLim.ymin, 0)
-        top = 1.3 * max(axes.dataLim.ymax, 0)  # leaves room for the legend
+        top = 1.1 * max(axes.dataLim.ymax, 0)
         axes.set_ylim(bottom, top or 1)
         axes.grid(axis="y", alpha=0.25)
-        legend_columns = min(3, 4 // len(runs) + 1)
-        axes.legend(frameon=False, fontsize=8, ncols=legend_columns, loc="upper right")
+        _add_legend(figure, axes, names[: len(runs)])
         text = io.StringIO()
         no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
         figure.savefig(text, format="svg", metadata=no_metadata)
     svg = text.getvalue()
     return svg[svg.index("<svg") :]
+
+
+def _add_legend(figure: "Figure", axes: "Axes", names: Sequence[str]) -> None:
+    """Below the chart, name each kind of line once. With several runs, name each colour too."""
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
+
+    drawn, kinds = axes.get_legend_handles_labels()
+    entries: dict[str, Any] = dict(zip(kinds, drawn, strict=True))
+    if len(names) > 1:
+        for kind, handle in entries.items():
+            if isinstance(handle, Line2D):
+                style: Json = {"linestyle": handle.get_linestyle(), "marker": handle.get_marker()}
+                entries[kind] = Line2D([], [], color=GREY, **style)
+            else:  # bars
+                entries[kind] = Patch(color=GREY, alpha=handle[0].get_alpha())
+        for index, name in enumerate(names):
+            entries[f"{index + 1}. {name[-MAX_NAME_LENGTH:]}"] = Patch(color=COLOURS[index])
+
+    columns = LEGEND_ROW_CHARACTERS // (max(map(len, entries)) + len("handle"))
+    rows = math.ceil(len(entries) / columns)
+    figure.set_figheight(figure.get_figheight() + rows * LEGEND_ROW_INCHES)
+    figure.legend(
+        entries.values(),
+        entries.keys(),
+        frameon=False,
+        fontsize=8,
+        ncols=columns,
+        loc="outside lower center",
+    )
 
 
 def _lines_with(run: Summary, *keys: str) -> list[Json]:
@@ -125,7 +159,7 @@ def _plot(axes: "Axes", pen: Pen, steps: list[int], values: list, **style: Any) 
 
 
 def _one_line(key: str, name: str, axes: "Axes", run: Summary, pen: Pen) -> None:
-    _plot(axes, pen, *_series(run, key), label=pen.label + name)
+    _plot(axes, pen, *_series(run, key), label=name)
 
 
 def _metric(key: str, axes: "Axes", run: Summary, pen: Pen) -> None:
@@ -136,14 +170,14 @@ def _metric(key: str, axes: "Axes", run: Summary, pen: Pen) -> None:
     if of_base:
         steps.insert(0, 0)
         values.insert(0, of_base[0])
-    _plot(axes, pen, steps, values, label=f"{pen.label}eval", marker="o", linestyle="--")
+    _plot(axes, pen, steps, values, label="eval", marker="o", linestyle="--")
 
 
 def _speed(axes: "Axes", run: Summary, pen: Pen) -> None:
     lines = _lines_with(run, "total_tokens", "seconds")
     steps = [line["step"] for line in lines]
     speeds = [line["total_tokens"] / max(line["seconds"], 1e-9) for line in lines]
-    _plot(axes, pen, steps, speeds, label=f"{pen.label}all ranks")
+    _plot(axes, pen, steps, speeds, label="all ranks")
 
 
 def _memory_by_step(axes: "Axes", run: Summary, pen: Pen) -> None:
@@ -152,16 +186,16 @@ def _memory_by_step(axes: "Axes", run: Summary, pen: Pen) -> None:
         steps, by_step = _series(run, f"rank_{kind}_mib")
         for rank, values in enumerate(zip(*by_step, strict=False)):
             if rank == 0:
-                label = f"{pen.label}{kind}, a line a rank"
+                label = f"{kind}, a line a rank"
                 _plot(axes, pen, steps, list(values), linestyle=linestyle, label=label)
             else:
                 _plot(axes, pen, steps, list(values), linestyle=linestyle, alpha=0.5)
-    _plot(axes, pen, *_series(run, "reserved_mib"), linestyle="-.", label=f"{pen.label}reserved")
+    _plot(axes, pen, *_series(run, "reserved_mib"), linestyle="-.", label="reserved")
 
     planned = run.memory.get("plan", {}).get("peak_mib")
     if planned:
-        colour = "grey" if pen.run_count == 1 else pen.colour
-        axes.axhline(planned, color=colour, linestyle="--", lw=1, label=f"{pen.label}plan")
+        colour = GREY if pen.run_count == 1 else pen.colour
+        axes.axhline(planned, color=colour, linestyle="--", lw=1, label="plan")
 
 
 def _memory_by_phase(axes: "Axes", run: Summary, pen: Pen) -> None:
@@ -174,7 +208,7 @@ def _memory_by_phase(axes: "Axes", run: Summary, pen: Pen) -> None:
         offset = -0.4 + (slot + 0.5) * width
         positions = [index + offset for index in range(len(PHASES))]
         sizes = [peaks.get(phase, 0) for phase in PHASES]
-        axes.bar(positions, sizes, width, color=pen.colour, alpha=alpha, label=pen.label + name)
+        axes.bar(positions, sizes, width, color=pen.colour, alpha=alpha, label=name)
 
     draw_bars(run.memory.get("phases"), "measured", 2 * pen.index, alpha=1)
     draw_bars(run.memory.get("plan", {}).get("phases"), "planned", 2 * pen.index + 1, alpha=0.4)

@@ -84,6 +84,11 @@ def test_a_whole_models_own_code_is_trusted_as_in_training(advice):
     assert "trust_remote_code=True" in text and command_in(text)[-1] == "--trust-remote-code"
 
 
+def test_an_adapter_that_was_trained_further_needs_no_merge(advice):
+    text = advice("adapter.init_from=earlier")
+    assert "merge" not in text and "--enable-lora" in command_in(text)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "falcon", "bloom"])
 def test_a_family_that_vllm_cannot_adapt_is_merged(advice, family):
     assert "merge it first" in advice(family=family)
@@ -103,6 +108,9 @@ def test_a_changed_base_is_merged(advice, setting):
         {"modules_to_save": ["norm"]},
         {"use_dora": True},
         {"r": 300},
+        {"rank_pattern": {"q_proj": 2}},
+        {"alpha_pattern": {"q_proj": 2}},
+        {"bias": "all"},
     ],
 )
 def test_an_adapter_that_holds_more_than_vllm_takes_is_merged(advice, lora):

@@ -20,7 +20,7 @@ from safetune.data.schemas.messages import IMAGE_PLACE, Message
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import BREAK, reading_broken_tokens
 from safetune.disk import read_json, write_json
-from safetune.errors import UserError, did_you_mean, first_line
+from safetune.errors import UserError, did_you_mean_key, first_line
 from safetune.recipe.schema import Json, Recipe
 
 Arrays = dict[str, np.ndarray]
@@ -184,7 +184,7 @@ class Processor:
             if key not in known_keys:
                 raise UserError(
                     f"model.processor: that of {self.recipe.model.path} has no {key}."
-                    f"{did_you_mean(key, known_keys)}"
+                    f"{did_you_mean_key(key, known_keys)}"
                 )
 
         # A processor with tiles would enlarge every image to its greatest number of them again.
