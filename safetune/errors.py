@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 SIGNAL_EXIT_BASE = 128  # a process that a signal ends exits with this plus the signal's number
 MISSPELT = 0.75  # the least likeness of a word to itself with a letter or two wrong
+MOST_HINTS = 3
 
 
 class SafetuneError(Exception):
@@ -51,7 +52,10 @@ def did_you_mean_key(key: str, known: Iterable[str]) -> str:
             candidates.append(other)
     if not candidates:
         return ""
-    return f" Did you mean {max(candidates, key=lambda other: _likeness(key, other))}?"
+    nearest = max(candidates, key=lambda other: _likeness(key, other))
+    if _likeness(parts[-1], nearest.lower().rpartition(".")[2]) >= MISSPELT:
+        return f" Did you mean {nearest}?"
+    return f" Did you mean {' or '.join(candidates[:MOST_HINTS])}?"  # it has a word of each
 
 
 def _is_slip_for(typed: str, name: str) -> bool:

@@ -27,8 +27,10 @@ def advice_for_unknown(key: str) -> str:
     if in_other_sections:
         return f" Did you mean {' or '.join(in_other_sections)}?"
     hint = did_you_mean_key(key, [*KEYS, *SECTIONS, "extends"])
-    for section in sorted(SECTIONS):  # it may be in the wrong section too
-        hint = hint or did_you_mean_key(f"{section}.{name}", KEYS)
+    # It may be in the wrong section too. One shared word is then too little to go by.
+    of_as_many_words = [other for other in KEYS if other.count("_") == name.count("_")]
+    for section in sorted(SECTIONS):
+        hint = hint or did_you_mean_key(f"{section}.{name}", of_as_many_words)
     return hint
 
 

@@ -17,7 +17,7 @@ from safetune.recipe.mistakes import advice_for_unknown
         ("model.quantise", "model.quantize"),
         ("memory.offload", "memory.offload_activations"),
         ("data.shedule", "train.schedule"),
-        ("train.batch", "train.global_batch"),
+        ("train.warmup", "train.warmup_steps or train.warmup_ratio"),
         ("adaptor", "adapter"),
     ],
 )
@@ -34,6 +34,7 @@ def test_a_slip_is_named(typed, meant):
         "train.eval_batch",
         "data.min_length",
         "data.num_workers",
+        "data.experts",
         "adapter.colour",
         "model.device",
         "memory.pinned",
