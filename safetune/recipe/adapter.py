@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from safetune.recipe.section import Section
+from safetune.recipe.section import Json, Section
 
 PROMPT_METHODS = ("prompt", "prefix", "p_tuning")
 TOWER_KEYS = ("train_tower", "train_projector")
@@ -24,6 +24,19 @@ METHOD_KEYS = {
 }
 # A digit in a regular expression that is neither part of a name (`fc1`) nor a count (`{2}`).
 _BLOCK_NUMBER = re.compile(r"(?<![\w{])\d")
+
+
+def may_train_embeddings(adapter: Json, new_tokens: list[str]) -> bool:
+    """Whether anything may train in the embedding or the head, given the keys of `adapter`.
+
+    Only the model can tell for sure, since each family has its own names for them.
+    """
+    if new_tokens or adapter.get("method") == "none":
+        return True
+    if any(adapter.get(key) for key in ("modules_to_save", "init_from", "target_pattern")):
+        return True
+    targets = adapter.get("targets", "all-linear")
+    return targets != "all-linear" and not all(name.endswith("_proj") for name in targets)
 
 
 class AdapterSection(Section):

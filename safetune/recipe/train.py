@@ -6,6 +6,12 @@ from pydantic import Field, model_validator
 
 from safetune.recipe.section import Section
 
+DECAY_KEYS = "decay_ratio", "decay_steps", "decay_shape"
+NO_EMBEDDING_TRAINS = (
+    "nothing trains in the embedding or the head. Remove it, or list them in "
+    "adapter.modules_to_save"
+)
+
 
 class TrainSection(Section):
     """The length of a run, its batch size, its optimizer, and when it saves and evaluates."""
@@ -28,12 +34,27 @@ class TrainSection(Section):
     lr: float = Field(2e-4, ge=0)
     """The peak learning rate. Objectives other than `sft` have
     [their own defaults](objectives.md)."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the learning rate decays after warm-up. The schedules are those of transformers."""
+    embedding_lr: float | None = Field(None, gt=0)
+    """The peak learning rate of whatever trains in the token embedding and the output head. If
+    unset, it is `lr`."""
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the learning rate decays after warm-up. `wsd` is warm-up, stable and decay: it stays at
+    the peak until the last steps. The schedules are those of transformers."""
+    min_lr_ratio: float = Field(0.0, ge=0, lt=1)
+    """The floor to which the learning rate decays, as a fraction of its peak."""
+    decay_ratio: float = Field(0.1, gt=0, le=1)
+    """The length of the decay of `wsd`, as a fraction of all steps."""
+    decay_steps: int | None = Field(None, ge=1)
+    """The number of steps over which `wsd` decays, used instead of `decay_ratio`."""
+    decay_shape: Literal["cosine", "linear", "1-sqrt"] = "cosine"
+    """The curve along which `wsd` decays."""
     warmup_steps: int = Field(0, ge=0)
     """The number of steps over which the learning rate rises linearly from 0 to its peak."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
     """The length of the warm-up as a fraction of all steps, used instead of `warmup_steps`."""
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """`adamw_8bit` keeps AdamW's two moments in [8 bits](recipes.md#the-optimizer), as bitsandbytes
+    does, which saves 6 bytes for each trained parameter."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay. It applies to every trained tensor, including norms and biases."""
     betas: list[float] = Field([0.9, 0.999], min_length=2, max_length=2)
@@ -74,4 +95,21 @@ class TrainSection(Section):
             raise ValueError("betas must be at least 0 and below 1")
         if self.micro_batch_tokens and self.micro_batch != "auto":
             raise ValueError("micro_batch_tokens needs micro_batch: auto")
+        if self.embedding_lr and not self.lr:
+            raise ValueError("embedding_lr follows the schedule of lr, which must be above 0")
         return self
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        changed = [key for key in DECAY_KEYS if getattr(self, key) != _default(key)]
+        if changed and self.schedule != "wsd":
+            raise ValueError(f"{changed[0]} needs schedule: wsd")
+        if self.decay_steps and "decay_ratio" in changed:
+            raise ValueError("give decay_steps or decay_ratio, not both")
+        if self.min_lr_ratio and self.schedule == "constant":
+            raise ValueError("min_lr_ratio has no meaning with schedule: constant")
+        return self
+
+
+def _default(key: str) -> object:
+    return TrainSection.model_fields[key].default

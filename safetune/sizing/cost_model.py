@@ -173,8 +173,9 @@ class CostModel:
         update = anchor.cost.update
         if execution.layout.offload_optimizer and not self._anchor.layout.offload_optimizer:
             values = anchor.model.trainable_parameters / job.ranks
-            more_resting -= (OPTIMIZER_BYTES + GRADIENT_BYTES) * values
-            more_offloaded += (OPTIMIZER_BYTES + GRADIENT_BYTES) * values
+            moved = (OPTIMIZER_BYTES[job.recipe.train.optimizer] + GRADIENT_BYTES) * values
+            more_resting -= moved
+            more_offloaded += moved
             update += update_on_host(job, anchor.model, self._rates)
         return _Needs(
             pass_peak=pass_peak + more_resting + more_activations,

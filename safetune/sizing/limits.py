@@ -20,7 +20,8 @@ TRIES = 2  # rehearsals for each limit, and one more for each bend that lies in 
 OVERSHOOT = 1.5  # a first try aims past the limit, so that the limit is then bracketed
 GROWTH_PER_TRY = 4
 SHRINK_AT_FIRST = 16
-OPTIMIZER_BYTES = 12  # for each trained parameter: its fp32 copy and Adam's two moments
+# For each trained parameter, by `train.optimizer`: its fp32 copy and Adam's two moments.
+OPTIMIZER_BYTES = {"adamw": 12, "adamw_8bit": 6}
 GRADIENT_BYTES = 4
 
 
@@ -211,7 +212,7 @@ def _sharded_bytes(search: Search, footprint: Footprint) -> float:
     if zero.stage == 3 and not zero.offload_params:
         total += model.total_bytes
     if zero.stage >= 1 and not zero.offload_optimizer:
-        total += OPTIMIZER_BYTES * model.trainable_parameters
+        total += OPTIMIZER_BYTES[search.recipe.train.optimizer] * model.trainable_parameters
     if zero.stage >= 2 and not zero.offload_optimizer:
         total += GRADIENT_BYTES * model.trainable_parameters
     return total

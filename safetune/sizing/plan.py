@@ -14,12 +14,13 @@ from safetune.sizing.estimator import Estimator
 from safetune.sizing.fake.cluster import fake_cluster
 from safetune.sizing.fake.memory import StorageGauge
 from safetune.sizing.footprint import Footprint
-from safetune.sizing.limits import OPTIMIZER_BYTES, find_limits
+from safetune.sizing.limits import find_limits
 from safetune.sizing.records import MIB, Plan
 from safetune.sizing.search import PINNED_OVERHEAD, Search, new_in
 from safetune.sizing.timing import rates_for
 
 FP32_BYTES = 4
+CHECKPOINT_BYTES = 3 * FP32_BYTES  # for each trained parameter, with either optimizer
 
 
 def plan(
@@ -95,7 +96,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "offloaded_mib": round(offloaded_mib, 1),
         "host_mib_per_rank": round(host_mib),
         "host_mib_per_node": round(ranks_on_node * host_mib),
-        "checkpoint_mib": round(OPTIMIZER_BYTES * footprint.model.trainable_parameters / MIB, 1),
+        "checkpoint_mib": round(CHECKPOINT_BYTES * footprint.model.trainable_parameters / MIB, 1),
         "sent_mib_per_step": round(footprint.step.bytes_sent / MIB, 1),
         "collectives_per_step": round(footprint.step.collectives),
         "sent_across_nodes_mib_per_step": round(footprint.step.bytes_across_nodes / MIB, 1),

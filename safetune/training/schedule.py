@@ -9,6 +9,7 @@ from transformers import get_scheduler
 
 from safetune.recipe.deepspeed_json import SCHEDULERS, scheduler_of
 from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.train import TrainSection
 
 Schedule = Callable[[int], float]
 
@@ -26,11 +27,26 @@ def learning_rates(recipe: Recipe, total: int) -> Schedule:
         options = {key: defaults[key] for key in defaults if key in SCHEDULERS[name]}
         return _deepspeed_schedule(name, optimizer, options | given)
 
-    kind: str = train.schedule
-    if kind == "constant":
-        kind = "constant_with_warmup"
-    factor = get_scheduler(kind, optimizer, warmup, total).lr_lambdas[0]
+    name, options = _as_in_transformers(train, warmup, total)
+    factor = get_scheduler(name, optimizer, warmup, total, options).lr_lambdas[0]
     return lambda updates: train.lr * factor(updates)
+
+
+def _as_in_transformers(train: TrainSection, warmup: int, total: int) -> tuple[str, Json]:
+    """Return the name that transformers has for the schedule, and its options."""
+    floor = train.min_lr_ratio
+    if train.schedule == "wsd":
+        decay = train.decay_steps or math.ceil(train.decay_ratio * total)
+        decay = max(min(decay, total - warmup), 0)  # it begins no earlier than the warm-up ends
+        options = {"num_decay_steps": decay, "decay_type": train.decay_shape, "min_lr_ratio": floor}
+        return "warmup_stable_decay", options
+    if train.schedule == "constant":
+        return "constant_with_warmup", {}
+    if not (floor and train.lr) or warmup >= total:
+        return train.schedule, {}
+    if train.schedule == "cosine":
+        return "cosine_with_min_lr", {"min_lr_rate": floor}
+    return "polynomial", {"lr_end": floor * train.lr, "power": 1}
 
 
 def _deepspeed_schedule(name: str, optimizer: torch.optim.Optimizer, options: Json) -> Schedule:

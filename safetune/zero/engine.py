@@ -16,7 +16,10 @@ from safetune.compat.deepspeed import (
     remove_fetch_hooks,
 )
 from safetune.compat.deepspeed_waits import avoid_host_waits, finish_offloading
+from safetune.errors import UserError
 from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.train import NO_EMBEDDING_TRAINS, TrainSection
+from safetune.zero.adamw_8bit import AdamW8bit
 
 
 class EngineModule(nn.Module):
@@ -72,25 +75,42 @@ def start_engine(recipe: Recipe, model: nn.Module, config: Json) -> DeepSpeedEng
     return engine
 
 
-def _adamw(recipe: Recipe, model: nn.Module) -> torch.optim.AdamW:
-    """Each group has an `lr_ratio`, by which LoRA+ trains the B matrices faster."""
+def _adamw(recipe: Recipe, model: nn.Module) -> torch.optim.Optimizer:
+    """Each group has an `lr_ratio`: for the B matrices of LoRA+, and for `train.embedding_lr`."""
+    train = recipe.train
+    embedding_ratios = _embedding_ratios(train, model)
     by_ratio: dict[float, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
         is_lora_b = ".lora_B." in name or ".lora_embedding_B." in name
         ratio = recipe.adapter.lr_ratio if is_lora_b else 1.0
+        ratio = embedding_ratios.get(id(parameter), ratio)
         by_ratio.setdefault(ratio, []).append(parameter)
     groups = [{"params": parameters, "lr_ratio": ratio} for ratio, parameters in by_ratio.items()]
-    train = recipe.train
-    return torch.optim.AdamW(
-        groups,
-        lr=train.lr,
-        betas=tuple(train.betas),
-        eps=train.eps,
-        weight_decay=train.weight_decay,
-        fused=True,
-    )
+    options = {
+        "lr": train.lr,
+        "betas": tuple(train.betas),
+        "eps": train.eps,
+        "weight_decay": train.weight_decay,
+    }
+    if train.optimizer == "adamw_8bit":
+        return AdamW8bit(groups, **options)
+    return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _embedding_ratios(train: TrainSection, model: nn.Module) -> dict[int, float]:
+    """Return the `lr_ratio` of what trains in the embedding and the head, by the parameter's id."""
+    if train.embedding_lr is None:
+        return {}
+    ratios = {}
+    for module in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
+        for parameter in module.parameters():
+            if parameter.requires_grad:
+                ratios[id(parameter)] = train.embedding_lr / train.lr
+    if not ratios:
+        raise UserError(f"train.embedding_lr: {NO_EMBEDDING_TRAINS}.")
+    return ratios
 
 
 def backward(engine: DeepSpeedEngine, loss: torch.Tensor) -> None:

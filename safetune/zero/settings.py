@@ -39,6 +39,7 @@ def deepspeed_config(
         # This timer would wait for the device before each micro-batch.
         "timers": {"throughput": {"enabled": False}},
         "zero_force_ds_cpu_optimizer": False,  # torch's AdamW needs no compiler
+        "zero_allow_untested_optimizer": True,  # ours in 8 bits
     }
     config = _merged(derived, passed_on(recipe))
     # We choose which weights stay whole, by the user's threshold too, and gather them ourselves.

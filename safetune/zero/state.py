@@ -1,5 +1,6 @@
 """Reads and writes trainable state by name, one whole tensor at a time, at any stage and size."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from torch import nn
 from safetune.cluster.device import synchronize
 from safetune.compat.deepspeed import (
     LocalPart,
+    MasterPart,
     full_shape,
     local_part,
     master_part,
@@ -19,10 +21,9 @@ from safetune.compat.deepspeed import (
     stepped_tensors,
 )
 from safetune.disk import LazyTensor
+from safetune.zero.adamw_8bit import MOMENTS, AdamW8bit
 
-# The kinds of state that a parameter has.
-WEIGHT = "weight"
-MOMENTS = "exp_avg", "exp_avg_sq"
+WEIGHT = "weight"  # the kind of state that a parameter has besides its `MOMENTS`
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,12 @@ class TrainableState:
     def write(self, name: str, whole: torch.Tensor, kind: str = WEIGHT) -> None:
         """Set a weight or a moment from the whole tensor. Call `finish_writes` after the last."""
         parameter = self.parameters[name]
+        optimizer = self.engine.basic_optimizer
+        if kind != WEIGHT and isinstance(optimizer, AdamW8bit):
+            master = master_part(self.engine, parameter)
+            if master:
+                optimizer.write(master, kind, whole.reshape(-1)[master.start :])
+            return
         parts = [self._optimizer_part(parameter, kind)]
         if kind == WEIGHT:  # also the copy that the model computes with
             parts.append(local_part(parameter))
@@ -86,23 +93,42 @@ class TrainableState:
         This also allocates the moments, so that the first step takes the memory of any other.
         """
         optimizer = self.engine.basic_optimizer
+        parts = self._parts_by_tensor() if isinstance(optimizer, AdamW8bit) else {}
         for stepped in stepped_tensors(self.engine):
             state = optimizer.state[stepped]
+            if isinstance(optimizer, AdamW8bit):
+                optimizer.allocate(stepped, parts[id(stepped)])
+                state["step"] = torch.tensor(steps)  # its kernels take it from the host
+                continue
             for moment in MOMENTS:
                 if moment in state:
                     state[moment].zero_()
                 else:
                     state[moment] = torch.zeros_like(stepped)
-            step_device = stepped.device if optimizer.defaults["fused"] else "cpu"
-            state["step"] = torch.tensor(float(steps), device=step_device)
+            state["step"] = torch.tensor(float(steps), device=stepped.device)
+
+    def _parts_by_tensor(self) -> dict[int, list[tuple[MasterPart, int]]]:
+        """Return the parts in each stepped tensor, by its id, each with its parameter's size."""
+        parts = defaultdict(list)
+        for parameter in self.parameters.values():
+            master = master_part(self.engine, parameter)
+            if master:
+                parts[id(master.stepped)].append((master, full_shape(parameter).numel()))
+        return parts
 
     def _optimizer_part(self, parameter: nn.Parameter, kind: str) -> LocalPart:
-        """Return a view of what this rank's optimizer holds of a parameter. It may be empty."""
+        """Return a view of what this rank's optimizer holds of a parameter. It may be empty.
+
+        Moments in 8 bits give a copy.
+        """
         master = master_part(self.engine, parameter)
         if master is None:
             return LocalPart(0, torch.empty(0))
+        optimizer = self.engine.basic_optimizer
         if kind == WEIGHT:
             tensor = master.stepped
+        elif isinstance(optimizer, AdamW8bit):
+            return LocalPart(master.start, optimizer.read(master, kind))
         else:
-            tensor = self.engine.basic_optimizer.state[master.stepped][kind]
+            tensor = optimizer.state[master.stepped][kind]
         return LocalPart(master.start, tensor.detach().view(-1)[master.span])

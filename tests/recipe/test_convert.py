@@ -73,6 +73,26 @@ MEANINGS = [
     ("axolotl", "warmup_ratio: 0", {"train.warmup_ratio": 0}),
     ("axolotl", "max_steps: 9000", {"train.warmup_steps": 100}),
     ("axolotl", "cosine_min_lr_ratio: 1", {"train.schedule": "constant"}),
+    ("axolotl", "cosine_min_lr_ratio: 0.1", {"train.min_lr_ratio": 0.1, "zero.config": None}),
+    (
+        "trl",
+        "learning_rate: 0.01, lr_scheduler_type: polynomial, lr_scheduler_kwargs: {lr_end: 0.002}",
+        {"train.schedule": "linear", "train.min_lr_ratio": 0.2},
+    ),
+    (
+        "factory",
+        "max_steps: 90, warmup_steps: 10, lr_scheduler_type: warmup_stable_decay, "
+        "lr_scheduler_kwargs: {num_stable_steps: 50, num_decay_steps: 30, decay_type: linear}",
+        {"train.schedule": "wsd", "train.decay_steps": 30, "train.decay_shape": "linear"},
+    ),
+    ("axolotl", "optimizer: paged_adamw_8bit", {"train.optimizer": "adamw_8bit"}),
+    ("trl", "optim: paged_adamw_32bit", {"train.optimizer": "adamw"}),
+    (
+        "axolotl",
+        "lora_modules_to_save: [embed_tokens], learning_rate: 0.001, embedding_lr_scale: 0.1",
+        {"train.embedding_lr": 1e-4},
+    ),
+    ("axolotl", "embedding_lr: 0.001", {"train.embedding_lr": None}),
     (
         "axolotl",
         "reward_model: true, datasets: [{path: a, type: bradley_terry.chat_template}]",
@@ -198,6 +218,7 @@ MEANINGS = [
 REFUSALS = [
     ("axolotl", "neftune_noise_alpha: 5", "neftune_noise_alpha: it may change"),
     ("axolotl", "optimizer: lion_8bit", "optimizer lion_8bit"),
+    ("factory", "lr_scheduler_type: warmup_stable_decay", "length of decay.*train.schedule"),
     ("axolotl", "lr_scheduler: one_cycle", "one_cycle.*train.schedule"),
     ("axolotl", "micro_batch_size: 0", "micro_batch_size has a value"),
     (
@@ -267,8 +288,9 @@ def test_axolotl(tmp_path):
         {"messages": "talk"},
     )
     assert recipe.adapter.target_pattern == AXOLOTL["lora_target_modules"]
-    remarks, _, needless = text.partition("Not needed")
-    assert "adamw_bnb_8bit" in remarks and "logging_steps" in needless and "made_up" in needless
+    _, _, needless = text.partition("Not needed")
+    assert recipe.train.optimizer == "adamw_8bit"
+    assert "logging_steps" in needless and "made_up" in needless
     shared = converted(tmp_path, AXOLOTL | {"context_parallel_size": 2}, num_gpus=8)[0]
     assert_has(shared, {"train.global_batch": 60, "zero.sequence_parallel": 2})
 

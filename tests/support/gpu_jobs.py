@@ -27,6 +27,7 @@ FULL = "adapter.method=none"
 ACTIVATIONS = "memory.offload_activations=true"
 WEIGHTS = "zero.offload_params=true"
 OPTIMIZER = "zero.offload_optimizer=true"
+EIGHT_BITS = "train.optimizer=adamw_8bit"
 KEPT_ATTENTION = "memory.keep_attention=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
@@ -79,6 +80,9 @@ JOBS = {
         waits=5,
         quick=True,
     ),
+    "adamw in 8 bits": GpuJob(2, (EIGHT_BITS, "train.save_every=2"), quick=True),
+    "full tuning with adamw in 8 bits": GpuJob(2, (FULL, EIGHT_BITS, *EVERYTHING)),
+    "adamw in 8 bits, offloaded": GpuJob(2, (EIGHT_BITS, OPTIMIZER, *EVERYTHING), waits=8),
     "qlora": GpuJob(2, (NF4,)),
     "full tuning": GpuJob(2, (FULL, *EVERYTHING)),
     "full tuning with every offload": GpuJob(2, (FULL, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7),

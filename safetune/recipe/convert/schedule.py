@@ -1,6 +1,7 @@
 """The learning rate schedule and warm-up of transformers' Trainer."""
 
 from safetune.recipe.convert.source_file import SourceFile
+from safetune.recipe.schema import Json
 
 SCHEDULES = {
     "cosine": "cosine",
@@ -8,6 +9,9 @@ SCHEDULES = {
     "constant": "constant",
     "constant_with_warmup": "constant",
 }
+# With these values, the options of transformers' schedules ask for what ours do.
+DEFAULT_OPTIONS = {"num_cycles": 0.5, "power": 1, "warmup_type": "linear"}
+POLYNOMIAL_END = 1e-7
 
 
 def convert_schedule(file: SourceFile, default: str) -> None:
@@ -28,27 +32,46 @@ def convert_schedule(file: SourceFile, default: str) -> None:
 
 def _convert_decay(file: SourceFile, name: str) -> None:
     """Set how the learning rate falls after the warm-up, for the scheduler of this `name`."""
-    options = file.take("lr_scheduler_kwargs", dict[str, float], {})
-    min_lr_ratio = 0.0  # the last rate, as a fraction of the peak
-    if name == "cosine_with_min_lr":
-        name = "cosine"
-        min_lr_ratio = options.pop("min_lr_rate", 0)
-        if not min_lr_ratio:
-            min_lr_ratio = options.pop("min_lr", 0) / file.recipe["train.lr"]
-    elif name == "cosine":
-        min_lr_ratio = file.take("cosine_min_lr_ratio", float, 0.0)
+    options = file.take("lr_scheduler_kwargs", dict, {})
+    schedule = SCHEDULES.get(name)
+    peak = file.recipe["train.lr"]
+    floor = 0.0  # the last rate, as a fraction of the peak
+    if name == "cosine":
+        floor = file.take("cosine_min_lr_ratio", float, 0.0)
+    elif name == "cosine_with_min_lr":
+        schedule = "cosine"
+        floor = float(options.pop("min_lr_rate", 0)) or float(options.pop("min_lr", 0)) / peak
+    elif name == "polynomial":
+        schedule = "linear"
+        floor = float(options.pop("lr_end", POLYNOMIAL_END)) / peak
+    elif name == "warmup_stable_decay" and "num_decay_steps" in options:
+        schedule = "wsd"
+        floor = float(options.pop("min_lr_ratio", 0))
+        _convert_wsd(file, options)
 
-    if name not in SCHEDULES or options:
+    others = [key for key, value in options.items() if value != DEFAULT_OPTIONS.get(key)]
+    if schedule is None or others:
         file.refuse(
-            " with ".join([f"the schedule {name}", *options]),
-            "the schedules are cosine, linear and constant",
+            " with ".join([f"the schedule {name}", *others]),
+            "the schedules are cosine, linear, constant, and wsd with a given length of decay",
             settled_by="train.schedule",
         )
-    elif min_lr_ratio == 1:
+    elif floor == 1:
         file.recipe["train.schedule"] = "constant"
-    elif min_lr_ratio:
-        # Our own cosine schedule ends at 0, and DeepSpeed's can end above it.
-        params = {"cos_min_ratio": min_lr_ratio, "warmup_type": "linear"}
-        file.recipe["zero.config"] = {"scheduler": {"type": "WarmupCosineLR", "params": params}}
     else:
-        file.recipe["train.schedule"] = SCHEDULES[name]
+        file.recipe["train.schedule"] = schedule
+        if floor:
+            file.recipe["train.min_lr_ratio"] = float(f"{floor:.12g}")
+
+
+def _convert_wsd(file: SourceFile, options: Json) -> None:
+    """Take the options of transformers' `get_wsd_schedule`. Here the decay always ends the run."""
+    decay = int(options.pop("num_decay_steps"))
+    stable = options.get("num_stable_steps")
+    warmup = file.given.get("warmup_steps") or 0
+    if stable is None or int(warmup) + int(stable) + decay == file.recipe.get("train.steps"):
+        options.pop("num_stable_steps", None)
+    if "train.schedule" not in file.overrides:
+        file.recipe["train.decay_steps"] = decay
+        file.recipe["train.decay_shape"] = options.get("decay_type")
+    options.pop("decay_type", None)

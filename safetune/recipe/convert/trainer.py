@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from safetune.recipe.adapter import may_train_embeddings
 from safetune.recipe.convert.base_model import ModelInfo, read_json_object
 from safetune.recipe.convert.schedule import convert_schedule
 from safetune.recipe.convert.source_file import SourceFile
@@ -104,7 +105,10 @@ def _convert_optimizer(file: SourceFile) -> None:
     if not adamw:
         file.refuse(f"{key} {name}", f"the optimizer is AdamW. To take that, add {key}=adamw_torch")
     elif adamw["bits"]:
-        file.remarks.append(f"{key} {name} is the same AdamW here, with its state in 32 bits.")
+        file.recipe["train.optimizer"] = "adamw_8bit"
+        if name not in ("adamw_8bit", "adamw_bnb_8bit"):
+            file.remarks.append(f"{key} {name} is bitsandbytes' AdamW in 8 bits here, never paged.")
+    _convert_embedding_rate(file)
 
     file.carry("train.weight_decay", "weight_decay", float)
     if file.recipe.get("train.weight_decay") and file.recipe.get("adapter.method") == "none":
@@ -117,6 +121,21 @@ def _convert_optimizer(file: SourceFile) -> None:
     beta2 = file.take("adam_beta2", float, DEFAULT_BETAS[1])
     if [beta1, beta2] != DEFAULT_BETAS:
         file.recipe["train.betas"] = [beta1, beta2]
+
+
+def _convert_embedding_rate(file: SourceFile) -> None:
+    """Axolotl's `embedding_lr_scale` wins over its `embedding_lr`."""
+    rate = file.take("embedding_lr embedding_learning_rate", float)
+    scale = file.take("embedding_lr_scale", float)
+    if scale:
+        rate = float(f"{scale * file.recipe['train.lr']:.12g}")
+    if not rate:
+        return
+    adapter = {key.removeprefix("adapter."): value for key, value in file.recipe.items()}
+    if may_train_embeddings(adapter, file.recipe.get("model.new_tokens", [])):
+        file.recipe["train.embedding_lr"] = rate
+    else:
+        file.needless["nothing trains in the embedding or the head"].append("embedding_lr")
 
 
 def _check_deepspeed_json(file: SourceFile) -> None:

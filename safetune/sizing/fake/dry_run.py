@@ -235,6 +235,8 @@ def _write_if_small(op: Operator, args: tuple, kwargs: dict) -> object:
     """Run an in-place operator, but leave a large tensor as it is, and so its pages untouched."""
     if op.name in shapes.ALWAYS_SKIPPED and "out" not in kwargs:
         return args[0]  # a product's factors can be large where its result is not
+    if op.name.startswith("optimizer_update"):  # bitsandbytes', which return nothing
+        return None
     target = kwargs.get("out")
     if target is None and args:
         target = args[0]
