@@ -1,4 +1,4 @@
-"""Whether the code that comes with a stored run's model may run.
+"""Whether the code that a stored run names may run: its model's, or a file such as a reward's.
 
 A run's folder may come from anyone, so what its recipe says is no consent.
 """
@@ -6,9 +6,12 @@ A run's folder may come from anyone, so what its recipe says is no consent.
 import filecmp
 from pathlib import Path
 
+from safetune.api.arguments import Overrides, as_texts
 from safetune.disk import read_json
 from safetune.errors import UserError
+from safetune.recipe.load import parse_override
 from safetune.recipe.schema import Recipe
+from safetune.recipe.user_code import FROM_MEMORY, references_of
 
 # The classes that safetune loads. Code that `auto_map` names for any other is never imported.
 LOADERS = (
@@ -53,6 +56,23 @@ def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
                 f"This run's model comes with code that you have not run before: {file}. {REMEDY}"
             )
     return recipe.changed({"model.trust_remote_code": bool(files)})
+
+
+def refuse_code_of_run(recipe: Recipe, key: str, overrides: Overrides, given: bool) -> None:
+    """Refuse the user code that a stored recipe has for `key`, unless consent is `given`.
+
+    A value that the user has named in the `overrides` needs no other consent.
+    """
+    if any(key in parse_override(text) for text in as_texts(overrides)):
+        return
+    for reference in references_of(recipe.value(key)):
+        if reference.startswith(FROM_MEMORY):
+            raise UserError(
+                f"This run's {key} has {reference}, an object of the program that trained it. "
+                f"Give {key} again, as an override."
+            )
+        if not given:
+            raise UserError(f"This run's {key} names code to run: {reference}. {REMEDY}")
 
 
 def _python_files_in(folder: Path) -> list[Path]:

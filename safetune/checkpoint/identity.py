@@ -8,6 +8,7 @@ from safetune.disk import file_digest
 from safetune.model.fingerprint import ends_fingerprint, weight_digests
 from safetune.recipe.load import KEYS
 from safetune.recipe.schema import Recipe
+from safetune.recipe.user_code import without_folder
 from safetune.resolve.job import Job
 
 # A resumed run may change the keys that begin with one of these. They set how it is computed or
@@ -22,6 +23,7 @@ FREE_KEYS = (
     "zero.",
     "model.shape",
     "model.kernels",
+    "objective.sampler",
     "train.micro_batch",
     "train.save_every",
     "train.eval_every",
@@ -49,6 +51,8 @@ def identity_of(job: Job, data: Data) -> Identity:
             settings[key] = "given"
     start = start_identity(recipe)
     settings |= start["settings"]
+    # A reward is known by its name, since its file may move, or be mended after it has failed.
+    settings["objective.rewards"] = list(map(without_folder, recipe.objective.rewards))
     deepspeed_json = recipe.value("zero.config") or {}
     settings["zero.config.scheduler"] = deepspeed_json.get("scheduler")
     return Identity(
@@ -83,7 +87,7 @@ def start_identity(recipe: Recipe) -> Identity:
     """Return the record of the base, and of a starting adapter that is part of a reference."""
     identity = base_identity(recipe)
     folder = recipe.adapter.init_from
-    if folder and recipe.objective.has_reference:
+    if folder and (recipe.objective.has_reference or recipe.objective.has_kl_term):
         files = sorted(Path(folder).glob("adapter_model.*"))
         identity["weights"]["adapter.init_from"] = {file.name: file_digest(file) for file in files}
     return identity

@@ -24,6 +24,7 @@ from safetune.errors import UserError
 from safetune.recipe.data import Source
 from safetune.recipe.files import map_text
 from safetune.recipe.schema import Recipe
+from safetune.recipe.user_code import CODE_KEYS, name_objects
 from safetune.run import DATA_KEYS, GIVEN_ROWS
 
 # The keys whose values may name an image file.
@@ -35,12 +36,15 @@ PANDAS_NULL_TYPES = ("NAType", "NaTType")
 def with_rows_written(value: Any, key: str = "") -> Any:
     """Return a recipe's mapping as plain values, with a file for each source that holds rows.
 
-    `key` is where `value` stands in the recipe, such as `data.train`.
+    `key` is where `value` stands in the recipe, such as `data.train`. Functions and other objects
+    in the lists of `CODE_KEYS` are given names.
     """
     if key.removesuffix(".path") in DATA_KEYS:
         rows = _rows_in(value)
         if rows is not None:
             return str(_write_rows(rows))
+    if key in CODE_KEYS and isinstance(value, list | tuple):
+        return name_objects(value)
     if isinstance(value, Mapping):
         return {
             name: with_rows_written(item, f"{key}.{name}".lstrip("."))

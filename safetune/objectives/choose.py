@@ -3,6 +3,7 @@
 import sys
 from typing import assert_never
 
+from safetune.objectives.grpo import Grpo
 from safetune.objectives.objective import Objective
 from safetune.objectives.preference import Dpo, Ipo, Kto, Orpo, Simpo
 from safetune.objectives.scoring import Classify, Reward
@@ -37,4 +38,6 @@ def choose_objective(
             return Reward(settings)
         case "classify":
             return Classify(settings)
+        case "grpo":
+            return Grpo(settings)
     assert_never(settings.kind)

@@ -24,7 +24,13 @@ from safetune.model.attention.context_parallel import ContextParallelGroup
 from safetune.model.attention.interface import has_mask_free_attention
 from safetune.model.attention.metadata import AttentionMetadata
 from safetune.model.context import ForwardContext
-from safetune.model.loss.head import Supervision, TokenLoss, cross_entropy, loss_at_head
+from safetune.model.loss.head import (
+    Supervision,
+    TokenLoss,
+    cross_entropy,
+    cross_entropy_and_entropy,
+    loss_at_head,
+)
 from safetune.model.loss.transforms import Transform, probe_head
 from safetune.model.skeleton import head_of
 from safetune.objectives.forward_pass import ForwardPass
@@ -78,13 +84,31 @@ class Policy:
         """
         return self._run(partial(self._summed_loss, token_loss), examples)
 
-    def log_probs(self, examples: Sequence[Example]) -> Tensor:
+    def log_probs(self, examples: Sequence[Example], temperature: float = 1.0) -> Tensor:
         """Return each label's log-probability, as [sequences, tokens] in fp32, with gradients.
 
         The result is aligned with the unshifted labels, and is 0 where a token is not supervised.
         """
         longest = max(len(example.labels) for example in examples)
-        return self._run(self._log_probs, examples, width=longest)
+        return self._run(partial(self._log_probs, temperature), examples, width=longest)
+
+    def log_probs_and_entropies(
+        self, examples: Sequence[Example], temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Like `log_probs`, with the entropy of the distribution that predicts each label.
+
+        It gathers the whole head, even one that `log_probs` takes a piece at a time.
+        """
+
+        def compute(part: Sequence[Example]) -> Tensor:
+            values, is_local = self._token_losses(
+                part, cross_entropy_and_entropy, summed=False, temperature=temperature, columns=2
+            )
+            return self._at_labels(values, part, is_local).flatten(1)
+
+        longest = max(len(example.labels) for example in examples)
+        both = self._run(compute, examples, width=2 * longest).unflatten(1, (longest, 2))
+        return -both[..., 0], both[..., 1]
 
     def scores(self, examples: Sequence[Example]) -> Tensor:
         """Return the head's outputs, as [sequences, outputs] in fp32, with gradients.
@@ -152,14 +176,29 @@ class Policy:
         loss, _ = self._token_losses(examples, token_loss, summed=True)
         return loss
 
-    def _log_probs(self, examples: Sequence[Example]) -> Tensor:
-        losses, is_local = self._token_losses(examples, cross_entropy, summed=False)
+    def _log_probs(self, temperature: float, examples: Sequence[Example]) -> Tensor:
+        losses, is_local = self._token_losses(
+            examples, cross_entropy, summed=False, temperature=temperature
+        )
+        return self._at_labels(-losses, examples, is_local)
+
+    def _at_labels(
+        self, values: Tensor, examples: Sequence[Example], is_local: Tensor | slice
+    ) -> Tensor:
+        """Spread the supervised tokens' values [n, ...] out as [sequences, tokens, ...]."""
         labels = self._labels(examples)
         places = self.on_device(_supervised_places(labels)[is_local])
-        return losses.new_zeros(labels.numel()).index_copy(0, places, -losses).view(labels.shape)
+        zeros = values.new_zeros(labels.numel(), *values.shape[1:])
+        return zeros.index_copy(0, places, values).unflatten(0, labels.shape)
 
     def _token_losses(
-        self, examples: Sequence[Example], token_loss: TokenLoss, *, summed: bool
+        self,
+        examples: Sequence[Example],
+        token_loss: TokenLoss,
+        *,
+        summed: bool,
+        temperature: float = 1.0,
+        columns: int | None = None,
     ) -> tuple[Tensor, Tensor | slice]:
         """Return the losses of this rank's supervised tokens, and which of all those are."""
         if not self.modality.generates:
@@ -179,7 +218,7 @@ class Policy:
             values = padded([example.extras[name] for example in examples], 0).view(-1)
             extras[name] = to_device(values[local_places], self.device)
         targets = self.on_device(labels.view(-1)[local_places])
-        supervision = Supervision(call.positions, targets, extras, token_loss)
+        supervision = Supervision(call.positions, targets, extras, token_loss, temperature, columns)
         with call.running():
             losses = loss_at_head(
                 self.model, self.transform, call.inputs, supervision, summed=summed

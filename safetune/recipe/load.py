@@ -24,8 +24,10 @@ from safetune.recipe.files import find_recipe, map_text, parse_yaml, read_recipe
 from safetune.recipe.foreign import OTHER_TOOLS_MODELS
 from safetune.recipe.keys import COMMAND_LINE, KEYS, SECTIONS, Setting, nest
 from safetune.recipe.mistakes import advice_for_unknown, explain, report
-from safetune.recipe.objective import default_rate
+from safetune.recipe.objective import default_rate, traits_of
+from safetune.recipe.rewards import MODEL, PATTERN
 from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.user_code import CODE_KEYS, split_reference
 from safetune.recipe.versions import BEFORE_THEY_EXISTED, OLD_DEFAULTS
 
 # Stands for the file of a recipe that a program gives as a dict.
@@ -153,6 +155,9 @@ def _resolve(path: Path, layers: Sequence[Layer], overrides: Sequence[str]) -> R
     for key in INPUT_PATH_KEYS:
         if key in values:
             values[key] = _locate(values[key], settings[key].file)
+    for key in CODE_KEYS:
+        if key in values:
+            values[key] = _locate_code(values[key], settings[key].file)
     if isinstance(values.get("output"), str):
         values["output"] = os.path.expanduser(values["output"])
     if values.get("zero.config"):
@@ -239,6 +244,10 @@ def _interpolate(settings: dict[str, Setting]) -> Json:
     values = {key: setting.value for key, setting in settings.items()}
     defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
     defaults["train.lr"] = default_rate(values.get("objective.kind"), values.get("adapter.method"))
+    defaults |= {
+        f"objective.{name}": value
+        for name, value in traits_of(values.get("objective.kind")).defaults.items()
+    }
     try:
         config = OmegaConf.create(nest(defaults | values))
         for key, value in values.items():
@@ -284,6 +293,21 @@ def _locate(value: object, recipe_file: Path | None) -> Any:
         if path.exists() or glob.glob(str(path), recursive=True):
             return str(path)
     return value
+
+
+def _locate_code(value: object, recipe_file: Path | None) -> Any:
+    """Like `_locate`, for the paths within `FILE.py:name` and within a reward's `model:RUN`."""
+    if isinstance(value, list):
+        return [_locate_code(item, recipe_file) for item in value]
+    if not isinstance(value, str) or value.startswith(PATTERN):
+        return value
+    if value.startswith(MODEL):
+        return MODEL + _locate(value.removeprefix(MODEL), recipe_file)
+    parts = split_reference(value)
+    if parts is None:
+        return value
+    file, name = parts
+    return f"{_locate(file, recipe_file)}:{name}"
 
 
 def _apply_deepspeed_json(values: Json, settings: dict[str, Setting], path: Path) -> None:

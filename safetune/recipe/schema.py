@@ -12,7 +12,7 @@ from safetune.recipe.federated import FederatedSection
 from safetune.recipe.hardware import HardwareSection
 from safetune.recipe.memory import MemorySection
 from safetune.recipe.model import ModelSection
-from safetune.recipe.objective import ObjectiveSection, default_rate
+from safetune.recipe.objective import ObjectiveSection, RowKind, default_rate, traits_of
 from safetune.recipe.section import Json, Section
 from safetune.recipe.train import TrainSection
 from safetune.recipe.zero import ZeroSection
@@ -21,6 +21,7 @@ Changes = dict[str, object]  # new values for a recipe's dotted keys
 SampleChat = str | list[Json] | Json  # a prompt, its messages, or `messages` and `tools`
 SAMPLE_TOKENS = 40  # the longest answer to one of `samples`
 ANSWER_TOKENS = 128  # the least room that `eval` and `generate` give an answer by default
+PROMPT_TOKENS = 512  # the room for a prompt whose answers are sampled, by default
 # Only a vision-language model that trains on rows with images can honour these.
 IMAGE_KEYS = (
     "adapter.train_tower",
@@ -58,6 +59,13 @@ class Recipe(Section):
     zero: ZeroSection = ZeroSection()
     memory: MemorySection = MemorySection()
     federated: FederatedSection | None = None
+
+    @property
+    def samples_per_step(self) -> int:
+        """The samples in a full global batch. Each completion of a prompt is one."""
+        if self.objective.samples_answers:
+            return self.train.global_batch * self.objective.generations
+        return self.train.global_batch
 
     def value(self, key: str) -> Any:
         """Return a dotted key's value as plain data, or None if its section is absent."""
@@ -110,6 +118,48 @@ class Recipe(Section):
             return values
         learning_rate = default_rate(objective.get("kind"), adapter.get("method"))
         return {**values, "train": {"lr": learning_rate, **train}}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_max_length(cls, values: Any) -> Any:
+        """By default a sequence has room for a prompt and for its longest completion."""
+        if not isinstance(values, dict):
+            return values
+        objective = values.get("objective")
+        data = values.get("data")
+        if not (isinstance(objective, dict) and isinstance(data, dict)):
+            return values
+        new_tokens = objective.get("max_new_tokens")
+        samples_answers = traits_of(objective.get("kind")).rows is RowKind.PROMPTS
+        if not (samples_answers and isinstance(new_tokens, int) and new_tokens > 0):
+            return values
+        return {**values, "data": {"max_length": PROMPT_TOKENS + new_tokens, **data}}
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        objective = self.objective
+        if not objective.samples_answers:
+            return self
+        if objective.max_new_tokens >= self.data.max_length:
+            raise ValueError(
+                f"data.max_length is {self.data.max_length}, and must hold a prompt and the "
+                f"{objective.max_new_tokens} tokens of objective.max_new_tokens. Raise the first, "
+                "or lower the second"
+            )
+        if self.data.too_long == "truncate":
+            raise ValueError(
+                "data.too_long: truncate would cut off the end of a question. Set it to drop"
+            )
+        if self.federated:
+            raise ValueError(f"objective.kind: {objective.kind} works with no federated rounds")
+        if self.train.steps and self.train.steps % objective.num_iterations:
+            raise ValueError("train.steps must be a multiple of objective.num_iterations")
+        if objective.has_kl_term and self.adapter.method == "none":
+            raise ValueError(
+                "objective.beta would need a second copy of the model in full fine-tuning. "
+                "Train an adapter, or set it to 0"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:

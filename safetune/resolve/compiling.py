@@ -40,8 +40,9 @@ def tokens_of_run(recipe: Recipe, rows: Corpus | None = None) -> float:
     else:
         steps = total_steps(recipe, len(rows))
         rows_per_step = min(rows_per_step, len(rows))
-        mean_length = float(rows.lengths.mean())
-    return steps * rows_per_step * recipe.objective.sequences * mean_length
+        mean_length = float(rows.lengths.mean()) + recipe.objective.answer_room
+    samples_per_row = recipe.samples_per_step / recipe.train.global_batch
+    return steps * rows_per_step * samples_per_row * recipe.objective.sequences * mean_length
 
 
 def _saved_values(block: PreTrainedConfig) -> int:

@@ -181,7 +181,7 @@ def _for_each_read(recipe: Recipe, ranks: int, model: ModelFacts, by_tokens: Bat
     `by_tokens` is as much as a block can compute at once.
     """
     memory = recipe.memory
-    rows = math.ceil(recipe.train.global_batch * recipe.zero.sequence_parallel / ranks)
+    rows = math.ceil(recipe.samples_per_step * recipe.zero.sequence_parallel / ranks)
     tokens = rows * recipe.objective.sequences * min(recipe.data.max_length, model.max_positions)
     if memory.tokens_per_read:
         tokens = min(tokens, memory.tokens_per_read)
@@ -197,7 +197,7 @@ def _for_each_read(recipe: Recipe, ranks: int, model: ModelFacts, by_tokens: Bat
 def _exceeds_host(recipe: Recipe, ranks: int, model: ModelFacts, batching: Batching) -> bool:
     """Whether the blocks' inputs for the largest micro-batch need more than the host's budget."""
     longest = min(recipe.data.max_length, model.max_positions)
-    lengths = batching.worst_cases(recipe.train.global_batch, ranks, longest)[0]
+    lengths = batching.worst_cases(recipe.samples_per_step, ranks, longest)[0]
     tokens = sum(lengths) * batching.sequences
     needed_bytes = tokens * host_bytes_per_token(recipe, model.checkpointed_values)
     return needed_bytes > size_in_bytes(recipe.memory.host_budget)

@@ -213,7 +213,7 @@ class Job:
         The first has the most tokens. No row is longer than `longest`.
         """
         batching = self.execution.batching
-        global_batch = self.recipe.train.global_batch
+        global_batch = self.recipe.samples_per_step
         worst = batching.worst_cases(global_batch, self.ranks, longest)
         if batching.rows:
             return worst

@@ -11,6 +11,7 @@ from itertools import accumulate, chain
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from PIL import Image
 
 from safetune.cluster.device import DTYPES
@@ -22,7 +23,7 @@ from safetune.compat.deepspeed import free_storage, release_trained
 from safetune.data.batches import in_batches
 from safetune.data.corpus import Corpus
 from safetune.data.images.media import Media
-from safetune.data.sample import Example, Sample, SampleLike, as_sample
+from safetune.data.sample import IGNORE, Example, Sample, SampleLike, as_sample
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
 from safetune.execution.optimizations import Optimization
@@ -138,7 +139,8 @@ class Tuner:
         weight = sum(map(objective.weight, samples)) or 1
 
         self.meter.begin_step()
-        micro_batches = self.passes.micro_batches(samples, learning=True)
+        trained = self._with_a_gradient(objective, samples)
+        micro_batches = self.passes.micro_batches(trained, learning=True)
         self.passes.expect(micro_batches + self.passes.micro_batches(self.as_samples(following)))
         sums = self._accumulate_gradients(objective, micro_batches, weight, stopping)
 
@@ -215,6 +217,19 @@ class Tuner:
             return policy.log_probs(sequences).sum(1, keepdim=True)
 
         return [scores[:, 0].tolist() for scores in self._for_each_sequence(rows, summed_log_probs)]
+
+    def token_log_probs(self, rows: Rows, temperature: float = 1.0) -> list[np.ndarray]:
+        """Return each supervised token's log-probability, for samples of one sequence each."""
+        return self._for_each_token(rows, partial(Policy.log_probs, temperature=temperature))
+
+    def token_entropies(self, rows: Rows, temperature: float = 1.0) -> list[np.ndarray]:
+        """Like `token_log_probs`, for the entropy of the distribution that predicts each token."""
+
+        def entropies_of(policy: Policy, sequences: list[Example]) -> torch.Tensor:
+            _, entropies = policy.log_probs_and_entropies(sequences, temperature)
+            return entropies
+
+        return self._for_each_token(rows, entropies_of)
 
     def predict(self, rows: Rows) -> list[torch.Tensor]:
         """Return a head's [sequences, outputs] for each sample: a reward, or class logits."""
@@ -354,8 +369,17 @@ class Tuner:
     def _with_targets(self, objective: Objective, rows: Rows) -> list[Sample]:
         samples = self.as_samples(rows)
         if isinstance(objective, RowObjective):
-            return objective.with_targets(samples, Scorers(self.score, self.reference))
+            scorers = Scorers(self.score, self.reference, self.token_entropies)
+            return objective.with_targets(samples, scorers)
         return samples
+
+    def _with_a_gradient(self, objective: Objective, samples: list[Sample]) -> list[Sample]:
+        """Return the samples that a step must run. If none has a gradient, that is one filler."""
+        # The experts' balancing loss has a gradient for every token.
+        if not isinstance(objective, RowObjective) or self.recipe.train.router_aux_loss_coef:
+            return samples
+        kept = list(filter(objective.has_gradient, samples))
+        return kept or [self.job.modality.filler(samples[0])]
 
     def _try_micro_batch(self, samples: list[Sample]) -> None:
         micro_batch = MicroBatch([], samples, self.passes.sides(samples))
@@ -445,6 +469,26 @@ class Tuner:
             assert table is not None
             dist.all_reduce(table)
         return list(table.cpu().tensor_split(offsets[1:-1]))
+
+    def _for_each_token(
+        self, rows: Rows, compute: Callable[[Policy, list[Example]], torch.Tensor]
+    ) -> list[np.ndarray]:
+        """Return [supervised tokens] for each sample of one sequence, on the host of every rank.
+
+        `compute` gives [sequences, tokens] for the sequences of a micro-batch.
+        """
+        sequences = all_sequences(self.as_samples(rows))
+        longest = max((len(sequence.labels) for sequence in sequences), default=0)
+
+        def compute_to_one_width(policy: Policy, local: list[Example]) -> torch.Tensor:
+            values = compute(policy, local)
+            return F.pad(values, (0, longest - values.shape[1]))
+
+        tables = self._for_each_sequence(sequences, compute_to_one_width)
+        return [
+            table[0, : len(sequence.labels)].numpy()[sequence.labels != IGNORE]
+            for sequence, table in zip(sequences, tables, strict=True)
+        ]
 
     def _seed_dropout(self) -> None:
         """Seed by the step, so that a resumed run draws the same with no state to save."""

@@ -38,6 +38,7 @@ class ChunkedLoss:
     positions: Tensor  # [n], the supervised rows of the hidden states
     vocabulary_size: int
     trained: Sequence[nn.Parameter]  # those of the head
+    shape: tuple[int, ...] | None = None  # of all the losses, if a token has more than one
 
     def summed(self, hidden: Tensor) -> Tensor:
         """Return the sum of the n losses."""
@@ -49,7 +50,7 @@ class ChunkedLoss:
 
     def compute(self, hidden: Tensor, *, with_gradients: bool) -> tuple[Tensor, list[Tensor]]:
         """Return the losses [n] and, if asked, their sum's gradients for `hidden` and `trained`."""
-        losses = torch.zeros(len(self.positions), device=hidden.device)
+        losses = torch.zeros(self.shape or len(self.positions), device=hidden.device)
         gradients = []
         if with_gradients:
             gradients = [tensor.new_zeros(tensor.shape) for tensor in (hidden, *self.trained)]

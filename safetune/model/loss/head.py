@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -28,6 +29,13 @@ def cross_entropy(logits: Tensor, targets: Tensor, **extras: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
 
+def cross_entropy_and_entropy(logits: Tensor, targets: Tensor, **extras: Tensor) -> Tensor:
+    """Return [n, 2]: the cross-entropy against the targets, and the logits' own entropy."""
+    log_probs = logits.log_softmax(1)
+    entropies = -(log_probs.exp() * log_probs).sum(1)
+    return torch.stack([F.nll_loss(log_probs, targets, reduction="none"), entropies], 1)
+
+
 @dataclass(frozen=True)
 class Supervision:
     """The n supervised tokens of a micro-batch, and the loss to take. Each tensor is [n]."""
@@ -36,6 +44,14 @@ class Supervision:
     targets: Tensor
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # handed to `token_loss`
     token_loss: TokenLoss = cross_entropy
+    temperature: float = 1.0  # the logits are divided by it
+    columns: int | None = None  # if set, `token_loss` gives [n, columns], and not [n]
+
+    def shape_of(self, tokens: int) -> tuple[int, ...]:
+        """Return the shape of the losses of so many tokens."""
+        if self.columns is None:
+            return (tokens,)
+        return (tokens, self.columns)
 
     @property
     def is_cross_entropy(self) -> bool:
@@ -68,11 +84,14 @@ def loss_at_head(
     tokens = ids.shape[1]
     if transform is None:
         logits = _last_tokens(model(**inputs).logits, tokens)[supervision.positions].float()
+        if supervision.temperature != 1:
+            logits = logits / supervision.temperature
         losses = supervision.token_loss(logits, supervision.targets, **supervision.extras)
         return losses.sum() if summed else losses
 
     head = model.get_output_embeddings()
     vocabulary_size = model.config.get_text_config(decoder=True).vocab_size
+    transform = transform.at_temperature(supervision.temperature)
     call = _HeadCall(head, transform, supervision, tokens, vocabulary_size, summed)
     with (
         head.register_forward_pre_hook(call.before_gather, prepend=True),
@@ -143,7 +162,12 @@ class _HeadCall:
         # The graph keeps this function. It must not refer to `self`, which keeps the graph.
         losses_of = partial(_chunk_losses, self.transform, supervision)
         loss = ChunkedLoss(
-            project, losses_of, supervision.positions, self.vocabulary_size, self.trained
+            project,
+            losses_of,
+            supervision.positions,
+            self.vocabulary_size,
+            self.trained,
+            supervision.shape_of(len(supervision.positions)),
         )
         with gathered_whole(self.head, flat.device):
             if self.summed:
@@ -159,7 +183,7 @@ def _chunk_losses(
     extras = {name: values[chunk] for name, values in supervision.extras.items()}
     logits = transform(head_output).float()
     losses = supervision.token_loss(logits, supervision.targets[chunk], **extras)
-    if losses.shape != (len(logits),):
+    if losses.shape != supervision.shape_of(len(logits)):
         raise ValueError(
             f"The loss must be one value per token, not of shape {list(losses.shape)}."
         )

@@ -4,7 +4,7 @@ A loss that is taken at the head must apply the same transform itself.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -18,13 +18,32 @@ PROBE_LOGIT = 60  # so large that a soft cap shows, even in an untrained model
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """Turns the head's output into the model's logits. At most one field is set."""
+    """Turns the head's output into the model's logits, and divides them by a temperature.
+
+    At most one of the first three fields is set.
+    """
 
     bias: Tensor | None = None  # [vocabulary], and frozen
     cap: float | None = None
     scale: float | None = None
+    temperature: float = 1.0
+    # Compiled kernels know a transform by its identity, so each temperature keeps its own.
+    _tempered: dict[float, "Transform"] = field(default_factory=dict, init=False, repr=False)
+
+    def at_temperature(self, temperature: float) -> "Transform":
+        """Return the same transform with this temperature."""
+        if temperature == self.temperature:
+            return self
+        tempered = Transform(self.bias, self.cap, self.scale, temperature)
+        return self._tempered.setdefault(temperature, tempered)
 
     def __call__(self, head_output: Tensor) -> Tensor:
+        logits = self._model_logits(head_output)
+        if self.temperature == 1:
+            return logits
+        return logits.float() / self.temperature  # 16 bits would round the quotient
+
+    def _model_logits(self, head_output: Tensor) -> Tensor:
         if self.bias is not None:
             return head_output + self.bias
         if self.cap:
@@ -35,6 +54,8 @@ class Transform:
 
     def backward(self, grad_logits: Tensor, head_output: Tensor) -> Tensor:
         """Return the gradient of `head_output`, given that of the logits."""
+        if self.temperature != 1:
+            grad_logits = grad_logits / self.temperature
         if self.cap:
             return torch.ops.aten.tanh_backward(grad_logits, (head_output / self.cap).tanh_())
         if self.scale:
