@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer
 
 from safetune.compat.transformers import temporarily_replaced
 
@@ -25,6 +25,14 @@ class _Room(NamedTuple):
 def cache_with_room() -> AbstractContextManager[None]:
     """Inside this context, any family's plain cache layers move only once in `SPARE_TOKENS`."""
     return temporarily_replaced(DynamicLayer, "update", _update)
+
+
+def select_cache_rows(cache: Cache, rows: torch.Tensor) -> None:
+    """Keep only these rows of a cache, which may repeat. One layer at a time is held twice."""
+    for layer in cache.layers:
+        layer.keys_room = None  # or the old rows would stay until the layer's next update
+        layer.values_room = None
+    cache.reorder_cache(rows)
 
 
 def _update(

@@ -1,64 +1,51 @@
-"""Answers to many prompts, in batches that the ranks share out.
+"""Answers to many prompts, in batches that the ranks share out."""
 
-A prompt's draws follow from the seed and its index alone, so they are the same on any ranks.
-"""
-
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain, groupby
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from transformers import LogitsProcessorList, TopPLogitsWarper
 
 from safetune.cluster.device import free_bytes
 from safetune.cluster.progress import progress_bar
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import full_shape, gather_together, is_gathered, is_sharded
+from safetune.compat.generate import Decoder, generate_with, padding_not_looked_for
 from safetune.compat.kv_cache import cache_with_room
 from safetune.data.chat.stops import stop_tokens
 from safetune.data.sample import Example
-from safetune.execution.batching import Batching
+from safetune.execution.batching import Batching, Split
 from safetune.execution.optimizations import Optimization
+from safetune.generation.decoding import Batch, Row, prompt_key
+from safetune.generation.requests import Completion, Decoding, OnTokens, Request
+from safetune.generation.row_selection import TRIAL_STEPS, can_select_rows
 from safetune.model.attention.interface import own_attention
 from safetune.model.build import ShardedModel
 from safetune.model.context import ForwardContext
 from safetune.objectives.policy import Policy
-from safetune.recipe.schema import Json
 from safetune.resolve.execution import rope_depends_on_longest_row
 from safetune.resolve.job import Job
 from safetune.zero.units import gathered
 
-MAX_BATCH_ROWS = 64  # on a rank
+T = TypeVar("T")
+
+MAX_BATCH_ROWS = 64  # on a rank, where a batch is sized by its tokens
 # While a prompt is read, a block holds about so many values of the hidden size for each token.
 BLOCK_ACTIVATIONS = 16
 
 
-@dataclass(frozen=True)
-class Decoding:
-    """How answers are drawn."""
+class RequestKind(NamedTuple):
+    """Only requests of one kind can be answered at the same time."""
 
-    max_new_tokens: int = 128
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
-    seed: int | str = 0
-    batch_size: int | None = None  # on a rank. By default, what its free memory holds
-    # Whether the generation config's penalties apply. A policy gradient needs the model's own
-    # distribution, without them.
-    reshaped: bool = True
-
-
-class PromptKind(NamedTuple):
-    """Only prompts of one kind can share a batch."""
-
-    has_media: bool
-    room: int  # for the answer, in tokens
+    # A prompt with media is a kind of its own, since a tower's work may depend on its images.
+    prompt_with_media: Hashable | None
     length: int  # 0 where prompts can be padded to one length
+    reshaped: bool
 
 
 @dataclass
@@ -71,7 +58,7 @@ class Sampler:
     ranks: Ranks
     inference: Callable[[str], AbstractContextManager]  # `Tuner.inference`
 
-    @property
+    @cached_property
     def end_tokens(self) -> list[int]:
         """The tokens that end an answer."""
         if not self.job.tokenizer:  # in a plan
@@ -85,32 +72,39 @@ class Sampler:
         batching: Batching,
         title: str | None = None,
     ) -> list[list[int]]:
-        """Return the new token ids for each prompt, through its end token, on every rank.
+        """Return the new token ids for each prompt, whose draws follow from the seed and its index.
 
         With a `title`, a progress bar is shown.
         """
-        ranks = self.ranks
-        answers: list[tuple[int, list[int]]] = []  # this rank's, each with its prompt's index
-        progress = progress_bar(title or "", "prompts", total=len(prompts), is_shown=bool(title))
-        with (
-            progress,
-            self.inference("generate"),
-            own_attention(self.sharded.model),
-            ForwardContext().active(),
-        ):
-            for indices_by_rank in self._batches(prompts, decoding.max_new_tokens, batching):
-                all_indices = list(chain(*indices_by_rank))
-                room = min(self.job.room_after(prompts[index]) for index in all_indices)
-                indices = indices_by_rank[ranks.rank]
-                # A rank with no prompt repeats another's, so that all run the same modules.
-                batch = [prompts[index] for index in indices or all_indices[-1:]]
-                new_ids = self._generate(batch, indices, decoding, room)
-                answers += zip(indices, new_ids, strict=False)
-                progress.update(len(all_indices))
+        requests = [
+            Request(prompt, replace(decoding, seed=f"{decoding.seed} {index}"))
+            for index, prompt in enumerate(prompts)
+        ]
+        return [completion.ids for completion in self.complete(requests, batching, title)]
+
+    def complete(
+        self,
+        requests: Sequence[Request],
+        batching: Batching,
+        title: str | None = None,
+        on_tokens: OnTokens | None = None,
+    ) -> list[Completion]:
+        """Return an answer to each request, on every rank.
+
+        `on_tokens` is called after each token, equally often on all ranks. It makes the host wait
+        for the device each time.
+        """
+        answered: list[Row] = []  # by this rank
+        progress = progress_bar(title or "", "prompts", total=len(requests), is_shown=bool(title))
+        with progress, self.inference("generate"):
+            for indices_by_rank in self._batches(requests, batching):
+                answered += self._answer_batch(requests, indices_by_rank, on_tokens)
+                progress.update(sum(map(len, indices_by_rank)))
                 # The watchdog takes collectives as a sign of progress.
-                dist.all_reduce(torch.zeros(1, device=ranks.device))
-        in_order = sorted(chain(*ranks.gather(answers)))
-        return [ids for _, ids in in_order]
+                dist.all_reduce(torch.zeros(1, device=self.ranks.device))
+        of_all_ranks = self.ranks.gather([(row.index, asdict(row.completion)) for row in answered])
+        by_index = dict(chain(*of_all_ranks))
+        return [Completion(**by_index[index]) for index in range(len(requests))]
 
     @contextmanager
     def using_free_memory(self, batch_size: int | None) -> Iterator[Batching]:
@@ -126,11 +120,11 @@ class Sampler:
             whole_bytes = sum(full_shape(p).numel() * p.itemsize for p in sharded)
             if whole_bytes <= free / 2:
                 free -= whole_bytes
+                frozen = [parameter for parameter in sharded if not parameter.requires_grad]
+                held.enter_context(gathered(frozen, ranks.device))
                 for parameter in sharded:
                     if parameter.requires_grad:  # DeepSpeed must know, since it releases these
                         gather_together([parameter])
-                    else:
-                        held.enter_context(gathered([parameter], ranks.device))
             else:
                 tell(
                     "The weights do not fit a rank whole, so they are gathered again for each "
@@ -162,98 +156,106 @@ class Sampler:
         # as ours does, is sure to pass over it.
         return job.execution.uses(Optimization.MASK_FREE_ATTENTION)
 
-    def _batches(
-        self, prompts: Sequence[Example], max_new_tokens: int, batching: Batching
-    ) -> Iterator[list[list[int]]]:
-        """Yield, for each round of generation, the indices of each rank's prompts."""
-        can_pad = self._can_pad()
+    @cached_property
+    def _selects_rows(self) -> bool:
+        """Whether a batch can share prompts and drop rows. The first batch of several finds out."""
+        if not self.job.modality.decoder_only:
+            return False
+        is_proven = can_select_rows(partial(self._generate, steps=TRIAL_STEPS), self._can_pad())
+        self.sharded.gathers.release()  # a trial that fails may end inside a block
+        if all(self.ranks.gather(is_proven)):
+            return True
+        tell(
+            "This model keeps state outside its cache, so each answer reads its own prompt, and "
+            "stays in its batch to the end. That only costs time."
+        )
+        return False
 
-        def length(index: int) -> int:
-            return len(prompts[index].input_ids)
+    def _limit(self, request: Request) -> int:
+        """Return the most tokens that the request's answer may have."""
+        return min(request.decoding.max_new_tokens, self.job.room_after(request.prompt))
 
-        def kind_of(index: int) -> PromptKind:
-            room = min(self.job.room_after(prompts[index]), max_new_tokens)
-            return PromptKind(bool(prompts[index].media), room, 0 if can_pad else length(index))
-
-        for kind, group in groupby(sorted(range(len(prompts)), key=kind_of), kind_of):
-            if kind.has_media:
-                # All ranks run the same prompt, since a tower's work may depend on its images.
-                for index in group:
-                    yield [[index]] + [[]] * (self.ranks.size - 1)
-                continue
-
-            longest_first = sorted(group, key=length, reverse=True)
-            sizes = [length(index) + kind.room for index in longest_first]
+    def _batches(self, requests: Sequence[Request], batching: Batching) -> Split:
+        """Return, for each round of generation, the indices of each rank's requests."""
+        rounds: Split = []
+        for group in self._groups(requests):
+            steps = max(self._limit(requests[index]) for index in group)
+            sizes = [len(requests[index].prompt.input_ids) + steps for index in group]
             if not batching.rows:
                 smallest_size = batching.tokens // MAX_BATCH_ROWS
                 sizes = [max(size, smallest_size) for size in sizes]
-            for step in batching.split(sizes, self.ranks.size):
+            has_media = bool(requests[group[0]].prompt.media)
+            of_group = Batching(rows=1) if has_media else batching
+            for places_by_rank in of_group.split(sizes, self.ranks.size):
                 indices_by_rank = []
-                for positions in step:
-                    indices_by_rank.append([longest_first[position] for position in positions])
-                yield indices_by_rank
+                for places in places_by_rank:
+                    indices_by_rank.append([group[place] for place in places])
+                rounds.append(indices_by_rank)
+        return rounds
 
-    def _generate(
-        self, prompts: list[Example], indices: list[int], decoding: Decoding, room: int
-    ) -> list[list[int]]:
-        """Run transformers' `generate` on one batch. `indices` seed the prompts' draws."""
-        modality = self.job.modality
-        end_tokens = self.end_tokens
-        options: Json = {
-            "max_new_tokens": min(decoding.max_new_tokens, room),
-            "do_sample": False,  # `_add_gumbel_noise` makes the greedy choice a draw
-            "num_beams": 1,
-            "use_cache": True,
-            # With a static cache, transformers would compile a model whose weights come and go.
-            "disable_compile": True,
-            "eos_token_id": end_tokens,
-            "pad_token_id": end_tokens[0],
-            "synced_gpus": self.ranks.size > 1,
-            "logits_processor": LogitsProcessorList(),
-        }
-        if not decoding.reshaped:
-            options |= {"repetition_penalty": 1, "no_repeat_ngram_size": 0}
-        if indices and decoding.temperature:
-            generators = [self._generator(decoding.seed, index) for index in indices]
-            options["logits_processor"].append(partial(_add_gumbel_noise, generators, decoding))
+    def _groups(self, requests: Sequence[Request]) -> list[list[int]]:
+        """Return groups of requests that may share a batch, each with its longest prompt first."""
+        can_pad = self._can_pad()
+        lengths = [len(request.prompt.input_ids) for request in requests]
+        groups_by_kind: dict[RequestKind, list[list[int]]] = {}
+        for index in sorted(range(len(requests)), key=lambda index: -lengths[index]):
+            request = requests[index]
+            kind = RequestKind(
+                prompt_with_media=prompt_key(request.prompt) if request.prompt.media else None,
+                length=0 if can_pad else lengths[index],
+                reshaped=request.decoding.reshaped,
+            )
+            groups = groups_by_kind.setdefault(kind, [])
+            for group in groups:
+                # A row may run on until its batch ends, and must not run out of positions.
+                if self._limit(request) <= self.job.room_after(requests[group[0]].prompt):
+                    group.append(index)
+                    break
+            else:
+                groups.append([index])
+        return list(chain(*groups_by_kind.values()))
 
-        inputs = self.policy.moved(modality.prompt(prompts))
-        with ExitStack() as stack:
+    def _answer_batch(
+        self,
+        requests: Sequence[Request],
+        indices_by_rank: list[list[int]],
+        on_tokens: OnTokens | None,
+    ) -> list[Row]:
+        """Run one round of generation, and return this rank's rows of it."""
+        all_indices = list(chain(*indices_by_rank))
+        limits = {index: self._limit(requests[index]) for index in all_indices}
+        own_indices = indices_by_rank[self.ranks.rank]
+        own_rows = [Row(index, requests[index], limits[index]) for index in own_indices]
+        rows = own_rows
+        if not rows:  # this rank repeats another's prompt, so that all run the same modules
+            rows = [Row(all_indices[-1], requests[all_indices[-1]], limit=0, is_running=False)]
+
+        has_several_rows = max(map(len, indices_by_rank)) > 1
+        batch = Batch(
+            rows,
+            steps=max(limits.values()),
+            end_tokens=self.end_tokens,
+            ranks=self.ranks,
+            selects_rows=has_several_rows and self._selects_rows,
+            on_tokens=on_tokens,
+        )
+        self._generate([row.request.prompt for row in rows], batch.decode, batch.steps)
+        return own_rows
+
+    def _generate(self, prompts: list[Example], loop: Callable[[Decoder], T], steps: int) -> T:
+        """Have transformers prepare one batch for so many steps, and return what `loop` does."""
+        generate = partial(
+            generate_with,
+            loop,
+            self.sharded.model,
+            **self.policy.moved(self.job.modality.prompt(prompts)),
+            max_new_tokens=steps,
+            eos_token_id=self.end_tokens,
+            pad_token_id=self.end_tokens[0],
+        )
+        with own_attention(self.sharded.model), ForwardContext().active(), ExitStack() as stack:
             if len(prompts) > 1:
                 stack.enter_context(cache_with_room())
-            output = self.sharded.engine(partial(self.sharded.model.generate, **inputs, **options))
-
-        longest_prompt = max(len(prompt.input_ids) for prompt in prompts)
-        new_ids = output[:, modality.answer_start(longest_prompt) :].tolist()
-        return [_through_end(ids, end_tokens) for ids in new_ids]
-
-    def _generator(self, seed: int | str, prompt_index: int) -> torch.Generator:
-        key = f"{seed} {prompt_index}"
-        return torch.Generator(self.ranks.device).manual_seed(zlib.crc32(key.encode()))
-
-
-def _through_end(ids: list[int], end_tokens: list[int]) -> list[int]:
-    """Drop the padding that follows the first end token."""
-    for position, token in enumerate(ids):
-        if token in end_tokens:
-            return ids[: position + 1]
-    return ids
-
-
-def _add_gumbel_noise(
-    generators: list[torch.Generator],
-    decoding: Decoding,
-    input_ids: torch.Tensor,
-    scores: torch.Tensor,
-) -> torch.Tensor:
-    """Return `scores` [rows, vocabulary] plus noise, so that their argmax is a draw.
-
-    Each row has a generator of its own, so its draws do not depend on the other rows.
-    """
-    scores = scores / decoding.temperature
-    if decoding.top_p < 1:
-        scores = TopPLogitsWarper(decoding.top_p)(input_ids, scores)
-    noise = torch.empty_like(scores)
-    for row, generator in zip(noise, generators, strict=True):
-        row.exponential_(generator=generator)
-    return scores - noise.log_()
+            if len({len(prompt.input_ids) for prompt in prompts}) > 1:
+                stack.enter_context(padding_not_looked_for())
+            return self.sharded.engine(generate)

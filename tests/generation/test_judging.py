@@ -216,8 +216,8 @@ def test_draws_depend_on_neither_ranks_nor_batches(ran):
 def test_weights_that_fit_are_not_gathered_for_each_token(ran):
     (whole, few), (sharded, many) = ran[1]["whole"], ran[1]["sharded"]
     assert (
-        whole == sharded == ran[1]["llama prompts"] and many > 8 * 4 and few <= 4 + 2
-    )  # the start-up probe gathers two blocks, the embedding and the head
+        whole == sharded == ran[1]["llama prompts"] and many > 8 * 4 and few <= 4 + 2 + 1
+    )  # the start-up probe gathers two blocks, the embedding and the head. Then all come at once
 
 
 def test_eval_compares_base_and_tuned_with_several_references(ran, tiny):
