@@ -16,7 +16,7 @@ from safetune.cluster.device import to_device
 from safetune.cluster.ranks import Ranks
 from safetune.compat.generate import Decoder
 from safetune.data.sample import Example
-from safetune.generation.draws import draw_tokens, seed_number
+from safetune.generation.draws import Drawn, draw_tokens, seed_number
 from safetune.generation.requests import Completion, OnTokens, Request
 
 # Tokens that are drawn after a row's end are wasted, so the host reads often while rows are short.
@@ -65,21 +65,14 @@ class Batch:
         if decoder.penalties and self.rows[0].request.decoding.reshaped:
             penalties = _Penalties(decoder)
         places = list(range(len(self.rows)))  # in `rows`, of those that the decoder still has
-        unread: list[tuple[Tensor, Tensor]] = []
+        unread: list[Drawn] = []
 
-        logits = self._read_prompts(decoder)
+        drawn = self._draw(self._read_prompts(decoder), places, penalties)
         for step in range(1, self.steps + 1):
-            rows = [self.rows[place] for place in places]
-            if penalties:
-                logits = penalties.apply(logits, places)
-            decodings = [row.request.decoding for row in rows]
-            tokens, log_probs = draw_tokens(logits, decodings, [row.generator for row in rows])
-            del logits  # before the next are made
-            unread.append((tokens, log_probs))
-            if penalties:
-                penalties.append(tokens, places)
-
+            unread.append(drawn)
+            tokens = drawn.tokens
             if step == self.steps or len(unread) >= self._most_unread(step):
+                rows = [self.rows[place] for place in places]
                 self._read(unread, rows)
                 unread = []
                 if not self._goes_on():
@@ -91,7 +84,18 @@ class Batch:
                     decoder.select_rows(kept_rows)
                     tokens = tokens[kept_rows]
                     places = [places[number] for number in kept]
-            logits = decoder.advance(tokens)
+            drawn = self._draw(decoder.advance(tokens), places, penalties)
+
+    def _draw(self, logits: Tensor, places: list[int], penalties: "_Penalties | None") -> Drawn:
+        """Draw the next token of the rows at these places, from their [rows, vocabulary]."""
+        rows = [self.rows[place] for place in places]
+        if penalties:
+            logits = penalties.apply(logits, places)
+        decodings = [row.request.decoding for row in rows]
+        drawn = draw_tokens(logits, decodings, [row.generator for row in rows])
+        if penalties:
+            penalties.append(drawn.tokens, places)
+        return drawn
 
     def _read_prompts(self, decoder: Decoder) -> Tensor:
         """Return each row's first logits. Rows with one prompt get copies of its cache."""
@@ -112,10 +116,10 @@ class Batch:
             return 1
         return min(step * MAX_UNREAD_SHARE, MAX_UNREAD_TOKENS)
 
-    def _read(self, unread: list[tuple[Tensor, Tensor]], rows: Sequence[Row]) -> None:
+    def _read(self, unread: list[Drawn], rows: Sequence[Row]) -> None:
         """Bring some steps' tokens and log-probabilities to the host, in one wait."""
-        tokens = torch.stack([tokens for tokens, _ in unread], dim=1)
-        log_probs = torch.stack([log_probs for _, log_probs in unread], dim=1)
+        tokens = torch.stack([drawn.tokens for drawn in unread], dim=1)
+        log_probs = torch.stack([drawn.log_probs for drawn in unread], dim=1)
         pairs_by_row = torch.stack([tokens.double(), log_probs.double()], dim=2).tolist()
 
         were_running = [row for row in rows if row.is_running]

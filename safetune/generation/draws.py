@@ -10,6 +10,7 @@ Noise for a whole vocabulary would cost too much. So the vocabulary is cut into 
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,13 @@ from safetune.generation.requests import Decoding
 LOWEST_TEMPERATURE = 1e-6  # below it, scaled logits could overflow
 
 
+class Drawn(NamedTuple):
+    """The next token of each row, and its log-probability. Both are [rows], on the device."""
+
+    tokens: Tensor
+    log_probs: Tensor
+
+
 def seed_number(seed: int | str) -> int:
     """Return a seed of any form as 63 bits, so that no two answers of a run share theirs."""
     digest = hashlib.sha256(str(seed).encode()).digest()
@@ -30,10 +38,10 @@ def seed_number(seed: int | str) -> int:
 
 def draw_tokens(
     logits: Tensor, decodings: Sequence[Decoding], generators: Sequence[np.random.Generator]
-) -> tuple[Tensor, Tensor]:
-    """Return a token for each row of `logits` [rows, vocabulary], and its log-probability.
+) -> Drawn:
+    """Draw a token for each row of `logits` [rows, vocabulary], without waiting for the device.
 
-    Both are [rows]. Each row has its own decoding and generator. Nothing waits for the device.
+    Each row has its own decoding and its own generator.
     """
     is_greedy = [not decoding.temperature for decoding in decodings]
     log_probs = _log_probs_to_draw_from(logits, decodings)
@@ -44,7 +52,7 @@ def draw_tokens(
         if any(is_greedy):
             greedy_rows = to_device(torch.tensor(is_greedy), logits.device)
             tokens = torch.where(greedy_rows, logits.argmax(1), tokens)
-    return tokens, log_probs.gather(1, tokens[:, None])[:, 0]
+    return Drawn(tokens, log_probs.gather(1, tokens[:, None])[:, 0])
 
 
 def _log_probs_to_draw_from(logits: Tensor, decodings: Sequence[Decoding]) -> Tensor:
