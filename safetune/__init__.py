@@ -8,6 +8,7 @@ from safetune.errors import SafetuneError, UserError
 if TYPE_CHECKING:  # so that editors know the verbs
     from safetune.api import (
         baseline,
+        combine,
         convert,
         evaluate,
         generate,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:  # so that editors know the verbs
         plan,
         prepare,
         preview,
+        push,
         rehearse,
         report,
         show,
@@ -28,6 +30,7 @@ __all__ = [
     "SafetuneError",
     "UserError",
     "baseline",
+    "combine",
     "convert",
     "evaluate",
     "generate",
@@ -36,6 +39,7 @@ __all__ = [
     "plan",
     "prepare",
     "preview",
+    "push",
     "rehearse",
     "report",
     "show",

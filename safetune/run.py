@@ -362,6 +362,6 @@ def open_run(path: str | Path) -> tuple[Run, Path | None]:
     if run_folder is not None and given.is_dir() and (run_folder / "recipe.yaml").is_file():
         return Run(run_folder), given
     raise UserError(
-        f"{path} is not a run's folder (one with a recipe.yaml), one of its checkpoints, or a PEFT "
-        "adapter."
+        f"{path} is not a run's folder (one with a recipe.yaml), one of its checkpoints, a PEFT "
+        "adapter or a model's folder."
     )

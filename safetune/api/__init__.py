@@ -6,10 +6,12 @@ imports torch until it has to, since that takes seconds.
 
 from safetune.api.planning import baseline, convert, plan, preview, rehearse, show, verify
 from safetune.api.results import evaluate, generate, gguf, merge, report
+from safetune.api.sharing import combine, push
 from safetune.api.training import prepare, sweep, train
 
 __all__ = [
     "baseline",
+    "combine",
     "convert",
     "evaluate",
     "generate",
@@ -18,6 +20,7 @@ __all__ = [
     "plan",
     "prepare",
     "preview",
+    "push",
     "rehearse",
     "report",
     "show",

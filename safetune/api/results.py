@@ -1,6 +1,6 @@
 """The verbs that use what a run has saved.
 
-`run` is a run's folder, its best/, one of its checkpoints, or a PEFT adapter from elsewhere.
+`run` is a run's folder, its best/, one of its checkpoints, a PEFT adapter or a whole model.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,14 +11,14 @@ from typing import Any
 from safetune.api.arguments import Overrides, PathLike
 from safetune.api.consent import with_consent
 from safetune.api.launch import launch
-from safetune.api.saved_weights import find_saved_weights, recipe_for_inference
+from safetune.api.saved_weights import answer_length, find_saved_weights, recipe_for_inference
 from safetune.cluster.topology import is_first_rank
 from safetune.data.in_memory import with_rows_written
 from safetune.errors import SafetuneError, UserError
-from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
+from safetune.recipe.schema import Json, Recipe
 from safetune.results.output_files import are_our_answers, checked_output, write_answers
 from safetune.results.scores import metric_names, some_wrong
-from safetune.run import DATA_KEYS, EVALUATIONS, Run, open_run, paths_in
+from safetune.run import DATA_KEYS, Run, open_run, paths_in
 
 
 def evaluate(
@@ -106,7 +106,7 @@ def generate(
     if output is not None:
         _answers_file(output, recipe, rows_file)
     if max_new_tokens is None:
-        max_new_tokens = _answer_length(run)
+        max_new_tokens = answer_length(run)
 
     result = launch(
         "generate",
@@ -143,7 +143,7 @@ def merge(
     After QLoRA the base is the one that training saw, rounded to 4 bits. With `dequantized=False`
     it is the original weights.
     """
-    recipe, source = find_saved_weights(run, overrides)
+    recipe, source = find_saved_weights(run, overrides, announce=True)
     recipe = with_consent(recipe, source, trust_remote_code)
     from safetune.results.merge import merge as merge_into
 
@@ -164,7 +164,7 @@ def gguf(
 
     `llama_cpp` is a checkout of llama.cpp. With `adapter`, the base and the adapter stay apart.
     """
-    recipe, source = find_saved_weights(run, overrides)
+    recipe, source = find_saved_weights(run, overrides, announce=True)
     recipe = with_consent(recipe, source, trust_remote_code)
     from safetune.results.gguf import write_gguf
 
@@ -255,13 +255,3 @@ def _result_stamp(run: Run) -> Json:
     except OSError:
         return {}
     return run.read("finished.json") | {"written": written}
-
-
-def _answer_length(path: PathLike) -> int:
-    """Return enough new tokens for any answer that the run was trained on."""
-    try:
-        run, _ = open_run(path)
-        longest_row = run.read(EVALUATIONS).get("longest_row", 0)
-    except UserError:  # an adapter from elsewhere
-        longest_row = 0
-    return max(ANSWER_TOKENS, longest_row)

@@ -27,6 +27,20 @@ def check_same_base(recipe: Recipe, saved: Identity, result: Path) -> None:
         raise UserError("\n".join(lines))
 
 
+def base_differences(one: Recipe, other: Recipe, result: Path) -> list[str]:
+    """Return a line for each way in which two resolved recipes' bases differ.
+
+    `result` is the first one's, and is named in an error.
+    """
+    identity = base_identity(one)
+    identity["settings"]["model.revision"] = one.model.revision
+    other_identity = base_identity(other)
+    lines = []
+    for key in BASE_KEYS:
+        lines += _differences(key, identity, other_identity, other.model, result)
+    return lines
+
+
 def _differences(
     key: str, saved: Identity, now: Identity, model: ModelSection, result: Path
 ) -> list[str]:

@@ -14,16 +14,18 @@ from safetune.checkpoint.base_check import check_same_base
 from safetune.checkpoint.files import CHECKPOINT_FILES, Identity, load_weights, read_state
 from safetune.checkpoint.identity import changed_weights, describe_changed_data, start_identity
 from safetune.checkpoint.resume import read_data_of
-from safetune.cluster.ranks import Ranks, target_of
+from safetune.cluster.ranks import ALONE, Ranks, target_of
 from safetune.cluster.topology import tell
 from safetune.data.corpus import Corpus, TrainingSummary
 from safetune.data.templates import own_template
 from safetune.data.tokenizer import has_tokenizer, open_tokenizer
+from safetune.disk import read_json
 from safetune.errors import UserError
 from safetune.memory.exhaustion import explain_inference, explaining_out_of_memory
 from safetune.memory.meter import meter_for
 from safetune.model.adapters.tensors import adapted_paths
 from safetune.model.weights.files import open_file
+from safetune.recipe.adapter_folder import HAS_REASONING, SETTINGS_FILE
 from safetune.recipe.load import load_stored_recipe
 from safetune.recipe.schema import Changes, Json, Recipe
 from safetune.recipe.versions import Rules, rules_of
@@ -45,7 +47,7 @@ def with_targets_of(job: Job, checkpoint: Path, ranks: Ranks) -> Job:
 
 
 class SavedRun:
-    """A run's result, its best/ or one of its checkpoints, or an adapter from elsewhere.
+    """A run's result, its best/ or one of its checkpoints, or a lone adapter or model.
 
     Every rank makes the same calls, and only the first reads the run's records.
     """
@@ -55,7 +57,7 @@ class SavedRun:
         self.folder = Path(checkpoint or recipe.adapter.init_from or recipe.model.path)
         self.checkpoint = checkpoint
         self.ranks = ranks
-        self.run: Run | None = None  # stays None for an adapter that no run of ours wrote
+        self.run: Run | None = None  # stays None for a folder that is in no run
         with suppress(UserError):
             self.run = open_run(self.folder)[0]
         self.identity, run_recipe = ranks.first_only(lambda: self._read_records(recipe))
@@ -85,6 +87,7 @@ class SavedRun:
 
     def as_base(self, trained: Job | None = None) -> Job:
         """Return the job of the untrained model, with the tokens that training used."""
+        self._refuse_a_lone_model("--base")
         trained = trained or self.as_trained()
         if trained.recipe.objective.has_head:
             raise UserError(
@@ -104,6 +107,7 @@ class SavedRun:
 
     def at_start(self) -> Job:
         """Return the job with the weights that the run began with, which are its reference."""
+        self._refuse_a_lone_model(f"objective.kind: {self.job.recipe.objective.kind}")
         changes: Changes = {"adapter": self.run_recipe.adapter.model_dump()}
         if self.run_recipe.adapter.method == "none" and not is_checkpoint(self.folder):
             changes["model"] = self.run_recipe.model.model_dump()
@@ -160,6 +164,14 @@ class SavedRun:
             self._check_never_trained_on(data.eval, job if keeps_template else self.as_trained())
         return job, data.eval
 
+    def _refuse_a_lone_model(self, option: str) -> None:
+        has_adapter = self.checkpoint or self.job.recipe.adapter.init_from
+        if not has_adapter and self.run_recipe.adapter.method != "none":
+            raise UserError(
+                f"{option} needs the model from before training, and {self.folder} is a whole "
+                "model that no longer has it. Give the run."
+            )
+
     def _check_never_trained_on(self, rows: Corpus, trained: Job) -> None:
         """A held-out fraction is drawn again, so the data must be what it was."""
         if not isinstance(self.run_recipe.data.eval, float):
@@ -192,7 +204,9 @@ class SavedRun:
         """Return what the run recorded of itself, and its recipe."""
         if self.run is None:
             without_run = recipe.changed({"adapter": {}, "data.eval": None})
-            return Identity(version=Rules.CURRENT.value), without_run.model_dump()
+            has_reasoning = read_json(self.folder / SETTINGS_FILE).get(HAS_REASONING) is not False
+            lone = Identity(version=Rules.CURRENT.value, has_reasoning=has_reasoning)
+            return lone, without_run.model_dump()
 
         records: list = []
         if is_checkpoint(self.folder):
@@ -298,3 +312,12 @@ class SavedRun:
             )
         assert data.trained.prompts is not None
         return data.trained.prompts.tobytes()
+
+
+def open_saved(recipe: Recipe, folder: Path) -> SavedRun:
+    """Open a result or a checkpoint in this process alone, for a command that runs no model."""
+    if is_checkpoint(folder):
+        return SavedRun(recipe, folder, ALONE)
+    if recipe.adapter.method == "none":
+        return SavedRun(recipe.changed({"model": {"path": str(folder)}}), None, ALONE)
+    return SavedRun(recipe.changed({"adapter.init_from": str(folder)}), None, ALONE)

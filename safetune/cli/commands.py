@@ -1,12 +1,14 @@
 """The commands and their `--help`. Each imports what it needs when it runs, so help is quick."""
 
 import json
+import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import safetune
 from safetune.cluster.topology import is_first_rank, tell
@@ -25,7 +27,11 @@ RecipeName = Annotated[
     str, Argument(metavar="RECIPE", help="A recipe's file, or a name that `safetune ls` lists.")
 ]
 RunName = Annotated[
-    str, Argument(metavar="RUN", help="A run's folder, its best/, a checkpoint, or a PEFT adapter.")
+    str,
+    Argument(
+        metavar="RUN",
+        help="A run's folder, its best/, a checkpoint, a PEFT adapter, or a whole model's folder.",
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -280,6 +286,58 @@ def gguf(
 ) -> None:
     """Write a run's model for llama.cpp and Ollama."""
     safetune.gguf(run, folder, llama_cpp, adapter, quantize, trust, overrides or ())
+
+
+class _WithSeveralWeights(TyperCommand):
+    """Reads `--weights 1 -0.5`, where Typer would take only one value for each `--weights`."""
+
+    def parse_args(self, context: Any, words: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in words:
+            is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", word)
+            if is_number and spread[-2:-1] == ["--weights"]:
+                spread.append("--weights")
+            spread.append(word)
+        return super().parse_args(context, spread)
+
+
+@app.command(cls=_WithSeveralWeights)
+def combine(
+    runs: Annotated[
+        list[str], Argument(metavar="RUN", help="Runs or PEFT adapters, and then any key=value.")
+    ],
+    output: Annotated[str, Option(help="The folder to write, which must be new or empty.")],
+    weights: Annotated[
+        list[float] | None,
+        Option(metavar="W W …", help="One for each run. By default they are equal, and sum to 1."),
+    ] = None,
+    rank: Annotated[
+        int | None, Option(min=1, help="Approximate the sum at this rank. By default it is exact.")
+    ] = None,
+    trust: Trust = False,
+) -> None:
+    """Add up the updates of LoRA adapters that have the same base."""
+    # The folders of a sweep have an equals sign in their names too.
+    overrides = [word for word in runs if re.match(r"[\w.]+=", word) and not Path(word).exists()]
+    folders = [word for word in runs if word not in overrides]
+    safetune.combine(folders, output, weights or None, rank, trust, overrides)
+
+
+@app.command()
+def push(
+    run: RunName,
+    repository: Annotated[str, Argument(metavar="NAME/MODEL", help="The repository on the hub.")],
+    overrides: Overrides = None,
+    public: Annotated[
+        bool, Option("--public", help="Let anyone download it. By default it is private.")
+    ] = False,
+    merged: Annotated[
+        bool, Option("--merged", help="Upload the adapter merged into its base.")
+    ] = False,
+    trust: Trust = False,
+) -> None:
+    """Upload a finished run to the Hugging Face Hub, with a model card."""
+    safetune.push(run, repository, public, merged, trust, overrides or ())
 
 
 @app.command()

@@ -1,16 +1,13 @@
-"""How to use a result, in words: for its model card, and for the end of a run."""
+"""How to use a result, in words, for the end of a run."""
 
 import json
 import shlex
 import textwrap
 from pathlib import Path
 
-import yaml
-
 from safetune.export.vllm_command import how_to_serve
 from safetune.modalities.text import Modality
 from safetune.model.weights.formats.supported import released_format
-from safetune.recipe.files import to_yaml
 from safetune.recipe.schema import PROMPT_METHODS, Json, ModelSection, Recipe
 
 # The keys of `data` that a server's inputs must follow too.
@@ -89,53 +86,6 @@ def loading_code(
         lines.append(f"base.resize_token_embeddings({size})")
     lines.append(f"model = PeftModel.from_pretrained(base, {folder!r})")
     return "\n".join(lines)
-
-
-def model_card(recipe: Recipe, steps: int) -> str:
-    """Return the result's README.md. It may be published, so it names no folder and no data."""
-    model = recipe.model
-    is_local = Path(model.path).is_dir()
-    base_name = Path(model.path).name if is_local else model.path
-    if recipe.adapter.method == "none":
-        library = "transformers"
-        title = f"A fine-tuned {base_name}"
-    else:
-        library = "PEFT"
-        title = f"A {recipe.adapter.method} adapter for {base_name}"
-
-    metadata = {"library_name": library.lower(), "tags": ["safetune"]}
-    if not is_local:
-        metadata["base_model"] = model.path
-
-    is_quantized = model.quantize != "none"
-    precision: str = model.dtype
-    if is_quantized:
-        precision += f" on a {model.quantize} base"
-    text = (
-        f"Trained with safetune for {steps} steps, in {precision}. It loads with plain {library}. "
-        "This folder's tokenizer gives the ids that training saw."
-    )
-    if is_quantized:
-        text += (
-            " Its base is the weights as 4 bits rounded them: "
-            "`safetune merge` gives the model that was trained."
-        )
-    return (
-        f"---\n{yaml.safe_dump(metadata)}---\n\n"
-        f"# {title}\n\n"
-        f"{text}\n\n"
-        f"```yaml\n{to_yaml(_card_settings(recipe))}```\n"
-    )
-
-
-def _card_settings(recipe: Recipe) -> Json:
-    settings = recipe.model_dump(include={"adapter", "train"}, exclude={"adapter": {"init_from"}})
-    objective = recipe.objective
-    if objective.kind != "sft":
-        settings["objective"] = objective.model_dump(include={"kind", *objective.traits.keys})
-    if _serving_settings(recipe):
-        settings["data"] = _serving_settings(recipe)
-    return settings
 
 
 def _serving_settings(recipe: Recipe) -> Json:

@@ -47,10 +47,11 @@ CONFIGS_THAT_NAME_CODE = (
 )
 
 
-def files_of_result(folder: Path, tokenizer: PreTrainedTokenizerBase) -> list[Path]:
+def files_of_result(folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> list[Path]:
     """Return the files of a result, without any that a user has put beside them."""
     files = _matching(folder, WRITTEN_FILES)
-    files += tokenizer_files(folder, tokenizer)
+    if tokenizer is not None:
+        files += tokenizer_files(folder, tokenizer)
     files += supporting_files(folder)
     for name in weight_files(folder):
         files.append(folder / name)

@@ -21,18 +21,16 @@ from safetune.disk import (
     is_empty,
     new_folder,
     read_tensors,
-    write_json,
     write_tensors,
 )
 from safetune.errors import UserError
-from safetune.export.card import model_card
 from safetune.export.file_lists import copy_files, files_of_result
-from safetune.export.side_files import write_model, write_serving_files
+from safetune.export.model_card import CARD_FILE, model_card, training_facts
+from safetune.export.side_files import write_model, write_serving_files, write_settings
 from safetune.model.adapters import pissa
 from safetune.model.adapters.tensors import ADAPTER_FILE
 from safetune.model.build import ShardedModel
 from safetune.model.weights.saving import TunedWeights
-from safetune.recipe.adapter_folder import SETTINGS_FILE, settings_to_keep
 from safetune.resolve.job import Job
 from safetune.zero.units import gathered
 
@@ -81,11 +79,12 @@ class ResultWriter:
             config, files = self._adapter()
             write_tensors(folder, files)
             config.save_pretrained(str(folder))
-            write_json(folder / SETTINGS_FILE, settings_to_keep(job.recipe))
         else:
             write_model(job.base, self._whole_model(), folder)
         write_serving_files(job.base, job.modality, job.tokenizer, folder)
-        (folder / "README.md").write_text(model_card(job.recipe, steps), encoding="utf-8")
+        write_settings(job, folder, self.has_adapter)
+        card = model_card(job.recipe, training_facts(job.recipe, steps))
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
     def _adapter(self) -> tuple[peft.PeftConfig, TensorFiles]:
         """Return the adapter's config and its lazy tensors, as PEFT would save them."""

@@ -8,7 +8,12 @@ from pathlib import Path
 
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
+from safetune.data.chat.forms import QUESTION
+from safetune.data.chat.prompts import render_prompt, render_prompt_without_reasoning
 from safetune.data.chat.stops import stop_tokens
+from safetune.data.rows import BadRow
+from safetune.data.schemas.messages import Chat
+from safetune.data.templates import own_template
 from safetune.disk import read_json, write_json
 from safetune.export.file_lists import copy_files, supporting_files
 from safetune.export.tokenizer import write_tokenizer
@@ -17,7 +22,9 @@ from safetune.model.base import Base
 from safetune.model.generation_config import generation_values
 from safetune.model.quantization_files import OLDER_CONFIG_KEY
 from safetune.model.weights.saving import TunedWeights
+from safetune.recipe.adapter_folder import HAS_REASONING, SETTINGS_FILE, settings_to_keep
 from safetune.recipe.schema import Json
+from safetune.resolve.job import Job
 
 
 def write_model(base: Base, weights: TunedWeights, folder: Path) -> None:
@@ -43,6 +50,27 @@ def write_serving_files(
     # With this key, transformers would take the tokens of config.json instead.
     values.pop("_from_model_config", None)
     write_json(generation_config, values)
+
+
+def write_settings(job: Job, folder: Path, is_adapter: bool) -> None:
+    """Write what else the folder needs to answer as its run does. Most whole models need none."""
+    content: Json = {"format": 1, "settings": settings_to_keep(job.recipe, is_adapter)}
+    if _leaves_out_reasoning(job):
+        content[HAS_REASONING] = False
+    if is_adapter or content["settings"] or HAS_REASONING in content:
+        write_json(folder / SETTINGS_FILE, content)
+
+
+def _leaves_out_reasoning(job: Job) -> bool:
+    """Whether the template ends a prompt with the start of reasoning, which training never saw."""
+    template = own_template(job.tokenizer)
+    if job.trained.has_reasoning or not template:
+        return False
+    arguments = template, Chat([QUESTION], None, []), job.tokenizer.special_tokens_map
+    try:
+        return render_prompt(*arguments) != render_prompt_without_reasoning(*arguments)
+    except BadRow:  # a template that training did not use
+        return False
 
 
 def _config_values(base: Base, weights: TunedWeights) -> Json:

@@ -1,4 +1,4 @@
-"""The recipe for an adapter that stands alone, with no run's folder around it."""
+"""The recipe for an adapter or a whole model that stands alone, with no run's folder around it."""
 
 import json
 from collections.abc import Sequence
@@ -15,13 +15,9 @@ HEAD_WEIGHTS = ("score.weight", ".classifier.weight", "classifier.out_proj.weigh
 # This file holds the keys below. PEFT's config has no place for them, and without them the adapter
 # gives another model or other answers.
 SETTINGS_FILE = "safetune.json"
-MODEL_KEYS = (
-    "model.config",
-    "model.processor",
-    "objective.labels",
-    "data.prompt_template",
-    "data.max_pixels",
-)
+PROMPT_KEYS = "data.prompt_template", "data.max_pixels"
+MODEL_KEYS = "model.config", "model.processor", "objective.labels", *PROMPT_KEYS
+HAS_REASONING = "has_reasoning"  # stands beside those settings, and only where it is false
 # These decide how the base's weights were rounded, so they are kept only after QLoRA.
 QUANTIZATION_KEYS = (
     "model.quantize",
@@ -32,12 +28,13 @@ QUANTIZATION_KEYS = (
 )
 
 
-def settings_to_keep(recipe: Recipe) -> Json:
-    """Return the content of `SETTINGS_FILE`. It may be published, so it names no data."""
-    settings = {key: recipe.value(key) for key in MODEL_KEYS if recipe.value(key)}
-    if recipe.model.quantize != "none":
+def settings_to_keep(recipe: Recipe, is_adapter: bool) -> Json:
+    """Return the dotted keys for `SETTINGS_FILE`. It may be published, so they name no data."""
+    keys = MODEL_KEYS if is_adapter else PROMPT_KEYS  # a whole model's own files have the rest
+    settings = {key: recipe.value(key) for key in keys if recipe.value(key)}
+    if is_adapter and recipe.model.quantize != "none":
         settings |= {key: recipe.value(key) for key in QUANTIZATION_KEYS}
-    return {"format": 1, "settings": settings}
+    return settings
 
 
 def trained_with(folder: Path) -> Json:
@@ -63,11 +60,7 @@ def is_adapter(path: str | Path) -> bool:
 
 def recipe_of_adapter(folder: Path, overrides: Sequence[str]) -> Recipe:
     """Return a recipe that loads the PEFT adapter in `folder` on the base that it names."""
-    config_path = folder / "adapter_config.json"
-    try:
-        config = dict(json.loads(read_text(config_path)))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{config_path} is damaged ({error}). Copy it again.") from None
+    config = _read_config(folder / "adapter_config.json")
     base = config.get("base_model_name_or_path")
     base_is_overridden = any(text.startswith("model.path=") for text in overrides)
     if not base and not base_is_overridden:
@@ -81,6 +74,35 @@ def recipe_of_adapter(folder: Path, overrides: Sequence[str]) -> Recipe:
     return default_recipe(str(base), overrides, values | trained_with(folder))
 
 
+def is_whole_model(path: str | Path) -> bool:
+    """Whether `path` is the folder of a transformers model, such as a merged one."""
+    return Path(path, "config.json").expanduser().is_file() and not is_adapter(path)
+
+
+def recipe_of_model(folder: Path, overrides: Sequence[str], adapter: Json) -> Recipe:
+    """Return a recipe that loads the whole model in `folder`, with these dotted `adapter` keys."""
+    config = _read_config(folder / "config.json")
+    values = adapter | trained_with(folder)
+    classes = config.get("architectures") or ()
+    if any(name.endswith("ForSequenceClassification") for name in classes):
+        by_index = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        values |= _objective_for([by_index[index] for index in sorted(by_index, key=int)])
+    return default_recipe(str(folder), overrides, values)
+
+
+def _read_config(path: Path) -> Json:
+    try:
+        return dict(json.loads(read_text(path)))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error}). Copy it again.") from None
+
+
+def _objective_for(labels: list[str]) -> Json:
+    if len(labels) <= 1:
+        return {"objective.kind": "reward"}
+    return {"objective.kind": "classify", "objective.labels": labels}
+
+
 def _objective_of_head(folder: Path) -> Json:
     """The head's weight gives the number of labels, but not their names."""
     num_outputs = _count_head_outputs(folder / "adapter_model.safetensors")
@@ -88,10 +110,7 @@ def _objective_of_head(folder: Path) -> Json:
         raise UserError(
             f"{folder} is for a model with a head, and has no adapter_model.safetensors with one."
         )
-    if num_outputs <= 1:
-        return {"objective.kind": "reward"}
-    labels = [f"LABEL_{index}" for index in range(num_outputs)]
-    return {"objective.kind": "classify", "objective.labels": labels}
+    return _objective_for([f"LABEL_{index}" for index in range(num_outputs)])
 
 
 def _count_head_outputs(weights: Path) -> int | None:

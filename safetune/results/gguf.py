@@ -9,8 +9,7 @@ from peft import LoraConfig
 from peft.utils.other import get_pattern_key
 from safetensors.torch import save_file
 
-from safetune.checkpoint.saved import SavedRun
-from safetune.cluster.ranks import ALONE
+from safetune.checkpoint.saved import open_saved
 from safetune.data.chat.stops import stop_tokens
 from safetune.disk import new_folder, read_json, write_json
 from safetune.errors import UserError
@@ -112,13 +111,7 @@ def _checked_job(recipe: Recipe, source: Path, apart: bool) -> Job:
     if apart and is_checkpoint(source):
         raise UserError(f"{source} is no adapter's folder. {MERGE_IT}")
 
-    if is_whole_model:
-        saved = SavedRun(recipe.changed({"model": {"path": str(source)}}), None, ALONE)
-    elif is_checkpoint(source):
-        saved = SavedRun(recipe, source, ALONE)
-    else:
-        saved = SavedRun(recipe.changed({"adapter.init_from": str(source)}), None, ALONE)
-    job = saved.as_trained()
+    job = open_saved(recipe, source).as_trained()
 
     if not (job.modality.generates and job.modality.decoder_only):
         raise UserError(

@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
-from safetune.checkpoint.saved import SavedRun
-from safetune.cluster.ranks import ALONE
+from safetune.checkpoint.saved import open_saved
 from safetune.disk import new_folder
 from safetune.errors import UserError
 from safetune.export import side_files
+from safetune.export.model_card import CARD_FILE, model_card
 from safetune.model.weights.formats.protocol import quantization_settings
 from safetune.model.weights.formats.supported import released_format
 from safetune.model.weights.saving import TunedWeights
 from safetune.recipe.schema import PROMPT_METHODS, Recipe
 from safetune.resolve.job import Job
 from safetune.results.merged_tensors import MergedTensors
+from safetune.results.provenance import current_facts
 from safetune.run import is_checkpoint
 
 
@@ -33,13 +34,12 @@ def merge(recipe: Recipe, source: Path, target: Path, dequantized: bool | None =
         )
 
     with new_folder(target, replace=False) as folder:
-        if is_checkpoint(source):
-            saved = SavedRun(recipe, source, ALONE)
-        else:
-            saved = SavedRun(recipe.changed({"adapter.init_from": str(source)}), None, ALONE)
-        job = saved.as_trained()
+        job = open_saved(recipe, source).as_trained()
         is_rounded = _goes_on_rounded_weights(job, dequantized)
         _write(job, MergedTensors(job, source, is_rounded), folder)
+        side_files.write_settings(job, folder, is_adapter=False)
+        card = model_card(job.recipe, current_facts(job.recipe, source), merged=True)
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
     return f"{_what_was_merged(job, is_rounded)} The result is in {target}."
 
 

@@ -21,7 +21,7 @@ from safetune.model.adapters.config import adapter_config, save_seeded_parts
 from safetune.model.adapters.init_from import place_adapter
 from safetune.model.adapters.inject import adapted_layers, add_adapters, freeze_idle_poolers
 from safetune.model.adapters.lora import factors
-from safetune.model.adapters.tensors import place_saved
+from safetune.model.adapters.tensors import Placed, place_saved
 from safetune.model.experts.stacks import expert_modules, stack_names
 from safetune.model.weights.files import open_file
 from safetune.model.weights.formats.protocol import is_stored_as
@@ -66,7 +66,7 @@ class MergedTensors:
         save_seeded_parts(config, model, self.base_values)
         adapted, _ = add_adapters(model, config)
         freeze_idle_poolers(adapted)
-        self.trained = _trained_values(job, source, adapted)
+        self.trained = dict(trained_placements(job, source, adapted).values())
         # A module of experts has an adapter for each of its stacks.
         self.adapters: dict[nn.Module, list[nn.Module]] = {}
         for layer in adapted_layers(adapted):
@@ -224,14 +224,17 @@ def _must_be_rewritten(job: Job, stored: Stored) -> bool:
     return has_grown or not base.is_one_checkpoint
 
 
-def _trained_values(job: Job, source: Path, adapted: nn.Module) -> TrainedValues:
-    """A checkpoint holds what was trained, and the adapter that its run began with the rest."""
-    placed = {}
+def trained_placements(job: Job, source: Path, adapted: nn.Module) -> Placed:
+    """Return each saved tensor with its place in the skeleton `adapted`.
+
+    A checkpoint holds what was trained, and the adapter that its run began with the rest.
+    """
+    placed: Placed = {}
     if job.recipe.adapter.init_from:
         placed = place_adapter(job.recipe, job.base, adapted)
     if is_checkpoint(source):
         placed |= place_saved(open_file(source / CHECKPOINT_FILES[WEIGHT]), adapted, str(source))
-    return dict(placed.values())
+    return placed
 
 
 @torch.no_grad()

@@ -55,6 +55,19 @@ class Summary:
         """The step whose weights are the result: the last, or the best if the run stopped early."""
         return self.evaluations.get("result_step") or int(self.figures.get("step", 0))
 
+    @property
+    def best_by(self) -> str:
+        """The metric by which the run chose its best/."""
+        return "eval_loss"
+
+    @property
+    def best_step(self) -> int | None:
+        """The step whose weights are in best/, or None if the run has not been evaluated."""
+        evaluated = [line for line in self.lines if line.get("eval_loss") is not None]
+        if not evaluated:
+            return None
+        return min(evaluated, key=lambda line: line["eval_loss"])["step"]
+
     def of_result(self, key: str) -> float | None:
         """Return a metric's last value up to `result_step`."""
         result_step = self.result_step

@@ -1,16 +1,14 @@
 """Downloads and what the user is told about the hub, with a server of our own in its place."""
 
 import hashlib
-import json
 import os
 import socket
 import subprocess
 import sys
-import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.hub import SHARDS, Hub, environment, serving
 
 FIND = """
 import sys, time
@@ -54,19 +52,6 @@ from safetune.model.fingerprint import digests_of
 from safetune.recipe.schema import ModelSection
 print(*digests_of(ModelSection(path=sys.argv[1])).values())
 """
-COMMIT = "a" * 40
-RATE_LIMIT = {"RateLimit": '"api";r=0;t=55'}  # no requests are left for 55 seconds
-SHARDS = [f"model.safetensors-0000{n}-of-00002.safetensors" for n in (1, 2)]
-FILES = {
-    **dict.fromkeys(["config.json", "tokenizer.json", "all_results.json"], b"{}"),
-    "model.safetensors.index.json": json.dumps(
-        {"weight_map": dict(zip("ab", SHARDS, strict=True))}
-    ).encode(),
-    **dict.fromkeys(
-        [*SHARDS, "consolidated.safetensors", "model-unlisted.safetensors", "pytorch_model.bin"],
-        b"12345",
-    ),
-}
 DOWNLOADED = " ".join(
     sorted(
         [
@@ -80,88 +65,14 @@ DOWNLOADED = " ".join(
 )
 
 
-class Hub(BaseHTTPRequestHandler):
-    """`trouble` is a status, how often each request gets it, and a word of the requests that do."""
-
-    posted, seen, trouble = {}, Counter(), (200, 0, "")
-    private = None  # of the repository that is pushed to. None while it does not exist
-
-    def do_GET(self):
-        status, times, word = self.trouble
-        self.seen[self.command, self.path] += 1
-        if word in f"{self.command} {self.path}" and self.seen[self.command, self.path] <= times:
-            self.answer(status, {}, RATE_LIMIT if status == 429 else {})
-        elif self.path.startswith("/api/whoami"):
-            self.answer(200, {"name": "me"})
-        elif self.path.startswith("/api/models/me/tuned") and self.private is not None:
-            self.answer(200, {"id": "me/tuned", "private": self.private})
-        elif "/a/model" not in self.path:
-            self.answer(
-                401, {}, {"X-Error-Code": "GatedRepo" if "gated" in self.path else "RepoNotFound"}
-            )
-        elif self.path.startswith("/api/"):
-            files = [{"rfilename": name, "size": len(content)} for name, content in FILES.items()]
-            for file in [file for file in files if file["rfilename"] in SHARDS]:
-                file["lfs"] = {
-                    "size": 5,
-                    "sha256": hashlib.sha256(b"12345").hexdigest(),
-                    "pointerSize": 1,
-                }
-            self.answer(200, {"id": "a/model", "sha": COMMIT, "siblings": files})
-        else:
-            name = self.path.rpartition("/")[2]
-            self.answer(
-                200,
-                FILES[name],
-                {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(name.encode()).hexdigest()},
-            )
-
-    do_HEAD = do_GET
-
-    def do_POST(self):
-        self.posted[self.path] = self.rfile.read(int(self.headers["Content-Length"])).decode()
-        home = f"http://{self.headers['Host']}/me/tuned"
-        files = [{"path": "weights.txt", "uploadMode": "regular", "shouldIgnore": False}]
-        self.answer(
-            200,
-            {
-                "url": home,
-                "files": files,
-                "commitUrl": f"{home}/commit/{COMMIT}",
-                "commitOid": COMMIT,
-            },
-        )
-
-    def answer(self, status, body, headers=()):
-        content = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in (dict(headers) | {"Content-Length": len(content)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(content)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def port():
-    Hub.posted, Hub.private = {}, None
-    Hub.seen, Hub.trouble = Counter(), (200, 0, "")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield server.server_port
-        server.shutdown()
+    with serving() as port:
+        yield port
 
 
 def run(code, argument, port, home):
-    env = os.environ | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{port}",
-        "HF_HOME": str(home),
-        "HF_TOKEN": "none",
-        "HF_HUB_DISABLE_XET": "1",
-    }
+    env = os.environ | environment(port) | {"HF_HOME": str(home)}
     done = subprocess.run(
         [sys.executable, "-c", code, argument], env=env, capture_output=True, text=True, timeout=60
     )

@@ -10,7 +10,8 @@ from support import jobs
 from transformers import GPT2Config
 
 from safetune import UserError, show
-from safetune.export.card import how_to_use, model_card
+from safetune.export.card import how_to_use
+from safetune.export.model_card import training_facts
 from safetune.modalities.text import Modality
 from safetune.recipe.copy import copy_recipe
 from safetune.recipe.deepspeed_json import with_batch_for
@@ -129,7 +130,7 @@ def test_the_closing_words_repeat_the_prompt_template():
     assert how_to_use(recipe, Path("run/adapter"), Modality(GPT2Config())).endswith(
         '"Review: {prompt}\\nMood:"'
     )
-    assert "Review: {prompt}" in model_card(recipe, 1)
+    assert "Review: {prompt}" in training_facts(recipe, 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

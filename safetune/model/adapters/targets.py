@@ -82,6 +82,17 @@ def choose_targets(
     return PeftTargets(targets, _exclusion_pattern(adapter.exclude, off_limits, matched))
 
 
+def targets_for(wanted: set[str], model: PreTrainedModel) -> list[str]:
+    """Return PEFT's `target_modules` for exactly the layers at these paths."""
+    paths = [path for path, _ in model.named_modules()]
+    names = _short_names(wanted, paths)
+    if expert_modules(model):
+        names = _apart_from_experts(names, sorted(wanted))
+    if {path for path in paths if matches(path, names)} == wanted:
+        return names
+    return sorted(wanted)
+
+
 def _parts_without_adapters(
     adapter: AdapterSection, model: PreTrainedModel, already_adapted: Collection[str]
 ) -> list[str]:
