@@ -124,8 +124,8 @@ class WeightedSums:
 
 def _combined_config(adapters: Sequence[Adapter], rank: int | None) -> peft.LoraConfig:
     """Return a config for all the adapters' layers, in which alpha equals the rank."""
-    modules = set()
-    parameters = set()
+    modules: set[str] = set()
+    parameters: set[str] = set()
     layer_rank = 0
     parameter_rank = 0  # apart, since routed experts are many, and have a small one
     for adapter in adapters:
