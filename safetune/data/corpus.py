@@ -1,15 +1,18 @@
 """A recipe's data once it is tokenized: a `Corpus` for each split, and `Data` for them all."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from safetune.data.encode.encoder import Encoder
+from safetune.data.encode.prompts import NOT_FOR_REWARDS
 from safetune.data.images.media import unpack_media
 from safetune.data.images.pixels import StoredImage
-from safetune.data.sample import Example, Sample, pack_examples
+from safetune.data.rows import plain_name
+from safetune.data.sample import Example, PromptRow, Sample, pack_examples
 from safetune.data.selection import number_in_order, pack
 from safetune.data.sources import Table
 from safetune.data.store import ABSENT, Store
@@ -39,6 +42,8 @@ class TokenizedTables:
         """Return a row as training takes it. A pair or a labelled row is a `Sample`."""
         record = self.store.rows[row]
         whole = self.sequence(row)
+        if record["values_size"]:
+            return replace(whole, prompt_row=self._prompt_row(row))
         stored_media = self.store.media(row)
         max_pixels = self.encoder.data.max_pixels
         media = [side.opened(max_pixels, whole.origin) for side in unpack_media(stored_media)]
@@ -65,6 +70,15 @@ class TokenizedTables:
                 example = replace(example, media=media[side])
             sides.append(example)
         return Sample(sides)
+
+    def _prompt_row(self, row: int) -> PromptRow:
+        """A column that only other rows have is None, as it would be in a table."""
+        stored = json.loads(self.store.values(row))
+        names = []
+        for table in self.tables:
+            names += [name for name in table.names if plain_name(name) not in NOT_FOR_REWARDS]
+        columns = dict.fromkeys(names) | stored["columns"]
+        return PromptRow(int(self.store.rows["place"][row]), stored["prompt"], columns)
 
 
 class Corpus:
@@ -185,6 +199,8 @@ class Data:
     # The most images in one row of a vision-language model.
     most_media: int = 0
     trained: TrainingSummary = field(default_factory=TrainingSummary)
+    # The tokens that sampling may add to a row.
+    answer_room: int = 0
 
     @property
     def splits(self) -> dict[str, Corpus]:
@@ -194,8 +210,8 @@ class Data:
 
     @property
     def longest(self) -> int:
-        """The tokens of the longest sequence in any split."""
-        return max(int(corpus.lengths.max()) for corpus in self.splits.values())
+        """The tokens of the longest sequence in any split, with any answer that is sampled."""
+        return max(int(corpus.lengths.max()) for corpus in self.splits.values()) + self.answer_room
 
     @property
     def counts(self) -> dict[str, int]:

@@ -74,8 +74,9 @@ class _DataLoader:
         self.progress = progress
         self.processor = request.processor
         # A run that began before its kind of model could read images goes on without them.
+        # Sampled answers are to text alone.
         first_rules = Rules.CURRENT if self.recipe.objective.has_head else Rules.VERSION_1
-        if request.rules < first_rules:
+        if request.rules < first_rules or self.recipe.objective.samples_answers:
             self.processor = None
         self.notes: list[str] = []
         self.corpora: dict[str, Corpus] = {}
@@ -125,6 +126,7 @@ class _DataLoader:
             labels=self.labels,
             most_media=most_media,
             trained=self.trained,
+            answer_room=self.recipe.objective.answer_room,
         )
 
     def _find_tables(self) -> dict[str, list[Table]]:

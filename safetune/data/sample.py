@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -18,6 +18,16 @@ class Tokens(NamedTuple):
 
     ids: list[int]
     labels: list[int]  # unshifted: the id itself where it is supervised, and IGNORE elsewhere
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    """What a reward is told of the row that a prompt came from."""
+
+    place: int  # among the rows of its files, from 0
+    prompt: str | list[dict[str, Any]]  # text or messages, as the row gave it
+    # All its other columns. The row's right answer, if it has one, is also under `completion`.
+    columns: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,8 @@ class Example:
     media: Media | None = None
     # The ids that the encoder of an encoder-decoder model reads, of shape [source tokens].
     source: np.ndarray | None = None
+    # Only a prompt whose answers are sampled has this.
+    prompt_row: PromptRow | None = None
 
     @property
     def source_length(self) -> int:

@@ -1,8 +1,8 @@
 """Tokenized rows on disk: raw arrays that one process of a node writes, and all memory-map.
 
 A store is a folder. `rows.bin` has a `RECORD` for each row, `input_ids.field` and `labels.field`
-have an int32 for each token, `media.bin` has references to images, and `manifest.json` has the
-rest.
+have an int32 for each token, `media.bin` has references to images, `values.bin` has what rewards
+read, and `manifest.json` has the rest.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ from safetune.disk import cache_folder
 from safetune.errors import UserError
 from safetune.recipe.schema import Json
 
-FORMAT = 2
+FORMAT = 3
 BYTES_PER_TOKEN = 4
 ABSENT = -1  # in the columns `second` and `label`
 COLUMNS = [
@@ -35,7 +35,9 @@ COLUMNS = [
     "length",  # 0 for a row that is left out for being too long
     "media_start",
     "media_size",
-    "content",  # a hash of its tokens, labels and media
+    "values_start",
+    "values_size",
+    "content",  # a hash of its tokens, labels, media and values
     "second",  # where a pair's rejected side, or an encoder-decoder answer's source, begins
     "label",  # a place in the store's `labels`
     "prompt",  # a hash of what it asks
@@ -44,6 +46,7 @@ COLUMNS = [
     "number",  # its line or position there
     "group",  # rows that share this are held out together
     "client",  # a hash of its federated client
+    "place",  # among the rows of all the tables, from 0
 ]
 RECORD = np.dtype([(name, np.int64) for name in COLUMNS])
 
@@ -65,6 +68,7 @@ class StoredRow:
     label: str | None
     prompt: int
     opening: int
+    values: bytes = b""  # from `values_for_rewards`
 
 
 def stored_row(
@@ -73,6 +77,7 @@ def stored_row(
     prompts: tuple[int, int],
     media: bytes = b"",
     media_hash: bytes = b"",
+    values: bytes = b"",
 ) -> StoredRow:
     """Return the row for one or two sequences. `prompts` is the result of `prompt_hashes`."""
     input_ids = b"".join(array("i", ids).tobytes() for ids, _ in sides)
@@ -88,11 +93,12 @@ def stored_row(
     return StoredRow(
         fields={"input_ids": input_ids, "labels": labels},
         media=media,
-        content=hash64(input_ids + labels + media_hash + target.casefold().encode()),
+        content=hash64(input_ids + labels + media_hash + values + target.casefold().encode()),
         second=second,
         label=label,
         prompt=prompt,
         opening=opening,
+        values=values,
     )
 
 
@@ -106,25 +112,30 @@ class StoreWriter:
         self.skipped = 0  # bad rows
         self.has_reasoning = False
         self._folder = folder
-        self._files = {name: private_file(folder / name) for name in ("rows.bin", "media.bin")}
+        names = ("rows.bin", "media.bin", "values.bin")
+        self._files = {name: private_file(folder / name) for name in names}
         self._media_bytes = 0
+        self._values_bytes = 0
 
     def add(self, row: StoredRow, keys: tuple[int, ...]) -> None:
-        """Append a row. `keys` are its `table`, `number`, `group` and `client`."""
+        """Append a row. `keys` are its `table`, `number`, `group`, `client` and `place`."""
         length = len(row.fields["input_ids"]) // BYTES_PER_TOKEN
         label = ABSENT
         if row.label is not None:
             label = self.labels.setdefault(row.label, len(self.labels))
         places = [self.tokens, length, self._media_bytes, len(row.media)]
+        places += [self._values_bytes, len(row.values)]
         record = [*places, row.content, row.second, label, row.prompt, row.opening, *keys]
         self._files["rows.bin"].write(array("q", record))
         self._files["media.bin"].write(row.media)
+        self._files["values.bin"].write(row.values)
         for name, values in row.fields.items():
             if name not in self._files:
                 self._files[name] = private_file(self._folder / f"{name}.field")
             self._files[name].write(values)
         self.tokens += length
         self._media_bytes += len(row.media)
+        self._values_bytes += len(row.values)
 
     def close(self) -> None:
         """Close the files."""
@@ -145,6 +156,7 @@ class Store:
         self.has_reasoning: bool = about["has_reasoning"]
         self.rows = _memory_map(folder / "rows.bin", RECORD)
         self._media = _memory_map(folder / "media.bin", np.uint8)
+        self._values = _memory_map(folder / "values.bin", np.uint8)
         self._fields = {path.stem: _memory_map(path, np.int32) for path in folder.glob("*.field")}
 
     def fields(self, row: int) -> dict[str, np.ndarray]:
@@ -160,6 +172,12 @@ class Store:
         start = self.rows["media_start"][row]
         end = start + self.rows["media_size"][row]
         return self._media[start:end].tobytes()
+
+    def values(self, row: int) -> bytes:
+        """Return what rewards read of a row, or no bytes if it is not a prompt to be answered."""
+        start = self.rows["values_start"][row]
+        end = start + self.rows["values_size"][row]
+        return self._values[start:end].tobytes()
 
     def checksum(self) -> str:
         """Return a hash that changes if a file is damaged, or an image that it names is changed."""

@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from safetune.data.encode.encoder import Encoder
 from safetune.data.encode.preferences import PairEncoder, UnpairedEncoder
+from safetune.data.encode.prompts import PromptEncoder
 from safetune.data.encode.questions import Question
 from safetune.data.images.processor import Processor
 from safetune.data.sample import Example, Sample
@@ -164,6 +165,8 @@ class Modality:
             return self.row_encoder
         if objective.rows is RowKind.UNPAIRED:
             return UnpairedEncoder
+        if objective.rows is RowKind.PROMPTS:
+            return PromptEncoder
         return PairEncoder
 
     # Micro-batches.

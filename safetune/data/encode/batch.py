@@ -11,6 +11,7 @@ from safetune.data import rows
 from safetune.data.encode.drafts import DraftSample
 from safetune.data.encode.encoder import Encoder
 from safetune.data.encode.lengths import LengthRule, Sides, longest_side
+from safetune.data.encode.prompts import values_for_rewards
 from safetune.data.encode.tally import Event, Tally
 from safetune.data.held_out import prompt_hashes
 from safetune.data.images.media import pack_media
@@ -41,6 +42,7 @@ class RowKeys(NamedTuple):
     number: int  # of its row, in its table
     group: int  # the samples of one group are held out together
     client: int  # of federated training
+    place: int  # among the rows of all the tables, from 0
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class _Pending:
     record: RowRecord
     keys: RowKeys
     draft: DraftSample
+    values: bytes = b""  # for rewards
     sides: Sides = field(default_factory=list)
     expanded: list[ExpandedSequence] = field(default_factory=list)  # in data with images
     problem: BadRow | None = None
@@ -101,9 +104,14 @@ class _BatchEncoder:
             sees_media=bool(self.encoding.processor),
             labels=objective.labels,
         )
+        self.samples_answers = objective.samples_answers
         key_columns = [name for name in (data.group_by, settings.client_column) if name]
         self.columns = ColumnCheck(
-            self.table.layout, self.table.names, data, key_columns, for_inference=False
+            self.table.layout,
+            self.table.names,
+            data,
+            key_columns,
+            for_inference=self.samples_answers,
         )
         self.result = EncodedBatch(self.columns.tally)
         self.tally = self.result.tally
@@ -127,7 +135,9 @@ class _BatchEncoder:
                 continue
             self.result.samples += [(stored, sample.keys) for stored in self._kept_parts(sample)]
 
-        self.tally.unused = self.columns.tally.unused | self.encoder.chats.unused_keys
+        self.tally.unused = dict(self.encoder.chats.unused_keys)
+        if not self.samples_answers:  # else every column goes to the rewards
+            self.tally.unused = self.columns.tally.unused | self.tally.unused
         return self.result
 
     def _draft(self, place: int, row: Row) -> list[_Pending]:
@@ -152,7 +162,12 @@ class _BatchEncoder:
         for event in events:
             self.tally.count(event, self._origin(row.number))
         self.tally.has_reasoning |= record.has_reasoning
-        return [_Pending(record, keys, draft) for draft in drafts]
+        values = b""
+        if self.samples_answers:
+            values = values_for_rewards(record, row.values, layout)
+            self.result.raw.append(values)
+            self.tally.has_reasoning = True  # the model is free to reason, now and in `generate`
+        return [_Pending(record, keys, draft, values) for draft in drafts]
 
     def _keys(self, place: int, row: Row) -> RowKeys:
         # By default a row is its own group, which keeps the pieces of a long text together.
@@ -162,7 +177,7 @@ class _BatchEncoder:
         client = 0
         if self.settings.client_column:
             client = _hash_of_cell(row, self.settings.client_column)
-        return RowKeys(row.number, group, client)
+        return RowKeys(row.number, group, client, place - 1)
 
     def _tokenize(self, samples: list[_Pending]) -> None:
         """Tokenizes the sides of all the samples at once."""
@@ -235,7 +250,9 @@ class _BatchEncoder:
         if sides is None:
             return []
         if not sample.expanded:
-            return [stored_row(sides, draft.label, hashes, draft.media, draft.media_hash)]
+            return [
+                stored_row(sides, draft.label, hashes, draft.media, draft.media_hash, sample.values)
+            ]
 
         expanded = sample.expanded
         # Older runs left out the images after the last answer, even of a row that was not cut.

@@ -52,6 +52,11 @@ class Encoding:
         return self.recipe.data.max_length
 
     @property
+    def answer_room(self) -> int:
+        """The tokens of `max_length` that a prompt must leave for its sampled answer."""
+        return self.recipe.objective.answer_room
+
+    @property
     def truncates(self) -> bool:
         """Whether a longer sequence is cut, and not left out."""
         too_long = self.recipe.data.too_long

@@ -44,6 +44,8 @@ class LengthRule:
         """
         were_identical = _are_identical(sides)
         self.tally.samples += 1
+        if self.encoder.encoding.answer_room:
+            return self._prompt_with_room(sides, origin)
         self.tally.supervised_tokens += sum(self._supervised_counts(sides))
         if longest_side(sides) > self.limit:
             shortened = self._shortened(sides, expanded, origin)
@@ -64,6 +66,15 @@ class LengthRule:
         if _are_identical(sides):
             self.tally.count(Event.IDENTICAL if were_identical else Event.CUT_ALIKE, origin)
         return sides
+
+    def _prompt_with_room(self, sides: Sides, origin: str) -> Sides | None:
+        """Return a prompt whole, or None if its longest answer would not fit after it."""
+        length = longest_side(sides) + self.encoder.encoding.answer_room
+        if length <= self.limit:
+            return sides
+        self.tally.longest = max(self.tally.longest, length)
+        self.tally.count(Event.DROPPED, origin)
+        return None
 
     def _shortened(
         self, sides: Sides, expanded: list[ExpandedSequence], origin: str

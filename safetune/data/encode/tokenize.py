@@ -85,6 +85,7 @@ def _cache_key(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase) -> 
         [request.key, request.vocab_size, request.group_by, request.client_column],
         [recipe.objective.kind, recipe.objective.labels, recipe.model.new_tokens],
         [encoding.rules, encoding.stops, encoding.max_length, encoding.base_template],
+        encoding.answer_room,
         [tokenizer_digest(tokenizer), tokenizer.chat_template],
         [request.encoder.__name__, syntax_trees_that_decide_tokens(request.encoder)],
     ]
@@ -216,6 +217,10 @@ def _advice_for_long_rows(encoding: Encoding, longest: int) -> str:
         advice = f"Raise data.max_length to {longest}, which holds every row"
     if encoding.processor:
         advice += ", or lower data.max_pixels"
+    if encoding.answer_room:
+        advice += f", or lower objective.max_new_tokens, whose {encoding.answer_room:,} are counted"
     if encoding.recipe.data.too_long == "auto":
-        advice += ", or set data.too_long to drop or truncate"
+        advice += ", or set data.too_long to drop"
+        if not encoding.answer_room:
+            advice += " or truncate"
     return advice

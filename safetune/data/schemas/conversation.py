@@ -13,7 +13,7 @@ from safetune.data.rows import (
     is_blank,
     plain_name,
 )
-from safetune.data.schemas.known_layouts import ANSWER_ROLES
+from safetune.data.schemas.known_layouts import ANSWER_ROLES, REFERENCE
 from safetune.data.schemas.layouts import Layout, message_columns
 from safetune.data.schemas.messages import Message, read_history, read_messages, refuse_empty_chat
 from safetune.data.schemas.prompts import (
@@ -128,22 +128,23 @@ class ConversationReader:
 
     def _answers(self) -> list[list[Message]]:
         """Return the messages of each answer column. A chat's own answers are not among them."""
+        if self.row_kind is RowKind.PROMPTS and not self.for_inference:
+            return []  # only rewards read them, so they may hold anything
         answers = []
-        for role in ANSWER_ROLES:
+        for role in (*ANSWER_ROLES, REFERENCE):
             if role not in self.layout.columns:
                 continue
             value = self._value(role)
-            if role == "completion" and self.layout.chat_role:
-                answers += self._answer_beside_a_chat(value)
+            if role in ("completion", REFERENCE) and self.layout.chat_role:
+                answers += self._answer_beside_a_chat(value, self.layout.columns[role])
             elif not (self.for_inference and is_blank(value)):
                 answers.append(self._as_messages(value, self.layout.columns[role], "assistant"))
         return answers
 
-    def _answer_beside_a_chat(self, value: object) -> list[list[Message]]:
+    def _answer_beside_a_chat(self, value: object, column: str) -> list[list[Message]]:
         """Return the completion, or nothing if it only repeats an answer of a finished chat."""
         if is_blank(value):
             return []
-        column = self.layout.columns["completion"]
         try:
             answer = self._as_messages(value, column, "assistant")
         except BadRow as problem:

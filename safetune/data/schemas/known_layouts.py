@@ -38,6 +38,8 @@ PAIRS: list[Shape] = [
 ]
 LABELLED_ANSWERS: list[Shape] = [("prompt", "completion", "label"), ("messages", "label")]
 LABELLED_TEXTS: list[Shape] = [("text", "label"), ("prompt", "label")]
+# A prompt that the model is to answer may have the right answer beside it, for rewards.
+PROMPTS: list[Shape] = [PROMPT_AND_COMPLETION, PROMPT, ("messages", "completion"), CHAT]
 
 # The columns that get a role with no entry in `data.columns`. The first that a table has is taken.
 USUAL_NAMES: NamesByRole = {
@@ -56,6 +58,10 @@ NAMES_BESIDE_TARGETS: NamesByRole = USUAL_NAMES | {
     "label": ["label", "kto tag", "labels"],
     "text": [*USUAL_NAMES["text"], "sentence"],
 }
+NAMES_BESIDE_REWARDS: NamesByRole = USUAL_NAMES | {
+    "prompt": [*USUAL_NAMES["prompt"], "question", "problem", "input", "text"],
+    "completion": ["completion", "answer", "solution", "ground truth", "output", "response"],
+}
 
 # The optional roles of a row that has a prompt.
 BESIDE_A_PROMPT: NamesByRole = {
@@ -72,6 +78,9 @@ BESIDE_IDS: NamesByRole = {
     role: [role.replace("_", " ")] for role in ("labels", "attention_mask", *LOSS_MASKS)
 }
 ANSWER_ROLES = ("completion", "chosen", "rejected")
+# The role that `completion` becomes where the model writes its own. Since it is not learnt, it may
+# hold any value, such as a number or a list of tests.
+REFERENCE = "reference"
 
 # The first of these roles that a table has decides its `Layout.kind`. A role of the kind `chat`
 # holds a whole conversation, and is treated as `messages` is.
@@ -97,6 +106,8 @@ def training_shapes(row_kind: RowKind) -> list[Shape]:
         return LABELLED_ANSWERS + PAIRS
     if row_kind is RowKind.CLASSES:
         return LABELLED_ANSWERS + LABELLED_TEXTS
+    if row_kind is RowKind.PROMPTS:
+        return PROMPTS
     return PAIRS
 
 
@@ -106,6 +117,8 @@ def inference_shapes(row_kind: RowKind, plain_text: bool, with_answers: bool) ->
     `plain_text` and `with_answers` say what the run was trained on; see `InferenceHints`.
     """
     text = [TEXT] if plain_text else []
+    if row_kind is RowKind.PROMPTS:
+        return [PROMPT, CHAT]
     if row_kind is RowKind.CLASSES:
         answered = [PROMPT_AND_COMPLETION] if with_answers else []
         return [*answered, CHAT, *text, PROMPT]

@@ -10,7 +10,9 @@ from safetune.data.schemas.known_layouts import (
     CAPTION,
     CHAT_AND_REJECTED,
     KIND_BY_ROLE,
+    NAMES_BESIDE_REWARDS,
     NAMES_BESIDE_TARGETS,
+    REFERENCE,
     TEXT,
     TOKENS,
     USUAL_NAMES,
@@ -143,6 +145,8 @@ class Schema:
             }
             if shape == CHAT_AND_REJECTED:
                 matched["chosen"] = matched.pop("messages")
+            if self.row_kind is RowKind.PROMPTS and "completion" in matched:
+                matched[REFERENCE] = matched.pop("completion")
             return matched
         return None
 
@@ -165,6 +169,8 @@ class Schema:
             for role, name in best.items()
             if plain_name(name) in present and role != "label"
         }
+        if self.row_kind is RowKind.PROMPTS:
+            kept.pop("completion", None)  # only rewards read it, so it may hold anything
         if "chosen" in kept and "rejected" in best and "rejected" not in kept:
             kept["completion"] = kept.pop("chosen")
         if "text" in kept and not self.inference.plain_text:
@@ -179,6 +185,8 @@ class Schema:
         )
 
     def _usual_names(self) -> NamesByRole:
+        if self.row_kind is RowKind.PROMPTS:
+            return NAMES_BESIDE_REWARDS
         if self.inference is None:
             return USUAL_NAMES if self.row_kind is RowKind.SUPERVISED else NAMES_BESIDE_TARGETS
         names = dict(NAMES_BESIDE_TARGETS)
