@@ -42,6 +42,7 @@ class ExecutionPlan:
     activations: Activations
     # Those in use: the recipe calls for them, the model has the parts, and the proof has passed.
     optimizations: frozenset[Optimization]
+    sampler_rows: int = 0  # the most completions that a rank draws at once, if ranks draw any
 
     def uses(self, optimization: Optimization) -> bool:
         return optimization in self.optimizations
@@ -64,6 +65,7 @@ class ExecutionPlan:
             Batching(**values["batching"]),
             Activations(**values["activations"]),
             frozenset(map(Optimization, values["optimizations"])),
+            values.get("sampler_rows", 0),
         )
 
     def summary(self) -> str:
@@ -91,4 +93,6 @@ class ExecutionPlan:
             parts.append("activations on disk")
         elif self.activations.offload:
             parts.append("activations on the host")
+        if self.sampler_rows:
+            parts.append(f"up to {counted(self.sampler_rows, 'completion')} drawn at once")
         return ", ".join(parts)

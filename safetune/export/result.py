@@ -68,25 +68,12 @@ class ResultWriter:
     def gather(self) -> None:
         """Take part in each tensor's gather and write nothing, as all ranks but the first do."""
         if self.has_adapter:
-            _, files = self._adapter()
+            _, files = self.adapter()
         else:
             files = self._whole_model().files()
         read_tensors(files)
 
-    def _write(self, folder: Path, steps: int) -> None:
-        job = self.job
-        if self.has_adapter:
-            config, files = self._adapter()
-            write_tensors(folder, files)
-            config.save_pretrained(str(folder))
-        else:
-            write_model(job.base, self._whole_model(), folder)
-        write_serving_files(job.base, job.modality, job.tokenizer, folder)
-        write_settings(job, folder, self.has_adapter)
-        card = model_card(job.recipe, training_facts(job.recipe, steps))
-        (folder / CARD_FILE).write_text(card, encoding="utf-8")
-
-    def _adapter(self) -> tuple[peft.PeftConfig, TensorFiles]:
+    def adapter(self) -> tuple[peft.PeftConfig, TensorFiles]:
         """Return the adapter's config and its lazy tensors, as PEFT would save them."""
         model = self.sharded.model
         state = self.sharded.state
@@ -115,6 +102,19 @@ class ResultWriter:
                 prompt = self.sharded.engine(lambda: model.get_prompt(1)[0])
             tensors = {"prompt_embeddings": LazyTensor(prompt.shape, torch.float32, lambda: prompt)}
         return config, {ADAPTER_FILE: tensors}
+
+    def _write(self, folder: Path, steps: int) -> None:
+        job = self.job
+        if self.has_adapter:
+            config, files = self.adapter()
+            write_tensors(folder, files)
+            config.save_pretrained(str(folder))
+        else:
+            write_model(job.base, self._whole_model(), folder)
+        write_serving_files(job.base, job.modality, job.tokenizer, folder)
+        write_settings(job, folder, self.has_adapter)
+        card = model_card(job.recipe, training_facts(job.recipe, steps))
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
     def _whole_model(self) -> TunedWeights:
         state = self.sharded.state

@@ -1,7 +1,9 @@
-"""The command that serves a result with vLLM, or the advice to merge it first."""
+"""The commands that start vLLM: to serve a result, or to be a run's sampler."""
 
+import json
 import shlex
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from safetune.disk import read_json
 from safetune.modalities.text import Modality
@@ -52,6 +54,8 @@ LORA_LAYERS = {
 # vLLM refuses the first two, and reads none of the others, so it would serve another model.
 UNSERVED_SETTINGS = "use_dora", "modules_to_save", "lora_bias", "rank_pattern", "alpha_pattern"
 LORA_RANKS = 8, 16, 32, 64, 128, 256  # values of --max-lora-rank
+VLLM_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+LOOPBACK_HOSTS = "localhost", "127.0.0.1", "::1"
 
 
 def how_to_serve(recipe: Recipe, folder: Path, modality: Modality) -> str:
@@ -69,6 +73,38 @@ def how_to_serve(recipe: Recipe, folder: Path, modality: Modality) -> str:
     if recipe.model.trust_remote_code:
         command.append("--trust-remote-code")
     return f"Serve it:\n    {shlex.join(command)}"
+
+
+def how_to_start_sampler(recipe: Recipe) -> str:
+    """Return the lines that say how to start the server that `objective.sampler` names."""
+    model = recipe.model
+    command = ["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1", "vllm", "serve", model.path]
+    address = urlsplit(recipe.objective.sampler)
+    if address.hostname in LOOPBACK_HOSTS:  # whoever reaches the server can load adapters
+        command += ["--host", address.hostname]
+    if address.port:
+        command += ["--port", str(address.port)]
+    if model.revision:
+        command += ["--revision", model.revision]
+    if model.dtype in VLLM_DTYPES:
+        command += ["--dtype", VLLM_DTYPES[model.dtype]]
+    if model.quantize == "nf4":
+        command += ["--quantization", "bitsandbytes"]
+    if model.config:
+        command += ["--hf-overrides", json.dumps(model.config)]
+    if model.trust_remote_code:
+        command.append("--trust-remote-code")
+
+    rank = max(recipe.adapter.r, recipe.adapter.expert_r or 0)
+    if recipe.adapter.init == "pissa":  # as plain LoRA it also takes away what it began with
+        rank *= 2
+    max_rank = next((allowed for allowed in LORA_RANKS if allowed >= rank), rank)
+    command += ["--enable-lora", "--max-lora-rank", str(max_rank)]
+    if recipe.adapter.expert_r:
+        command.append("--enable-mixed-moe-lora-format")
+    command += ["--max-model-len", str(recipe.data.max_length)]
+    command += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+    return f"Start the server, on other GPUs than this job's, with:\n    {shlex.join(command)}"
 
 
 def _is_lora_on_a_known_base(recipe: Recipe, modality: Modality) -> bool:

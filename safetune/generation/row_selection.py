@@ -14,6 +14,7 @@ from safetune.cluster.rehearsal import current_rehearsal
 from safetune.compat.generate import Decoder
 from safetune.data.sample import Example
 from safetune.generation.requests import as_prompt
+from safetune.memory.exhaustion import is_out_of_memory
 
 # Runs a decoding loop of at most `TRIAL_STEPS` on these prompts, and returns its result.
 Generate = Callable[[list[Example], Callable[[Decoder], Tensor]], Tensor]
@@ -32,7 +33,9 @@ def can_select_rows(generate: Generate, can_pad: bool) -> bool:
     expected = generate([second, first], _left_alone)
     try:
         found = generate([first, second, second], _swapped)
-    except (RuntimeError, ValueError, IndexError, AttributeError, TypeError):
+    except (RuntimeError, ValueError, IndexError, AttributeError, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
         return False  # some state still has the first number of rows
     if current_rehearsal():
         return True  # it has no values to compare

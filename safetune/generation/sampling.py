@@ -106,6 +106,10 @@ class Sampler:
         by_index = dict(chain(*of_all_ranks))
         return [Completion(**by_index[index]) for index in range(len(requests))]
 
+    def limit(self, request: Request) -> int:
+        """Return the most tokens that the request's answer may have."""
+        return min(request.decoding.max_new_tokens, self.job.room_after(request.prompt))
+
     @contextmanager
     def using_free_memory(self, batch_size: int | None) -> Iterator[Batching]:
         """Gather all weights if they fit, and yield a batching that fills half of what is left.
@@ -171,15 +175,11 @@ class Sampler:
         )
         return False
 
-    def _limit(self, request: Request) -> int:
-        """Return the most tokens that the request's answer may have."""
-        return min(request.decoding.max_new_tokens, self.job.room_after(request.prompt))
-
     def _batches(self, requests: Sequence[Request], batching: Batching) -> Split:
         """Return, for each round of generation, the indices of each rank's requests."""
         rounds: Split = []
         for group in self._groups(requests):
-            steps = max(self._limit(requests[index]) for index in group)
+            steps = max(self.limit(requests[index]) for index in group)
             sizes = [len(requests[index].prompt.input_ids) + steps for index in group]
             if not batching.rows:
                 smallest_size = batching.tokens // MAX_BATCH_ROWS
@@ -208,7 +208,7 @@ class Sampler:
             groups = groups_by_kind.setdefault(kind, [])
             for group in groups:
                 # A row may run on until its batch ends, and must not run out of positions.
-                if self._limit(request) <= self.job.room_after(requests[group[0]].prompt):
+                if self.limit(request) <= self.job.room_after(requests[group[0]].prompt):
                     group.append(index)
                     break
             else:
@@ -223,7 +223,7 @@ class Sampler:
     ) -> list[Row]:
         """Run one round of generation, and return this rank's rows of it."""
         all_indices = list(chain(*indices_by_rank))
-        limits = {index: self._limit(requests[index]) for index in all_indices}
+        limits = {index: self.limit(requests[index]) for index in all_indices}
         own_indices = indices_by_rank[self.ranks.rank]
         own_rows = [Row(index, requests[index], limits[index]) for index in own_indices]
         rows = own_rows
@@ -234,7 +234,7 @@ class Sampler:
         batch = Batch(
             rows,
             steps=max(limits.values()),
-            end_tokens=self.end_tokens,
+            end_tokens=self.end_tokens if self.job.tokenizer else (),  # a plan's rows never end
             ranks=self.ranks,
             selects_rows=has_several_rows and self._selects_rows,
             on_tokens=on_tokens,

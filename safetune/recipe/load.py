@@ -158,8 +158,9 @@ def _resolve(path: Path, layers: Sequence[Layer], overrides: Sequence[str]) -> R
     for key in CODE_KEYS:
         if key in values:
             values[key] = _locate_code(values[key], settings[key].file)
-    if isinstance(values.get("output"), str):
-        values["output"] = os.path.expanduser(values["output"])
+    for key in "output", "objective.sampler_folder":
+        if isinstance(values.get(key), str):
+            values[key] = os.path.expanduser(values[key])
     if values.get("zero.config"):
         _apply_deepspeed_json(values, settings, path)
 

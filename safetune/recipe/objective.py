@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain
 from typing import Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
@@ -17,6 +18,7 @@ GrpoLoss = Literal["dapo", "grpo", "dr_grpo", "luspo", "cispo", "sapo", "vespo"]
 LOCAL = "local"  # the value of `objective.sampler` that needs no server
 
 # The keys of any objective that learns from the model's own answers, and those only for a server.
+SERVER_KEYS = ("sampler_ahead", "sampler_folder", "sampler_max_kl")
 SAMPLING_KEYS = (
     "generations",
     "eval_generations",
@@ -24,6 +26,8 @@ SAMPLING_KEYS = (
     "temperature",
     "top_p",
     "sampler",
+    "sampler_rows",
+    *SERVER_KEYS,
 )
 CORRECTION_KEYS = ("sampler_correction", "sampler_ratio_max", "sampler_ratio_min")
 # The keys that only some of GRPO's loss types have.
@@ -188,6 +192,18 @@ class ObjectiveSection(Section):
     """Each token is drawn from the fewest likeliest tokens whose probabilities add up to this."""
     sampler: str = LOCAL
     """What draws the completions: `local` for the ranks themselves, or the URL of a vLLM server."""
+    sampler_rows: int | None = Field(None, ge=1)
+    """The most completions that the local sampler draws at once on a rank. More are faster, and
+    each takes its own cache. If unset, [the plan chooses](samplers.md#memory-and-time)."""
+    sampler_ahead: bool = False
+    """Whether a server draws the next step's completions while this step trains. They then come
+    from an adapter that is one update old."""
+    sampler_folder: str | None = None
+    """A folder for the adapters that a server loads, which it must see at the same path. If unset,
+    it is `sampler` in the run's folder."""
+    sampler_max_kl: float = Field(0.02, gt=0)
+    """The KL divergence between a server and the policy, for a token, above which the run stops. A
+    healthy one is under 0.01."""
     sampler_correction: Literal[
         "sequence_mask", "sequence_truncate", "token_mask", "token_truncate", "none"
     ] = "sequence_mask"
@@ -319,7 +335,9 @@ class ObjectiveSection(Section):
     @field_validator("sampler")
     @classmethod
     def _check_sampler(cls, sampler: str) -> str:
-        if sampler != LOCAL and not sampler.startswith(("http://", "https://")):
+        address = urlsplit(sampler)
+        is_url = address.scheme in ("http", "https") and address.hostname and address.port != 0
+        if sampler != LOCAL and not is_url:
             raise ValueError(f"write {LOCAL}, or a server's URL such as http://localhost:8000")
         return sampler
 
@@ -334,6 +352,19 @@ class ObjectiveSection(Section):
         distinct_labels = {label.strip().casefold() for label in self.labels}
         if len(self.labels) == 1 or len(distinct_labels) < len(self.labels):
             raise ValueError("labels needs two names or more, which differ in more than case")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sampler_keys(self) -> Self:
+        if not self.has_server:
+            self._refuse_keys(SERVER_KEYS, selector="sampler")
+            return self
+        self._refuse_keys(["sampler_rows"], selector="sampler")
+        if self.top_p < 1:
+            raise ValueError(
+                "with top_p, a server's log-probabilities cannot be checked against the policy's. "
+                "Set top_p to 1, or sampler to local"
+            )
         return self
 
     @model_validator(mode="after")
@@ -359,6 +390,12 @@ class ObjectiveSection(Section):
 
     def _refuse_keys(self, keys: Collection[str], selector: str) -> None:
         self.refuse_keys_other_than(type(self).model_fields.keys() - set(keys), selector)
+
+
+def without_server() -> Json:
+    """Return the changes to a recipe by which its own ranks draw its completions."""
+    keys = ("sampler", *SERVER_KEYS, *CORRECTION_KEYS)
+    return {f"objective.{key}": ObjectiveSection.model_fields[key].default for key in keys}
 
 
 def traits_of(kind: object) -> ObjectiveTraits:

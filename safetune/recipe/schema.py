@@ -136,6 +136,23 @@ class Recipe(Section):
         return {**values, "data": {"max_length": PROMPT_TOKENS + new_tokens, **data}}
 
     @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if not self.objective.has_server:
+            return self
+        obstacles = {
+            f"adapter.method: {self.adapter.method}": self.adapter.method != "lora",
+            "adapter.modules_to_save": bool(self.adapter.modules_to_save),
+            "model.new_tokens": bool(self.model.new_tokens),
+        }
+        found = [setting for setting, is_set in obstacles.items() if is_set]
+        if found:
+            raise ValueError(
+                f"a server can be sent only LoRA matrices, so it cannot work with {found[0]}. "
+                "Set objective.sampler to local"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_sampling(self) -> Self:
         objective = self.objective
         if not objective.samples_answers:

@@ -21,6 +21,7 @@ from safetune.recipe.memory import size_in_bytes
 from safetune.recipe.schema import Recipe
 
 FP32_BYTES = 4
+SAMPLER_TOKENS = 2**15  # of prompts and completions, in the cache of a rank's local sampler
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,17 @@ def plan_execution(recipe: Recipe, ranks: int, model: ModelFacts) -> ExecutionPl
         )
     if activations.offload and layout.weights_on_disk:
         activations = replace(activations, spill=_exceeds_host(recipe, ranks, model, batching))
-    return ExecutionPlan(layout, batching, activations, optimizations)
+    return ExecutionPlan(layout, batching, activations, optimizations, _sampler_rows(recipe, ranks))
+
+
+def _sampler_rows(recipe: Recipe, ranks: int) -> int:
+    """By default a batch has as many whole groups as keep to `SAMPLER_TOKENS`, or else one."""
+    objective = recipe.objective
+    if not objective.samples_answers or objective.has_server:
+        return 0
+    groups = max(SAMPLER_TOKENS // (recipe.data.max_length * objective.generations), 1)
+    share_of_a_rank = math.ceil(recipe.samples_per_step / ranks)
+    return min(objective.sampler_rows or groups * objective.generations, share_of_a_rank)
 
 
 def block_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
