@@ -25,7 +25,7 @@ import yaml
 from transformers import get_scheduler
 
 import safetune
-from safetune.data.sources import as_sources
+from safetune.recipe.data import as_sources
 from safetune.recipe.load import load_recipe
 from safetune.training.schedule import learning_rates
 

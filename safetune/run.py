@@ -167,6 +167,10 @@ class Run:
         folders = [path for path in self.folder.glob("checkpoints/*") if is_checkpoint(path)]
         return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
 
+    def checkpoint_at(self, step: int) -> Path:
+        """Return the folder for the checkpoint of a step."""
+        return self.folder / "checkpoints" / f"step-{step}"
+
     def result(self, recipe: Recipe) -> Path:
         """Return the folder for the trained adapter, or for the model after full fine-tuning."""
         if recipe.adapter.method == "none":

@@ -1,6 +1,7 @@
 """The verbs that train."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,9 +13,11 @@ from safetune.cluster.environment import configure
 from safetune.cluster.topology import tell, topology
 from safetune.data.in_memory import with_rows_kept, with_rows_written
 from safetune.errors import UserError
+from safetune.jobs.relay import serving_callbacks
 from safetune.recipe.files import find_recipe
 from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Json, Recipe
+from safetune.training.callbacks import checked_callback
 
 if TYPE_CHECKING:
     from safetune.training.prepared import Prepared
@@ -27,15 +30,30 @@ def train(
     hostfile: PathLike | None = None,
     fresh: bool = False,
     cpu: bool = False,
+    callbacks: Sequence[object] = (),
 ) -> Path:
     """Train a recipe, or resume the run in its output folder, and return that folder.
 
     It starts `num_gpus` ranks, on each node of a `hostfile` if one is given. Under a launcher, this
     process is one of the ranks instead. `fresh` moves an old run aside and starts again.
+
+    `callbacks` are objects with any of `on_step`, `on_eval` and `on_save`, which run in this
+    process. One that is given as `FILE.py:name` joins the recipe's, and runs on every rank.
     """
+    if not isinstance(callbacks, list | tuple):
+        callbacks = [callbacks]
+    named = [name for name in callbacks if isinstance(name, str)]
+    objects = [
+        checked_callback(given, repr(given)) for given in callbacks if not isinstance(given, str)
+    ]
+    if hostfile and callbacks:
+        raise UserError("With a hostfile, name the callbacks in the recipe, each as FILE.py:name.")
     if hostfile and isinstance(recipe, Mapping):
         raise UserError("With a hostfile each node reads the recipe, so give it as a file.")
     loaded = with_rows_kept(as_recipe(recipe, overrides))
+    if named:
+        located = as_recipe(recipe, [*as_texts(overrides), f"callbacks={json.dumps(named)}"])
+        loaded = loaded.changed({"callbacks": loaded.callbacks + located.callbacks})
     if hostfile:
         arguments = [str(find_recipe(str(recipe))), *as_texts(overrides)]
         if fresh:
@@ -43,8 +61,11 @@ def train(
         if cpu:
             arguments.append("--cpu")
         train_on_nodes(hostfile, num_gpus, arguments)
+    elif objects and not topology().launched:
+        with serving_callbacks(objects, loaded) as address:
+            launch("train", loaded, num_gpus, cpu, fresh=fresh, relay=address)
     else:
-        launch("train", loaded, num_gpus, cpu, fresh=fresh)
+        launch("train", loaded, num_gpus, cpu, fresh=fresh, callbacks=objects)
     return Path(loaded.output)
 
 

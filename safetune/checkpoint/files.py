@@ -82,7 +82,7 @@ def save_checkpoint(tuner: Tuner, run: Run, state: TrainState, identity: Identit
     state.optimizer_steps = tuner.sharded.state.optimizer_steps
     run.sync_log()  # a resumed run keeps the lines up to this step
 
-    with new_folder(run.folder / "checkpoints" / f"step-{state.step}") as folder:
+    with new_folder(run.checkpoint_at(state.step)) as folder:
         write_tensors(folder, checkpoint_files(tuner))
         digests = {file: file_digest(folder / file) for file in CHECKPOINT_FILES.values()}
         content = {"format": FORMAT, "position": asdict(state), **identity, "sha256": digests}

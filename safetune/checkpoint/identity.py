@@ -18,6 +18,7 @@ FREE_KEYS = (
     "trackers",
     "push_to_hub",
     "samples",
+    "callbacks",
     "hardware.",
     "memory.",
     "zero.",
@@ -53,6 +54,9 @@ def identity_of(job: Job, data: Data) -> Identity:
     settings |= start["settings"]
     # A reward is known by its name, since its file may move, or be mended after it has failed.
     settings["objective.rewards"] = list(map(without_folder, recipe.objective.rewards))
+    settings["train.best_by"] = without_folder(recipe.train.best_by)
+    if recipe.data.streaming:  # it may meet its first bad row hours into the run
+        del settings["data.bad_rows"]
     deepspeed_json = recipe.value("zero.config") or {}
     settings["zero.config.scheduler"] = deepspeed_json.get("scheduler")
     return Identity(

@@ -94,10 +94,15 @@ def print_scores(result: Json) -> None:
 def print_sweep(records: list[Json]) -> None:
     """Print a sweep's runs in their order, and then why any failed."""
     finished = [record for record in records if "error" not in record]
-    keys = [key for key in SWEEP_COLUMNS if any(key in record for record in finished)]
+    titles = dict(SWEEP_COLUMNS)
+    for record in finished:  # the figure of `train.best_by`
+        for key in record:
+            if key.startswith("best_eval_"):
+                titles.setdefault(key, f"Best {key.removeprefix('best_eval_')}")
+    keys = [key for key in titles if any(key in record for record in finished)]
     groups = [record.get("group", "") for record in finished]
 
-    rows = [["Run", *(SWEEP_COLUMNS[key] for key in keys)]]
+    rows = [["Run", *(titles[key] for key in keys)]]
     for place, record in zip(places(groups), finished, strict=True):
         shown = dict(record)
         if shown.get("peak_mib"):

@@ -6,7 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from safetune.data.corpus import Corpus
+from safetune.data.corpus import Corpus, Data
+from safetune.data.mixture import Mixture
+from safetune.data.sample import Example, Sample
 from safetune.recipe.schema import Recipe
 
 
@@ -26,11 +28,20 @@ def total_steps(recipe: Recipe, row_count: int) -> int:
     return math.ceil(recipe.train.epochs * steps_per_epoch(recipe, row_count))
 
 
+def rows_of_step(recipe: Recipe, data: Data, step: int) -> list[Example | Sample]:
+    """Return the global batch that a step trains on. Steps count from 1."""
+    rows = data.train
+    if data.stream:
+        return data.stream.batch(step)
+    if isinstance(rows, Mixture):
+        epoch, start, stop = _place_of_step(recipe, len(rows), step)
+        return rows.items(epoch * len(rows) + start, epoch * len(rows) + stop)
+    return [rows[index] for index in global_batch(recipe, len(rows), step)]
+
+
 def global_batch(recipe: Recipe, row_count: int, step: int) -> list[int]:
-    """Return the indices of the rows that a step trains on. Steps count from 1."""
-    epoch, step_in_epoch = divmod(step - 1, steps_per_epoch(recipe, row_count))
-    start = step_in_epoch * recipe.train.global_batch
-    stop = min(start + recipe.train.global_batch, row_count)
+    """Return the indices of a step's rows, where each epoch has the same `row_count` rows."""
+    epoch, start, stop = _place_of_step(recipe, row_count, step)
     if recipe.data.shuffle:
         return _shuffled(row_count, recipe.train.seed, epoch)[start:stop].tolist()
     return list(range(start, stop))
@@ -41,6 +52,13 @@ def in_batches(rows: Sequence | Corpus, size: int) -> Iterator[list]:
     for start in range(0, len(rows), size):
         stop = min(start + size, len(rows))
         yield [rows[index] for index in range(start, stop)]
+
+
+def _place_of_step(recipe: Recipe, row_count: int, step: int) -> tuple[int, int, int]:
+    """Return a step's epoch, and where in that epoch its rows start and stop."""
+    epoch, step_in_epoch = divmod(step - 1, steps_per_epoch(recipe, row_count))
+    start = step_in_epoch * recipe.train.global_batch
+    return epoch, start, min(start + recipe.train.global_batch, row_count)
 
 
 @lru_cache(maxsize=1)

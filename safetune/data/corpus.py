@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from safetune.data.sample import Example, PromptRow, Sample, pack_examples
 from safetune.data.selection import number_in_order, pack
 from safetune.data.sources import Table
 from safetune.data.store import ABSENT, Store
+from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
 
@@ -71,6 +73,10 @@ class TokenizedTables:
             sides.append(example)
         return Sample(sides)
 
+    def pack(self, rows: np.ndarray) -> Example:
+        """Return these rows as one pack."""
+        return as_one_pack([self.sequence(row) for row in rows])
+
     def _prompt_row(self, row: int) -> PromptRow:
         """A column that only other rows have is None, as it would be in a table."""
         stored = json.loads(self.store.values(row))
@@ -79,6 +85,14 @@ class TokenizedTables:
             names += [name for name in table.names if plain_name(name) not in NOT_FOR_REWARDS]
         columns = dict.fromkeys(names) | stored["columns"]
         return PromptRow(int(self.store.rows["place"][row]), stored["prompt"], columns)
+
+
+def as_one_pack(examples: Sequence[Example]) -> Example:
+    """Return a pack of the examples, whose origin names the first."""
+    origin = examples[0].origin
+    if len(examples) > 1:
+        origin += f" and {len(examples) - 1} more"
+    return replace(pack_examples(examples), origin=origin)
 
 
 class Corpus:
@@ -91,6 +105,7 @@ class Corpus:
         left_out: For an evaluation split, how many more rows are not measured, by reason.
         trained_on: For an evaluation split, how many of its rows have a prompt that is trained on.
             Its figures are held-out figures only if this is 0.
+        source_names: For an evaluation split, the name of each of the sources that `sources` gives.
     """
 
     def __init__(
@@ -101,8 +116,8 @@ class Corpus:
         by_client: bool = False,
     ) -> None:
         """`rows` index the store. Pack i has `rows[pack_bounds[i]:pack_bounds[i + 1]]`."""
-        self._tokenized = tokenized
-        self._rows = rows
+        self.tokenized = tokenized
+        self.store_rows = rows
         self._pack_bounds = pack_bounds
         first_side = np.maximum(self._column("second"), 0)
         self.row_lengths = np.maximum(first_side, self._column("length") - first_side)
@@ -112,6 +127,7 @@ class Corpus:
         self.groups = number_in_order(self._column("client")) if by_client else None
         self.left_out: dict[str, int] = {}
         self.trained_on = 0
+        self.source_names: list[str] = []
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -119,22 +135,42 @@ class Corpus:
     def __getitem__(self, index: int) -> Example | Sample:
         index = range(len(self))[index]  # as a list does: from the end, or an IndexError
         if self._pack_bounds is None:
-            return self._tokenized.sample(self._rows[index])
-        rows = self._rows[self._pack_bounds[index] : self._pack_bounds[index + 1]]
-        examples = [self._tokenized.sequence(row) for row in rows]
-        origin = examples[0].origin
-        if len(examples) > 1:
-            origin += f" and {len(examples) - 1} more"
-        return replace(pack_examples(examples), origin=origin)
+            return self.tokenized.sample(self.store_rows[index])
+        rows = self.store_rows[self._pack_bounds[index] : self._pack_bounds[index + 1]]
+        return self.tokenized.pack(rows)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that an item has."""
+        return int(self.lengths.max())
+
+    @property
+    def records(self) -> np.ndarray:
+        """The store's record of each row."""
+        return self.tokenized.store.rows[self.store_rows]
+
+    def sources(self) -> np.ndarray:
+        """Return, for each row, the place of its source in the recipe's list."""
+        source_of_table = np.array([table.source for table in self.tokenized.tables])
+        return source_of_table[self._column("table")]
+
+    def source_of_each_row(self) -> list[str]:
+        """Return the name of each held-out row's source."""
+        return [self.source_names[source] for source in self.sources()]
+
+    def distinct_size(self, is_counted: np.ndarray) -> tuple[int, int]:
+        """Return how many distinct rows the mask [rows] selects, and their tokens."""
+        rows = np.unique(self.store_rows[is_counted])
+        return len(rows), int(self.tokenized.store.rows["length"][rows].sum())
 
     def packed(self, capacity: int) -> "Corpus":
         """Return the same rows in packs of at most `capacity` tokens."""
         order, bounds = pack(self.row_lengths, capacity)
-        return Corpus(self._tokenized, self._rows[order], bounds)
+        return Corpus(self.tokenized, self.store_rows[order], bounds)
 
     def label_counts(self) -> np.ndarray:
         """Return the number of rows of each class, by class number."""
-        classes = np.array(self._tokenized.classes)
+        classes = np.array(self.tokenized.classes)
         return np.bincount(classes[self._column("label")])
 
     def places(self) -> set[tuple[int, int]]:
@@ -145,10 +181,10 @@ class Corpus:
 
     def numbers_by_table(self) -> list[tuple[Table, set[int]]]:
         """Return each table, with the numbers of its rows that are in this split."""
-        numbers: list[set[int]] = [set() for _ in self._tokenized.tables]
+        numbers: list[set[int]] = [set() for _ in self.tokenized.tables]
         for table, number in self.places():
             numbers[table].add(number)
-        return list(zip(self._tokenized.tables, numbers, strict=True))
+        return list(zip(self.tokenized.tables, numbers, strict=True))
 
     def content_hash(self) -> bytes:
         """Return a hash of the tokens, labels, media, packs and clients."""
@@ -158,7 +194,7 @@ class Corpus:
         return digest.digest()
 
     def _column(self, name: str) -> np.ndarray:
-        return self._tokenized.store.rows[name][self._rows]
+        return self.tokenized.store.rows[name][self.store_rows]
 
 
 @dataclass(frozen=True)
@@ -175,11 +211,31 @@ class TrainingSummary:
     prompts: np.ndarray | None = None
 
 
+class BatchStream(Protocol):
+    """The global batches of a run whose rows are read as it goes. See `streaming/`."""
+
+    longest: int  # the most tokens that an item can have
+    batch_count: int  # of the whole run
+
+    @property
+    def left_out(self) -> int:
+        """How many of the rows that were read so far were bad or too long."""
+
+    def batch(self, number: int) -> list[Example | Sample]:
+        """Return a batch. They count from 1, and going back far reads earlier rows again."""
+
+    def position(self) -> Json:
+        """Return a place at most a few batches back, for a checkpoint."""
+
+    def resume(self, position: Json) -> None:
+        """Go to a stored `position`, or raise `UserError` if the rows there have changed."""
+
+
 @dataclass(frozen=True)
 class Data:
     """The splits of a recipe's data, and what was learnt while reading them."""
 
-    train: Corpus
+    train: Corpus  # with a `stream`, only its first rows
     eval: Corpus | None
     test: Corpus | None
     # A hash of the tokens, labels and media of `train` and `eval`, wherever their files are.
@@ -199,6 +255,7 @@ class Data:
     # The most images in one row of a vision-language model.
     most_media: int = 0
     trained: TrainingSummary = field(default_factory=TrainingSummary)
+    stream: BatchStream | None = None
     # The tokens that sampling may add to a row.
     answer_room: int = 0
 
@@ -211,7 +268,9 @@ class Data:
     @property
     def longest(self) -> int:
         """The tokens of the longest sequence in any split, with any answer that is sampled."""
-        return max(int(corpus.lengths.max()) for corpus in self.splits.values()) + self.answer_room
+        if self.stream:
+            return self.stream.longest
+        return max(corpus.longest for corpus in self.splits.values()) + self.answer_room
 
     @property
     def counts(self) -> dict[str, int]:

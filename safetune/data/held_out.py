@@ -105,6 +105,24 @@ def were_trained_on(rows: np.ndarray, trained: np.ndarray) -> np.ndarray:
     return same_opening | same_prompt | same_content
 
 
+class Withheld:
+    """Tells which rows of a stream ask what a held-out row does, and so are not trained on."""
+
+    def __init__(self, held_out: list[np.ndarray], trained: np.ndarray, by_group: bool) -> None:
+        """Both are records. With `by_group`, the `held_out` rows' whole groups are withheld."""
+        columns = ["content", "prompt", "opening"]
+        if by_group:
+            columns.append("group")
+        rows = np.concatenate([trained[:0], *held_out])
+        # What the stream's first training rows have too is a greeting, or the prompt of all rows.
+        self._hashes = {name: np.setdiff1d(rows[name], trained[name]) for name in columns}
+
+    def covers(self, rows: np.ndarray) -> np.ndarray:
+        """Return whether each of these records is withheld."""
+        matches = [np.isin(rows[name], hashes) for name, hashes in self._hashes.items()]
+        return np.any(matches, axis=0)
+
+
 def _have_one_prompt(rows: np.ndarray) -> bool:
     """Rows that all ask "Write a poem." can only be told apart by their answers."""
     return len(np.unique(rows["prompt"])) == 1

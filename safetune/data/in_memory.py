@@ -37,7 +37,7 @@ def with_rows_written(value: Any, key: str = "") -> Any:
     """Return a recipe's mapping as plain values, with a file for each source that holds rows.
 
     `key` is where `value` stands in the recipe, such as `data.train`. Functions and other objects
-    in the lists of `CODE_KEYS` are given names.
+    in `CODE_KEYS` are given names.
     """
     if key.removesuffix(".path") in DATA_KEYS:
         rows = _rows_in(value)
@@ -45,6 +45,8 @@ def with_rows_written(value: Any, key: str = "") -> Any:
             return str(_write_rows(rows))
     if key in CODE_KEYS and isinstance(value, list | tuple):
         return name_objects(value)
+    if key in CODE_KEYS and callable(value):
+        return name_objects([value])[0]
     if isinstance(value, Mapping):
         return {
             name: with_rows_written(item, f"{key}.{name}".lstrip("."))

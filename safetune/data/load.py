@@ -12,17 +12,23 @@ from safetune.data.corpus import Corpus, Data, TokenizedTables, TrainingSummary
 from safetune.data.encode.cache_key import tokenizer_digest
 from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.encode.tokenize import TokenizeRequest, tokenize_tables
-from safetune.data.held_out import trained_keys, were_trained_on
-from safetune.data.images.count import most_images
+from safetune.data.held_out import Withheld, trained_keys, were_trained_on
+from safetune.data.images.count import most_images, refuse_to_stream_media
 from safetune.data.images.processor import Processor
+from safetune.data.mixture import Mixture
 from safetune.data.schemas.labels import are_places, class_numbers, ordered_classes, single_labels
 from safetune.data.schemas.schema import Schema
 from safetune.data.selection import apply_weights
-from safetune.data.sources import Table, as_sources, find_tables
+from safetune.data.source_notes import notes_on_sources, notes_on_stream
+from safetune.data.sources import Shard, Table, find_shards, find_tables, source_names
 from safetune.data.splits import draw_splits, held_out_sizes
 from safetune.data.store import Store
+from safetune.data.streaming.buffers import first_tables
+from safetune.data.streaming.chunks import ChunkEncoder
+from safetune.data.streaming.stream import RowStream
 from safetune.data.templates import DEFAULT_TEMPLATE, install_template, own_template
 from safetune.errors import UserError, counted
+from safetune.recipe.data import as_sources
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Recipe
 from safetune.recipe.versions import Rules
@@ -80,6 +86,7 @@ class _DataLoader:
             self.processor = None
         self.notes: list[str] = []
         self.corpora: dict[str, Corpus] = {}
+        self.shards_by_source: list[list[Shard]] = []  # if the training rows are streamed
         self.trained = request.trained
         self.labels: Sequence[str] = self.recipe.objective.labels
         if self.recipe.objective.rows is RowKind.UNPAIRED:
@@ -96,12 +103,14 @@ class _DataLoader:
         if not request.only_eval:
             _refuse_unused_options(request, tables)
         most_media = most_images(tables, self.recipe.data.ignore) if self.processor else 0
+        if self.shards_by_source:
+            refuse_to_stream_media(kinds, most_media)
         encoding = self._make_encoding(kinds, most_media)
 
         template = request.tokenizer.chat_template or ""
         raw_parts: list[object] = [tokenizer_digest(request.tokenizer)]
         raw_parts.append(template.removesuffix(DEFAULT_TEMPLATE))
-        raw_parts += self._source_weights()
+        raw_parts += self._source_weights() + self.recipe.data.shares
         encoder = request.encoder(request.tokenizer, encoding)
         # `train` comes first, since it decides the labels and which prompts are trained on.
         for split, split_tables in tables_by_split.items():
@@ -111,6 +120,7 @@ class _DataLoader:
                 raw_parts.append(store.raw)
         for corpus in self.corpora.values():
             _refuse_too_many_positions(corpus, request.max_positions)
+        stream = self._open_stream(encoder, kinds)
         train = self._finish_training_rows()
 
         return Data(
@@ -125,6 +135,7 @@ class _DataLoader:
             rules=request.rules,
             labels=self.labels,
             most_media=most_media,
+            stream=stream,
             trained=self.trained,
             answer_room=self.recipe.objective.answer_room,
         )
@@ -152,7 +163,11 @@ class _DataLoader:
             return tables_by_split
 
         held_out_files = [table.path for table in held_out]
-        train = find_tables(data.train, "data.train", data, schema, held_out_files)
+        if data.streaming:
+            self.shards_by_source = find_shards(data, schema, held_out_files)
+            train = first_tables(self.shards_by_source, data)
+        else:
+            train = find_tables(data.train, "data.train", data, schema, held_out_files)
         self._add_notes_of(train + held_out)
         if self.request.rules is Rules.CURRENT:
             train = self._without_copies_of(held_out, train)
@@ -210,16 +225,18 @@ class _DataLoader:
         if self.recipe.objective.has_head and not keep and not kinds & {"chat", "prompted"}:
             tokenizer.chat_template = None  # A text is later scored as these rows were.
 
+    def _vocab_size(self) -> int:
+        """The embeddings grow to hold the new tokens."""
+        new_ids = self.request.tokenizer.convert_tokens_to_ids(self.recipe.model.new_tokens)
+        return max(self.request.vocab_size, max(new_ids, default=-1) + 1)
+
     def _tokenize(self, split: str, tables: list[Table], encoder: Encoder) -> Store:
         request = self.request
-        # The embeddings grow to hold the new tokens.
-        new_ids = request.tokenizer.convert_tokens_to_ids(self.recipe.model.new_tokens)
-        vocab_size = max(request.vocab_size, max(new_ids, default=-1) + 1)
         is_train = split == "train"
         tokenize_request = TokenizeRequest(
             key=f"data.{split}",
             tables=tables,
-            vocab_size=vocab_size,
+            vocab_size=self._vocab_size(),
             encoder=request.encoder,
             encoding=encoder.encoding,
             group_by=self.recipe.data.group_by if is_train else None,
@@ -253,6 +270,22 @@ class _DataLoader:
                 self.corpora[name] = Corpus(tokenized, rows, by_client=by_client)
             else:
                 self.corpora[name] = self._evaluation_corpus(f"data.{name}", tokenized, rows)
+                self.corpora[name].source_names = source_names(getattr(self.recipe.data, split))
+
+    def _open_stream(self, encoder: Encoder, kinds: set[str]) -> RowStream | None:
+        """Return the stream of training rows, if there is one. It skips what is held out."""
+        if not self.shards_by_source:
+            return None
+        data = self.recipe.data
+        held_out = [rows.records for name, rows in self.corpora.items() if name != "train"]
+        withheld = Withheld(held_out, self.corpora["train"].records, by_group=bool(data.group_by))
+
+        def classes_of(row_labels: list[str]) -> list[int]:
+            names = single_labels(row_labels, self.labels, "data.train")
+            return class_numbers(names, self.labels, "data.train", self.trained.labels_by_place)
+
+        encode = ChunkEncoder(encoder, self._vocab_size(), kinds, withheld, classes_of)
+        return RowStream(self.recipe, self.shards_by_source, encode)
 
     def _source_weights(self) -> list[float]:
         return [source.weight for source in as_sources(self.recipe.data.train)]
@@ -266,6 +299,12 @@ class _DataLoader:
             )
         source_of_table = np.array([table.source for table in tables])
         sources = source_of_table[store.rows["table"][rows]]
+        for index, source in enumerate(as_sources(self.recipe.data.train)):
+            if source.share and index not in sources:
+                raise UserError(
+                    f"data.train: {source.path} has a share, but each of its rows is held out or "
+                    "too long. Remove it, hold out fewer rows, or raise data.max_length."
+                )
         return apply_weights(rows, sources, self._source_weights(), self.recipe.train.seed)
 
     def _summarize(
@@ -329,29 +368,47 @@ class _DataLoader:
         return corpus
 
     def _finish_training_rows(self) -> Corpus:
-        """Count the labels and pack the rows, and return the corpus that is `Data.train`."""
+        """Count the labels, mix and pack the rows, and return the corpus that is `Data.train`."""
         data = self.recipe.data
         train = self.corpora["eval" if self.request.only_eval else "train"]
         if self.labels and not self.request.only_eval:
             self.notes.append(_note_on_labels(train, self.labels))
-        if not data.packing:
-            return train
-        capacity = min(data.max_length, self.request.max_positions or data.max_length)
-        packs = train.packed(capacity)
-        self.corpora["train"] = packs
-        waste = 1 - packs.lengths.sum() / (len(packs) * capacity)
-        self.notes.append(
-            f"data.train: packing puts {len(train):,} rows in {len(packs):,} packs of up to "
-            f"{capacity} tokens, and wastes {waste:.1%}."
-        )
-        return packs
+        capacity = None
+        if data.packing:
+            capacity = min(data.max_length, self.request.max_positions or data.max_length)
+
+        items = train
+        if data.shares and not self.request.only_eval:
+            items = Mixture(train, self.recipe, capacity)
+        elif capacity:
+            items = train.packed(capacity)
+        if items is not train:
+            self.corpora["train"] = items
+        if capacity:
+            self.notes.append(_note_on_packs(len(train), items, capacity))
+        if self.shards_by_source:
+            self.notes += notes_on_stream(self.recipe, train)
+        elif not self.request.only_eval:
+            self.notes += notes_on_sources(self.recipe, train, len(items))
+        return items
 
     def _fingerprint(self) -> str:
         digest = hashlib.sha256()
         for split in ("train", "eval"):
             if split in self.corpora:
                 digest.update(self.corpora[split].content_hash())
+        # Of a stream, `train` has only the first rows. Resuming also checks those at its place.
+        for shards in self.shards_by_source:
+            digest.update(repr([shard.size for shard in shards]).encode())
         return digest.hexdigest()
+
+
+def _note_on_packs(row_count: int, packs: Corpus, capacity: int) -> str:
+    waste = 1 - packs.lengths.sum() / (len(packs) * capacity)
+    return (
+        f"data.train: packing puts {row_count:,} rows in {len(packs):,} packs of up to "
+        f"{capacity} tokens, and wastes {waste:.1%}."
+    )
 
 
 def _note_on_labels(train: Corpus, labels: Sequence[str]) -> str:

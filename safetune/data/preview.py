@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from rich.console import Console
@@ -33,20 +33,20 @@ def preview(
 
     The labels of a sequence's first `label_shift` tokens do not count as supervised.
     """
-    if rows is None:
-        rows = len(data.train) if as_json else DEFAULT_ROWS
-    count = min(rows, len(data.train))
+    if rows is None and not as_json:
+        rows = DEFAULT_ROWS
+    shown = itertools.islice(_training_rows(data), rows)
     if as_json:
-        for index in range(count):
-            print(json.dumps(_row_as_json(data.train[index], data.labels)))
+        for row in shown:
+            print(json.dumps(_row_as_json(row, data.labels)))
         for note in data.notes:
             print(note, file=sys.stderr)
         return
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print("Supervised tokens are between ⟦ and ⟧.\n")
-    for index in range(count):
-        for title, example in _titled_sequences(data.train[index], data.labels).items():
+    for row in shown:
+        for title, example in _titled_sequences(row, data.labels).items():
             console.print(f"{title}: {_size_of(example, label_shift)}", style="bold")
             if example.source is not None:
                 source = Example(example.source, np.full_like(example.source, IGNORE))
@@ -56,6 +56,16 @@ def preview(
         console.print(f"{split}: {_statistics(corpus)}")
     for note in data.notes:
         console.print(note)
+
+
+def _training_rows(data: Data) -> Iterator[Example | Sample]:
+    """Yield the rows of an epoch, or those that the whole run takes from a stream."""
+    if data.stream is None:
+        for index in range(len(data.train)):
+            yield data.train[index]
+        return
+    for number in range(1, data.stream.batch_count + 1):
+        yield from data.stream.batch(number)
 
 
 def _titled_sequences(row: Example | Sample, labels: Sequence[str]) -> dict[str, Example]:

@@ -10,7 +10,13 @@ from pathlib import Path
 from safetune.compat.versions import dataset_fingerprint
 from safetune.data.file_search import find_files
 from safetune.data.images.columns import has_image_column, layout_with_images
-from safetune.data.readers.columnar import is_saved_dataset, open_dataset, read_dataset
+from safetune.data.readers.columnar import (
+    DatasetShard,
+    is_saved_dataset,
+    open_dataset,
+    read_dataset,
+    stream_dataset,
+)
 from safetune.data.readers.files import FIRST_ROWS, DataFile, FileFormat, file_version, format_of
 from safetune.data.readers.options import ReadOptions
 from safetune.data.rows import Row, plain_name
@@ -18,7 +24,7 @@ from safetune.data.schemas.known_layouts import BESIDE_A_PROMPT
 from safetune.data.schemas.layouts import Layout
 from safetune.data.schemas.schema import Schema
 from safetune.errors import UserError
-from safetune.recipe.data import Columns, DataSection, Source, Sources
+from safetune.recipe.data import Columns, DataSection, Source, Sources, as_sources
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
 
@@ -38,6 +44,7 @@ class Table:
     encoding: str | None
     read: Callable[[], Iterator[Row]]  # starts from the first row at each call
     notes: tuple[str, ...] = ()
+    reader: DataFile | DatasetShard | None = None  # by which a stream goes on from any row
 
     @property
     def name(self) -> str:
@@ -53,15 +60,26 @@ class Table:
         return replace(self, version=f"{self.version} {rows}", read=read_first_rows)
 
 
-def as_sources(named: Sources) -> list[Source]:
-    """Return the value of a key such as `data.train` as a list of sources."""
-    items = named if isinstance(named, list) else [named]
-    sources = []
-    for item in items:
-        if isinstance(item, str):
-            item = Source(path=item, weight=1.0)
-        sources.append(item)
-    return sources
+@dataclass(frozen=True)
+class Shard:
+    """One file of a streamed source, which is opened only when the stream reaches it."""
+
+    open: Callable[[], Table | None]  # gives None if it has no rows
+    size: int  # in bytes, or 0 if only the hub knows
+
+
+def source_names(named: Sources) -> list[str]:
+    """Return a name for each source that no other has, and that trackers accept in a metric's."""
+    names = []
+    for source in as_sources(named):
+        path = Path(source.path)
+        words = [path.name, source.subset, source.split]
+        if "*" in path.name:
+            words[0] = path.parent.name
+        names.append(re.sub(r"[^\w.-]+", "_", " ".join(filter(None, words))).strip("_"))
+    if all(names) and len(set(names)) == len(names):
+        return names
+    return [f"{number}_{name}" for number, name in enumerate(names, 1)]
 
 
 def find_tables(
@@ -85,6 +103,16 @@ def find_tables(
     return tables
 
 
+def find_shards(
+    data: DataSection, schema: Schema, held_out_files: Collection[str]
+) -> list[list[Shard]]:
+    """Return the files of each source of `data.train`, as `find_tables` would find them."""
+    return [
+        _SourceOpener(source, index, "data.train", data, schema).shards(held_out_files)
+        for index, source in enumerate(as_sources(data.train))
+    ]
+
+
 @dataclass(frozen=True)
 class _SourceOpener:
     """Opens the tables of one source."""
@@ -102,10 +130,10 @@ class _SourceOpener:
 
     def tables(self, held_out_files: Collection[str]) -> list[Table]:
         source = self.source
-        if source.weight != 1 and self.key != "data.train":
+        if (source.weight != 1 or source.share) and self.key != "data.train":
             raise UserError(
-                f"{self.key}: every row is measured once, so {source.path} cannot have a weight. "
-                "Remove it."
+                f"{self.key}: every row is measured once, so {source.path} cannot have a weight "
+                "or a share. Remove it."
             )
         notes = []
         if _is_dataset(source):
@@ -126,6 +154,20 @@ class _SourceOpener:
             raise UserError(f"{self.key}: {source.path} has no rows. Name data that has some.")
         tables[0] = replace(tables[0], notes=(*notes, *tables[0].notes))
         return tables
+
+    def shards(self, held_out_files: Collection[str]) -> list[Shard]:
+        if _is_dataset(self.source):
+            self._refuse_unused_keys(files=[])
+            parts = stream_dataset(self.source, self.key)
+            return [Shard(partial(self._shard_table, part), size=0) for part in parts]
+        files = self._find_files()
+        held_out = self._held_out_among(files, held_out_files)
+        files = [file for file in files if file not in held_out]
+        self._refuse_unused_keys(files)
+        return [
+            Shard(partial(self._file_table, file, is_streamed=True), file.stat().st_size)
+            for file in files
+        ]
 
     def _find_files(self) -> list[Path]:
         if self.source.subset or self.source.split:
@@ -151,7 +193,7 @@ class _SourceOpener:
         if self.source.quotes is not None and FileFormat.CSV not in formats:
             raise UserError(f"{self.key}: quotes has no meaning for {self.source.path}. Remove it.")
 
-    def _file_table(self, path: Path) -> Table | None:
+    def _file_table(self, path: Path, is_streamed: bool = False) -> Table | None:
         """Return None for a file that has no rows."""
         file = DataFile(path, self.source, self._read_options())
         first_rows = list(itertools.islice(file.read(), FIRST_ROWS))
@@ -169,10 +211,11 @@ class _SourceOpener:
             unit=file.unit,
             names=names,
             layout=self._layout(str(path), names, mapping, first_rows, in_cells=file.in_cells),
-            version=file.version,
+            version="" if is_streamed else file.version,
             encoding=file.encoding,
             read=file.read,
             notes=tuple(file.notes),
+            reader=file,
         )
 
     def _read_options(self) -> ReadOptions:
@@ -210,6 +253,24 @@ class _SourceOpener:
             version=" ".join([dataset_fingerprint(dataset), *file_versions]),
             encoding=None,
             read=read,
+        )
+
+    def _shard_table(self, shard: DatasetShard) -> Table | None:
+        """Return None for a shard that has no rows."""
+        first_rows = list(itertools.islice(shard.read(), FIRST_ROWS))
+        if not first_rows:
+            return None
+        names = _column_names(first_rows)
+        return Table(
+            path=shard.name,
+            source=self.index,
+            unit="row",
+            names=names,
+            layout=self._layout(shard.name, names, self.mapping, first_rows, in_cells=False),
+            version="",
+            encoding=None,
+            read=shard.read,
+            reader=shard,
         )
 
     def _layout(

@@ -8,8 +8,9 @@ read, and `manifest.json` has the rest.
 import hashlib
 import json
 import shutil
+import tempfile
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -137,6 +138,11 @@ class StoreWriter:
         self._media_bytes += len(row.media)
         self._values_bytes += len(row.values)
 
+    def add_all(self, samples: Iterable[tuple[StoredRow, tuple[int, ...]]], table: int) -> None:
+        """Append rows of one table, each with its `number`, `group` and `client`."""
+        for row, keys in samples:
+            self.add(row, (table, *keys))
+
     def close(self) -> None:
         """Close the files."""
         for file in self._files.values():
@@ -146,18 +152,22 @@ class StoreWriter:
 class Store:
     """A written store, mapped into memory. `rows` has a `RECORD` for each row."""
 
-    def __init__(self, folder: Path, about: Json) -> None:
-        """`about` is the part of the manifest that describes the rows."""
+    def __init__(self, folder: Path, about: Json, in_memory: bool = False) -> None:
+        """`about` is the part of the manifest that describes the rows.
+
+        With `in_memory` the files are read and not mapped, so that the folder can be removed.
+        """
+        load: Callable[[Path, Any], np.ndarray] = np.fromfile if in_memory else _memory_map
         self.folder = folder
         self.notes: list[str] = about["notes"]
         self.raw: str = about["raw"]
         self.labels: list[str] = about["labels"]
         self.skipped: int = about["skipped"]
         self.has_reasoning: bool = about["has_reasoning"]
-        self.rows = _memory_map(folder / "rows.bin", RECORD)
-        self._media = _memory_map(folder / "media.bin", np.uint8)
-        self._values = _memory_map(folder / "values.bin", np.uint8)
-        self._fields = {path.stem: _memory_map(path, np.int32) for path in folder.glob("*.field")}
+        self.rows = load(folder / "rows.bin", RECORD)
+        self._media = load(folder / "media.bin", np.uint8)
+        self._values = load(folder / "values.bin", np.uint8)
+        self._fields = {path.stem: load(path, np.int32) for path in folder.glob("*.field")}
 
     def fields(self, row: int) -> dict[str, np.ndarray]:
         """Return a row's `input_ids` and `labels`, as int64 arrays of shape [length]."""
@@ -226,6 +236,16 @@ def cached_store(key: str, write: Callable[[StoreWriter], list[str]]) -> Store:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         return Store(folder, about)
+
+
+def uncached_store(write: Callable[[StoreWriter], list[str]]) -> Store:
+    """Return a store of the few rows that `write` adds, which leaves nothing on disk."""
+    with (
+        _explaining_cache_errors(data_cache()),
+        tempfile.TemporaryDirectory(dir=data_cache()) as name,
+    ):
+        about = _write_store(Path(name), write)
+        return Store(Path(name), about, in_memory=True)
 
 
 def _write_store(folder: Path, write: Callable[[StoreWriter], list[str]]) -> Json:

@@ -10,6 +10,7 @@ from safetune.data.batches import total_steps
 from safetune.errors import counted
 from safetune.export.card import how_to_use
 from safetune.jobs.check import Checked
+from safetune.recipe.best_by import Criterion
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Json, Recipe, as_overrides
 from safetune.results.report_sections import CUT
@@ -27,9 +28,12 @@ def announce_start(checked: Checked, ranks: Ranks) -> None:
 
     devices = counted(ranks.size, "GPU" if is_gpu(ranks.device) else "CPU rank")
     unit = "pairs" if recipe.objective.sequences > 1 else "sequences"
+    size = f"{row_count:,} {unit}"
+    if checked.data.stream:
+        size = f"{steps * recipe.train.global_batch:,} streamed {unit}"
     headline = (
         f"Training {recipe.model.path} in {recipe.model.dtype} on {devices}: "
-        f"{row_count:,} {unit}, {counted(steps, 'step')}."
+        f"{size}, {counted(steps, 'step')}."
     )
     if plan:
         headline += f" Planned peak: {plan['peak_mib']:,.0f} MiB a rank."
@@ -66,16 +70,11 @@ def announce_result(checked: Checked, run: Run, peak_mib: float) -> None:
         print(f"\nDone. A rank peaked at {peak_mib:,.0f} MiB. The result is in {result}.")
     else:
         print(f"\nDone. The result is in {result}.")
+    at_its_best = _describe(recipe.criterion, recipe.criterion.as_loss(state.best_loss))
     if state.ends_on_best(recipe.train.patience):
-        print(
-            f"It is that of the best evaluation: step {result_step:,}, "
-            f"at a loss of {state.best_loss:.4f}."
-        )
+        print(f"It is that of the best evaluation: step {result_step:,}, {at_its_best}.")
     elif state.stale_evaluations and state.best_loss is not None:
-        print(
-            f"An earlier evaluation was better, at a loss of {state.best_loss:.4f}: "
-            f"{run.folder / 'best'}."
-        )
+        print(f"An earlier evaluation was better, {at_its_best}: {run.folder / 'best'}.")
     print(how_to_use(recipe, result, checked.job.modality))
 
     for prompt in recipe.samples:
@@ -87,6 +86,12 @@ def announce_result(checked: Checked, run: Run, peak_mib: float) -> None:
         by_step = {answer["step"]: answer for answer in answers}
         _print_answer("Before:", by_step.get(0))
         _print_answer("After:", by_step.get(result_step))
+
+
+def _describe(criterion: Criterion, value: float) -> str:
+    if criterion.name == "loss":
+        return f"at a loss of {value:.4f}"
+    return f"with {criterion.name} at {value:.4f}"
 
 
 def _announce_choice(recipe: Recipe, plan: Plan) -> None:

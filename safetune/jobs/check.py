@@ -16,6 +16,7 @@ from safetune.cluster.topology import tell
 from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
 from safetune.errors import UserError
+from safetune.jobs.best_by import HeldOutScore
 from safetune.model.hub import bytes_to_download
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Json, Recipe
@@ -27,6 +28,7 @@ from safetune.results.publish import check_can_publish
 from safetune.run import Run
 from safetune.sizing.preflight import check_disk, plan_or_refuse, steady_target_of
 from safetune.sizing.records import Plan
+from safetune.training.callbacks import load_callbacks
 from safetune.training.federated import split_rows
 from safetune.training.state import TrainState
 from safetune.training.trackers import check_trackers
@@ -45,6 +47,8 @@ class Checked:
     wait_for_identity: Callable[[], Identity]  # every rank must call it
     checkpoint: Path | None  # to resume from
     state: TrainState
+    held_out_score: HeldOutScore
+    callbacks: list[object]
 
 
 def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | None:
@@ -53,6 +57,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
     saved_settings = saved.get("settings", {})
     if saved_settings:
         recipe = _as_resumed(recipe, saved)
+    callbacks = load_callbacks(recipe)
     target = steady_target_of(ranks)
     resumed_batch = saved_settings.get("train.global_batch")
 
@@ -84,6 +89,8 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
         tell(f"{run.folder} is finished, after {finished['step']} steps. {resume.FRESH}")
         return None
 
+    state = _state_at_start(saved, data)
+    held_out_score = HeldOutScore(job, data)
     for note in data.notes:
         tell(note)
     warning = job.warning_for(data.longest)
@@ -92,6 +99,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
 
     job = job.proven(ranks)
     prompt_tokens = max((len(prompt.input_ids) for prompt in sample_prompts(job)), default=0)
+    prompt_tokens = max(prompt_tokens, held_out_score.tokens)
     if not plan or job.modality.most_media:
         plan = plan_or_refuse(job.recipe_to_plan, ranks, prompt_tokens, max(data.longest, 2))
     if plan and ranks.first:
@@ -104,7 +112,9 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
         plan=plan,
         wait_for_identity=_in_background(lambda: identity or identity_of(job, data), ranks),
         checkpoint=Path(checkpoint) if checkpoint else None,
-        state=TrainState(**saved.get("position", {})),
+        state=state,
+        held_out_score=held_out_score,
+        callbacks=callbacks,
     )
 
 
@@ -171,6 +181,14 @@ def _read_data(job: Job, ranks: Ranks, saved: Identity) -> tuple[Data, bool]:
             "The nodes have different data under the same name. Copy the same files to each."
         )
     return data, is_same_data
+
+
+def _state_at_start(saved: Identity, data: Data) -> TrainState:
+    """Return where the run stands, and bring its stream there."""
+    state = TrainState(**saved.get("position", {}))
+    if data.stream and state.stream:
+        data.stream.resume(state.stream)
+    return state
 
 
 def _was_extended(finished: Json, total: int) -> bool:

@@ -59,7 +59,7 @@ def evaluate(
         reference_scores = _reference_scores(saved, trained_job, rows)
     scorer = None
     if metrics:
-        scorer = _AnswerScorer(trained_job, rows, max_new_tokens)
+        scorer = AnswerScorer(trained_job, rows, max_new_tokens, "--metric")
 
     result: Json = {}
     for prefix, job in job_by_prefix.items():
@@ -87,7 +87,7 @@ def evaluate(
     return ranks.from_first(result)
 
 
-def prompt_groups(job: Job, rows: Corpus) -> list[PromptGroup]:
+def prompt_groups(job: Job, rows: Corpus, option: str = "--metric") -> list[PromptGroup]:
     """Group the rows by their prompt.
 
     They are read again from their files, since tokens may be truncated, and need not decode to the
@@ -95,19 +95,19 @@ def prompt_groups(job: Job, rows: Corpus) -> list[PromptGroup]:
     """
     if not job.modality.generates:
         raise UserError(
-            "--metric scores the text that a model writes. "
+            f"{option} scores the text that a model writes. "
             "This one gives scores, whose accuracy eval prints."
         )
     groups: dict[tuple, PromptGroup] = {}
     for table, numbers in rows.numbers_by_table():
         if table.layout.kind in ("tokens", "text") or "label" in table.layout.columns:
             raise UserError(
-                "--metric needs rows with a prompt and its right answer, or chats. "
+                f"{option} needs rows with a prompt and its right answer, or chats. "
                 "These are of another kind."
             )
         for question in read_questions(table, job.recipe, job.modality.takes_media, numbers):
             if question.reply is None:
-                raise UserError(f"--metric: {question.origin} has no answer to compare with.")
+                raise UserError(f"{option}: {question.origin} has no answer to compare with.")
             prompt = checked_prompt(job, question)
             images = tuple(image.reference for image in question.images)
             key = (prompt.input_ids.tobytes(), images)
@@ -116,11 +116,12 @@ def prompt_groups(job: Job, rows: Corpus) -> list[PromptGroup]:
     return list(groups.values())
 
 
-class _AnswerScorer:
+class AnswerScorer:
     """The held-out prompts with their right answers, and a record of each model's answer."""
 
-    def __init__(self, job: Job, rows: Corpus, max_new_tokens: int | None) -> None:
-        self.groups = prompt_groups(job, rows)
+    def __init__(self, job: Job, rows: Corpus, max_new_tokens: int | None, option: str) -> None:
+        """`option` is what asked for the scores, which an error names."""
+        self.groups = prompt_groups(job, rows, option)
         self.prompts = [group.prompt for group in self.groups]
         stops = stop_tokens(job.tokenizer, generation_values(job.base).get("eos_token_id"))
         self.reader = ReplyReader(job.tokenizer, stops)
@@ -130,12 +131,15 @@ class _AnswerScorer:
             references = [self.reader.reference(exchange) for exchange in group.exchanges]
             self.records.append({"prompt": group.question.messages, "references": references})
 
+    def texts(self, answers: list[Generated]) -> list[str]:
+        """Return the answers as the metrics read them, without their reasoning."""
+        pairs = zip(answers, self.groups, strict=True)
+        return [self.reader.answer(answer.text, group.exchanges) for answer, group in pairs]
+
     def score(self, answers: list[Generated], metrics: tuple[str, ...], prefix: str) -> Json:
         """Return the scores of one model's answers, and add those to the records under `prefix`."""
-        texts = []
-        for answer, group, record in zip(answers, self.groups, self.records, strict=True):
-            text = self.reader.answer(answer.text, group.exchanges)
-            texts.append(text)
+        texts = self.texts(answers)
+        for answer, text, record in zip(answers, texts, self.records, strict=True):
             record |= answer.as_record(prefix)
             if text != answer.text:
                 record[f"{prefix}scored_as"] = text

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -24,11 +24,13 @@ from safetune.jobs.announce import announce_result, announce_start
 from safetune.jobs.attempt import Attempt, run_or_fall_back
 from safetune.jobs.check import Checked, check_job
 from safetune.jobs.output import RunOutput
+from safetune.jobs.relay import Relay
 from safetune.memory.meter import MemoryRecord, memory_record
 from safetune.recipe.schema import Json, Recipe
 from safetune.results.publish import publish
 from safetune.results.report import write_report
 from safetune.results.scores import row_counts
+from safetune.results.summary import Summary
 from safetune.run import EXECUTION, Run
 from safetune.training import loop
 from safetune.training.prepared import Prepared
@@ -44,14 +46,28 @@ class Outcome:
     is_complete: bool  # False if a signal stopped the run first
 
 
-def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
-    """Train or resume the recipe's run, and return its folder. `fresh` moves an old run aside."""
+def train(
+    recipe: Recipe,
+    ranks: Ranks,
+    watchdog: Watchdog,
+    fresh: bool,
+    callbacks: Sequence[object] = (),
+    relay: str | None = None,
+) -> str:
+    """Train or resume the recipe's run, and return its folder. `fresh` moves an old run aside.
+
+    A program's own callbacks are given as `callbacks` if it is this rank, or else by the address of
+    its `relay`.
+    """
+    if relay:
+        callbacks = [Relay(relay)]
     run = Run(Path(recipe.output))
     with ExitStack() as stack:
         if ranks.first:
             stack.enter_context(run.lock())
         checked = check_job(recipe, ranks, run, fresh)
         if checked:
+            checked = replace(checked, callbacks=[*checked.callbacks, *callbacks])
             _carry_out(checked, ranks, watchdog, run, fresh)
     return recipe.output
 
@@ -114,7 +130,9 @@ def _load_and_train(
     if not checked.checkpoint:
         score_and_store(tuner, run, 0)
 
-    with RunOutput(tuner, run, identity, watchdog, attempt.commit) as output:
+    with RunOutput(
+        tuner, run, identity, watchdog, attempt.commit, checked.held_out_score, checked.callbacks
+    ) as output:
         if checked.state.step == 0:
             output.evaluated(0)
         watchdog.can_save = True
@@ -146,7 +164,8 @@ def _begin_folder(run: Run, checked: Checked, identity: Identity) -> None:
     run.write(EXECUTION, checked.job.execution.to_json())
 
     data = checked.data
-    run.add_evaluations({"longest_row": int(data.train.row_lengths.max())})
+    longest_row = data.longest if data.stream else int(data.train.row_lengths.max())
+    run.add_evaluations({"longest_row": longest_row})
     if data.eval:
         digest = data.eval.content_hash().hex()
         run.add_evaluations({"held_out": row_counts(data.eval) | {"digest": digest}})
@@ -164,15 +183,10 @@ def _save_result(tuner: Prepared, run: Run, state: TrainState) -> None:
     else:
         tuner.save(result, ours=True)
     if tuner.ranks.first:
-        result_step = _best_step(run, state) if ends_on_best else state.step
+        result_step = state.step
+        if ends_on_best:
+            result_step = Summary.of(run).best_step or state.step
         run.add_evaluations({"result_step": result_step})
-
-
-def _best_step(run: Run, state: TrainState) -> int:
-    for line in run.metrics():
-        if line.get("eval_loss") == state.best_loss:
-            return line["step"]
-    return state.step
 
 
 def _write_memory_record(run: Run, memory: MemoryRecord, checked: Checked) -> None:

@@ -2,9 +2,9 @@
 
 import codecs
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from safetune.recipe.section import Section
 
@@ -29,6 +29,7 @@ Role = Literal[
 Columns = dict[Role, str]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 RowCount = Annotated[float, Field(ge=2, multiple_of=1)]
+SHARES_TOLERANCE = 0.011  # in their sum, so that thirds can be written as 0.33
 # `{column}`, or a doubled brace, which stands for a single one.
 PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
 
@@ -51,6 +52,9 @@ class Source(Section):
     weight: float = Field(1.0, gt=0)
     """How many times an epoch sees this source. 2 repeats every row, and 0.5 takes a seeded random
     half."""
+    share: float | None = Field(None, gt=0)
+    """The fraction of the rows that this source gives, in every stretch of the run. Give one for
+    each source of `data.train`, so that they add up to 1."""
     columns: Columns = Field(default={})
     """The mapping from roles to columns for this source, used instead of `data.columns`."""
     encoding: str | None = None
@@ -77,6 +81,17 @@ class Source(Section):
 
 
 Sources = str | Source | list[str | Source]
+
+
+def as_sources(named: Sources) -> list[Source]:
+    """Return the value of a key such as `data.train` as a list of sources."""
+    items = named if isinstance(named, list) else [named]
+    sources = []
+    for item in items:
+        if isinstance(item, str):
+            item = Source(path=item, weight=1.0)
+        sources.append(item)
+    return sources
 
 
 class DataSection(Section):
@@ -151,6 +166,46 @@ class DataSection(Section):
     attend to each other."""
     shuffle: bool = True
     """Whether each epoch takes the rows in a new seeded random order."""
+    streaming: bool = False
+    """Whether `train` is [read and tokenized as the run goes](data.md#streaming), with no cache. It
+    needs `train.steps`."""
+    shuffle_buffer: int = Field(10_000, ge=1)
+    """The number of rows of a streamed source that are held in memory and shuffled together."""
+
+    @property
+    def shares(self) -> list[float]:
+        """The share of each training source, scaled to add up to 1. It is empty if none is set."""
+        shares = [source.share for source in as_sources(self.train) if source.share]
+        return [share / sum(shares) for share in shares]
+
+    @model_validator(mode="after")
+    def _check_shares(self) -> Self:
+        sources = as_sources(self.train)
+        if not self.shares:
+            return self
+        for source in sources:
+            if source.share is None:
+                raise ValueError(f"{source.path} has no share. Give one to each source, or to none")
+            if source.weight != 1:
+                raise ValueError(f"{source.path} has a share and a weight. Remove the weight")
+        total = sum(source.share or 0 for source in sources)
+        if abs(total - 1) > SHARES_TOLERANCE:
+            scaled = ", ".join(f"{share:.3g}" for share in self.shares)
+            raise ValueError(f"the shares add up to {total:g}, and not to 1. Write {scaled}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_streaming(self) -> Self:
+        has_own_buffer = self.shuffle_buffer != DataSection.model_fields["shuffle_buffer"].default
+        if has_own_buffer and not (self.streaming and self.shuffle):
+            raise ValueError("shuffle_buffer needs streaming: true and shuffle: true")
+        if not self.streaming:
+            return self
+        if any(source.weight != 1 for source in as_sources(self.train)):
+            raise ValueError("a stream has no epochs for a weight to count in. Give shares instead")
+        if self.max_rows:
+            raise ValueError("a stream is read only as far as train.steps need. Remove max_rows")
+        return self
 
     @field_validator("prompt_template")
     @classmethod

@@ -22,6 +22,12 @@ _REPLACEMENTS = {
         "train.eval_every, which counts steps: sequences / train.global_batch / evals_per_epoch"
     ),
     "early_stopping_patience": "train.patience",
+    "metric_for_best_model": "train.best_by",
+    "optim": "train.optimizer: adamw or adamw_8bit",
+    "cosine_min_lr_ratio min_lr_rate min_lr": "train.min_lr_ratio",
+    "embedding_learning_rate embedding_lr_scale": "train.embedding_lr",
+    "interleave_probs mix_strategy": "a share for each source of data.train",
+    "dataset_streaming pretraining_dataset": "data.streaming",
     "adam_beta1 adam_beta2": "train.betas",
     "adam_epsilon": "train.eps",
     "model_name_or_path base_model model_name": "model.path",
@@ -68,7 +74,6 @@ _REPLACEMENTS = {
 }
 # Their keys that have no counterpart, and why none is needed.
 _NEEDLESS = {
-    "optim optimizer": "the optimizer is AdamW",
     "logging_steps logging_strategy": "every step is logged",
     "resume_from_checkpoint": "the same command resumes",
     "load_best_model_at_end": "the run keeps its best evaluation in best/",

@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from safetune.recipe.adapter import PROMPT_METHODS, AdapterSection
+from safetune.recipe.adapter import PROMPT_METHODS, AdapterSection, may_train_embeddings
+from safetune.recipe.best_by import Criterion, check_best_by, criterion_of
 from safetune.recipe.data import DataSection
 from safetune.recipe.federated import FederatedSection
 from safetune.recipe.hardware import HardwareSection
@@ -14,7 +15,8 @@ from safetune.recipe.memory import MemorySection
 from safetune.recipe.model import ModelSection
 from safetune.recipe.objective import ObjectiveSection, RowKind, default_rate, traits_of
 from safetune.recipe.section import Json, Section
-from safetune.recipe.train import TrainSection
+from safetune.recipe.train import NO_EMBEDDING_TRAINS, TrainSection
+from safetune.recipe.user_code import is_reference
 from safetune.recipe.zero import ZeroSection
 
 Changes = dict[str, object]  # new values for a recipe's dotted keys
@@ -50,6 +52,8 @@ class Recipe(Section):
     samples: list[SampleChat] = []
     """Prompts that the model answers before training and at each evaluation. Each is a string, or
     a chat given as a list of messages."""
+    callbacks: list[str] = []
+    """Your own [callbacks](runs.md#callbacks), each as `FILE.py:name`. They run on every rank."""
     hardware: HardwareSection = HardwareSection()
     model: ModelSection
     adapter: AdapterSection = AdapterSection()
@@ -66,6 +70,11 @@ class Recipe(Section):
         if self.objective.samples_answers:
             return self.train.global_batch * self.objective.generations
         return self.train.global_batch
+
+    @property
+    def criterion(self) -> Criterion:
+        """The held-out figure by which one evaluation is better than another."""
+        return criterion_of(self.train.best_by)
 
     def value(self, key: str) -> Any:
         """Return a dotted key's value as plain data, or None if its section is absent."""
@@ -217,6 +226,45 @@ class Recipe(Section):
         if self.push_to_hub_public and not self.push_to_hub:
             raise ValueError(
                 "push_to_hub_public needs push_to_hub: a repository such as name/model"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_judging(self) -> Self:
+        check_best_by(self.train.best_by, self.objective)
+        if self.criterion.name != "loss" and self.data.eval is None:
+            raise ValueError("train.best_by needs data.eval: a file, or a fraction such as 0.05")
+        for name in self.callbacks:
+            if not is_reference(name):
+                raise ValueError(f"callbacks: {name} is not of the form FILE.py:name")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        has_embeddings = may_train_embeddings(self.adapter.model_dump(), self.model.new_tokens)
+        if self.train.embedding_lr and not has_embeddings:
+            raise ValueError(f"train.embedding_lr: {NO_EMBEDDING_TRAINS}")
+        config = self.zero.config
+        if self.train.min_lr_ratio and isinstance(config, dict) and config.get("scheduler"):
+            raise ValueError("train.min_lr_ratio clashes with zero.config's scheduler. Remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_order_of_rows(self) -> Self:
+        if self.federated and (self.data.shares or self.data.streaming):
+            raise ValueError(
+                "federated clients each draw from rows of their own, so shares and data.streaming "
+                "cannot work"
+            )
+        if not self.data.streaming:
+            return self
+        if not self.train.steps:
+            raise ValueError(
+                "a stream's rows are never counted, so data.streaming needs train.steps"
+            )
+        if self.objective.rows is RowKind.CLASSES and not self.objective.labels:
+            raise ValueError(
+                "a stream's labels cannot be found before the run. List them in objective.labels"
             )
         return self
 

@@ -80,9 +80,12 @@ class TrainSection(Section):
     eval_every: int | None = Field(None, ge=1)
     """The number of steps between evaluations on `data.eval`. If unset, the run evaluates after
     each epoch and at the end."""
+    best_by: str = "eval_loss"
+    """The held-out figure that [chooses the best evaluation](judging.md#choosing-the-best): any
+    metric of `safetune eval`, such as `exact_match`, or your own `FILE.py:function`."""
     patience: int | None = Field(None, ge=1)
-    """Training stops early after this many evaluations without a lower loss, and its result is the
-    weights of the best evaluation. If unset, it never stops early."""
+    """Training stops early after this many evaluations in which `best_by` did not improve. Its
+    result is then the weights of the best one. If unset, it never stops early."""
     timeout: float = Field(1800, gt=0)
     """The number of seconds without progress after which the job ends and names the rank that
     hangs."""

@@ -21,7 +21,7 @@ import cloudpickle
 from safetune.errors import UserError, did_you_mean, first_line
 
 # The keys whose values may be references, alone or in a list.
-CODE_KEYS = ("objective.rewards",)
+CODE_KEYS = ("objective.rewards", "callbacks", "train.best_by")
 FROM_MEMORY = "python:"
 
 # By reference. In a rank that a launcher started, they arrive packed, and are unpacked on demand.

@@ -67,7 +67,19 @@ def rules_of(record: Mapping[str, Any]) -> Rules:
 
 def stored_settings(record: Mapping[str, Any]) -> Json:
     """Return a stored run's settings by dotted key, including the keys it is too old to have."""
-    return BEFORE_THEY_EXISTED | OLD_DEFAULTS | record["settings"]
+    settings = BEFORE_THEY_EXISTED | OLD_DEFAULTS | record["settings"]
+    if "data.test" in settings:  # the one key whose sources are recorded whole
+        settings["data.test"] = _with_newer_options(settings["data.test"])
+    return settings
+
+
+def _with_newer_options(sources: Any) -> Any:
+    """Return stored sources with the options that a source has gained since, which are unset."""
+    if isinstance(sources, list):
+        return [_with_newer_options(source) for source in sources]
+    if isinstance(sources, dict):
+        return {"share": None} | sources
+    return sources
 
 
 def as_it_began(recipe: Recipe, record: Mapping[str, Any]) -> Recipe:

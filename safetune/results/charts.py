@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from safetune.recipe.best_by import EVAL, OF_A_SOURCE
 from safetune.recipe.schema import Json
+from safetune.results.scores import TITLES
 from safetune.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -54,9 +56,24 @@ class Pen:
 Draw = Callable[["Axes", Summary, Pen], None]
 
 
+def titles_of_metrics(runs: Sequence[Summary]) -> dict[str, str]:
+    """Return `METRICS`, with each run's `train.best_by` and the losses of its sources."""
+    titles = dict(METRICS)
+    for run in runs:
+        name = run.criterion.name
+        titles.setdefault(name, TITLES.get(name, name))
+        for key in run.lines[0] if run.lines else ():
+            _, is_of_a_source, source = key.partition(f"base_{EVAL}{OF_A_SOURCE}")
+            if is_of_a_source:
+                titles[OF_A_SOURCE + source] = f"Loss on {source}"
+    return titles
+
+
 def charts(runs: Sequence[Summary], names: Sequence[str]) -> dict[str, dict[str, str]]:
     """Return the SVG of each chart that has something to show, by heading and title."""
-    training: dict[str, Draw] = {title: partial(_metric, key) for key, title in METRICS.items()}
+    training: dict[str, Draw] = {
+        title: partial(_metric, key) for key, title in titles_of_metrics(runs).items()
+    }
     training["Learning rate"] = partial(_one_line, "lr", "rate")
     training["Gradient norm, before clipping"] = partial(_one_line, "grad_norm", "norm")
     training["Tokens a second"] = _speed

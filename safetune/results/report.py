@@ -1,6 +1,7 @@
 """One offline HTML file that says whether a run worked, or ranks several."""
 
 from collections.abc import Sequence
+from html import escape
 from pathlib import Path
 
 from safetune.disk import write_text
@@ -88,7 +89,12 @@ def _verdict(run: Summary, subject: str) -> str:
 
     last_step = run.figures["step"]
     best = run.figures.get("best_eval_loss")
-    if run.result_step < last_step:
+    if run.best_by != "eval_loss" and run.best_value is not None:
+        sentences.append(
+            f"Its best {run.criterion.name} is {run.best_value:.4f}, and best/ holds step "
+            f"{run.best_step:,}."
+        )
+    elif run.result_step < last_step:
         sentences.append(
             f"It got no lower by step {last_step:,}, so the result is that earlier step."
         )
@@ -115,7 +121,9 @@ def _chart_sections(summaries: Sequence[Summary], names: Sequence[str]) -> str:
             continue
         if len(summaries) > MAX_CHARTED_RUNS:
             title += f", of the best {MAX_CHARTED_RUNS}"
-        grid = "".join(f"<section><h3>{name}</h3>{svg}</section>" for name, svg in svgs.items())
+        grid = "".join(
+            f"<section><h3>{escape(name)}</h3>{svg}</section>" for name, svg in svgs.items()
+        )
         html += f"{heading(title)}{table}<div class=charts>{grid}</div>"
     return html
 

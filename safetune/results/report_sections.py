@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 from html import escape
 
+from safetune.recipe.best_by import Criterion
 from safetune.recipe.load import KEYS
 from safetune.recipe.schema import Json
-from safetune.results.charts import METRICS
+from safetune.results.charts import METRICS, titles_of_metrics
 from safetune.results.report_html import MISSING, heading, show_figure, show_setting, table
 from safetune.results.scores import TITLES, perplexity, rows_scored
 from safetune.results.summary import GROUPS, Summary, differing, group_names, places
@@ -35,6 +36,8 @@ def ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
         "base_eval_loss": "Base's eval loss",
         "best_eval_loss": "Best eval loss",
     }
+    for run in runs:
+        titles.setdefault(f"best_{run.best_by}", f"Best eval {run.criterion.name}")
     for key, title in METRICS.items():
         if key != "loss":
             titles[f"eval_{key}"] = f"Last eval {_lowercase_start(title)}"
@@ -76,12 +79,12 @@ def settings(run: Summary, differing_keys: Sequence[str]) -> str:
 def base_against_tuned(run: Summary, suffix: str) -> str:
     """Each evaluation metric before training, for the result, and at its best."""
     rows = []
-    for key, title in METRICS.items():
+    for key, title in titles_of_metrics([run]).items():
         values = run.values(f"eval_{key}")
         if not values:
             continue
         before = next(iter(run.values(f"base_eval_{key}")), None)
-        best = min(values) if key == "loss" else max(values)
+        best = min(values, key=Criterion(key).as_loss)
         figures = [before, run.of_result(f"eval_{key}"), best]
         rows.append([f"{run.eval_title} {_lowercase_start(title)}", *map(show_figure, figures)])
         if key == "loss" and run.settings.get("objective.kind") == "sft":

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from safetune.errors import UserError
+from safetune.recipe.best_by import Criterion, criterion_of
 from safetune.recipe.files import map_text, read_recipe_file
 from safetune.recipe.load import KEYS
 from safetune.recipe.objective import TRAITS
@@ -27,7 +28,7 @@ LAST_FIGURES = (
 )
 GROUPS = (
     "Losses compare only within a group: "
-    "the groups differ in their evaluation rows, tokens or objective."
+    "the groups differ in their evaluation rows, tokens, objective or train.best_by."
 )
 
 
@@ -56,17 +57,27 @@ class Summary:
         return self.evaluations.get("result_step") or int(self.figures.get("step", 0))
 
     @property
+    def criterion(self) -> Criterion:
+        """The held-out figure by which the run chose its best/."""
+        return criterion_of(str(self.settings.get("train.best_by") or "loss"))
+
+    @property
     def best_by(self) -> str:
-        """The metric by which the run chose its best/."""
-        return "eval_loss"
+        """That figure's field in the metrics."""
+        return self.criterion.key
+
+    @property
+    def best_value(self) -> float | None:
+        """That figure at its best, or None if the run has not been evaluated."""
+        return min(self.values(self.best_by), key=self.criterion.as_loss, default=None)
 
     @property
     def best_step(self) -> int | None:
         """The step whose weights are in best/, or None if the run has not been evaluated."""
-        evaluated = [line for line in self.lines if line.get("eval_loss") is not None]
-        if not evaluated:
+        best = self.best_value
+        if best is None:
             return None
-        return min(evaluated, key=lambda line: line["eval_loss"])["step"]
+        return next(line["step"] for line in self.lines if line.get(self.best_by) == best)
 
     def of_result(self, key: str) -> float | None:
         """Return a metric's last value up to `result_step`."""
@@ -92,7 +103,7 @@ class Summary:
             keys += [key for key in settings if key.startswith("data.")]
             if isinstance(settings.get("data.eval"), float):
                 keys.append("train.seed")
-        return repr([digest, self.eval_rows_trained_on, *map(settings.get, keys)])
+        return repr([digest, self.eval_rows_trained_on, self.best_by, *map(settings.get, keys)])
 
     @property
     def eval_rows_trained_on(self) -> int:
@@ -114,19 +125,21 @@ class Summary:
                 figures[key] = values[-1]
                 if key == "eval_loss":
                     figures["best_eval_loss"] = min(values)
+        if self.best_value is not None:
+            figures[f"best_{self.best_by}"] = self.best_value
         if self.memory.get("peak_mib"):
             figures["peak_mib"] = self.memory["peak_mib"]
         return figures
 
 
 def ranked(runs: Sequence[Summary]) -> list[Summary]:
-    """Sort runs by their best held-out loss, and those without one by their last training loss.
+    """Sort runs by their `train.best_by`, and those with no evaluation by their last training loss.
 
     Runs whose losses compare stay together, and the group of the best run comes first.
     """
 
     def losses(run: Summary) -> tuple[float, float]:
-        return run.figures.get("best_eval_loss", math.inf), run.figures.get("loss", math.inf)
+        return run.criterion.as_loss(run.best_value), run.figures.get("loss", math.inf)
 
     by_loss = sorted(runs, key=losses)
     keys = [run.comparison_key for run in by_loss]

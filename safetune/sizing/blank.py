@@ -19,7 +19,9 @@ from safetune.data.tokenizer import has_tokenizer, load_tokenizer
 from safetune.disk import read_tensors
 from safetune.errors import UserError
 from safetune.memory.meter import Meter, RankMemory
-from safetune.recipe.schema import SAMPLE_TOKENS, Changes, Json, Recipe
+from safetune.recipe.best_by import ANSWER_METRICS
+from safetune.recipe.schema import ANSWER_TOKENS, SAMPLE_TOKENS, Changes, Json, Recipe
+from safetune.recipe.user_code import is_reference
 from safetune.resolve.job import Job, resolve
 from safetune.results.answers import sample_prompts
 from safetune.training.loop import train
@@ -43,6 +45,15 @@ def shape_only_job(recipe: Recipe, target: Target) -> Job:
 
 
 def longest_prompt(job: Job) -> int:
+    """Return the most tokens of prompts that a rank answers at once in training, or 0 for none."""
+    best_by = job.recipe.train.best_by
+    may_answer = job.recipe.criterion.name in ANSWER_METRICS or is_reference(best_by)
+    if may_answer and job.modality.generates:
+        return max(_longest_sample(job), job.recipe.data.max_length + ANSWER_TOKENS)
+    return _longest_sample(job)
+
+
+def _longest_sample(job: Job) -> int:
     """Return the tokens of the longest prompt in the recipe's `samples`, or 0 if it has none.
 
     Without the model's tokenizer and template, each byte counts as a token, which errs high.
@@ -82,6 +93,7 @@ class BlankRows(Corpus):
         self.sample = sample
         self.lengths = np.full(count, len(sample.sequences[0].input_ids))
         self.groups = None
+        self.source_names = []
 
     def __getitem__(self, index: int) -> Sample:
         return self.sample
@@ -113,6 +125,14 @@ class RehearsalOutput:
 
     def evaluated(self, step: int) -> None:
         """Do nothing: answering the samples is rehearsed once, at the end."""
+
+    def score(self, means: dict[str, float]) -> dict[str, float]:
+        """Return no figure: answering held-out prompts is rehearsed with the samples."""
+        return {}
+
+    def call_back(self, hook: str, step: int, line: Json) -> bool:
+        """Return False. A rehearsal runs none of the user's code."""
+        return False
 
     def stop_requested(self) -> bool:
         """Return False, since a blank run always goes to its end."""
@@ -160,6 +180,7 @@ def _short_run(recipe: Recipe, global_batch: int) -> Changes:
         "train.save_every": None,
         "train.eval_every": None,
         "train.patience": None,
+        "train.best_by": "eval_loss",
     }
     if recipe.federated:
         clients = recipe.federated.per_round or recipe.federated.clients

@@ -1,9 +1,9 @@
-"""The order of a run's steps. A step follows from its number, so resuming needs nothing else."""
+"""The order of a run's steps. A step's rows follow from its number."""
 
 from collections.abc import Iterator
 
-from safetune.data.batches import global_batch, steps_per_epoch, total_steps
-from safetune.data.corpus import Corpus
+from safetune.data.batches import rows_of_step, steps_per_epoch, total_steps
+from safetune.data.corpus import Data
 from safetune.data.sample import Example, Sample
 from safetune.training.tuner import Tuner
 
@@ -16,11 +16,13 @@ class Epochs:
     Steps count from 1.
     """
 
-    def __init__(self, tuner: Tuner, rows: Corpus) -> None:
+    def __init__(self, tuner: Tuner, data: Data) -> None:
         self.tuner = tuner
-        self.rows = rows
-        self.total = total_steps(tuner.recipe, len(rows))
-        self.period = steps_per_epoch(tuner.recipe, len(rows))  # steps between evaluations
+        self.data = data
+        self.total = total_steps(tuner.recipe, len(data.train))
+        self.period = steps_per_epoch(tuner.recipe, len(data.train))  # steps between evaluations
+        if data.stream:  # it has no epochs
+            self.period = self.total
         self.prefetched: dict[int, Batch] = {}  # by step
 
     def begin(self, step: int) -> tuple[Batch, float]:
@@ -42,6 +44,8 @@ class Epochs:
 
     def end(self, step: int) -> dict[str, float]:
         """Finish a step, and return more fields for its line of metrics."""
+        if self.data.stream:
+            return {"rows_left_out": self.data.stream.left_out}
         return {}
 
     def is_global(self, step: int) -> bool:
@@ -55,5 +59,4 @@ class Epochs:
             yield batch
 
     def _batch(self, step: int) -> Batch:
-        indices = global_batch(self.tuner.recipe, len(self.rows), step)
-        return [self.rows[index] for index in indices]
+        return rows_of_step(self.tuner.recipe, self.data, step)

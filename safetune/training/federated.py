@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from peft.tuners.lora import ParamWrapper
 
-from safetune.data.corpus import Corpus
+from safetune.data.corpus import Data
 from safetune.errors import UserError
 from safetune.model.adapters.experts import by_expert
 from safetune.model.adapters.lora import factors
@@ -74,14 +74,15 @@ class RoundPosition(NamedTuple):
 class Rounds(Epochs):
     """In each round a few clients train from the global weights, which then become their mean."""
 
-    def __init__(self, tuner: Tuner, rows: Corpus) -> None:
-        super().__init__(tuner, rows)
+    def __init__(self, tuner: Tuner, data: Data) -> None:
+        super().__init__(tuner, data)
+        self.rows = data.train
         settings = tuner.recipe.federated
         assert settings
         self.settings = settings
         self.seed = tuner.recipe.train.seed
         self.state = tuner.sharded.state
-        self.rows_by_client = split_rows(settings, len(rows), rows.groups, self.seed)
+        self.rows_by_client = split_rows(settings, len(self.rows), self.rows.groups, self.seed)
         self.per_round = settings.per_round or settings.clients
         self.period = self.per_round * settings.local_steps
         self.learning_rate = learning_rates(tuner.recipe, settings.rounds * settings.local_steps)

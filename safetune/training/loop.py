@@ -31,6 +31,12 @@ class Output(Protocol):
     def evaluated(self, step: int) -> None: ...
     def stop_requested(self) -> bool: ...
 
+    def score(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the figure of `train.best_by` by its name, if the held-out `means` lack it."""
+
+    def call_back(self, hook: str, step: int, line: Json) -> bool:
+        """Call a hook of the callbacks, which may add to `line`. Returns whether one says stop."""
+
 
 class RankStatus(NamedTuple):
     """What the ranks tell each other after a step, so that all decide alike."""
@@ -64,9 +70,10 @@ class _Loop:
         self.recipe = tuner.recipe
         self.data = tuner.data
         if self.recipe.federated:
-            self.order: Epochs = Rounds(tuner, tuner.data.train)
+            self.order: Epochs = Rounds(tuner, tuner.data)
         else:
-            self.order = Epochs(tuner, tuner.data.train)
+            self.order = Epochs(tuner, tuner.data)
+        self.is_told_to_stop = False  # by a callback
         self.first_step = state.step
         self.evaluated_step = state.step
         self.saved_step = state.step
@@ -78,7 +85,7 @@ class _Loop:
         # The loss before training goes in the first step's line.
         base_metrics = {}
         if self.data.eval and state.step == 0:
-            base_metrics = finite_metrics(self.tuner, self.data.eval, "base_eval_")
+            base_metrics = _as_json(self._held_out_figures(self.data.eval), "base_eval_")
 
         while not self._is_finished():
             try:
@@ -87,9 +94,13 @@ class _Loop:
                 break
             base_metrics = {}
 
-            line |= self._evaluate_if_due()
-            line |= self._test_if_finished()
             line |= _worst_rank([status.memory for status in statuses])
+            self._call_back("on_step", line)
+            held_out = self._evaluate_if_due()
+            if held_out:
+                line |= held_out
+                self._call_back("on_eval", line)
+            line |= self._test_if_finished()
             self.output.log(line)
             if self._is_save_due(statuses[0].seconds_unsaved):
                 self._save()
@@ -105,8 +116,10 @@ class _Loop:
                 f"{leak}\nStopped, since memory.on_leak is stop. Step {self.saved_step} is saved."
             )
         if self._is_finished() and state.step < self.order.total:
-            patience = self.recipe.train.patience
-            tell(f"Stopped early: {patience} evaluations in a row did not improve.")
+            cause = f"{self.recipe.train.patience} evaluations in a row did not improve"
+            if self.is_told_to_stop:
+                cause = "a callback asked for it"
+            tell(f"Stopped early: {cause}.")
         return self._is_finished()
 
     def _step(self, base_metrics: Json) -> tuple[Json, list[RankStatus]]:
@@ -137,8 +150,18 @@ class _Loop:
         return line, [RankStatus(*values) for values in tuner.ranks.gather(status)]
 
     def _is_finished(self) -> bool:
+        if self.is_told_to_stop and self.order.is_global(self.state.step):
+            return True
         is_last_step = self.state.step == self.order.total
         return is_last_step or self.state.is_out_of_patience(self.recipe.train.patience)
+
+    def _call_back(self, hook: str, line: Json) -> None:
+        if self.output.call_back(hook, self.state.step, line):
+            self.is_told_to_stop = True
+
+    def _held_out_figures(self, rows: Corpus) -> dict[str, float]:
+        means, _ = self.tuner.measure(rows)
+        return means | self.output.score(means)
 
     def _any_rank_is_stopping(self) -> bool:
         return any(self.tuner.ranks.gather(self.output.stop_requested()))
@@ -159,10 +182,12 @@ class _Loop:
         if not (self.data.eval and is_due):
             return {}
 
-        means, _ = self.tuner.measure(self.data.eval)
+        means = self._held_out_figures(self.data.eval)
+        criterion = self.recipe.criterion
+        loss = criterion.as_loss(means.get(criterion.name))
         loss_to_beat = math.inf if state.best_loss is None else state.best_loss
-        if means["loss"] < loss_to_beat:
-            state.best_loss = means["loss"]
+        if loss < loss_to_beat:
+            state.best_loss = loss
             state.stale_evaluations = 0
             self.output.save_best()
             if self.data.test and self.recipe.train.patience:
@@ -192,6 +217,7 @@ class _Loop:
         self.output.save_checkpoint(self.state)
         self.saved_step = self.state.step
         self.saved_time = time.monotonic()
+        self._call_back("on_save", {})
 
     def _count_failures(self, result: StepResult, batch: Batch) -> None:
         """Stop a run whose steps keep being skipped, and name the rows that may be the cause."""

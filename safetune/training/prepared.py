@@ -47,7 +47,7 @@ class Prepared(Tuner):
                 "Federated rounds are more than an order of batches. "
                 "Run them with `safetune.train`."
             )
-        return Epochs(self, self.data.train).batches_after(0)
+        return Epochs(self, self.data).batches_after(0)
 
     def batches_to_come(self, step: int = 0) -> Iterator[Rows]:
         """Yield the batches of training after this step, and of its evaluations.
@@ -58,7 +58,7 @@ class Prepared(Tuner):
         if self.recipe.federated:  # its clients draw from all the rows
             yield from in_batches(self.data.train, size)
         else:
-            yield from Epochs(self, self.data.train).batches_after(step)
+            yield from Epochs(self, self.data).batches_after(step)
         for rows in self._held_out():
             yield from in_batches(rows, size)
 

@@ -8,6 +8,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from safetune.cluster.launch import NOTEBOOK
+from safetune.recipe.best_by import OF_A_SOURCE
 from safetune.recipe.schema import Json
 
 RECENT_STEPS = 20  # the speed is a mean over so many
@@ -20,7 +21,8 @@ NOTEBOOK_LINE_WIDTH = 100
 class StepDisplay:
     """Shows the steps of a run of `total` steps, of which `done` were taken before."""
 
-    def __init__(self, total: int, done: int) -> None:
+    def __init__(self, total: int, done: int, best_by: str = "loss") -> None:
+        self.best_by = best_by  # the name of a held-out figure to show
         self.total = total
         self.recent: deque[Json] = deque(maxlen=RECENT_STEPS)
         self.bar: Progress | None = None
@@ -37,7 +39,7 @@ class StepDisplay:
         self.recent.append(line)
         counter = f"step {line['step']}/{self.total}"
         status = self._status(line)
-        evaluations = _evaluations(line)
+        evaluations = _evaluations(line, self.best_by)
         if self.bar:
             self.bar.update(self.task, completed=line["step"], description="  ".join(status))
 
@@ -78,10 +80,11 @@ class StepDisplay:
         return parts
 
 
-def _evaluations(line: Json) -> list[str]:
+def _evaluations(line: Json, best_by: str) -> list[str]:
     """Return the figures that only some steps have."""
     keys = []
     for prefix in EVALUATION_PREFIXES:
-        keys += [f"{prefix}_{metric}" for metric in EVALUATION_METRICS]
+        keys += [f"{prefix}_{metric}" for metric in dict.fromkeys([*EVALUATION_METRICS, best_by])]
+        keys += [key for key in line if key.startswith(f"{prefix}_{OF_A_SOURCE}")]
     keys.append("aggregation_error")
-    return [f"{key} {line[key]:.4f}" for key in keys if line.get(key) is not None]
+    return [f"{key} {line[key]:.4f}" for key in dict.fromkeys(keys) if line.get(key) is not None]

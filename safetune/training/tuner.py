@@ -40,6 +40,7 @@ from safetune.model.towers import towers_learn
 from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums, all_sequences
 from safetune.objectives.policy import Policy
 from safetune.objectives.sft import Sft
+from safetune.recipe.best_by import OF_A_SOURCE
 from safetune.resolve.inputs import find_weights
 from safetune.resolve.job import Job
 from safetune.training.passes import MicroBatch, Passes
@@ -191,24 +192,26 @@ class Tuner:
         token_loss: TokenLoss | None = None,
         objective: Objective | None = None,
     ) -> tuple[dict[str, float], float]:
-        """Like `evaluate`, but return all of the objective's metrics by name, `loss` among them."""
+        """Like `evaluate`, but return all of the objective's metrics by name, `loss` among them.
+
+        Held-out rows of several sources also get the loss of each, as `loss/NAME`.
+        """
         objective = self._objective(token_loss, objective)
-        totals = Sums()
-        weight: float = 0
+        sources = [""] * len(rows)
+        if isinstance(rows, Corpus) and rows.source_names:
+            sources = rows.source_of_each_row()
+        totals: dict[str, Sums] = {source: Sums() for source in sources}
+        weights: dict[str, float] = dict.fromkeys(sources, 0)
+        # A global batch at a time, so that no micro-batch is larger than in training.
+        size = self.recipe.train.global_batch
         with self.inference("eval"):
-            # A global batch at a time, so that no micro-batch is larger than in training.
-            for batch in in_batches(rows, self.recipe.train.global_batch):
-                samples = self._with_targets(objective, batch)
-                weight += sum(map(objective.weight, samples))
-                sums = Sums()
-                for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
-                    self._add_to(sums, self.passes.infer(objective.loss, micro_batch), micro_batch)
-                # After each batch, since the watchdog takes collectives as a sign of progress.
-                for name, value in _sum_over_ranks(sums).items():
-                    totals[name] = totals.get(name, 0) + value
-        if not totals:
-            return {}, weight
-        return _means(objective, totals, weight or 1), weight
+            for batch, names in zip(in_batches(rows, size), in_batches(sources, size), strict=True):
+                samples = list(zip(names, self._with_targets(objective, batch), strict=True))
+                for source in dict.fromkeys(names):
+                    of_source = [sample for name, sample in samples if name == source]
+                    weights[source] += sum(map(objective.weight, of_source))
+                    totals[source] = _added([totals[source], self._sums_of(objective, of_source)])
+        return _means_with_sources(objective, totals, weights), sum(weights.values())
 
     def score(self, rows: Rows) -> list[list[float]]:
         """Return the summed log-probability of each sequence of each sample, on every rank."""
@@ -386,6 +389,13 @@ class Tuner:
         self.passes.accumulate(self.job.objective, micro_batch, 0.0, last=False)
         self.meter.enter("rest")  # after each, since a plan counts their work apart
 
+    def _sums_of(self, objective: Objective, samples: list[Sample]) -> Sums:
+        """Return the objective's sums over the samples, on the host of every rank."""
+        sums = Sums()
+        for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
+            self._add_to(sums, self.passes.infer(objective.loss, micro_batch), micro_batch)
+        return _sum_over_ranks(sums)  # the watchdog takes it as a sign of progress
+
     def _accumulate_gradients(
         self,
         objective: Objective,
@@ -513,3 +523,24 @@ def _means(objective: Objective, totals: Sums, weight: float) -> dict[str, float
     if isinstance(objective, RowObjective):
         means = objective.metrics(means)
     return {name: mean.item() for name, mean in means.items()}
+
+
+def _added(parts: Iterable[Sums]) -> Sums:
+    totals = Sums()
+    for sums in parts:
+        for name, value in sums.items():
+            totals[name] = totals.get(name, 0) + value
+    return totals
+
+
+def _means_with_sources(
+    objective: Objective, totals: dict[str, Sums], weights: dict[str, float]
+) -> dict[str, float]:
+    """Return the means over all sources, and if there are several, the loss of each."""
+    if not totals:
+        return {}
+    means = _means(objective, _added(totals.values()), sum(weights.values()) or 1)
+    if len(totals) > 1:
+        for source, sums in totals.items():
+            means[OF_A_SOURCE + source] = _means(objective, sums, weights[source] or 1)["loss"]
+    return means

@@ -15,6 +15,7 @@ from support import plain
 import safetune
 from safetune.cluster.gpus import Target
 from safetune.recipe.convert import base_model
+from safetune.recipe.data import Source
 from safetune.recipe.load import load_recipe
 from safetune.resolve.job import resolve
 from safetune.results.gguf import write_plain_lora
@@ -51,6 +52,16 @@ LEAST["axolotl"]["datasets"] = [{"path": "acme/rows", "type": "chat_template"}]
 CPU = Target(None, ranks=1, capacity_mib=4096)
 MIXTRAL = "acme/Mixtral-8x7B"
 QWEN_MOE = "acme/Qwen3-30B-A3B"
+
+
+def shares_of(*shares):
+    """Return LLaMA-Factory's data sets `a` and `b` as a recipe has them."""
+    return [
+        Source(path=f"data/{name}.json", share=share).model_dump()
+        for name, share in zip("ab", shares, strict=True)
+    ]
+
+
 # The tool, the keys as they are typed, and what they mean by that tool's source.
 MEANINGS = [
     ("axolotl", "rl: simpo, rl_beta: 2", {"objective.sft_weight": 1, "objective.beta": 2}),
@@ -86,6 +97,33 @@ MEANINGS = [
         {"train.schedule": "wsd", "train.decay_steps": 30, "train.decay_shape": "linear"},
     ),
     ("axolotl", "optimizer: paged_adamw_8bit", {"train.optimizer": "adamw_8bit"}),
+    (
+        "factory",
+        "dataset: 'a,b', mix_strategy: interleave_over, interleave_probs: '0.7, 0.3'",
+        {"data.train": shares_of(0.7, 0.3)},
+    ),
+    (
+        "factory",
+        "dataset: 'a,b', mix_strategy: interleave_under",
+        {"data.train": shares_of(0.5, 0.5)},
+    ),
+    (
+        "factory",
+        "streaming: true, max_steps: 9, buffer_size: 128",
+        {"data.streaming": True, "data.shuffle_buffer": 128},
+    ),
+    ("trl", "dataset_streaming: true", {"data.streaming": False}),
+    (
+        "axolotl",
+        "pretraining_dataset: acme/web, datasets: [], max_steps: 9",
+        {"data.streaming": True},
+    ),
+    (
+        "axolotl",
+        "rl: dpo, val_set_size: 0.1, load_best_model_at_end: true, "
+        "metric_for_best_model: eval_rewards/accuracies",
+        {"train.best_by": "reward_accuracy"},
+    ),
     ("trl", "optim: paged_adamw_32bit", {"train.optimizer": "adamw"}),
     (
         "axolotl",

@@ -110,8 +110,7 @@ def _write_store(
             columns = ColumnTally()
             with closing(_encoded_batches(request, table, encoder, places)) as batches:
                 for batch in batches:
-                    for row, keys in batch.samples:
-                        writer.add(row, (table_index, *keys))
+                    writer.add_all(batch.samples, table_index)
                     writer.raw.update(b"".join(batch.raw))
                     tally.add(batch.tally)
                     columns.add(batch.columns)

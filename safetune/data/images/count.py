@@ -11,10 +11,11 @@ from safetune.data.images.rows import take_images
 from safetune.data.rows import BadRow, plain_name
 from safetune.data.schemas.layouts import with_messages_decoded
 from safetune.data.schemas.schema import Schema
-from safetune.data.sources import Table, as_sources, find_tables
+from safetune.data.sources import Table, find_tables
 from safetune.data.store import data_cache
 from safetune.disk import read_json, write_json
 from safetune.errors import SafetuneError, UserError
+from safetune.recipe.data import as_sources
 from safetune.recipe.schema import Recipe
 
 ANY_NUMBER = 64  # the images that a plan gives a row, where nothing says how many it has
@@ -26,6 +27,15 @@ def most_images(tables: Sequence[Table], ignore: Sequence[str]) -> int:
     return max(_cached_count(table, ignored_names) for table in tables)
 
 
+def refuse_to_stream_media(kinds: set[str], most_media: int) -> None:
+    """Raises `UserError` if the first rows of a stream, of these layout `kinds`, have images."""
+    if most_media or "image" in kinds:
+        raise UserError(
+            "data.streaming: rows with images cannot be streamed, since each image is sized before "
+            "the run is planned. Set it to false."
+        )
+
+
 def images_to_plan_for(recipe: Recipe) -> int:
     """Returns how many images a plan gives a row.
 
@@ -33,6 +43,8 @@ def images_to_plan_for(recipe: Recipe) -> int:
     is `ANY_NUMBER` if the recipe has a key or a role for images, and 0 if it has none.
     """
     data = recipe.data
+    if data.streaming:
+        return 0
     if data.max_images is not None:
         return data.max_images
     sources = []

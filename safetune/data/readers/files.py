@@ -2,16 +2,19 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
 
+from safetune.data.readers.bookmarks import START, Bookmark
 from safetune.data.readers.columnar import read_columnar
 from safetune.data.readers.csv_files import read_csv
-from safetune.data.readers.json_files import read_json_rows
+from safetune.data.readers.json_files import is_json_lines, read_json_rows
 from safetune.data.readers.options import ReadOptions
 from safetune.data.readers.stored_runs import guessed_encoding
 from safetune.data.readers.text_files import (
+    bookmark_of_line,
     is_compressed,
     read_head,
     read_plain_text,
@@ -89,7 +92,6 @@ class DataFile:
                 self._sheet = self._choose_sheet()
             elif self.format is not FileFormat.COLUMNAR:
                 self.encoding = self._choose_encoding()
-            self.version = f"{file_version(path)} {self._sheet} {source.quotes}"
             # What a row's number counts.
             self.unit = "line" if self._has_a_line_for_each_row() else "row"
 
@@ -98,27 +100,54 @@ class DataFile:
         """Whether the file is a spreadsheet, which can hold a list only as text."""
         return self.format in (FileFormat.CSV, FileFormat.WORKBOOK)
 
-    def read(self) -> Iterator[Row]:
-        """Yield the rows, holding only a few in memory."""
+    @cached_property
+    def version(self) -> str:
+        """A string that changes whenever the rows do. Finding it may read the whole file."""
         with _explaining_read_errors(self.path):
-            rows = self._read_format()
+            return f"{file_version(self.path)} {self._sheet} {self._source.quotes}"
+
+    def read(self, start: Bookmark = START) -> Iterator[Row]:
+        """Yield the rows from `start` on, holding only a few in memory."""
+        with _explaining_read_errors(self.path):
+            rows = self._read_format(start)
             if self.in_cells and self._options.rules is Rules.CURRENT:
                 rows = without_the_total(rows)
             if self.format is FileFormat.JSON:
                 rows = _with_unique_numbers(rows, by_line=self.unit == "line")
-            yield from rows
+            yield from itertools.dropwhile(lambda row: row.number < start.number, rows)
 
-    def _read_format(self) -> Iterator[Row]:
+    def bookmark(self, row: Row, earlier: Bookmark) -> Bookmark:
+        """Return the bookmark of one of the rows, given that of a row before it."""
+        by_parsing = earlier._replace(number=row.number)
+        if self.encoding is None or not self._can_begin_at_any_row(self.encoding):
+            return by_parsing
+        with _explaining_read_errors(self.path):
+            by_seeking = bookmark_of_line(self.path, self.encoding, row.number, earlier)
+        if by_seeking is None:
+            return by_parsing
+        # Where rows share a line, a row's number is not its line.
+        with suppress(UserError):
+            if next(self.read(by_seeking), None) == row:
+                return by_seeking
+        return by_parsing
+
+    def _can_begin_at_any_row(self, encoding: str) -> bool:
+        """A CSV file cannot, since its header and its row of totals depend on the lines above."""
+        if self.format is FileFormat.JSON:
+            return self.unit == "line" and is_json_lines(self.path, encoding)
+        return self.format is FileFormat.TEXT
+
+    def _read_format(self, start: Bookmark = START) -> Iterator[Row]:
         if self.format is FileFormat.WORKBOOK:
             return read_sheet(self.path, self._sheet, self._options)
         if self.format is FileFormat.COLUMNAR:
-            return read_columnar(self.path, self._options.rules)
+            return read_columnar(self.path, self._options.rules, start.number)
         assert self.encoding is not None
         if self.format is FileFormat.TEXT:
-            return read_plain_text(self.path, self.encoding, self._options.text_rows)
+            return read_plain_text(self.path, self.encoding, self._options.text_rows, start)
         if self.format is FileFormat.CSV:
             return read_csv(self.path, self.encoding, self._source.quotes, self._options)
-        return read_json_rows(self.path, self.encoding, self._options)
+        return read_json_rows(self.path, self.encoding, self._options, start)
 
     def _choose_sheet(self) -> str:
         sheet, others = choose_sheet(self.path, self._source.sheet, self._options)

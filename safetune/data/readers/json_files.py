@@ -7,10 +7,19 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from safetune.data.readers.bookmarks import Bookmark
 from safetune.data.readers.json_stream import JsonStream, ValueTooLarge
 from safetune.data.readers.options import ReadOptions
 from safetune.data.readers.text_files import open_text
-from safetune.data.rows import TOO_LARGE, BadRow, Row, how_to_ignore, is_blank, plain_name
+from safetune.data.rows import (
+    MAX_ROW_CHARS,
+    TOO_LARGE,
+    BadRow,
+    Row,
+    how_to_ignore,
+    is_blank,
+    plain_name,
+)
 from safetune.errors import UserError
 from safetune.recipe.schema import Json
 from safetune.recipe.versions import Rules
@@ -18,10 +27,22 @@ from safetune.recipe.versions import Rules
 CHARS_SHOWN = 20  # of the text at a syntax error
 
 
-def read_json_rows(path: Path, encoding: str, options: ReadOptions) -> Iterator[Row]:
-    """Yield the rows, each numbered by the line on which it or its wrapper begins."""
+def is_json_lines(path: Path, encoding: str) -> bool:
+    """Return whether the first line is a whole object. Reading can then begin at any row's line."""
     with open_text(path, encoding) as file:
-        for row in _read_values(path, JsonStream(file), options):
+        line = file.readline(MAX_ROW_CHARS)
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def read_json_rows(
+    path: Path, encoding: str, options: ReadOptions, start: Bookmark
+) -> Iterator[Row]:
+    """Yield the rows, each numbered by the line on which it or its wrapper begins."""
+    with open_text(path, encoding, start) as file:
+        for row in _read_values(path, JsonStream(file, start.line), options):
             wrapped = _wrapped_rows(row.values, options)
             if wrapped is None:
                 yield row

@@ -20,11 +20,11 @@ class ValueTooLarge(BadRow):
 class JsonStream:
     """A window on a file, which grows until it holds one whole value."""
 
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, line: int) -> None:
         self._file = file
         self._window = ""
         self._position = 0
-        self.line = 1  # the line of the position
+        self.line = line  # the line of the position
 
     def peek(self) -> str:
         """Pass over separators, and return the next character, or "" at the end of the file."""

@@ -14,6 +14,7 @@ from typing import Any, TextIO
 import chardet
 from xopen import xopen
 
+from safetune.data.readers.bookmarks import START, Bookmark
 from safetune.data.rows import MAX_ROW_CHARS, TOO_LARGE, Row
 from safetune.errors import UserError
 
@@ -91,16 +92,32 @@ def _ask_for_encoding(path: Path, error: UnicodeDecodeError) -> str:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Open the file as text. A wrong byte becomes a lone surrogate, which makes its row bad."""
+def open_text(path: Path, encoding: str, start: Bookmark = START) -> Iterator[TextIO]:
+    """Open the file as text, at the line of `start`.
+
+    A wrong byte becomes a lone surrogate, which makes its row bad.
+    """
     with open_bytes(path) as file:
-        yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        if start.offset:
+            text.seek(start.offset)
+        yield text
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
+def bookmark_of_line(path: Path, encoding: str, line: int, earlier: Bookmark) -> Bookmark | None:
+    """Return the bookmark of a line that follows `earlier`, or None if the file cannot seek."""
+    with open_text(path, encoding, earlier) as file:
+        if is_compressed(path) or not file.seekable():
+            return None
+        for _ in range(line - earlier.line):
+            file.readline()
+        return Bookmark(line, line, file.tell())
+
+
+def read_lines(path: Path, encoding: str, start: Bookmark = START) -> Iterator[str]:
     """Yield each line with its line break, which is always `\\n`."""
-    with open_text(path, encoding) as file:
-        for number in itertools.count(1):
+    with open_text(path, encoding, start) as file:
+        for number in itertools.count(start.line):
             line = file.readline(MAX_ROW_CHARS + 1)
             if not line:
                 return
@@ -110,12 +127,12 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
             yield line.lstrip(BYTE_ORDER_MARK).rstrip(CTRL_Z)
 
 
-def read_plain_text(path: Path, encoding: str, unit: str) -> Iterator[Row]:
+def read_plain_text(path: Path, encoding: str, unit: str, start: Bookmark) -> Iterator[Row]:
     """Yield a row with the column `text` for each `unit`: a line, a paragraph or the file."""
-    first_line = 1
+    first_line = start.line
     lines: list[str] = []
     size = 0
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(read_lines(path, encoding, start), start.line):
         lines.append(line)
         size += len(line)
         if size > MAX_ROW_CHARS:

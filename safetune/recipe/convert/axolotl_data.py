@@ -88,6 +88,8 @@ def convert_data(file: SourceFile, model: ModelInfo) -> None:
     pretraining = file.take("pretraining_dataset", str | list[dict], [])
     if isinstance(pretraining, str):
         pretraining = [{"path": pretraining}]
+    if pretraining:  # Axolotl always streams it
+        file.given["streaming"] = True
     entries += [{"type": "pretrain"} | entry for entry in pretraining]
     training = _convert_datasets(file, entries)
     file.recipe["data.train"] = training.sources

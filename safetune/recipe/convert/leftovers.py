@@ -57,7 +57,7 @@ NEEDLESS = (
             "|skip_prepare_dataset|remove_unused_columns|pad_to_.*|eval_(sample_)?packing"
             "|(dpo_)?padding_free|batch_flattening|(per_device_)?eval_batch_size|group_by_length"
             "|shuffle_(merged_datasets|dataset|before_merging_datasets)|sample_packing_.*"
-            "|(dataset_)?streaming|streaming_multipack_buffer_size|buffer_size|data_seed"
+            "|streaming_multipack_buffer_size|buffer_size|data_seed"
             "|pretrain_multipack_.*|push_dataset_to_hub|total_num_tokens|pad_token"
         ),
     ),
@@ -135,7 +135,6 @@ WITHOUT_EFFECT: dict[str, object] = {
     "pref_bco_weight": 0,
     "cosine_constant_lr_ratio": 0,
     "loraplus_lr_embedding": 1e-6,
-    "mix_strategy": "concat",
     "truncation_mode": "keep_start",
     "f_divergence_type": "reverse_kl",
     "f_alpha_divergence_coef": 0.5,

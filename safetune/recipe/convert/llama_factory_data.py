@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat
 
 from safetune.recipe.convert.base_model import ModelInfo, read_json_object
 from safetune.recipe.convert.chat_format import convert_named_format
+from safetune.recipe.convert.mixing import convert_interleaving
 from safetune.recipe.convert.source_file import SourceFile, data_source
 from safetune.recipe.schema import Json
 
@@ -57,6 +58,7 @@ def convert_data(
             file.recipe[ours] = [
                 _convert_dataset(file, name, catalog, is_pretraining) for name in names
             ]
+    convert_interleaving(file)
     validation_size = file.take("val_size", NonNegativeFloat, 0)
     if validation_size:
         file.recipe["data.eval"] = validation_size

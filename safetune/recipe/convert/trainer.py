@@ -8,7 +8,9 @@ from typing import Any
 from pydantic import PositiveInt
 
 from safetune.recipe.adapter import may_train_embeddings
+from safetune.recipe.best_by import EVAL, Criterion
 from safetune.recipe.convert.base_model import ModelInfo, read_json_object
+from safetune.recipe.convert.mixing import convert_streaming
 from safetune.recipe.convert.schedule import convert_schedule
 from safetune.recipe.convert.source_file import SourceFile
 from safetune.recipe.schema import Json
@@ -17,6 +19,17 @@ DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 ADAMW = r"(paged_)?adamw(_torch|_hf|_apex|_bnb|_anyprecision)?(_fused|_32bit|_(?P<bits>[48])bit)?"
 DEFAULT_BETAS = [0.9, 0.999]
+# The tools' names for `metric_for_best_model`, and ours.
+BEST_BY = {
+    "perplexity": "perplexity",
+    "rewards/accuracies": "reward_accuracy",
+    "rewards/margins": "reward_margin",
+    "reward": "reward",
+    "sacrebleu": "bleu",
+    "bleu-4": "bleu",
+    "chrf": "chrf",
+    "rouge-l": "rouge_l",
+}
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,7 @@ def convert_training(file: SourceFile, defaults: ToolDefaults) -> None:
     else:
         file.recipe["train.epochs"] = epochs
     file.carry("train.seed", "seed", int, 42)
+    convert_streaming(file)
     convert_schedule(file, defaults.schedule)
     _convert_optimizer(file)
     _check_deepspeed_json(file)
@@ -225,9 +239,23 @@ def _convert_evaluation(file: SourceFile) -> None:
             settled_by="train.eval_every",
         )
     uses_best_evaluation = patience or file.given.get("load_best_model_at_end")
-    if uses_best_evaluation and metric not in ("loss", "eval_loss"):
+    if uses_best_evaluation and metric.removeprefix(EVAL) != "loss":
+        _convert_best_metric(file, metric)
+
+
+def _convert_best_metric(file: SourceFile, metric: str) -> None:
+    names = dict(BEST_BY)
+    if file.recipe.get("objective.kind") == "reward":
+        names |= {"accuracy": "reward_accuracy", "margin": "reward_margin"}
+    name = names.get(metric.removeprefix(EVAL))
+    wants_greater = file.take("greater_is_better", bool, default=True)
+    if name and wants_greater != Criterion(name).is_lower_better:
+        file.recipe["train.best_by"] = name
+    else:
         file.refuse(
-            f"metric_for_best_model {metric}", "the best evaluation is the one with the lowest loss"
+            f"metric_for_best_model {metric}",
+            "safetune has no such figure that improves in the same direction",
+            settled_by="train.best_by",
         )
 
 

@@ -1,0 +1,70 @@
+"""What `train.best_by` can name, and which way each figure improves."""
+
+import math
+from dataclasses import dataclass
+
+from safetune.errors import did_you_mean
+from safetune.recipe.objective import ObjectiveSection, RowKind
+from safetune.recipe.user_code import is_reference
+
+EVAL = "eval_"  # before a held-out figure's name in the metrics
+OF_A_SOURCE = "loss/"  # before the name of one of several held-out sources
+# These score the model's answers to the held-out prompts.
+ANSWER_METRICS = ("exact_match", "bleu", "chrf", "rouge_l", "valid_json")
+_OF_PREFERENCES = ("reward_accuracy", "reward_margin", "reward_chosen", "reward_rejected")
+# What an evaluation gives besides its loss.
+METRICS_BY_ROWS = {
+    RowKind.SUPERVISED: ("perplexity", *ANSWER_METRICS),
+    RowKind.PAIRS: (*_OF_PREFERENCES, *ANSWER_METRICS),
+    RowKind.UNPAIRED: _OF_PREFERENCES,
+    RowKind.SCORED_PAIRS: _OF_PREFERENCES,
+    RowKind.CLASSES: ("accuracy", "macro_f1"),
+}
+LOWER_IS_BETTER = ("loss", "perplexity", "reward_rejected")
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The held-out figure that chooses `best/`, stops a run early and ranks runs."""
+
+    name: str
+
+    @property
+    def key(self) -> str:
+        """Its field in metrics.jsonl."""
+        return EVAL + self.name
+
+    @property
+    def is_lower_better(self) -> bool:
+        return self.name.partition("/")[0] in LOWER_IS_BETTER
+
+    def as_loss(self, value: float | None) -> float:
+        """Return a number that is lower for a better value. Its own result gives the value back."""
+        if value is None:
+            return math.inf
+        if self.is_lower_better:
+            return value
+        return -value
+
+
+def criterion_of(best_by: str) -> Criterion:
+    """Return the criterion for a value of `train.best_by`. No file is opened."""
+    if not is_reference(best_by):
+        return Criterion(best_by.removeprefix(EVAL))
+    name = best_by.rpartition(":")[2]
+    is_taken = name == "loss" or any(name in names for names in METRICS_BY_ROWS.values())
+    if is_taken:
+        return Criterion(f"own_{name}")
+    return Criterion(name)
+
+
+def check_best_by(best_by: str, objective: ObjectiveSection) -> None:
+    """Raise `ValueError` unless an evaluation with this objective gives the figure."""
+    name = best_by.removeprefix(EVAL)
+    known = ["loss", *METRICS_BY_ROWS[objective.rows]]
+    if is_reference(best_by) or name in known or name.startswith(OF_A_SOURCE):
+        return
+    raise ValueError(
+        f"train.best_by: objective.kind: {objective.kind} has no figure {name}."
+        f"{did_you_mean(name, known)} Write one of {', '.join(known)}, or FILE.py:function"
+    )
