@@ -19,6 +19,7 @@ METRICS_BY_ROWS = {
     RowKind.UNPAIRED: _OF_PREFERENCES,
     RowKind.SCORED_PAIRS: _OF_PREFERENCES,
     RowKind.CLASSES: ("accuracy", "macro_f1"),
+    RowKind.PROMPTS: ("reward",),
 }
 LOWER_IS_BETTER = ("loss", "perplexity", "reward_rejected")
 
