@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -16,10 +15,10 @@ from safetune.data.held_out import Withheld, trained_keys, were_trained_on
 from safetune.data.images.count import most_images, refuse_to_stream_media
 from safetune.data.images.processor import Processor
 from safetune.data.mixture import Mixture
+from safetune.data.notes import note_on_labels, note_on_packs, notes_on_sources, notes_on_stream
 from safetune.data.schemas.labels import are_places, class_numbers, ordered_classes, single_labels
 from safetune.data.schemas.schema import Schema
 from safetune.data.selection import apply_weights
-from safetune.data.source_notes import notes_on_sources, notes_on_stream
 from safetune.data.sources import Shard, Table, find_shards, find_tables, source_names
 from safetune.data.splits import draw_splits, held_out_sizes
 from safetune.data.store import Store
@@ -32,8 +31,6 @@ from safetune.recipe.data import as_sources
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Recipe
 from safetune.recipe.versions import Rules
-
-LABELS_IN_A_NOTE = 20
 
 
 @dataclass(frozen=True)
@@ -372,7 +369,7 @@ class _DataLoader:
         data = self.recipe.data
         train = self.corpora["eval" if self.request.only_eval else "train"]
         if self.labels and not self.request.only_eval:
-            self.notes.append(_note_on_labels(train, self.labels))
+            self.notes.append(note_on_labels(train, self.labels))
         capacity = None
         if data.packing:
             capacity = min(data.max_length, self.request.max_positions or data.max_length)
@@ -384,8 +381,8 @@ class _DataLoader:
             items = train.packed(capacity)
         if items is not train:
             self.corpora["train"] = items
-        if capacity:
-            self.notes.append(_note_on_packs(len(train), items, capacity))
+        if capacity and not self.shards_by_source:
+            self.notes.append(note_on_packs(len(train), items, capacity))
         if self.shards_by_source:
             self.notes += notes_on_stream(self.recipe, train)
         elif not self.request.only_eval:
@@ -401,27 +398,6 @@ class _DataLoader:
         for shards in self.shards_by_source:
             digest.update(repr([shard.size for shard in shards]).encode())
         return digest.hexdigest()
-
-
-def _note_on_packs(row_count: int, packs: Corpus, capacity: int) -> str:
-    waste = 1 - packs.lengths.sum() / (len(packs) * capacity)
-    return (
-        f"data.train: packing puts {row_count:,} rows in {len(packs):,} packs of up to "
-        f"{capacity} tokens, and wastes {waste:.1%}."
-    )
-
-
-def _note_on_labels(train: Corpus, labels: Sequence[str]) -> str:
-    if len(labels) < 2:
-        raise UserError(
-            f"data.train: every row has the label {labels[0][:40]}, and a classifier needs two or "
-            "more."
-        )
-    counts = list(zip_longest(labels, train.label_counts(), fillvalue=0))
-    listed = ", ".join(f"{name!s:.40} {count:,}" for name, count in counts[:LABELS_IN_A_NOTE])
-    if len(counts) > LABELS_IN_A_NOTE:
-        listed += f" and {len(counts) - LABELS_IN_A_NOTE:,} more"
-    return f"data.train: rows by label: {listed}."
 
 
 def _refuse_unused_options(request: DataRequest, tables: list[Table]) -> None:

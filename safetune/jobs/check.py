@@ -18,8 +18,10 @@ from safetune.data.corpus import Data
 from safetune.errors import UserError
 from safetune.jobs.best_by import HeldOutScore
 from safetune.model.hub import bytes_to_download
+from safetune.recipe.adapter import may_train_embeddings
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.train import NO_EMBEDDING_TRAINS
 from safetune.recipe.versions import as_it_began, as_recorded_then
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import Job, resolve
@@ -140,6 +142,9 @@ def _check_folder(recipe: Recipe, run: Run, fresh: bool) -> tuple[str, Identity,
     """Return the checkpoint to resume from, its record, and finished.json. Each may be empty."""
     run.refuse_inputs_inside(recipe)
     run.refuse_to_overwrite(fresh)
+    has_embeddings = may_train_embeddings(recipe.adapter.model_dump(), recipe.model.new_tokens)
+    if recipe.train.embedding_lr and not has_embeddings:
+        raise UserError(NO_EMBEDDING_TRAINS)
     check_trackers(recipe)
     check_can_publish(recipe)
     if fresh:

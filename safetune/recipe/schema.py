@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from safetune.recipe.adapter import PROMPT_METHODS, AdapterSection, may_train_embeddings
+from safetune.recipe.adapter import PROMPT_METHODS, AdapterSection
 from safetune.recipe.best_by import Criterion, check_best_by, criterion_of
 from safetune.recipe.data import DataSection
 from safetune.recipe.federated import FederatedSection
@@ -15,7 +15,7 @@ from safetune.recipe.memory import MemorySection
 from safetune.recipe.model import ModelSection
 from safetune.recipe.objective import ObjectiveSection, RowKind, default_rate, traits_of
 from safetune.recipe.section import Json, Section
-from safetune.recipe.train import NO_EMBEDDING_TRAINS, TrainSection
+from safetune.recipe.train import TrainSection
 from safetune.recipe.user_code import is_reference
 from safetune.recipe.zero import ZeroSection
 
@@ -241,9 +241,6 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:
-        has_embeddings = may_train_embeddings(self.adapter.model_dump(), self.model.new_tokens)
-        if self.train.embedding_lr and not has_embeddings:
-            raise ValueError(f"train.embedding_lr: {NO_EMBEDDING_TRAINS}")
         config = self.zero.config
         if self.train.min_lr_ratio and isinstance(config, dict) and config.get("scheduler"):
             raise ValueError("train.min_lr_ratio clashes with zero.config's scheduler. Remove one")
@@ -262,6 +259,8 @@ class Recipe(Section):
             raise ValueError(
                 "a stream's rows are never counted, so data.streaming needs train.steps"
             )
+        if self.train.patience and not self.train.eval_every:
+            raise ValueError("a stream has no epochs, so train.patience needs train.eval_every")
         if self.objective.rows is RowKind.CLASSES and not self.objective.labels:
             raise ValueError(
                 "a stream's labels cannot be found before the run. List them in objective.labels"

@@ -8,8 +8,8 @@ from safetune.recipe.section import Section
 
 DECAY_KEYS = "decay_ratio", "decay_steps", "decay_shape"
 NO_EMBEDDING_TRAINS = (
-    "nothing trains in the embedding or the head. Remove it, or list them in "
-    "adapter.modules_to_save"
+    "train.embedding_lr: nothing trains in the embedding or the head. Remove it, or list them in "
+    "adapter.modules_to_save."
 )
 
 

@@ -13,10 +13,12 @@ from safetune.export.result import ResultWriter
 from safetune.memory.guard import LeakGuard
 from safetune.memory.meter import Meter
 from safetune.model.assemble import FindWeights
+from safetune.recipe.train import NO_EMBEDDING_TRAINS
 from safetune.resolve.job import Job
 from safetune.training.epochs import Batch, Epochs
 from safetune.training.schedule import learning_rates
 from safetune.training.tuner import Rows, Tuner
+from safetune.zero.engine import trained_in_embeddings
 
 
 class Prepared(Tuner):
@@ -31,6 +33,8 @@ class Prepared(Tuner):
         find: FindWeights | None = None,
     ) -> None:
         super().__init__(replace(job, templated=data.templated), ranks, meter, find)
+        if self.recipe.train.embedding_lr and not trained_in_embeddings(self.model):
+            raise UserError(NO_EMBEDDING_TRAINS)
         self.data = data
         self.result_writer = ResultWriter(self.job, self.sharded, ranks, self.inference)
         self.guard = LeakGuard(self.model, self.meter, ranks.rank)

@@ -16,9 +16,7 @@ from safetune.compat.deepspeed import (
     remove_fetch_hooks,
 )
 from safetune.compat.deepspeed_waits import avoid_host_waits, finish_offloading
-from safetune.errors import UserError
 from safetune.recipe.schema import Json, Recipe
-from safetune.recipe.train import NO_EMBEDDING_TRAINS, TrainSection
 from safetune.zero.adamw_8bit import AdamW8bit
 
 
@@ -78,7 +76,11 @@ def start_engine(recipe: Recipe, model: nn.Module, config: Json) -> DeepSpeedEng
 def _adamw(recipe: Recipe, model: nn.Module) -> torch.optim.Optimizer:
     """Each group has an `lr_ratio`: for the B matrices of LoRA+, and for `train.embedding_lr`."""
     train = recipe.train
-    embedding_ratios = _embedding_ratios(train, model)
+    embedding_ratios = {}
+    if train.embedding_lr:
+        embedding_ratios = dict.fromkeys(
+            trained_in_embeddings(model), train.embedding_lr / train.lr
+        )
     by_ratio: dict[float, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
@@ -99,18 +101,12 @@ def _adamw(recipe: Recipe, model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, fused=True, **options)
 
 
-def _embedding_ratios(train: TrainSection, model: nn.Module) -> dict[int, float]:
-    """Return the `lr_ratio` of what trains in the embedding and the head, by the parameter's id."""
-    if train.embedding_lr is None:
-        return {}
-    ratios = {}
+def trained_in_embeddings(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that train in the token embedding and the output head."""
+    ids: set[int] = set()
     for module in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
-        for parameter in module.parameters():
-            if parameter.requires_grad:
-                ratios[id(parameter)] = train.embedding_lr / train.lr
-    if not ratios:
-        raise UserError(f"train.embedding_lr: {NO_EMBEDDING_TRAINS}.")
-    return ratios
+        ids.update(id(parameter) for parameter in module.parameters() if parameter.requires_grad)
+    return ids
 
 
 def backward(engine: DeepSpeedEngine, loss: torch.Tensor) -> None:

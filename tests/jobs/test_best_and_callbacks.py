@@ -262,7 +262,6 @@ def test_what_would_never_be_called_is_refused():
         (["train.best_by=accuracy"], "sft has no figure accuracy"),
         (["train.best_by=bleu", "data.eval=null", "train.eval_every=null"], "needs data.eval"),
         (["callbacks=[mine]"], "FILE.py:name"),
-        (["train.embedding_lr=1e-5"], "nothing trains in the embedding"),
     ],
 )
 def test_a_wrong_key_is_refused_with_the_recipe(overrides, message):

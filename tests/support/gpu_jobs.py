@@ -83,6 +83,9 @@ JOBS = {
     "adamw in 8 bits": GpuJob(2, (EIGHT_BITS, "train.save_every=2"), quick=True),
     "full tuning with adamw in 8 bits": GpuJob(2, (FULL, EIGHT_BITS, *EVERYTHING)),
     "adamw in 8 bits, offloaded": GpuJob(2, (EIGHT_BITS, OPTIMIZER, *EVERYTHING), waits=8),
+    "the best by its answers": GpuJob(
+        2, ("data.eval=4", "train.best_by=chrf", "data.too_long=drop"), rows="short answers"
+    ),
     "qlora": GpuJob(2, (NF4,)),
     "full tuning": GpuJob(2, (FULL, *EVERYTHING)),
     "full tuning with every offload": GpuJob(2, (FULL, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7),
@@ -165,6 +168,10 @@ def _answer(draw, length):
     return {"prompt": _text(draw, length - 1), "completion": _text(draw, length - 1)}
 
 
+def _short_answer(draw, length):
+    return {"prompt": _text(draw, length - 12), "completion": _text(draw, 9)}
+
+
 def _caption(draw, length):
     return {"image": "picture.png", "completion": _text(draw, length - 2)}
 
@@ -174,6 +181,7 @@ ROW_MAKERS = {
     "short": _tokens,
     "pairs": _pair,
     "answers": _answer,
+    "short answers": _short_answer,
     "captions": _caption,
 }
 

@@ -64,7 +64,14 @@ def folder(tmp_path_factory, tiny, rows_file):
     on_three = train("3") | resume("1 to 3", "1") | resume("3 to 3", "3")
     on_three |= train("3, stage 2", "zero.stage=2")
     on_three["bytes"] = (moment_bytes, recipe, "adapter.r=512")
-    results = jobs.on_ranks(1, folder, on_one) | jobs.on_ranks(3, folder, on_three)
+    on_one |= train(
+        "new token", "adapter.modules_to_save=[]", "model.new_tokens=[x1]", "train.steps=1"
+    )
+    refused = train("refused at once", "adapter.modules_to_save=[]")
+    refused |= train("refused when loaded", "adapter.modules_to_save=[norm]")
+    results = jobs.on_ranks(1, folder, on_one | refused) | jobs.on_ranks(3, folder, on_three)
+    for name in refused:
+        assert "nothing trains in the embedding" in results.pop(name)[0]["error"]
     for result in results.values():
         assert not isinstance(result[0], dict), result[0]["error"]
     (folder / "bytes").write_text(" ".join(map(str, results["bytes"][0])))

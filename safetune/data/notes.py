@@ -1,12 +1,40 @@
-"""What `preview` and a run's start say about each of several training sources."""
+"""What `preview` and a run's start say about the training rows: labels, packs and sources."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
 from safetune.data.batches import steps_per_epoch, total_steps
 from safetune.data.corpus import Corpus
 from safetune.data.sources import source_names
-from safetune.errors import counted
+from safetune.errors import UserError, counted
 from safetune.recipe.schema import Recipe
+
+LABELS_IN_A_NOTE = 20
+
+
+def note_on_packs(row_count: int, packs: Corpus, capacity: int) -> str:
+    """Return how many packs of up to `capacity` tokens the rows fill, and how well."""
+    waste = 1 - packs.lengths.sum() / (len(packs) * capacity)
+    return (
+        f"data.train: packing puts {row_count:,} rows in {len(packs):,} packs of up to "
+        f"{capacity} tokens, and wastes {waste:.1%}."
+    )
+
+
+def note_on_labels(train: Corpus, labels: Sequence[str]) -> str:
+    """Return how many rows have each label, or raise `UserError` if there is only one."""
+    if len(labels) < 2:
+        raise UserError(
+            f"data.train: every row has the label {labels[0][:40]}, and a classifier needs two or "
+            "more."
+        )
+    counts = list(zip_longest(labels, train.label_counts(), fillvalue=0))
+    listed = ", ".join(f"{name!s:.40} {count:,}" for name, count in counts[:LABELS_IN_A_NOTE])
+    if len(counts) > LABELS_IN_A_NOTE:
+        listed += f" and {len(counts) - LABELS_IN_A_NOTE:,} more"
+    return f"data.train: rows by label: {listed}."
 
 
 def notes_on_sources(recipe: Recipe, rows: Corpus, epoch_items: int) -> list[str]:
