@@ -8,6 +8,7 @@ from safetune.errors import SafetuneError, UserError
 if TYPE_CHECKING:  # so that editors know the verbs
     from safetune.api import (
         baseline,
+        chat,
         combine,
         convert,
         evaluate,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:  # so that editors know the verbs
         push,
         rehearse,
         report,
+        serve,
         show,
         sweep,
         train,
@@ -30,6 +32,7 @@ __all__ = [
     "SafetuneError",
     "UserError",
     "baseline",
+    "chat",
     "combine",
     "convert",
     "evaluate",
@@ -42,6 +45,7 @@ __all__ = [
     "push",
     "rehearse",
     "report",
+    "serve",
     "show",
     "sweep",
     "train",

@@ -21,6 +21,7 @@ LAYERS = [
     "api",
     "verification",
     "jobs",
+    "serving",
     "sizing",
     "results",
     "checkpoint",

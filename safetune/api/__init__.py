@@ -7,10 +7,12 @@ imports torch until it has to, since that takes seconds.
 from safetune.api.planning import baseline, convert, plan, preview, rehearse, show, verify
 from safetune.api.results import evaluate, generate, gguf, merge, report
 from safetune.api.sharing import combine, push
+from safetune.api.talking import chat, serve
 from safetune.api.training import prepare, sweep, train
 
 __all__ = [
     "baseline",
+    "chat",
     "combine",
     "convert",
     "evaluate",
@@ -23,6 +25,7 @@ __all__ = [
     "push",
     "rehearse",
     "report",
+    "serve",
     "show",
     "sweep",
     "train",

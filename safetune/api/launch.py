@@ -27,7 +27,7 @@ def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options
     request = Request(verb=verb, recipe=recipe.given_values(), cpu=cpu, options=options)
     if topology().launched:
         return run_as_rank(request)
-    return run_children("safetune.jobs", request, ranks, {})
+    return run_children("safetune.jobs", request, ranks, {}, reads_input=verb == "chat")
 
 
 def train_on_nodes(hostfile: str | Path, num_gpus: int | None, arguments: list[str]) -> None:

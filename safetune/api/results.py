@@ -100,7 +100,7 @@ def generate(
         input = [_as_row(item) for item in input]
     rows_file = with_rows_written(input, "data.eval")
     _check_input(rows_file, any([prompt, image, completion]), output)
-    _check_sampling(temperature, top_p, seed)
+    check_sampling(temperature, top_p, seed)
 
     recipe, checkpoint = recipe_for_inference(run, overrides, trust_remote_code)
     if output is not None:
@@ -221,7 +221,8 @@ def _check_input(rows_file: object, has_typed_prompt: bool, output: PathLike | N
         raise UserError("--input has no rows.")
 
 
-def _check_sampling(temperature: float, top_p: float, seed: int) -> None:
+def check_sampling(temperature: float, top_p: float, seed: int) -> None:
+    """Refuse options for sampling that are out of range, or would have no effect."""
     if not (temperature >= 0 and 0 < top_p <= 1):
         raise UserError("--temperature must be 0 or more, and --top-p above 0 and at most 1.")
     if (top_p < 1 or seed) and not temperature:

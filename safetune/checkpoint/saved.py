@@ -67,6 +67,12 @@ class SavedRun:
         if is_checkpoint(self.folder) or recipe.adapter.method != "none":
             ranks.first_only(lambda: check_same_base(self.job.recipe, self.identity, self.folder))
 
+    @property
+    def is_lone_model(self) -> bool:
+        """Whether this is a whole model that is in no run, such as a merged one."""
+        has_adapter = self.checkpoint or self.job.recipe.adapter.init_from
+        return not has_adapter and self.run_recipe.adapter.method != "none"
+
     def as_trained(self) -> Job:
         """Return the job with the tokenizer and the chat template that training used."""
         job = self.job
@@ -165,8 +171,7 @@ class SavedRun:
         return job, data.eval
 
     def _refuse_a_lone_model(self, option: str) -> None:
-        has_adapter = self.checkpoint or self.job.recipe.adapter.init_from
-        if not has_adapter and self.run_recipe.adapter.method != "none":
+        if self.is_lone_model:
             raise UserError(
                 f"{option} needs the model from before training, and {self.folder} is a whole "
                 "model that no longer has it. Give the run."

@@ -50,6 +50,12 @@ MaxNewTokens = Annotated[
     int | None,
     Option(min=1, help="The most tokens in an answer. By default, enough for those in the data."),
 ]
+WithoutAdapter = Annotated[bool, Option("--base", help="Answer without the adapter.")]
+Temperature = Annotated[float, Option(help="Sample at this temperature. 0 is greedy.")]
+TopP = Annotated[
+    float, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")
+]
+Seed = Annotated[int, Option(help="The seed for sampling.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 
 
@@ -200,13 +206,11 @@ def generate(
     output: Annotated[
         str | None, Option(help="Write the input's rows with their answers here, as JSON lines.")
     ] = None,
-    base: Annotated[bool, Option("--base", help="Answer without the adapter.")] = False,
+    base: WithoutAdapter = False,
     system: Annotated[str | None, Option(help="A system prompt, for rows that have none.")] = None,
-    temperature: Annotated[float, Option(help="Sample at this temperature. 0 is greedy.")] = 0.0,
-    top_p: Annotated[
-        float, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")
-    ] = 1.0,
-    seed: Annotated[int, Option(help="The seed for sampling.")] = 0,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    seed: Seed = 0,
     batch_size: Annotated[
         int | None, Option(min=1, help="Prompts that a rank takes at once. By default, what fits.")
     ] = None,
@@ -248,6 +252,72 @@ def generate(
             print(json.dumps(row, ensure_ascii=False))
     else:
         print(result)
+
+
+@app.command()
+def chat(
+    run: RunName,
+    overrides: Overrides = None,
+    base: WithoutAdapter = False,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    seed: Seed = 0,
+    max_new_tokens: MaxNewTokens = None,
+    num_gpus: NumGpus = None,
+    cpu: Cpu = False,
+    trust: Trust = False,
+) -> None:
+    """Talk to a run. Each line of standard input is a turn."""
+    safetune.chat(
+        run,
+        base=base,
+        system=system,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        max_new_tokens=max_new_tokens,
+        num_gpus=num_gpus,
+        cpu=cpu,
+        trust_remote_code=trust,
+        overrides=overrides or (),
+    )
+
+
+@app.command()
+def serve(
+    run: RunName,
+    overrides: Overrides = None,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but the loopback needs a key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(help="The port to listen on, or 0 for any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(help="The key that clients must send. By default, $SAFETUNE_API_KEY.")
+    ] = None,
+    name: Annotated[
+        str | None, Option(help="The model's name for clients. By default, its folder's.")
+    ] = None,
+    base: WithoutAdapter = False,
+    max_new_tokens: MaxNewTokens = None,
+    num_gpus: NumGpus = None,
+    cpu: Cpu = False,
+    trust: Trust = False,
+) -> None:
+    """Serve a run and its base through OpenAI's API, to try them from existing clients."""
+    safetune.serve(
+        run,
+        host=host,
+        port=port,
+        api_key=api_key,
+        name=name,
+        base=base,
+        max_new_tokens=max_new_tokens,
+        num_gpus=num_gpus,
+        cpu=cpu,
+        trust_remote_code=trust,
+        overrides=overrides or (),
+    )
 
 
 @app.command()

@@ -60,11 +60,16 @@ def leave_outcome(outcome: Mapping[str, object]) -> None:
 
 
 def run_children(
-    module: str, request: Mapping[str, object], count: int, env: dict[str, str]
+    module: str,
+    request: Mapping[str, object],
+    count: int,
+    env: dict[str, str],
+    reads_input: bool = False,
 ) -> Any:
     """Run `python -m module REQUEST_FILE` as `count` ranks, with `env` added to our environment.
 
-    Returns the result that a rank left with `leave_outcome`, or raises the ranks' first error.
+    Returns the result that a rank left with `leave_outcome`, or raises the ranks' first error. With
+    `reads_input`, the ranks get our standard input.
     """
     with tempfile.TemporaryDirectory(prefix="safetune-") as scratch:
         folder = Path(scratch)
@@ -73,7 +78,7 @@ def run_children(
         # -P: a user's datasets/ or tokenizers.py in the working folder must not shadow a library.
         command = [sys.executable, "-P", "-m", module, str(request_file)]
         environment = _children_environment(folder, count, env)
-        exit_codes = _run_ranks(command, count, environment, folder / "output")
+        exit_codes = _run_ranks(command, count, environment, folder / "output", reads_input)
         outcome = _read_outcome(Path(environment[OUTCOME]))
     if "error" in outcome:
         raise SafetuneError.of(outcome["error"], outcome["code"])
@@ -98,7 +103,11 @@ def _children_environment(folder: Path, count: int, added: dict[str, str]) -> di
 
 
 def _run_ranks(
-    command: list[str], count: int, environment: dict[str, str], output_path: Path
+    command: list[str],
+    count: int,
+    environment: dict[str, str],
+    output_path: Path,
+    reads_input: bool,
 ) -> list[int | None]:
     """Wait until all ranks end or one fails. The code of a rank that still ran then is None."""
     children: list[subprocess.Popen] = []
@@ -108,7 +117,7 @@ def _run_ranks(
                 child = subprocess.Popen(
                     command,
                     env=environment | Topology(rank=rank, local_rank=rank, size=count).variables(),
-                    stdin=subprocess.DEVNULL,
+                    stdin=None if reads_input else subprocess.DEVNULL,
                     stdout=output.file,
                     stderr=output.file,
                     start_new_session=True,  # so that a rank hears Ctrl-C once: from us

@@ -95,6 +95,10 @@ class Watchdog:
         """Time hangs from the next collective on. Downloads and tokenizing come before it."""
         self._collectives_at_join = collectives_entered(dist.group.WORLD)
 
+    def note_progress(self) -> None:
+        """Count this moment as progress, for a job that may go long without a collective."""
+        self._last_progress = time.monotonic()
+
     def close(self) -> None:
         """Stop watching, and give the signals back to their earlier handlers."""
         self._closed.set()

@@ -14,6 +14,8 @@ VERBS = {
     "train": "safetune.jobs.train:train",
     "eval": "safetune.jobs.judge:evaluate",
     "generate": "safetune.jobs.infer:generate",
+    "chat": "safetune.jobs.talk:chat",
+    "serve": "safetune.jobs.talk:serve",
     "measure": "safetune.jobs.measure:measure",
 }
 STORE_TIMEOUT_SECONDS = 600

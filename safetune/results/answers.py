@@ -119,14 +119,18 @@ def answer_texts(
         return [Generated(modality.described(scores[0])) for scores in tuner.predict(prompts)]
 
     stops = set(tuner.sampler.end_tokens)
-    # An encoder-decoder writes special tokens that are no part of its answer, as BART does.
-    skip_special = not modality.decoder_only
     answers = []
     for new_ids in tuner.sampler.answer_all(prompts, decoding, batching, title):
-        text_ids = [token for token in new_ids if token not in stops]
-        text = tuner.tokenizer.decode(text_ids, skip_special_tokens=skip_special)
-        answers.append(Generated(text.strip(), cut=stops.isdisjoint(new_ids)))
+        answers.append(Generated(text_of(tuner, new_ids).strip(), cut=stops.isdisjoint(new_ids)))
     return answers
+
+
+def text_of(tuner: Tuner, new_ids: list[int]) -> str:
+    """Return the text that the model has written, without its end token."""
+    text_ids = [token for token in new_ids if token not in tuner.sampler.end_tokens]
+    # An encoder-decoder writes special tokens that are no part of its answer, as BART does.
+    skip_special = not tuner.job.modality.decoder_only
+    return tuner.tokenizer.decode(text_ids, skip_special_tokens=skip_special)
 
 
 def answer_samples(tuner: Tuner) -> list[Generated]:

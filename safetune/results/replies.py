@@ -118,7 +118,7 @@ class ReplyReader:
             right = self.written(_with_arguments_in_order_of(text, exchange))
             if _as_calls(self.final(right)) == _as_calls(text):
                 return self.reference(exchange)
-        calls = [_name_and_arguments(value) for value in _split_at_json(text)[1] if _is_call(value)]
+        calls = [_name_and_arguments(value) for value in split_at_json(text)[1] if _is_call(value)]
         # Wrong calls are scored as JSON too. The right calls without their frame stay as text,
         # or they would pass for the right reply.
         if with_calls and calls and _as_json(calls) not in map(self.reference, with_calls):
@@ -164,14 +164,14 @@ def _place_of(word: str, text: str) -> int:
 
 def _as_calls(text: str) -> tuple[list[str], list[str]]:
     """Return a form that ignores spacing, the order of keys and of calls, and the calls' ids."""
-    frame, values = _split_at_json(text)
+    frame, values = split_at_json(text)
     words = re.findall(r"\w+|\S", frame)
     if all(map(_is_call, values)):
         return words, sorted(_as_json(_name_and_arguments(value)) for value in values)
     return words, list(map(_as_json, values))
 
 
-def _split_at_json(text: str) -> tuple[str, list[Json]]:
+def split_at_json(text: str) -> tuple[str, list[Json]]:
     """Return the text with {} for each JSON object in it, and those objects."""
     decoder = json.JSONDecoder()
     frame = ""

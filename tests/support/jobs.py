@@ -230,7 +230,7 @@ def run_here(verb, recipe, overrides=(), **options):
     try:
         if isinstance(recipe, str):
             recipe = load_recipe(recipe, overrides)
-        watchdog = SimpleNamespace(signal=None)
+        watchdog = SimpleNamespace(signal=None, note_progress=lambda: None)
         return verb(recipe, ranks_here(), watchdog, **options)
     except SafetuneError as error:
         return {"error": str(error), "code": error.exit_code}

@@ -1,0 +1,1 @@
+"""Talking to a loaded model: from a terminal, or through OpenAI's HTTP API."""
