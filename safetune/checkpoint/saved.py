@@ -155,7 +155,9 @@ class SavedRun:
         if is_new_file:  # the oldest rules refuse no row, since a run had to keep those that it had
             job = replace(job, rules=max(job.rules, Rules.VERSION_1))
         if not is_fraction:  # a fraction comes with the training rows themselves
-            job = replace(job, trained=replace(job.trained, prompts=self._trained_prompts()))
+            job = replace(
+                job, trained=replace(job.trained, prompts=self._trained_prompts(is_new_file))
+            )
 
         data = read_data(
             job,
@@ -266,12 +268,17 @@ class SavedRun:
             data["test"] = None
         return self.job.recipe.changed({"data": data, "train.seed": self.run_recipe.train.seed})
 
-    def _trained_prompts(self) -> np.ndarray | None:
+    def _trained_prompts(self, is_new_file: bool) -> np.ndarray | None:
         """Return the hashes of the prompts that the run trained on, if they can be known."""
 
         def read_as_hex() -> str | None:
             if self.run is None:
                 return None
+            if self.run_recipe.data.streaming and is_new_file:
+                tell(
+                    f"Warning: {self.folder} streamed its rows, so data.eval is checked only "
+                    "against the first of them."
+                )
             content = self.run.prompts()
             if content is None:  # runs before version 2 did not store them
                 content = self._hash_training_rows()

@@ -8,11 +8,12 @@ from safetune.data.rows import BadRow
 from safetune.data.sample import Example
 from safetune.data.schemas.known_layouts import chat_roles
 from safetune.data.schemas.schema import InferenceHints, Schema
-from safetune.data.sources import as_sources, find_tables
+from safetune.data.sources import find_tables
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
 from safetune.generation.sampling import Decoding
 from safetune.modalities.scores import Scores
+from safetune.recipe.data import as_sources
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import SAMPLE_TOKENS, Json
 from safetune.resolve.job import Job

@@ -29,7 +29,7 @@ def _bnb() -> ModuleType:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """Adjacent values of a stepped tensor, whose moments are all in 8 bits or all in fp32."""
 
     start: int  # in the stepped tensor
@@ -47,19 +47,19 @@ class AdamW8bit(torch.optim.Optimizer):
 
     def __init__(self, groups: list[Json], **defaults: object) -> None:
         super().__init__(groups, defaults)
-        self.stretches: dict[int, list[Stretch]] = {}  # by the id of the stepped tensor
+        self.segments: dict[int, list[Segment]] = {}  # by the id of the stepped tensor
 
     def allocate(self, stepped: torch.Tensor, parts: Iterable[tuple[MasterPart, int]]) -> None:
         """Make zero moments for a flat tensor. Each part comes with its parameter's size."""
-        stretches = []
+        segments = []
         for part, parameter_size in sorted(parts, key=lambda pair: pair[0].span.start):
-            stretches += _stretches_of(part, parameter_size)
+            segments += _segments_of(part, parameter_size)
         placed = []
         sizes = {True: 0, False: 0}  # so far, by `is_quantized`
-        for stretch in _joined(stretches):
-            placed.append(replace(stretch, offset=sizes[stretch.is_quantized]))
-            sizes[stretch.is_quantized] += stretch.stop - stretch.start
-        self.stretches[id(stepped)] = placed
+        for segment in _joined(segments):
+            placed.append(replace(segment, offset=sizes[segment.is_quantized]))
+            sizes[segment.is_quantized] += segment.stop - segment.start
+        self.segments[id(stepped)] = placed
 
         state = self.state[stepped]
         state.clear()
@@ -76,18 +76,18 @@ class AdamW8bit(torch.optim.Optimizer):
         for group in self.param_groups:
             for stepped in group["params"]:
                 # DeepSpeed may take a step on zeros as it starts, before `allocate`.
-                if stepped.grad is None or id(stepped) not in self.stretches:
+                if stepped.grad is None or id(stepped) not in self.segments:
                     continue
                 self.state[stepped]["step"] += 1
                 count = int(self.state[stepped]["step"])
-                for stretch in self.stretches[id(stepped)]:
-                    self._update(stepped, stretch, group, count)
+                for segment in self.segments[id(stepped)]:
+                    self._update(stepped, segment, group, count)
 
     def read(self, part: MasterPart, moment: str) -> torch.Tensor:
         """Return a moment of one parameter's part, in fp32. `write` takes it back without loss."""
         values = part.stepped.new_zeros(part.span.stop - part.span.start)
-        for stretch, in_part in self._stretches_in(part):
-            stored, scales = self._moment(part.stepped, stretch, moment)
+        for segment, in_part in self._segments_in(part):
+            stored, scales = self._moment(part.stepped, segment, moment)
             if scales is not None:
                 blocks = _exact_levels(moment, stored.device)[stored.int()].view(-1, BLOCK)
                 stored = (blocks * scales[:, None]).view(-1)
@@ -96,8 +96,8 @@ class AdamW8bit(torch.optim.Optimizer):
 
     def write(self, part: MasterPart, moment: str, values: torch.Tensor) -> None:
         """Set a moment of one parameter's part to the nearest that it can hold to `values`."""
-        for stretch, in_part in self._stretches_in(part):
-            stored, scales = self._moment(part.stepped, stretch, moment)
+        for segment, in_part in self._segments_in(part):
+            stored, scales = self._moment(part.stepped, segment, moment)
             if scales is None:
                 stored.copy_(values[in_part])
                 continue
@@ -108,10 +108,10 @@ class AdamW8bit(torch.optim.Optimizer):
             midpoints = (levels[1:] + levels[:-1]) / 2
             stored.copy_(torch.bucketize(scaled, midpoints, out_int32=True).view(-1))
 
-    def _update(self, stepped: torch.Tensor, stretch: Stretch, group: Json, count: int) -> None:
-        span = slice(stretch.start, stretch.stop)
-        first, first_scales = self._moment(stepped, stretch, MOMENTS[0])
-        second, second_scales = self._moment(stepped, stretch, MOMENTS[1])
+    def _update(self, stepped: torch.Tensor, segment: Segment, group: Json, count: int) -> None:
+        span = slice(segment.start, segment.stop)
+        first, first_scales = self._moment(stepped, segment, MOMENTS[0])
+        second, second_scales = self._moment(stepped, segment, MOMENTS[1])
         beta1, beta2 = group["betas"]
         arguments = {
             "g": stepped.grad.view(-1)[span],
@@ -127,7 +127,7 @@ class AdamW8bit(torch.optim.Optimizer):
             "lr": group["lr"],
             "weight_decay": group["weight_decay"],
         }
-        if not stretch.is_quantized:
+        if not segment.is_quantized:
             _bnb().optimizer_update_32bit("adam", **arguments)
             return
         _bnb().optimizer_update_8bit_blockwise(
@@ -140,29 +140,29 @@ class AdamW8bit(torch.optim.Optimizer):
         )
 
     def _moment(
-        self, stepped: torch.Tensor, stretch: Stretch, moment: str
+        self, stepped: torch.Tensor, segment: Segment, moment: str
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Return views of a stretch's codes and their scales, or of its fp32 values and None."""
+        """Return views of a segment's codes and their scales, or of its fp32 values and None."""
         state = self.state[stepped]
-        start = stretch.offset
-        stop = start + stretch.stop - stretch.start
-        if not stretch.is_quantized:
+        start = segment.offset
+        stop = start + segment.stop - segment.start
+        if not segment.is_quantized:
             return state[f"{moment}_fp32"][start:stop], None
         scales = state[f"{moment}_scales"][start // BLOCK : stop // BLOCK]
         return state[f"{moment}_codes"][start:stop], scales
 
-    def _stretches_in(self, part: MasterPart) -> Iterator[tuple[Stretch, slice]]:
-        """Yield what lies in the part of each stretch, and where in the part that is."""
-        for stretch in self.stretches[id(part.stepped)]:
-            start = max(stretch.start, part.span.start)
-            stop = min(stretch.stop, part.span.stop)
+    def _segments_in(self, part: MasterPart) -> Iterator[tuple[Segment, slice]]:
+        """Yield what lies in the part of each segment, and where in the part that is."""
+        for segment in self.segments[id(part.stepped)]:
+            start = max(segment.start, part.span.start)
+            stop = min(segment.stop, part.span.stop)
             if start < stop:
-                offset = stretch.offset + start - stretch.start
+                offset = segment.offset + start - segment.start
                 in_part = slice(start - part.span.start, stop - part.span.start)
-                yield Stretch(start, stop, stretch.is_quantized, offset), in_part
+                yield Segment(start, stop, segment.is_quantized, offset), in_part
 
 
-def _stretches_of(part: MasterPart, parameter_size: int) -> list[Stretch]:
+def _segments_of(part: MasterPart, parameter_size: int) -> list[Segment]:
     """Split a parameter's part into its whole blocks, and the values before and after them."""
     start = part.span.start
     stop = part.span.stop
@@ -170,23 +170,23 @@ def _stretches_of(part: MasterPart, parameter_size: int) -> list[Stretch]:
     after_blocks = first_block
     if parameter_size >= LEAST_QUANTIZED:
         after_blocks += (stop - first_block) // BLOCK * BLOCK
-    stretches = [Stretch(start, first_block, is_quantized=False)]
+    segments = [Segment(start, first_block, is_quantized=False)]
     for piece in range(first_block, after_blocks, MOST_AT_ONCE):
-        stretches.append(Stretch(piece, min(piece + MOST_AT_ONCE, after_blocks), is_quantized=True))
-    stretches.append(Stretch(after_blocks, stop, is_quantized=False))
-    return [stretch for stretch in stretches if stretch.start < stretch.stop]
+        segments.append(Segment(piece, min(piece + MOST_AT_ONCE, after_blocks), is_quantized=True))
+    segments.append(Segment(after_blocks, stop, is_quantized=False))
+    return [segment for segment in segments if segment.start < segment.stop]
 
 
-def _joined(stretches: list[Stretch]) -> list[Stretch]:
+def _joined(segments: list[Segment]) -> list[Segment]:
     """Join neighbours of one kind, so that a step launches few kernels."""
-    joined = stretches[:1]
-    for stretch in stretches[1:]:
+    joined = segments[:1]
+    for segment in segments[1:]:
         last = joined[-1]
-        continues = last.stop == stretch.start and last.is_quantized == stretch.is_quantized
-        if continues and stretch.stop - last.start <= MOST_AT_ONCE:
-            joined[-1] = replace(last, stop=stretch.stop)
+        continues = last.stop == segment.start and last.is_quantized == segment.is_quantized
+        if continues and segment.stop - last.start <= MOST_AT_ONCE:
+            joined[-1] = replace(last, stop=segment.stop)
         else:
-            joined.append(stretch)
+            joined.append(segment)
     return joined
 
 

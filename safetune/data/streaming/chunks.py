@@ -22,7 +22,7 @@ from safetune.errors import UserError
 LOSSES = (Event.SKIPPED, Event.DROPPED, Event.UNSUPERVISED)
 
 
-class Chunk(NamedTuple):
+class TokenizedChunk(NamedTuple):
     """Some rows of a stream, tokenized."""
 
     tokenized: TokenizedTables
@@ -41,7 +41,7 @@ class ChunkEncoder:
     classes_of: Callable[[list[str]], Sequence[int]]  # the class number of each of some labels
     told: set[Event] = field(default_factory=set)
 
-    def __call__(self, rows: Sequence[TableRow]) -> Chunk:
+    def __call__(self, rows: Sequence[TableRow]) -> TokenizedChunk:
         """Return the rows' samples, table by table. A bad row raises, or is counted."""
         tables: dict[str, Table] = {}
         rows_by_table: dict[str, list[IndexedRow]] = {}
@@ -56,7 +56,7 @@ class ChunkEncoder:
         self._tell_new_losses(tally)
         classes = self.classes_of(store.labels)
         is_trained_on = (store.rows["length"] > 0) & ~self.withheld.covers(store.rows)
-        return Chunk(
+        return TokenizedChunk(
             tokenized=TokenizedTables(store, list(tables.values()), self.encoder, classes),
             rows=np.flatnonzero(is_trained_on),
             left_out=sum(tally.events[event] for event in LOSSES),

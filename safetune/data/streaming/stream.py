@@ -13,7 +13,7 @@ from safetune.data.readers.bookmarks import Bookmark
 from safetune.data.sample import Example, Sample
 from safetune.data.sources import Shard
 from safetune.data.streaming.buffers import BufferReader, BufferStart, TableRow, digest_of
-from safetune.data.streaming.chunks import Chunk, ChunkEncoder
+from safetune.data.streaming.chunks import ChunkEncoder, TokenizedChunk
 from safetune.errors import UserError
 from safetune.recipe.schema import Json, Recipe
 
@@ -121,7 +121,7 @@ class RowStream:
             room -= len(examples[-1].input_ids)
         return as_one_pack(examples)
 
-    def _next_row(self) -> tuple[Chunk, int]:
+    def _next_row(self) -> tuple[TokenizedChunk, int]:
         source = self._whose_turn()
         self._turns.popleft()
         self._rows += 1
@@ -155,7 +155,7 @@ class _Source:
         self._seed = [recipe.train.seed, index] if recipe.data.shuffle else None
         self._reader = BufferReader(shards, self._seed, position.buffer)
         self._buffer: list[TableRow] = []
-        self._chunk: Chunk | None = None
+        self._chunk: TokenizedChunk | None = None
         if position.digest:
             self._read_buffer()
             if self.position.digest != position.digest:
@@ -176,14 +176,14 @@ class _Source:
         chunk = self._chunk_with_samples()
         return int(chunk.tokenized.store.rows["length"][chunk.rows[self.position.taken]])
 
-    def take(self) -> tuple[Chunk, int]:
+    def take(self) -> tuple[TokenizedChunk, int]:
         """Return the next sample, as a row of a chunk's store."""
         chunk = self._chunk_with_samples()
         taken = self.position.taken
         self.position = self.position._replace(taken=taken + 1)
         return chunk, chunk.rows[taken]
 
-    def _chunk_with_samples(self) -> Chunk:
+    def _chunk_with_samples(self) -> TokenizedChunk:
         first_pass = self.position.buffer.passes
         if not self._buffer:
             self._read_buffer()
@@ -211,7 +211,7 @@ class _Source:
         self.position = self.position._replace(digest=digest_of(row for _, row in rows))
         self._buffer = [rows[index] for index in self._order(len(rows), BUFFER_STREAM)]
 
-    def _encode_chunk(self) -> Chunk:
+    def _encode_chunk(self) -> TokenizedChunk:
         number = self.position.chunk
         chunk = self._encode(self._buffer[number * CHUNK_ROWS : (number + 1) * CHUNK_ROWS])
         # Encoding has put the rows of one file, and the pieces of one long text, side by side.
