@@ -178,6 +178,9 @@ def _speed_facts(plan: Plan, target: Target) -> dict[str, str]:
     if shown:
         facts["Of that, seconds"] = ", ".join(shown)
 
+    if plan["sampling_seconds_per_step"]:
+        facts["Sampling"] = f"{plan['sampling_seconds_per_step']:,.2f} s of the step"
+
     if plan["hours_per_run"] is None:
         facts["A run, estimated"] = f"{1000 * seconds / 3600:,.1f} hours for each 1,000 steps"
     else:

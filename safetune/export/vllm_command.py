@@ -54,7 +54,7 @@ LORA_LAYERS = {
 # vLLM refuses the first two, and reads none of the others, so it would serve another model.
 UNSERVED_SETTINGS = "use_dora", "modules_to_save", "lora_bias", "rank_pattern", "alpha_pattern"
 LORA_RANKS = 8, 16, 32, 64, 128, 256  # values of --max-lora-rank
-VLLM_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+VLLM_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}  # its LoRA kernels take no others
 LOOPBACK_HOSTS = "localhost", "127.0.0.1", "::1"
 
 

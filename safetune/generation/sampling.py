@@ -23,6 +23,7 @@ from safetune.execution.batching import Batching, Split
 from safetune.execution.optimizations import Optimization
 from safetune.generation.decoding import Batch, Row, prompt_key
 from safetune.generation.requests import Completion, Decoding, OnTokens, Request
+from safetune.generation.rollouts import worst_batches
 from safetune.generation.row_selection import TRIAL_STEPS, can_select_rows
 from safetune.model.attention.interface import own_attention
 from safetune.model.build import ShardedModel
@@ -98,13 +99,27 @@ class Sampler:
         progress = progress_bar(title or "", "prompts", total=len(requests), is_shown=bool(title))
         with progress, self.inference("generate"):
             for indices_by_rank in self._batches(requests, batching):
-                answered += self._answer_batch(requests, indices_by_rank, on_tokens)
+                answered += self._answer_batch(
+                    requests, indices_by_rank, self.end_tokens, on_tokens
+                )
                 progress.update(sum(map(len, indices_by_rank)))
                 # The watchdog takes collectives as a sign of progress.
                 dist.all_reduce(torch.zeros(1, device=self.ranks.device))
         of_all_ranks = self.ranks.gather([(row.index, asdict(row.completion)) for row in answered])
         by_index = dict(chain(*of_all_ranks))
         return [Completion(**by_index[index]) for index in range(len(requests))]
+
+    def try_longest_rollouts(self, length: int, on_tokens: OnTokens | None = None) -> None:
+        """Take the memory of the local sampler's worst batch, if the job has that sampler.
+
+        `length` is the most tokens that a prompt and its answer have together.
+        """
+        if not self.job.execution.sampler_rows:
+            return
+        with self.inference("generate"):
+            for requests in worst_batches(self.job, length, self._can_pad()):
+                on_each_rank = [list(range(len(requests)))] * self.ranks.size
+                self._answer_batch(requests, on_each_rank, end_tokens=[], on_tokens=on_tokens)
 
     def limit(self, request: Request) -> int:
         """Return the most tokens that the request's answer may have."""
@@ -219,6 +234,7 @@ class Sampler:
         self,
         requests: Sequence[Request],
         indices_by_rank: list[list[int]],
+        end_tokens: list[int],
         on_tokens: OnTokens | None,
     ) -> list[Row]:
         """Run one round of generation, and return this rank's rows of it."""
@@ -234,7 +250,7 @@ class Sampler:
         batch = Batch(
             rows,
             steps=max(limits.values()),
-            end_tokens=self.end_tokens if self.job.tokenizer else (),  # a plan's rows never end
+            end_tokens=end_tokens,
             ranks=self.ranks,
             selects_rows=has_several_rows and self._selects_rows,
             on_tokens=on_tokens,

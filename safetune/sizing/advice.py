@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from safetune.export.vllm_command import how_to_start_sampler
 from safetune.model.weights.formats.supported import released_format
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.memory import LEAN
@@ -9,6 +10,7 @@ from safetune.recipe.schema import Changes, as_overrides
 from safetune.sizing.from_disk import way_to_disk
 from safetune.sizing.leaner import SHORTEST_SHARED_ROW, context_parallel_settings
 from safetune.sizing.records import MIB, Plan
+from safetune.sizing.sampling import ROWS, most_sampler_rows
 from safetune.sizing.search import MARGIN, Search, new_in
 
 QUADRATIC = (
@@ -18,6 +20,7 @@ QUADRATIC = (
 COST_WORTH_TELLING = 0.01  # as a share of the peak
 SPARE_WORTH_TELLING = 0.25  # likewise
 WAIT_WORTH_TELLING = 0.1  # as a share of a step
+SAMPLING_WORTH_TELLING = 0.5  # likewise
 SHORTEST_USEFUL_ROW = 16  # tokens
 
 
@@ -30,6 +33,10 @@ def advise(search: Search, plan: Plan) -> list[str]:
         lines.append(warning)
     if plan["quadratic"]:
         lines.append(QUADRATIC)
+
+    if job.recipe.objective.has_server:
+        lines.append(f"Sampling is not in this plan. {how_to_start_sampler(job.recipe)}")
+    lines += _on_gathering_for_each_token(search)
 
     if not plan["fits"]:
         lines += _on_own_zero_sizes(search)
@@ -44,6 +51,9 @@ def advise(search: Search, plan: Plan) -> list[str]:
 def _on_speed(search: Search, plan: Plan) -> str:
     """Return the one change that promises the most speed. This costs no further rehearsal."""
     timing = search.timing({})
+    sampling = search.sampling_timing({})
+    if sampling.seconds > SAMPLING_WORTH_TELLING * timing.seconds:
+        return _on_slow_sampling(search, share=sampling.seconds / timing.seconds)
     if timing.disk_wait > WAIT_WORTH_TELLING * timing.seconds:
         share = timing.disk_wait / timing.seconds
         return f"Compute waits for the disk for {share:.0%} of a step. {_more_tokens(search)}"
@@ -56,6 +66,31 @@ def _on_speed(search: Search, plan: Plan) -> str:
         share = timing.host_wait / timing.seconds
         return f"The GPU waits for Python for {share:.0%} of a step. {_more_tokens(search)}"
     return "The time is estimated from assumed rates. `safetune verify` measures your machine's."
+
+
+def _on_gathering_for_each_token(search: Search) -> Iterator[str]:
+    execution = search.job.execution
+    if not (execution.sampler_rows and execution.layout.gathers_weights):
+        return
+    sampling = search.sampling_timing({})
+    weights_mib = search.footprint({}).model.total_bytes / MIB
+    sentence = (
+        f"The local sampler gathers all {weights_mib:,.0f} MiB of weights again for each token, "
+        f"and waits for them for an estimated {sampling.link_wait + sampling.disk_wait:,.1f} s of "
+        f"a step's {search.timing({}).seconds:,.1f}. A vLLM server as objective.sampler is sent "
+        "only the adapter."
+    )
+    if _would_fit_whole(search):
+        sentence += " Or set zero.stage=2, since the model should fit whole."
+    yield sentence
+
+
+def _on_slow_sampling(search: Search, share: float) -> str:
+    job = search.job
+    sentence = f"Sampling takes {share:.0%} of a step, if every completion is of the longest."
+    if job.execution.sampler_rows * job.ranks < job.recipe.samples_per_step:
+        return f"{sentence} A larger {ROWS} is faster, and so is a vLLM server."
+    return f"{sentence} A vLLM server as objective.sampler is faster."
 
 
 def _leaves_memory_unused(search: Search, plan: Plan) -> bool:
@@ -123,7 +158,7 @@ def _accumulates(search: Search) -> bool:
     """Return whether a step on the longest rows takes more than one micro-batch on a rank."""
     batching = search.job.execution.batching
     row_tokens = search.estimator.length * batching.sequences
-    split = batching.split([row_tokens] * search.recipe.train.global_batch, search.target.ranks)
+    split = batching.split([row_tokens] * search.recipe.samples_per_step, search.target.ranks)
     return len(split) > 1
 
 
@@ -148,6 +183,7 @@ def _ways_to_fit(search: Search, plan: Plan) -> Iterator[str]:
     recipe = search.recipe
     on_gpu = search.target.gpu is not None
     yield from _on_long_samples(search)
+    yield from _on_the_samplers_cache(search)
     yield from _on_quantizing(search)
     if on_gpu and plan["min_gpus"]:
         yield f"{plan['min_gpus']} GPUs would fit it."
@@ -157,7 +193,8 @@ def _ways_to_fit(search: Search, plan: Plan) -> Iterator[str]:
     yield from _on_long_rows(search)
 
     if plan["max_length"] >= SHORTEST_USEFUL_ROW:
-        yield f"data.max_length={plan['max_length']} fits."
+        shorter = search.estimator.changes_for_length(search.job, plan["max_length"])
+        yield f"{as_overrides(shorter)} fits."
     else:
         yield "Shorter rows alone are not enough."
     if not on_gpu:
@@ -182,13 +219,22 @@ def _on_weights_on_disk(search: Search) -> Iterator[str]:
 
 def _on_long_samples(search: Search) -> Iterator[str]:
     footprint = search.footprint({})
-    if footprint.peak_phase != "generate":
+    if footprint.peak_phase != "generate" or footprint.peaks_in_sampling:
         return
     training_mib = max(size for phase, size in footprint.phases_mib.items() if phase != "generate")
     yield (
         f"The peak is in answering a prompt of {search.estimator.prompt_tokens:,} tokens in "
         f"samples. Without it, a rank peaks at {training_mib:,.0f} MiB."
     )
+
+
+def _on_the_samplers_cache(search: Search) -> Iterator[str]:
+    if not search.footprint({}).peaks_in_sampling:
+        return
+    rows = most_sampler_rows(search, MARGIN * search.room_mib, search.job.execution.sampler_rows)
+    if rows and search.fits({ROWS: rows}, margin=1):
+        yield _say_that_it_fits(search, {ROWS: rows})
+    yield "The peak is in sampling. With a vLLM server as objective.sampler, the ranks do none."
 
 
 def _on_quantizing(search: Search) -> Iterator[str]:

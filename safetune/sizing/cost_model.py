@@ -83,7 +83,7 @@ class _Needs:
     other_peak: float  # of the phases that hold no activations
     offloaded: float
     work: Seconds  # of all micro-batches
-    update: Seconds
+    update: Seconds  # with sampling, which is also done once in a step
 
     def towards(self, other: "_Needs", share: float) -> "_Needs":
         """Return the point that lies this share of the way to `other`."""
@@ -170,7 +170,7 @@ class CostModel:
         more_resting = self._more_weights(execution, anchor, gathered)
         more_offloaded = self._offloaded_bytes(execution) - self._offloaded_bytes(self._anchor)
 
-        update = anchor.cost.update
+        update = anchor.cost.update + self._sampling(execution, anchor)
         if execution.layout.offload_optimizer and not self._anchor.layout.offload_optimizer:
             values = anchor.model.trainable_parameters / job.ranks
             moved = (OPTIMIZER_BYTES[job.recipe.train.optimizer] + GRADIENT_BYTES) * values
@@ -281,6 +281,15 @@ class CostModel:
         overlap = self._overlap(execution, anchor)
         return replace(work, link_wait=waiting_seconds(work.device, work.link, overlap))
 
+    def _sampling(self, execution: ExecutionPlan, anchor: Footprint) -> Seconds:
+        """Return the seconds of the local sampler, whose only traffic is gathers."""
+        sampling = anchor.cost.sampling
+        share = 0.0
+        if execution.layout.gathers_weights:
+            share = self._share_of_traffic(execution, anchor)
+        link = share * sampling.link
+        return replace(sampling, link=link, link_wait=min(sampling.link_wait, link))
+
     def _copied_bytes(self, execution: ExecutionPlan) -> float:
         """Return the bytes of activations that go to the host and back in a step."""
         if not execution.activations.offload:
@@ -325,10 +334,10 @@ class CostModel:
         job = self._search.job
         length = self._search.estimator.length
         row_tokens = length * batching.sequences
-        split = batching.split([row_tokens] * job.recipe.train.global_batch, job.ranks)
+        split = batching.split([row_tokens] * job.recipe.samples_per_step, job.ranks)
         rows = [max(map(len, by_rank)) for by_rank in split]
 
-        worst = batching.worst_cases(job.recipe.train.global_batch, job.ranks, length)[0]
+        worst = batching.worst_cases(job.recipe.samples_per_step, job.ranks, length)[0]
         block_tokens = sum(worst)
         block_rows = max(rows)
         if batching.row_tile:

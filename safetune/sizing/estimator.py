@@ -1,5 +1,6 @@
 """One rank's footprint for a model of any depth, from rehearsing a few blocks and scaling."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from safetune.recipe.deepspeed_json import passed_on
@@ -14,7 +15,7 @@ from safetune.sizing.depth import (
 )
 from safetune.sizing.fake.cluster import FakeCluster
 from safetune.sizing.fake.memory import StorageGauge
-from safetune.sizing.footprint import PASSES, SEPARATE_PASSES, Footprint
+from safetune.sizing.footprint import PASSES, SAMPLING, SEPARATE_PASSES, Footprint
 from safetune.sizing.measure import measure_footprint
 from safetune.sizing.records import MIB
 
@@ -53,6 +54,15 @@ class Estimator:
             return 1
         return batching.sequences
 
+    def changes_for_length(self, job: Job, length: int) -> Changes:
+        """Return the keys for rows of another length. Sampled answers make up the difference."""
+        changes: Changes = {"data.max_length": length}
+        objective = job.recipe.objective
+        if objective.samples_answers:
+            new_tokens = objective.max_new_tokens + length - self.length
+            changes["objective.max_new_tokens"] = min(max(new_tokens, 1), length - 1)
+        return changes
+
     def resized_peak_mib(self, job: Job, rows: int, length: int) -> float:
         """Return the peak with a micro-batch of so many rows of this length.
 
@@ -68,12 +78,15 @@ class Estimator:
 
         token_ratio = rows * length / sum(self.worst_lengths(job))
         other_weights = full.resting.total - shallow.resting.total
-        peaks_mib = [size for phase, size in full.phases_mib.items() if phase not in PASSES]
-        for phase in (*PASSES, *SEPARATE_PASSES):
+        growth_by_phase = dict.fromkeys((*PASSES, *SEPARATE_PASSES), token_ratio)
+        growth_by_phase |= dict.fromkeys(SAMPLING, length / self.length)
+        peaks_mib = [full.peaks[phase].total / MIB for phase in ("optimizer", "save", "generate")]
+        peaks_mib.append(full.phases_mib["load"])
+        for phase, growth in growth_by_phase.items():
             if not full.peaks[phase].total:
                 continue
             other_activations = full.peaks[phase].total - shallow.peaks[phase].total - other_weights
-            peak = resized.peaks[phase].total + other_weights + token_ratio * other_activations
+            peak = resized.peaks[phase].total + other_weights + growth * other_activations
             peaks_mib.append(peak / MIB)
         return max(peaks_mib)
 
@@ -83,13 +96,17 @@ class Estimator:
         groups = job.ranks // batching.context_parallel_size
         least_batch = min(job.recipe.train.global_batch, 2)  # KTO needs two rows
         splits_pairs = self.sequences_at_once(job) < batching.sequences
-        return {
+        changes = self.changes_for_length(job, length) | {
             "train.micro_batch": rows,
             "train.global_batch": max(rows * groups, least_batch),
             "train.micro_batch_tokens": None,
             "memory.pairs_apart": True if splits_pairs else None,
-            "data.max_length": length,
         }
+        if job.execution.sampler_rows:  # the sampler's batch stays as it is
+            prompts = math.ceil(rows * groups / job.recipe.objective.generations)
+            changes["train.global_batch"] = max(prompts, job.recipe.train.global_batch)
+            changes["objective.sampler_rows"] = job.execution.sampler_rows
+        return changes
 
     def _estimate(self, job: Job) -> _Estimate:
         """Rehearse a few blocks and scale to the model's depth, or else rehearse all of them."""

@@ -15,6 +15,10 @@ IN_TOWERS = {phase: f"{phase} in the towers" for phase in PASSES}
 # So is a pass on rows with no image, in a job with images: it does not grow with a tower's depth.
 ON_TEXT = {phase: f"{phase} on text alone" for phase in PASSES}
 SEPARATE_PASSES = (*IN_TOWERS.values(), *ON_TEXT.values())
+# And so are the local sampler's two parts of the phase "generate".
+READING_PROMPTS = "reading prompts"
+DRAWING_TOKENS = "drawing tokens"
+SAMPLING = (READING_PROMPTS, DRAWING_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class ModelSize:
 class Footprint:
     """One rank's memory, and its work in a step on a global batch of the longest rows."""
 
-    peaks: dict[str, PhasePeak]  # of `PHASES` and `SEPARATE_PASSES`. Zero if one does not occur
+    peaks: dict[str, PhasePeak]  # of `PHASES`, `SEPARATE_PASSES` and `SAMPLING`. Some are zero
     load_peaks: list[float]  # of each stretch of loading, since these too grow differently
     resting: Resting
     model: ModelSize
@@ -60,14 +64,26 @@ class Footprint:
 
     @property
     def phases_mib(self) -> dict[str, float]:
-        """The peak of each phase that occurs. Only a job with `samples` generates."""
+        """The peak of each phase that occurs. Not every job generates."""
         peaks = {phase: self.peaks[phase].total for phase in PHASES if self.peaks[phase].total}
         for phase in PASSES:
             in_towers = self.peaks[IN_TOWERS[phase]].total
             on_text = self.peaks[ON_TEXT[phase]].total
             peaks[phase] = max(peaks[phase], in_towers, on_text)
+        if self.sampling_peak.total:
+            peaks["generate"] = max(self.peaks["generate"].total, self.sampling_peak.total)
         peaks["load"] = max(self.load_peaks)
         return {phase: size / MIB for phase, size in peaks.items()}
+
+    @property
+    def sampling_peak(self) -> PhasePeak:
+        """That of the local sampler, which is zero if the job has none."""
+        return max((self.peaks[stretch] for stretch in SAMPLING), key=lambda peak: peak.total)
+
+    @property
+    def peaks_in_sampling(self) -> bool:
+        """Whether the local sampler takes more memory than anything else."""
+        return self.sampling_peak.total / MIB >= self.peak_mib
 
     @property
     def peak_phase(self) -> str:
@@ -90,6 +106,8 @@ class Footprint:
         """What the peak consists of."""
         resting = self.resting
         peak = self.peaks[self.peak_phase]
+        if self.peaks_in_sampling:
+            peak = self.sampling_peak
         parts = {
             "weight shard": resting.weight_shard,
             "adapters and optimizer": resting.adapters_and_optimizer,
@@ -101,7 +119,9 @@ class Footprint:
             ),
         }
         remainder = max(self.peak_mib * MIB - sum(parts.values()), 0)
-        if self.peak_phase in (*PASSES, "generate"):
+        if self.peaks_in_sampling:
+            parts["the sampler's cache and activations"] = remainder
+        elif self.peak_phase in (*PASSES, "generate"):
             parts["activations"] += remainder
         else:
             parts["buffers"] += remainder

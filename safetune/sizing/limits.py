@@ -80,7 +80,7 @@ def _longest_row(search: Search) -> int:
         return peak
 
     most = _length_limit(search, offloaded_mib_per_token)
-    batching = search.batching({"data.max_length": max(most, 2)})
+    batching = search.batching(estimator.changes_for_length(job, max(most, 2)))
     bends = []
     if batching.token_tile:  # the peak bends where tiles set in, and again at three of them
         first_bend = batching.token_tile * batching.context_parallel_size

@@ -3,6 +3,7 @@
 Nothing here knows a model family, so it covers whatever trains, and cannot drift from the code.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -29,9 +30,12 @@ from safetune.sizing.fake.cluster import FakeCluster
 from safetune.sizing.fake.counts import Counts, Seconds, Work
 from safetune.sizing.fake.memory import Peak, StorageGauge, Use
 from safetune.sizing.footprint import (
+    DRAWING_TOKENS,
     IN_TOWERS,
     ON_TEXT,
     PHASES,
+    READING_PROMPTS,
+    SAMPLING,
     SEPARATE_PASSES,
     Footprint,
     ModelSize,
@@ -117,16 +121,17 @@ def measure_footprint(
     model = _model_size(tuner)
     _read_largest_tensor(tuner)
     generate_blank(tuner, prompt_tokens)
+    sampling = _sample_for_a_step(tuner, meter, length)
 
+    phases = (*PHASES, *SEPARATE_PASSES, *SAMPLING)
+    cost = _cost_of_a_step(job, length, parts, update_on_host(job, model, cluster.timeline.rates))
     footprint = Footprint(
-        peaks={phase: _peak_of(phase, meter, gauge) for phase in (*PHASES, *SEPARATE_PASSES)},
+        peaks={phase: _peak_of(phase, meter, gauge) for phase in phases},
         load_peaks=list(meter.load_peaks),
         resting=resting,
         model=model,
-        step=_counts_of_a_step(job, length, parts),
-        cost=_cost_of_a_step(
-            job, length, parts, update_on_host(job, model, cluster.timeline.rates)
-        ),
+        step=_counts_of_a_step(job, length, parts) + sampling.counts,
+        cost=replace(cost, sampling=sampling.seconds),
     )
     tuner.close()
     cluster.progress.update()
@@ -184,6 +189,35 @@ def _take_a_step(tuner: Tuner, meter: _CountingMeter, length: int) -> StepParts:
     )
 
 
+def _sample_for_a_step(tuner: Tuner, meter: _CountingMeter, length: int) -> Work:
+    """Run the local sampler's worst batches for their peaks, and return its work in a step."""
+    job = tuner.job
+    objective = job.recipe.objective
+    if not job.execution.sampler_rows:
+        return Work()
+    tokens: list[Work] = []  # what each took. The first of a batch took the reading of its prompts
+
+    def before_batch(*_: object) -> None:
+        meter.enter(READING_PROMPTS)
+        meter.begin_pass()
+
+    def after_token(_: dict[int, int]) -> tuple[()]:
+        tokens.append(meter.work - meter.at_latest_pass)
+        meter.enter(DRAWING_TOKENS)
+        meter.begin_pass()
+        return ()
+
+    with tuner.engine.module.register_forward_pre_hook(before_batch):
+        tuner.sampler.try_longest_rollouts(length, after_token)
+
+    # The cache grows evenly, from the first of the two batches to the second.
+    with_short_cache = tokens[len(tokens) // 2 - 1]
+    mean_token = (with_short_cache + tokens[-1]) * 0.5
+    batch = tokens[0] + mean_token * (objective.max_new_tokens - 1)
+    batches = math.ceil(job.recipe.samples_per_step / (job.execution.sampler_rows * job.ranks))
+    return batch * (batches / objective.num_iterations)
+
+
 def _read_largest_tensor(tuner: Tuner) -> None:
     """Peak as saving does, which gathers one tensor at a time."""
     state = tuner.sharded.state
@@ -204,7 +238,7 @@ def _peak_of(phase: str, meter: Meter, gauge: StorageGauge) -> PhasePeak:
 def _rows_per_micro_batch(job: Job, length: int) -> list[int]:
     """Return the busiest rank's rows in each accumulation step, if all rows are the longest."""
     batching = job.execution.batching
-    row_lengths = [length * batching.sequences] * job.recipe.train.global_batch
+    row_lengths = [length * batching.sequences] * job.recipe.samples_per_step
     return [max(map(len, by_rank)) for by_rank in batching.split(row_lengths, job.ranks)]
 
 
@@ -284,16 +318,23 @@ def _with_extra_passes(job: Job, length: int, cost_of_a_micro_batch: float) -> f
     return 1 + _extra_forward_passes(job, several_passes) / cost_of_a_micro_batch
 
 
-def _extra_forward_passes(job: Job, several_passes: bool) -> int:
+def _extra_forward_passes(job: Job, several_passes: bool) -> float:
     """Return how often a step's rows go through the model without gradients, besides training."""
-    traits = job.recipe.objective.traits
-    passes = 0
+    objective = job.recipe.objective
+    traits = objective.traits
+    passes = 0.0
     if job.recipe.train.router_aux_loss_coef and several_passes:
         passes += 1  # to count the routes first
     if traits.has_reference:
         passes += 1  # to score the reference
     if traits.scores_other_rows:
         passes += 2  # the policy and the reference, for KTO's divergence
+    if objective.has_kl_term:
+        passes += 1 / objective.num_iterations  # the reference scores each set of completions
+    if objective.num_iterations > 1:
+        passes += 1 / objective.num_iterations  # and so does the policy that drew them
+    if objective.top_entropy_quantile < 1:
+        passes += 1
     return passes
 
 

@@ -65,7 +65,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
     timing = search.timing({})
     worst_tokens = sum(estimator.worst_lengths(job))  # of one sequence of each row
     global_batch = job.recipe.train.global_batch
-    step_tokens = global_batch * estimator.length * job.execution.batching.sequences
+    step_tokens = job.recipe.samples_per_step * estimator.length * job.execution.batching.sequences
 
     offloaded_mib = footprint.offloaded_mib + _federated_mib(job.recipe, footprint, target)
     if target.gpu:
@@ -108,6 +108,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "operations_per_step": round(footprint.step.operations),
         "moved_mib_per_step": round(footprint.step.bytes_moved / MIB, 1),
         "seconds_per_step": round(timing.seconds, 4),
+        "sampling_seconds_per_step": round(search.sampling_timing({}).seconds, 4),
         "tokens_per_second": round(step_tokens / timing.seconds, 1),
         "seconds_by_part": _rounded(timing.parts, digits=4),
         "exposed_seconds": _rounded(timing.waits, digits=4),

@@ -47,7 +47,8 @@ class Plan(Limits):
     spill_mib_per_node: float  # the disk space of activations
     operations_per_step: int
     moved_mib_per_step: float  # what those operations read and write
-    seconds_per_step: float  # an estimate for rows of `length`, as are the next five
+    seconds_per_step: float  # an estimate for rows of `length`, as are the next six
+    sampling_seconds_per_step: float  # the part of that which the local sampler takes
     tokens_per_second: float  # of all ranks together
     seconds_by_part: dict[str, float]  # how long each is busy
     exposed_seconds: dict[str, float]  # how long the device waits for the link, host and disk

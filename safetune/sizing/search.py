@@ -11,7 +11,7 @@ from safetune.resolve.job import Job
 from safetune.sizing.estimator import Estimator
 from safetune.sizing.footprint import Footprint
 from safetune.sizing.records import MIB
-from safetune.sizing.timing import Timing, step_timing
+from safetune.sizing.timing import Timing, step_timing, timing_of
 
 MARGIN = 0.97  # the share of the room that a search fills. The rest is for the plan's own error
 # Before torch 2.14.1, pinned blocks round up to a power of two, which is half more on average.
@@ -56,6 +56,12 @@ class Search:
         self._began = time.monotonic()
         self._tried: set[str] = set()
 
+    def changed(self, changes: Changes) -> "Search":
+        """Return the search for variants of this variant."""
+        if not changes:
+            return self
+        return Search(self.job.changed(changes), self.target, self.estimator)
+
     def footprint(self, changes: Changes) -> Footprint:
         """Return the variant's footprint."""
         return self.estimator.footprint(self.job.changed(changes))
@@ -79,9 +85,13 @@ class Search:
     def timing(self, changes: Changes) -> Timing:
         """Return the estimated time of the variant's step, on rows that all are the longest."""
         job = self.job.changed(changes)
-        lengths = [self.estimator.length] * job.recipe.train.global_batch
+        lengths = [self.estimator.length] * job.recipe.samples_per_step
         cost = self.estimator.footprint(job).cost
         return step_timing(cost, job.execution.batching, self.target, lengths)
+
+    def sampling_timing(self, changes: Changes) -> Timing:
+        """Return the part of `timing` that the local sampler takes."""
+        return timing_of(self.footprint(changes).cost.sampling, self.target.gpu is not None)
 
     def batching(self, changes: Changes) -> Batching:
         """Return how the variant cuts its global batch."""

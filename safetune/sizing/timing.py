@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
@@ -80,6 +80,7 @@ class StepCost:
     worst_tokens: float  # of one sequence of each row
     worst_token_pairs: float  # the sum of the squares of the rows' lengths
     update: Seconds  # all that is done once in a step
+    sampling: Seconds = field(default_factory=Seconds)  # by the ranks, of the longest answers
 
     @classmethod
     def from_json(cls, record: Json) -> "StepCost":
@@ -90,6 +91,7 @@ class StepCost:
             worst_tokens=record["worst_tokens"],
             worst_token_pairs=record["worst_token_pairs"],
             update=Seconds(**record["update"]),
+            sampling=Seconds(**record["sampling"]),
         )
 
     @property
@@ -161,7 +163,7 @@ def step_timing(
     A pair's length is that of each of its two sequences.
     """
     on_gpu = target.gpu is not None
-    timing = timing_of(cost.update, on_gpu)
+    timing = timing_of(cost.update, on_gpu) + timing_of(cost.sampling, on_gpu)
     for micro_batch, count in Counter(_largest_micro_batches(batching, target, lengths)).items():
         timing += timing_of(cost.of_micro_batch(micro_batch), on_gpu) * count
     return timing
@@ -180,7 +182,11 @@ def mean_step_timing(
     total = Timing()
     for step in steps:
         rows = global_batch(recipe, row_count, step)
-        total += step_timing(cost, batching, target, lengths[rows].tolist())
+        step_lengths = lengths[rows].astype(int)
+        if recipe.objective.samples_answers:  # which are taken to be as long as they may be
+            step_lengths = step_lengths.repeat(recipe.objective.generations)
+            step_lengths += recipe.objective.max_new_tokens
+        total += step_timing(cost, batching, target, step_lengths.tolist())
     return total * (1 / len(steps))
 
 

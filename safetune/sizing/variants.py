@@ -107,7 +107,7 @@ def micro_batch_sizes(search: Search, smaller_too: bool) -> list[Changes]:
 
     row_tokens = search.estimator.length * batching.sequences
     groups = search.target.ranks // batching.context_parallel_size
-    most_rows = math.ceil(recipe.train.global_batch / groups)
+    most_rows = math.ceil(recipe.samples_per_step / groups)
     default_rows = min(max((batching.row_tile or batching.tokens) // row_tokens, 1), most_rows)
     most_rows = min(most_rows, default_rows * 2**MOST_DOUBLINGS)
 

@@ -1,6 +1,6 @@
 """A small server that answers as vLLM does, with plain PEFT, on a thread of this process.
 
-A test sets its `fault` directly, or from another process by `tell`.
+A test gives it a fault, from the start or once it has loaded some adapters.
 """
 
 import json
@@ -13,7 +13,6 @@ from pathlib import Path
 import peft
 import torch
 import transformers as hf
-import urllib3
 
 from support import plain
 
@@ -35,11 +34,12 @@ class Server:
     - "restarts", once, at the next request for completions
     """
 
-    def __init__(self, folder, max_length=512, key=None):
+    def __init__(self, folder, max_length=512, key=None, fault=None, faults_by_load=None):
         self.folder = folder
         self.max_length = max_length
         self.key = key
-        self.fault = None
+        self.fault = fault
+        self.faults_by_load = faults_by_load or {}  # by the adapter's number, from 1
         self.log = []  # of (path, request)
         self.loaded_bytes = []
         self.adapters = {}
@@ -58,7 +58,6 @@ class Server:
             "/v1/unload_lora_adapter": self._unload,
             "/v1/completions": self._complete,
             "/tokenize": self._tokenize,
-            "/tell": vars(self).update,
         }
         if path not in routes:
             raise Refusal(404, "Not Found")
@@ -88,6 +87,7 @@ class Server:
         if not folder.is_dir():
             raise Refusal(404, f"No adapter found for {folder}")
         self.loaded_bytes.append(sum(file.stat().st_size for file in folder.iterdir()))
+        self.fault = self.faults_by_load.get(len(self.loaded_bytes), self.fault)
         model = peft.PeftModel.from_pretrained(plain.base_model(self.folder), folder).eval()
         ignored = {"ignores the adapter": "lora_B", "ignores down_proj": "down_proj.lora_B"}
         for name, parameter in model.named_parameters():
@@ -185,8 +185,3 @@ def serving(folder, **options):
         yield server
     finally:
         server.stop()
-
-
-def tell(url, **attributes):
-    """Set attributes of a server that runs in another process."""
-    urllib3.request("POST", f"{url}/tell", json=attributes)
