@@ -48,7 +48,9 @@ def _scores_section(run: Summary, step: int) -> str:
     first_line = next(iter(run.lines), {})
     line = next((line for line in run.lines if line["step"] == step), {})
     rows = {}
-    for key, title in (METRICS | TITLES).items():
+    titles = METRICS | TITLES
+    titles.setdefault(run.criterion.name, run.criterion.name)  # such as a function of the user's
+    for key, title in titles.items():
         if line.get(f"eval_{key}") is not None:
             rows[title] = first_line.get(f"base_eval_{key}"), line[f"eval_{key}"]
     measured_on = run.evaluations.get("held_out", {})
