@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from safetune.data.corpus import Corpus, Data, TokenizedTables, TrainingSummary
+from safetune.data.corpus import BatchStream, Corpus, Data, TokenizedTables, TrainingSummary
 from safetune.data.encode.cache_key import tokenizer_digest
 from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.encode.tokenize import TokenizeRequest, tokenize_tables
@@ -24,6 +25,7 @@ from safetune.data.splits import draw_splits, held_out_sizes
 from safetune.data.store import Store
 from safetune.data.streaming.buffers import first_tables
 from safetune.data.streaming.chunks import ChunkEncoder
+from safetune.data.streaming.read_ahead import StreamReadAhead
 from safetune.data.streaming.stream import RowStream
 from safetune.data.templates import DEFAULT_TEMPLATE, install_template, own_template
 from safetune.errors import UserError, counted
@@ -269,7 +271,7 @@ class _DataLoader:
                 self.corpora[name] = self._evaluation_corpus(f"data.{name}", tokenized, rows)
                 self.corpora[name].source_names = source_names(getattr(self.recipe.data, split))
 
-    def _open_stream(self, encoder: Encoder, kinds: set[str]) -> RowStream | None:
+    def _open_stream(self, encoder: Encoder, kinds: set[str]) -> BatchStream | None:
         """Return the stream of training rows, if there is one. It skips what is held out."""
         if not self.shards_by_source:
             return None
@@ -281,8 +283,10 @@ class _DataLoader:
             names = single_labels(row_labels, self.labels, "data.train")
             return class_numbers(names, self.labels, "data.train", self.trained.labels_by_place)
 
-        encode = ChunkEncoder(encoder, self._vocab_size(), kinds, withheld, classes_of)
-        return RowStream(self.recipe, self.shards_by_source, encode)
+        # A call changes a tokenizer's settings, so the stream's thread needs its own.
+        own_encoder = self.request.encoder(deepcopy(encoder.tokenizer), encoder.encoding)
+        encode = ChunkEncoder(own_encoder, self._vocab_size(), kinds, withheld, classes_of)
+        return StreamReadAhead(RowStream(self.recipe, self.shards_by_source, encode))
 
     def _source_weights(self) -> list[float]:
         return [source.weight for source in as_sources(self.recipe.data.train)]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import threading
 from pathlib import Path
 
 import pyarrow
@@ -13,7 +14,9 @@ from support.numbered_rows import as_lines, load, names_in, numbered_rows, run_o
 from safetune.data import sources
 from safetune.data.readers import files
 from safetune.data.streaming import buffers
+from safetune.data.streaming.stream import RowStream
 from safetune.errors import UserError
+from safetune.modalities.scores import ClassEncoder
 from safetune.recipe.load import load_recipe
 
 ROWS = numbered_rows("a", 400)
@@ -36,7 +39,7 @@ def streamed(train, steps=25, **options):
 
 def position_after(step, train, **options):
     """Return the position that a checkpoint of this step stores."""
-    _, data = streamed(train, **options)
+    _, data = streamed(train, **options | {"steps": step})  # so that it reads no further
     data.stream.batch(step)
     return json.loads(json.dumps(data.stream.position()))
 
@@ -156,6 +159,34 @@ def test_a_start_opens_only_the_first_file_and_hashes_none(monkeypatch):
     )
     streamed("parts")
     assert opened == [Path("parts/a00.jsonl")]
+
+
+def test_the_next_batch_is_read_unasked_on_another_thread(monkeypatch):
+    threads = {}
+    was_read = threading.Event()
+    read = RowStream.batch
+
+    def noting_threads(stream, number):
+        threads[number] = threading.current_thread()
+        if number == 2:
+            was_read.set()
+        return read(stream, number)
+
+    _, data = streamed(write_as("lines.jsonl"))
+    monkeypatch.setattr(RowStream, "batch", noting_threads)
+    data.stream.batch(1)
+    assert was_read.wait(60) and threads[2] is not threading.current_thread()
+
+
+def test_classes_are_streamed_with_their_numbers():
+    rows = [{"text": f"t{n % 40}", "label": ["cold", "warm"][n % 40 < 30]} for n in range(160)]
+    Path("classes.jsonl").write_text(as_lines(rows))
+    objective = {"kind": "classify", "labels": ["warm", "cold"]}
+    recipe, data = streamed("classes.jsonl", steps=10, objective=objective, encoder=ClassEncoder)
+    samples = [sample for batch in run_of(recipe, data) for sample in batch]
+    assert len(samples) == len(rows)
+    for sample in samples:
+        assert sample.targets["label"] == (sample.sequences[0].input_ids[0] >= 30)
 
 
 def test_changed_rows_are_noticed():

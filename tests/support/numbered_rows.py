@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from safetune.data.batches import rows_of_step, total_steps
+from safetune.data.encode.encoder import Encoder
 from safetune.data.load import DataRequest, load_data
 from safetune.recipe.schema import Recipe
 
@@ -60,16 +61,17 @@ def _tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="t1")
 
 
-def load(train, steps=None, epochs=1, seed=0, **data):
+def load(train, steps=None, epochs=1, objective=None, encoder=Encoder, **data):
     """Return a recipe with batches of 16, and its data."""
     recipe = Recipe.model_validate(
         {
+            "objective": objective or {},
             "model": {"path": "unused"},
             "data": {"train": train, "max_length": MAX_LENGTH, **data},
-            "train": {"steps": steps, "epochs": epochs, "seed": seed},
+            "train": {"steps": steps, "epochs": epochs},
         }
     )
-    return recipe, load_data(DataRequest(recipe, _tokenizer(), BASE))
+    return recipe, load_data(DataRequest(recipe, _tokenizer(), BASE, encoder=encoder))
 
 
 def run_of(recipe, data, after=0):
