@@ -222,9 +222,11 @@ def _on_long_samples(search: Search) -> Iterator[str]:
     if footprint.peak_phase != "generate" or footprint.peaks_in_sampling:
         return
     training_mib = max(size for phase, size in footprint.phases_mib.items() if phase != "generate")
+    prompts = f"a prompt of {search.estimator.prompt_tokens:,} tokens in samples"
+    if not search.recipe.samples:
+        prompts = "held-out prompts, for train.best_by"
     yield (
-        f"The peak is in answering a prompt of {search.estimator.prompt_tokens:,} tokens in "
-        f"samples. Without it, a rank peaks at {training_mib:,.0f} MiB."
+        f"The peak is in answering {prompts}. Without it, a rank peaks at {training_mib:,.0f} MiB."
     )
 
 

@@ -44,6 +44,7 @@ from safetune.sizing.footprint import (
 )
 from safetune.sizing.timing import StepCost, token_pairs
 from safetune.training.tuner import Tuner
+from safetune.zero.adamw_8bit import MOMENTS
 from safetune.zero.sources import disk_shard
 
 SHORTEST_ROW = 2  # tokens
@@ -223,7 +224,7 @@ def _read_largest_tensor(tuner: Tuner) -> None:
     state = tuner.sharded.state
     largest = max(state.shapes, key=lambda name: state.shapes[name].numel())
     with tuner.meter.during("save"):
-        state.read(largest)
+        state.read(largest, MOMENTS[0])  # in 8 bits, a moment takes more to read than a weight
 
 
 def _peak_of(phase: str, meter: Meter, gauge: StorageGauge) -> PhasePeak:

@@ -80,7 +80,7 @@ JOBS = {
         waits=5,
         quick=True,
     ),
-    "adamw in 8 bits": GpuJob(2, (EIGHT_BITS, "train.save_every=2"), quick=True),
+    "adamw in 8 bits": GpuJob(2, (EIGHT_BITS,), quick=True),
     "full tuning with adamw in 8 bits": GpuJob(2, (FULL, EIGHT_BITS, *EVERYTHING)),
     "adamw in 8 bits, offloaded": GpuJob(2, (EIGHT_BITS, OPTIMIZER, *EVERYTHING), waits=8),
     "the best by its answers": GpuJob(
