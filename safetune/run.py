@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -28,6 +28,7 @@ EVALUATIONS = "evaluations.json"  # the answers to `samples`, and the scores of 
 EXECUTION = "execution.json"  # the `ExecutionPlan` of the newest launch
 GIVEN_ROWS = "given_rows"  # the folder for rows that a program gave from memory
 PROMPTS = "trained_prompts.bin"  # hashes, by which `eval` knows a prompt that was trained on
+ROLLOUTS = "rollouts.jsonl"  # a line for each completion that training drew
 RESULT_FOLDERS = ("adapter", "model", "best")
 REHEARSAL_FILES = ("metrics.jsonl", "memory.json", "report.html")
 # Everything that a run writes, replaces, and moves aside for --fresh.
@@ -42,6 +43,7 @@ ENTRIES = (
     EVALUATIONS,
     EXECUTION,
     PROMPTS,
+    ROLLOUTS,
 )
 TRACKER_ENTRIES = ("tensorboard", "wandb", "mlruns", "mlflow.db")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -49,6 +51,8 @@ MODEL_FILES = ("config.json", "model*.safetensors")
 DATA_KEYS = ("data.train", "data.eval", "data.test")
 INPUT_KEYS = ("model.path", "model.encoder", "adapter.init_from", "data.template", *DATA_KEYS)
 LOCK_TIMEOUT_SECONDS = 3
+# A whole line of rollouts.jsonl. That file can be too large to hold, or to parse in good time.
+ROLLOUT_LINE = re.compile(rb'\{"step": (\d+),.*\}\n')
 
 
 @dataclass(frozen=True)
@@ -211,7 +215,22 @@ class Run:
         write_text(self.folder / "recipe.yaml", to_yaml(recipe.model_dump()))
         log_text = "".join(json.dumps(line) + "\n" for line in kept_metrics)
         write_text(self.folder / "metrics.jsonl", log_text)
+        self._drop_rollouts_after(step)
         return recipe_copy
+
+    def _drop_rollouts_after(self, step: int) -> None:
+        path = self.folder / ROLLOUTS
+        if not path.is_file():
+            return
+        with explaining_a_failed_write(path), path.open("r+b") as file:
+            kept_bytes = 0
+            for line in file:
+                whole = ROLLOUT_LINE.fullmatch(line)
+                if whole and int(whole[1]) > step:
+                    break
+                if whole:
+                    kept_bytes = file.tell()
+            file.truncate(kept_bytes)
 
     def _keep_users_recipe(self) -> Path | None:
         """Copy a recipe.yaml that no run wrote, and return the copy's path."""
@@ -261,11 +280,29 @@ class Run:
         with explaining_a_failed_write(path), path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
-    def sync_log(self) -> None:
-        """Wait until metrics.jsonl is on the disk."""
-        path = self.folder / "metrics.jsonl"
+    def log_rollouts(self, lines: Iterable[Json]) -> None:
+        """Append to rollouts.jsonl. The first key of each line is its `step`."""
+        path = self.folder / ROLLOUTS
         with explaining_a_failed_write(path), path.open("a") as file:
-            os.fsync(file.fileno())
+            file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    def rollouts(self, steps: Container[int]) -> Iterator[Json]:
+        """Yield the lines of rollouts.jsonl that are of these steps, and are not damaged."""
+        path = self.folder / ROLLOUTS
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            for line in file:
+                whole = ROLLOUT_LINE.fullmatch(line)
+                if whole and int(whole[1]) in steps:
+                    yield _parse_object(line)
+
+    def sync_log(self) -> None:
+        """Wait until metrics.jsonl, and any rollouts.jsonl, are on the disk."""
+        paths = [self.folder / "metrics.jsonl", *self.folder.glob(ROLLOUTS)]
+        for path in paths:
+            with explaining_a_failed_write(path), path.open("a") as file:
+                os.fsync(file.fileno())
 
     def metrics(self) -> list[Json]:
         """Return the lines of metrics.jsonl.

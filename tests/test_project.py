@@ -23,6 +23,7 @@ LAYERS = [
     "jobs",
     "serving",
     "sizing",
+    "rewards",
     "results",
     "checkpoint",
     "training",

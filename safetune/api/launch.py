@@ -13,6 +13,7 @@ from safetune.cluster.topology import topology
 from safetune.errors import SafetuneError, UserError
 from safetune.jobs.rank import Request, run_as_rank
 from safetune.recipe.schema import Recipe
+from safetune.recipe.user_code import pack_objects
 
 
 def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: object) -> Any:
@@ -27,7 +28,8 @@ def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options
     request = Request(verb=verb, recipe=recipe.given_values(), cpu=cpu, options=options)
     if topology().launched:
         return run_as_rank(request)
-    return run_children("safetune.jobs", request, ranks, {}, reads_input=verb == "chat")
+    with_objects = {**request, "objects": pack_objects(recipe.objective.rewards)}
+    return run_children("safetune.jobs", with_objects, ranks, {}, reads_input=verb == "chat")
 
 
 def train_on_nodes(hostfile: str | Path, num_gpus: int | None, arguments: list[str]) -> None:

@@ -14,6 +14,7 @@ from safetune.recipe.adapter_folder import (
     recipe_of_model,
 )
 from safetune.recipe.load import load_stored_recipe
+from safetune.recipe.objective import without_server
 from safetune.recipe.schema import ANSWER_TOKENS, Recipe
 from safetune.results.saved_step import which_weights
 from safetune.run import EVALUATIONS, Run, is_checkpoint, open_run
@@ -55,7 +56,7 @@ def recipe_for_inference(
         return with_consent(recipe, given, is_trusted), None
 
     recipe, folder = find_saved_weights(path, overrides, announce)
-    recipe = recipe.changed({"data.packing": False})
+    recipe = recipe.changed({"data.packing": False} | without_server())
     checkpoint = None
     if is_checkpoint(folder):
         checkpoint = str(folder)

@@ -25,7 +25,8 @@ def total_steps(recipe: Recipe, row_count: int) -> int:
         return federated.rounds * clients_per_round * federated.local_steps
     if recipe.train.steps:
         return recipe.train.steps
-    return math.ceil(recipe.train.epochs * steps_per_epoch(recipe, row_count))
+    batches = math.ceil(recipe.train.epochs * steps_per_epoch(recipe, row_count))
+    return batches * recipe.objective.num_iterations
 
 
 def rows_of_step(recipe: Recipe, data: Data, step: int) -> list[Example | Sample]:

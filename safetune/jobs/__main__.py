@@ -6,10 +6,13 @@ import sys
 from safetune.cluster.launch import leave_outcome, start_as_child
 from safetune.cluster.topology import is_first_rank
 from safetune.jobs.rank import run_as_rank
+from safetune.recipe.user_code import receive_objects
 
 # Printing an answer must not fail in an ASCII locale.
 sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-result = run_as_rank(start_as_child())
+request = start_as_child()
+receive_objects(request.pop("objects", {}))
+result = run_as_rank(request)
 if is_first_rank():
     leave_outcome({"result": result})
 sys.stdout.flush()

@@ -28,6 +28,8 @@ def announce_start(checked: Checked, ranks: Ranks) -> None:
 
     devices = counted(ranks.size, "GPU" if is_gpu(ranks.device) else "CPU rank")
     unit = "pairs" if recipe.objective.sequences > 1 else "sequences"
+    if recipe.objective.samples_answers:
+        unit = "prompts"
     size = f"{row_count:,} {unit}"
     if checked.data.stream:
         size = f"{steps * recipe.train.global_batch:,} streamed {unit}"
@@ -44,7 +46,7 @@ def announce_start(checked: Checked, ranks: Ranks) -> None:
         _announce_time(checked, plan, steps)
 
     global_batch = recipe.train.global_batch
-    if global_batch * recipe.zero.sequence_parallel < ranks.size:
+    if recipe.samples_per_step * recipe.zero.sequence_parallel < ranks.size:
         tell(
             f"train.global_batch is {global_batch}, too small to fill {ranks.size} ranks: "
             "the others idle. zero.sequence_parallel lets several share a long row."

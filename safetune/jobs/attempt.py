@@ -13,8 +13,10 @@ from safetune.cluster.gpus import Target
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import agree_on_parameter_ids, free_model
+from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
 from safetune.errors import SafetuneError
+from safetune.jobs.on_policy import open_rollouts
 from safetune.memory.exhaustion import explain, is_out_of_memory, usage_now
 from safetune.memory.lockstep import Lockstep
 from safetune.memory.meter import meter_for
@@ -78,6 +80,9 @@ class Attempt:
             return find_weights(job, self.ranks, skeleton)
 
         self._tuner = Prepared(job, data, self.ranks, self.meter, find)
+        if job.recipe.objective.samples_answers:
+            total = total_steps(job.recipe, len(data.train))
+            self._tuner.rollouts = open_rollouts(self._tuner, total)
         return self._tuner
 
     def commit(self) -> None:

@@ -27,6 +27,7 @@ from safetune.resolve.inputs import read_data
 from safetune.resolve.job import Job, resolve
 from safetune.results.answers import sample_prompts
 from safetune.results.publish import check_can_publish
+from safetune.rewards.grading import check_rewards
 from safetune.run import Run
 from safetune.sizing.preflight import check_disk, plan_or_refuse, steady_target_of
 from safetune.sizing.records import Plan
@@ -93,6 +94,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
 
     state = _state_at_start(saved, data)
     held_out_score = HeldOutScore(job, data)
+    check_rewards(job.recipe, data.splits.values())
     for note in data.notes:
         tell(note)
     warning = job.warning_for(data.longest)

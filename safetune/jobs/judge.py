@@ -1,5 +1,6 @@
 """`safetune eval` on one rank: the loss on held-out rows, and scores for the answers to them."""
 
+from contextlib import closing
 from dataclasses import dataclass
 
 from safetune.checkpoint.saved import SavedRun
@@ -14,6 +15,7 @@ from safetune.data.sample import Example, as_sample
 from safetune.errors import UserError
 from safetune.generation.sampling import Decoding
 from safetune.jobs.infer import answer_in_free_memory
+from safetune.jobs.on_policy import open_rollouts
 from safetune.model.generation_config import generation_values
 from safetune.objectives.objective import RowObjective
 from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
@@ -21,7 +23,9 @@ from safetune.resolve.job import Job
 from safetune.results.answers import Generated, checked_prompt
 from safetune.results.replies import Exchange, ReplyReader
 from safetune.results.scores import is_exact, perplexity, row_counts, score
+from safetune.rewards.grading import check_rewards
 from safetune.training.reference import unscored
+from safetune.training.tuner import Tuner
 
 BASE = "base_"  # before the names of the base model's figures
 
@@ -51,6 +55,7 @@ def evaluate(
     """
     saved = SavedRun(recipe, checkpoint, ranks)
     trained_job, rows = saved.held_out()
+    check_rewards(recipe, [rows])
     job_by_prefix = {"": trained_job}
     if base:
         job_by_prefix[BASE] = saved.as_base(trained_job)
@@ -65,7 +70,7 @@ def evaluate(
     for prefix, job in job_by_prefix.items():
         with saved.loaded(job, tuned=prefix != BASE) as tuner:
             tuner.reference.known = reference_scores
-            means, weight = tuner.measure(rows)
+            means, weight = _measure(tuner, rows, saved)
             if scorer:
                 title = "Answering, base" if prefix == BASE else "Answering"
                 answers = answer_in_free_memory(tuner, scorer.prompts, scorer.decoding, title)
@@ -85,6 +90,17 @@ def evaluate(
         result["max_new_tokens"] = scorer.decoding.max_new_tokens
         result["answers"] = scorer.records
     return ranks.from_first(result)
+
+
+def _measure(tuner: Tuner, rows: Corpus, saved: SavedRun) -> tuple[dict[str, float], float]:
+    """Measure the rows as the run's own evaluations did."""
+    if not tuner.recipe.objective.samples_answers:
+        return tuner.measure(rows)
+    # A reward may change with the step, and is then asked as at the run's end.
+    finished = saved.ranks.first_only(lambda: saved.run and saved.run.read("finished.json")) or {}
+    tuner.steps = finished.get("step", 0)
+    with closing(open_rollouts(tuner, total=finished.get("total", 1))) as rollouts:
+        return rollouts.measure(rows)
 
 
 def prompt_groups(job: Job, rows: Corpus, option: str = "--metric") -> list[PromptGroup]:

@@ -68,6 +68,10 @@ class RunOutput(ExitStack):
         for track in self.trackers:
             track(line["step"], numbers)
 
+    def log_rollouts(self, lines: list[Json]) -> None:
+        if lines and self.tuner.ranks.first:
+            self.run.log_rollouts(lines)
+
     def save_checkpoint(self, state: TrainState) -> None:
         if self.tuner.data.stream:
             state.stream = self.tuner.data.stream.position()

@@ -10,6 +10,7 @@ from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Recipe
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import resolve
+from safetune.rewards.grading import check_rewards
 from safetune.sizing.preflight import plan_or_refuse, steady_target_of
 from safetune.training.prepared import Prepared
 
@@ -21,6 +22,7 @@ def prepare_here(recipe: Recipe) -> Prepared:
     if recipe.train.tf32:
         use_tf32(job.recipe.model.dtype, ranks.device)
     data = read_data(job, progress=ranks.first)
+    check_rewards(job.recipe, data.splits.values())
     job = job.with_data(data).proven(ranks)
     plan = None
     if job.recipe.memory.budget != LEAN:

@@ -164,7 +164,9 @@ def _begin_folder(run: Run, checked: Checked, identity: Identity) -> None:
     run.write(EXECUTION, checked.job.execution.to_json())
 
     data = checked.data
-    longest_row = data.longest if data.stream else int(data.train.row_lengths.max())
+    longest_row = int(data.train.row_lengths.max()) + data.answer_room
+    if data.stream:
+        longest_row = data.longest
     run.add_evaluations({"longest_row": longest_row})
     if data.eval:
         digest = data.eval.content_hash().hex()

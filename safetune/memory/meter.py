@@ -90,6 +90,7 @@ class Meter:
         # scales each alone.
         self.load_peaks: list[int] = []
         self.step_peak = 0
+        self._has_step_begun = False
         self.live = 0
         self.host = 0
         # Whoever offloads tensors adds a function here that lists them.
@@ -111,10 +112,15 @@ class Meter:
         yield
         self.enter("rest")
 
-    def begin_step(self) -> None:
-        """Enter the forward phase, and start `step_peak` again."""
+    def begin_step(self, early: bool = False) -> None:
+        """Enter the forward phase, and start `step_peak` again.
+
+        A step that is begun `early`, for work that comes before its passes, is not begun twice.
+        """
         self.enter("forward")
-        self.step_peak = 0
+        if not self._has_step_begun:
+            self.step_peak = 0
+        self._has_step_begun = early
 
     def step_figures(self) -> dict[str, float]:
         """Return the memory fields of a line of metrics.jsonl."""

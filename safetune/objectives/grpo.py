@@ -1,6 +1,6 @@
 """GRPO's loss and its variants, as TRL defines them.
 
-A sample is one completion after its prompt. `training/grading.py` gives it the target `advantage`,
+A sample is one completion after its prompt. `rewards/grading.py` gives it the target `advantage`,
 and the extras that are named here, each with a log-probability for every token.
 """
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from safetune.errors import did_you_mean
 from safetune.recipe.objective import ObjectiveSection, RowKind
+from safetune.recipe.rewards import reward_names
 from safetune.recipe.user_code import is_reference
 
 EVAL = "eval_"  # before a held-out figure's name in the metrics
@@ -19,7 +20,7 @@ METRICS_BY_ROWS = {
     RowKind.UNPAIRED: _OF_PREFERENCES,
     RowKind.SCORED_PAIRS: _OF_PREFERENCES,
     RowKind.CLASSES: ("accuracy", "macro_f1"),
-    RowKind.PROMPTS: ("reward",),
+    RowKind.PROMPTS: ("reward", *ANSWER_METRICS),
 }
 LOWER_IS_BETTER = ("loss", "perplexity", "reward_rejected")
 
@@ -48,8 +49,13 @@ class Criterion:
         return -value
 
 
-def criterion_of(best_by: str) -> Criterion:
-    """Return the criterion for a value of `train.best_by`. No file is opened."""
+def criterion_of(best_by: str, kind: object) -> Criterion:
+    """Return the criterion for these values of `train.best_by` and `objective.kind`.
+
+    No file is opened.
+    """
+    if kind == "grpo" and best_by.removeprefix(EVAL) == "loss":  # which is minus the reward
+        return Criterion("reward")
     if not is_reference(best_by):
         return Criterion(best_by.removeprefix(EVAL))
     name = best_by.rpartition(":")[2]
@@ -63,7 +69,9 @@ def check_best_by(best_by: str, objective: ObjectiveSection) -> None:
     """Raise `ValueError` unless an evaluation with this objective gives the figure."""
     name = best_by.removeprefix(EVAL)
     known = ["loss", *METRICS_BY_ROWS[objective.rows]]
-    if is_reference(best_by) or name in known or name.startswith(OF_A_SOURCE):
+    known += [f"rewards/{each}/mean" for each in reward_names(objective.rewards)]
+    is_of_a_source = name.startswith(OF_A_SOURCE) and not objective.samples_answers
+    if is_reference(best_by) or name in known or is_of_a_source:
         return
     raise ValueError(
         f"train.best_by: objective.kind: {objective.kind} has no figure {name}."

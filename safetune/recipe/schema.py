@@ -74,7 +74,7 @@ class Recipe(Section):
     @property
     def criterion(self) -> Criterion:
         """The held-out figure by which one evaluation is better than another."""
-        return criterion_of(self.train.best_by)
+        return criterion_of(self.train.best_by, self.objective.kind)
 
     def value(self, key: str) -> Any:
         """Return a dotted key's value as plain data, or None if its section is absent."""
@@ -232,7 +232,7 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _check_judging(self) -> Self:
         check_best_by(self.train.best_by, self.objective)
-        if self.criterion.name != "loss" and self.data.eval is None:
+        if self.train.best_by not in ("loss", "eval_loss") and self.data.eval is None:
             raise ValueError("train.best_by needs data.eval: a file, or a fraction such as 0.05")
         for name in self.callbacks:
             if not is_reference(name):

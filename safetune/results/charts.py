@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from safetune.recipe.best_by import EVAL, OF_A_SOURCE
+from safetune.recipe.rewards import reward_names
 from safetune.recipe.schema import Json
 from safetune.results.scores import TITLES
 from safetune.results.summary import Summary
@@ -20,11 +21,23 @@ MAX_POINTS = 2000  # a longer series is thinned
 MAX_MARKED_POINTS = 14  # a shorter series gets a dot at each point
 MAX_NAME_LENGTH = 40
 METRICS = {
+    "reward": "Reward",
     "loss": "Loss",
     "reward_accuracy": "Reward accuracy",
     "reward_margin": "Reward margin",
     "accuracy": "Accuracy",
     "macro_f1": "Macro F1",
+}
+# What a run that draws its own answers also logs.
+OF_ROLLOUTS = {
+    "reward_std": "Spread of the rewards",
+    "frac_reward_zero_std": "Share of groups with no signal",
+    "completion_length": "Completion length",
+    "frac_truncated": "Share of completions cut off",
+    "entropy": "Entropy",
+    "kl": "KL divergence",
+    "clip_ratio": "Share of tokens clipped",
+    "sampler_kl": "KL between sampler and trainer",
 }
 # One for each run of a report, as far apart as eight colours on white can be.
 COLOURS = "#1f6fd6", "#f28500", "#179c44", "#d81e3a", "#111111", "#e060e0", "#17becf", "#8a6d00"
@@ -66,6 +79,9 @@ def titles_of_metrics(runs: Sequence[Summary]) -> dict[str, str]:
             _, is_of_a_source, source = key.partition(f"base_{EVAL}{OF_A_SOURCE}")
             if is_of_a_source:
                 titles[OF_A_SOURCE + source] = f"Loss on {source}"
+        names = reward_names(run.settings.get("objective.rewards") or [])
+        if len(names) > 1:
+            titles |= {f"rewards/{name}/mean": f"Reward: {name}" for name in names}
     return titles
 
 
@@ -74,6 +90,10 @@ def charts(runs: Sequence[Summary], names: Sequence[str]) -> dict[str, dict[str,
     training: dict[str, Draw] = {
         title: partial(_metric, key) for key, title in titles_of_metrics(runs).items()
     }
+    if any(run.values("completion_length") for run in runs):
+        training |= {title: partial(_metric, key) for key, title in OF_ROLLOUTS.items()}
+    if all(run.has_rewards for run in runs):
+        training["Loss"] = partial(_one_line, "loss", "train")  # the held-out one is minus a reward
     training["Learning rate"] = partial(_one_line, "lr", "rate")
     training["Gradient norm, before clipping"] = partial(_one_line, "grad_norm", "norm")
     training["Tokens a second"] = _speed

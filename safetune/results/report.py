@@ -5,9 +5,11 @@ from html import escape
 from pathlib import Path
 
 from safetune.disk import write_text
+from safetune.recipe.best_by import Criterion
 from safetune.results import report_sections as sections
 from safetune.results.charts import charts
 from safetune.results.report_html import HEAD, heading, page
+from safetune.results.report_rollouts import best_and_worst
 from safetune.results.scores import rows_scored
 from safetune.results.summary import Summary, differing, group_names, ranked
 from safetune.run import Run
@@ -36,6 +38,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     body += sections.base_against_tuned(best, suffix)
     body += sections.scores(best, suffix)
     body += sections.samples(best, suffix)
+    body += best_and_worst(best, suffix)
     body += _chart_sections(summaries, names)
     write_text(path, page(title, _verdict(best, subject), body, _library_versions(summaries)))
 
@@ -62,20 +65,29 @@ def _names_the_best(name: str, group: str) -> str:
     return f"{name} is best. Its"
 
 
+def _main_figure(run: Summary) -> Criterion:
+    return Criterion("reward" if run.has_rewards else "loss")
+
+
 def _verdict(run: Summary, subject: str) -> str:
     """Say in a few sentences whether the run worked. They begin with `subject`."""
-    after = run.of_result("eval_loss")
+    figure = _main_figure(run)
+    after = run.of_result(figure.key)
     if after is None:
         return _verdict_without_evaluation(run, subject)
 
-    before = run.figures.get("base_eval_loss")
+    before = run.figures.get(f"base_{figure.key}")
+    improved = "fell" if figure.is_lower_better else "rose"
+    improve = "fall" if figure.is_lower_better else "rise"
     if before is None:
         change = f"is {after:.4f}"
-    elif after < before:
-        change = f"fell from {before:.4f} to {after:.4f}"
+    elif figure.as_loss(after) < figure.as_loss(before):
+        change = f"{improved} from {before:.4f} to {after:.4f}"
     else:
-        change = f"did not fall: it went from {before:.4f} to {after:.4f}"
-    sentences = [f"{subject} {run.eval_title.lower()} loss {change} in {run.result_step:,} steps."]
+        change = f"did not {improve}: it went from {before:.4f} to {after:.4f}"
+    sentences = [
+        f"{subject} {run.eval_title.lower()} {figure.name} {change} in {run.result_step:,} steps."
+    ]
 
     held_out = run.evaluations.get("held_out")
     if not held_out:  # a run of version 1 has only the count
@@ -105,9 +117,12 @@ def _verdict(run: Summary, subject: str) -> str:
 
 def _verdict_without_evaluation(run: Summary, subject: str) -> str:
     sentences = []
-    losses = run.values("loss")
-    if losses:
-        sentences.append(f"{subject} training loss went from {losses[0]:.4f} to {losses[-1]:.4f}.")
+    name = _main_figure(run).name
+    values = run.values(name)
+    if values:
+        sentences.append(
+            f"{subject} training {name} went from {values[0]:.4f} to {values[-1]:.4f}."
+        )
     if run.settings:  # else it is a rehearsal
         sentences.append("With no evaluation on data.eval, nothing shows how it does on new rows.")
     return " ".join(sentences)

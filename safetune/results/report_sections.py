@@ -41,6 +41,8 @@ def ranking(runs: Sequence[Summary], names: Sequence[str]) -> str:
     for key, title in METRICS.items():
         if key != "loss":
             titles[f"eval_{key}"] = f"Last eval {_lowercase_start(title)}"
+    if all(run.has_rewards for run in runs):
+        titles = {key: title for key, title in titles.items() if not key.endswith("loss")}
     figure_keys = [key for key in titles if any(key in run.figures for run in runs)]
     setting_keys = differing(runs)
     setting_columns = [_setting_column(runs, key) for key in setting_keys]
@@ -81,7 +83,7 @@ def base_against_tuned(run: Summary, suffix: str) -> str:
     rows = []
     for key, title in titles_of_metrics([run]).items():
         values = run.values(f"eval_{key}")
-        if not values:
+        if not values or (key == "loss" and run.has_rewards):
             continue
         before = next(iter(run.values(f"base_eval_{key}")), None)
         best = min(values, key=Criterion(key).as_loss)
@@ -120,7 +122,7 @@ def scores(run: Summary, suffix: str) -> str:
     html += f"<p>{rows_scored(stored)}</p>"
 
     wrong_rows = [
-        [_show_prompt(record["prompt"]), record["references"][0], _show_answer(record)]
+        [show_prompt(record["prompt"]), record["references"][0], _show_answer(record)]
         for record in stored.get("wrong", ())
     ]
     if wrong_rows:
@@ -144,7 +146,7 @@ def samples(run: Summary, suffix: str) -> str:
     before_and_after = []
     at_each_step = []
     for prompt_json, by_step in answers.items():
-        prompt = _show_prompt(json.loads(prompt_json))
+        prompt = show_prompt(json.loads(prompt_json))
         before_and_after.append([prompt, by_step.get(0, MISSING), by_step.get(final_step, MISSING)])
         at_each_step += [[prompt, f"{step:,}", answer] for step, answer in by_step.items()]
 
@@ -195,7 +197,7 @@ def _show_answer(record: Json) -> str:
     return record["answer"]
 
 
-def _show_prompt(prompt: str | list | dict) -> str:
+def show_prompt(prompt: str | list | dict) -> str:
     """A prompt is text, a list of messages, or a row that has such a list."""
     if isinstance(prompt, str):
         return prompt

@@ -91,7 +91,7 @@ def score(name: str, answers: Sequence[str], references: Sequence[Sequence[str]]
     if name == "exact_match":
         return fmean(map(is_exact, answers, references))
     if name == "valid_json":
-        return fmean(map(_is_json, answers))
+        return fmean(map(is_json, answers))
     if name == "rouge_l":
         return _rouge_l(answers, references)
     import sacrebleu
@@ -179,7 +179,9 @@ def _rouge_l(answers: Sequence[str], references: Sequence[Sequence[str]]) -> flo
     return fmean(scorer.score_multi(right, answer)["rougeL"].fmeasure for answer, right in pairs)
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
+    """Return whether the text is one JSON value."""
+
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is Python's, not JSON")
 

@@ -25,6 +25,15 @@ LAST_FIGURES = (
     "eval_accuracy",
     "eval_macro_f1",
     "eval_reward_accuracy",
+    "base_eval_reward",
+    "eval_reward",
+)
+KEYS_OF_HELD_OUT_REWARDS = (
+    "objective.rewards",
+    "objective.reward_weights",
+    "objective.max_new_tokens",
+    "objective.temperature",
+    "objective.top_p",
 )
 GROUPS = (
     "Losses compare only within a group: "
@@ -57,9 +66,16 @@ class Summary:
         return self.evaluations.get("result_step") or int(self.figures.get("step", 0))
 
     @property
+    def has_rewards(self) -> bool:
+        """Whether it is judged by rewards. Its training loss then says nothing of its progress."""
+        return bool(self.settings.get("objective.rewards"))
+
+    @property
     def criterion(self) -> Criterion:
         """The held-out figure by which the run chose its best/."""
-        return criterion_of(str(self.settings.get("train.best_by") or "loss"))
+        return criterion_of(
+            str(self.settings.get("train.best_by") or "loss"), self.settings.get("objective.kind")
+        )
 
     @property
     def best_by(self) -> str:
@@ -93,6 +109,8 @@ class Summary:
         settings = self.settings
         keys = [key for key in settings if key.startswith("objective.")]
         keys = [key for key in keys if key != "objective.disable_dropout"]
+        if self.has_rewards:  # held-out rewards do not depend on the loss that was trained with
+            keys = list(KEYS_OF_HELD_OUT_REWARDS)
         traits = TRAITS.get(str(settings.get("objective.kind")))
         if traits and traits.has_reference:  # the loss is relative to the starting model
             keys += ["model.path", "model.quantize", "adapter.init_from"]
@@ -139,7 +157,10 @@ def ranked(runs: Sequence[Summary]) -> list[Summary]:
     """
 
     def losses(run: Summary) -> tuple[float, float]:
-        return run.criterion.as_loss(run.best_value), run.figures.get("loss", math.inf)
+        last_loss = run.figures.get("loss", math.inf)
+        if run.values("reward"):
+            last_loss = -run.values("reward")[-1]
+        return run.criterion.as_loss(run.best_value), last_loss
 
     by_loss = sorted(runs, key=losses)
     keys = [run.comparison_key for run in by_loss]

@@ -113,6 +113,9 @@ class RehearsalOutput:
         self.lines.append({key: line[key] for key in kept_keys})
         self.after_step()
 
+    def log_rollouts(self, lines: list[Json]) -> None:
+        """Do nothing: a blank run has no completions to keep."""
+
     def save_checkpoint(self, state: TrainState) -> None:
         """Gather a checkpoint's tensors, as the ranks that do not write it do."""
         with self.tuner.meter.during("save"):
@@ -176,7 +179,7 @@ def _short_run(recipe: Recipe, global_batch: int) -> Changes:
     """Return the keys for a run of a few steps, which evaluates and saves only at its end."""
     changes: Changes = {
         "train.global_batch": global_batch,
-        "train.steps": STEPS,
+        "train.steps": STEPS * recipe.objective.num_iterations,
         "train.save_every": None,
         "train.eval_every": None,
         "train.patience": None,

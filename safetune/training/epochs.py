@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from safetune.data.batches import rows_of_step, steps_per_epoch, total_steps
 from safetune.data.corpus import Data
 from safetune.data.sample import Example, Sample
+from safetune.recipe.schema import Json
 from safetune.training.tuner import Tuner
 
 Batch = list[Example | Sample]
@@ -47,6 +48,17 @@ class Epochs:
         if self.data.stream:
             return {"rows_left_out": self.data.stream.left_out}
         return {}
+
+    def drawn_at(self, step: int) -> list[Json]:
+        """Return the lines of rollouts.jsonl for the completions that this step has drawn."""
+        return []
+
+    def can_stop_after(self, step: int) -> bool:
+        """Whether a signal may end the run after this step, or has to wait for a later one."""
+        return True
+
+    def close(self) -> None:
+        """Let go of what the steps have needed, however the run has ended."""
 
     def is_global(self, step: int) -> bool:
         """Whether the weights after this step can be saved and evaluated as the run's own."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import closing
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
@@ -11,8 +12,8 @@ from safetune.data.corpus import Corpus
 from safetune.errors import SafetuneError
 from safetune.recipe.schema import Json
 from safetune.training.epochs import Batch, Epochs
-from safetune.training.federated import Rounds
 from safetune.training.prepared import Prepared
+from safetune.training.rollouts import GradingFailed
 from safetune.training.state import TrainState
 from safetune.training.tuner import Interrupted, StepResult, Tuner
 
@@ -26,6 +27,7 @@ class Output(Protocol):
     """Where the loop reports: a run's folder, or a rehearsal. Every rank calls each method."""
 
     def log(self, line: Json) -> None: ...
+    def log_rollouts(self, lines: list[Json]) -> None: ...
     def save_checkpoint(self, state: TrainState) -> None: ...
     def save_best(self) -> None: ...
     def evaluated(self, step: int) -> None: ...
@@ -51,9 +53,10 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
     """Train from `state` to the end, and update `state` on the way.
 
     Returns False if a signal stopped the run first. Either way the last whole step is saved,
-    unless it lies inside a federated round.
+    unless it lies inside a federated round, or among the steps on one set of completions.
     """
-    return _Loop(tuner, state, output).run()
+    with closing(tuner.order()) as order:
+        return _Loop(tuner, order, state, output).run()
 
 
 def finite_metrics(tuner: Tuner, rows: Corpus, prefix: str) -> Json:
@@ -63,16 +66,13 @@ def finite_metrics(tuner: Tuner, rows: Corpus, prefix: str) -> Json:
 
 
 class _Loop:
-    def __init__(self, tuner: Prepared, state: TrainState, output: Output) -> None:
+    def __init__(self, tuner: Prepared, order: Epochs, state: TrainState, output: Output) -> None:
         self.tuner = tuner
         self.state = state
         self.output = output
         self.recipe = tuner.recipe
         self.data = tuner.data
-        if self.recipe.federated:
-            self.order: Epochs = Rounds(tuner, tuner.data)
-        else:
-            self.order = Epochs(tuner, tuner.data)
+        self.order = order
         self.is_told_to_stop = False  # by a callback
         self.first_step = state.step
         self.evaluated_step = state.step
@@ -92,6 +92,9 @@ class _Loop:
                 line, statuses = self._step(base_metrics)
             except Interrupted:
                 break
+            except GradingFailed:
+                self._save_if_unsaved()
+                raise
             base_metrics = {}
 
             line |= _worst_rank([status.memory for status in statuses])
@@ -101,16 +104,17 @@ class _Loop:
                 line |= held_out
                 self._call_back("on_eval", line)
             line |= self._test_if_finished()
+            self.output.log_rollouts(self.order.drawn_at(state.step))
             self.output.log(line)
             if self._is_save_due(statuses[0].seconds_unsaved):
                 self._save()
 
             leak = self._fatal_leak(statuses)
-            if leak or any(status.stop_requested for status in statuses):
+            is_stopping = any(status.stop_requested for status in statuses)
+            if leak or (is_stopping and self.order.can_stop_after(state.step)):
                 break
 
-        if self._has_passed_a_multiple(1, self.saved_step):
-            self._save()
+        self._save_if_unsaved()
         if leak:
             raise SafetuneError(
                 f"{leak}\nStopped, since memory.on_leak is stop. Step {self.saved_step} is saved."
@@ -164,6 +168,8 @@ class _Loop:
         return means | self.output.score(means)
 
     def _any_rank_is_stopping(self) -> bool:
+        if not self.order.can_stop_after(self.state.step):
+            return False
         return any(self.tuner.ranks.gather(self.output.stop_requested()))
 
     def _has_passed_a_multiple(self, every: int, last_time: int) -> bool:
@@ -211,7 +217,11 @@ class _Loop:
             return self._has_passed_a_multiple(self.recipe.train.save_every, self.saved_step)
         if self.recipe.federated:
             return self._has_passed_a_multiple(self.order.period, self.saved_step)
-        return seconds_unsaved > SAVE_SECONDS
+        return seconds_unsaved > SAVE_SECONDS and self.order.is_global(self.state.step)
+
+    def _save_if_unsaved(self) -> None:
+        if self._has_passed_a_multiple(1, self.saved_step):
+            self._save()
 
     def _save(self) -> None:
         self.output.save_checkpoint(self.state)
@@ -267,6 +277,8 @@ def _reaches_worst_case(tuner: Prepared, batch: Batch) -> bool:
     worst_cases = tuner.job.worst_lengths(tuner.data.longest)
     if modality.most_media or modality.row_encoder.has_source or len(worst_cases) > 1:
         return False  # then the rows' lengths alone do not tell
+    if tuner.rollouts:
+        return False  # the step may not run its longest completions
 
     lengths = []
     for sample in tuner.as_samples(batch):

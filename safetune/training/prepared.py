@@ -13,9 +13,13 @@ from safetune.export.result import ResultWriter
 from safetune.memory.guard import LeakGuard
 from safetune.memory.meter import Meter
 from safetune.model.assemble import FindWeights
+from safetune.model.loss.head import TokenLoss
+from safetune.objectives.objective import Objective
 from safetune.recipe.train import NO_EMBEDDING_TRAINS
 from safetune.resolve.job import Job
 from safetune.training.epochs import Batch, Epochs
+from safetune.training.federated import Rounds
+from safetune.training.rollouts import Rollouts, RolloutSteps
 from safetune.training.schedule import learning_rates
 from safetune.training.tuner import Rows, Tuner
 from safetune.zero.engine import trained_in_embeddings
@@ -36,6 +40,8 @@ class Prepared(Tuner):
         if self.recipe.train.embedding_lr and not trained_in_embeddings(self.model):
             raise UserError(NO_EMBEDDING_TRAINS)
         self.data = data
+        # For an objective that draws its own answers. A rehearsal has blank ones in their place.
+        self.rollouts: Rollouts | None = None
         self.result_writer = ResultWriter(self.job, self.sharded, ranks, self.inference)
         self.guard = LeakGuard(self.model, self.meter, ranks.rank)
         self.schedule = learning_rates(self.recipe, total_steps(self.recipe, len(data.train)))
@@ -44,14 +50,41 @@ class Prepared(Tuner):
                 tell(note)
         self.compile_kernels()
 
+    def order(self) -> Epochs:
+        """Return what gives each step of the run its global batch."""
+        if self.recipe.federated:
+            return Rounds(self, self.data)
+        if self.rollouts:
+            return RolloutSteps(self.rollouts, self.data)
+        return Epochs(self, self.data)
+
     def batches(self) -> Iterator[Batch]:
-        """Yield the global batches that `safetune train` would take."""
+        """Yield the global batches that `safetune train` would take.
+
+        In GRPO they are graded completions, each batch drawn only when it is asked for.
+        """
         if self.recipe.federated:
             raise UserError(
                 "Federated rounds are more than an order of batches. "
                 "Run them with `safetune.train`."
             )
-        return Epochs(self, self.data).batches_after(0)
+        return self.order().batches_after(0)
+
+    def measure(
+        self,
+        rows: Rows | Corpus,
+        token_loss: TokenLoss | None = None,
+        objective: Objective | None = None,
+    ) -> tuple[dict[str, float], float]:
+        """Where the model draws its own answers, a split of prompts is measured by those."""
+        if self.rollouts and isinstance(rows, Corpus) and not (token_loss or objective):
+            return self.rollouts.measure(rows)
+        return super().measure(rows, token_loss, objective)
+
+    def close(self) -> None:
+        if self.rollouts:
+            self.rollouts.close()
+        super().close()
 
     def batches_to_come(self, step: int = 0) -> Iterator[Rows]:
         """Yield the batches of training after this step, and of its evaluations.

@@ -13,7 +13,7 @@ from safetune.recipe.schema import Json
 
 RECENT_STEPS = 20  # the speed is a mean over so many
 EVALUATION_PREFIXES = "base_eval", "eval", "test"
-EVALUATION_METRICS = "loss", "reward_accuracy", "reward_margin", "accuracy", "macro_f1"
+EVALUATION_METRICS = "loss", "reward", "reward_accuracy", "reward_margin", "accuracy", "macro_f1"
 NOTEBOOK_BAR_WIDTH = 20
 NOTEBOOK_LINE_WIDTH = 100
 
@@ -66,6 +66,9 @@ class StepDisplay:
             parts = ["skipped: not finite"]
         else:
             parts = [f"loss {line['loss']:.4f}"]
+        if line.get("reward") is not None:
+            parts.append(f"reward {line['reward']:.3f}")
+            parts.append(f"length {line['completion_length']:,.0f}")
         for key in ("reward_accuracy", "accuracy"):
             if line.get(key) is not None:
                 parts.append(f"accuracy {line[key]:.0%}")
@@ -86,5 +89,7 @@ def _evaluations(line: Json, best_by: str) -> list[str]:
     for prefix in EVALUATION_PREFIXES:
         keys += [f"{prefix}_{metric}" for metric in dict.fromkeys([*EVALUATION_METRICS, best_by])]
         keys += [key for key in line if key.startswith(f"{prefix}_{OF_A_SOURCE}")]
+        if f"{prefix}_reward" in line:  # whose loss is only minus that
+            keys.remove(f"{prefix}_loss")
     keys.append("aggregation_error")
     return [f"{key} {line[key]:.4f}" for key in dict.fromkeys(keys) if line.get(key) is not None]

@@ -46,6 +46,7 @@ from safetune.resolve.job import Job
 from safetune.training.passes import MicroBatch, Passes
 from safetune.training.probes import check_loaded_model
 from safetune.training.reference import Reference
+from safetune.training.start_weights import StartWeights
 from safetune.zero.engine import update
 
 Rows = Sequence[SampleLike]
@@ -97,6 +98,7 @@ class Tuner:
         self.draws = 0  # calls of `sample` since the last step
         self.inferring = False
         self.reference = Reference(self.score, has_changed=lambda: self.updates > 0)
+        self.start_weights = self._keep_start_weights()
         begin_without_compiled(planned=job.execution.uses(Optimization.COMPILED_KERNELS))
         self._check_model()
 
@@ -342,6 +344,13 @@ class Tuner:
         return Passes(
             self.sharded, self.policy, self.batching, self.ranks, self.meter, can_pad, media_learn
         )
+
+    def _keep_start_weights(self) -> StartWeights | None:
+        if not self.recipe.objective.has_kl_term:
+            return None
+        start_weights = StartWeights(self.sharded)
+        self.meter.host_sources.append(lambda: start_weights.on_host)
+        return start_weights
 
     def _check_model(self) -> None:
         """Find out what only the loaded weights can show."""

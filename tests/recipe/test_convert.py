@@ -252,6 +252,58 @@ MEANINGS = [
         f"model_name_or_path: {MIXTRAL}, router_aux_loss_coef: 0",
         {"train.router_aux_loss_coef": 0},
     ),
+    (
+        "trl",
+        "reward_funcs: [mine.rewards.score, accuracy_reward], reward_weights: [2, 1], "
+        "num_generations: 4, per_device_train_batch_size: 8, gradient_accumulation_steps: 3, "
+        "max_completion_length: 100, loss_type: dr_grpo, scale_rewards: false, epsilon_high: 0.28, "
+        "use_vllm: true, log_completions: true, top_k: 0, steps_per_generation: 3",
+        {
+            "objective.kind": "grpo",
+            "objective.rewards": ["mine/rewards.py:score", "math"],
+            "objective.reward_weights": [2, 1],
+            "objective.generations": 4,
+            "objective.beta": 0,
+            "objective.loss_type": "dr_grpo",
+            "objective.scale_rewards": "none",
+            "objective.epsilon_high": 0.28,
+            "objective.sampler": "local",
+            "objective.disable_dropout": False,
+            "train.global_batch": 6,
+            "train.lr": 1e-6,
+            "data.max_length": 612,
+            "data.columns": {"completion": "solution"},
+        },
+    ),
+    (
+        "trl",
+        "reward_funcs: mine.score, use_peft: true, lora_target_modules: all-linear, beta: 0.04, "
+        "use_vllm: true, vllm_mode: server, vllm_server_port: 8123, max_prompt_length: 64, "
+        "vllm_importance_sampling_mode: token_truncate, loss_type: sapo, epsilon: 0.1",
+        {
+            "objective.sampler": "http://localhost:8123",
+            "objective.sampler_correction": "token_truncate",
+            "objective.beta": 0.04,
+            "objective.epsilon": 0.2,
+            "data.max_length": 576,
+        },
+    ),
+    (
+        "axolotl",
+        "rl: grpo, sequence_len: 200, micro_batch_size: 4, gradient_accumulation_steps: 4, "
+        "datasets: [{path: acme/rows}], vllm: {host: 0.0.0.0, port: 8001, dtype: auto}, "
+        "trl: {reward_funcs: [rewards.right], num_generations: 4, max_completion_length: 56, "
+        "use_vllm: true, vllm_server_timeout: 300, num_iterations: 2, beta: 0.001}",
+        {
+            "objective.rewards": ["rewards.py:right"],
+            "objective.sampler": "http://localhost:8001",
+            "objective.num_iterations": 2,
+            "objective.beta": 0.001,
+            "train.global_batch": 4,
+            "data.max_length": 256,
+            "data.template": "auto",
+        },
+    ),
 ]
 REFUSALS = [
     ("axolotl", "neftune_noise_alpha: 5", "neftune_noise_alpha: it may change"),
@@ -280,6 +332,16 @@ REFUSALS = [
         "factory",
         f"model_name_or_path: {QWEN_MOE}, lora_target: down_proj",
         "all their projections or on none",
+    ),
+    ("trl", "reward_funcs: [format]", "the reward format.*objective.rewards"),
+    ("trl", "reward_funcs: [a.b], generation_kwargs: {num_beams: 2}", "generation_kwargs"),
+    ("trl", "reward_funcs: [a.b], generation_batch_size: 64", "generation_batch_size"),
+    ("trl", "reward_funcs: [a.b], num_generations: 16", "groups of 16.*--num_gpus"),
+    ("trl", "reward_funcs: [a.b], sync_ref_model: true", "sync_ref_model"),
+    (
+        "axolotl",
+        "rl: grpo, trl: {reward_funcs: [a.b]}, datasets: [{path: a, type: mine.transform}]",
+        "mine.transform.*data.train",
     ),
     ("trl", "loss_type: hinge", "loss_type: hinge"),
     ("trl", "loss_type: dft", "loss_type: dft"),
@@ -518,11 +580,11 @@ def test_a_format_that_is_not_the_models_own_is_written_out(tmp_path, name, text
 
 
 def test_all_that_cannot_be_converted_is_said_at_once(tmp_path):
-    with pytest.raises(safetune.UserError, match=r"(?s)rl: grpo.*the type mine\.transform") as said:
+    with pytest.raises(safetune.UserError, match=r"(?s)rl: ebft.*the type mine\.transform") as said:
         converted(
             tmp_path,
             AXOLOTL
-            | {"rl": "grpo", "gptq": True, "datasets": [{"path": "a", "type": "mine.transform"}]},
+            | {"rl": "ebft", "gptq": True, "datasets": [{"path": "a", "type": "mine.transform"}]},
         )
     assert "gptq" not in str(said.value)  # such a base is trained as it is
     with pytest.raises(

@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from safetune.recipe.convert import adapter, trainer
 from safetune.recipe.convert.axolotl_data import convert_data
 from safetune.recipe.convert.base_model import ModelInfo
+from safetune.recipe.convert.grpo import convert_grpo, convert_grpo_batch
 from safetune.recipe.convert.source_file import NOT_AN_ADAPTER, NOT_AN_OBJECTIVE, SourceFile
 from safetune.recipe.convert.trl_objective import convert_dpo_loss
 
@@ -81,6 +82,9 @@ def _convert_objective(file: SourceFile) -> None:
         for name in ("desirable_weight", "undesirable_weight"):
             # Axolotl takes a weight of 0 to mean 1.
             file.recipe[f"objective.{name}"] = file.take(f"kto_{name}", float) or 1.0
+    elif kind in ("grpo", "gdpo"):
+        _convert_grpo(file, kind)
+        return
     elif kind not in ("sft", "ipo", "orpo"):
         file.refuse(f"rl: {kind}", NOT_AN_OBJECTIVE)
         file.pass_over("trl|vllm|ebft", "they belong to that objective")
@@ -91,13 +95,30 @@ def _convert_objective(file: SourceFile) -> None:
     if kind == "dpo":
         file.carry("objective.label_smoothing", "dpo_label_smoothing", float)
     if kind not in ("sft", "reward"):
-        # The entries of `trl` become keys of the file, so that any that is left over is refused.
-        for key, value in file.take("trl", dict, {}).items():
-            file.given[f"trl.{key}"] = value
+        _open_trl_section(file)
         file.carry("objective.beta", "trl.beta rl_beta dpo_beta orpo_alpha", float)
     if kind in ("dpo", "ipo") and file.take("dpo_use_weighting", bool):
         file.refuse("dpo_use_weighting", "every pair has the same weight")
     file.pass_over(OBJECTIVE_KEYS, f"Axolotl does not read it for {kind}")
+
+
+def _open_trl_section(file: SourceFile) -> None:
+    """Make the entries of `trl` keys of the file, so that any that is left over is refused."""
+    for key, value in file.take("trl", dict, {}).items():
+        if value is not None:
+            file.given[f"trl.{key}"] = value
+
+
+def _convert_grpo(file: SourceFile, kind: str) -> None:
+    _open_trl_section(file)
+    if kind == "gdpo":
+        file.given.setdefault("trl.multi_objective_aggregation", "normalize_then_sum")
+    # The section `vllm` starts Axolotl's own server, which is where the trainer looks by default.
+    server = file.take("vllm", dict, {})
+    for name in ("host", "port"):
+        if server.get(name):
+            file.given.setdefault(f"trl.vllm_server_{name}", server[name])
+    convert_grpo(file, "trl.")
 
 
 def _convert_quantization(file: SourceFile, model: ModelInfo) -> None:
@@ -187,6 +208,8 @@ def _convert_batch(file: SourceFile) -> None:
     if context_parallel > 1:
         file.recipe["zero.sequence_parallel"] = context_parallel
     trainer.convert_batch(file, micro_batch, accumulation_steps, gpus_per_replica)
+    if file.is_grpo:
+        convert_grpo_batch(file, "trl.")
 
 
 def _apply_warmup_rules(file: SourceFile) -> None:

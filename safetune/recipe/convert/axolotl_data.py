@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat
 from safetune.recipe.convert.axolotl_prompts import PromptStyle, convert_template, take_prompt_style
 from safetune.recipe.convert.base_model import ModelInfo
 from safetune.recipe.convert.chat_format import JINJA_TEMPLATES
+from safetune.recipe.convert.grpo import leave_room_for_completions
 from safetune.recipe.convert.source_file import SourceFile, data_source, is_off
 from safetune.recipe.schema import Json
 
@@ -113,6 +114,8 @@ def _convert_row_options(file: SourceFile, is_plain_text: bool) -> None:
     # Plain text is split into sequences, so it is never too long.
     if strategy in ("drop", "truncate") and not is_plain_text:
         file.recipe["data.too_long"] = strategy
+    if file.is_grpo:
+        leave_room_for_completions(file, prompt_tokens=file.recipe["data.max_length"])
     if file.take("sample_packing", bool) and file.is_sft:
         file.recipe["data.packing"] = True
     if file.take("curriculum_sampling", bool):

@@ -41,6 +41,8 @@ def take_prompt_style(file: SourceFile, path: str, entry: Json) -> PromptStyle:
 
     if dataset_type in (None, "completion", "pretrain") and file.is_sft:
         return PromptStyle("text")
+    if file.is_grpo:
+        return _prompts_style(file, path, dataset_type)
     if dataset_type in (None, "passthrough.default"):
         return PromptStyle("plain")
     if dataset_type in ALPACA_TEMPLATES:
@@ -66,6 +68,17 @@ def take_prompt_style(file: SourceFile, path: str, entry: Json) -> PromptStyle:
     )
     entry.clear()  # its other keys belong to that code
     return PromptStyle("text")
+
+
+def _prompts_style(file: SourceFile, path: str, dataset_type: str | None) -> PromptStyle:
+    if dataset_type not in (None, "passthrough.default", "chat_template"):
+        file.refuse(
+            f"datasets: {path}",
+            f"it has the type {dataset_type}, which is code that makes its prompts. Write the rows "
+            "that it makes to a file",
+            settled_by="data.train",
+        )
+    return PromptStyle("chat")
 
 
 def _take_custom_preference_style(entry: Json) -> PromptStyle:

@@ -43,6 +43,11 @@ class SourceFile:
         """Whether the recipe is for supervised fine-tuning. Convert the objective first."""
         return "objective.kind" not in self.recipe
 
+    @property
+    def is_grpo(self) -> bool:
+        """Whether the recipe is for GRPO. Convert the objective first."""
+        return self.recipe.get("objective.kind") == "grpo"
+
     def checked(self, key: str, value: object, kind: Any) -> Any:
         """Return `value` converted to the type `kind`, or raise an error that names `key`."""
         try:

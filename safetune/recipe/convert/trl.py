@@ -6,6 +6,7 @@ from pydantic import PositiveInt
 
 from safetune.recipe.convert import adapter, trainer
 from safetune.recipe.convert.base_model import ModelInfo, require_dense_if_unknown
+from safetune.recipe.convert.grpo import convert_grpo_batch, leave_room_for_completions
 from safetune.recipe.convert.source_file import SourceFile
 from safetune.recipe.convert.trl_data import convert_sources
 from safetune.recipe.convert.trl_objective import convert_objective
@@ -13,7 +14,7 @@ from safetune.recipe.convert.trl_objective import convert_objective
 LEARNING_RATES = {"sft": 2e-5, "reward": 1e-4}
 PREFERENCE_LEARNING_RATE = 1e-6
 # The trainers for these objectives balance the routers of any mixture of experts by default.
-BALANCING_OBJECTIVES = ("sft", "dpo", "ipo", "kto")
+BALANCING_OBJECTIVES = ("sft", "dpo", "ipo", "kto", "grpo")
 DEFAULT_ROUTER_AUX_LOSS_COEF = 0.001
 # Stands for `max_length: null` where the model's own limit is not known.
 FALLBACK_MAX_LENGTH = 4096
@@ -39,6 +40,8 @@ def from_trl(file: SourceFile, model: ModelInfo) -> None:
     num_processes = file.take("num_processes", PositiveInt)
     file.num_gpus = file.num_gpus or num_processes
     trainer.convert_per_device_batch(file)
+    if kind == "grpo":
+        convert_grpo_batch(file)
     learning_rate = LEARNING_RATES.get(kind, PREFERENCE_LEARNING_RATE)
     trainer.convert_training(file, trainer.ToolDefaults(learning_rate, epochs=3, schedule="linear"))
     file.carry("memory.offload_activations", "activation_offloading", bool)
@@ -88,12 +91,18 @@ def _convert_router_loss(file: SourceFile, model: ModelInfo, kind: str) -> None:
         require_dense_if_unknown(file, model, settled_by="train.router_aux_loss_coef")
         if model.mixture:
             weight = DEFAULT_ROUTER_AUX_LOSS_COEF
+        if model.mixture and kind == "grpo":
+            weight = model.text_config.get("router_aux_loss_coef", weight)
     if weight and not model.is_known_to_be_dense:
         file.recipe["train.router_aux_loss_coef"] = weight
 
 
 def _convert_max_length(file: SourceFile, model: ModelInfo) -> None:
-    if file.is_null("max_length"):
+    if file.is_grpo:
+        prompt_tokens = file.take("max_prompt_length", PositiveInt)
+        if prompt_tokens:
+            leave_room_for_completions(file, prompt_tokens)
+    elif file.is_null("max_length"):
         del file.given["max_length"]
         limit = model.text_config.get("max_position_embeddings", FALLBACK_MAX_LENGTH)
         file.recipe["data.max_length"] = limit

@@ -1,14 +1,17 @@
 """Which of TRL's trainers a file is for, and that trainer's loss."""
 
 import re
+from typing import get_args
 
+from safetune.recipe.convert.grpo import convert_grpo
 from safetune.recipe.convert.source_file import NOT_AN_OBJECTIVE, SourceFile
+from safetune.recipe.objective import GrpoLoss
 
 # A file does not say which trainer it is for. The first of these keys that it has shows that.
 TRAINER_BY_KEY = {
-    "reward_funcs": "reinforcement learning",
-    "num_generations": "reinforcement learning",
-    "reward_model_name_or_path": "reinforcement learning",
+    "reward_funcs": "grpo",
+    "num_generations": "grpo",
+    "reward_model_name_or_path": "grpo",
     "desirable_weight": "kto",
     "undesirable_weight": "kto",
     "center_rewards_coefficient": "reward",
@@ -38,6 +41,9 @@ def convert_objective(file: SourceFile) -> str:
             f"It is read as a file for {kind}. For another trainer, add objective.kind=KIND."
         )
 
+    if kind == "grpo":
+        convert_grpo(file)
+        return kind
     if kind == "dpo":
         kind = convert_dpo_loss(file, "loss_type", "loss_weights")
         file.carry("objective.sft_weight", "rpo_alpha", float)
@@ -71,11 +77,15 @@ def _infer_trainer(file: SourceFile) -> str:
     loss = file.given.get("loss_type")
     if isinstance(loss, str) and loss in TRAINER_BY_LOSS:
         return TRAINER_BY_LOSS[loss]
+    named = _trainers_in_path(file)
+    if named[:1] in (["rloo"], ["ppo"]):  # which have GRPO's keys
+        return named[0]
     for key, trainer in TRAINER_BY_KEY.items():
         if file.given.get(key) is not None:
             return trainer
+    if loss in get_args(GrpoLoss):
+        return "grpo"
 
-    named = _trainers_in_path(file)
     if loss:
         # The CPO trainer has losses with the names of DPO's, but uses no reference model.
         return "cpo" if named[:1] == ["cpo"] else "dpo"
