@@ -13,7 +13,7 @@ from safetune.cluster.topology import topology
 from safetune.errors import SafetuneError, UserError
 from safetune.jobs.rank import Request, run_as_rank
 from safetune.recipe.schema import Recipe
-from safetune.recipe.user_code import pack_objects
+from safetune.recipe.user_code import CODE_KEYS, pack_objects, references_of
 
 
 def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options: object) -> Any:
@@ -28,7 +28,10 @@ def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options
     request = Request(verb=verb, recipe=recipe.given_values(), cpu=cpu, options=options)
     if topology().launched:
         return run_as_rank(request)
-    with_objects = {**request, "objects": pack_objects(recipe.objective.rewards)}
+    references = []
+    for key in CODE_KEYS:
+        references += references_of(recipe.value(key))
+    with_objects = {**request, "objects": pack_objects(references)}
     return run_children("safetune.jobs", with_objects, ranks, {}, reads_input=verb == "chat")
 
 

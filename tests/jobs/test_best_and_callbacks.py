@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from models import token_rows, write_rows
@@ -25,6 +26,11 @@ def length(completions, references, topic):
 def second_is_best(metrics):
     second_is_best.calls = getattr(second_is_best, "calls", 0) + 1
     return -abs(second_is_best.calls - 3)
+
+def odd(prompts, completion_ids, size=None, **columns):
+    for prompt, number in zip(prompts, size or [None] * len(prompts)):
+        assert prompt == f"a{number}" or (prompt[0] == "b" and number is None)
+    return [ids[0] % 2 for ids in completion_ids]
 
 def needs_a_column(completions, colour):
     return 0
@@ -120,9 +126,22 @@ def results(folder, tiny, rows_file):
         train={"steps": 9, "eval_every": 3, "lr": 0.02, "best_by": "exact_match"},
     )
     watched = recipe("watched", data={"eval": 0.25}, train=saving | {"eval_every": 2})
+    asked = [{"prompt": f"a{number}", "size": number} for number in range(40)]
+    few = [{"prompt": f"b{number}"} for number in range(3)]
+    prompts = [
+        {"path": write_rows(folder / "asked.jsonl", asked), "share": 0.4},
+        {"path": write_rows(folder / "few.jsonl", few), "share": 0.6},
+    ]
+    rewards = [f"{folder}/mine.py:odd"]
+    grpo = recipe(
+        "grpo",
+        data=streaming | {"train": prompts, "eval": 2},
+        objective={"kind": "grpo", "rewards": rewards, "generations": 2, "max_new_tokens": 2},
+        train=saving,
+    )
     own = f"train.best_by={folder}/mine.py"
 
-    on_one = train("stream", stream) | train("dpo", dpo)
+    on_one = train("stream", stream) | train("dpo", dpo) | train("grpo", grpo)
     on_one |= train("by score", answering)
     on_one["score of best"] = (
         jobs.judge,
@@ -133,6 +152,7 @@ def results(folder, tiny, rows_file):
     on_one |= train("by length", answering, f"{own}:length", "train.steps=3")
     on_one |= train("no column", answering, f"{own}:needs_a_column")
     on_two = resume("stream on 2", 6, "stream", stream) | resume("dpo on 2", 6, "dpo", dpo)
+    on_two |= resume("grpo on 2", 6, "grpo", grpo)
     on_two["eval of dpo"] = (jobs.evaluate, f"{folder}/dpo")
     on_two |= train("watched", watched, f"callbacks=[{folder}/mine.py:Watch]")
     on_two |= train("patient", watched, f"{own}:second_is_best", "train.patience=1")
@@ -145,11 +165,11 @@ def column(results, name, key):
     return [line[key] for line in jobs.metrics(results[name]) if key in line]
 
 
-@pytest.mark.parametrize("name", ["stream", "dpo"])
+@pytest.mark.parametrize("name", ["stream", "dpo", "grpo"])
 def test_a_stream_resumes_on_other_ranks_with_the_same_losses(results, name):
     for key in "loss", "total_tokens", "eval_loss":
         resumed = column(results, f"{name} on 2", key)
-        assert resumed == pytest.approx(column(results, name, key), rel=1e-4)
+        assert resumed == pytest.approx(column(results, name, key), rel=1e-4, abs=1e-6)
     state = json.loads(Path(results[name], "checkpoints/step-6/state.json").read_text())
     assert state["position"]["stream"]["batches"] == 3
 
@@ -237,11 +257,13 @@ def test_a_callback_that_raises_ends_all_ranks_and_a_programs_own_runs_in_it(
     settings = {"steps": 8, "save_every": 2}
     recipe = jobs.write_recipe(folder / "broken.yaml", tiny("llama"), rows_file, train=settings)
     recorder = Recorder()
+    on_every_rank = SimpleNamespace(on_step=lambda run, metrics: run.log(seen=-1))
+    with_an_object = {"extends": recipe, "callbacks": [on_every_rank]}
     with pytest.raises(SafetuneError, match=r"Broken.on_step failed at step 3: .*mine.py line"):
-        safetune.train(recipe, num_gpus=2, cpu=True, callbacks=[f"{folder}/mine.py:Broken"])
+        safetune.train(with_an_object, num_gpus=2, cpu=True, callbacks=[f"{folder}/mine.py:Broken"])
     run = safetune.train(recipe, num_gpus=2, cpu=True, callbacks=[recorder])
     assert (recorder.steps, recorder.saved) == ([3, 4, 5], ["step-4", "step-5"])
-    assert [line.get("seen") for line in jobs.metrics(run)] == [None, None, 1, 2, 3]
+    assert [line.get("seen") for line in jobs.metrics(run)] == [-1, -1, 1, 2, 3]
 
 
 def test_what_would_never_be_called_is_refused():
