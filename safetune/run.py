@@ -49,7 +49,14 @@ TRACKER_ENTRIES = ("tensorboard", "wandb", "mlruns", "mlflow.db")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 MODEL_FILES = ("config.json", "model*.safetensors")
 DATA_KEYS = ("data.train", "data.eval", "data.test")
-INPUT_KEYS = ("model.path", "model.encoder", "adapter.init_from", "data.template", *DATA_KEYS)
+INPUT_KEYS = (
+    "model.path",
+    "model.encoder",
+    "adapter.init_from",
+    "objective.teacher",
+    "data.template",
+    *DATA_KEYS,
+)
 LOCK_TIMEOUT_SECONDS = 3
 # A whole line of rollouts.jsonl. That file can be too large to hold, or to parse in good time.
 ROLLOUT_LINE = re.compile(rb'\{"step": (\d+),.*\}\n')

@@ -12,6 +12,7 @@ from safetune.errors import UserError
 from safetune.recipe.load import parse_override
 from safetune.recipe.schema import Recipe
 from safetune.recipe.user_code import FROM_MEMORY, references_of
+from safetune.resolve.teacher_recipe import teacher_recipe
 
 # The classes that safetune loads. Code that `auto_map` names for any other is never imported.
 LOADERS = (
@@ -35,20 +36,21 @@ def with_consent(recipe: Recipe, saved: Path, given: bool) -> Recipe:
     model = recipe.model
     if given:
         return recipe.changed({"model.trust_remote_code": True})
-    for key, value in {"attn_implementation": model.attn_implementation, **model.config}.items():
-        names_a_hub_kernel = "implementation" in key and "/" in str(value)
-        if key == "auto_map" or names_a_hub_kernel:
-            raise UserError(
-                f"This run's recipe names code to fetch and run: {key} is {value}. {REMEDY}"
-            )
+    named_code = model.named_code()
+    if named_code:
+        raise UserError(f"This run's recipe names code to fetch and run: {named_code}. {REMEDY}")
     if not model.trust_remote_code:
         return recipe
 
     from safetune.model.base import encoder_section
     from safetune.model.hub import model_folder
 
+    folders = {saved, model_folder(model), model_folder(encoder_section(model))}
+    if recipe.objective.loads_teacher:  # it would be loaded with the same trust
+        untrusted = recipe.changed({"model.trust_remote_code": False})
+        folders.add(model_folder(teacher_recipe(untrusted).model))
     files = []
-    for folder in {saved, model_folder(model), model_folder(encoder_section(model))}:
+    for folder in folders:
         files += _python_files_in(folder)
     for file in files:
         if not _ran_before(file):
@@ -73,6 +75,17 @@ def refuse_code_of_run(recipe: Recipe, key: str, overrides: Overrides, given: bo
             )
         if not given:
             raise UserError(f"This run's {key} names code to run: {reference}. {REMEDY}")
+
+
+def refuse_server_of_run(recipe: Recipe, overrides: Overrides) -> None:
+    """Refuse to send rows to a teacher's address that only a stored recipe names."""
+    objective = recipe.objective
+    is_given = any("objective.teacher" in parse_override(text) for text in as_texts(overrides))
+    if objective.teacher and not objective.loads_teacher and not is_given:
+        raise UserError(
+            f"This run's teacher is the server at {objective.teacher}, which would be sent the "
+            "rows. Give objective.teacher again, as an override."
+        )
 
 
 def _python_files_in(folder: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from safetune.api.arguments import Overrides, PathLike
-from safetune.api.consent import refuse_code_of_run, with_consent
+from safetune.api.consent import refuse_code_of_run, refuse_server_of_run, with_consent
 from safetune.api.launch import launch
 from safetune.api.saved_weights import answer_length, find_saved_weights, recipe_for_inference
 from safetune.cluster.topology import is_first_rank
@@ -43,6 +43,7 @@ def evaluate(
     recipe, checkpoint = recipe_for_inference(run, overrides, trust_remote_code)
     if recipe.data.eval is None:
         raise UserError(f"{run} has no rows to evaluate. Add data.eval=FILE.")
+    refuse_server_of_run(recipe, overrides)
     refuse_code_of_run(recipe, "objective.rewards", overrides, trust_remote_code)
     if output is not None:
         _answers_file(output, recipe)

@@ -5,11 +5,13 @@ from pathlib import Path
 from safetune.checkpoint.files import Identity
 from safetune.data.corpus import Data
 from safetune.disk import file_digest
+from safetune.generation.vllm import VllmClient
 from safetune.model.fingerprint import ends_fingerprint, weight_digests
 from safetune.recipe.load import KEYS
 from safetune.recipe.schema import Recipe
 from safetune.recipe.user_code import without_folder
 from safetune.resolve.job import Job
+from safetune.resolve.teacher import teacher_fingerprint
 
 # A resumed run may change the keys that begin with one of these. They set how it is computed or
 # reported, or how long it lasts, but not what a step learns.
@@ -24,6 +26,7 @@ FREE_KEYS = (
     "zero.",
     "model.shape",
     "model.kernels",
+    "objective.teacher_shape",
     "objective.sampler",
     "train.micro_batch",
     "train.save_every",
@@ -40,6 +43,7 @@ FREE_KEYS = (
 # Files may move, so these are compared by what they hold and not by their paths.
 DATA_KEYS = "data.train", "data.eval"
 BASE_KEYS = "model.path", "model.encoder"
+TEACHER = "its files"  # the name under which a teacher's fingerprint is recorded
 FOLDER_NAME = "a folder with fingerprint"  # how a local model's recorded name begins
 
 
@@ -57,6 +61,12 @@ def identity_of(job: Job, data: Data) -> Identity:
     settings["train.best_by"] = without_folder(recipe.train.best_by)
     if recipe.data.streaming:  # it may meet its first bad row hours into the run
         del settings["data.bad_rows"]
+    if job.teacher:  # its files may move too
+        start["weights"]["objective.teacher"] = {TEACHER: teacher_fingerprint(job.teacher)}
+        if Path(str(recipe.objective.teacher)).is_dir():
+            settings["objective.teacher"] = "given"
+    elif recipe.objective.teacher:  # a server may move, and is known by its model
+        settings["objective.teacher"] = VllmClient(recipe.objective.teacher).base_model().root
     deepspeed_json = recipe.value("zero.config") or {}
     settings["zero.config.scheduler"] = deepspeed_json.get("scheduler")
     return Identity(

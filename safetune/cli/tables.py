@@ -8,7 +8,7 @@ from safetune.recipe.load import load_recipe
 from safetune.recipe.schema import Json, as_overrides
 from safetune.results.scores import COUNTS, TITLES, rows_scored
 from safetune.results.summary import GROUPS, places
-from safetune.sizing.records import Plan
+from safetune.sizing.records import MIB, Plan, TeacherPlan
 
 SWEEP_COLUMNS = {
     "step": "Steps",
@@ -51,6 +51,8 @@ def print_plan(plan: Plan) -> None:
     rows = counted(plan["global_batch"], "row")
     facts["Global batch"] = f"{rows} of up to {plan['length']:,} tokens"
     facts |= _memory_facts(plan, target) | _traffic_facts(plan) | _speed_facts(plan, target)
+    if "teacher" in plan:
+        facts |= _teacher_facts(plan["teacher"])
     for name, fact in facts.items():
         print(f"  {name:<23}{fact}")
     if plan["advice"]:
@@ -187,6 +189,23 @@ def _speed_facts(plan: Plan, target: Target) -> dict[str, str]:
         facts["A run, estimated"] = f"{plan['hours_per_run']:,.2f} hours"
     rates = [f"{key}={rate:g}" for key, rate in plan["rates"].items() if _is_used(key, plan)]
     facts["Assumed, in hardware"] = " ".join(rates)
+    return facts
+
+
+def _teacher_facts(teacher: TeacherPlan) -> dict[str, str]:
+    peaks = f"teacher {teacher['peak_mib']:,.0f}, training {teacher['training_peak_mib']:,.0f}"
+    speed = f"{teacher['tokens_per_second']:,.0f} tokens a second"
+    if teacher["hours"] is not None:
+        speed += f", up to {teacher['hours']:,.2f} of the run's hours"
+    facts = {"Peaks, MiB": peaks, "Teacher, estimated": speed}
+    if teacher["store_bytes_per_token"]:
+        million_mib = 1e6 * teacher["store_bytes_per_token"] / MIB
+        disk = f"{million_mib:,.0f} MiB a node for each million supervised tokens"
+        if teacher["store_mib"]:
+            disk += f", up to {teacher['store_mib']:,.0f} MiB"
+        facts["Disk for its results"] = disk
+    if teacher["weight_cache_mib"]:
+        facts["Disk for its weights"] = f"{teacher['weight_cache_mib']:,.0f} MiB, converted"
     return facts
 
 

@@ -48,6 +48,21 @@ def global_batch(recipe: Recipe, row_count: int, step: int) -> list[int]:
     return list(range(start, stop))
 
 
+def batches_to_come(recipe: Recipe, data: Data, step: int = 0) -> Iterator[list]:
+    """Yield the batches of training after this step, and of its evaluations.
+
+    These are the rows that a reference or a teacher must see before training goes on.
+    """
+    size = recipe.train.global_batch
+    if recipe.federated:  # its clients draw from all the rows
+        yield from in_batches(data.train, size)
+    else:
+        for later in range(step + 1, total_steps(recipe, len(data.train)) + 1):
+            yield rows_of_step(recipe, data, later)
+    for rows in (data.eval, data.test):
+        yield from in_batches(rows or [], size)
+
+
 def in_batches(rows: Sequence | Corpus, size: int) -> Iterator[list]:
     """Yield the rows in order, `size` at a time, as an evaluation takes them."""
     for start in range(0, len(rows), size):

@@ -44,6 +44,11 @@ def announce_start(checked: Checked, ranks: Ranks) -> None:
     if plan:
         _announce_choice(recipe, plan)
         _announce_time(checked, plan, steps)
+    if plan and "teacher" in plan:
+        tell(
+            f"The teacher is planned to peak at {plan['teacher']['peak_mib']:,.0f} MiB a rank, at "
+            f"an estimated {plan['teacher']['tokens_per_second']:,.0f} tokens a second."
+        )
 
     global_batch = recipe.train.global_batch
     if recipe.samples_per_step * recipe.zero.sequence_parallel < ranks.size:

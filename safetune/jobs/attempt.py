@@ -26,7 +26,7 @@ from safetune.recipe.schema import Json
 from safetune.resolve.inputs import find_weights
 from safetune.resolve.job import Job
 from safetune.sizing.child import plan_in_child
-from safetune.sizing.records import Plan
+from safetune.sizing.records import Plan, training_peak_mib
 from safetune.training.prepared import Prepared
 
 T = TypeVar("T")
@@ -104,7 +104,7 @@ class Attempt:
     def _describe_failure(self) -> Json:
         rank = self.ranks.rank
         phase = self.meter.phase
-        planned_mib = self.plan["peak_mib"] if self.plan else None
+        planned_mib = training_peak_mib(self.plan) if self.plan else None
         leak = self._tuner.guard.alarm if self._tuner else None
         usage = usage_now(self.meter)
         message = explain(self.job.recipe, rank, phase, usage, planned_mib, leak)
@@ -143,5 +143,5 @@ def run_or_fall_back(job: Job, plan: Plan | None, ranks: Ranks, work: Callable[[
 def _may_help(job: Job, plan: Plan, lean_plan: Plan) -> bool:
     """Whether the plan had spent memory on speed. It may have been saving some already."""
     if job.recipe.memory.has_limit:
-        return lean_plan["peak_mib"] < plan["peak_mib"]
+        return training_peak_mib(lean_plan) < training_peak_mib(plan)
     return lean_plan["chosen"] != plan["chosen"]

@@ -56,7 +56,7 @@ class HeldOutScore:
     def __call__(self, tuner: Tuner, means: dict[str, float]) -> dict[str, float]:
         """Return the figure by its name, or nothing if the objective's `means` have it."""
         if self.name == "perplexity":
-            return {self.name: perplexity(means["loss"])}
+            return {self.name: perplexity(means.get("label_loss", means["loss"]))}
         if not (self._function or self._scorer):
             return {}
         answers = []

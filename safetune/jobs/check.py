@@ -25,6 +25,7 @@ from safetune.recipe.train import NO_EMBEDDING_TRAINS
 from safetune.recipe.versions import as_it_began, as_recorded_then
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import Job, resolve
+from safetune.resolve.teacher import with_teacher
 from safetune.results.answers import sample_prompts
 from safetune.results.publish import check_can_publish
 from safetune.rewards.grading import check_rewards
@@ -34,6 +35,7 @@ from safetune.sizing.records import Plan
 from safetune.training.callbacks import load_callbacks
 from safetune.training.federated import split_rows
 from safetune.training.state import TrainState
+from safetune.training.teacher_grader import check_teacher_of_answers
 from safetune.training.trackers import check_trackers
 
 POLL_SECONDS = 1
@@ -71,7 +73,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
         from_shape = resolve(recipe, target, shape_only=True, resumed_batch=resumed_batch)
         plan = plan_or_refuse(from_shape.recipe_to_plan, ranks)
 
-    job = resolve(recipe, target, resumed_batch=resumed_batch)
+    job = with_teacher(resolve(recipe, target, resumed_batch=resumed_batch), target)
     if recipe.train.tf32:
         use_tf32(job.recipe.model.dtype, ranks.device)
     data, is_same_data = _read_data(job, ranks, saved)
@@ -95,6 +97,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
     state = _state_at_start(saved, data)
     held_out_score = HeldOutScore(job, data)
     check_rewards(job.recipe, data.splits.values())
+    check_teacher_of_answers(job, data.longest, ranks)
     for note in data.notes:
         tell(note)
     warning = job.warning_for(data.longest)
@@ -165,6 +168,10 @@ def _as_resumed(recipe: Recipe, saved: Identity) -> Recipe:
     if recipe.model.revision is None and settings.get("model.path") == recipe.model.path:
         # The same revision, even if the hub has moved on.
         recipe = recipe.changed({"model.revision": settings["model.revision"]})
+    teacher_revision = settings.get("objective.teacher_revision")
+    is_same_teacher = settings.get("objective.teacher") == recipe.objective.teacher
+    if teacher_revision and is_same_teacher and not recipe.objective.teacher_revision:
+        recipe = recipe.changed({"objective.teacher_revision": teacher_revision})
     recipe = as_it_began(recipe, saved)
 
     labels = settings.get("objective.labels")
@@ -211,4 +218,6 @@ def _check_disk(job: Job, plan: Plan) -> None:
     download_bytes = 0
     if recipe.model.pretrained:
         download_bytes = bytes_to_download(recipe.model, job.base.folder)
+    if job.teacher and job.teacher.base.folder:
+        download_bytes += bytes_to_download(job.teacher.recipe.model, job.teacher.base.folder)
     check_disk(recipe, plan, download_bytes)

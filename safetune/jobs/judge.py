@@ -1,11 +1,14 @@
 """`safetune eval` on one rank: the loss on held-out rows, and scores for the answers to them."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+from safetune.checkpoint.identity import TEACHER
 from safetune.checkpoint.saved import SavedRun
 from safetune.checkpoint.stored_reference import stored_scores
-from safetune.cluster.ranks import Ranks
+from safetune.cluster.ranks import Ranks, target_of
+from safetune.cluster.topology import tell
 from safetune.cluster.watchdog import Watchdog
 from safetune.data.batches import in_batches, steps_per_epoch
 from safetune.data.chat.stops import stop_tokens
@@ -20,11 +23,14 @@ from safetune.model.generation_config import generation_values
 from safetune.objectives.objective import RowObjective
 from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
 from safetune.resolve.job import Job
+from safetune.resolve.teacher import teacher_fingerprint, with_teacher
 from safetune.results.answers import Generated, checked_prompt
 from safetune.results.replies import Exchange, ReplyReader
 from safetune.results.scores import is_exact, perplexity, row_counts, score
 from safetune.rewards.grading import check_rewards
 from safetune.training.reference import unscored
+from safetune.training.teacher_grader import check_teacher_of_answers
+from safetune.training.teacher_pass import run_teacher_pass
 from safetune.training.tuner import Tuner
 
 BASE = "base_"  # before the names of the base model's figures
@@ -59,6 +65,10 @@ def evaluate(
     job_by_prefix = {"": trained_job}
     if base:
         job_by_prefix[BASE] = saved.as_base(trained_job)
+    if recipe.objective.teacher:
+        taught = _with_teacher_results(saved, trained_job, rows)
+        for prefix, job in job_by_prefix.items():
+            job_by_prefix[prefix] = replace(job, teacher=taught.teacher, objective=taught.objective)
     reference_scores = {}
     if recipe.objective.has_reference:
         reference_scores = _reference_scores(saved, trained_job, rows)
@@ -77,7 +87,7 @@ def evaluate(
 
         figures = {f"eval_{name}": mean for name, mean in means.items()}
         if recipe.objective.is_supervised:
-            figures["perplexity"] = perplexity(means["loss"])
+            figures["perplexity"] = perplexity(means.get("label_loss", means["loss"]))
         if scorer and ranks.first:
             figures |= scorer.score(answers, metrics, prefix)
         result |= {prefix + name: value for name, value in figures.items()}
@@ -173,6 +183,22 @@ class AnswerScorer:
             texts += [self.reader.written(exchange) for exchange in group.exchanges]
         token_ids = self.reader.tokenizer(texts, add_special_tokens=False)["input_ids"]
         return max(ANSWER_TOKENS, 2 * max(map(len, token_ids)))
+
+
+def _with_teacher_results(saved: SavedRun, job: Job, rows: Corpus) -> Job:
+    """Return the job with its teacher, which first goes over any rows that it has not seen."""
+    ranks = saved.ranks
+    job = with_teacher(job, target_of(ranks))
+    longest = int(rows.lengths.max()) + job.recipe.objective.answer_room
+    check_teacher_of_answers(job, longest, ranks)
+    teacher = job.teacher
+    if teacher is None:  # it is a server
+        return job
+    trained_with = saved.identity.get("weights", {}).get("objective.teacher", {}).get(TEACHER)
+    if trained_with and trained_with != ranks.first_only(lambda: teacher_fingerprint(teacher)):
+        tell("Warning: objective.teacher is not the one that this run was trained with.")
+    batches = partial(in_batches, rows, job.recipe.train.global_batch)
+    return replace(job, objective=run_teacher_pass(job, batches, ranks).objective)
 
 
 def _reference_scores(saved: SavedRun, job: Job, rows: Corpus) -> dict[int, float]:

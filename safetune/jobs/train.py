@@ -16,7 +16,7 @@ from safetune.cluster.device import device_name
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.cluster.watchdog import Watchdog
-from safetune.data.batches import total_steps
+from safetune.data.batches import batches_to_come, total_steps
 from safetune.errors import SIGNAL_EXIT_BASE, SafetuneError
 from safetune.export.file_lists import files_of_result
 from safetune.export.result import export_best
@@ -35,6 +35,7 @@ from safetune.run import EXECUTION, Run
 from safetune.training import loop
 from safetune.training.prepared import Prepared
 from safetune.training.state import TrainState
+from safetune.training.teacher_pass import run_teacher_pass
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,9 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
     """Load the model, train it, write the run's records, and publish its result."""
     announce_start(checked, ranks)
     first_step = checked.state.step
+    watchdog.phase = lambda: "teacher"
+    batches = partial(batches_to_come, checked.job.recipe, checked.data, first_step)
+    taught = run_teacher_pass(checked.job, batches, ranks)
 
     @cache  # a second attempt must not move the first one's files
     def clear_folder() -> None:
@@ -83,8 +87,9 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
         if backup:
             tell(f"Moved the old run to {backup}.")
 
-    work = partial(_load_and_train, checked, watchdog, run, clear_folder)
-    outcome = run_or_fall_back(checked.unplanned_job, checked.plan, ranks, work)
+    work = partial(_load_and_train, checked, watchdog, run, clear_folder, taught.peaks)
+    job = replace(checked.unplanned_job, objective=taught.objective)
+    outcome = run_or_fall_back(job, checked.plan, ranks, work)
     checked = outcome.checked
     recipe = checked.job.recipe
     state = checked.state
@@ -110,12 +115,17 @@ def _load_and_train(
     watchdog: Watchdog,
     run: Run,
     clear_folder: Callable[[], None],
+    earlier_peaks: dict[str, int],
     attempt: Attempt,
 ) -> Outcome:
-    """Train in the attempt's layout. Until its first step is logged, it may be called again."""
+    """Train in the attempt's layout. Until its first step is logged, it may be called again.
+
+    `earlier_peaks` are the bytes of the phases that came before the model was loaded.
+    """
     checked = replace(checked, job=attempt.job, plan=attempt.plan, state=deepcopy(checked.state))
     ranks = attempt.ranks
     meter = attempt.meter
+    meter.peaks |= earlier_peaks
     watchdog.can_save = False
     watchdog.phase = lambda: meter.phase
 

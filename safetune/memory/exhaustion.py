@@ -123,6 +123,20 @@ def explain_inference(recipe: Recipe, rank: int, phase: str, usage: Usage) -> st
     return _message(recipe, rank, phase, usage, "Only training is planned.", cures, leak=None)
 
 
+def explain_teacher(recipe: Recipe, rank: int, phase: str, usage: Usage) -> str:
+    """Return the message for a rank that ran out of memory in a teacher's pass."""
+    cures = []
+    if recipe.memory.teacher_tokens:
+        cures.append("a smaller memory.teacher_tokens")
+    if recipe.objective.teacher_quantize == "none":
+        cures.append("objective.teacher_quantize=nf4")
+    if recipe.zero.teacher_place != "disk":
+        cures.append("zero.offload_teacher=true, or disk")
+    cures.append("more GPUs")
+    kept = "This was the teacher's pass, and the rows that it has finished are kept."
+    return _message(recipe, rank, phase, usage, kept, cures, leak=None)
+
+
 def _message(
     recipe: Recipe,
     rank: int,

@@ -3,8 +3,10 @@
 import sys
 from typing import assert_never
 
+from safetune.objectives.distill import Distill
 from safetune.objectives.grpo import Grpo
 from safetune.objectives.objective import Objective
+from safetune.objectives.on_policy_distill import OnPolicyDistill
 from safetune.objectives.preference import Dpo, Ipo, Kto, Orpo, Simpo
 from safetune.objectives.scoring import Classify, Reward
 from safetune.objectives.sft import Sft
@@ -40,4 +42,8 @@ def choose_objective(
             return Classify(settings)
         case "grpo":
             return Grpo(settings)
+        case "distill":
+            return Distill(settings)
+        case "on_policy_distill":
+            return OnPolicyDistill(settings)
     assert_never(settings.kind)

@@ -4,7 +4,7 @@ Collating, padding, attention's metadata and the sharing of rows between ranks a
 Logits are computed in chunks, unless the start-up checks have ruled that out.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +25,7 @@ from safetune.model.attention.interface import has_mask_free_attention
 from safetune.model.attention.metadata import AttentionMetadata
 from safetune.model.context import ForwardContext
 from safetune.model.loss.head import (
+    AtHead,
     Supervision,
     TokenLoss,
     cross_entropy,
@@ -109,6 +110,26 @@ class Policy:
         longest = max(len(example.labels) for example in examples)
         both = self._run(compute, examples, width=2 * longest).unflatten(1, (longest, 2))
         return -both[..., 0], both[..., 1]
+
+    def at_head(
+        self,
+        examples: Sequence[Example],
+        compute: AtHead,
+        tables: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:
+        """Return what `compute` makes of the head's input. Ranks that share rows add theirs up.
+
+        `tables` are on the host, each with a row for every supervised token, in order. `compute`
+        finds them among its `extras`.
+        """
+
+        def run(part: Sequence[Example]) -> Tensor:
+            result, _ = self._token_losses(
+                part, cross_entropy, summed=True, at_head=compute, tables=tables
+            )
+            return result
+
+        return self._run(run, examples)
 
     def scores(self, examples: Sequence[Example]) -> Tensor:
         """Return the head's outputs, as [sequences, outputs] in fp32, with gradients.
@@ -199,6 +220,8 @@ class Policy:
         summed: bool,
         temperature: float = 1.0,
         columns: int | None = None,
+        at_head: AtHead | None = None,
+        tables: Mapping[str, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor | slice]:
         """Return the losses of this rank's supervised tokens, and which of all those are."""
         if not self.modality.generates:
@@ -217,8 +240,12 @@ class Policy:
         for name in examples[0].extras:
             values = padded([example.extras[name] for example in examples], 0).view(-1)
             extras[name] = to_device(values[local_places], self.device)
+        for name, table in (tables or {}).items():
+            extras[name] = to_device(table[call.is_local], self.device)
         targets = self.on_device(labels.view(-1)[local_places])
-        supervision = Supervision(call.positions, targets, extras, token_loss, temperature, columns)
+        supervision = Supervision(
+            call.positions, targets, extras, token_loss, temperature, columns, at_head
+        )
         with call.running():
             losses = loss_at_head(
                 self.model, self.transform, call.inputs, supervision, summed=summed

@@ -22,7 +22,8 @@ METRICS_BY_ROWS = {
     RowKind.CLASSES: ("accuracy", "macro_f1"),
     RowKind.PROMPTS: ("reward", *ANSWER_METRICS),
 }
-LOWER_IS_BETTER = ("loss", "perplexity", "reward_rejected")
+METRICS_BY_KIND = {"distill": ("kl", "agreement", "label_loss"), "on_policy_distill": ("kl",)}
+LOWER_IS_BETTER = ("loss", "perplexity", "reward_rejected", "kl", "label_loss")
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def criterion_of(best_by: str, kind: object) -> Criterion:
 def check_best_by(best_by: str, objective: ObjectiveSection) -> None:
     """Raise `ValueError` unless an evaluation with this objective gives the figure."""
     name = best_by.removeprefix(EVAL)
-    known = ["loss", *METRICS_BY_ROWS[objective.rows]]
+    known = ["loss", *METRICS_BY_ROWS[objective.rows], *METRICS_BY_KIND.get(objective.kind, ())]
     known += [f"rewards/{each}/mean" for each in reward_names(objective.rewards)]
     is_of_a_source = name.startswith(OF_A_SOURCE) and not objective.samples_answers
     if is_reference(best_by) or name in known or is_of_a_source:

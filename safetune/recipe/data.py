@@ -123,7 +123,7 @@ class DataSection(Section):
     """Text to wrap around each prompt, such as `"Q: {prompt}\\nA:"`. Any column can be named in
     braces. If unset, prompts are used as they are."""
     supervise: Literal["answers", "chats", "all"] = "answers"
-    """The tokens that the `sft` loss covers. `answers` covers completions and assistant turns.
+    """The tokens that are supervised. `answers` covers completions and assistant turns.
     `chats` also covers every other turn in rows of messages, as TRL does. `all` also covers the
     prompts of other rows."""
     text_rows: Literal["line", "paragraph", "file"] = "line"

@@ -24,9 +24,9 @@ from safetune.recipe.files import find_recipe, map_text, parse_yaml, read_recipe
 from safetune.recipe.foreign import OTHER_TOOLS_MODELS
 from safetune.recipe.keys import COMMAND_LINE, KEYS, SECTIONS, Setting, nest
 from safetune.recipe.mistakes import advice_for_unknown, explain, report
-from safetune.recipe.objective import default_rate, traits_of
+from safetune.recipe.objective import DIVERGENCE_KEYS, TEACHER_KEYS, default_rate, traits_of
 from safetune.recipe.rewards import MODEL, PATTERN
-from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.schema import TEACHER_LAYOUT_KEYS, Json, Recipe
 from safetune.recipe.user_code import CODE_KEYS, split_reference
 from safetune.recipe.versions import BEFORE_THEY_EXISTED, OLD_DEFAULTS
 
@@ -36,6 +36,7 @@ INPUT_PATH_KEYS = (
     "model.path",
     "model.encoder",
     "adapter.init_from",
+    "objective.teacher",
     "data.train",
     "data.eval",
     "data.test",
@@ -43,7 +44,9 @@ INPUT_PATH_KEYS = (
     "data.image_folder",
     "zero.config",
 )
-# Values of those keys that are keywords, even where a file has the same name.
+# The keys that hold a copy of a config, each with the key that names its model.
+SHAPE_KEYS = {"model.shape": "model.path", "objective.teacher_shape": "objective.teacher"}
+# Values of the input path keys that are keywords, even where a file has the same name.
 NOT_PATHS = ("", "auto", "none", "chat")
 # OmegaConf's mark for a value that must still be given.
 MISSING = "???"
@@ -184,6 +187,8 @@ def _apply_layer(settings: dict[str, Setting], layer: Layer, mistakes: list[str]
     both_name_a_model = "model.path" in settings and "model.path" in flat
     if both_name_a_model and flat["model.path"] != settings["model.path"].value:
         settings.pop("model.revision", None)  # it was a revision of the other model
+    if "objective.teacher" in settings and "objective.teacher" in flat:
+        _drop_keys_of_old_teacher(settings, flat["objective.teacher"])
     if "train.epochs" in flat:
         settings.pop("train.steps", None)  # or else the inherited length would win
 
@@ -196,6 +201,16 @@ def _apply_layer(settings: dict[str, Setting], layer: Layer, mistakes: list[str]
             settings[key] = Setting(value, layer.file)
         else:
             _set_mapping_entry(settings, key, value, layer)
+
+
+def _drop_keys_of_old_teacher(settings: dict[str, Setting], new_teacher: object) -> None:
+    """Another teacher has other revisions. With none, all keys of distillation lose their sense."""
+    if new_teacher != settings["objective.teacher"].value:
+        settings.pop("objective.teacher_revision", None)
+    if new_teacher is None:
+        names = (*TEACHER_KEYS, *DIVERGENCE_KEYS, "disable_dropout")
+        for key in (*(f"objective.{name}" for name in names), *TEACHER_LAYOUT_KEYS):
+            settings.pop(key, None)
 
 
 def _set_mapping_entry(settings: dict[str, Setting], key: str, value: object, layer: Layer) -> None:
@@ -268,10 +283,11 @@ def _interpolate(settings: dict[str, Setting]) -> Json:
 
 
 def _drop_shape_of_other_model(values: Json) -> None:
-    """An inherited `model.shape` no longer applies once `model.path` names another model."""
-    shape = values.get("model.shape")
-    if isinstance(shape, dict) and "of" in shape and shape["of"] != values.get("model.path"):
-        del values["model.shape"]
+    """An inherited shape no longer applies once its key names another model."""
+    for shape_key, path_key in SHAPE_KEYS.items():
+        shape = values.get(shape_key)
+        if isinstance(shape, dict) and "of" in shape and shape["of"] != values.get(path_key):
+            del values[shape_key]
 
 
 def _locate(value: object, recipe_file: Path | None) -> Any:

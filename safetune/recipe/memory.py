@@ -66,6 +66,12 @@ class MemorySection(Section):
     """Whether a preference pair that is too large for one micro-batch is computed
     [one answer at a time](objectives.md#memory). If unset, it is on with `offload_activations`
     and `train.micro_batch: auto`, or if `budget` needs it."""
+    teacher_tokens: int | None = Field(None, ge=1)
+    """The tokens that a GPU takes through a [teacher](distillation.md#memory) at once. If unset, it
+    is `data.max_length`, or as many more as the budget finds worthwhile."""
+    offload_teacher_head: bool | None = None
+    """Whether the shards of a teacher's head wait in host memory while the student trains. If
+    unset, they do with `budget: min` or `zero.offload_params`, or if the budget needs it."""
     budget: str | None = None
     """How much memory a rank [spends on speed](memory.md#a-budget). If unset, a GPU takes the
     smallest layout that is nearly the fastest, and a CPU takes `min`. `min` is the lean layout. A

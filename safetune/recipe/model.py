@@ -53,3 +53,11 @@ class ModelSection(Section):
     shape: Json | None = None
     """A copy of the model's `config.json`, so that a job can be planned with no download. If it
     has an entry `of: MODEL`, it is used only while `path` is that model."""
+
+    def named_code(self) -> str | None:
+        """Return the setting that would have transformers fetch and run code, if there is one."""
+        for key, value in {"attn_implementation": self.attn_implementation, **self.config}.items():
+            names_a_hub_kernel = "implementation" in key and "/" in str(value)
+            if key == "auto_map" or names_a_hub_kernel:
+                return f"{key} is {value}"
+        return None

@@ -12,10 +12,23 @@ from pydantic import Field, field_validator, model_validator
 from safetune.recipe.rewards import check_reward
 from safetune.recipe.section import Json, Section
 
-Kind = Literal["sft", "dpo", "ipo", "simpo", "orpo", "kto", "reward", "classify", "grpo"]
+Kind = Literal[
+    "sft",
+    "dpo",
+    "ipo",
+    "simpo",
+    "orpo",
+    "kto",
+    "reward",
+    "classify",
+    "grpo",
+    "distill",
+    "on_policy_distill",
+]
 DpoLoss = Literal["sigmoid", "robust"]
 GrpoLoss = Literal["dapo", "grpo", "dr_grpo", "luspo", "cispo", "sapo", "vespo"]
 LOCAL = "local"  # the value of `objective.sampler` that needs no server
+URL_STARTS = ("http://", "https://")
 
 # The keys of any objective that learns from the model's own answers, and those only for a server.
 SERVER_KEYS = ("sampler_ahead", "sampler_folder", "sampler_max_kl")
@@ -60,6 +73,8 @@ GRPO_KEYS = (
     "top_entropy_quantile",
     "disable_dropout",
 )
+TEACHER_KEYS = ("teacher", "teacher_quantize", "teacher_revision", "teacher_shape")
+DIVERGENCE_KEYS = ("divergence", "jsd_beta", "temperature", "label_share", "top_k")
 
 
 class RowKind(Enum):
@@ -131,6 +146,19 @@ TRAITS: dict[str, ObjectiveTraits] = {
     "classify": ObjectiveTraits(
         RowKind.CLASSES, keys=("labels", "label_smoothing"), adapter_lr=5e-4, full_lr=2e-5
     ),
+    "distill": ObjectiveTraits(
+        RowKind.SUPERVISED,
+        keys=(*TEACHER_KEYS, *DIVERGENCE_KEYS, "disable_dropout"),
+        adapter_lr=2e-4,
+        full_lr=2e-5,
+    ),
+    "on_policy_distill": ObjectiveTraits(
+        RowKind.PROMPTS,
+        keys=(*TEACHER_KEYS, *SAMPLING_KEYS, "sampler_ratio_max", "disable_dropout"),
+        adapter_lr=1e-4,
+        full_lr=1e-5,
+        defaults={"generations": 1},
+    ),
     "grpo": ObjectiveTraits(
         RowKind.PROMPTS,
         keys=GRPO_KEYS,
@@ -147,7 +175,9 @@ class ObjectiveSection(Section):
     kind: Kind = "sft"
     """The [training objective](objectives.md). `sft` is supervised fine-tuning. `dpo`, `ipo`,
     `simpo`, `orpo` and `kto` learn from preferences. `reward` trains a reward model, and `classify`
-    a classifier. `grpo` is [reinforcement learning](grpo.md) from rewards."""
+    a classifier. `grpo` is [reinforcement learning](grpo.md) from rewards. `distill`
+    [learns a teacher's distribution](distillation.md) on supervised rows, and
+    `on_policy_distill` does so on the model's own answers."""
     beta: float = Field(0.1, ge=0)
     """The β of the preference losses, which scales their implicit rewards. In DPO, IPO and KTO, a
     larger value keeps the model closer to the reference. In ORPO it weights the odds-ratio term.
@@ -175,11 +205,12 @@ class ObjectiveSection(Section):
     the data. They are then ordered as in the model's own head if it has them, or else sorted."""
     disable_dropout: bool = True
     """Whether dropout is turned off, in both the model and the adapter, for preference objectives,
-    reward models and GRPO."""
+    reward models, GRPO and distillation."""
 
     # Sampling.
     generations: int = Field(8, ge=1)
-    """The number of completions that are drawn for each prompt. GRPO needs two or more."""
+    """The number of completions that are drawn for each prompt. GRPO needs two or more. For
+    `on_policy_distill` the default is 1."""
     eval_generations: int | None = Field(None, ge=1)
     """The number of completions for each held-out prompt. If unset, it is `generations`."""
     max_new_tokens: int = Field(512, ge=1)
@@ -187,7 +218,7 @@ class ObjectiveSection(Section):
     unset is 512 more than this."""
     temperature: float = Field(1.0, gt=0)
     """The temperature at which completions are drawn. The loss takes its log-probabilities at the
-    same temperature."""
+    same temperature. In distillation it divides the logits of both models."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Each token is drawn from the fewest likeliest tokens whose probabilities add up to this."""
     sampler: str = LOCAL
@@ -213,6 +244,29 @@ class ObjectiveSection(Section):
     """The upper bound for `sampler_correction`."""
     sampler_ratio_min: float = Field(0.0, ge=0, le=1)
     """The lower bound for `sampler_correction`."""
+
+    # Distillation.
+    teacher: str | None = None
+    """The [teacher](distillation.md#the-teacher) to distil: a Hub id, or the folder of a model, of
+    an adapter or of a run. For `on_policy_distill` it may also be the URL of a vLLM server."""
+    teacher_quantize: Literal["none", "nf4", "fp4"] = "none"
+    """As `model.quantize`, for the teacher. With `none`, a run that was trained on 4 bits keeps
+    them."""
+    teacher_revision: str | None = None
+    """As `model.revision`, for the teacher."""
+    teacher_shape: Json | None = None
+    """As `model.shape`, for the teacher."""
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
+    """What `distill` minimizes. `forward_kl` is KL(teacher ‖ student), `reverse_kl` is
+    KL(student ‖ teacher), and `jsd` is the generalized Jensen-Shannon divergence."""
+    jsd_beta: float = Field(0.5, gt=0, lt=1)
+    """The teacher's share in the mixture of `jsd`. It is TRL's `beta`."""
+    label_share: float = Field(0.0, ge=0, lt=1)
+    """The share of the labels' cross-entropy in the loss of `distill`. The divergence has the
+    rest."""
+    top_k: int | None = Field(None, ge=1)
+    """If set, the divergence is taken over the teacher's k likeliest tokens and one class for all
+    the rest, which [stores less](distillation.md#the-store). If unset, it is exact."""
 
     # GRPO.
     rewards: list[str] = []
@@ -304,6 +358,16 @@ class ObjectiveSection(Section):
         return self.kind == "grpo" and self.beta > 0
 
     @property
+    def loads_teacher(self) -> bool:
+        """Whether there is a teacher, and it is no server."""
+        return self.teacher is not None and not self.teacher.startswith(URL_STARTS)
+
+    @property
+    def needs_teacher_head(self) -> bool:
+        """Whether the teacher's head is loaded beside the student, without the teacher's blocks."""
+        return self.kind == "distill" and not self.top_k
+
+    @property
     def answer_room(self) -> int:
         """The tokens that sampling may add to a row."""
         return self.max_new_tokens if self.samples_answers else 0
@@ -386,6 +450,27 @@ class ObjectiveSection(Section):
             self._refuse_keys(CORRECTION_KEYS, selector="sampler")
         if self.multi_objective_aggregation == "normalize_then_sum":
             self._refuse_keys(["scale_rewards"], selector="multi_objective_aggregation")
+        return self
+
+    @model_validator(mode="after")
+    def _check_distillation(self) -> Self:
+        if "teacher" not in self.traits.keys:
+            return self
+        if not self.teacher:
+            raise ValueError(f"{self.kind} needs a teacher: a model, or a run's folder")
+        if not (self.loads_teacher or self.samples_answers):
+            raise ValueError(
+                "a server gives only the probabilities of chosen tokens, so it can be the teacher "
+                "only with kind: on_policy_distill"
+            )
+        if self.divergence != "jsd":
+            self._refuse_keys(["jsd_beta"], selector="divergence")
+        if not self.has_server:
+            self._refuse_keys(["sampler_ratio_max"], selector="sampler")
+        if self.top_p < 1:
+            raise ValueError("top_p would bias the estimate of the KL divergence. Set it to 1")
+        if not self.loads_teacher:  # a server scores its own model, and only at temperature 1
+            self._refuse_keys([*TEACHER_KEYS[1:], "temperature"], selector="teacher")
         return self
 
     def _refuse_keys(self, keys: Collection[str], selector: str) -> None:

@@ -11,7 +11,7 @@ from safetune.recipe.best_by import Criterion, check_best_by, criterion_of
 from safetune.recipe.data import DataSection
 from safetune.recipe.federated import FederatedSection
 from safetune.recipe.hardware import HardwareSection
-from safetune.recipe.memory import MemorySection
+from safetune.recipe.memory import LEAN, MemorySection
 from safetune.recipe.model import ModelSection
 from safetune.recipe.objective import ObjectiveSection, RowKind, default_rate, traits_of
 from safetune.recipe.section import Json, Section
@@ -24,6 +24,11 @@ SampleChat = str | list[Json] | Json  # a prompt, its messages, or `messages` an
 SAMPLE_TOKENS = 40  # the longest answer to one of `samples`
 ANSWER_TOKENS = 128  # the least room that `eval` and `generate` give an answer by default
 PROMPT_TOKENS = 512  # the room for a prompt whose answers are sampled, by default
+TEACHER_LAYOUT_KEYS = (
+    "zero.offload_teacher",
+    "memory.teacher_tokens",
+    "memory.offload_teacher_head",
+)
 # Only a vision-language model that trains on rows with images can honour these.
 IMAGE_KEYS = (
     "adapter.train_tower",
@@ -75,6 +80,13 @@ class Recipe(Section):
     def criterion(self) -> Criterion:
         """The held-out figure by which one evaluation is better than another."""
         return criterion_of(self.train.best_by, self.objective.kind)
+
+    @property
+    def offloads_teacher_head(self) -> bool:
+        """What `memory.offload_teacher_head` comes to, once the budget is resolved."""
+        if self.memory.offload_teacher_head is not None:
+            return self.memory.offload_teacher_head
+        return self.memory.budget == LEAN or bool(self.zero.offload_params)
 
     def value(self, key: str) -> Any:
         """Return a dotted key's value as plain data, or None if its section is absent."""
@@ -215,6 +227,17 @@ class Recipe(Section):
         if self.memory.pairs_apart and self.objective.sequences == 1:
             raise ValueError(
                 f"memory.pairs_apart has no meaning with objective.kind: {kind}, which has no pairs"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        for key in TEACHER_LAYOUT_KEYS:
+            if self.is_set(key) and not self.objective.loads_teacher:
+                raise ValueError(f"{key} needs a model in objective.teacher")
+        if self.is_set("memory.offload_teacher_head") and not self.objective.needs_teacher_head:
+            raise ValueError(
+                "memory.offload_teacher_head needs objective.kind: distill, with no top_k"
             )
         return self
 

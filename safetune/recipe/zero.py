@@ -17,6 +17,9 @@ class ZeroSection(Section):
     """Where each GPU's shard of the weights is kept: `false` on the GPU, `true` in host memory, and
     `disk` [in files](disk.md), from which frozen weights are read as they are needed. It needs
     stage 3."""
+    offload_teacher: bool | Literal["disk"] | None = None
+    """As `offload_params`, for a [teacher](distillation.md#memory). If unset, its weights are where
+    the student's are, or in the next slower place if they do not fit there."""
     offload_optimizer: bool = False
     """Whether the optimizer's state is kept in host memory, where its step then runs. It needs
     stage 1, 2 or 3."""
@@ -42,6 +45,13 @@ class ZeroSection(Section):
     @property
     def weights_on_disk(self) -> bool:
         return self.offload_params == "disk"
+
+    @property
+    def teacher_place(self) -> bool | Literal["disk"]:
+        """The `offload_params` of a teacher."""
+        if self.offload_teacher is None:
+            return self.offload_params
+        return self.offload_teacher
 
     @model_validator(mode="after")
     def _check_stage(self) -> Self:

@@ -19,6 +19,7 @@ from safetune.data.private import private_folder
 from safetune.disk import cache_folder
 from safetune.model.hub import SMALL_FILES, model_folder
 from safetune.recipe.schema import Json, ModelSection, Recipe
+from safetune.resolve.teacher_recipe import naming_the_teacher, teacher_recipe
 from safetune.run import DATA_KEYS, paths_in
 
 VERSION = 1  # of an entry's layout
@@ -84,6 +85,16 @@ def key_of(recipe: Recipe, inputs: Json) -> Json | None:
         "files": [_version_of(path) for path in sorted(files)],
         "inputs": inputs,
     }
+
+
+def teacher_files(recipe: Recipe) -> list[object]:
+    """Return the versions of those of a teacher's files that a plan depends on."""
+    with naming_the_teacher():
+        teacher = teacher_recipe(recipe)
+        files = _model_files(teacher.model)
+    if teacher.adapter.init_from:
+        files += Path(teacher.adapter.init_from).glob("*")
+    return [teacher.model.model_dump(), *map(_version_of, sorted(files))]
 
 
 def read_entry(key: Json) -> Any:

@@ -78,6 +78,7 @@ class Job:
     base_template: str | None = None  # the chat template that the base came with
     rules: Rules = Rules.CURRENT  # a stored run keeps those that it began with
     trained: TrainingSummary = field(default_factory=TrainingSummary)
+    teacher: "Job | None" = None  # `with_teacher` adds it
 
     def changed(self, changes: Changes) -> "Job":
         """Return the job with other values for these recipe keys, such as a budget's choices."""

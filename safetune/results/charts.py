@@ -27,6 +27,9 @@ METRICS = {
     "reward_margin": "Reward margin",
     "accuracy": "Accuracy",
     "macro_f1": "Macro F1",
+    "kl": "KL divergence",
+    "agreement": "Agreement with the teacher",
+    "label_loss": "Label loss",
 }
 # What a run that draws its own answers also logs.
 OF_ROLLOUTS = {
@@ -35,7 +38,6 @@ OF_ROLLOUTS = {
     "completion_length": "Completion length",
     "frac_truncated": "Share of completions cut off",
     "entropy": "Entropy",
-    "kl": "KL divergence",
     "clip_ratio": "Share of tokens clipped",
     "sampler_kl": "KL between sampler and trainer",
 }
@@ -238,16 +240,20 @@ def _memory_by_step(axes: "Axes", run: Summary, pen: Pen) -> None:
 def _memory_by_phase(axes: "Axes", run: Summary, pen: Pen) -> None:
     """Each phase has a group of bars 0.8 wide, with two bars for each run."""
     width = 0.4 / pen.run_count
+    phases = list(PHASES)
+    if "teacher" in run.memory.get("phases", {}):
+        phases.append("teacher")
 
     def draw_bars(peaks: Json | None, name: str, slot: int, alpha: float) -> None:
         if not peaks:
             return
         offset = -0.4 + (slot + 0.5) * width
-        positions = [index + offset for index in range(len(PHASES))]
-        sizes = [peaks.get(phase, 0) for phase in PHASES]
+        positions = [index + offset for index in range(len(phases))]
+        sizes = [peaks.get(phase, 0) for phase in phases]
         axes.bar(positions, sizes, width, color=pen.colour, alpha=alpha, label=name)
 
     draw_bars(run.memory.get("phases"), "measured", 2 * pen.index, alpha=1)
     draw_bars(run.memory.get("plan", {}).get("phases"), "planned", 2 * pen.index + 1, alpha=0.4)
-    axes.set_xticks(range(len(PHASES)), PHASES)
+    if pen.index == 0 or len(phases) > len(PHASES):  # the last label stays for the other runs
+        axes.set_xticks(range(len(phases)), phases)
     axes.set_xlabel("")

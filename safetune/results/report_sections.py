@@ -211,4 +211,6 @@ def show_prompt(prompt: str | list | dict) -> str:
 
 
 def _lowercase_start(title: str) -> str:
+    if title[:2].isupper():  # an abbreviation
+        return title
     return title[0].lower() + title[1:]

@@ -25,6 +25,9 @@ LAST_FIGURES = (
     "eval_accuracy",
     "eval_macro_f1",
     "eval_reward_accuracy",
+    "eval_kl",
+    "eval_agreement",
+    "eval_label_loss",
     "base_eval_reward",
     "eval_reward",
 )

@@ -11,7 +11,7 @@ from safetune.cluster.gpus import Target
 from safetune.cluster.launch import run_children
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Json, Recipe
-from safetune.resolve.cache import cached
+from safetune.resolve.cache import cached, teacher_files
 from safetune.sizing.records import Plan
 
 CHILD_ENVIRONMENT = {
@@ -29,7 +29,9 @@ def plan_in_child(
 ) -> Plan:
     """Return the plan of a recipe on `target`, or the cached one. plan.py explains the options."""
     options = {"limits": limits, "prompt_tokens": prompt_tokens, "longest": longest}
-    inputs = {"plan for": asdict(target), "options": options}
+    inputs: Json = {"plan for": asdict(target), "options": options}
+    if recipe.objective.loads_teacher:
+        inputs["teacher"] = teacher_files(recipe)
     return cached(recipe, inputs, lambda: _run_child("plan", recipe, target, options))
 
 

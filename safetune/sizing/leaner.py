@@ -15,6 +15,7 @@ LEAST_SAVING_MIB = 1
 SHORTEST_SHARED_ROW = 4096  # tokens. Context parallelism is not tried on shorter rows
 SMALL_MLP_TILE = 128  # tokens
 SMALL_TOKEN_TILE = 1024
+OFFLOADED_TEACHER_HEAD: Changes = {"memory.offload_teacher_head": True}
 # The keys of savings that are small beside that of offloading the weights.
 SMALL_SAVING_KEYS = (
     "memory.tile_tokens",
@@ -55,6 +56,8 @@ def leaner_defaults(search: Search) -> Changes:
     candidates: list[Changes] = []
     if recipe.train.micro_batch == "auto":
         candidates += _smaller_micro_batches(search)
+    if recipe.objective.needs_teacher_head and not recipe.offloads_teacher_head:
+        candidates.append(OFFLOADED_TEACHER_HEAD)
     if recipe.zero.stage == 3:
         candidates.append({"zero.prefetch": 0.5})
     if recipe.memory.checkpointing:
@@ -155,6 +158,8 @@ def _other_savings(search: Search) -> Iterator[Changes]:
     zero = search.recipe.zero
     on_gpu = search.target.gpu is not None  # on a CPU the host is the device: offloading is no use
     yield {"zero.prefetch": min(zero.prefetch, 1.0), "zero.reuse_distance": 0}
+    if on_gpu and search.recipe.objective.needs_teacher_head:
+        yield OFFLOADED_TEACHER_HEAD
     if search.recipe.adapter.method != "prefix":  # which cannot be checkpointed
         yield from _activation_savings(search, on_gpu)
     yield {"zero.prefetch": min(zero.prefetch, 0.5)}

@@ -62,6 +62,9 @@ def check_disk(recipe: Recipe, plan: Plan, download_bytes: int) -> None:
     if recipe.zero.weights_on_disk and download_bytes:
         needs.append((cache_folder("weights"), plan["weight_cache_mib"] * MIB))
 
+    if "teacher" in plan and download_bytes:
+        needs.append((cache_folder("weights"), plan["teacher"]["weight_cache_mib"] * MIB))
+
     by_disk: dict[int, tuple[Path, float]] = {}
     for path, size in needs:
         folder = _nearest_existing(path)

@@ -1,6 +1,6 @@
 """What a plan tells. These records cross from the child process as JSON, and need no torch."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from safetune.recipe.schema import Changes, Json
 
@@ -13,6 +13,23 @@ class Limits(TypedDict, total=False):
     max_micro_batch: int
     max_length: int
     min_gpus: int | None  # None if no number of them would fit it
+
+
+class TeacherPlan(TypedDict):
+    """A teacher's part of a plan. The plan's own peak is the higher of the two here.
+
+    A teacher that stays beside the student counts in both.
+    """
+
+    peak_mib: float
+    training_peak_mib: float
+    offloaded_mib: float
+    weight_cache_mib: float
+    tokens_per_second: float  # an estimate, of all ranks together
+    store_bytes_per_token: int  # that is supervised
+    # The most that these can be, or None where the number of steps follows from the data.
+    hours: float | None
+    store_mib: float | None  # of disk on each node
 
 
 class Plan(Limits):
@@ -58,3 +75,11 @@ class Plan(Limits):
     step_cost: Json  # a `StepCost`, which gives the time of a step on other rows
     quadratic: bool  # whether memory grows with the square of a row's length
     advice: list[str]
+    teacher: NotRequired[TeacherPlan]
+
+
+def training_peak_mib(plan: Plan) -> float:
+    """Return the plan's peak, leaving out a teacher's pass."""
+    if "teacher" in plan:
+        return plan["teacher"]["training_peak_mib"]
+    return plan["peak_mib"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
-from safetune.data.batches import in_batches, steps_per_epoch, total_steps
+from safetune.data.batches import batches_to_come, steps_per_epoch, total_steps
 from safetune.data.corpus import Corpus, Data
 from safetune.errors import UserError
 from safetune.export.result import ResultWriter
@@ -87,17 +87,8 @@ class Prepared(Tuner):
         super().close()
 
     def batches_to_come(self, step: int = 0) -> Iterator[Rows]:
-        """Yield the batches of training after this step, and of its evaluations.
-
-        These are the rows that a reference must score.
-        """
-        size = self.recipe.train.global_batch
-        if self.recipe.federated:  # its clients draw from all the rows
-            yield from in_batches(self.data.train, size)
-        else:
-            yield from Epochs(self, self.data).batches_after(step)
-        for rows in self._held_out():
-            yield from in_batches(rows, size)
+        """Yield the batches of training after this step, and of its evaluations."""
+        return batches_to_come(self.recipe, self.data, step)
 
     def count_to_come(self, step: int = 0) -> int:
         """Return how many batches `batches_to_come` yields."""

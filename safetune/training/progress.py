@@ -13,7 +13,16 @@ from safetune.recipe.schema import Json
 
 RECENT_STEPS = 20  # the speed is a mean over so many
 EVALUATION_PREFIXES = "base_eval", "eval", "test"
-EVALUATION_METRICS = "loss", "reward", "reward_accuracy", "reward_margin", "accuracy", "macro_f1"
+EVALUATION_METRICS = (
+    "loss",
+    "reward",
+    "reward_accuracy",
+    "reward_margin",
+    "accuracy",
+    "macro_f1",
+    "agreement",
+    "label_loss",
+)
 NOTEBOOK_BAR_WIDTH = 20
 NOTEBOOK_LINE_WIDTH = 100
 

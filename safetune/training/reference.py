@@ -5,8 +5,8 @@ Its log-probabilities are computed once, before the first update, so no second m
 
 from collections.abc import Callable, Sequence
 
-from safetune.data.sample import Example, Sample
-from safetune.data.store import hash64
+from safetune.data.sample import Sample
+from safetune.data.sequence_key import sequence_key
 from safetune.errors import UserError
 from safetune.objectives.objective import Score
 
@@ -34,23 +34,16 @@ class Reference:
             )
         for sample, scores in zip(samples, self.score(samples), strict=True):
             for sequence, score in zip(sample.sequences, scores, strict=True):
-                self.known.setdefault(_hash(sequence), score)
+                self.known.setdefault(sequence_key(sequence), score)
 
     def _recall(self, sample: Sample) -> list[float]:
-        return [self.known[_hash(sequence)] for sequence in sample.sequences]
+        return [self.known[sequence_key(sequence)] for sequence in sample.sequences]
 
 
 def unscored(known: dict[int, float], samples: Sequence[Sample]) -> list[Sample]:
     """Return the samples that have a sequence with no score in `known`."""
 
     def is_scored(sample: Sample) -> bool:
-        return all(_hash(sequence) in known for sequence in sample.sequences)
+        return all(sequence_key(sequence) in known for sequence in sample.sequences)
 
     return [sample for sample in samples if not is_scored(sample)]
-
-
-def _hash(sequence: Example) -> int:
-    content = sequence.input_ids.astype("<i8").tobytes() + sequence.labels.astype("<i8").tobytes()
-    if sequence.media:
-        content += sequence.media.digest
-    return hash64(content)

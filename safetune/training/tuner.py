@@ -43,10 +43,11 @@ from safetune.objectives.sft import Sft
 from safetune.recipe.best_by import OF_A_SOURCE
 from safetune.resolve.inputs import find_weights
 from safetune.resolve.job import Job
-from safetune.training.passes import MicroBatch, Passes
+from safetune.training.passes import Compute, MicroBatch, Passes
 from safetune.training.probes import check_loaded_model
 from safetune.training.reference import Reference
 from safetune.training.start_weights import StartWeights
+from safetune.training.teacher_head import with_teacher_head
 from safetune.zero.engine import update
 
 Rows = Sequence[SampleLike]
@@ -72,9 +73,17 @@ class Tuner:
     """A job's model, sharded over the ranks. Every rank makes the same calls with it."""
 
     def __init__(
-        self, job: Job, ranks: Ranks, meter: Meter | None = None, find: FindWeights | None = None
+        self,
+        job: Job,
+        ranks: Ranks,
+        meter: Meter | None = None,
+        find: FindWeights | None = None,
+        is_second: bool = False,
     ) -> None:
-        """Load the model. `find` gives its weights, which by default are the checkpoint's."""
+        """Load the model. `find` gives its weights, which by default are the checkpoint's.
+
+        A model that `is_second` in its process leaves the first one's compiled kernels in use.
+        """
         job = job.proven(ranks)
         self.job = job
         self.recipe = job.recipe
@@ -86,6 +95,7 @@ class Tuner:
 
         find = find or partial(find_weights, job, ranks)
         self.sharded = build_model(job.recipe, job.base, job.execution, find, self.meter)
+        self.job = with_teacher_head(job, ranks, self.meter)
         self.model = self.sharded.model
         self.engine = self.sharded.engine
         self.policy = self._make_policy()
@@ -99,7 +109,8 @@ class Tuner:
         self.inferring = False
         self.reference = Reference(self.score, has_changed=lambda: self.updates > 0)
         self.start_weights = self._keep_start_weights()
-        begin_without_compiled(planned=job.execution.uses(Optimization.COMPILED_KERNELS))
+        if not is_second:
+            begin_without_compiled(planned=job.execution.uses(Optimization.COMPILED_KERNELS))
         self._check_model()
 
     def compile_kernels(self) -> list[str]:
@@ -178,6 +189,14 @@ class Tuner:
         for samples in self.job.worst_text_micro_batches(length):
             self._try_micro_batch(samples)
 
+    def try_inference(self, compute: Compute[torch.Tensor], length: int) -> None:
+        """Run `compute` without gradients on a short micro-batch, and then on the worst ones."""
+        short = [self.job.worst_case(2)]
+        on_text = self.job.worst_text_micro_batches(length)
+        for samples in chain([short], self.job.worst_micro_batches(length), on_text):
+            with self.inference("forward"):
+                self.passes.infer(compute, MicroBatch([], samples))
+
     def evaluate(
         self,
         rows: Rows | Corpus,
@@ -239,6 +258,21 @@ class Tuner:
     def predict(self, rows: Rows) -> list[torch.Tensor]:
         """Return a head's [sequences, outputs] for each sample: a reward, or class logits."""
         return self._for_each_sequence(rows, Policy.scores)
+
+    def infer_each(
+        self, samples: list[Sample], compute: Compute[torch.Tensor]
+    ) -> Iterator[tuple[dict[int, Sample], torch.Tensor]]:
+        """Run `compute` without gradients on each of this rank's micro-batches of the samples.
+
+        Each result comes with its samples by their index. There are none if it is a filler's, or if
+        another rank has the same result. Every rank must take all results.
+        """
+        with self.inference("eval"):
+            for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
+                own_samples = {}
+                if self._counts_in_sum(micro_batch):
+                    own_samples = {index: samples[index] for index in micro_batch.indices}
+                yield own_samples, self.passes.infer(compute, micro_batch)
 
     def score_reference(self, batches: Iterable[Rows], count: int | None = None) -> None:
         """Have the reference score all that the objective will ask of it for these global batches.
@@ -475,18 +509,16 @@ class Tuner:
             return compute(policy, all_sequences(local_samples))
 
         table = None  # [all sequences, values]. Each rank fills its rows, and the rest stay zero
-        with self.inference("eval"):
-            for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
-                values = self.passes.infer(compute_samples, micro_batch)
-                if table is None:
-                    table = values.new_zeros(offsets[-1], values.shape[1])
-                if self._counts_in_sum(micro_batch):
-                    table_rows: list[int] = []
-                    for index in micro_batch.indices:
-                        table_rows += range(offsets[index], offsets[index + 1])
-                    table[self.policy.on_device(torch.tensor(table_rows))] = values
-            assert table is not None
-            dist.all_reduce(table)
+        for own_samples, values in self.infer_each(samples, compute_samples):
+            if table is None:
+                table = values.new_zeros(offsets[-1], values.shape[1])
+            table_rows: list[int] = []
+            for index in own_samples:
+                table_rows += range(offsets[index], offsets[index + 1])
+            if table_rows:
+                table[self.policy.on_device(torch.tensor(table_rows))] = values
+        assert table is not None
+        dist.all_reduce(table)
         return list(table.cpu().tensor_split(offsets[1:-1]))
 
     def _for_each_token(

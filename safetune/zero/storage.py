@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from safetune.cluster.device import pin_if_allowed, pinned_like
+from safetune.cluster.device import is_gpu, pin_if_allowed, pinned_like
 from safetune.cluster.topology import topology
 from safetune.compat.deepspeed import (
     enlarge,
@@ -82,6 +82,17 @@ def give_storage(
             if sharding.resident:
                 make_resident(parameter)
         yield parameter
+
+
+def shard_alone(
+    weight: nn.Parameter, device: torch.device, group: dist.ProcessGroup | None, *, on_host: bool
+) -> None:
+    """Give a frozen placeholder that no engine knows its shard, whatever the job's stage is."""
+    section: Json = {"stage": 3}
+    if on_host:
+        section["offload_param"] = {"device": "cpu", "pin_memory": is_gpu(device)}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": section}
+    next(give_storage([weight], (), config, device, group))
 
 
 def _shard(

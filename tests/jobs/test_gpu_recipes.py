@@ -25,7 +25,7 @@ def cards_for(recipe):
 
 
 def kind_of_rows(recipe):
-    if recipe.objective.kind != "sft":
+    if not recipe.objective.is_supervised:
         return "pairs"
     kinds = {"vision-encoder-decoder": "captions", "t5": "answers", "qwen2_5_vl": "images"}
     return kinds.get(recipe.model.shape["model_type"], "tokens")
@@ -66,6 +66,8 @@ def smaller(name, inputs, folder):
         changes["memory.attention_tile_tokens"] = LENGTH // 4
     if recipe.zero.sequence_parallel > 1:
         changes["zero.sequence_parallel"] = ranks
+    if recipe.objective.teacher:
+        changes["objective.teacher"] = inputs.model(name)
     if recipe.data.max_pixels:
         changes["data.max_pixels"] = 56 * 56
     return [f"{key}={value}" for key, value in changes.items()]

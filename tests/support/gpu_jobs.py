@@ -31,6 +31,7 @@ EIGHT_BITS = "train.optimizer=adamw_8bit"
 KEPT_ATTENTION = "memory.keep_attention=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
+DISTILL = "objective.kind=distill", "objective.teacher=${model.path}"
 # With these a job also evaluates, generates and saves.
 EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"
 
@@ -122,6 +123,15 @@ JOBS = {
     "a learnt prompt": GpuJob(2, ("adapter.method=prompt",)),
     "new tokens": GpuJob(2, ("model.new_tokens=[abc]", "objective.kind=dpo"), rows="pairs"),
     "dpo from pissa": GpuJob(2, ("objective.kind=dpo", "adapter.init=pissa"), rows="pairs"),
+    "distillation": GpuJob(2, (*DISTILL, *EVERYTHING), quick=True),
+    "distillation by default, from nf4": GpuJob(
+        2,
+        (*DISTILL, DEFAULT, "objective.teacher_quantize=nf4", "objective.divergence=jsd"),
+        waits=7,
+    ),
+    "distillation of the top k, from disk": GpuJob(
+        1, (*DISTILL, "objective.top_k=8", "zero.offload_teacher=disk"), waits=7
+    ),
     "reward model": GpuJob(2, ("objective.kind=reward",), rows="pairs"),
     "dropout": GpuJob(2, ("adapter.dropout=0.1",), model=GPT2),
     "images, tower adapted": GpuJob(

@@ -7,6 +7,7 @@ each logit, so it goes through a chunk in small slices. A slice's gradient takes
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,18 @@ def chunks(count: int, size: int) -> Iterable[slice]:
     return equal_rounds(slice(start, start + size) for start in range(0, count, size))
 
 
+class HeadLoss(Protocol):
+    """A loss that takes its own gradient while its logits exist."""
+
+    def compute(self, hidden: Tensor, *, with_gradients: bool) -> tuple[Tensor, list[Tensor]]:
+        """Return the losses [n] and, if asked, their sum's gradients, that of `hidden` first."""
+
+
+def summed_loss(loss: HeadLoss, hidden: Tensor, trained: Sequence[nn.Parameter] = ()) -> Tensor:
+    """Return the sum of the n losses, differentiable in `hidden` and the `trained` weights."""
+    return _SummedLoss.apply(loss, torch.is_grad_enabled(), hidden, *trained)
+
+
 @dataclass(frozen=True)
 class ChunkedLoss:
     """A loss of the hidden states [sequences × tokens, width], differentiable in them."""
@@ -42,7 +55,7 @@ class ChunkedLoss:
 
     def summed(self, hidden: Tensor) -> Tensor:
         """Return the sum of the n losses."""
-        return _SummedLoss.apply(self, torch.is_grad_enabled(), hidden, *self.trained)
+        return summed_loss(self, hidden, self.trained)
 
     def per_token(self, hidden: Tensor) -> Tensor:
         """Return the losses as [n]. That costs one more product with the head than their sum."""
@@ -107,7 +120,7 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: FunctionCtx, loss: ChunkedLoss, with_gradients: bool, hidden: Tensor, *trained: Tensor
+        ctx: FunctionCtx, loss: HeadLoss, with_gradients: bool, hidden: Tensor, *trained: Tensor
     ) -> Tensor:
         losses, ctx.gradients = loss.compute(hidden, with_gradients=with_gradients)
         return losses.sum()

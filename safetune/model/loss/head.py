@@ -4,7 +4,7 @@ Whatever a family does before its head is then right by construction. The head i
 gathered, exactly once in a pass, although ranks differ in their number of chunks.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -37,6 +37,24 @@ def cross_entropy_and_entropy(logits: Tensor, targets: Tensor, **extras: Tensor)
 
 
 @dataclass(frozen=True)
+class HeadInput:
+    """A head while it is gathered, and what it is about to be given, for n supervised tokens."""
+
+    head: nn.Module
+    project: Callable[[Tensor], Tensor]  # its forward: [tokens, width] -> [tokens, vocabulary]
+    transform: Transform
+    trained: Sequence[nn.Parameter]  # those of the head
+    hidden: Tensor  # [sequences × tokens, width]
+    positions: Tensor  # [n], the supervised rows of `hidden`
+    targets: Tensor  # [n]
+    extras: Mapping[str, Tensor]  # each [n, ...]
+
+
+# Runs in the head's place. Its backward must not need a frozen head's weight.
+AtHead = Callable[[HeadInput], Tensor]
+
+
+@dataclass(frozen=True)
 class Supervision:
     """The n supervised tokens of a micro-batch, and the loss to take. Each tensor is [n]."""
 
@@ -46,6 +64,7 @@ class Supervision:
     token_loss: TokenLoss = cross_entropy
     temperature: float = 1.0  # the logits are divided by it
     columns: int | None = None  # if set, `token_loss` gives [n, columns], and not [n]
+    at_head: AtHead | None = None  # takes the place of `token_loss`, and gives the whole result
 
     def shape_of(self, tokens: int) -> tuple[int, ...]:
         """Return the shape of the losses of so many tokens."""
@@ -83,7 +102,11 @@ def loss_at_head(
     ids = inputs["decoder_input_ids"] if "decoder_input_ids" in inputs else inputs["input_ids"]
     tokens = ids.shape[1]
     if transform is None:
-        logits = _last_tokens(model(**inputs).logits, tokens)[supervision.positions].float()
+        logits = _last_tokens(model(**inputs).logits, tokens)
+        if supervision.at_head:  # the logits stand for hidden states, before a head that is none
+            given = _head_input(nn.Identity(), torch.clone, Transform(), logits, supervision)
+            return supervision.at_head(given)
+        logits = logits[supervision.positions].float()
         if supervision.temperature != 1:
             logits = logits / supervision.temperature
         losses = supervision.token_loss(logits, supervision.targets, **supervision.extras)
@@ -100,6 +123,18 @@ def loss_at_head(
     ):
         model(**inputs)
     return call.loss
+
+
+def _head_input(
+    head: nn.Module,
+    project: Callable[[Tensor], Tensor],
+    transform: Transform,
+    hidden: Tensor,
+    supervision: Supervision,
+) -> HeadInput:
+    trained = [weight for weight in head.parameters() if weight.requires_grad]
+    tokens = (supervision.positions, supervision.targets, supervision.extras)
+    return HeadInput(head, project, transform, trained, hidden, *tokens)
 
 
 def _last_tokens(states: Tensor, tokens: int) -> Tensor:
@@ -154,6 +189,9 @@ class _HeadCall:
         """
         supervision = self.supervision
         flat = _last_tokens(hidden, self.tokens)
+        if supervision.at_head:
+            given = _head_input(self.head, project, self.transform, flat, supervision)
+            return supervision.at_head(given)
         if supervision.is_cross_entropy and piecewise_layer(self.head):
             losses = piecewise_losses(
                 self.head, self.transform, flat, supervision.positions, supervision.targets

@@ -121,8 +121,14 @@ class TablePiece:
         return (ids - self.first).clamp_(lowest, highest)
 
 
-def pieces_of(module: nn.Module, device: torch.device) -> Iterator[TablePiece]:
-    """Fetch the pieces of an embedding or head, in order. Every rank must take them all."""
+def pieces_of(
+    module: nn.Module, device: torch.device, count: int | None = None
+) -> Iterator[TablePiece]:
+    """Fetch the pieces of an embedding or head, in order. Every rank must take them all.
+
+    Their number is by default the module's own.
+    """
+    count = count or module.piece_count
     bias = getattr(module, "bias", None)
     vocabulary_size = full_shape(module.weight)[0]
 
@@ -134,7 +140,7 @@ def pieces_of(module: nn.Module, device: torch.device) -> Iterator[TablePiece]:
         return TablePiece(first, rows, piece_bias, is_last=stop == vocabulary_size)
 
     # A generator's variables would keep each piece alive while the next ones are fetched.
-    return starmap(as_piece, pieces(module.weight, module.piece_count, device, module.piece_stream))
+    return starmap(as_piece, pieces(module.weight, count, device, module.piece_stream))
 
 
 @contextmanager

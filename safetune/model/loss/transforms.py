@@ -83,14 +83,14 @@ def probe_head(model: nn.Module, inputs: Mapping[str, Tensor]) -> Transform | No
         return None
     (head_output,) = head_outputs
     tolerance = 4 * torch.finfo(head_output.dtype).eps
-    for transform in _known_transforms(config, output_bias(model)):
+    for transform in known_transforms(config, output_bias(model)):
         expected = transform(head_output).float()
         if torch.allclose(expected, output.logits.float(), rtol=tolerance, atol=tolerance):
             return transform
     return None
 
 
-def _known_transforms(config: PreTrainedConfig, bias: Tensor | None) -> Iterator[Transform]:
+def known_transforms(config: PreTrainedConfig, bias: Tensor | None) -> Iterator[Transform]:
     """Yield what the model may do to its logits after its head, by its config or its bias."""
     if bias is not None:
         yield Transform(bias=bias)

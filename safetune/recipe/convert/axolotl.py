@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from safetune.recipe.convert import adapter, trainer
 from safetune.recipe.convert.axolotl_data import convert_data
 from safetune.recipe.convert.base_model import ModelInfo
+from safetune.recipe.convert.distillation import convert_axolotl_distillation
 from safetune.recipe.convert.grpo import convert_grpo, convert_grpo_batch
 from safetune.recipe.convert.source_file import NOT_AN_ADAPTER, NOT_AN_OBJECTIVE, SourceFile
 from safetune.recipe.convert.trl_objective import convert_dpo_loss
@@ -36,7 +37,10 @@ def from_axolotl(file: SourceFile, model: ModelInfo) -> None:
     # To Axolotl, a key that is null is the same as one that is left out.
     file.given = {key: value for key, value in file.given.items() if value is not None}
     _convert_model(file, model)
-    _convert_objective(file)
+    if file.take("kd_trainer", bool):
+        convert_axolotl_distillation(file)
+    else:
+        _convert_objective(file)
     _convert_quantization(file, model)
     _convert_adapter(file, model)
     _convert_vision_tower(file)

@@ -57,7 +57,7 @@ def convert_grpo(file: SourceFile, prefix: str = "") -> None:
     for name, kind in SAME_KEYS.items():
         file.carry(f"objective.{name}", prefix + name, kind)
     _convert_loss(file, prefix)
-    _convert_sampler(file, prefix)
+    convert_sampler(file, prefix)
     if not file.take(f"{prefix}shuffle_dataset", bool, default=True):
         file.recipe["data.shuffle"] = False
 
@@ -154,7 +154,8 @@ def _convert_loss(file: SourceFile, prefix: str) -> None:
         file.recipe["objective.scale_rewards"] = names.get(scale, scale)
 
 
-def _convert_sampler(file: SourceFile, prefix: str) -> None:
+def convert_sampler(file: SourceFile, prefix: str) -> None:
+    """Set the keys for a vLLM server that draws the completions, if the file has one."""
     if not file.take(f"{prefix}use_vllm", bool):
         return
     if file.take(f"{prefix}vllm_structured_outputs_regex {prefix}vllm_guided_decoding_regex", str):

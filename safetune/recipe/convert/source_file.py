@@ -40,8 +40,8 @@ class SourceFile:
 
     @property
     def is_sft(self) -> bool:
-        """Whether the recipe is for supervised fine-tuning. Convert the objective first."""
-        return "objective.kind" not in self.recipe
+        """Whether the recipe takes the rows of SFT. Convert the objective first."""
+        return self.recipe.get("objective.kind") in (None, "distill")
 
     @property
     def is_grpo(self) -> bool:

@@ -98,7 +98,8 @@ def _convert_router_loss(file: SourceFile, model: ModelInfo, kind: str) -> None:
 
 
 def _convert_max_length(file: SourceFile, model: ModelInfo) -> None:
-    if file.is_grpo:
+    is_unlimited = file.given.get("max_length") is None
+    if file.is_grpo or (is_unlimited and "objective.max_new_tokens" in file.recipe):
         prompt_tokens = file.take("max_prompt_length", PositiveInt)
         if prompt_tokens:
             leave_room_for_completions(file, prompt_tokens)

@@ -3,6 +3,7 @@
 import re
 from typing import get_args
 
+from safetune.recipe.convert.distillation import convert_trl_distillation, is_trl_distillation
 from safetune.recipe.convert.grpo import convert_grpo
 from safetune.recipe.convert.source_file import NOT_AN_OBJECTIVE, SourceFile
 from safetune.recipe.objective import GrpoLoss
@@ -34,6 +35,8 @@ PREFERENCE_KEYS = ("beta", "label_smoothing", "rpo_alpha")
 
 def convert_objective(file: SourceFile) -> str:
     """Set the recipe's `objective` keys, and return the kind of objective."""
+    if is_trl_distillation(file):
+        return convert_trl_distillation(file)
     kind = file.overrides.get("objective.kind")
     if kind is None:
         kind = _infer_trainer(file)
