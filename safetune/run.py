@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -28,6 +28,7 @@ EVALUATIONS = "evaluations.json"  # the answers to `samples`, and the scores of 
 EXECUTION = "execution.json"  # the `ExecutionPlan` of the newest launch
 GIVEN_ROWS = "given_rows"  # the folder for rows that a program gave from memory
 PROMPTS = "trained_prompts.bin"  # hashes, by which `eval` knows a prompt that was trained on
+ROLLOUTS = "rollouts.jsonl"  # a line for each completion that training drew
 RESULT_FOLDERS = ("adapter", "model", "best")
 REHEARSAL_FILES = ("metrics.jsonl", "memory.json", "report.html")
 # Everything that a run writes, replaces, and moves aside for --fresh.
@@ -42,13 +43,23 @@ ENTRIES = (
     EVALUATIONS,
     EXECUTION,
     PROMPTS,
+    ROLLOUTS,
 )
 TRACKER_ENTRIES = ("tensorboard", "wandb", "mlruns", "mlflow.db")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 MODEL_FILES = ("config.json", "model*.safetensors")
 DATA_KEYS = ("data.train", "data.eval", "data.test")
-INPUT_KEYS = ("model.path", "model.encoder", "adapter.init_from", "data.template", *DATA_KEYS)
+INPUT_KEYS = (
+    "model.path",
+    "model.encoder",
+    "adapter.init_from",
+    "objective.teacher",
+    "data.template",
+    *DATA_KEYS,
+)
 LOCK_TIMEOUT_SECONDS = 3
+# A whole line of rollouts.jsonl. That file can be too large to hold, or to parse in good time.
+ROLLOUT_LINE = re.compile(rb'\{"step": (\d+),.*\}\n')
 
 
 @dataclass(frozen=True)
@@ -167,6 +178,10 @@ class Run:
         folders = [path for path in self.folder.glob("checkpoints/*") if is_checkpoint(path)]
         return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
 
+    def checkpoint_at(self, step: int) -> Path:
+        """Return the folder for the checkpoint of a step."""
+        return self.folder / "checkpoints" / f"step-{step}"
+
     def result(self, recipe: Recipe) -> Path:
         """Return the folder for the trained adapter, or for the model after full fine-tuning."""
         if recipe.adapter.method == "none":
@@ -207,7 +222,22 @@ class Run:
         write_text(self.folder / "recipe.yaml", to_yaml(recipe.model_dump()))
         log_text = "".join(json.dumps(line) + "\n" for line in kept_metrics)
         write_text(self.folder / "metrics.jsonl", log_text)
+        self._drop_rollouts_after(step)
         return recipe_copy
+
+    def _drop_rollouts_after(self, step: int) -> None:
+        path = self.folder / ROLLOUTS
+        if not path.is_file():
+            return
+        with explaining_a_failed_write(path), path.open("r+b") as file:
+            kept_bytes = 0
+            for line in file:
+                whole = ROLLOUT_LINE.fullmatch(line)
+                if whole and int(whole[1]) > step:
+                    break
+                if whole:
+                    kept_bytes = file.tell()
+            file.truncate(kept_bytes)
 
     def _keep_users_recipe(self) -> Path | None:
         """Copy a recipe.yaml that no run wrote, and return the copy's path."""
@@ -257,11 +287,29 @@ class Run:
         with explaining_a_failed_write(path), path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
-    def sync_log(self) -> None:
-        """Wait until metrics.jsonl is on the disk."""
-        path = self.folder / "metrics.jsonl"
+    def log_rollouts(self, lines: Iterable[Json]) -> None:
+        """Append to rollouts.jsonl. The first key of each line is its `step`."""
+        path = self.folder / ROLLOUTS
         with explaining_a_failed_write(path), path.open("a") as file:
-            os.fsync(file.fileno())
+            file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    def rollouts(self, steps: Container[int]) -> Iterator[Json]:
+        """Yield the lines of rollouts.jsonl that are of these steps, and are not damaged."""
+        path = self.folder / ROLLOUTS
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            for line in file:
+                whole = ROLLOUT_LINE.fullmatch(line)
+                if whole and int(whole[1]) in steps:
+                    yield _parse_object(line)
+
+    def sync_log(self) -> None:
+        """Wait until metrics.jsonl, and any rollouts.jsonl, are on the disk."""
+        paths = [self.folder / "metrics.jsonl", *self.folder.glob(ROLLOUTS)]
+        for path in paths:
+            with explaining_a_failed_write(path), path.open("a") as file:
+                os.fsync(file.fileno())
 
     def metrics(self) -> list[Json]:
         """Return the lines of metrics.jsonl.
@@ -362,6 +410,6 @@ def open_run(path: str | Path) -> tuple[Run, Path | None]:
     if run_folder is not None and given.is_dir() and (run_folder / "recipe.yaml").is_file():
         return Run(run_folder), given
     raise UserError(
-        f"{path} is not a run's folder (one with a recipe.yaml), one of its checkpoints, or a PEFT "
-        "adapter."
+        f"{path} is not a run's folder (one with a recipe.yaml), one of its checkpoints, a PEFT "
+        "adapter or a model's folder."
     )

@@ -14,6 +14,7 @@ from safetune.errors import SafetuneError, UserError
 from safetune.jobs.rank import Request, run_as_rank
 from safetune.recipe.hardware import HardwareSection
 from safetune.recipe.schema import Recipe
+from safetune.recipe.user_code import CODE_KEYS, pack_objects, references_of
 from safetune.resolve.cache import code_version, read_entry, write_entry
 
 
@@ -29,7 +30,11 @@ def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options
     request = Request(verb=verb, recipe=recipe.given_values(), cpu=cpu, options=options)
     if topology().launched:
         return run_as_rank(request)
-    return run_children("safetune.jobs", request, ranks, {})
+    references = []
+    for key in CODE_KEYS:
+        references += references_of(recipe.value(key))
+    with_objects = {**request, "objects": pack_objects(references)}
+    return run_children("safetune.jobs", with_objects, ranks, {}, reads_input=verb == "chat")
 
 
 def remembered_gpus() -> GpuProbe:

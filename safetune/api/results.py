@@ -1,6 +1,6 @@
 """The verbs that use what a run has saved.
 
-`run` is a run's folder, its best/, one of its checkpoints, or a PEFT adapter from elsewhere.
+`run` is a run's folder, its best/, one of its checkpoints, a PEFT adapter or a whole model.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from safetune.api.arguments import Overrides, PathLike
-from safetune.api.consent import with_consent
+from safetune.api.consent import refuse_code_of_run, refuse_server_of_run, with_consent
 from safetune.api.launch import launch
-from safetune.api.saved_weights import find_saved_weights, recipe_for_inference
+from safetune.api.saved_weights import answer_length, find_saved_weights, recipe_for_inference
 from safetune.cluster.topology import is_first_rank
 from safetune.data.in_memory import with_rows_written
 from safetune.errors import SafetuneError, UserError
-from safetune.recipe.schema import ANSWER_TOKENS, Json, Recipe
+from safetune.recipe.schema import Json, Recipe
 from safetune.results.output_files import are_our_answers, checked_output, write_answers
 from safetune.results.scores import metric_names, some_wrong
-from safetune.run import DATA_KEYS, EVALUATIONS, Run, open_run, paths_in
+from safetune.run import DATA_KEYS, Run, open_run, paths_in
 
 
 def evaluate(
@@ -43,6 +43,8 @@ def evaluate(
     recipe, checkpoint = recipe_for_inference(run, overrides, trust_remote_code)
     if recipe.data.eval is None:
         raise UserError(f"{run} has no rows to evaluate. Add data.eval=FILE.")
+    refuse_server_of_run(recipe, overrides)
+    refuse_code_of_run(recipe, "objective.rewards", overrides, trust_remote_code)
     if output is not None:
         _answers_file(output, recipe)
         if not names:
@@ -100,13 +102,13 @@ def generate(
         input = [_as_row(item) for item in input]
     rows_file = with_rows_written(input, "data.eval")
     _check_input(rows_file, any([prompt, image, completion]), output)
-    _check_sampling(temperature, top_p, seed)
+    check_sampling(temperature, top_p, seed)
 
     recipe, checkpoint = recipe_for_inference(run, overrides, trust_remote_code)
     if output is not None:
         _answers_file(output, recipe, rows_file)
     if max_new_tokens is None:
-        max_new_tokens = _answer_length(run)
+        max_new_tokens = answer_length(run)
 
     result = launch(
         "generate",
@@ -143,7 +145,7 @@ def merge(
     After QLoRA the base is the one that training saw, rounded to 4 bits. With `dequantized=False`
     it is the original weights.
     """
-    recipe, source = find_saved_weights(run, overrides)
+    recipe, source = find_saved_weights(run, overrides, announce=True)
     recipe = with_consent(recipe, source, trust_remote_code)
     from safetune.results.merge import merge as merge_into
 
@@ -164,7 +166,7 @@ def gguf(
 
     `llama_cpp` is a checkout of llama.cpp. With `adapter`, the base and the adapter stay apart.
     """
-    recipe, source = find_saved_weights(run, overrides)
+    recipe, source = find_saved_weights(run, overrides, announce=True)
     recipe = with_consent(recipe, source, trust_remote_code)
     from safetune.results.gguf import write_gguf
 
@@ -221,7 +223,8 @@ def _check_input(rows_file: object, has_typed_prompt: bool, output: PathLike | N
         raise UserError("--input has no rows.")
 
 
-def _check_sampling(temperature: float, top_p: float, seed: int) -> None:
+def check_sampling(temperature: float, top_p: float, seed: int) -> None:
+    """Refuse options for sampling that are out of range, or would have no effect."""
     if not (temperature >= 0 and 0 < top_p <= 1):
         raise UserError("--temperature must be 0 or more, and --top-p above 0 and at most 1.")
     if (top_p < 1 or seed) and not temperature:
@@ -255,13 +258,3 @@ def _result_stamp(run: Run) -> Json:
     except OSError:
         return {}
     return run.read("finished.json") | {"written": written}
-
-
-def _answer_length(path: PathLike) -> int:
-    """Return enough new tokens for any answer that the run was trained on."""
-    try:
-        run, _ = open_run(path)
-        longest_row = run.read(EVALUATIONS).get("longest_row", 0)
-    except UserError:  # an adapter from elsewhere
-        longest_row = 0
-    return max(ANSWER_TOKENS, longest_row)

@@ -5,10 +5,13 @@ from pathlib import Path
 from safetune.checkpoint.files import Identity
 from safetune.data.corpus import Data
 from safetune.disk import file_digest
+from safetune.generation.vllm import VllmClient
 from safetune.model.fingerprint import ends_fingerprint, weight_digests
 from safetune.recipe.load import KEYS
 from safetune.recipe.schema import Recipe
+from safetune.recipe.user_code import without_folder
 from safetune.resolve.job import Job
+from safetune.resolve.teacher import teacher_fingerprint
 
 # A resumed run may change the keys that begin with one of these. They set how it is computed or
 # reported, or how long it lasts, but not what a step learns.
@@ -17,11 +20,14 @@ FREE_KEYS = (
     "trackers",
     "push_to_hub",
     "samples",
+    "callbacks",
     "hardware.",
     "memory.",
     "zero.",
     "model.shape",
     "model.kernels",
+    "objective.teacher_shape",
+    "objective.sampler",
     "train.micro_batch",
     "train.save_every",
     "train.eval_every",
@@ -37,6 +43,7 @@ FREE_KEYS = (
 # Files may move, so these are compared by what they hold and not by their paths.
 DATA_KEYS = "data.train", "data.eval"
 BASE_KEYS = "model.path", "model.encoder"
+TEACHER = "its files"  # the name under which a teacher's fingerprint is recorded
 FOLDER_NAME = "a folder with fingerprint"  # how a local model's recorded name begins
 
 
@@ -49,6 +56,17 @@ def identity_of(job: Job, data: Data) -> Identity:
             settings[key] = "given"
     start = start_identity(recipe)
     settings |= start["settings"]
+    # A reward is known by its name, since its file may move, or be mended after it has failed.
+    settings["objective.rewards"] = list(map(without_folder, recipe.objective.rewards))
+    settings["train.best_by"] = without_folder(recipe.train.best_by)
+    if recipe.data.streaming:  # it may meet its first bad row hours into the run
+        del settings["data.bad_rows"]
+    if job.teacher:  # its files may move too
+        start["weights"]["objective.teacher"] = {TEACHER: teacher_fingerprint(job.teacher)}
+        if Path(str(recipe.objective.teacher)).is_dir():
+            settings["objective.teacher"] = "given"
+    elif recipe.objective.teacher:  # a server may move, and is known by its model
+        settings["objective.teacher"] = VllmClient(recipe.objective.teacher).base_model().root
     deepspeed_json = recipe.value("zero.config") or {}
     settings["zero.config.scheduler"] = deepspeed_json.get("scheduler")
     return Identity(
@@ -83,7 +101,7 @@ def start_identity(recipe: Recipe) -> Identity:
     """Return the record of the base, and of a starting adapter that is part of a reference."""
     identity = base_identity(recipe)
     folder = recipe.adapter.init_from
-    if folder and recipe.objective.has_reference:
+    if folder and (recipe.objective.has_reference or recipe.objective.has_kl_term):
         files = sorted(Path(folder).glob("adapter_model.*"))
         identity["weights"]["adapter.init_from"] = {file.name: file_digest(file) for file in files}
     return identity

@@ -1,12 +1,14 @@
 """The commands and their `--help`. Each imports what it needs when it runs, so help is quick."""
 
 import json
+import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import safetune
 from safetune.cluster.topology import is_first_rank, tell
@@ -25,7 +27,11 @@ RecipeName = Annotated[
     str, Argument(metavar="RECIPE", help="A recipe's file, or a name that `safetune ls` lists.")
 ]
 RunName = Annotated[
-    str, Argument(metavar="RUN", help="A run's folder, its best/, a checkpoint, or a PEFT adapter.")
+    str,
+    Argument(
+        metavar="RUN",
+        help="A run's folder, its best/, a checkpoint, a PEFT adapter, or a whole model's folder.",
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -44,6 +50,12 @@ MaxNewTokens = Annotated[
     int | None,
     Option(min=1, help="The most tokens in an answer. By default, enough for those in the data."),
 ]
+WithoutAdapter = Annotated[bool, Option("--base", help="Answer without the adapter.")]
+Temperature = Annotated[float, Option(help="Sample at this temperature. 0 is greedy.")]
+TopP = Annotated[
+    float, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")
+]
+Seed = Annotated[int, Option(help="The seed for sampling.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 
 
@@ -194,13 +206,11 @@ def generate(
     output: Annotated[
         str | None, Option(help="Write the input's rows with their answers here, as JSON lines.")
     ] = None,
-    base: Annotated[bool, Option("--base", help="Answer without the adapter.")] = False,
+    base: WithoutAdapter = False,
     system: Annotated[str | None, Option(help="A system prompt, for rows that have none.")] = None,
-    temperature: Annotated[float, Option(help="Sample at this temperature. 0 is greedy.")] = 0.0,
-    top_p: Annotated[
-        float, Option(help="Sample from the likeliest tokens whose probabilities add up to this.")
-    ] = 1.0,
-    seed: Annotated[int, Option(help="The seed for sampling.")] = 0,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    seed: Seed = 0,
     batch_size: Annotated[
         int | None, Option(min=1, help="Prompts that a rank takes at once. By default, what fits.")
     ] = None,
@@ -245,6 +255,72 @@ def generate(
 
 
 @app.command()
+def chat(
+    run: RunName,
+    overrides: Overrides = None,
+    base: WithoutAdapter = False,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    temperature: Temperature = 0.0,
+    top_p: TopP = 1.0,
+    seed: Seed = 0,
+    max_new_tokens: MaxNewTokens = None,
+    num_gpus: NumGpus = None,
+    cpu: Cpu = False,
+    trust: Trust = False,
+) -> None:
+    """Talk to a run. Each line of standard input is a turn."""
+    safetune.chat(
+        run,
+        base=base,
+        system=system,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        max_new_tokens=max_new_tokens,
+        num_gpus=num_gpus,
+        cpu=cpu,
+        trust_remote_code=trust,
+        overrides=overrides or (),
+    )
+
+
+@app.command()
+def serve(
+    run: RunName,
+    overrides: Overrides = None,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but the loopback needs a key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(help="The port to listen on, or 0 for any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(help="The key that clients must send. By default, $SAFETUNE_API_KEY.")
+    ] = None,
+    name: Annotated[
+        str | None, Option(help="The model's name for clients. By default, its folder's.")
+    ] = None,
+    base: WithoutAdapter = False,
+    max_new_tokens: MaxNewTokens = None,
+    num_gpus: NumGpus = None,
+    cpu: Cpu = False,
+    trust: Trust = False,
+) -> None:
+    """Serve a run and its base through OpenAI's API, to try them from existing clients."""
+    safetune.serve(
+        run,
+        host=host,
+        port=port,
+        api_key=api_key,
+        name=name,
+        base=base,
+        max_new_tokens=max_new_tokens,
+        num_gpus=num_gpus,
+        cpu=cpu,
+        trust_remote_code=trust,
+        overrides=overrides or (),
+    )
+
+
+@app.command()
 def merge(
     run: RunName,
     folder: NewFolder,
@@ -280,6 +356,58 @@ def gguf(
 ) -> None:
     """Write a run's model for llama.cpp and Ollama."""
     safetune.gguf(run, folder, llama_cpp, adapter, quantize, trust, overrides or ())
+
+
+class _WithSeveralWeights(TyperCommand):
+    """Reads `--weights 1 -0.5`, where Typer would take only one value for each `--weights`."""
+
+    def parse_args(self, context: Any, words: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in words:
+            is_number = re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", word)
+            if is_number and spread[-2:-1] == ["--weights"]:
+                spread.append("--weights")
+            spread.append(word)
+        return super().parse_args(context, spread)
+
+
+@app.command(cls=_WithSeveralWeights)
+def combine(
+    runs: Annotated[
+        list[str], Argument(metavar="RUN", help="Runs or PEFT adapters, and then any key=value.")
+    ],
+    output: Annotated[str, Option(help="The folder to write, which must be new or empty.")],
+    weights: Annotated[
+        list[float] | None,
+        Option(metavar="W W …", help="One for each run. By default they are equal, and sum to 1."),
+    ] = None,
+    rank: Annotated[
+        int | None, Option(min=1, help="Approximate the sum at this rank. By default it is exact.")
+    ] = None,
+    trust: Trust = False,
+) -> None:
+    """Add up the updates of LoRA adapters that have the same base."""
+    # The folders of a sweep have an equals sign in their names too.
+    overrides = [word for word in runs if re.match(r"[\w.]+=", word) and not Path(word).exists()]
+    folders = [word for word in runs if word not in overrides]
+    safetune.combine(folders, output, weights or None, rank, trust, overrides)
+
+
+@app.command()
+def push(
+    run: RunName,
+    repository: Annotated[str, Argument(metavar="NAME/MODEL", help="The repository on the hub.")],
+    overrides: Overrides = None,
+    public: Annotated[
+        bool, Option("--public", help="Let anyone download it. By default it is private.")
+    ] = False,
+    merged: Annotated[
+        bool, Option("--merged", help="Upload the adapter merged into its base.")
+    ] = False,
+    trust: Trust = False,
+) -> None:
+    """Upload a finished run to the Hugging Face Hub, with a model card."""
+    safetune.push(run, repository, public, merged, trust, overrides or ())
 
 
 @app.command()

@@ -21,18 +21,16 @@ from safetune.disk import (
     is_empty,
     new_folder,
     read_tensors,
-    write_json,
     write_tensors,
 )
 from safetune.errors import UserError
-from safetune.export.card import model_card
 from safetune.export.file_lists import copy_files, files_of_result
-from safetune.export.side_files import write_model, write_serving_files
+from safetune.export.model_card import CARD_FILE, model_card, training_facts
+from safetune.export.side_files import write_model, write_serving_files, write_settings
 from safetune.model.adapters import pissa
 from safetune.model.adapters.tensors import ADAPTER_FILE
 from safetune.model.build import ShardedModel
 from safetune.model.weights.saving import TunedWeights
-from safetune.recipe.adapter_folder import SETTINGS_FILE, settings_to_keep
 from safetune.resolve.job import Job
 from safetune.zero.units import gathered
 
@@ -70,24 +68,12 @@ class ResultWriter:
     def gather(self) -> None:
         """Take part in each tensor's gather and write nothing, as all ranks but the first do."""
         if self.has_adapter:
-            _, files = self._adapter()
+            _, files = self.adapter()
         else:
             files = self._whole_model().files()
         read_tensors(files)
 
-    def _write(self, folder: Path, steps: int) -> None:
-        job = self.job
-        if self.has_adapter:
-            config, files = self._adapter()
-            write_tensors(folder, files)
-            config.save_pretrained(str(folder))
-            write_json(folder / SETTINGS_FILE, settings_to_keep(job.recipe))
-        else:
-            write_model(job.base, self._whole_model(), folder)
-        write_serving_files(job.base, job.modality, job.tokenizer, folder)
-        (folder / "README.md").write_text(model_card(job.recipe, steps), encoding="utf-8")
-
-    def _adapter(self) -> tuple[peft.PeftConfig, TensorFiles]:
+    def adapter(self) -> tuple[peft.PeftConfig, TensorFiles]:
         """Return the adapter's config and its lazy tensors, as PEFT would save them."""
         model = self.sharded.model
         state = self.sharded.state
@@ -116,6 +102,19 @@ class ResultWriter:
                 prompt = self.sharded.engine(lambda: model.get_prompt(1)[0])
             tensors = {"prompt_embeddings": LazyTensor(prompt.shape, torch.float32, lambda: prompt)}
         return config, {ADAPTER_FILE: tensors}
+
+    def _write(self, folder: Path, steps: int) -> None:
+        job = self.job
+        if self.has_adapter:
+            config, files = self.adapter()
+            write_tensors(folder, files)
+            config.save_pretrained(str(folder))
+        else:
+            write_model(job.base, self._whole_model(), folder)
+        write_serving_files(job.base, job.modality, job.tokenizer, folder)
+        write_settings(job, folder, self.has_adapter)
+        card = model_card(job.recipe, training_facts(job.recipe, steps))
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
     def _whole_model(self) -> TunedWeights:
         state = self.sharded.state

@@ -13,8 +13,10 @@ from safetune.cluster.gpus import Target
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.compat.deepspeed import agree_on_parameter_ids, free_model
+from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
 from safetune.errors import SafetuneError
+from safetune.jobs.on_policy import open_rollouts
 from safetune.memory.exhaustion import explain, is_out_of_memory, usage_now
 from safetune.memory.lockstep import Lockstep
 from safetune.memory.meter import meter_for
@@ -24,7 +26,7 @@ from safetune.recipe.schema import Json
 from safetune.resolve.inputs import find_weights
 from safetune.resolve.job import Job
 from safetune.sizing.child import plan_in_child
-from safetune.sizing.records import Plan
+from safetune.sizing.records import Plan, training_peak_mib
 from safetune.training.prepared import Prepared
 
 T = TypeVar("T")
@@ -78,6 +80,9 @@ class Attempt:
             return find_weights(job, self.ranks, skeleton)
 
         self._tuner = Prepared(job, data, self.ranks, self.meter, find)
+        if job.recipe.objective.samples_answers:
+            total = total_steps(job.recipe, len(data.train))
+            self._tuner.rollouts = open_rollouts(self._tuner, total)
         return self._tuner
 
     def commit(self) -> None:
@@ -99,7 +104,7 @@ class Attempt:
     def _describe_failure(self) -> Json:
         rank = self.ranks.rank
         phase = self.meter.phase
-        planned_mib = self.plan["peak_mib"] if self.plan else None
+        planned_mib = training_peak_mib(self.plan) if self.plan else None
         leak = self._tuner.guard.alarm if self._tuner else None
         usage = usage_now(self.meter)
         message = explain(self.job.recipe, rank, phase, usage, planned_mib, leak)
@@ -138,5 +143,5 @@ def run_or_fall_back(job: Job, plan: Plan | None, ranks: Ranks, work: Callable[[
 def _may_help(job: Job, plan: Plan, lean_plan: Plan) -> bool:
     """Whether the plan had spent memory on speed. It may have been saving some already."""
     if job.recipe.memory.has_limit:
-        return lean_plan["peak_mib"] < plan["peak_mib"]
+        return training_peak_mib(lean_plan) < training_peak_mib(plan)
     return lean_plan["chosen"] != plan["chosen"]

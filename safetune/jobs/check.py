@@ -16,19 +16,26 @@ from safetune.cluster.topology import tell
 from safetune.data.batches import total_steps
 from safetune.data.corpus import Data
 from safetune.errors import UserError
+from safetune.jobs.best_by import HeldOutScore
 from safetune.model.hub import bytes_to_download
+from safetune.recipe.adapter import may_train_embeddings
 from safetune.recipe.objective import RowKind
 from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.train import NO_EMBEDDING_TRAINS
 from safetune.recipe.versions import as_it_began, as_recorded_then
 from safetune.resolve.inputs import read_data
 from safetune.resolve.job import Job, resolve
+from safetune.resolve.teacher import with_teacher
 from safetune.results.answers import sample_prompts
 from safetune.results.publish import check_can_publish
+from safetune.rewards.grading import check_rewards
 from safetune.run import Run
 from safetune.sizing.preflight import check_disk, plan_or_refuse, steady_target_of
 from safetune.sizing.records import Plan
+from safetune.training.callbacks import load_callbacks
 from safetune.training.federated import split_rows
 from safetune.training.state import TrainState
+from safetune.training.teacher_grader import check_teacher_of_answers
 from safetune.training.trackers import check_trackers
 
 POLL_SECONDS = 1
@@ -45,6 +52,8 @@ class Checked:
     wait_for_identity: Callable[[], Identity]  # every rank must call it
     checkpoint: Path | None  # to resume from
     state: TrainState
+    held_out_score: HeldOutScore
+    callbacks: list[object]
 
 
 def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | None:
@@ -53,6 +62,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
     saved_settings = saved.get("settings", {})
     if saved_settings:
         recipe = _as_resumed(recipe, saved)
+    callbacks = load_callbacks(recipe)
     target = steady_target_of(ranks)
     resumed_batch = saved_settings.get("train.global_batch")
 
@@ -63,7 +73,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
         from_shape = resolve(recipe, target, shape_only=True, resumed_batch=resumed_batch)
         plan = plan_or_refuse(from_shape.recipe_to_plan, ranks)
 
-    job = resolve(recipe, target, resumed_batch=resumed_batch)
+    job = with_teacher(resolve(recipe, target, resumed_batch=resumed_batch), target)
     if recipe.train.tf32:
         use_tf32(job.recipe.model.dtype, ranks.device)
     data, is_same_data = _read_data(job, ranks, saved)
@@ -84,6 +94,10 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
         tell(f"{run.folder} is finished, after {finished['step']} steps. {resume.FRESH}")
         return None
 
+    state = _state_at_start(saved, data)
+    held_out_score = HeldOutScore(job, data)
+    check_rewards(job.recipe, data.splits.values())
+    check_teacher_of_answers(job, data.longest, ranks)
     for note in data.notes:
         tell(note)
     warning = job.warning_for(data.longest)
@@ -92,6 +106,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
 
     job = job.proven(ranks)
     prompt_tokens = max((len(prompt.input_ids) for prompt in sample_prompts(job)), default=0)
+    prompt_tokens = max(prompt_tokens, held_out_score.tokens)
     if not recipe.model.shape or job.modality.most_media:
         plan = plan_or_refuse(job.recipe_to_plan, ranks, prompt_tokens, max(data.longest, 2))
     if plan and ranks.first:
@@ -104,7 +119,9 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
         plan=plan,
         wait_for_identity=_in_background(lambda: identity or identity_of(job, data), ranks),
         checkpoint=Path(checkpoint) if checkpoint else None,
-        state=TrainState(**saved.get("position", {})),
+        state=state,
+        held_out_score=held_out_score,
+        callbacks=callbacks,
     )
 
 
@@ -130,6 +147,9 @@ def _check_folder(recipe: Recipe, run: Run, fresh: bool) -> tuple[str, Identity,
     """Return the checkpoint to resume from, its record, and finished.json. Each may be empty."""
     run.refuse_inputs_inside(recipe)
     run.refuse_to_overwrite(fresh)
+    has_embeddings = may_train_embeddings(recipe.adapter.model_dump(), recipe.model.new_tokens)
+    if recipe.train.embedding_lr and not has_embeddings:
+        raise UserError(NO_EMBEDDING_TRAINS)
     check_trackers(recipe)
     check_can_publish(recipe)
     if fresh:
@@ -148,6 +168,10 @@ def _as_resumed(recipe: Recipe, saved: Identity) -> Recipe:
     if recipe.model.revision is None and settings.get("model.path") == recipe.model.path:
         # The same revision, even if the hub has moved on.
         recipe = recipe.changed({"model.revision": settings["model.revision"]})
+    teacher_revision = settings.get("objective.teacher_revision")
+    is_same_teacher = settings.get("objective.teacher") == recipe.objective.teacher
+    if teacher_revision and is_same_teacher and not recipe.objective.teacher_revision:
+        recipe = recipe.changed({"objective.teacher_revision": teacher_revision})
     recipe = as_it_began(recipe, saved)
 
     labels = settings.get("objective.labels")
@@ -173,6 +197,14 @@ def _read_data(job: Job, ranks: Ranks, saved: Identity) -> tuple[Data, bool]:
     return data, is_same_data
 
 
+def _state_at_start(saved: Identity, data: Data) -> TrainState:
+    """Return where the run stands, and bring its stream there."""
+    state = TrainState(**saved.get("position", {}))
+    if data.stream and state.stream:
+        data.stream.resume(state.stream)
+    return state
+
+
 def _was_extended(finished: Json, total: int) -> bool:
     """Whether a finished run goes on: its length has changed, and it had not stopped early."""
     stopped_early = finished["step"] < finished["total"]
@@ -186,4 +218,6 @@ def _check_disk(job: Job, plan: Plan) -> None:
     download_bytes = 0
     if recipe.model.pretrained:
         download_bytes = bytes_to_download(recipe.model, job.base.folder)
+    if job.teacher and job.teacher.base.folder:
+        download_bytes += bytes_to_download(job.teacher.recipe.model, job.teacher.base.folder)
     check_disk(recipe, plan, download_bytes)

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from safetune.cluster.device import device_name
 from safetune.cluster.ranks import Ranks
 from safetune.cluster.topology import tell
 from safetune.cluster.watchdog import Watchdog
-from safetune.data.batches import total_steps
+from safetune.data.batches import batches_to_come, total_steps
 from safetune.errors import SIGNAL_EXIT_BASE, SafetuneError
 from safetune.export.file_lists import files_of_result
 from safetune.export.result import export_best
@@ -24,15 +24,18 @@ from safetune.jobs.announce import announce_result, announce_start
 from safetune.jobs.attempt import Attempt, run_or_fall_back
 from safetune.jobs.check import Checked, check_job
 from safetune.jobs.output import RunOutput
+from safetune.jobs.relay import Relay
 from safetune.memory.meter import MemoryRecord, memory_record
 from safetune.recipe.schema import Json, Recipe
 from safetune.results.publish import publish
 from safetune.results.report import write_report
 from safetune.results.scores import row_counts
+from safetune.results.summary import Summary
 from safetune.run import EXECUTION, Run
 from safetune.training import loop
 from safetune.training.prepared import Prepared
 from safetune.training.state import TrainState
+from safetune.training.teacher_pass import run_teacher_pass
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,28 @@ class Outcome:
     is_complete: bool  # False if a signal stopped the run first
 
 
-def train(recipe: Recipe, ranks: Ranks, watchdog: Watchdog, fresh: bool) -> str:
-    """Train or resume the recipe's run, and return its folder. `fresh` moves an old run aside."""
+def train(
+    recipe: Recipe,
+    ranks: Ranks,
+    watchdog: Watchdog,
+    fresh: bool,
+    callbacks: Sequence[object] = (),
+    relay: str | None = None,
+) -> str:
+    """Train or resume the recipe's run, and return its folder. `fresh` moves an old run aside.
+
+    A program's own callbacks are given as `callbacks` if it is this rank, or else by the address of
+    its `relay`.
+    """
+    if relay:
+        callbacks = [Relay(relay)]
     run = Run(Path(recipe.output))
     with ExitStack() as stack:
         if ranks.first:
             stack.enter_context(run.lock())
         checked = check_job(recipe, ranks, run, fresh)
         if checked:
+            checked = replace(checked, callbacks=[*checked.callbacks, *callbacks])
             _carry_out(checked, ranks, watchdog, run, fresh)
     return recipe.output
 
@@ -60,6 +77,9 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
     """Load the model, train it, write the run's records, and publish its result."""
     announce_start(checked, ranks)
     first_step = checked.state.step
+    watchdog.phase = lambda: "teacher"
+    batches = partial(batches_to_come, checked.job.recipe, checked.data, first_step)
+    taught = run_teacher_pass(checked.job, batches, ranks)
 
     @cache  # a second attempt must not move the first one's files
     def clear_folder() -> None:
@@ -67,8 +87,9 @@ def _carry_out(checked: Checked, ranks: Ranks, watchdog: Watchdog, run: Run, fre
         if backup:
             tell(f"Moved the old run to {backup}.")
 
-    work = partial(_load_and_train, checked, watchdog, run, clear_folder)
-    outcome = run_or_fall_back(checked.unplanned_job, checked.plan, ranks, work)
+    work = partial(_load_and_train, checked, watchdog, run, clear_folder, taught.peaks)
+    job = replace(checked.unplanned_job, objective=taught.objective)
+    outcome = run_or_fall_back(job, checked.plan, ranks, work)
     checked = outcome.checked
     recipe = checked.job.recipe
     state = checked.state
@@ -94,12 +115,17 @@ def _load_and_train(
     watchdog: Watchdog,
     run: Run,
     clear_folder: Callable[[], None],
+    earlier_peaks: dict[str, int],
     attempt: Attempt,
 ) -> Outcome:
-    """Train in the attempt's layout. Until its first step is logged, it may be called again."""
+    """Train in the attempt's layout. Until its first step is logged, it may be called again.
+
+    `earlier_peaks` are the bytes of the phases that came before the model was loaded.
+    """
     checked = replace(checked, job=attempt.job, plan=attempt.plan, state=deepcopy(checked.state))
     ranks = attempt.ranks
     meter = attempt.meter
+    meter.peaks |= earlier_peaks
     watchdog.can_save = False
     watchdog.phase = lambda: meter.phase
 
@@ -114,7 +140,9 @@ def _load_and_train(
     if not checked.checkpoint:
         score_and_store(tuner, run, 0)
 
-    with RunOutput(tuner, run, identity, watchdog, attempt.commit) as output:
+    with RunOutput(
+        tuner, run, identity, watchdog, attempt.commit, checked.held_out_score, checked.callbacks
+    ) as output:
         if checked.state.step == 0:
             output.evaluated(0)
         watchdog.can_save = True
@@ -150,7 +178,10 @@ def _begin_folder(run: Run, checked: Checked, identity: Identity) -> None:
     run.write(EXECUTION, checked.job.execution.to_json())
 
     data = checked.data
-    run.add_evaluations({"longest_row": int(data.train.row_lengths.max())})
+    longest_row = int(data.train.row_lengths.max()) + data.answer_room
+    if data.stream:
+        longest_row = data.longest
+    run.add_evaluations({"longest_row": longest_row})
     if data.eval:
         digest = data.eval.content_hash().hex()
         run.add_evaluations({"held_out": row_counts(data.eval) | {"digest": digest}})
@@ -168,15 +199,10 @@ def _save_result(tuner: Prepared, run: Run, state: TrainState) -> None:
     else:
         tuner.save(result, ours=True)
     if tuner.ranks.first:
-        result_step = _best_step(run, state) if ends_on_best else state.step
+        result_step = state.step
+        if ends_on_best:
+            result_step = Summary.of(run).best_step or state.step
         run.add_evaluations({"result_step": result_step})
-
-
-def _best_step(run: Run, state: TrainState) -> int:
-    for line in run.metrics():
-        if line.get("eval_loss") == state.best_loss:
-            return line["step"]
-    return state.step
 
 
 def _write_memory_record(run: Run, memory: MemoryRecord, checked: Checked) -> None:

@@ -24,8 +24,10 @@ from safetune.recipe.files import find_recipe, map_text, parse_yaml, read_recipe
 from safetune.recipe.foreign import OTHER_TOOLS_MODELS
 from safetune.recipe.keys import COMMAND_LINE, KEYS, SECTIONS, Setting, nest
 from safetune.recipe.mistakes import advice_for_unknown, explain, report
-from safetune.recipe.objective import default_rate
-from safetune.recipe.schema import Json, Recipe
+from safetune.recipe.objective import DIVERGENCE_KEYS, TEACHER_KEYS, default_rate, traits_of
+from safetune.recipe.rewards import MODEL, PATTERN
+from safetune.recipe.schema import TEACHER_LAYOUT_KEYS, Json, Recipe
+from safetune.recipe.user_code import CODE_KEYS, split_reference
 from safetune.recipe.versions import BEFORE_THEY_EXISTED, OLD_DEFAULTS
 
 # Stands for the file of a recipe that a program gives as a dict.
@@ -34,6 +36,7 @@ INPUT_PATH_KEYS = (
     "model.path",
     "model.encoder",
     "adapter.init_from",
+    "objective.teacher",
     "data.train",
     "data.eval",
     "data.test",
@@ -41,7 +44,9 @@ INPUT_PATH_KEYS = (
     "data.image_folder",
     "zero.config",
 )
-# Values of those keys that are keywords, even where a file has the same name.
+# The keys that hold a copy of a config, each with the key that names its model.
+SHAPE_KEYS = {"model.shape": "model.path", "objective.teacher_shape": "objective.teacher"}
+# Values of the input path keys that are keywords, even where a file has the same name.
 NOT_PATHS = ("", "auto", "none", "chat")
 # OmegaConf's mark for a value that must still be given.
 MISSING = "???"
@@ -153,8 +158,12 @@ def _resolve(path: Path, layers: Sequence[Layer], overrides: Sequence[str]) -> R
     for key in INPUT_PATH_KEYS:
         if key in values:
             values[key] = _locate(values[key], settings[key].file)
-    if isinstance(values.get("output"), str):
-        values["output"] = os.path.expanduser(values["output"])
+    for key in CODE_KEYS:
+        if key in values:
+            values[key] = _locate_code(values[key], settings[key].file)
+    for key in "output", "objective.sampler_folder":
+        if isinstance(values.get(key), str):
+            values[key] = os.path.expanduser(values[key])
     if values.get("zero.config"):
         _apply_deepspeed_json(values, settings, path)
 
@@ -178,6 +187,8 @@ def _apply_layer(settings: dict[str, Setting], layer: Layer, mistakes: list[str]
     both_name_a_model = "model.path" in settings and "model.path" in flat
     if both_name_a_model and flat["model.path"] != settings["model.path"].value:
         settings.pop("model.revision", None)  # it was a revision of the other model
+    if "objective.teacher" in settings and "objective.teacher" in flat:
+        _drop_keys_of_old_teacher(settings, flat["objective.teacher"])
     if "train.epochs" in flat:
         settings.pop("train.steps", None)  # or else the inherited length would win
 
@@ -190,6 +201,16 @@ def _apply_layer(settings: dict[str, Setting], layer: Layer, mistakes: list[str]
             settings[key] = Setting(value, layer.file)
         else:
             _set_mapping_entry(settings, key, value, layer)
+
+
+def _drop_keys_of_old_teacher(settings: dict[str, Setting], new_teacher: object) -> None:
+    """Another teacher has other revisions. With none, all keys of distillation lose their sense."""
+    if new_teacher != settings["objective.teacher"].value:
+        settings.pop("objective.teacher_revision", None)
+    if new_teacher is None:
+        names = (*TEACHER_KEYS, *DIVERGENCE_KEYS, "disable_dropout")
+        for key in (*(f"objective.{name}" for name in names), *TEACHER_LAYOUT_KEYS):
+            settings.pop(key, None)
 
 
 def _set_mapping_entry(settings: dict[str, Setting], key: str, value: object, layer: Layer) -> None:
@@ -239,6 +260,10 @@ def _interpolate(settings: dict[str, Setting]) -> Json:
     values = {key: setting.value for key, setting in settings.items()}
     defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
     defaults["train.lr"] = default_rate(values.get("objective.kind"), values.get("adapter.method"))
+    defaults |= {
+        f"objective.{name}": value
+        for name, value in traits_of(values.get("objective.kind")).defaults.items()
+    }
     try:
         config = OmegaConf.create(nest(defaults | values))
         for key, value in values.items():
@@ -258,10 +283,11 @@ def _interpolate(settings: dict[str, Setting]) -> Json:
 
 
 def _drop_shape_of_other_model(values: Json) -> None:
-    """An inherited `model.shape` no longer applies once `model.path` names another model."""
-    shape = values.get("model.shape")
-    if isinstance(shape, dict) and "of" in shape and shape["of"] != values.get("model.path"):
-        del values["model.shape"]
+    """An inherited shape no longer applies once its key names another model."""
+    for shape_key, path_key in SHAPE_KEYS.items():
+        shape = values.get(shape_key)
+        if isinstance(shape, dict) and "of" in shape and shape["of"] != values.get(path_key):
+            del values[shape_key]
 
 
 def _locate(value: object, recipe_file: Path | None) -> Any:
@@ -284,6 +310,21 @@ def _locate(value: object, recipe_file: Path | None) -> Any:
         if path.exists() or glob.glob(str(path), recursive=True):
             return str(path)
     return value
+
+
+def _locate_code(value: object, recipe_file: Path | None) -> Any:
+    """Like `_locate`, for the paths within `FILE.py:name` and within a reward's `model:RUN`."""
+    if isinstance(value, list):
+        return [_locate_code(item, recipe_file) for item in value]
+    if not isinstance(value, str) or value.startswith(PATTERN):
+        return value
+    if value.startswith(MODEL):
+        return MODEL + _locate(value.removeprefix(MODEL), recipe_file)
+    parts = split_reference(value)
+    if parts is None:
+        return value
+    file, name = parts
+    return f"{_locate(file, recipe_file)}:{name}"
 
 
 def _apply_deepspeed_json(values: Json, settings: dict[str, Setting], path: Path) -> None:

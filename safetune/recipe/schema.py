@@ -7,20 +7,28 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from safetune.recipe.adapter import PROMPT_METHODS, AdapterSection
+from safetune.recipe.best_by import Criterion, check_best_by, criterion_of
 from safetune.recipe.data import DataSection
 from safetune.recipe.federated import FederatedSection
 from safetune.recipe.hardware import HardwareSection
-from safetune.recipe.memory import MemorySection
+from safetune.recipe.memory import LEAN, MemorySection
 from safetune.recipe.model import ModelSection
-from safetune.recipe.objective import ObjectiveSection, default_rate
+from safetune.recipe.objective import ObjectiveSection, RowKind, default_rate, traits_of
 from safetune.recipe.section import Json, Section
 from safetune.recipe.train import TrainSection
+from safetune.recipe.user_code import is_reference
 from safetune.recipe.zero import ZeroSection
 
 Changes = dict[str, object]  # new values for a recipe's dotted keys
 SampleChat = str | list[Json] | Json  # a prompt, its messages, or `messages` and `tools`
 SAMPLE_TOKENS = 40  # the longest answer to one of `samples`
 ANSWER_TOKENS = 128  # the least room that `eval` and `generate` give an answer by default
+PROMPT_TOKENS = 512  # the room for a prompt whose answers are sampled, by default
+TEACHER_LAYOUT_KEYS = (
+    "zero.offload_teacher",
+    "memory.teacher_tokens",
+    "memory.offload_teacher_head",
+)
 # Only a vision-language model that trains on rows with images can honour these.
 IMAGE_KEYS = (
     "adapter.train_tower",
@@ -49,6 +57,8 @@ class Recipe(Section):
     samples: list[SampleChat] = []
     """Prompts that the model answers before training and at each evaluation. Each is a string, or
     a chat given as a list of messages."""
+    callbacks: list[str] = []
+    """Your own [callbacks](runs.md#callbacks), each as `FILE.py:name`. They run on every rank."""
     hardware: HardwareSection = HardwareSection()
     model: ModelSection
     adapter: AdapterSection = AdapterSection()
@@ -58,6 +68,25 @@ class Recipe(Section):
     zero: ZeroSection = ZeroSection()
     memory: MemorySection = MemorySection()
     federated: FederatedSection | None = None
+
+    @property
+    def samples_per_step(self) -> int:
+        """The samples in a full global batch. Each completion of a prompt is one."""
+        if self.objective.samples_answers:
+            return self.train.global_batch * self.objective.generations
+        return self.train.global_batch
+
+    @property
+    def criterion(self) -> Criterion:
+        """The held-out figure by which one evaluation is better than another."""
+        return criterion_of(self.train.best_by, self.objective.kind)
+
+    @property
+    def offloads_teacher_head(self) -> bool:
+        """What `memory.offload_teacher_head` comes to, once the budget is resolved."""
+        if self.memory.offload_teacher_head is not None:
+            return self.memory.offload_teacher_head
+        return self.memory.budget == LEAN or bool(self.zero.offload_params)
 
     def value(self, key: str) -> Any:
         """Return a dotted key's value as plain data, or None if its section is absent."""
@@ -111,6 +140,65 @@ class Recipe(Section):
         learning_rate = default_rate(objective.get("kind"), adapter.get("method"))
         return {**values, "train": {"lr": learning_rate, **train}}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_max_length(cls, values: Any) -> Any:
+        """By default a sequence has room for a prompt and for its longest completion."""
+        if not isinstance(values, dict):
+            return values
+        objective = values.get("objective")
+        data = values.get("data")
+        if not (isinstance(objective, dict) and isinstance(data, dict)):
+            return values
+        new_tokens = objective.get("max_new_tokens")
+        samples_answers = traits_of(objective.get("kind")).rows is RowKind.PROMPTS
+        if not (samples_answers and isinstance(new_tokens, int) and new_tokens > 0):
+            return values
+        return {**values, "data": {"max_length": PROMPT_TOKENS + new_tokens, **data}}
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if not self.objective.has_server:
+            return self
+        obstacles = {
+            f"adapter.method: {self.adapter.method}": self.adapter.method != "lora",
+            "adapter.modules_to_save": bool(self.adapter.modules_to_save),
+            "model.new_tokens": bool(self.model.new_tokens),
+        }
+        found = [setting for setting, is_set in obstacles.items() if is_set]
+        if found:
+            raise ValueError(
+                f"a server can be sent only LoRA matrices, so it cannot work with {found[0]}. "
+                "Set objective.sampler to local"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        objective = self.objective
+        if not objective.samples_answers:
+            return self
+        if objective.max_new_tokens >= self.data.max_length:
+            raise ValueError(
+                f"data.max_length is {self.data.max_length}, and must hold a prompt and the "
+                f"{objective.max_new_tokens} tokens of objective.max_new_tokens. Raise the first, "
+                "or lower the second"
+            )
+        if self.data.too_long == "truncate":
+            raise ValueError(
+                "data.too_long: truncate would cut off the end of a question. Set it to drop"
+            )
+        if self.federated:
+            raise ValueError(f"objective.kind: {objective.kind} works with no federated rounds")
+        if self.train.steps and self.train.steps % objective.num_iterations:
+            raise ValueError("train.steps must be a multiple of objective.num_iterations")
+        if objective.has_kl_term and self.adapter.method == "none":
+            raise ValueError(
+                "objective.beta would need a second copy of the model in full fine-tuning. "
+                "Train an adapter, or set it to 0"
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
         kind = self.objective.kind
@@ -143,6 +231,17 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        for key in TEACHER_LAYOUT_KEYS:
+            if self.is_set(key) and not self.objective.loads_teacher:
+                raise ValueError(f"{key} needs a model in objective.teacher")
+        if self.is_set("memory.offload_teacher_head") and not self.objective.needs_teacher_head:
+            raise ValueError(
+                "memory.offload_teacher_head needs objective.kind: distill, with no top_k"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_prerequisites(self) -> Self:
         for key in ("eval_every", "patience"):
             if getattr(self.train, key) and self.data.eval is None:
@@ -150,6 +249,44 @@ class Recipe(Section):
         if self.push_to_hub_public and not self.push_to_hub:
             raise ValueError(
                 "push_to_hub_public needs push_to_hub: a repository such as name/model"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_judging(self) -> Self:
+        check_best_by(self.train.best_by, self.objective)
+        if self.train.best_by not in ("loss", "eval_loss") and self.data.eval is None:
+            raise ValueError("train.best_by needs data.eval: a file, or a fraction such as 0.05")
+        for name in self.callbacks:
+            if not is_reference(name):
+                raise ValueError(f"callbacks: {name} is not of the form FILE.py:name")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        config = self.zero.config
+        if self.train.min_lr_ratio and isinstance(config, dict) and config.get("scheduler"):
+            raise ValueError("train.min_lr_ratio clashes with zero.config's scheduler. Remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_order_of_rows(self) -> Self:
+        if self.federated and (self.data.shares or self.data.streaming):
+            raise ValueError(
+                "federated clients each draw from rows of their own, so shares and data.streaming "
+                "cannot work"
+            )
+        if not self.data.streaming:
+            return self
+        if not self.train.steps:
+            raise ValueError(
+                "a stream's rows are never counted, so data.streaming needs train.steps"
+            )
+        if self.train.patience and not self.train.eval_every:
+            raise ValueError("a stream has no epochs, so train.patience needs train.eval_every")
+        if self.objective.rows is RowKind.CLASSES and not self.objective.labels:
+            raise ValueError(
+                "a stream's labels cannot be found before the run. List them in objective.labels"
             )
         return self
 

@@ -18,6 +18,7 @@ from typing import Any
 from safetune.data.private import private_folder
 from safetune.disk import cache_folder
 from safetune.recipe.schema import Json, ModelSection, Recipe
+from safetune.resolve.teacher_recipe import naming_the_teacher, teacher_recipe
 from safetune.run import DATA_KEYS, paths_in
 
 VERSION = 1  # of an entry's layout
@@ -26,11 +27,16 @@ PACKAGE = Path(__file__).parents[1]
 IRRELEVANT_KEYS = (
     "output",
     "trackers",
+    "callbacks",
     "push_to_hub",
     "push_to_hub_public",
     "data.shuffle",
     "train.lr",
     "train.schedule",
+    "train.min_lr_ratio",
+    "train.decay_ratio",
+    "train.decay_steps",
+    "train.decay_shape",
     "train.warmup_steps",
     "train.warmup_ratio",
     "train.seed",
@@ -101,6 +107,16 @@ def code_version() -> list[object]:
     for folder in sys.path:
         packages += sorted(path.name for path in Path(folder).glob("*-*.*-info"))
     return [source.hexdigest(), sys.version, packages]
+
+
+def teacher_files(recipe: Recipe) -> list[object]:
+    """Return the versions of those of a teacher's files that a plan depends on."""
+    with naming_the_teacher():
+        teacher = teacher_recipe(recipe)
+        files = _model_files(teacher.model)
+    if teacher.adapter.init_from:
+        files += Path(teacher.adapter.init_from).glob("*")
+    return [teacher.model.model_dump(), *map(_version_of, sorted(files))]
 
 
 def read_entry(key: Json) -> Any:

@@ -21,6 +21,7 @@ from safetune.recipe.memory import size_in_bytes
 from safetune.recipe.schema import Recipe
 
 FP32_BYTES = 4
+SAMPLER_TOKENS = 2**15  # of prompts and completions, in the cache of a rank's local sampler
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,17 @@ def plan_execution(recipe: Recipe, ranks: int, model: ModelFacts) -> ExecutionPl
         )
     if activations.offload and layout.weights_on_disk:
         activations = replace(activations, spill=_exceeds_host(recipe, ranks, model, batching))
-    return ExecutionPlan(layout, batching, activations, optimizations)
+    return ExecutionPlan(layout, batching, activations, optimizations, _sampler_rows(recipe, ranks))
+
+
+def _sampler_rows(recipe: Recipe, ranks: int) -> int:
+    """By default a batch has as many whole groups as keep to `SAMPLER_TOKENS`, or else one."""
+    objective = recipe.objective
+    if not objective.samples_answers or objective.has_server:
+        return 0
+    groups = max(SAMPLER_TOKENS // (recipe.data.max_length * objective.generations), 1)
+    share_of_a_rank = math.ceil(recipe.samples_per_step / ranks)
+    return min(objective.sampler_rows or groups * objective.generations, share_of_a_rank)
 
 
 def block_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
@@ -181,7 +192,7 @@ def _for_each_read(recipe: Recipe, ranks: int, model: ModelFacts, by_tokens: Bat
     `by_tokens` is as much as a block can compute at once.
     """
     memory = recipe.memory
-    rows = math.ceil(recipe.train.global_batch * recipe.zero.sequence_parallel / ranks)
+    rows = math.ceil(recipe.samples_per_step * recipe.zero.sequence_parallel / ranks)
     tokens = rows * recipe.objective.sequences * min(recipe.data.max_length, model.max_positions)
     if memory.tokens_per_read:
         tokens = min(tokens, memory.tokens_per_read)
@@ -197,7 +208,7 @@ def _for_each_read(recipe: Recipe, ranks: int, model: ModelFacts, by_tokens: Bat
 def _exceeds_host(recipe: Recipe, ranks: int, model: ModelFacts, batching: Batching) -> bool:
     """Whether the blocks' inputs for the largest micro-batch need more than the host's budget."""
     longest = min(recipe.data.max_length, model.max_positions)
-    lengths = batching.worst_cases(recipe.train.global_batch, ranks, longest)[0]
+    lengths = batching.worst_cases(recipe.samples_per_step, ranks, longest)[0]
     tokens = sum(lengths) * batching.sequences
     needed_bytes = tokens * host_bytes_per_token(recipe, model.checkpointed_values)
     return needed_bytes > size_in_bytes(recipe.memory.host_budget)

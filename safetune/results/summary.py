@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from safetune.errors import UserError
+from safetune.recipe.best_by import Criterion, criterion_of
 from safetune.recipe.files import map_text, read_recipe_file
 from safetune.recipe.load import KEYS
 from safetune.recipe.objective import TRAITS
@@ -24,10 +25,22 @@ LAST_FIGURES = (
     "eval_accuracy",
     "eval_macro_f1",
     "eval_reward_accuracy",
+    "eval_kl",
+    "eval_agreement",
+    "eval_label_loss",
+    "base_eval_reward",
+    "eval_reward",
+)
+KEYS_OF_HELD_OUT_REWARDS = (
+    "objective.rewards",
+    "objective.reward_weights",
+    "objective.max_new_tokens",
+    "objective.temperature",
+    "objective.top_p",
 )
 GROUPS = (
     "Losses compare only within a group: "
-    "the groups differ in their evaluation rows, tokens or objective."
+    "the groups differ in their evaluation rows, tokens, objective or train.best_by."
 )
 
 
@@ -55,6 +68,36 @@ class Summary:
         """The step whose weights are the result: the last, or the best if the run stopped early."""
         return self.evaluations.get("result_step") or int(self.figures.get("step", 0))
 
+    @property
+    def has_rewards(self) -> bool:
+        """Whether it is judged by rewards. Its training loss then says nothing of its progress."""
+        return bool(self.settings.get("objective.rewards"))
+
+    @property
+    def criterion(self) -> Criterion:
+        """The held-out figure by which the run chose its best/."""
+        return criterion_of(
+            str(self.settings.get("train.best_by") or "loss"), self.settings.get("objective.kind")
+        )
+
+    @property
+    def best_by(self) -> str:
+        """That figure's field in the metrics."""
+        return self.criterion.key
+
+    @property
+    def best_value(self) -> float | None:
+        """That figure at its best, or None if the run has not been evaluated."""
+        return min(self.values(self.best_by), key=self.criterion.as_loss, default=None)
+
+    @property
+    def best_step(self) -> int | None:
+        """The step whose weights are in best/, or None if the run has not been evaluated."""
+        best = self.best_value
+        if best is None:
+            return None
+        return next(line["step"] for line in self.lines if line.get(self.best_by) == best)
+
     def of_result(self, key: str) -> float | None:
         """Return a metric's last value up to `result_step`."""
         result_step = self.result_step
@@ -69,6 +112,8 @@ class Summary:
         settings = self.settings
         keys = [key for key in settings if key.startswith("objective.")]
         keys = [key for key in keys if key != "objective.disable_dropout"]
+        if self.has_rewards:  # held-out rewards do not depend on the loss that was trained with
+            keys = list(KEYS_OF_HELD_OUT_REWARDS)
         traits = TRAITS.get(str(settings.get("objective.kind")))
         if traits and traits.has_reference:  # the loss is relative to the starting model
             keys += ["model.path", "model.quantize", "adapter.init_from"]
@@ -79,7 +124,7 @@ class Summary:
             keys += [key for key in settings if key.startswith("data.")]
             if isinstance(settings.get("data.eval"), float):
                 keys.append("train.seed")
-        return repr([digest, self.eval_rows_trained_on, *map(settings.get, keys)])
+        return repr([digest, self.eval_rows_trained_on, self.best_by, *map(settings.get, keys)])
 
     @property
     def eval_rows_trained_on(self) -> int:
@@ -101,19 +146,24 @@ class Summary:
                 figures[key] = values[-1]
                 if key == "eval_loss":
                     figures["best_eval_loss"] = min(values)
+        if self.best_value is not None:
+            figures[f"best_{self.best_by}"] = self.best_value
         if self.memory.get("peak_mib"):
             figures["peak_mib"] = self.memory["peak_mib"]
         return figures
 
 
 def ranked(runs: Sequence[Summary]) -> list[Summary]:
-    """Sort runs by their best held-out loss, and those without one by their last training loss.
+    """Sort runs by their `train.best_by`, and those with no evaluation by their last training loss.
 
     Runs whose losses compare stay together, and the group of the best run comes first.
     """
 
     def losses(run: Summary) -> tuple[float, float]:
-        return run.figures.get("best_eval_loss", math.inf), run.figures.get("loss", math.inf)
+        last_loss = run.figures.get("loss", math.inf)
+        if run.values("reward"):
+            last_loss = -run.values("reward")[-1]
+        return run.criterion.as_loss(run.best_value), last_loss
 
     by_loss = sorted(runs, key=losses)
     keys = [run.comparison_key for run in by_loss]

@@ -19,7 +19,14 @@ from safetune.cluster.launch import run_children
 from safetune.disk import write_text
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Json, Recipe
-from safetune.resolve.cache import cached, code_version, read_entry, relevant_values, write_entry
+from safetune.resolve.cache import (
+    cached,
+    code_version,
+    read_entry,
+    relevant_values,
+    teacher_files,
+    write_entry,
+)
 from safetune.sizing.records import Plan
 
 CHILD_ENVIRONMENT = {
@@ -72,7 +79,9 @@ def plan_in_child(
 ) -> Plan:
     """Return the plan of a recipe on `target`, or the cached one. plan.py explains the options."""
     options = {"limits": limits, "prompt_tokens": prompt_tokens, "longest": longest}
-    inputs = {"plan for": asdict(target), "options": options}
+    inputs: Json = {"plan for": asdict(target), "options": options}
+    if recipe.objective.loads_teacher:
+        inputs["teacher"] = teacher_files(recipe)
     plan = cached(recipe, inputs, lambda: _run_child("plan", recipe, target, options))
     _dismiss_early_child()
     return plan

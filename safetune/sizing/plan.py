@@ -14,12 +14,13 @@ from safetune.sizing.estimator import Estimator
 from safetune.sizing.fake.cluster import fake_cluster
 from safetune.sizing.fake.memory import StorageGauge
 from safetune.sizing.footprint import Footprint
-from safetune.sizing.limits import OPTIMIZER_BYTES, find_limits
+from safetune.sizing.limits import find_limits
 from safetune.sizing.records import MIB, Plan
 from safetune.sizing.search import PINNED_OVERHEAD, Search, new_in
 from safetune.sizing.timing import rates_for
 
 FP32_BYTES = 4
+CHECKPOINT_BYTES = 3 * FP32_BYTES  # for each trained parameter, with either optimizer
 
 
 def plan(
@@ -64,7 +65,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
     timing = search.timing({})
     worst_tokens = sum(estimator.worst_lengths(job))  # of one sequence of each row
     global_batch = job.recipe.train.global_batch
-    step_tokens = global_batch * estimator.length * job.execution.batching.sequences
+    step_tokens = job.recipe.samples_per_step * estimator.length * job.execution.batching.sequences
 
     offloaded_mib = footprint.offloaded_mib + _federated_mib(job.recipe, footprint, target)
     if target.gpu:
@@ -95,7 +96,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "offloaded_mib": round(offloaded_mib, 1),
         "host_mib_per_rank": round(host_mib),
         "host_mib_per_node": round(ranks_on_node * host_mib),
-        "checkpoint_mib": round(OPTIMIZER_BYTES * footprint.model.trainable_parameters / MIB, 1),
+        "checkpoint_mib": round(CHECKPOINT_BYTES * footprint.model.trainable_parameters / MIB, 1),
         "sent_mib_per_step": round(footprint.step.bytes_sent / MIB, 1),
         "collectives_per_step": round(footprint.step.collectives),
         "sent_across_nodes_mib_per_step": round(footprint.step.bytes_across_nodes / MIB, 1),
@@ -107,6 +108,7 @@ def _describe(search: Search, chosen: Changes) -> Plan:
         "operations_per_step": round(footprint.step.operations),
         "moved_mib_per_step": round(footprint.step.bytes_moved / MIB, 1),
         "seconds_per_step": round(timing.seconds, 4),
+        "sampling_seconds_per_step": round(search.sampling_timing({}).seconds, 4),
         "tokens_per_second": round(step_tokens / timing.seconds, 1),
         "seconds_by_part": _rounded(timing.parts, digits=4),
         "exposed_seconds": _rounded(timing.waits, digits=4),

@@ -1,10 +1,11 @@
-"""The order of a run's steps. A step follows from its number, so resuming needs nothing else."""
+"""The order of a run's steps. A step's rows follow from its number."""
 
 from collections.abc import Iterator
 
-from safetune.data.batches import global_batch, steps_per_epoch, total_steps
-from safetune.data.corpus import Corpus
+from safetune.data.batches import rows_of_step, steps_per_epoch, total_steps
+from safetune.data.corpus import Data
 from safetune.data.sample import Example, Sample
+from safetune.recipe.schema import Json
 from safetune.training.tuner import Tuner
 
 Batch = list[Example | Sample]
@@ -16,11 +17,13 @@ class Epochs:
     Steps count from 1.
     """
 
-    def __init__(self, tuner: Tuner, rows: Corpus) -> None:
+    def __init__(self, tuner: Tuner, data: Data) -> None:
         self.tuner = tuner
-        self.rows = rows
-        self.total = total_steps(tuner.recipe, len(rows))
-        self.period = steps_per_epoch(tuner.recipe, len(rows))  # steps between evaluations
+        self.data = data
+        self.total = total_steps(tuner.recipe, len(data.train))
+        self.period = steps_per_epoch(tuner.recipe, len(data.train))  # steps between evaluations
+        if data.stream:  # it has no epochs
+            self.period = self.total
         self.prefetched: dict[int, Batch] = {}  # by step
 
     def begin(self, step: int) -> tuple[Batch, float]:
@@ -42,7 +45,20 @@ class Epochs:
 
     def end(self, step: int) -> dict[str, float]:
         """Finish a step, and return more fields for its line of metrics."""
+        if self.data.stream:
+            return {"rows_left_out": self.data.stream.left_out}
         return {}
+
+    def drawn_at(self, step: int) -> list[Json]:
+        """Return the lines of rollouts.jsonl for the completions that this step has drawn."""
+        return []
+
+    def can_stop_after(self, step: int) -> bool:
+        """Whether a signal may end the run after this step, or has to wait for a later one."""
+        return True
+
+    def close(self) -> None:
+        """Let go of what the steps have needed, however the run has ended."""
 
     def is_global(self, step: int) -> bool:
         """Whether the weights after this step can be saved and evaluated as the run's own."""
@@ -55,5 +71,4 @@ class Epochs:
             yield batch
 
     def _batch(self, step: int) -> Batch:
-        indices = global_batch(self.tuner.recipe, len(self.rows), step)
-        return [self.rows[index] for index in indices]
+        return rows_of_step(self.tuner.recipe, self.data, step)

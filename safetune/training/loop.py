@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import closing
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
@@ -11,8 +12,8 @@ from safetune.data.corpus import Corpus
 from safetune.errors import SafetuneError
 from safetune.recipe.schema import Json
 from safetune.training.epochs import Batch, Epochs
-from safetune.training.federated import Rounds
 from safetune.training.prepared import Prepared
+from safetune.training.rollouts import GradingFailed
 from safetune.training.state import TrainState
 from safetune.training.tuner import Interrupted, StepResult, Tuner
 
@@ -26,10 +27,17 @@ class Output(Protocol):
     """Where the loop reports: a run's folder, or a rehearsal. Every rank calls each method."""
 
     def log(self, line: Json) -> None: ...
+    def log_rollouts(self, lines: list[Json]) -> None: ...
     def save_checkpoint(self, state: TrainState) -> None: ...
     def save_best(self) -> None: ...
     def evaluated(self, step: int) -> None: ...
     def stop_requested(self) -> bool: ...
+
+    def score(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the figure of `train.best_by` by its name, if the held-out `means` lack it."""
+
+    def call_back(self, hook: str, step: int, line: Json) -> bool:
+        """Call a hook of the callbacks, which may add to `line`. Returns whether one says stop."""
 
 
 class RankStatus(NamedTuple):
@@ -45,9 +53,10 @@ def train(tuner: Prepared, state: TrainState, output: Output) -> bool:
     """Train from `state` to the end, and update `state` on the way.
 
     Returns False if a signal stopped the run first. Either way the last whole step is saved,
-    unless it lies inside a federated round.
+    unless it lies inside a federated round, or among the steps on one set of completions.
     """
-    return _Loop(tuner, state, output).run()
+    with closing(tuner.order()) as order:
+        return _Loop(tuner, order, state, output).run()
 
 
 def finite_metrics(tuner: Tuner, rows: Corpus, prefix: str) -> Json:
@@ -57,16 +66,14 @@ def finite_metrics(tuner: Tuner, rows: Corpus, prefix: str) -> Json:
 
 
 class _Loop:
-    def __init__(self, tuner: Prepared, state: TrainState, output: Output) -> None:
+    def __init__(self, tuner: Prepared, order: Epochs, state: TrainState, output: Output) -> None:
         self.tuner = tuner
         self.state = state
         self.output = output
         self.recipe = tuner.recipe
         self.data = tuner.data
-        if self.recipe.federated:
-            self.order: Epochs = Rounds(tuner, tuner.data.train)
-        else:
-            self.order = Epochs(tuner, tuner.data.train)
+        self.order = order
+        self.is_told_to_stop = False  # by a callback
         self.first_step = state.step
         self.evaluated_step = state.step
         self.saved_step = state.step
@@ -78,35 +85,45 @@ class _Loop:
         # The loss before training goes in the first step's line.
         base_metrics = {}
         if self.data.eval and state.step == 0:
-            base_metrics = finite_metrics(self.tuner, self.data.eval, "base_eval_")
+            base_metrics = _as_json(self._held_out_figures(self.data.eval), "base_eval_")
 
         while not self._is_finished():
             try:
                 line, statuses = self._step(base_metrics)
             except Interrupted:
                 break
+            except GradingFailed:
+                self._save_if_unsaved()
+                raise
             base_metrics = {}
 
-            line |= self._evaluate_if_due()
-            line |= self._test_if_finished()
             line |= _worst_rank([status.memory for status in statuses])
+            self._call_back("on_step", line)
+            held_out = self._evaluate_if_due()
+            if held_out:
+                line |= held_out
+                self._call_back("on_eval", line)
+            line |= self._test_if_finished()
+            self.output.log_rollouts(self.order.drawn_at(state.step))
             self.output.log(line)
             if self._is_save_due(statuses[0].seconds_unsaved):
                 self._save()
 
             leak = self._fatal_leak(statuses)
-            if leak or any(status.stop_requested for status in statuses):
+            is_stopping = any(status.stop_requested for status in statuses)
+            if leak or (is_stopping and self.order.can_stop_after(state.step)):
                 break
 
-        if self._has_passed_a_multiple(1, self.saved_step):
-            self._save()
+        self._save_if_unsaved()
         if leak:
             raise SafetuneError(
                 f"{leak}\nStopped, since memory.on_leak is stop. Step {self.saved_step} is saved."
             )
         if self._is_finished() and state.step < self.order.total:
-            patience = self.recipe.train.patience
-            tell(f"Stopped early: {patience} evaluations in a row did not improve.")
+            cause = f"{self.recipe.train.patience} evaluations in a row did not improve"
+            if self.is_told_to_stop:
+                cause = "a callback asked for it"
+            tell(f"Stopped early: {cause}.")
         return self._is_finished()
 
     def _step(self, base_metrics: Json) -> tuple[Json, list[RankStatus]]:
@@ -137,10 +154,22 @@ class _Loop:
         return line, [RankStatus(*values) for values in tuner.ranks.gather(status)]
 
     def _is_finished(self) -> bool:
+        if self.is_told_to_stop and self.order.is_global(self.state.step):
+            return True
         is_last_step = self.state.step == self.order.total
         return is_last_step or self.state.is_out_of_patience(self.recipe.train.patience)
 
+    def _call_back(self, hook: str, line: Json) -> None:
+        if self.output.call_back(hook, self.state.step, line):
+            self.is_told_to_stop = True
+
+    def _held_out_figures(self, rows: Corpus) -> dict[str, float]:
+        means, _ = self.tuner.measure(rows)
+        return means | self.output.score(means)
+
     def _any_rank_is_stopping(self) -> bool:
+        if not self.order.can_stop_after(self.state.step):
+            return False
         return any(self.tuner.ranks.gather(self.output.stop_requested()))
 
     def _has_passed_a_multiple(self, every: int, last_time: int) -> bool:
@@ -159,10 +188,12 @@ class _Loop:
         if not (self.data.eval and is_due):
             return {}
 
-        means, _ = self.tuner.measure(self.data.eval)
+        means = self._held_out_figures(self.data.eval)
+        criterion = self.recipe.criterion
+        loss = criterion.as_loss(means.get(criterion.name))
         loss_to_beat = math.inf if state.best_loss is None else state.best_loss
-        if means["loss"] < loss_to_beat:
-            state.best_loss = means["loss"]
+        if loss < loss_to_beat:
+            state.best_loss = loss
             state.stale_evaluations = 0
             self.output.save_best()
             if self.data.test and self.recipe.train.patience:
@@ -186,12 +217,17 @@ class _Loop:
             return self._has_passed_a_multiple(self.recipe.train.save_every, self.saved_step)
         if self.recipe.federated:
             return self._has_passed_a_multiple(self.order.period, self.saved_step)
-        return seconds_unsaved > SAVE_SECONDS
+        return seconds_unsaved > SAVE_SECONDS and self.order.is_global(self.state.step)
+
+    def _save_if_unsaved(self) -> None:
+        if self._has_passed_a_multiple(1, self.saved_step):
+            self._save()
 
     def _save(self) -> None:
         self.output.save_checkpoint(self.state)
         self.saved_step = self.state.step
         self.saved_time = time.monotonic()
+        self._call_back("on_save", {})
 
     def _count_failures(self, result: StepResult, batch: Batch) -> None:
         """Stop a run whose steps keep being skipped, and name the rows that may be the cause."""
@@ -241,6 +277,8 @@ def _reaches_worst_case(tuner: Prepared, batch: Batch) -> bool:
     worst_cases = tuner.job.worst_lengths(tuner.data.longest)
     if modality.most_media or modality.row_encoder.has_source or len(worst_cases) > 1:
         return False  # then the rows' lengths alone do not tell
+    if tuner.rollouts:
+        return False  # the step may not run its longest completions
 
     lengths = []
     for sample in tuner.as_samples(batch):

@@ -11,6 +11,7 @@ from itertools import accumulate, chain
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from PIL import Image
 
 from safetune.cluster.device import DTYPES
@@ -22,7 +23,7 @@ from safetune.compat.deepspeed import free_storage, release_trained
 from safetune.data.batches import in_batches
 from safetune.data.corpus import Corpus
 from safetune.data.images.media import Media
-from safetune.data.sample import Example, Sample, SampleLike, as_sample
+from safetune.data.sample import IGNORE, Example, Sample, SampleLike, as_sample
 from safetune.errors import UserError
 from safetune.execution.batching import Batching
 from safetune.execution.optimizations import Optimization
@@ -39,11 +40,14 @@ from safetune.model.towers import towers_learn
 from safetune.objectives.objective import Objective, RowObjective, Scorers, Sums, all_sequences
 from safetune.objectives.policy import Policy
 from safetune.objectives.sft import Sft
+from safetune.recipe.best_by import OF_A_SOURCE
 from safetune.resolve.inputs import find_weights
 from safetune.resolve.job import Job
-from safetune.training.passes import MicroBatch, Passes
+from safetune.training.passes import Compute, MicroBatch, Passes
 from safetune.training.probes import check_loaded_model
 from safetune.training.reference import Reference
+from safetune.training.start_weights import StartWeights
+from safetune.training.teacher_head import with_teacher_head
 from safetune.zero.engine import update
 
 Rows = Sequence[SampleLike]
@@ -69,9 +73,17 @@ class Tuner:
     """A job's model, sharded over the ranks. Every rank makes the same calls with it."""
 
     def __init__(
-        self, job: Job, ranks: Ranks, meter: Meter | None = None, find: FindWeights | None = None
+        self,
+        job: Job,
+        ranks: Ranks,
+        meter: Meter | None = None,
+        find: FindWeights | None = None,
+        is_second: bool = False,
     ) -> None:
-        """Load the model. `find` gives its weights, which by default are the checkpoint's."""
+        """Load the model. `find` gives its weights, which by default are the checkpoint's.
+
+        A model that `is_second` in its process leaves the first one's compiled kernels in use.
+        """
         job = job.proven(ranks)
         self.job = job
         self.recipe = job.recipe
@@ -83,6 +95,7 @@ class Tuner:
 
         find = find or partial(find_weights, job, ranks)
         self.sharded = build_model(job.recipe, job.base, job.execution, find, self.meter)
+        self.job = with_teacher_head(job, ranks, self.meter)
         self.model = self.sharded.model
         self.engine = self.sharded.engine
         self.policy = self._make_policy()
@@ -95,7 +108,9 @@ class Tuner:
         self.draws = 0  # calls of `sample` since the last step
         self.inferring = False
         self.reference = Reference(self.score, has_changed=lambda: self.updates > 0)
-        begin_without_compiled(planned=job.execution.uses(Optimization.COMPILED_KERNELS))
+        self.start_weights = self._keep_start_weights()
+        if not is_second:
+            begin_without_compiled(planned=job.execution.uses(Optimization.COMPILED_KERNELS))
         self._check_model()
 
     def compile_kernels(self) -> list[str]:
@@ -138,7 +153,8 @@ class Tuner:
         weight = sum(map(objective.weight, samples)) or 1
 
         self.meter.begin_step()
-        micro_batches = self.passes.micro_batches(samples, learning=True)
+        trained = self._with_a_gradient(objective, samples)
+        micro_batches = self.passes.micro_batches(trained, learning=True)
         self.passes.expect(micro_batches + self.passes.micro_batches(self.as_samples(following)))
         sums = self._accumulate_gradients(objective, micro_batches, weight, stopping)
 
@@ -173,6 +189,14 @@ class Tuner:
         for samples in self.job.worst_text_micro_batches(length):
             self._try_micro_batch(samples)
 
+    def try_inference(self, compute: Compute[torch.Tensor], length: int) -> None:
+        """Run `compute` without gradients on a short micro-batch, and then on the worst ones."""
+        short = [self.job.worst_case(2)]
+        on_text = self.job.worst_text_micro_batches(length)
+        for samples in chain([short], self.job.worst_micro_batches(length), on_text):
+            with self.inference("forward"):
+                self.passes.infer(compute, MicroBatch([], samples))
+
     def evaluate(
         self,
         rows: Rows | Corpus,
@@ -189,24 +213,26 @@ class Tuner:
         token_loss: TokenLoss | None = None,
         objective: Objective | None = None,
     ) -> tuple[dict[str, float], float]:
-        """Like `evaluate`, but return all of the objective's metrics by name, `loss` among them."""
+        """Like `evaluate`, but return all of the objective's metrics by name, `loss` among them.
+
+        Held-out rows of several sources also get the loss of each, as `loss/NAME`.
+        """
         objective = self._objective(token_loss, objective)
-        totals = Sums()
-        weight: float = 0
+        sources = [""] * len(rows)
+        if isinstance(rows, Corpus) and rows.source_names:
+            sources = rows.source_of_each_row()
+        totals: dict[str, Sums] = {source: Sums() for source in sources}
+        weights: dict[str, float] = dict.fromkeys(sources, 0)
+        # A global batch at a time, so that no micro-batch is larger than in training.
+        size = self.recipe.train.global_batch
         with self.inference("eval"):
-            # A global batch at a time, so that no micro-batch is larger than in training.
-            for batch in in_batches(rows, self.recipe.train.global_batch):
-                samples = self._with_targets(objective, batch)
-                weight += sum(map(objective.weight, samples))
-                sums = Sums()
-                for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
-                    self._add_to(sums, self.passes.infer(objective.loss, micro_batch), micro_batch)
-                # After each batch, since the watchdog takes collectives as a sign of progress.
-                for name, value in _sum_over_ranks(sums).items():
-                    totals[name] = totals.get(name, 0) + value
-        if not totals:
-            return {}, weight
-        return _means(objective, totals, weight or 1), weight
+            for batch, names in zip(in_batches(rows, size), in_batches(sources, size), strict=True):
+                samples = list(zip(names, self._with_targets(objective, batch), strict=True))
+                for source in dict.fromkeys(names):
+                    of_source = [sample for name, sample in samples if name == source]
+                    weights[source] += sum(map(objective.weight, of_source))
+                    totals[source] = _added([totals[source], self._sums_of(objective, of_source)])
+        return _means_with_sources(objective, totals, weights), sum(weights.values())
 
     def score(self, rows: Rows) -> list[list[float]]:
         """Return the summed log-probability of each sequence of each sample, on every rank."""
@@ -216,9 +242,37 @@ class Tuner:
 
         return [scores[:, 0].tolist() for scores in self._for_each_sequence(rows, summed_log_probs)]
 
+    def token_log_probs(self, rows: Rows, temperature: float = 1.0) -> list[np.ndarray]:
+        """Return each supervised token's log-probability, for samples of one sequence each."""
+        return self._for_each_token(rows, partial(Policy.log_probs, temperature=temperature))
+
+    def token_entropies(self, rows: Rows, temperature: float = 1.0) -> list[np.ndarray]:
+        """Like `token_log_probs`, for the entropy of the distribution that predicts each token."""
+
+        def entropies_of(policy: Policy, sequences: list[Example]) -> torch.Tensor:
+            _, entropies = policy.log_probs_and_entropies(sequences, temperature)
+            return entropies
+
+        return self._for_each_token(rows, entropies_of)
+
     def predict(self, rows: Rows) -> list[torch.Tensor]:
         """Return a head's [sequences, outputs] for each sample: a reward, or class logits."""
         return self._for_each_sequence(rows, Policy.scores)
+
+    def infer_each(
+        self, samples: list[Sample], compute: Compute[torch.Tensor]
+    ) -> Iterator[tuple[dict[int, Sample], torch.Tensor]]:
+        """Run `compute` without gradients on each of this rank's micro-batches of the samples.
+
+        Each result comes with its samples by their index. There are none if it is a filler's, or if
+        another rank has the same result. Every rank must take all results.
+        """
+        with self.inference("eval"):
+            for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
+                own_samples = {}
+                if self._counts_in_sum(micro_batch):
+                    own_samples = {index: samples[index] for index in micro_batch.indices}
+                yield own_samples, self.passes.infer(compute, micro_batch)
 
     def score_reference(self, batches: Iterable[Rows], count: int | None = None) -> None:
         """Have the reference score all that the objective will ask of it for these global batches.
@@ -325,6 +379,13 @@ class Tuner:
             self.sharded, self.policy, self.batching, self.ranks, self.meter, can_pad, media_learn
         )
 
+    def _keep_start_weights(self) -> StartWeights | None:
+        if not self.recipe.objective.has_kl_term:
+            return None
+        start_weights = StartWeights(self.sharded)
+        self.meter.host_sources.append(lambda: start_weights.on_host)
+        return start_weights
+
     def _check_model(self) -> None:
         """Find out what only the loaded weights can show."""
         if self.execution.uses(Optimization.CHUNKED_LOSS):
@@ -354,13 +415,29 @@ class Tuner:
     def _with_targets(self, objective: Objective, rows: Rows) -> list[Sample]:
         samples = self.as_samples(rows)
         if isinstance(objective, RowObjective):
-            return objective.with_targets(samples, Scorers(self.score, self.reference))
+            scorers = Scorers(self.score, self.reference, self.token_entropies)
+            return objective.with_targets(samples, scorers)
         return samples
+
+    def _with_a_gradient(self, objective: Objective, samples: list[Sample]) -> list[Sample]:
+        """Return the samples that a step must run. If none has a gradient, that is one filler."""
+        # The experts' balancing loss has a gradient for every token.
+        if not isinstance(objective, RowObjective) or self.recipe.train.router_aux_loss_coef:
+            return samples
+        kept = list(filter(objective.has_gradient, samples))
+        return kept or [self.job.modality.filler(samples[0])]
 
     def _try_micro_batch(self, samples: list[Sample]) -> None:
         micro_batch = MicroBatch([], samples, self.passes.sides(samples))
         self.passes.accumulate(self.job.objective, micro_batch, 0.0, last=False)
         self.meter.enter("rest")  # after each, since a plan counts their work apart
+
+    def _sums_of(self, objective: Objective, samples: list[Sample]) -> Sums:
+        """Return the objective's sums over the samples, on the host of every rank."""
+        sums = Sums()
+        for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
+            self._add_to(sums, self.passes.infer(objective.loss, micro_batch), micro_batch)
+        return _sum_over_ranks(sums)  # the watchdog takes it as a sign of progress
 
     def _accumulate_gradients(
         self,
@@ -432,19 +509,37 @@ class Tuner:
             return compute(policy, all_sequences(local_samples))
 
         table = None  # [all sequences, values]. Each rank fills its rows, and the rest stay zero
-        with self.inference("eval"):
-            for micro_batch in self.passes.expect(self.passes.micro_batches(samples)):
-                values = self.passes.infer(compute_samples, micro_batch)
-                if table is None:
-                    table = values.new_zeros(offsets[-1], values.shape[1])
-                if self._counts_in_sum(micro_batch):
-                    table_rows: list[int] = []
-                    for index in micro_batch.indices:
-                        table_rows += range(offsets[index], offsets[index + 1])
-                    table[self.policy.on_device(torch.tensor(table_rows))] = values
-            assert table is not None
-            dist.all_reduce(table)
+        for own_samples, values in self.infer_each(samples, compute_samples):
+            if table is None:
+                table = values.new_zeros(offsets[-1], values.shape[1])
+            table_rows: list[int] = []
+            for index in own_samples:
+                table_rows += range(offsets[index], offsets[index + 1])
+            if table_rows:
+                table[self.policy.on_device(torch.tensor(table_rows))] = values
+        assert table is not None
+        dist.all_reduce(table)
         return list(table.cpu().tensor_split(offsets[1:-1]))
+
+    def _for_each_token(
+        self, rows: Rows, compute: Callable[[Policy, list[Example]], torch.Tensor]
+    ) -> list[np.ndarray]:
+        """Return [supervised tokens] for each sample of one sequence, on the host of every rank.
+
+        `compute` gives [sequences, tokens] for the sequences of a micro-batch.
+        """
+        sequences = all_sequences(self.as_samples(rows))
+        longest = max((len(sequence.labels) for sequence in sequences), default=0)
+
+        def compute_to_one_width(policy: Policy, local: list[Example]) -> torch.Tensor:
+            values = compute(policy, local)
+            return F.pad(values, (0, longest - values.shape[1]))
+
+        tables = self._for_each_sequence(sequences, compute_to_one_width)
+        return [
+            table[0, : len(sequence.labels)].numpy()[sequence.labels != IGNORE]
+            for sequence, table in zip(sequences, tables, strict=True)
+        ]
 
     def _seed_dropout(self) -> None:
         """Seed by the step, so that a resumed run draws the same with no state to save."""
@@ -469,3 +564,24 @@ def _means(objective: Objective, totals: Sums, weight: float) -> dict[str, float
     if isinstance(objective, RowObjective):
         means = objective.metrics(means)
     return {name: mean.item() for name, mean in means.items()}
+
+
+def _added(parts: Iterable[Sums]) -> Sums:
+    totals = Sums()
+    for sums in parts:
+        for name, value in sums.items():
+            totals[name] = totals.get(name, 0) + value
+    return totals
+
+
+def _means_with_sources(
+    objective: Objective, totals: dict[str, Sums], weights: dict[str, float]
+) -> dict[str, float]:
+    """Return the means over all sources, and if there are several, the loss of each."""
+    if not totals:
+        return {}
+    means = _means(objective, _added(totals.values()), sum(weights.values()) or 1)
+    if len(totals) > 1:
+        for source, sums in totals.items():
+            means[OF_A_SOURCE + source] = _means(objective, sums, weights[source] or 1)["loss"]
+    return means

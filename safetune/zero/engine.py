@@ -17,6 +17,7 @@ from safetune.compat.deepspeed import (
 )
 from safetune.compat.deepspeed_waits import avoid_host_waits, finish_offloading
 from safetune.recipe.schema import Json, Recipe
+from safetune.zero.adamw_8bit import AdamW8bit
 
 
 class EngineModule(nn.Module):
@@ -72,25 +73,40 @@ def start_engine(recipe: Recipe, model: nn.Module, config: Json) -> DeepSpeedEng
     return engine
 
 
-def _adamw(recipe: Recipe, model: nn.Module) -> torch.optim.AdamW:
-    """Each group has an `lr_ratio`, by which LoRA+ trains the B matrices faster."""
+def _adamw(recipe: Recipe, model: nn.Module) -> torch.optim.Optimizer:
+    """Each group has an `lr_ratio`: for the B matrices of LoRA+, and for `train.embedding_lr`."""
+    train = recipe.train
+    embedding_ratios = {}
+    if train.embedding_lr:
+        embedding_ratios = dict.fromkeys(
+            trained_in_embeddings(model), train.embedding_lr / train.lr
+        )
     by_ratio: dict[float, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
         is_lora_b = ".lora_B." in name or ".lora_embedding_B." in name
         ratio = recipe.adapter.lr_ratio if is_lora_b else 1.0
+        ratio = embedding_ratios.get(id(parameter), ratio)
         by_ratio.setdefault(ratio, []).append(parameter)
     groups = [{"params": parameters, "lr_ratio": ratio} for ratio, parameters in by_ratio.items()]
-    train = recipe.train
-    return torch.optim.AdamW(
-        groups,
-        lr=train.lr,
-        betas=tuple(train.betas),
-        eps=train.eps,
-        weight_decay=train.weight_decay,
-        fused=True,
-    )
+    options = {
+        "lr": train.lr,
+        "betas": tuple(train.betas),
+        "eps": train.eps,
+        "weight_decay": train.weight_decay,
+    }
+    if train.optimizer == "adamw_8bit":
+        return AdamW8bit(groups, **options)
+    return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def trained_in_embeddings(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that train in the token embedding and the output head."""
+    ids: set[int] = set()
+    for module in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
+        ids.update(id(parameter) for parameter in module.parameters() if parameter.requires_grad)
+    return ids
 
 
 def backward(engine: DeepSpeedEngine, loss: torch.Tensor) -> None:

@@ -15,6 +15,7 @@ from support import plain
 import safetune
 from safetune.cluster.gpus import Target
 from safetune.recipe.convert import base_model
+from safetune.recipe.data import Source
 from safetune.recipe.load import load_recipe
 from safetune.resolve.job import resolve
 from safetune.results.gguf import write_plain_lora
@@ -51,6 +52,16 @@ LEAST["axolotl"]["datasets"] = [{"path": "acme/rows", "type": "chat_template"}]
 CPU = Target(None, ranks=1, capacity_mib=4096)
 MIXTRAL = "acme/Mixtral-8x7B"
 QWEN_MOE = "acme/Qwen3-30B-A3B"
+
+
+def shares_of(*shares):
+    """Return LLaMA-Factory's data sets `a` and `b` as a recipe has them."""
+    return [
+        Source(path=f"data/{name}.json", share=share).model_dump()
+        for name, share in zip("ab", shares, strict=True)
+    ]
+
+
 # The tool, the keys as they are typed, and what they mean by that tool's source.
 MEANINGS = [
     ("axolotl", "rl: simpo, rl_beta: 2", {"objective.sft_weight": 1, "objective.beta": 2}),
@@ -73,6 +84,53 @@ MEANINGS = [
     ("axolotl", "warmup_ratio: 0", {"train.warmup_ratio": 0}),
     ("axolotl", "max_steps: 9000", {"train.warmup_steps": 100}),
     ("axolotl", "cosine_min_lr_ratio: 1", {"train.schedule": "constant"}),
+    ("axolotl", "cosine_min_lr_ratio: 0.1", {"train.min_lr_ratio": 0.1, "zero.config": None}),
+    (
+        "trl",
+        "learning_rate: 0.01, lr_scheduler_type: polynomial, lr_scheduler_kwargs: {lr_end: 0.002}",
+        {"train.schedule": "linear", "train.min_lr_ratio": 0.2},
+    ),
+    (
+        "factory",
+        "max_steps: 90, warmup_steps: 10, lr_scheduler_type: warmup_stable_decay, "
+        "lr_scheduler_kwargs: {num_stable_steps: 50, num_decay_steps: 30, decay_type: linear}",
+        {"train.schedule": "wsd", "train.decay_steps": 30, "train.decay_shape": "linear"},
+    ),
+    ("axolotl", "optimizer: paged_adamw_8bit", {"train.optimizer": "adamw_8bit"}),
+    (
+        "factory",
+        "dataset: 'a,b', mix_strategy: interleave_over, interleave_probs: '0.7, 0.3'",
+        {"data.train": shares_of(0.7, 0.3)},
+    ),
+    (
+        "factory",
+        "dataset: 'a,b', mix_strategy: interleave_under",
+        {"data.train": shares_of(0.5, 0.5)},
+    ),
+    (
+        "factory",
+        "streaming: true, max_steps: 9, buffer_size: 128",
+        {"data.streaming": True, "data.shuffle_buffer": 128},
+    ),
+    ("trl", "dataset_streaming: true", {"data.streaming": False}),
+    (
+        "axolotl",
+        "pretraining_dataset: acme/web, datasets: [], max_steps: 9",
+        {"data.streaming": True},
+    ),
+    (
+        "axolotl",
+        "rl: dpo, val_set_size: 0.1, load_best_model_at_end: true, "
+        "metric_for_best_model: eval_rewards/accuracies",
+        {"train.best_by": "reward_accuracy"},
+    ),
+    ("trl", "optim: paged_adamw_32bit", {"train.optimizer": "adamw"}),
+    (
+        "axolotl",
+        "lora_modules_to_save: [embed_tokens], learning_rate: 0.001, embedding_lr_scale: 0.1",
+        {"train.embedding_lr": 1e-4},
+    ),
+    ("axolotl", "embedding_lr: 0.001", {"train.embedding_lr": None}),
     (
         "axolotl",
         "reward_model: true, datasets: [{path: a, type: bradley_terry.chat_template}]",
@@ -194,10 +252,63 @@ MEANINGS = [
         f"model_name_or_path: {MIXTRAL}, router_aux_loss_coef: 0",
         {"train.router_aux_loss_coef": 0},
     ),
+    (
+        "trl",
+        "reward_funcs: [mine.rewards.score, accuracy_reward], reward_weights: [2, 1], "
+        "num_generations: 4, per_device_train_batch_size: 8, gradient_accumulation_steps: 3, "
+        "max_completion_length: 100, loss_type: dr_grpo, scale_rewards: false, epsilon_high: 0.28, "
+        "use_vllm: true, log_completions: true, top_k: 0, steps_per_generation: 3",
+        {
+            "objective.kind": "grpo",
+            "objective.rewards": ["mine/rewards.py:score", "math"],
+            "objective.reward_weights": [2, 1],
+            "objective.generations": 4,
+            "objective.beta": 0,
+            "objective.loss_type": "dr_grpo",
+            "objective.scale_rewards": "none",
+            "objective.epsilon_high": 0.28,
+            "objective.sampler": "local",
+            "objective.disable_dropout": False,
+            "train.global_batch": 6,
+            "train.lr": 1e-6,
+            "data.max_length": 612,
+            "data.columns": {"completion": "solution"},
+        },
+    ),
+    (
+        "trl",
+        "reward_funcs: mine.score, use_peft: true, lora_target_modules: all-linear, beta: 0.04, "
+        "use_vllm: true, vllm_mode: server, vllm_server_port: 8123, max_prompt_length: 64, "
+        "vllm_importance_sampling_mode: token_truncate, loss_type: sapo, epsilon: 0.1",
+        {
+            "objective.sampler": "http://localhost:8123",
+            "objective.sampler_correction": "token_truncate",
+            "objective.beta": 0.04,
+            "objective.epsilon": 0.2,
+            "data.max_length": 576,
+        },
+    ),
+    (
+        "axolotl",
+        "rl: grpo, sequence_len: 200, micro_batch_size: 4, gradient_accumulation_steps: 4, "
+        "datasets: [{path: acme/rows}], vllm: {host: 0.0.0.0, port: 8001, dtype: auto}, "
+        "trl: {reward_funcs: [rewards.right], num_generations: 4, max_completion_length: 56, "
+        "use_vllm: true, vllm_server_timeout: 300, num_iterations: 2, beta: 0.001}",
+        {
+            "objective.rewards": ["rewards.py:right"],
+            "objective.sampler": "http://localhost:8001",
+            "objective.num_iterations": 2,
+            "objective.beta": 0.001,
+            "train.global_batch": 4,
+            "data.max_length": 256,
+            "data.template": "auto",
+        },
+    ),
 ]
 REFUSALS = [
     ("axolotl", "neftune_noise_alpha: 5", "neftune_noise_alpha: it may change"),
     ("axolotl", "optimizer: lion_8bit", "optimizer lion_8bit"),
+    ("factory", "lr_scheduler_type: warmup_stable_decay", "length of decay.*train.schedule"),
     ("axolotl", "lr_scheduler: one_cycle", "one_cycle.*train.schedule"),
     ("axolotl", "micro_batch_size: 0", "micro_batch_size has a value"),
     (
@@ -221,6 +332,16 @@ REFUSALS = [
         "factory",
         f"model_name_or_path: {QWEN_MOE}, lora_target: down_proj",
         "all their projections or on none",
+    ),
+    ("trl", "reward_funcs: [format]", "the reward format.*objective.rewards"),
+    ("trl", "reward_funcs: [a.b], generation_kwargs: {num_beams: 2}", "generation_kwargs"),
+    ("trl", "reward_funcs: [a.b], generation_batch_size: 64", "generation_batch_size"),
+    ("trl", "reward_funcs: [a.b], num_generations: 16", "groups of 16.*--num_gpus"),
+    ("trl", "reward_funcs: [a.b], sync_ref_model: true", "sync_ref_model"),
+    (
+        "axolotl",
+        "rl: grpo, trl: {reward_funcs: [a.b]}, datasets: [{path: a, type: mine.transform}]",
+        "mine.transform.*data.train",
     ),
     ("trl", "loss_type: hinge", "loss_type: hinge"),
     ("trl", "loss_type: dft", "loss_type: dft"),
@@ -267,8 +388,9 @@ def test_axolotl(tmp_path):
         {"messages": "talk"},
     )
     assert recipe.adapter.target_pattern == AXOLOTL["lora_target_modules"]
-    remarks, _, needless = text.partition("Not needed")
-    assert "adamw_bnb_8bit" in remarks and "logging_steps" in needless and "made_up" in needless
+    _, _, needless = text.partition("Not needed")
+    assert recipe.train.optimizer == "adamw_8bit"
+    assert "logging_steps" in needless and "made_up" in needless
     shared = converted(tmp_path, AXOLOTL | {"context_parallel_size": 2}, num_gpus=8)[0]
     assert_has(shared, {"train.global_batch": 60, "zero.sequence_parallel": 2})
 
@@ -458,11 +580,11 @@ def test_a_format_that_is_not_the_models_own_is_written_out(tmp_path, name, text
 
 
 def test_all_that_cannot_be_converted_is_said_at_once(tmp_path):
-    with pytest.raises(safetune.UserError, match=r"(?s)rl: grpo.*the type mine\.transform") as said:
+    with pytest.raises(safetune.UserError, match=r"(?s)rl: ebft.*the type mine\.transform") as said:
         converted(
             tmp_path,
             AXOLOTL
-            | {"rl": "grpo", "gptq": True, "datasets": [{"path": "a", "type": "mine.transform"}]},
+            | {"rl": "ebft", "gptq": True, "datasets": [{"path": "a", "type": "mine.transform"}]},
         )
     assert "gptq" not in str(said.value)  # such a base is trained as it is
     with pytest.raises(

@@ -27,9 +27,11 @@ FULL = "adapter.method=none"
 ACTIVATIONS = "memory.offload_activations=true"
 WEIGHTS = "zero.offload_params=true"
 OPTIMIZER = "zero.offload_optimizer=true"
+EIGHT_BITS = "train.optimizer=adamw_8bit"
 KEPT_ATTENTION = "memory.keep_attention=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
+DISTILL = "objective.kind=distill", "objective.teacher=${model.path}"
 # With these a job also evaluates, generates and saves.
 EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"
 
@@ -79,6 +81,12 @@ JOBS = {
         waits=5,
         quick=True,
     ),
+    "adamw in 8 bits": GpuJob(2, (EIGHT_BITS,), quick=True),
+    "full tuning with adamw in 8 bits": GpuJob(2, (FULL, EIGHT_BITS, *EVERYTHING)),
+    "adamw in 8 bits, offloaded": GpuJob(2, (EIGHT_BITS, OPTIMIZER, *EVERYTHING), waits=8),
+    "the best by its answers": GpuJob(
+        2, ("data.eval=4", "train.best_by=chrf", "data.too_long=drop"), rows="short answers"
+    ),
     "qlora": GpuJob(2, (NF4,)),
     "full tuning": GpuJob(2, (FULL, *EVERYTHING)),
     "full tuning with every offload": GpuJob(2, (FULL, ACTIVATIONS, WEIGHTS, OPTIMIZER), waits=7),
@@ -115,6 +123,15 @@ JOBS = {
     "a learnt prompt": GpuJob(2, ("adapter.method=prompt",)),
     "new tokens": GpuJob(2, ("model.new_tokens=[abc]", "objective.kind=dpo"), rows="pairs"),
     "dpo from pissa": GpuJob(2, ("objective.kind=dpo", "adapter.init=pissa"), rows="pairs"),
+    "distillation": GpuJob(2, (*DISTILL, *EVERYTHING), quick=True),
+    "distillation by default, from nf4": GpuJob(
+        2,
+        (*DISTILL, DEFAULT, "objective.teacher_quantize=nf4", "objective.divergence=jsd"),
+        waits=7,
+    ),
+    "distillation of the top k, from disk": GpuJob(
+        1, (*DISTILL, "objective.top_k=8", "zero.offload_teacher=disk"), waits=7
+    ),
     "reward model": GpuJob(2, ("objective.kind=reward",), rows="pairs"),
     "dropout": GpuJob(2, ("adapter.dropout=0.1",), model=GPT2),
     "images, tower adapted": GpuJob(
@@ -161,6 +178,10 @@ def _answer(draw, length):
     return {"prompt": _text(draw, length - 1), "completion": _text(draw, length - 1)}
 
 
+def _short_answer(draw, length):
+    return {"prompt": _text(draw, length - 12), "completion": _text(draw, 9)}
+
+
 def _caption(draw, length):
     return {"image": "picture.png", "completion": _text(draw, length - 2)}
 
@@ -170,6 +191,7 @@ ROW_MAKERS = {
     "short": _tokens,
     "pairs": _pair,
     "answers": _answer,
+    "short answers": _short_answer,
     "captions": _caption,
 }
 

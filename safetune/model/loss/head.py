@@ -4,11 +4,12 @@ Whatever a family does before its head is then right by construction. The head i
 gathered, exactly once in a pass, although ranks differ in their number of chunks.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -28,6 +29,31 @@ def cross_entropy(logits: Tensor, targets: Tensor, **extras: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
 
+def cross_entropy_and_entropy(logits: Tensor, targets: Tensor, **extras: Tensor) -> Tensor:
+    """Return [n, 2]: the cross-entropy against the targets, and the logits' own entropy."""
+    log_probs = logits.log_softmax(1)
+    entropies = -(log_probs.exp() * log_probs).sum(1)
+    return torch.stack([F.nll_loss(log_probs, targets, reduction="none"), entropies], 1)
+
+
+@dataclass(frozen=True)
+class HeadInput:
+    """A head while it is gathered, and what it is about to be given, for n supervised tokens."""
+
+    head: nn.Module
+    project: Callable[[Tensor], Tensor]  # its forward: [tokens, width] -> [tokens, vocabulary]
+    transform: Transform
+    trained: Sequence[nn.Parameter]  # those of the head
+    hidden: Tensor  # [sequences × tokens, width]
+    positions: Tensor  # [n], the supervised rows of `hidden`
+    targets: Tensor  # [n]
+    extras: Mapping[str, Tensor]  # each [n, ...]
+
+
+# Runs in the head's place. Its backward must not need a frozen head's weight.
+AtHead = Callable[[HeadInput], Tensor]
+
+
 @dataclass(frozen=True)
 class Supervision:
     """The n supervised tokens of a micro-batch, and the loss to take. Each tensor is [n]."""
@@ -36,6 +62,15 @@ class Supervision:
     targets: Tensor
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # handed to `token_loss`
     token_loss: TokenLoss = cross_entropy
+    temperature: float = 1.0  # the logits are divided by it
+    columns: int | None = None  # if set, `token_loss` gives [n, columns], and not [n]
+    at_head: AtHead | None = None  # takes the place of `token_loss`, and gives the whole result
+
+    def shape_of(self, tokens: int) -> tuple[int, ...]:
+        """Return the shape of the losses of so many tokens."""
+        if self.columns is None:
+            return (tokens,)
+        return (tokens, self.columns)
 
     @property
     def is_cross_entropy(self) -> bool:
@@ -67,12 +102,19 @@ def loss_at_head(
     ids = inputs["decoder_input_ids"] if "decoder_input_ids" in inputs else inputs["input_ids"]
     tokens = ids.shape[1]
     if transform is None:
-        logits = _last_tokens(model(**inputs).logits, tokens)[supervision.positions].float()
+        logits = _last_tokens(model(**inputs).logits, tokens)
+        if supervision.at_head:  # the logits stand for hidden states, before a head that is none
+            given = _head_input(nn.Identity(), torch.clone, Transform(), logits, supervision)
+            return supervision.at_head(given)
+        logits = logits[supervision.positions].float()
+        if supervision.temperature != 1:
+            logits = logits / supervision.temperature
         losses = supervision.token_loss(logits, supervision.targets, **supervision.extras)
         return losses.sum() if summed else losses
 
     head = model.get_output_embeddings()
     vocabulary_size = model.config.get_text_config(decoder=True).vocab_size
+    transform = transform.at_temperature(supervision.temperature)
     call = _HeadCall(head, transform, supervision, tokens, vocabulary_size, summed)
     with (
         head.register_forward_pre_hook(call.before_gather, prepend=True),
@@ -81,6 +123,18 @@ def loss_at_head(
     ):
         model(**inputs)
     return call.loss
+
+
+def _head_input(
+    head: nn.Module,
+    project: Callable[[Tensor], Tensor],
+    transform: Transform,
+    hidden: Tensor,
+    supervision: Supervision,
+) -> HeadInput:
+    trained = [weight for weight in head.parameters() if weight.requires_grad]
+    tokens = (supervision.positions, supervision.targets, supervision.extras)
+    return HeadInput(head, project, transform, trained, hidden, *tokens)
 
 
 def _last_tokens(states: Tensor, tokens: int) -> Tensor:
@@ -135,6 +189,9 @@ class _HeadCall:
         """
         supervision = self.supervision
         flat = _last_tokens(hidden, self.tokens)
+        if supervision.at_head:
+            given = _head_input(self.head, project, self.transform, flat, supervision)
+            return supervision.at_head(given)
         if supervision.is_cross_entropy and piecewise_layer(self.head):
             losses = piecewise_losses(
                 self.head, self.transform, flat, supervision.positions, supervision.targets
@@ -143,7 +200,12 @@ class _HeadCall:
         # The graph keeps this function. It must not refer to `self`, which keeps the graph.
         losses_of = partial(_chunk_losses, self.transform, supervision)
         loss = ChunkedLoss(
-            project, losses_of, supervision.positions, self.vocabulary_size, self.trained
+            project,
+            losses_of,
+            supervision.positions,
+            self.vocabulary_size,
+            self.trained,
+            supervision.shape_of(len(supervision.positions)),
         )
         with gathered_whole(self.head, flat.device):
             if self.summed:
@@ -159,7 +221,7 @@ def _chunk_losses(
     extras = {name: values[chunk] for name, values in supervision.extras.items()}
     logits = transform(head_output).float()
     losses = supervision.token_loss(logits, supervision.targets[chunk], **extras)
-    if losses.shape != (len(logits),):
+    if losses.shape != supervision.shape_of(len(logits)):
         raise ValueError(
             f"The loss must be one value per token, not of shape {list(losses.shape)}."
         )
