@@ -74,8 +74,11 @@ def losses(output: Path) -> list[float]:
     return [json.loads(line)["loss"] for line in path.read_text().split("\n")[:-1]]
 
 
-def measure(model: str, corpus: Path, output: Path) -> tuple[float, float]:
-    """Return the seconds until the first step is logged, and the rank's peak resident MiB."""
+def measure(model: str, corpus: Path, output: Path) -> tuple[float, float, float]:
+    """Return the seconds and CPU seconds until the first step is logged, and the peak MiB.
+
+    The peak is of the rank's resident memory. CPU seconds change little with the machine's load.
+    """
     shutil.rmtree(output, ignore_errors=True)
     began = time.monotonic()
     process = start(model, corpus, output, "--num_gpus=1")
@@ -83,9 +86,11 @@ def measure(model: str, corpus: Path, output: Path) -> tuple[float, float]:
         assert process.poll() is None
         time.sleep(0.02)
     seconds = time.monotonic() - began
+    processes = [process, *process.children(recursive=True)]
+    cpu_seconds = sum(sum(each.cpu_times()[:4]) for each in processes)  # with ended children
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    return seconds, usage.ru_maxrss / 2**10
+    return seconds, cpu_seconds, usage.ru_maxrss / 2**10
 
 
 def compare_resumed(model: str, corpus: Path, folder: Path) -> None:
@@ -125,15 +130,16 @@ def main() -> None:
         return
 
     measure(options.model, corpora[SMALL], folder / "run")  # fills the other caches
-    figures: dict[int, list[tuple[float, float]]] = {rows: [] for rows in corpora}
+    figures: dict[int, list[tuple[float, float, float]]] = {rows: [] for rows in corpora}
     for _ in range(options.repeats):
         for rows, corpus in corpora.items():
             figures[rows].append(measure(options.model, corpus, folder / "run"))
     for rows, runs in figures.items():
-        seconds, peaks = zip(*runs, strict=True)
+        seconds, cpu_seconds, peaks = zip(*runs, strict=True)
         print(
             f"{rows:,} rows: first step after {statistics.median(seconds):.2f} s "
-            f"({min(seconds):.2f} to {max(seconds):.2f}), peak {statistics.median(peaks):,.0f} MiB"
+            f"({min(seconds):.2f} to {max(seconds):.2f}), "
+            f"{statistics.median(cpu_seconds):.2f} CPU s, peak {statistics.median(peaks):,.0f} MiB"
         )
 
 

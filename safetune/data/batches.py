@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from safetune.data.corpus import Corpus, Data
-from safetune.data.mixture import Mixture
+from safetune.data.mixture import MixedCorpus
 from safetune.data.sample import Example, Sample
 from safetune.recipe.schema import Recipe
 
@@ -34,7 +34,7 @@ def rows_of_step(recipe: Recipe, data: Data, step: int) -> list[Example | Sample
     rows = data.train
     if data.stream:
         return data.stream.batch(step)
-    if isinstance(rows, Mixture):
+    if isinstance(rows, MixedCorpus):
         epoch, start, stop = _place_of_step(recipe, len(rows), step)
         return rows.items(epoch * len(rows) + start, epoch * len(rows) + stop)
     return [rows[index] for index in global_batch(recipe, len(rows), step)]

@@ -15,7 +15,7 @@ from safetune.data.encode.tokenize import TokenizeRequest, tokenize_tables
 from safetune.data.held_out import Withheld, trained_keys, were_trained_on
 from safetune.data.images.count import most_images, refuse_to_stream_media
 from safetune.data.images.processor import Processor
-from safetune.data.mixture import Mixture
+from safetune.data.mixture import MixedCorpus
 from safetune.data.notes import note_on_labels, note_on_packs, notes_on_sources, notes_on_stream
 from safetune.data.schemas.labels import are_places, class_numbers, ordered_classes, single_labels
 from safetune.data.schemas.schema import Schema
@@ -380,7 +380,7 @@ class _DataLoader:
 
         items = train
         if data.shares and not self.request.only_eval:
-            items = Mixture(train, self.recipe, capacity)
+            items = MixedCorpus(train, self.recipe, capacity)
         elif capacity:
             items = train.packed(capacity)
         if items is not train:

@@ -54,7 +54,7 @@ def turns(shares: Sequence[float], start: int, stop: int) -> Turns:
     return Turns(np.concatenate(sources)[wanted], np.concatenate(ordinals)[wanted])
 
 
-class Mixture(Corpus):
+class MixedCorpus(Corpus):
     """Training rows that are mixed by share. As a sequence, it is the run's first epoch.
 
     Packs are filled with the rows as they come, since sorting those would undo the shares.

@@ -58,6 +58,10 @@ class HeldOutScore:
         if self.name == "perplexity":
             return {self.name: perplexity(means.get("label_loss", means["loss"]))}
         if not (self._function or self._scorer):
+            if self.name not in means:  # as KTO's margin, where all rows have one label
+                raise UserError(
+                    f"{KEY}: the held-out rows give no {self.name}. They give {', '.join(means)}."
+                )
             return {}
         answers = []
         if self._scorer:

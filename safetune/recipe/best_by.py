@@ -60,8 +60,8 @@ def criterion_of(best_by: str, kind: object) -> Criterion:
     if not is_reference(best_by):
         return Criterion(best_by.removeprefix(EVAL))
     name = best_by.rpartition(":")[2]
-    is_taken = name == "loss" or any(name in names for names in METRICS_BY_ROWS.values())
-    if is_taken:
+    taken = [LOWER_IS_BETTER, *METRICS_BY_ROWS.values(), *METRICS_BY_KIND.values()]
+    if any(name in names for names in taken):
         return Criterion(f"own_{name}")
     return Criterion(name)
 

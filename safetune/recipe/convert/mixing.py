@@ -64,8 +64,8 @@ def _why_not_streamed(file: SourceFile) -> str | None:
         return "only a part of a data set is used"
     if recipe.get("data.max_pixels") or recipe.get("adapter.train_tower"):
         return "it has images"
-    if recipe.get("objective.kind") in ("classify", "distill"):
-        return "this objective reads all its rows first"
+    if recipe.get("objective.kind") == "classify":
+        return "its labels are found in all its rows"
     return None
 
 
