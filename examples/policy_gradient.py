@@ -1,6 +1,7 @@
 """A loss of your own over whole answers.
 
-It samples answers, scores them with a function, and takes a policy-gradient step.
+It samples answers, scores them with a function, and takes a policy-gradient step. For the same with
+metrics, checkpoints and a plan, set `objective.kind: grpo` and write only the reward.
 
 torchrun --standalone --nproc_per_node 2 examples/policy_gradient.py quickstart train.lr=5e-4
 """

@@ -15,8 +15,8 @@ data:
   group_by: answer  # so the held-out cities are never trained on
   max_length: 256
 train:
-  steps: 20
+  steps: 10
   global_batch: 4
   lr: 5e-4
   schedule: constant
-  eval_every: 10
+memory: {checkpointing: false}  # so small a model needs none

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from safetune.recipe.rewards import check_reward
+from safetune.recipe.rewards import MODEL, check_reward
 from safetune.recipe.section import Json, Section
 
 Kind = Literal[
@@ -289,7 +289,7 @@ class ObjectiveSection(Section):
     """The ε of the upper clipping bound. If unset, it is `epsilon`. For `cispo` it is the bound
     itself, and 5 if unset."""
     delta: float | None = Field(None, gt=1)
-    """A cap on the ratio of tokens whose advantage is negative. If unset, there is none."""
+    """A cap on the ratio, which otherwise has none where the advantage is negative."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """Whether each token has its own probability ratio, or its completion's mean, as in GSPO."""
     use_bias_correction_kl: bool = True
@@ -368,6 +368,14 @@ class ObjectiveSection(Section):
         return self.kind == "distill" and not self.top_k
 
     @property
+    def reward_model(self) -> str | None:
+        """The run that `model:RUN` names among the rewards, if one does."""
+        for entry in self.rewards:
+            if entry.startswith(MODEL):
+                return entry.removeprefix(MODEL)
+        return None
+
+    @property
     def answer_room(self) -> int:
         """The tokens that sampling may add to a row."""
         return self.max_new_tokens if self.samples_answers else 0
@@ -394,6 +402,8 @@ class ObjectiveSection(Section):
     def _check_rewards(cls, rewards: list[str]) -> list[str]:
         for entry in rewards:
             check_reward(entry)
+        if sum(entry.startswith(MODEL) for entry in rewards) > 1:
+            raise ValueError("only one of them can be a reward model")
         return rewards
 
     @field_validator("sampler")

@@ -163,10 +163,13 @@ class FunctionReward:
             cause = f"it raised {describe_failure(error)}"
         else:
             return
-        raise GradingFailed(
-            f"The reward {self.name} failed on row {group.row.place} ({group.prompt.origin}): "
-            f"{cause}."
-        )
+        raise failure_on(group, self.name, cause)
+
+
+def failure_on(group: Group, name: str, cause: str) -> GradingFailed:
+    """Return the error that names a reward, and the row on which it failed."""
+    row = f"row {group.row.place} ({group.prompt.origin})"
+    return GradingFailed(f"The reward {name} failed on {row}: {cause}.")
 
 
 def _checked(result: Any, count: int) -> list[float]:

@@ -19,15 +19,19 @@ from safetune.objectives.objective import add_extras
 from safetune.recipe.rewards import MODEL, PATTERN, reward_names
 from safetune.recipe.schema import Json, Recipe
 from safetune.recipe.user_code import is_reference, load_user_object
+from safetune.resolve.second_model import reward_model_recipe
 from safetune.rewards.advantages import advantages_of, spread, total_rewards
 from safetune.rewards.built_in import built_in_reward
 from safetune.rewards.functions import FunctionReward, Scored
+from safetune.rewards.model import RewardModel
 from safetune.training.rollouts import Graded, GradingFailed, Group, mean_of
 from safetune.training.tuner import Tuner
 
 
 def check_rewards(recipe: Recipe, splits: Iterable[Corpus]) -> None:
     """Refuse a reward that cannot be loaded, or that needs a column which these rows lack."""
+    if recipe.objective.reward_model:
+        reward_model_recipe(recipe)
     functions = _load_functions(recipe).values()
     for rows in splits:
         for function in functions:
@@ -66,6 +70,7 @@ class RewardGrader:
         self.settings = tuner.recipe.objective
         self.names = reward_names(self.settings.rewards)
         self.functions = _load_functions(tuner.recipe)
+        self.model = RewardModel(tuner) if self.settings.reward_model else None
         self.total = total
         self.has_warned = False
 
@@ -99,7 +104,9 @@ class RewardGrader:
         return {"loss": [-reward for reward in figures["reward"]]} | figures
 
     def close(self) -> None:
-        pass
+        if self.model:
+            self.model.close()
+        self.model = None
 
     def _figures(self, scores: _Scores) -> dict[str, list[float]]:
         figures = {"reward": total_rewards(scores.values, self.settings).ravel().tolist()}
@@ -113,7 +120,7 @@ class RewardGrader:
         extras: list[Json] = [{} for _ in range(len(groups) * generations)]
         logged = defaultdict(list)
         for reward_index, name in enumerate(self.names):
-            for group_index, scored in enumerate(self._call(self.functions[name], groups, step)):
+            for group_index, scored in enumerate(self._results_of(name, groups, step)):
                 values[group_index, :, reward_index] = scored["values"]
                 for column, entries in scored["extras"].items():
                     for index, entry in enumerate(entries, group_index * generations):
@@ -121,6 +128,12 @@ class RewardGrader:
                 for metric, value in scored["metrics"]:
                     logged[metric].append(value)
         return _Scores(values, extras, logged)
+
+    def _results_of(self, name: str, groups: list[Group], step: int) -> list[Scored]:
+        if name in self.functions:
+            return self._call(self.functions[name], groups, step)
+        assert self.model
+        return self.model.score(groups)
 
     def _call(self, function: FunctionReward, groups: list[Group], step: int) -> list[Scored]:
         """Deal the groups out to the ranks, and return all their results on every rank."""

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 from support import cards, jobs, watched
-from support.gpu_jobs import LENGTH
+from support.gpu_jobs import GRPO, LENGTH
 
 from safetune.recipe.files import shipped_recipes
 from safetune.recipe.load import load_recipe
@@ -25,6 +25,8 @@ def cards_for(recipe):
 
 
 def kind_of_rows(recipe):
+    if recipe.objective.kind == "grpo":
+        return "prompts"
     if not recipe.objective.is_supervised:
         return "pairs"
     kinds = {"vision-encoder-decoder": "captions", "t5": "answers", "qwen2_5_vl": "images"}
@@ -54,6 +56,10 @@ def smaller(name, inputs, folder):
         }
     else:
         changes["train.steps"] = 2
+    if recipe.objective.kind == "grpo":
+        changes |= dict(override.split("=", 1) for override in GRPO)
+        changes |= {"objective.sampler": "local", "data.too_long": "drop"}
+        changes["objective.mask_truncated_completions"] = "false"
     if recipe.zero.config:  # whose batch is 64 rows on two ranks
         changes["data.max_length"] = 32
     elif not recipe.federated:
@@ -89,7 +95,7 @@ def launch(tmp_path_factory, gpu_inputs):
 def test_two_steps_have_no_race_and_the_planned_peak(launch, name, record_property):
     folder, results = launch(*cards_for(RECIPES[name]))
     assert "error" not in results[name][0], results[name][0]["error"]
-    assert [line["loss"] > 0 for line in jobs.metrics(folder / name)] == [True, True]
+    assert [line["grad_norm"] > 0 for line in jobs.metrics(folder / name)] == [True, True]
     planned = json.loads((folder / name / "memory.json").read_text())["plan"]["peak_mib"]
     peak = max(result["peak_mib"] for result in results[name])
     record_property("peak over plan", round(peak / planned, 3))

@@ -43,6 +43,9 @@ def shrunken(name, folder, tiny, rows):
             "rejected": "So" if recipe.objective.kind == "reward" else "No",
         }
         data = write_rows(folder / f"{name}.jsonl", [pair] * 14)
+    if recipe.objective.kind == "grpo":
+        sums = [{"question": f"{number} + 1?", "answer": "#### 100"} for number in range(14)]
+        data = write_rows(folder / f"{name}.jsonl", sums)
     changes = [
         f"model.path={tiny(family)}",
         "model.config={}",
@@ -50,6 +53,8 @@ def shrunken(name, folder, tiny, rows):
         "data.columns={}",
     ]
     changes += ["data.max_length=100", "memory.preflight=false", f"output={folder / name}"]
+    if recipe.objective.kind == "grpo":  # two bytes are never the right answer
+        changes += ["objective.max_new_tokens=2", "objective.sampler=local"]
     if recipe.data.max_pixels:
         changes += ["data.max_pixels=null"]
     if family == "t5":
@@ -339,7 +344,10 @@ def test_sixteen_bits_follow_fp32(ran, tiny, name):
 def test_each_shipped_recipe_trains_a_shrunken_model(ran, tiny, name):
     assert ran[1][name] == str(ran[0] / name)
     settings, family = load_recipe(ran[0] / name / "recipe.yaml").model, family_of(name)
-    if load_recipe(name).objective.kind != "sft":
+    if load_recipe(name).objective.kind == "grpo":
+        assert [line["reward"] for line in jobs.metrics(ran[0] / name)] == [0, 0]
+        expected = 0
+    elif load_recipe(name).objective.kind != "sft":
         expected = np.log(2)
     elif family == "captioner":
         model = hf.VisionEncoderDecoderModel.from_pretrained(tiny(family))

@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from models import LLAMA, byte_tokenizer, write_rows
+from models import LLAMA, byte_tokenizer, write_model, write_rows
 from support import grpo, jobs, plain
 from support.vllm_server import serving
 
@@ -84,6 +84,7 @@ def models(tmp_path_factory):
     return {
         "llama": llama,
         "mixtral": grpo.write_ending_model("mixtral", folder / "mixtral"),
+        "gemma2": write_model("gemma2", folder / "gemma2"),
         "large vocabulary": str(folder / "large"),
         "start": str(folder / "start"),
     }
@@ -103,6 +104,23 @@ def on_three(tmp_path_factory, models):
         folder / "broken.yaml", models["llama"], objective, train={"global_batch": 7}
     )
     calls["broken"] = (with_fault, "raise", broken)
+
+    # The judge is of another family than the policy, and has a chat template.
+    pairs = [{"prompt": f"Say {number}", "chosen": "Yes", "rejected": "No"} for number in range(5)]
+    judge = jobs.write_recipe(
+        folder / "judge.yaml",
+        models["gemma2"],
+        write_rows(folder / "pairs.jsonl", pairs),
+        objective={"kind": "reward"},
+        data={"template": "default", "max_length": 96},
+        train={"steps": 2},
+    )
+    calls["judge"] = (jobs.train, judge)
+    rewards = {"rewards": [f"model:{folder / 'judge'}"]}
+    calls["judged by a model"] = (
+        jobs.train,
+        grpo.write_job(folder / "judged by a model.yaml", models["llama"], rewards),
+    )
     return folder, jobs.on_ranks(3, folder, calls)
 
 
@@ -192,6 +210,33 @@ def test_the_reference_is_the_adapter_that_the_run_started_from(on_one, models):
 def test_a_mixture_of_experts_follows_the_formula(on_one, models):
     model = plain.adapted(plain.base_model(models["mixtral"]), target_modules=["q_proj", "v_proj"])
     assert_follows_the_formula(on_one[0] / "experts", model, KL)
+
+
+def test_a_reward_model_gives_the_scores_that_plain_peft_gives(on_three, models):
+    run = on_three[0] / "judged by a model"
+    assert on_three[1]["judged by a model"][0] == str(run)
+    adapter = on_three[0] / "judge/adapter"
+    tokenizer = hf.AutoTokenizer.from_pretrained(adapter)
+    judge = hf.AutoModelForSequenceClassification.from_pretrained(
+        models["gemma2"],
+        num_labels=1,
+        pad_token_id=tokenizer.pad_token_id,
+        attn_implementation="eager",
+    )
+    judge = peft.PeftModel.from_pretrained(judge, adapter).eval()
+    lines = grpo.rollouts(run)
+    assert "" in [line["completion"] for line in lines]
+    for line in lines:
+        chat = [
+            {"role": "user", "content": line["prompt"]},
+            {"role": "assistant", "content": line["completion"]},
+        ]
+        ids = tokenizer.apply_chat_template(chat, return_dict=False)
+        with torch.no_grad():
+            assert line["reward"] == pytest.approx(
+                judge(torch.tensor([ids])).logits.item(), abs=1e-4
+            )
+    assert_follows_the_formula(run, plain.adapted(plain.base_model(models["llama"])), {})
 
 
 def test_only_completions_with_an_advantage_are_run(on_one, on_three):

@@ -198,6 +198,7 @@ def test_the_defaults_are_trls():
         ("objective.rewards=[]", "grpo needs rewards"),
         ("objective.rewards=[exactmatch]", "Did you mean exact_match"),
         ("objective.rewards=['pattern:(']", "no regular expression"),
+        ("objective.rewards=[model:a,model:b]", "only one of them"),
         ("objective.reward_weights=[1,2]", "one number for each"),
         ("objective.generations=1", "2 or more"),
         ("objective.temperature=0", "greater than 0"),

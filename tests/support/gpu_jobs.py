@@ -7,7 +7,7 @@ from functools import cache
 
 from models import write_rows
 
-from support import seeing
+from support import grpo, seeing
 from support.thin_models import thin_shape, write_thin_model
 
 LENGTH = 256
@@ -32,6 +32,12 @@ KEPT_ATTENTION = "memory.keep_attention=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
 DISTILL = "objective.kind=distill", "objective.teacher=${model.path}"
+GRPO = (
+    "objective.kind=grpo",
+    f"objective.rewards=['{grpo.reward('varied')}']",
+    "objective.generations=2",
+    "objective.max_new_tokens=8",
+)
 # With these a job also evaluates, generates and saves.
 EVERYTHING = "data.eval=0.25", "samples=[abc]", "train.save_every=2"
 
@@ -132,6 +138,14 @@ JOBS = {
     "distillation of the top k, from disk": GpuJob(
         1, (*DISTILL, "objective.top_k=8", "zero.offload_teacher=disk"), waits=7
     ),
+    # Each of the 8 tokens that are drawn is a wait, on every rank.
+    "grpo": GpuJob(2, GRPO, waits=20, rows="prompts"),
+    "grpo with a KL term, offloaded": GpuJob(
+        2,
+        (*GRPO, "objective.beta=0.1", "objective.temperature=0.7", NF4, WEIGHTS),
+        waits=30,
+        rows="prompts",
+    ),
     "reward model": GpuJob(2, ("objective.kind=reward",), rows="pairs"),
     "dropout": GpuJob(2, ("adapter.dropout=0.1",), model=GPT2),
     "images, tower adapted": GpuJob(
@@ -182,6 +196,10 @@ def _short_answer(draw, length):
     return {"prompt": _text(draw, length - 12), "completion": _text(draw, 9)}
 
 
+def _prompt(draw, length):
+    return {"prompt": _text(draw, length - 8), "number": 1}
+
+
 def _caption(draw, length):
     return {"image": "picture.png", "completion": _text(draw, length - 2)}
 
@@ -192,6 +210,7 @@ ROW_MAKERS = {
     "pairs": _pair,
     "answers": _answer,
     "short answers": _short_answer,
+    "prompts": _prompt,
     "captions": _caption,
 }
 
