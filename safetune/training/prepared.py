@@ -36,12 +36,12 @@ class Prepared(Tuner):
         meter: Meter | None = None,
         find: FindWeights | None = None,
     ) -> None:
+        # For an objective that draws its own answers. A rehearsal has blank ones in their place.
+        self.rollouts: Rollouts | None = None  # first, since loading may call `measure`
         super().__init__(replace(job, templated=data.templated), ranks, meter, find)
         if self.recipe.train.embedding_lr and not trained_in_embeddings(self.model):
             raise UserError(NO_EMBEDDING_TRAINS)
         self.data = data
-        # For an objective that draws its own answers. A rehearsal has blank ones in their place.
-        self.rollouts: Rollouts | None = None
         self.result_writer = ResultWriter(self.job, self.sharded, ranks, self.inference)
         self.guard = LeakGuard(self.model, self.meter, ranks.rank)
         self.schedule = learning_rates(self.recipe, total_steps(self.recipe, len(data.train)))
