@@ -12,6 +12,7 @@ from safetune.recipe.adapter_folder import settings_to_keep
 from safetune.recipe.data import Source
 from safetune.recipe.files import map_text, to_yaml
 from safetune.recipe.keys import nest
+from safetune.recipe.rewards import MODEL
 from safetune.recipe.schema import Json, ModelSection, Recipe
 from safetune.run import GIVEN_ROWS
 
@@ -132,6 +133,8 @@ def _without_folder(text: str) -> str:
     """Return only the name of a local file, and nothing of a server. A hub's id stays whole."""
     if "://" in text:
         return "a URL"
+    if text.startswith(MODEL):
+        return MODEL + _without_folder(text.removeprefix(MODEL))
     if Path(text).is_absolute():
         return Path(text).name
     return text

@@ -118,7 +118,7 @@ def _places_of_rows(buckets: Sequence[Bucket]) -> tuple[np.ndarray, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Group:
+class ExpertGroup:
     """Neighbouring experts and their rows in a tile, which one grouped product takes."""
 
     experts: slice
@@ -130,8 +130,10 @@ class Group:
 class GroupedTile(RouteTile):
     """Neighbours among the sorted routes, with no padding."""
 
-    whole: Group  # all the rows
-    parts: list[Group]  # the same rows, with as many experts in each as are dequantized at once
+    whole: ExpertGroup  # all the rows
+    parts: list[
+        ExpertGroup
+    ]  # the same rows, with as many experts in each as are dequantized at once
 
 
 def grouped_tiles(
@@ -155,7 +157,7 @@ def grouped_tiles(
         rows = slice(start, stop)
         if experts_at_once is None:
             offsets = routes.ends_on_device(rows)
-            whole = Group(slice(0, expert_count), slice(0, stop - start), offsets)
+            whole = ExpertGroup(slice(0, expert_count), slice(0, stop - start), offsets)
             parts = [whole]
         else:
             ends_in_tile = [min(max(end, start), stop) - start for end in ends]
@@ -189,7 +191,7 @@ def worst_ends(
     return ends
 
 
-def _groups(ends: list[int], experts_at_once: int, device: torch.device) -> list[Group]:
+def _groups(ends: list[int], experts_at_once: int, device: torch.device) -> list[ExpertGroup]:
     """Return one group of all of a tile's rows, and then groups of `experts_at_once` at most.
 
     `ends` says where each expert's rows end in the tile.
@@ -205,7 +207,7 @@ def _groups(ends: list[int], experts_at_once: int, device: torch.device) -> list
     offsets_by_span = on_device.split([span.stop - span.start for span in spans])
 
     return [
-        Group(span, slice(starts[span.start], starts[span.stop]), offsets)
+        ExpertGroup(span, slice(starts[span.start], starts[span.stop]), offsets)
         for span, offsets in zip(spans, offsets_by_span, strict=True)
     ]
 
