@@ -54,6 +54,7 @@ LONG_CASES = {
     "attention spilled": ("llama", {"memory": {"host_budget": "0MiB", "keep_attention": True}}),
     "activations on the device": ("llama", {"memory": {"offload_activations": False}}),
 }
+RANKS = [pytest.param(1, marks=pytest.mark.long), 3]
 IN_THE_CACHE = "from bf16"  # besides those that the recipe quantizes
 
 
@@ -169,7 +170,7 @@ def as_separate_jobs(recipe):
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, bases):
     @cache
-    def launch(ranks, long=False, gpu=False):
+    def launch(ranks, long=False, gpu=False, only=None):
         folder = tmp_path_factory.mktemp("disk")
         calls = {}
         for name, (base, sections) in (LONG_CASES if long else CASES).items():
@@ -184,6 +185,8 @@ def ran(tmp_path_factory, bases):
             pairs = formulas.rows_for("dpo")
             recipe = write_job(folder / "dpo.yaml", bases("llama"), pairs, **sections)
             calls["dpo"] = (train_and_count, recipe)
+        if only:
+            calls = {only: calls[only]}
         return folder, jobs.on_ranks(ranks, folder, calls, gpu)
 
     return launch
@@ -234,10 +237,14 @@ def check(name, folder, results, bases):
         assert any(weight.endswith("gate_up_proj") for weight in gathered) != streams
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", RANKS)
 @pytest.mark.parametrize("name", CASES)
 def test_it_learns_what_plain_peft_learns(ran, bases, name, ranks):
     check(name, *ran(ranks), bases)
+
+
+def test_one_rank_streams_its_experts_and_learns_it_too(ran, bases):
+    check("experts in nf4", *ran(1, only="experts in nf4"), bases)
 
 
 @pytest.mark.long
@@ -256,7 +263,7 @@ def test_it_learns_the_same_on_cuda_with_no_race(ran, bases, name, ranks):
     assert "error" not in results["used"][0] and "error" not in results["dpo"][0]
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_a_step_reads_the_weights_at_most_twice_however_many_rows_it_has(ran, bases, ranks):
     weights = sum(path.stat().st_size for path in bases("llama").glob("*.safetensors"))
     folder, results = ran(ranks)
@@ -268,7 +275,7 @@ def test_a_step_reads_the_weights_at_most_twice_however_many_rows_it_has(ran, ba
     assert weights < sum(result["read"] for result in results["experts in nf4"]) <= 2.1 * weights
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_a_run_resumes_evaluates_generates_and_merges(ran, bases, ranks):
     folder, results = ran(ranks)
     result = results["used"][0]
@@ -284,7 +291,7 @@ def test_a_run_resumes_evaluates_generates_and_merges(ran, bases, ranks):
     assert result["answer"] == tokenizer.decode(answer, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", RANKS)
 def test_dpo_follows_its_formula(ran, bases, ranks):
     folder, results = ran(ranks)
     assert "error" not in results["dpo"][0], results["dpo"][0]["error"]
@@ -301,11 +308,11 @@ def test_dpo_follows_its_formula(ran, bases, ranks):
 
 
 def test_any_number_of_ranks_writes_the_same_cache(ran):
-    def contents(ranks):
-        entries = entries_of(ran(ranks)[0] / "experts in nf4.yaml")
+    def contents(folder):
+        entries = entries_of(folder / "experts in nf4.yaml")
         return {path.name: path.read_bytes() for path in entries}
 
-    assert contents(1) == contents(3)
+    assert contents(ran(1, only="experts in nf4")[0]) == contents(ran(3)[0])
 
 
 # Faults
