@@ -111,7 +111,9 @@ def check_same_ids(student: PreTrainedTokenizerBase, ours: list[int], theirs: li
     for our_id, their_id in zip_longest(ours, theirs):
         if our_id == their_id:
             continue
-        token = None if our_id is None else student.convert_ids_to_tokens(our_id)
+        token = None
+        if our_id is not None:
+            token = student.convert_ids_to_tokens(our_id)
         raise _other_tokenizer(
             f"where the student reads {_shown(token)} as token {our_id}, "
             f"the teacher reads token {their_id}"

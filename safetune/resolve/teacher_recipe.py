@@ -11,6 +11,7 @@ from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Changes, Json, Recipe
 from safetune.run import RESULT_FOLDERS, is_checkpoint, open_run
 
+NO_ADAPTER = {"r": 1}  # a new LoRA changes nothing, and is the least that an engine can be built on
 # What a stored run says of its base. It may come from anyone, so it gives no consent to run code.
 KEYS_FROM_A_RUN = {
     "path",
@@ -105,9 +106,10 @@ def _weights(name: str) -> tuple[Json, Json]:
         raise UserError(f"{name} is a reward model or a classifier, and predicts no tokens.")
     if stored and stored.model.encoder:
         raise UserError(f"{name} captions images, and such a model cannot be a teacher.")
-    if stored is None or not is_adapter(folder):
-        # A new LoRA changes nothing, and is the least that an engine can be built on.
-        return {"path": str(folder) if stored else name}, {"r": 1}
+    if stored is None:
+        return {"path": name}, NO_ADAPTER
+    if not is_adapter(folder):  # the run has trained the whole model
+        return {"path": str(folder)}, NO_ADAPTER
     model = stored.model.model_dump(include=KEYS_FROM_A_RUN)
     if Path(model["path"]).is_dir():
         model["revision"] = None

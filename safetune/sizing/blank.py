@@ -5,10 +5,11 @@ That is enough to measure it, since memory depends on no value.
 
 import math
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import Tensor
 
 from safetune.checkpoint.files import checkpoint_files
 from safetune.cluster.gpus import Target
@@ -19,12 +20,16 @@ from safetune.data.tokenizer import has_tokenizer, load_tokenizer
 from safetune.disk import read_tensors
 from safetune.errors import UserError
 from safetune.memory.meter import Meter, RankMemory
+from safetune.objectives.distill import Distill
+from safetune.objectives.objective import all_sequences
 from safetune.recipe.best_by import ANSWER_METRICS
 from safetune.recipe.schema import ANSWER_TOKENS, SAMPLE_TOKENS, Changes, Json, Recipe
 from safetune.recipe.user_code import is_reference
 from safetune.resolve.job import Job, resolve
+from safetune.resolve.teacher import teacher_to_run, with_teacher
 from safetune.results.answers import sample_prompts
 from safetune.training.loop import train
+from safetune.training.passes import Compute
 from safetune.training.prepared import Prepared
 from safetune.training.state import TrainState
 from safetune.training.tuner import Tuner
@@ -38,9 +43,11 @@ def shape_only_job(recipe: Recipe, target: Target) -> Job:
     """Resolve and prove a job without its weights or data, for rows that the model can take."""
     if recipe.train.tf32 and not target.ampere:
         raise UserError(f"{target.gpu} has no TF32. Set train.tf32=false.")
-    job = resolve(recipe, target, shape_only=True)
+    job = with_teacher(resolve(recipe, target, shape_only=True), target)
     job = job.with_media(job.modality.media_to_plan_for(job.recipe))
     job = job.proven(ALONE)
+    if job.teacher:
+        job = replace(job, teacher=teacher_to_run(job, ALONE))
     return job.changed({"data.max_length": min(recipe.data.max_length, job.positions)})
 
 
@@ -159,12 +166,36 @@ def blank_run(
     global_batch = _global_batch_for(job, micro_batches)
     short_job = job.changed(_short_run(job.recipe, global_batch))
     data = _blank_data(job, global_batch)
-    with closing(Prepared(short_job, data, ranks, meter)) as tuner:
+    has_teacher_beside = job.teacher and job.recipe.objective.samples_answers
+    if job.teacher and not has_teacher_beside:
+        _blank_teacher(job, ranks, meter).close()
+        meter.enter("load")
+        meter.peaks = {"teacher": max(meter.peaks.values())}
+    with ExitStack() as stack:
+        tuner = stack.enter_context(closing(Prepared(short_job, data, ranks, meter)))
+        if has_teacher_beside:
+            stack.enter_context(closing(_blank_teacher(job, ranks, meter, is_second=True)))
         output = RehearsalOutput(tuner, after_step)
         train(tuner, TrainState(), output)
         output.save_best()
         generate_blank(tuner, longest_prompt(job))
         return output.lines, meter.summary()
+
+
+def work_of_teacher(job: Job) -> Compute[Tensor]:
+    """Return what the job's teacher computes for a micro-batch."""
+    if isinstance(job.objective, Distill) and job.objective.table:
+        return job.objective.table.compute
+    temperature = job.recipe.objective.temperature
+    return lambda policy, samples: policy.log_probs(all_sequences(samples), temperature)
+
+
+def _blank_teacher(job: Job, ranks: Ranks, meter: Meter, is_second: bool = False) -> Tuner:
+    """Load the job's teacher, and run its worst micro-batches."""
+    meter.enter("load")
+    teacher = Tuner(teacher_to_run(job, ranks), ranks, meter, is_second=is_second)
+    teacher.try_inference(work_of_teacher(job), teacher.recipe.data.max_length)
+    return teacher
 
 
 def _global_batch_for(job: Job, micro_batches: int) -> int:

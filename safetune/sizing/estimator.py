@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from safetune.execution.plan import ExecutionPlan
 from safetune.recipe.deepspeed_json import passed_on
 from safetune.recipe.schema import Changes
@@ -17,8 +19,9 @@ from safetune.sizing.depth import (
 from safetune.sizing.fake.cluster import FakeCluster
 from safetune.sizing.fake.memory import StorageGauge
 from safetune.sizing.footprint import PASSES, SAMPLING, SEPARATE_PASSES, Footprint
-from safetune.sizing.measure import measure_footprint
+from safetune.sizing.measure import measure_footprint, measure_inference
 from safetune.sizing.records import MIB
+from safetune.training.passes import Compute
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,15 @@ class Estimator:
     gauge: StorageGauge
     length: int  # tokens of the longest row
     prompt_tokens: int  # of the longest prompt in the recipe's `samples`
+    # What a model that does not train computes, such as a teacher.
+    inference: Compute[Tensor] | None = None
+    # Another model that stays loaded beside this one. Its `cost.update` is what it adds to a step.
+    beside: Footprint | None = None
     _measured: dict[str, Footprint] = field(default_factory=dict)
 
     def footprint(self, job: Job) -> Footprint:
         """Return the job's footprint at its model's full depth."""
-        return self._estimate(job).footprint
+        return self._estimate(job).footprint.with_other_model(self.beside)
 
     def worst_lengths(self, job: Job) -> list[int]:
         """Return the lengths of the rows in the job's largest micro-batch."""
@@ -73,7 +80,7 @@ class Estimator:
         estimate = self._estimate(job)
         blocks = estimate.rehearsed_blocks
         resized_job = estimate.rehearsed_job.changed(self._micro_batch_of(job, rows, length))
-        full = estimate.footprint
+        full = estimate.footprint.with_other_model(self.beside)
         shallow = self._measure(estimate.rehearsed_job, blocks)
         resized = self._measure(resized_job, blocks, length)
 
@@ -136,6 +143,9 @@ class Estimator:
         for deeper in scaling.deeper:
             with_more_blocks = self._measure(job, deeper.blocks)
             footprint = footprint.extrapolated(small, with_more_blocks, deeper.times)
+        if self.inference:
+            copies = [self._measure(job, deeper.blocks) for deeper in scaling.deeper]
+            footprint = footprint.with_forward_of([small, *copies])
         return _Estimate(footprint, job, scaling.small)
 
     def _with_plain_blocks(self, estimate: _Estimate, scaling: Scaling, count: int) -> _Estimate:
@@ -157,9 +167,11 @@ class Estimator:
         key = f"{blocks} {length} {job.recipe.model_dump_json()}"
         if key not in self._measured:
             base = replace(job.base, config=with_only(job.base.config, blocks or []))
-            self._measured[key] = measure_footprint(
-                replace(job, base=base), self.cluster, self.gauge, length, self.prompt_tokens
-            )
+            arguments = (replace(job, base=base), self.cluster, self.gauge, length)
+            if self.inference:
+                self._measured[key] = measure_inference(*arguments, self.inference)
+            else:
+                self._measured[key] = measure_footprint(*arguments, self.prompt_tokens)
         return self._measured[key]
 
 

@@ -1,6 +1,6 @@
 """What one rank holds and does in a job. Each figure grows in a straight line with the blocks."""
 
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 from safetune.sizing.fake.counts import Counts
@@ -69,7 +69,8 @@ class Footprint:
         for phase in PASSES:
             in_towers = self.peaks[IN_TOWERS[phase]].total
             on_text = self.peaks[ON_TEXT[phase]].total
-            peaks[phase] = max(peaks[phase], in_towers, on_text)
+            if phase in peaks:  # a teacher has no backward pass
+                peaks[phase] = max(peaks[phase], in_towers, on_text)
         if self.sampling_peak.total:
             peaks["generate"] = max(self.peaks["generate"].total, self.sampling_peak.total)
         peaks["load"] = max(self.load_peaks)
@@ -126,6 +127,46 @@ class Footprint:
         else:
             parts["buffers"] += remainder
         return {name: size / MIB for name, size in parts.items()}
+
+    def with_forward_of(self, copies: list["Footprint"]) -> "Footprint":
+        """Return the footprint with the largest working set that these shallow copies have.
+
+        A pass without gradients keeps nothing of a block, so its own does not grow with the depth.
+        """
+        peaks = dict(self.peaks)
+        for phase in ("forward", IN_TOWERS["forward"]):
+            largest = max(copies, key=lambda copy: copy.peaks[phase].total - copy.resting.total)
+            peak = largest.peaks[phase]
+            if peak.total:
+                more_weights = self.resting.total - largest.resting.total
+                peaks[phase] = replace(peak, total=peak.total + more_weights)
+        return replace(self, peaks=peaks)
+
+    def with_other_model(self, other: "Footprint | None") -> "Footprint":
+        """Return the footprint beside a model that is loaded second, and runs between the steps."""
+        if other is None:
+            return self
+        held = other.resting.total
+        peaks = dict(self.peaks)
+        for phase, peak in self.peaks.items():
+            if peak.total:
+                peaks[phase] = replace(peak, total=peak.total + held)
+        its_pass = other.peaks["forward"]
+        its_pass = replace(its_pass, total=its_pass.total + self.resting.total)
+        peaks["forward"] = max(peaks["forward"], its_pass, key=lambda peak: peak.total)
+        resting = replace(
+            self.resting,
+            total=self.resting.total + held,
+            weight_shard=self.resting.weight_shard + other.resting.weight_shard,
+            offloaded=self.resting.offloaded + other.resting.offloaded,
+        )
+        return replace(
+            self,
+            peaks=peaks,
+            load_peaks=[*self.load_peaks, self.resting.total + max(other.load_peaks)],
+            resting=resting,
+            cost=replace(self.cost, update=self.cost.update + other.cost.update),
+        )
 
     def extrapolated(self, before: "Footprint", after: "Footprint", times: float) -> "Footprint":
         """Return `self + times * (after - before)`, figure by figure."""

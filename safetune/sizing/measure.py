@@ -43,6 +43,7 @@ from safetune.sizing.footprint import (
     Resting,
 )
 from safetune.sizing.timing import StepCost, token_pairs
+from safetune.training.passes import Compute
 from safetune.training.tuner import Tuner
 from safetune.zero.adamw_8bit import MOMENTS
 from safetune.zero.sources import disk_shard
@@ -124,15 +125,42 @@ def measure_footprint(
     generate_blank(tuner, prompt_tokens)
     sampling = _sample_for_a_step(tuner, meter, length)
 
-    phases = (*PHASES, *SEPARATE_PASSES, *SAMPLING)
     cost = _cost_of_a_step(job, length, parts, update_on_host(job, model, cluster.timeline.rates))
     footprint = Footprint(
-        peaks={phase: _peak_of(phase, meter, gauge) for phase in phases},
+        peaks=_peaks(meter, gauge),
         load_peaks=list(meter.load_peaks),
         resting=resting,
         model=model,
         step=_counts_of_a_step(job, length, parts) + sampling.counts,
         cost=replace(cost, sampling=sampling.seconds),
+    )
+    tuner.close()
+    cluster.progress.update()
+    return footprint
+
+
+def measure_inference(
+    job: Job, cluster: FakeCluster, gauge: StorageGauge, length: int, compute: Compute[torch.Tensor]
+) -> Footprint:
+    """Like `measure_footprint`, for a model that only runs `compute` without gradients."""
+    gauge.reset()
+    cluster.timeline.shards_on_host = job.execution.layout.offload_params
+    meter = _CountingMeter(gauge, cluster.timeline.work)
+    tuner = Tuner(job, cluster.ranks, meter)
+    if job.modality.most_media:
+        _meter_towers_apart(tuner.sharded.inner, meter)
+    with tuner.engine.module.register_forward_pre_hook(lambda *_: meter.begin_pass()):
+        tuner.try_inference(compute, length)
+    shortest, worst, *_ = meter.between_rests
+    parts = StepParts(shortest, worst, last_micro_batch=shortest, update=Work())
+
+    footprint = Footprint(
+        peaks=_peaks(meter, gauge),
+        load_peaks=list(meter.load_peaks),
+        resting=_resting(tuner, meter),
+        model=_model_size(tuner),
+        step=_counts_of_a_step(job, length, parts),
+        cost=_cost_of_a_step(job, length, parts, on_host=Seconds()),
     )
     tuner.close()
     cluster.progress.update()
@@ -225,6 +253,11 @@ def _read_largest_tensor(tuner: Tuner) -> None:
     largest = max(state.shapes, key=lambda name: state.shapes[name].numel())
     with tuner.meter.during("save"):
         state.read(largest, MOMENTS[0])  # in 8 bits, a moment takes more to read than a weight
+
+
+def _peaks(meter: Meter, gauge: StorageGauge) -> dict[str, PhasePeak]:
+    phases = (*PHASES, *SEPARATE_PASSES, *SAMPLING)
+    return {phase: _peak_of(phase, meter, gauge) for phase in phases}
 
 
 def _peak_of(phase: str, meter: Meter, gauge: StorageGauge) -> PhasePeak:

@@ -17,6 +17,7 @@ from safetune.sizing.footprint import Footprint
 from safetune.sizing.limits import find_limits
 from safetune.sizing.records import MIB, Plan
 from safetune.sizing.search import PINNED_OVERHEAD, Search, new_in
+from safetune.sizing.teacher import TeacherSearch
 from safetune.sizing.timing import rates_for
 
 FP32_BYTES = 4
@@ -43,6 +44,8 @@ def plan(
         length = longest or job.recipe.data.max_length
         estimator = Estimator(cluster, gauge, length, prompt_tokens or longest_prompt(job))
         as_given = Search(job, target, estimator)
+        teacher = TeacherSearch(as_given) if job.teacher else None
+        for_teacher = teacher.choose_settings() if teacher else {}
         chosen = choose_settings(as_given)
 
         search = Search(job.changed(chosen), target, estimator)
@@ -53,6 +56,8 @@ def plan(
             to_grow = as_given if adapts else search
             result.update(find_limits(to_grow))  # type: ignore[typeddict-item]
             result["advice"] = advise(search, result)
+        if teacher:
+            teacher.add_to(result, for_teacher)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from safetune.cluster.device import DTYPES
@@ -58,9 +59,8 @@ def _find_head(teacher: Job, width: int, ranks: Ranks) -> tuple[Stored, Tensor |
     if weight.shape[1:] != (width,) or not weight.dtype.is_floating_point:
         raise UserError(f"objective.teacher has a quantized head. {USE_TOP_K}")
 
-    bias = None
-    for name in (f"{path}.bias", "final_logits_bias"):  # BART and its kin have the second
-        if name in sources:
-            addend = sources[name].whole().float().view(-1)
-            bias = addend if bias is None else bias + addend
-    return weight, bias
+    names = (f"{path}.bias", "final_logits_bias")  # BART and its kin have the second
+    biases = [sources[name].whole().float().view(-1) for name in names if name in sources]
+    if not biases:
+        return weight, None
+    return weight, torch.stack(biases).sum(0)

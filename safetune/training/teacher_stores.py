@@ -53,7 +53,9 @@ class NodeStores:
                 continue
             if not holders:
                 raise UserError(f"{self.local.folder} was emptied meanwhile. Start the job again.")
-            table = self.local.read(key) if ranks.rank == holders[0] else bytearray(sizes[key])
+            table = bytearray(sizes[key])
+            if ranks.rank == holders[0]:
+                table = self.local.read(key)
             dist.broadcast(torch.frombuffer(table, dtype=torch.uint8), holders[0], ranks.control)
             if self.is_writer and key not in self.local:
                 self.local.add(key, bytes(table))

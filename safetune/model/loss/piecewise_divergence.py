@@ -76,9 +76,10 @@ class PiecewiseDivergence:
             sums.measure(block, labels)
 
         def second_pass(block: _Block) -> None:
-            slopes = sums.add(block, gradient if with_gradients else None)
             if with_gradients:
-                gradient.add(block, slopes, labels)
+                gradient.add(block, sums.add(block, gradient), labels)
+            else:
+                sums.add(block, gradient=None)
 
         self._for_each_block(hidden, first_pass)
         sums.end_first_pass()

@@ -9,7 +9,14 @@ OFFLINE = "distill"
 ON_POLICY = "on_policy_distill"
 TRL_TEACHER_KEYS = ("teacher_model_name_or_path", "teacher_model_server_url")
 GKD_KEYS = ("lmbda", "seq_kd", "max_new_tokens")  # the distillation trainer has none of these
-GKD_LEARNING_RATE = 2e-5
+GKD_DEFAULTS = {
+    "beta": 0.5,
+    "lmbda": 0.5,
+    "temperature": 0.9,
+    "max_new_tokens": 128,
+    "disable_dropout": True,
+    "learning_rate": 2e-5,
+}
 AXOLOTL_PLUGIN = "KDPlugin"
 AXOLOTL_ROWS = "axolotl.integrations.kd.chat_template"
 
@@ -23,13 +30,12 @@ def convert_trl_distillation(file: SourceFile) -> str:
     """Set the recipe's `objective` keys, and return the kind of objective."""
     is_gkd = any(key in file.given for key in GKD_KEYS) or "gkd" in file.path.stem.lower()
     _convert_trl_teacher(file)
-    beta = file.take("beta", float, 0.5 if is_gkd else 1.0)
-    temperature = file.take("temperature", float, 0.9 if is_gkd else 1.0)
-    file.carry("objective.disable_dropout", "disable_dropout", bool, default=is_gkd)
-    own_share = 1.0  # of the batches that the student writes itself
     if is_gkd:
-        own_share = file.take("lmbda", float, 0.5)
-        file.given.setdefault("learning_rate", GKD_LEARNING_RATE)
+        file.given = GKD_DEFAULTS | file.given
+    beta = file.take("beta", float, 1.0)
+    temperature = file.take("temperature", float, 1.0)
+    file.carry("objective.disable_dropout", "disable_dropout", bool, default=False)
+    own_share = file.take("lmbda", float, 1.0)  # of the batches that the student writes itself
     if file.take("seq_kd", bool) and own_share < 1:
         file.refuse(
             "seq_kd",
@@ -40,7 +46,7 @@ def convert_trl_distillation(file: SourceFile) -> str:
     kind = _trl_kind(file, own_share, beta)
     file.recipe["objective.kind"] = kind
     if kind == ON_POLICY:
-        _convert_trl_sampling(file, new_tokens=128 if is_gkd else DEFAULT_NEW_TOKENS)
+        _convert_trl_sampling(file)
     else:
         _convert_beta(file, beta)
         file.pass_over("max_new_tokens|top_p|use_vllm|vllm_.*", "no answers are drawn")
@@ -105,7 +111,9 @@ def _convert_trl_teacher(file: SourceFile) -> None:
 
 
 def _trl_kind(file: SourceFile, own_share: float, beta: float) -> str:
-    kind = OFFLINE if own_share == 0 else ON_POLICY
+    kind = ON_POLICY
+    if own_share == 0:
+        kind = OFFLINE
     if 0 < own_share < 1:
         file.refuse(
             f"lmbda: {own_share:g}",
@@ -122,8 +130,10 @@ def _trl_kind(file: SourceFile, own_share: float, beta: float) -> str:
     return file.overrides.get("objective.kind", kind)
 
 
-def _convert_trl_sampling(file: SourceFile, new_tokens: int) -> None:
-    file.carry("objective.max_new_tokens", "max_completion_length max_new_tokens", int, new_tokens)
+def _convert_trl_sampling(file: SourceFile) -> None:
+    file.carry(
+        "objective.max_new_tokens", "max_completion_length max_new_tokens", int, DEFAULT_NEW_TOKENS
+    )
     convert_sampler(file, prefix="")
     for name, without_effect in (LACKING | {"top_p": 1}).items():
         value = file.take(name, Any)
