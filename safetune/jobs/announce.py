@@ -119,8 +119,13 @@ def _announce_time(checked: Checked, plan: Plan, steps: int) -> None:
     target = Target(**plan["target"])
     timing = mean_step_timing(cost, job.execution.batching, target, job.recipe, lengths)
     run_time = timedelta(seconds=round(steps * timing.seconds + job.execution.compile_seconds))
+    rows = f"rows of {lengths.mean():,.0f} tokens on average"
+    if job.recipe.objective.samples_answers:
+        rows += f", with completions of {job.recipe.objective.max_new_tokens:,}"
+    if job.recipe.objective.has_server:
+        rows += " and without the server's time"
     tell(
-        f"Estimated for rows of {lengths.mean():,.0f} tokens on average: "
+        f"Estimated for {rows}: "
         f"{timing.seconds:,.2f} s a step, {run_time} in all, bound by the {timing.bound_by}."
     )
 

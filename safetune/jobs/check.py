@@ -34,6 +34,7 @@ from safetune.sizing.preflight import check_disk, plan_or_refuse, steady_target_
 from safetune.sizing.records import Plan
 from safetune.training.callbacks import load_callbacks
 from safetune.training.federated import split_rows
+from safetune.training.server_sampler import check_server
 from safetune.training.state import TrainState
 from safetune.training.teacher_grader import check_teacher_of_answers
 from safetune.training.trackers import check_trackers
@@ -97,6 +98,8 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
     state = _state_at_start(saved, data)
     held_out_score = HeldOutScore(job, data)
     check_rewards(job.recipe, data.splits.values())
+    if recipe.objective.has_server:
+        ranks.first_only(lambda: check_server(job.recipe, data.longest))
     check_teacher_of_answers(job, data.longest, ranks)
     for note in data.notes:
         tell(note)

@@ -48,4 +48,5 @@ def _load_and_try(data: Data, attempt: Attempt) -> Prepared:
     if attempt.plan and attempt.plan["chosen"]:
         tuner.try_longest(attempt.plan["length"])
         tuner.try_longest_text(attempt.plan["length"])
+        tuner.sampler.try_longest_rollouts(attempt.plan["length"])
     return tuner

@@ -14,6 +14,7 @@ from safetune.recipe.schema import Json
 from safetune.training.epochs import Batch, Epochs
 from safetune.training.prepared import Prepared
 from safetune.training.rollouts import GradingFailed
+from safetune.training.server_sampler import ServerFailed
 from safetune.training.state import TrainState
 from safetune.training.tuner import Interrupted, StepResult, Tuner
 
@@ -92,7 +93,7 @@ class _Loop:
                 line, statuses = self._step(base_metrics)
             except Interrupted:
                 break
-            except GradingFailed:
+            except (GradingFailed, ServerFailed):
                 self._save_if_unsaved()
                 raise
             base_metrics = {}
@@ -269,6 +270,7 @@ def _try_longest_rows(tuner: Prepared, first_batch: Batch) -> None:
     )
     tuner.try_longest(longest)
     tuner.try_longest_text(longest)
+    tuner.sampler.try_longest_rollouts(longest)
 
 
 def _reaches_worst_case(tuner: Prepared, batch: Batch) -> bool:

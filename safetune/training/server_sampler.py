@@ -40,6 +40,10 @@ TRIAL_ANSWERS = 16
 TRIAL_TOKENS = 32
 
 
+class ServerFailed(UserError):
+    """Every rank raises this together, between two steps, so the run can still be saved."""
+
+
 def check_server(recipe: Recipe, longest: int = 0) -> None:
     """Raise `UserError` unless the recipe's server is up, and takes so many tokens."""
     url = recipe.objective.sampler
@@ -102,20 +106,11 @@ class ServerSampler:
         recipe = self._recipe
         count = generations or recipe.objective.generations
         requests = rollout_requests(recipe, prompts, HELD_OUT if held_out else step)
-        groups = None
-        if not held_out:
-            groups = self._take_ahead(prompts)
-        self._prove_if_new(requests)
-        if self._updates_sent != self._tuner.updates:
-            self._send_adapter()
-
-        if groups is None:
-            groups = self._draw(requests, count)
-            to_check = as_answers(requests, groups)
-        else:  # those are of an earlier adapter, and so say little about the server
-            to_check = self._draw_for_trial(requests)
-        self._prove_if_new(requests)
-        self._metrics["sampler_check_kl"] = check_answers(self._tuner, to_check)
+        try:
+            drawn_ahead = None if held_out else self._take_ahead(prompts)
+            groups = self._checked_answers(requests, count, drawn_ahead)
+        except UserError as error:
+            raise ServerFailed(str(error)) from None
 
         if following and recipe.objective.sampler_ahead and not held_out:
             ahead = rollout_requests(recipe, following, f"after {step}")
@@ -137,6 +132,23 @@ class ServerSampler:
         self._name = None
         if not self._recipe.objective.sampler_folder:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _checked_answers(
+        self, requests: Sequence[Request], count: int, drawn_ahead: list[list[Completion]] | None
+    ) -> list[list[Completion]]:
+        """Bring the server's adapter up to date, check the server, and return its answers."""
+        self._prove_if_new(requests)
+        if self._updates_sent != self._tuner.updates:
+            self._send_adapter()
+        if drawn_ahead:  # by an earlier adapter, so they say little about the server
+            groups = drawn_ahead
+            to_check = self._draw_for_trial(requests)
+        else:
+            groups = self._draw(requests, count)
+            to_check = as_answers(requests, groups)
+        self._prove_if_new(requests)
+        self._metrics["sampler_check_kl"] = check_answers(self._tuner, to_check)
+        return groups
 
     def _prove_if_new(self, requests: Sequence[Request]) -> None:
         """A server that has restarted may have done so with other options."""
@@ -171,6 +183,12 @@ class ServerSampler:
 
     def _write_adapter(self, folder: Path) -> None:
         """Write its tensors as the policy computes with them, which in 16 bits halves them."""
+
+        def make_folder() -> None:
+            with explaining_a_failed_write(folder):
+                folder.mkdir(parents=True)
+
+        self._ranks.first_only(make_folder)
         config, files = self._writer.adapter()
         if not self._ranks.first:
             read_tensors(files)
@@ -180,7 +198,6 @@ class ServerSampler:
             for name, tensor in tensors.items():
                 tensors[name] = tensor._replace(dtype=dtype)
         with explaining_a_failed_write(folder):
-            folder.mkdir(parents=True)
             write_tensors(folder, files)
             config.save_pretrained(str(folder))
 

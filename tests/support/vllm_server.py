@@ -165,6 +165,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, reply = refusal.args[0], {"error": {"message": refusal.args[1]}}
         except ConnectionAbortedError:
             return
+        except Exception as error:  # a client would take silence for a restart, and wait
+            status, reply = 400, {"error": {"message": repr(error)}}
         text = json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(text)))
