@@ -98,8 +98,7 @@ def check_job(recipe: Recipe, ranks: Ranks, run: Run, fresh: bool) -> Checked | 
     state = _state_at_start(saved, data)
     held_out_score = HeldOutScore(job, data)
     check_rewards(job.recipe, data.splits.values())
-    if recipe.objective.has_server:
-        ranks.first_only(lambda: check_server(job.recipe, data.longest))
+    ranks.first_only(lambda: check_server(job.recipe, data.longest))
     check_teacher_of_answers(job, data.longest, ranks)
     for note in data.notes:
         tell(note)

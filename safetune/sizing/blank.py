@@ -165,6 +165,8 @@ def blank_run(
     """
     global_batch = _global_batch_for(job, micro_batches)
     short_job = job.changed(_short_run(job.recipe, global_batch))
+    if job.execution.sampler_rows:
+        short_job = short_job.changed({"objective.sampler_rows": job.execution.sampler_rows})
     data = _blank_data(job, global_batch)
     has_teacher_beside = job.teacher and job.recipe.objective.samples_answers
     if job.teacher and not has_teacher_beside:
@@ -179,6 +181,7 @@ def blank_run(
         train(tuner, TrainState(), output)
         output.save_best()
         generate_blank(tuner, longest_prompt(job))
+        tuner.sampler.try_longest_rollouts(job.recipe.data.max_length)
         return output.lines, meter.summary()
 
 
@@ -203,7 +206,13 @@ def _global_batch_for(job: Job, micro_batches: int) -> int:
     rows = len(job.worst_lengths(job.recipe.data.max_length)[0])
     groups = job.ranks // job.execution.batching.context_parallel_size
     least_rows = 2 if job.recipe.objective.traits.scores_other_rows else 1
-    return max(micro_batches * rows * groups, least_rows)
+    global_batch = max(micro_batches * rows * groups, least_rows)
+    objective = job.recipe.objective
+    if not objective.samples_answers:
+        return global_batch
+    # Here it counts prompts, whose completions limit both a micro-batch and the sampler's batch.
+    to_fill_the_sampler = math.ceil(job.execution.sampler_rows * job.ranks / objective.generations)
+    return min(max(global_batch, to_fill_the_sampler), job.recipe.train.global_batch)
 
 
 def _short_run(recipe: Recipe, global_batch: int) -> Changes:

@@ -192,6 +192,8 @@ def _least_depth(execution: ExecutionPlan) -> int:
     depth = 2
     if execution.layout.gathers_weights:
         depth = math.ceil(execution.layout.prefetch) + 1
+        if execution.sampler_rows:  # its peak is in a block that prefetches, and is not the first
+            depth += 1
     if execution.activations.spill:  # two blocks allocate its buffers, and the last uses fewer
         depth = max(depth, 4)
     return depth

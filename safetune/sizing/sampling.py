@@ -9,7 +9,7 @@ import math
 
 from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Changes
-from safetune.sizing.fastest import DEFAULT_SHARE_OF_MEMORY
+from safetune.sizing.fastest import default_room_mib
 from safetune.sizing.records import MIB
 from safetune.sizing.search import MARGIN, Search
 from safetune.sizing.variants import may_change
@@ -31,13 +31,12 @@ def larger_sampler_batch(search: Search, chosen: Changes) -> Changes:
     if not _may_choose(search):
         return {}
     memory = search.recipe.memory
-    target = search.target
     room_mib = MARGIN * search.room_mib
     most = min(_share_of_a_rank(search), MOST_ROWS)
     if memory.budget == LEAN:
         most = search.job.execution.sampler_rows
     elif not memory.has_limit:
-        room_mib = target.tensor_room_mib(DEFAULT_SHARE_OF_MEMORY * target.capacity_mib)
+        room_mib = default_room_mib(search.target)
 
     variant = search.changed(chosen)
     rows = variant.job.execution.sampler_rows

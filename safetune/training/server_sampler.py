@@ -45,7 +45,9 @@ class ServerFailed(UserError):
 
 
 def check_server(recipe: Recipe, longest: int = 0) -> None:
-    """Raise `UserError` unless the recipe's server is up, and takes so many tokens."""
+    """Raise `UserError` if the recipe names a server that is down, or takes fewer tokens."""
+    if not recipe.objective.has_server:
+        return
     url = recipe.objective.sampler
     try:
         served = VllmClient(url, recipe.train.timeout).base_model()
