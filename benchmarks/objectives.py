@@ -314,7 +314,7 @@ class Turns(hf.TrainerCallback):
 def take_turns(kind: str, folder: Path, source: Path, turns: int, overrides: list[str]) -> None:
     recipe, rows, held_out = e2e_job(kind, folder, source)
     recipe["train"]["steps"] = 1 + turns  # the first is not counted
-    start = start_of(folder, recipe | {"data": recipe["data"] | {"max_rows": BATCH}})
+    start = start_of(folder, recipe)
     timer = Turns(recipe | {"output": str(folder / "turns")}, overrides)
     theirs(recipe, start, rows[: (1 + turns) * BATCH], held_out[:1], {}, (timer,))
     ratios = timer.ratios[1:]

@@ -15,8 +15,10 @@ from safetune.sizing.estimator import depth_of
 from safetune.sizing.records import MIB
 from safetune.sizing.search import MARGIN, Search, new_in, offload_room_mib
 from safetune.sizing.variants import (
+    OFFLOADED_WEIGHTS,
     UNTILED,
     may_have_plain_blocks,
+    may_offload_weights,
     may_untile,
     micro_batch_sizes,
     variants,
@@ -25,6 +27,7 @@ from safetune.sizing.variants import (
 DEFAULT_SHARE_OF_MEMORY = 0.85  # that an unset budget may fill, with all that is not a tensor
 DEFAULT_SLOWDOWN = 1.07  # that it accepts for a smaller layout, against the fastest in that memory
 DEFAULT_SLOWDOWN_AGAINST_AUTO = 1.1  # and against the fastest in all of the memory
+WORTH_OFFLOADING = 1.15  # beyond this slowdown against the latter, it tries weights on the host
 TIE = 1.005  # times that are closer than this count as the same
 WORTH_A_REHEARSAL = 1.02  # a variant must promise this much more speed than those rehearsed
 LEAST_HIDDEN_STATES = 6  # that a plain block keeps for a token, in any family
@@ -52,11 +55,16 @@ class Goal:
         """Return the most seconds that count as nearly the fastest among these."""
         fitting = [forecast for forecast in forecasts if self.fits(forecast)]
         fastest = min((forecast.seconds for forecast in fitting), default=math.inf)
-        limit = self.slowdown * fastest
+        against_auto = DEFAULT_SLOWDOWN_AGAINST_AUTO * self.least_seconds_in_all_room(forecasts)
+        return max(min(self.slowdown * fastest, against_auto), TIE * fastest)
+
+    def least_seconds_in_all_room(self, forecasts: Sequence[Forecast]) -> float:
+        """Return the time of the fastest among these that fits on the whole device."""
+        least = math.inf
         for forecast in forecasts:
             if forecast.peak_mib <= self.all_room_mib and self._fits_host(forecast):
-                limit = min(limit, DEFAULT_SLOWDOWN_AGAINST_AUTO * forecast.seconds)
-        return max(limit, TIE * fastest)
+                least = min(least, forecast.seconds)
+        return least
 
     def winner(self, forecasts: Sequence[Forecast], limit: float | None = None) -> Forecast | None:
         """Return the smallest that fits and keeps to the time limit, or else the fastest that fits.
@@ -79,20 +87,35 @@ def faster_settings(search: Search) -> Changes | None:
     goal = _goal_of(search)
     anchor = _anchor(search, goal)
     forecasts = _forecasts(search, goal, anchor)
+    winner = _rehearsed_winner(search, goal, anchor, forecasts)
+    if winner is None:
+        return None
+
+    lacks_room = winner.seconds > WORTH_OFFLOADING * goal.least_seconds_in_all_room(forecasts)
+    if lacks_room and may_offload_weights(search):
+        # The weights leave too little of the default's share, so see what their room would buy.
+        offloaded = search.changed(OFFLOADED_WEIGHTS)
+        faster = faster_settings(offloaded)
+        worthwhile_seconds = winner.seconds / DEFAULT_SLOWDOWN
+        if faster is not None and offloaded.timing(faster).seconds < worthwhile_seconds:
+            return OFFLOADED_WEIGHTS | faster
+    return new_in(winner.changes, search.recipe)
+
+
+def _rehearsed_winner(
+    search: Search, goal: Goal, anchor: Changes, forecasts: Sequence[Forecast]
+) -> Forecast | None:
+    """Rehearse the best forecast and correct the others by it, until a rehearsed one wins."""
     rehearsed: list[Forecast] = []
     for _ in range(MOST_TRIES):
         candidate = _next_candidate(goal, forecasts, rehearsed, anchor)
         if candidate is None:
             break
         if candidate in rehearsed:
-            return new_in(candidate.changes, search.recipe)
+            return candidate
         rehearsed.append(_rehearse(search, candidate))
         forecasts = _corrected(forecasts, candidate, rehearsed)
-
-    winner = goal.winner(rehearsed)
-    if winner is None:
-        return None
-    return new_in(winner.changes, search.recipe)
+    return goal.winner(rehearsed)
 
 
 def _forecasts(search: Search, goal: Goal, anchor: Changes) -> list[Forecast]:

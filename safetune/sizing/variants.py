@@ -13,6 +13,7 @@ from safetune.sizing.search import Search
 WHOLE_WEIGHTS: Changes = {"zero.stage": 2}
 WITHIN_NODE: Changes = {"zero.shard_within": "node"}
 DEEP_PREFETCH: Changes = {"zero.prefetch": 2.0}
+OFFLOADED_WEIGHTS: Changes = {"zero.offload_params": True}
 OFFLOADED_OPTIMIZER: Changes = {"zero.offload_optimizer": True}
 OFFLOADED_ACTIVATIONS: Changes = {"memory.offload_activations": True}
 KEPT_ATTENTION: Changes = {"memory.keep_attention": True}
@@ -69,6 +70,16 @@ def may_untile(search: Search) -> bool:
         return False
     keys = ("memory.tile_tokens", "memory.attention_tile_tokens", "memory.dequantize_once")
     return all(may_change(search.recipe, key) for key in keys)
+
+
+def may_offload_weights(search: Search) -> bool:
+    """Return whether an unset budget may move frozen weights to the host, to use their room."""
+    recipe = search.recipe
+    if recipe.memory.budget is not None or recipe.adapter.method == "none":
+        return False
+    if recipe.objective.samples_answers:  # they would be copied again for each token
+        return False
+    return recipe.zero.stage == 3 and may_change(recipe, "zero.offload_params")
 
 
 def variants(search: Search, anchor: Changes, is_short_of_room: bool) -> list[Changes]:

@@ -1,6 +1,7 @@
 """What an unset budget may change, and which variant it takes."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -85,3 +86,14 @@ def test_a_gpu_spends_its_memory_on_all_but_the_keys_that_are_set(tiny):
 
 def test_a_cpu_stays_lean(tiny):
     assert plan_of(tiny("deep"), Target(None, 2, 20_000), "data.max_length=8")["chosen"] == {}
+
+
+@pytest.mark.long
+def test_weights_that_fill_the_default_share_go_to_the_host_if_it_has_room():
+    recipe = load_recipe("qwen3_235b_qlora")
+    target = gpu_ranks("a100-40", 4)
+    with_room = plan_in_child(recipe, target)
+    without = plan_in_child(recipe, replace(target, host_mib=20_000))
+    assert with_room["chosen"]["zero.offload_params"] is True and without["chosen"] == {}
+    assert with_room["peak_mib"] + with_room["allowance_mib"] <= 0.85 * target.capacity_mib
+    assert with_room["seconds_per_step"] < without["seconds_per_step"] / 1.5

@@ -303,7 +303,7 @@ def test_cards_are_known_as_people_and_drivers_spell_them_and_each_has_a_source(
     ]
     rows = re.findall(
         r"(?m)^\| `(\S+)` \| ([\d,]+) \| (.+?) \| \S.*\|$",
-        (jobs.ROOT / "docs/gpus.md").read_text(),
+        (jobs.ROOT / "docs/gpus.md").read_text().partition("## Rates")[0],
     )
     assert {name: (int(mib.replace(",", "")), "bf16" in kinds) for name, mib, kinds in rows} == {
         name: (spec.mib, gpu_ranks(name, 1).ampere) for name, spec in KNOWN_GPUS.items()
