@@ -285,7 +285,7 @@ def trl(given: dict, path: Path, checkout: Path) -> dict | None:
     ]
     entries = given.get("dataset_mixture", {}).get("datasets") or given.get("datasets") or []
     has_options = any("chat_template_kwargs" in each.get("columns", []) for each in entries)
-    if kind in ("grpo", "rloo") or has_options or given.get("loss_type", "sigmoid") != "sigmoid":
+    if kind == "rloo" or has_options or given.get("loss_type", "sigmoid") != "sigmoid":
         return None
     if given.get("lr_scheduler_type") == "inverse_sqrt" or "adamw" not in given.get(
         "optim", "adamw"
@@ -316,9 +316,16 @@ def trl(given: dict, path: Path, checkout: Path) -> dict | None:
         meaning["data"] = [
             (keys["dataset_name"], keys.get("dataset_config"), keys.get("dataset_train_split"), 1)
         ]
-    meaning["data.max_length"] = (
-        given.get("max_length") or given.get("max_seq_length") or keys["max_length"]
-    )
+    if kind == "grpo":
+        meaning["train.global_batch"] //= keys["num_generations"]
+        meaning["objective.generations"] = keys["num_generations"]
+        meaning["objective.max_new_tokens"] = keys["max_completion_length"]
+        for name in ("loss_type", "temperature", "epsilon", "scale_rewards", "disable_dropout"):
+            meaning[f"objective.{name}"] = keys[name]
+    else:
+        meaning["data.max_length"] = (
+            given.get("max_length") or given.get("max_seq_length") or keys["max_length"]
+        )
     meaning |= {"data.packing": keys.get("packing", False), "quantized": keys["load_in_4bit"]}
     meaning["data.shuffle"] = keys.get("train_sampling_strategy") != "sequential"
     meaning["data.template"] = keys.get("chat_template", "auto")

@@ -18,6 +18,7 @@ from typing import Any
 from safetune.data.private import private_folder
 from safetune.disk import cache_folder
 from safetune.recipe.schema import Json, ModelSection, Recipe
+from safetune.resolve.second_model import reward_model_recipe
 from safetune.resolve.teacher_recipe import naming_the_teacher, teacher_recipe
 from safetune.run import DATA_KEYS, paths_in
 
@@ -109,14 +110,21 @@ def code_version() -> list[object]:
     return [source.hexdigest(), sys.version, packages]
 
 
-def teacher_files(recipe: Recipe) -> list[object]:
-    """Return the versions of those of a teacher's files that a plan depends on."""
+def second_model_files(recipe: Recipe) -> list[object]:
+    """Return the versions of the files that a plan reads of a teacher or a reward model."""
+    if recipe.objective.reward_model:
+        return _versions_of_model(reward_model_recipe(recipe))
+    if not recipe.objective.loads_teacher:
+        return []
     with naming_the_teacher():
-        teacher = teacher_recipe(recipe)
-        files = _model_files(teacher.model)
-    if teacher.adapter.init_from:
-        files += Path(teacher.adapter.init_from).glob("*")
-    return [teacher.model.model_dump(), *map(_version_of, sorted(files))]
+        return _versions_of_model(teacher_recipe(recipe))
+
+
+def _versions_of_model(second: Recipe) -> list[object]:
+    files = _model_files(second.model)
+    if second.adapter.init_from:
+        files += Path(second.adapter.init_from).glob("*")
+    return [second.model.model_dump(), *map(_version_of, sorted(files))]
 
 
 def read_entry(key: Json) -> Any:

@@ -79,6 +79,7 @@ class Job:
     rules: Rules = Rules.CURRENT  # a stored run keeps those that it began with
     trained: TrainingSummary = field(default_factory=TrainingSummary)
     teacher: "Job | None" = None  # `with_teacher` adds it
+    reward_model: "Job | None" = None  # only for a plan. A run loads its own with the rewards
 
     def changed(self, changes: Changes) -> "Job":
         """Return the job with other values for these recipe keys, such as a budget's choices."""

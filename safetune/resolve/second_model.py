@@ -12,6 +12,7 @@ from safetune.recipe.memory import LEAN
 from safetune.recipe.schema import Json, Recipe
 from safetune.run import RESULT_FOLDERS, is_checkpoint, open_run
 
+NO_ADAPTER = {"r": 1}  # a new LoRA changes nothing, and is the least that an engine can be built on
 # What a stored run says of its base. It may come from anyone, so it gives no consent to run code.
 KEYS_FROM_A_RUN = {
     "path",
@@ -45,9 +46,10 @@ def open_stored(name: str) -> tuple[Recipe | None, Path]:
 
 def weight_sections(name: str, stored: Recipe | None, folder: Path) -> tuple[Json, Json]:
     """Return the sections `model` and `adapter` that load what `open_stored(name)` has found."""
-    if stored is None or not is_adapter(folder):
-        # A new LoRA changes nothing, and is the least that an engine can be built on.
-        return {"path": str(folder) if stored else name}, {"r": 1}
+    if stored is None:
+        return {"path": name}, NO_ADAPTER
+    if not is_adapter(folder):  # the run has trained the whole model
+        return {"path": str(folder)}, NO_ADAPTER
     model = stored.model.model_dump(include=KEYS_FROM_A_RUN)
     if Path(model["path"]).is_dir():
         model["revision"] = None

@@ -22,10 +22,12 @@ from safetune.errors import UserError
 from safetune.memory.meter import Meter, RankMemory
 from safetune.objectives.distill import Distill
 from safetune.objectives.objective import all_sequences
+from safetune.objectives.policy import Policy
 from safetune.recipe.best_by import ANSWER_METRICS
 from safetune.recipe.schema import ANSWER_TOKENS, SAMPLE_TOKENS, Changes, Json, Recipe
 from safetune.recipe.user_code import is_reference
 from safetune.resolve.job import Job, resolve
+from safetune.resolve.second_model import reward_model_recipe
 from safetune.resolve.teacher import teacher_to_run, with_teacher
 from safetune.results.answers import sample_prompts
 from safetune.training.loop import train
@@ -48,6 +50,8 @@ def shape_only_job(recipe: Recipe, target: Target) -> Job:
     job = job.proven(ALONE)
     if job.teacher:
         job = replace(job, teacher=teacher_to_run(job, ALONE))
+    if recipe.objective.reward_model:
+        job = replace(job, reward_model=shape_only_job(reward_model_recipe(job.recipe), target))
     return job.changed({"data.max_length": min(recipe.data.max_length, job.positions)})
 
 
@@ -177,6 +181,11 @@ def blank_run(
         tuner = stack.enter_context(closing(Prepared(short_job, data, ranks, meter)))
         if has_teacher_beside:
             stack.enter_context(closing(_blank_teacher(job, ranks, meter, is_second=True)))
+        if job.reward_model:
+            meter.enter("load")
+            second = Tuner(job.reward_model, ranks, meter, is_second=True)
+            stack.enter_context(closing(second))
+            second.try_inference(work_of_reward_model, second.recipe.data.max_length)
         output = RehearsalOutput(tuner, after_step)
         train(tuner, TrainState(), output)
         output.save_best()
@@ -191,6 +200,11 @@ def work_of_teacher(job: Job) -> Compute[Tensor]:
         return job.objective.table.compute
     temperature = job.recipe.objective.temperature
     return lambda policy, samples: policy.log_probs(all_sequences(samples), temperature)
+
+
+def work_of_reward_model(policy: Policy, samples: list[Sample]) -> Tensor:
+    """Return what a reward model computes for a micro-batch."""
+    return policy.scores(all_sequences(samples))
 
 
 def _blank_teacher(job: Job, ranks: Ranks, meter: Meter, is_second: bool = False) -> Tuner:

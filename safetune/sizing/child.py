@@ -24,7 +24,7 @@ from safetune.resolve.cache import (
     code_version,
     read_entry,
     relevant_values,
-    teacher_files,
+    second_model_files,
     write_entry,
 )
 from safetune.sizing.records import Plan
@@ -80,8 +80,7 @@ def plan_in_child(
     """Return the plan of a recipe on `target`, or the cached one. plan.py explains the options."""
     options = {"limits": limits, "prompt_tokens": prompt_tokens, "longest": longest}
     inputs: Json = {"plan for": asdict(target), "options": options}
-    if recipe.objective.loads_teacher:
-        inputs["teacher"] = teacher_files(recipe)
+    inputs["second model"] = second_model_files(recipe)
     plan = cached(recipe, inputs, lambda: _run_child("plan", recipe, target, options))
     _dismiss_early_child()
     return plan

@@ -1,6 +1,7 @@
 """What a job will need, from its model's shape alone. Only a child process may run this."""
 
-from dataclasses import asdict
+import math
+from dataclasses import asdict, replace
 
 from safetune.cluster.gpus import PROCESS_MIB, Target
 from safetune.data.batches import total_steps
@@ -8,7 +9,7 @@ from safetune.recipe.schema import Changes, Recipe
 from safetune.resolve.execution import host_bytes_per_token
 from safetune.resolve.job import Job
 from safetune.sizing.advice import advise
-from safetune.sizing.blank import longest_prompt, shape_only_job
+from safetune.sizing.blank import longest_prompt, shape_only_job, work_of_reward_model
 from safetune.sizing.budget import choose_settings
 from safetune.sizing.estimator import Estimator
 from safetune.sizing.fake.cluster import fake_cluster
@@ -43,6 +44,8 @@ def plan(
     with fake_cluster(target, gauge, rates_for(job.recipe, target)) as cluster:
         length = longest or job.recipe.data.max_length
         estimator = Estimator(cluster, gauge, length, prompt_tokens or longest_prompt(job))
+        if job.reward_model:
+            estimator.beside = _footprint_of_reward_model(job.reward_model, estimator)
         as_given = Search(job, target, estimator)
         teacher = TeacherSearch(as_given) if job.teacher else None
         for_teacher = teacher.choose_settings() if teacher else {}
@@ -59,6 +62,21 @@ def plan(
         if teacher:
             teacher.add_to(result, for_teacher)
     return result
+
+
+def _footprint_of_reward_model(job: Job, of_policy: Estimator) -> Footprint:
+    """Return what the reward model holds, with the time of scoring a step's completions."""
+    length = job.recipe.data.max_length
+    estimator = Estimator(
+        of_policy.cluster, of_policy.gauge, length, prompt_tokens=0, inference=work_of_reward_model
+    )
+    footprint = estimator.footprint(job)
+    tokens = job.recipe.train.global_batch * of_policy.length / job.ranks
+    micro_batches = math.ceil(
+        tokens / (footprint.cost.worst_tokens * job.recipe.objective.sequences)
+    )
+    cost = replace(footprint.cost, update=footprint.cost.worst * micro_batches)
+    return replace(footprint, cost=cost)
 
 
 def _describe(search: Search, chosen: Changes) -> Plan:

@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from models import LLAMA, byte_tokenizer, write_model, write_rows
+from models import LLAMA, byte_tokenizer, write_rows
 from support import grpo, jobs, plain
 from support.vllm_server import serving
 
@@ -84,7 +84,6 @@ def models(tmp_path_factory):
     return {
         "llama": llama,
         "mixtral": grpo.write_ending_model("mixtral", folder / "mixtral"),
-        "gemma2": write_model("gemma2", folder / "gemma2"),
         "large vocabulary": str(folder / "large"),
         "start": str(folder / "start"),
     }
@@ -109,7 +108,7 @@ def on_three(tmp_path_factory, models):
     pairs = [{"prompt": f"Say {number}", "chosen": "Yes", "rejected": "No"} for number in range(5)]
     judge = jobs.write_recipe(
         folder / "judge.yaml",
-        models["gemma2"],
+        models["large vocabulary"],
         write_rows(folder / "pairs.jsonl", pairs),
         objective={"kind": "reward"},
         data={"template": "default", "max_length": 96},
@@ -218,7 +217,7 @@ def test_a_reward_model_gives_the_scores_that_plain_peft_gives(on_three, models)
     adapter = on_three[0] / "judge/adapter"
     tokenizer = hf.AutoTokenizer.from_pretrained(adapter)
     judge = hf.AutoModelForSequenceClassification.from_pretrained(
-        models["gemma2"],
+        models["large vocabulary"],
         num_labels=1,
         pad_token_id=tokenizer.pad_token_id,
         attn_implementation="eager",
@@ -237,6 +236,17 @@ def test_a_reward_model_gives_the_scores_that_plain_peft_gives(on_three, models)
                 judge(torch.tensor([ids])).logits.item(), abs=1e-4
             )
     assert_follows_the_formula(run, plain.adapted(plain.base_model(models["llama"])), {})
+
+
+@pytest.mark.long
+def test_a_plan_counts_the_reward_model_as_a_run_holds_it(on_three, tmp_path):
+    recipe = str(on_three[0] / "judged by a model.yaml")
+    planned = "memory.preflight=true", "train.steps=2", f"output={tmp_path / 'run'}"
+    jobs.on_ranks(2, tmp_path, {"run": (jobs.train, recipe, *planned)})
+    memory = json.loads((tmp_path / "run/memory.json").read_text())
+    alone = safetune.plan(recipe, ["objective.rewards=[json]"], num_gpus=2)
+    assert memory["plan"]["parts"]["weight shard"] > alone["parts"]["weight shard"]
+    assert memory["peak_mib"] <= 1.05 * memory["plan"]["peak_mib"]
 
 
 def test_only_completions_with_an_advantage_are_run(on_one, on_three):
