@@ -4,8 +4,8 @@
         each divergence's losses and gradient norms on tiny models, against TRL's two functions
     python benchmarks/distillation.py learn FOLDER E2E.csv
         GPT-2 is tuned, and DistilGPT-2 learns from it and from the labels alone
-    python benchmarks/distillation.py cost FOLDER
-        after `learn`, the time and memory of a few of its steps beside TRL's GKD trainer
+    python benchmarks/distillation.py cost|cost-of-trl FOLDER
+        after `learn`, the processor's time and the memory of a few steps, ours or TRL's
 
 Everything is in fp32 on one thread. Plain transformers and PEFT measure the held-out figures.
 """
@@ -18,6 +18,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import torch
@@ -215,9 +216,9 @@ def cost_of_trl(folder: Path) -> None:
         processing_class=hf.AutoTokenizer.from_pretrained(STUDENT),
     )
     meter.enter("steps")
-    began = time.monotonic()
+    began = time.process_time()
     trainer.train()
-    seconds = time.monotonic() - began
+    seconds = time.process_time() - began
     first_loss = trainer.state.log_history[0]["loss"]
     print(
         f"RESULT TRL: {seconds / TIMED_STEPS:.2f} s a step, "
@@ -227,26 +228,44 @@ def cost_of_trl(folder: Path) -> None:
     meter.gauge.close()
 
 
+def timed_run(path: str) -> dict:
+    """Train in this rank, and return the processor's seconds in the teacher and in the steps."""
+    from safetune.training.tuner import Tuner
+
+    seconds = {"teacher": 0.0, "steps": 0.0}
+    step = Tuner.step
+    infer_each = Tuner.infer_each
+
+    def timed_step(*arguments, **options):
+        began = time.process_time()
+        result = step(*arguments, **options)
+        seconds["steps"] += time.process_time() - began
+        return result
+
+    def timed_inference(*arguments):
+        began = time.process_time()
+        yield from infer_each(*arguments)  # the time in which its results are stored counts too
+        seconds["teacher"] += time.process_time() - began
+
+    with patch.multiple(Tuner, step=timed_step, infer_each=timed_inference):
+        jobs.train(path, fresh=True)
+    return seconds
+
+
 def cost(folder: Path) -> None:
     os.environ["SAFETUNE_CACHE"] = str(folder / "empty cache")
     shutil.rmtree(folder / "empty cache", ignore_errors=True)
-    run = safetune.train(
-        recipe(folder, "timed", STUDENT, TIMED_STEPS, distilling(folder)), fresh=True
-    )
-    lines = jobs.metrics(run)
-    phases = json.loads((run / "memory.json").read_text())["phases"]
-    [store] = (folder / "empty cache/teachers").iterdir()
-    # The note is written just before the first row, and the file of rows just after the last.
-    written = [path.stat().st_mtime for path in store.iterdir()]
-    # The first step also tries the longest rows.
-    step_seconds = sum(line["seconds"] for line in lines[1:]) / (TIMED_STEPS - 1)
+    path = folder / "timed.yaml"
+    path.write_text(json.dumps(recipe(folder, "timed", STUDENT, TIMED_STEPS, distilling(folder))))
+    seconds = timed_run(str(path))
+    phases = json.loads((folder / "timed/memory.json").read_text())["phases"]
     print(
-        f"RESULT safetune: {(max(written) - min(written)) / TIMED_STEPS:.2f} s a step and "
-        f"{phases.pop('teacher'):.0f} MiB for the teacher, then {step_seconds:.2f} s and "
-        f"{max(phases.values()):.0f} MiB, first loss {lines[0]['loss']:.5f}",
+        f"RESULT safetune: {seconds['teacher'] / TIMED_STEPS:.2f} s a step and "
+        f"{phases.pop('teacher'):.0f} MiB for the teacher, then "
+        f"{seconds['steps'] / TIMED_STEPS:.2f} s and {max(phases.values()):.0f} MiB, "
+        f"first loss {jobs.metrics(folder / 'timed')[0]['loss']:.5f}",
         flush=True,
     )
-    cost_of_trl(folder)
 
 
 if __name__ == "__main__":
@@ -254,4 +273,5 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     paths = [Path(path).absolute() for path in sys.argv[2:]]
     paths[0].mkdir(parents=True, exist_ok=True)
-    {"losses": losses, "learn": learn, "cost": cost}[sys.argv[1]](*paths)
+    commands = {"losses": losses, "learn": learn, "cost": cost, "cost-of-trl": cost_of_trl}
+    commands[sys.argv[1]](*paths)
