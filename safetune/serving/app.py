@@ -79,7 +79,7 @@ class _Endpoints:
         except ValidationError as error:
             raise HTTPException(HTTPStatus.BAD_REQUEST, explain(error)) from None
         model = self._known_model(body.model)
-        if "max_tokens" in body.model_fields_set and (body.max_tokens or 0) > self.offer.context:
+        if body.max_tokens and body.max_tokens > self.offer.context:
             message = f"max_tokens is more than this model's context, {self.offer.context:,}."
             raise HTTPException(HTTPStatus.BAD_REQUEST, message)
 

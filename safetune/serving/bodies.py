@@ -77,7 +77,7 @@ class RequestBody(_Strict):
     stop: StopString | Annotated[list[StopString], Field(max_length=16)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    logprobs: Annotated[bool, Field(strict=True)] = False
+    logprobs: bool = False
     user: str | None = None  # goes in the log
 
     @model_validator(mode="after")
@@ -90,22 +90,19 @@ class RequestBody(_Strict):
 
     def orders(self, sent: Json, default_tokens: int, without_adapter: bool) -> list[Order]:
         """Return an order for each choice. `sent` is this body as the client wrote it."""
-        temperature = self.temperature
-        if temperature is None:
-            asks_for_draws = self.top_p < 1 or self.n > 1 or self.seed is not None
-            temperature = 1.0 if asks_for_draws else 0.0
-        seed = secrets.randbits(63) if self.seed is None else self.seed
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        seed = self.seed
+        if seed is None:
+            seed = secrets.randbits(63)
 
         orders: list[Order] = []
         for prompt in self.prompts(sent):
             for _ in range(self.n):
                 order = Order(
                     max_new_tokens=self.max_tokens or default_tokens,
-                    temperature=temperature,
+                    temperature=self._temperature(),
                     top_p=self.top_p,
                     seed=f"{seed} {len(orders)}",  # as `generate` seeds its prompts
-                    stop=stop,
+                    stop=_as_list(self.stop),
                     without_adapter=without_adapter,
                     **prompt,
                 )
@@ -115,6 +112,12 @@ class RequestBody(_Strict):
     def prompts(self, sent: Json) -> list[Json]:
         """Return the fields of `Order` that hold each prompt."""
         raise NotImplementedError
+
+    def _temperature(self) -> float:
+        if self.temperature is not None:
+            return self.temperature
+        asks_for_draws = self.top_p < 1 or self.n > 1 or self.seed is not None
+        return 1.0 if asks_for_draws else 0.0
 
 
 class ChatBody(RequestBody):
@@ -135,9 +138,10 @@ class ChatBody(RequestBody):
         return self
 
     def prompts(self, sent: Json) -> list[Json]:
+        if not self.tools or self.tool_choice == "none":
+            return [{"messages": self.messages}]
         # A template writes the tools as JSON, so their keys must keep the client's order.
-        tools = sent["tools"] if self.tools and self.tool_choice == "auto" else None
-        return [{"messages": self.messages, "tools": tools}]
+        return [{"messages": self.messages, "tools": sent["tools"]}]
 
 
 class TextBody(RequestBody):
@@ -153,8 +157,13 @@ class TextBody(RequestBody):
         return self
 
     def prompts(self, sent: Json) -> list[Json]:
-        texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        return [{"text": text} for text in texts]
+        return [{"text": text} for text in _as_list(self.prompt)]
+
+
+def _as_list(texts: str | list[str]) -> list[str]:
+    if isinstance(texts, str):
+        return [texts]
+    return texts
 
 
 def explain(error: ValidationError) -> str:

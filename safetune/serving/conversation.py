@@ -32,7 +32,9 @@ class Conversation:
         """Answer each of the turns, which by default are the lines of standard input."""
         if not self.has_history:
             tell("This model was trained with no chat template, so each turn is answered alone.")
-        for turn in _typed_lines() if turns is None else turns:
+        if turns is None:
+            turns = _typed_lines()
+        for turn in turns:
             if turn.strip() == CLEAR:
                 self.history = []
             elif turn.strip():

@@ -38,7 +38,22 @@ def prompt_of(job: Job, order: Order, context: int) -> Example:
             f"The prompt has {length:,} tokens, and this model's context is {context:,}. "
             "Shorten it."
         )
+    _refuse_unshown_names(job, order, prompt)
     return prompt
+
+
+def _refuse_unshown_names(job: Job, order: Order, prompt: Example) -> None:
+    """A message may name its speaker, but few templates write that. A tool's name is its call's."""
+    unnamed = []
+    for message in order.messages:
+        if message.get("name") and message.get("role") not in ("tool", "function"):
+            message = message | {"name": None}
+        unnamed.append(message)
+    if unnamed == order.messages:
+        return
+    without_names = checked_prompt(job, _question(job, replace(order, messages=unnamed)))
+    if len(without_names.input_ids) == len(prompt.input_ids):
+        raise UserError("messages.name: this model's template does not show it. Leave it out.")
 
 
 def _question(job: Job, order: Order) -> Question:

@@ -68,13 +68,10 @@ class ResponseWriter:
         return self._envelope("chat.completion.chunk", [_choice(number, content, finish_reason)])
 
     def _envelope(self, chat_kind: str, choices: list[Json]) -> Json:
-        return {
-            "id": f"chatcmpl-{self.id}" if self.is_chat else f"cmpl-{self.id}",
-            "object": chat_kind if self.is_chat else "text_completion",
-            "created": self.created,
-            "model": self.model,
-            "choices": choices,
-        }
+        identity = {"id": f"cmpl-{self.id}", "object": "text_completion"}
+        if self.is_chat:
+            identity = {"id": f"chatcmpl-{self.id}", "object": chat_kind}
+        return {**identity, "created": self.created, "model": self.model, "choices": choices}
 
 
 def usage_of(prompt_tokens: int, answers: list[Finished]) -> Json:

@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import os
+import queue
 import re
 import signal
 import socket
@@ -63,6 +64,34 @@ def chat_and_generate(run, rows_file):
     return said, jobs.generate(run, None, options=options)
 
 
+def answers_while_sharded(run):
+    """Switch the adapter off and on, where each token gathers the weights again."""
+    from safetune.api.saved_weights import recipe_for_inference
+    from safetune.checkpoint.saved import SavedRun
+    from safetune.execution.batching import Batching
+    from safetune.serving.answerer import Answerer
+    from safetune.serving.orders import Finished, Order, Refused, Ticket
+
+    answers = []
+
+    def front_end():
+        for base in False, True, False:
+            events = queue.SimpleQueue()
+            order = Order(TOKENS, 0, 1, "0", [user(PROMPTS[1])], without_adapter=base)
+            answerer.submit(Ticket(order, events.put))
+            event = events.get()
+            while not isinstance(event, Finished | Refused):
+                event = events.get()
+            answers.append(event.text)
+
+    saved = SavedRun(*recipe_for_inference(run, (), False), jobs.ranks_here())
+    with saved.loaded(saved.as_trained()) as tuner:
+        watchdog = SimpleNamespace(signal=None, note_progress=lambda: None)
+        answerer = Answerer(tuner, Batching(None, 4096), watchdog)
+        answerer.run(front_end)
+    return answers
+
+
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("talking")
@@ -80,6 +109,7 @@ def ran(tmp_path_factory, tiny):
         "tuned": generated(rows=prompts),
         "base": generated(rows=prompts, base=True),
         "drawn": generated(rows=prompts, temperature=1.5, top_p=0.9, seed=3),
+        "sharded": (answers_while_sharded, run),
         "chat": (chat_and_generate, run, str(folder / "chats.jsonl")),
     }
     results = {name: found[0] for name, found in jobs.on_ranks(2, folder, calls).items()}
@@ -147,6 +177,10 @@ def test_chat_gives_generates_answers_with_its_history(ran):
     said, generated = ran.chat
     assert [message["content"] for message in said[::2]] == ["Hi", "Say 1", "Say 2", "Say 3"]
     assert [message["content"] for message in said[1::2]] == [row["answer"] for row in generated]
+
+
+def test_a_model_that_stays_sharded_answers_with_and_without_its_adapter(ran):
+    assert ran.sharded == [ran.tuned[1], ran.base[1], ran.tuned[1]] and len(set(ran.sharded)) == 2
 
 
 def test_the_run_and_its_base_are_listed(ran, server):
@@ -230,6 +264,7 @@ MISTAKES = [
     (body(messages=[{"role": "king", "content": "Hi"}]), 400, "'king' is unknown"),
     (body(messages=[user({"a": []})]), 400, "content"),
     (body(messages=[user("Hi"), assistant("Ho")]), 400, "nothing to answer"),
+    (body(messages=[user("Hi") | {"name": "Ann"}]), 400, "does not show it"),
     (body(messages=[user([IMAGE])]), 400, "reads only text"),
     (body(messages=[user("x" * 5000)], stream=True), 400, "context is 1,024"),
     (body(messages=[user("x" * 2**22)]), 413, "2 MiB"),
