@@ -170,16 +170,16 @@ def _table_rows(figures: Json) -> dict[str, float]:
 def _print_comparison(name: str, stored: Json | None, now: Json) -> bool:
     """Print a recipe's table. Returns whether every figure is within the tolerance."""
     print(f"{name} ({now['device']})")
-    print(f"  {'MiB':<12}{'stored':>10}{'now':>10}{'change':>10}")
+    print(f"  {'MiB':<12}{'stored':>13}{'now':>13}{'change':>13}")
     stored_rows = _table_rows(stored) if stored else {}
     holds = True
     for label, value in _table_rows(now).items():
         if label not in stored_rows:
-            print(f"  {label:<12}{'–':>10}{value:>10,.0f}")
+            print(f"  {label:<12}{'–':>13}{value:>13,.0f}")
             continue
         before = stored_rows[label]
         change = value - before
-        row = f"  {label:<12}{before:>10,.0f}{value:>10,.0f}{change:>+10,.0f}"
+        row = f"  {label:<12}{before:>13,.0f}{value:>13,.0f}{change:>+13,.0f}"
         if change > max(TOLERANCE * before, LEAST_RISE):
             holds = False
             row += "  OVER"

@@ -34,9 +34,8 @@ def shrunken(name, folder, tiny, rows):
     """On rows that are all the same, so that the first loss is known whichever are drawn."""
     recipe, family = load_recipe(name), family_of(name)
     data = folder / "same captions.jsonl" if family == "captioner" else rows
-    if (
-        recipe.objective.kind != "sft"
-    ):  # DPO starts with no margin, and so does a reward model on equal answers
+    # DPO starts with no margin, and so does a reward model on equal answers.
+    if recipe.objective.kind in ("dpo", "reward"):
         pair = {
             "prompt": "Why?",
             "chosen": "So",
@@ -55,6 +54,8 @@ def shrunken(name, folder, tiny, rows):
     changes += ["data.max_length=100", "memory.preflight=false", f"output={folder / name}"]
     if recipe.objective.kind == "grpo":  # two bytes are never the right answer
         changes += ["objective.max_new_tokens=2", "objective.sampler=local"]
+    if recipe.objective.kind == "distill":
+        changes += [f"objective.teacher={tiny(family)}"]
     if recipe.data.max_pixels:
         changes += ["data.max_pixels=null"]
     if family == "t5":
@@ -344,10 +345,11 @@ def test_sixteen_bits_follow_fp32(ran, tiny, name):
 def test_each_shipped_recipe_trains_a_shrunken_model(ran, tiny, name):
     assert ran[1][name] == str(ran[0] / name)
     settings, family = load_recipe(ran[0] / name / "recipe.yaml").model, family_of(name)
-    if load_recipe(name).objective.kind == "grpo":
+    kind = load_recipe(name).objective.kind
+    if kind == "grpo":
         assert [line["reward"] for line in jobs.metrics(ran[0] / name)] == [0, 0]
         expected = 0
-    elif load_recipe(name).objective.kind != "sft":
+    elif kind in ("dpo", "reward"):
         expected = np.log(2)
     elif family == "captioner":
         model = hf.VisionEncoderDecoderModel.from_pretrained(tiny(family))
@@ -369,5 +371,6 @@ def test_each_shipped_recipe_trains_a_shrunken_model(ran, tiny, name):
         )
         expected = plain.mean_loss(model, token_rows(1))
     tolerance = 1e-5 if settings.dtype == "fp32" else 5e-3
-    assert jobs.metrics(ran[0] / name)[0]["loss"] == pytest.approx(expected, rel=tolerance)
+    figure = "label_loss" if kind == "distill" else "loss"
+    assert jobs.metrics(ran[0] / name)[0][figure] == pytest.approx(expected, rel=tolerance)
     assert any((ran[0] / name).glob("[am]*/*.safetensors"))

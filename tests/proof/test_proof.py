@@ -129,6 +129,7 @@ def test_each_optimization_is_dropped_for_its_own_fault(tiny, monkeypatch, optim
     found = verdict(
         tiny("mixtral" if optimization == Optimization.GROUPED_EXPERTS else "llama"),
         "train.micro_batch=2",
+        f"memory.plain_blocks={int(optimization == Optimization.LEAN_PLAIN_BLOCKS)}",
     )
     assert [name for name in found.dropped if name in FALLBACKS] == [optimization]
     assert (

@@ -212,7 +212,7 @@ def test_a_folder_stands_for_a_hub_model_only_with_its_weights(ran, tiny, tmp_pa
     identity["settings"] |= {"model.path": "a/model", "model.revision": "a" * 40}
     (run / "identity.json").write_text(json.dumps(identity))
     (run / "recipe.yaml").write_text(
-        (run / "recipe.yaml").read_text().replace("revision: null", "revision: abc")
+        (run / "recipe.yaml").read_text().replace(" revision: null", " revision: abc")
     )
     on_the_hub = {
         "model.safetensors": hashlib.sha256(

@@ -31,7 +31,8 @@ EIGHT_BITS = "train.optimizer=adamw_8bit"
 KEPT_ATTENTION = "memory.keep_attention=true"
 EXPERT_LORA = "adapter.expert_r=4"
 NO_SKIPPED_STEP = "zero.config={fp16: {initial_scale_power: 8}}"
-DISTILL = "objective.kind=distill", "objective.teacher=${model.path}"
+# A model is its own teacher here, so only the labels give the first step a gradient.
+DISTILL = "objective.kind=distill", "objective.teacher=${model.path}", "objective.label_share=0.5"
 GRPO = (
     "objective.kind=grpo",
     f"objective.rewards=['{grpo.reward('varied')}']",
