@@ -11,7 +11,7 @@ from safetune.cluster.launch import run_children
 from safetune.cluster.machine import Gpu, GpuProbe, choose_ranks, gpu_set_up, probe_gpus
 from safetune.cluster.topology import topology
 from safetune.errors import SafetuneError, UserError
-from safetune.jobs.rank import Request, run_as_rank
+from safetune.jobs.rank import RankRequest, run_as_rank
 from safetune.recipe.hardware import HardwareSection
 from safetune.recipe.schema import Recipe
 from safetune.recipe.user_code import CODE_KEYS, pack_objects, references_of
@@ -27,7 +27,7 @@ def launch(verb: str, recipe: Recipe, num_gpus: int | None, cpu: bool, **options
     if verb == "train":  # only training needs the hardware that the recipe was written for
         named = recipe.hardware
     ranks, cpu = choose_ranks(named.gpu, named.num_gpus, num_gpus, cpu, remembered_gpus)
-    request = Request(verb=verb, recipe=recipe.given_values(), cpu=cpu, options=options)
+    request = RankRequest(verb=verb, recipe=recipe.given_values(), cpu=cpu, options=options)
     if topology().launched:
         return run_as_rank(request)
     references = []

@@ -25,7 +25,7 @@ MAX_UNREAD_TOKENS = 16
 
 
 @dataclass
-class Row:
+class DecodingRow:
     """A request that is being answered."""
 
     index: int  # among all ranks' requests
@@ -52,7 +52,7 @@ class Row:
 class Batch:
     """The rows that a rank answers together. Every rank decodes a batch at the same time."""
 
-    rows: list[Row]
+    rows: list[DecodingRow]
     steps: int  # the highest limit on any rank
     end_tokens: Collection[int]
     ranks: Ranks
@@ -116,7 +116,7 @@ class Batch:
             return 1
         return min(step * MAX_UNREAD_SHARE, MAX_UNREAD_TOKENS)
 
-    def _read(self, unread: list[Drawn], rows: Sequence[Row]) -> None:
+    def _read(self, unread: list[Drawn], rows: Sequence[DecodingRow]) -> None:
         """Bring some steps' tokens and log-probabilities to the host, in one wait."""
         tokens = torch.stack([drawn.tokens for drawn in unread], dim=1)
         log_probs = torch.stack([drawn.log_probs for drawn in unread], dim=1)

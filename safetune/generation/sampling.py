@@ -21,7 +21,7 @@ from safetune.data.chat.stops import stop_tokens
 from safetune.data.sample import Example
 from safetune.execution.batching import Batching, Split
 from safetune.execution.optimizations import Optimization
-from safetune.generation.decoding import Batch, Row, prompt_key
+from safetune.generation.decoding import Batch, DecodingRow, prompt_key
 from safetune.generation.requests import Completion, Decoding, OnTokens, Request
 from safetune.generation.rollouts import worst_batches
 from safetune.generation.row_selection import TRIAL_STEPS, can_select_rows
@@ -95,7 +95,7 @@ class Sampler:
         `on_tokens` is called after each token, equally often on all ranks. It makes the host wait
         for the device each time.
         """
-        answered: list[Row] = []  # by this rank
+        answered: list[DecodingRow] = []  # by this rank
         progress = progress_bar(title or "", "prompts", total=len(requests), is_shown=bool(title))
         with progress, self.inference("generate"):
             for indices_by_rank in self._batches(requests, batching):
@@ -236,15 +236,17 @@ class Sampler:
         indices_by_rank: list[list[int]],
         end_tokens: list[int],
         on_tokens: OnTokens | None,
-    ) -> list[Row]:
+    ) -> list[DecodingRow]:
         """Run one round of generation, and return this rank's rows of it."""
         all_indices = list(chain(*indices_by_rank))
         limits = {index: self.limit(requests[index]) for index in all_indices}
         own_indices = indices_by_rank[self.ranks.rank]
-        own_rows = [Row(index, requests[index], limits[index]) for index in own_indices]
+        own_rows = [DecodingRow(index, requests[index], limits[index]) for index in own_indices]
         rows = own_rows
         if not rows:  # this rank repeats another's prompt, so that all run the same modules
-            rows = [Row(all_indices[-1], requests[all_indices[-1]], limit=0, is_running=False)]
+            rows = [
+                DecodingRow(all_indices[-1], requests[all_indices[-1]], limit=0, is_running=False)
+            ]
 
         has_several_rows = max(map(len, indices_by_rank)) > 1
         batch = Batch(

@@ -26,7 +26,7 @@ STORE_TIMEOUT_SECONDS = 600
 _job_numbers = count()  # a program may run several jobs in a row, on one store
 
 
-class Request(TypedDict):
+class RankRequest(TypedDict):
     """What a launcher asks each rank to do."""
 
     verb: str  # one of `VERBS`, or `module:function`
@@ -35,7 +35,7 @@ class Request(TypedDict):
     options: Mapping[str, object]
 
 
-def run_as_rank(request: Request) -> Any:
+def run_as_rank(request: RankRequest) -> Any:
     """Do the request as one of its ranks, and return the result. A failure ends every rank."""
     configure(request["cpu"])
     quieten()

@@ -25,7 +25,7 @@ from safetune.generation.sampling import MAX_BATCH_ROWS
 from safetune.results.answers import text_of
 from safetune.results.replies import ReplyReader
 from safetune.serving.answer_text import AnswerText
-from safetune.serving.orders import Accepted, Order, Piece, Refused, Ticket
+from safetune.serving.orders import Accepted, Order, Refused, TextPiece, Ticket
 from safetune.serving.prompts import context_length, prompt_of
 from safetune.serving.tool_calls import call_format_of
 from safetune.training.tuner import Tuner
@@ -203,10 +203,10 @@ class Answerer:
             tell(f"Stopped an answer at token {len(answer.ids)}, since nobody waits for it.")
             return False
         if has_room and not has_ended:
-            ticket.notify(Piece(answer.take_certain()))
+            ticket.notify(TextPiece(answer.take_certain()))
             return True
         finished = answer.finished(is_cut=not has_ended)
-        ticket.notify(Piece(answer.take_rest_of(finished.text)))
+        ticket.notify(TextPiece(answer.take_rest_of(finished.text)))
         ticket.notify(finished)
         return False
 

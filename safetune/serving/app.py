@@ -23,7 +23,7 @@ from safetune.cluster.topology import tell
 from safetune.recipe.schema import Json
 from safetune.serving.address import is_loopback
 from safetune.serving.bodies import ChatBody, RequestBody, TextBody, explain
-from safetune.serving.orders import Accepted, Event, Finished, Order, Piece, Refused, Ticket
+from safetune.serving.orders import Accepted, Event, Finished, Order, Refused, TextPiece, Ticket
 from safetune.serving.responses import ResponseWriter, error_of, usage_of
 
 MIB = 2**20
@@ -194,7 +194,7 @@ class _Exchange:
                 yield _as_event(writer.opening_chunk(number))
         try:
             async for number, event in self._remaining_events():
-                if isinstance(event, Piece) and event.text:
+                if isinstance(event, TextPiece) and event.text:
                     yield _as_event(writer.text_chunk(number, event.text))
                 if isinstance(event, Finished):
                     yield _as_event(writer.closing_chunk(number, event))

@@ -11,7 +11,7 @@ from safetune.data.schemas.messages import Message
 from safetune.data.schemas.record import text_message
 from safetune.errors import counted
 from safetune.serving.answerer import STOPPING, Answerer
-from safetune.serving.orders import Event, Finished, Order, Piece, Refused, Ticket
+from safetune.serving.orders import Event, Finished, Order, Refused, TextPiece, Ticket
 
 STDIN = 0
 CLEAR = "/clear"
@@ -75,7 +75,7 @@ class Conversation:
         self.answerer.submit(Ticket(order, events.put))
         while True:
             event = events.get()
-            if isinstance(event, Piece):
+            if isinstance(event, TextPiece):
                 print(event.text, end="", flush=True)
             if isinstance(event, Finished | Refused):
                 return event

@@ -30,7 +30,7 @@ class Accepted:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextPiece:
     """The next characters of the answer. All pieces together are `Finished.text`."""
 
     text: str
@@ -54,7 +54,7 @@ class Refused:
     status: HTTPStatus = HTTPStatus.BAD_REQUEST
 
 
-Event = Accepted | Piece | Finished | Refused
+Event = Accepted | TextPiece | Finished | Refused
 
 
 @dataclass(eq=False)

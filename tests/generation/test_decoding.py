@@ -12,7 +12,7 @@ from support.statistics import LEAST_P_VALUE, p_value
 from safetune.cluster.ranks import ALONE
 from safetune.compat.generate import generate_with, padding_not_looked_for
 from safetune.compat.kv_cache import cache_with_room
-from safetune.generation.decoding import Batch, Row
+from safetune.generation.decoding import Batch, DecodingRow
 from safetune.generation.draws import draw_tokens
 from safetune.generation.requests import Decoding, Request, as_prompt
 from safetune.generation.row_selection import TRIAL_STEPS, can_select_rows
@@ -44,7 +44,7 @@ def generate(model, prompts, loop, steps=TRIAL_STEPS):
 def answer(model, prompts, decodings, selects_rows=True, on_tokens=None):
     """Return the completions, and the shape of the ids in each call of the model."""
     rows = [
-        Row(index, Request(as_prompt(ids), decoding), decoding.max_new_tokens)
+        DecodingRow(index, Request(as_prompt(ids), decoding), decoding.max_new_tokens)
         for index, (ids, decoding) in enumerate(zip(prompts, decodings, strict=True))
     ]
     batch = Batch(rows, max(row.limit for row in rows), END_TOKENS, ALONE, selects_rows, on_tokens)

@@ -15,7 +15,7 @@ from safetune.recipe.mistakes import advice_for_unknown
         ("data.max_lenght", "data.max_length"),
         ("adapter.target", "adapter.targets"),
         ("model.quantise", "model.quantize"),
-        ("memory.offload", "memory.offload_activations"),
+        ("memory.offload", "memory.offload_activations or memory.offload_teacher_head"),
         ("data.shedule", "train.schedule"),
         ("train.warmup", "train.warmup_steps or train.warmup_ratio"),
         ("adaptor", "adapter"),
