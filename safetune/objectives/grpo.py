@@ -6,6 +6,8 @@ and the extras that are named here, each with a log-probability for every token.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from os.path import commonprefix
 
 import numpy as np
 import torch
@@ -225,6 +227,7 @@ class Grpo(RowObjective):
     ) -> tuple[list[Sample], int]:
         """Mark the tokens above the global batch's quantile of entropy, and count them."""
         entropies = scorers.entropies(samples, self.settings.temperature)
+        entropies = _equal_after_equal_prefixes(samples, entropies)
         all_entropies = np.concatenate(entropies)
         threshold = 0.0
         if len(all_entropies):
@@ -234,6 +237,30 @@ class Grpo(RowObjective):
             for sample, values in zip(samples, entropies, strict=True)
         ]
         return marked, int((all_entropies >= threshold).sum())
+
+
+def _equal_after_equal_prefixes(
+    samples: list[Sample], entropies: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Give one entropy to the tokens that follow the same text, as a group's first tokens all do.
+
+    Their micro-batches round differently, which would split such a tie at the threshold.
+    """
+    tokens = [sample.sequences[0].input_ids.tolist() for sample in samples]
+    equalized = [values.copy() for values in entropies]
+    scored = [index for index, values in enumerate(entropies) if len(values)]
+    # In this order, a sequence shares its longest prefix with its neighbour.
+    scored.sort(key=lambda index: tokens[index])
+    for previous, index in pairwise(scored):
+        prompt_length = len(tokens[index]) - len(entropies[index])
+        if prompt_length != len(tokens[previous]) - len(entropies[previous]):
+            continue
+        shared_length = len(commonprefix([tokens[previous], tokens[index]]))
+        # The first token that differs still follows the same text.
+        count = min(shared_length - prompt_length + 1, len(entropies[previous]))
+        if count > 0:
+            equalized[index][:count] = equalized[previous][:count]
+    return equalized
 
 
 def _kl_estimate(log_p: Tensor, log_q: Tensor) -> Tensor:

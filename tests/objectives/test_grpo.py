@@ -6,8 +6,10 @@ import shutil
 import statistics
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -17,6 +19,8 @@ from support import grpo, jobs, plain
 from support.vllm_server import serving
 
 import safetune
+from safetune.data.sample import Example, Sample
+from safetune.objectives.grpo import HIGH_ENTROPY, Grpo
 from safetune.recipe.load import load_recipe
 
 HELD_OUT = [{"prompt": f"Count down from {number}", "number": number} for number in (1, 2, 4)]
@@ -247,6 +251,21 @@ def test_a_plan_counts_the_reward_model_as_a_run_holds_it(on_three, tmp_path):
     alone = safetune.plan(recipe, ["objective.rewards=[json]"], num_gpus=2)
     assert memory["plan"]["parts"]["weight shard"] > alone["parts"]["weight shard"]
     assert memory["peak_mib"] <= 1.05 * memory["plan"]["peak_mib"]
+
+
+def test_rounding_does_not_split_a_tie_at_the_entropy_threshold():
+    def sample(*completion):
+        labels = np.array([-100, -100, *completion])
+        return Sample([Example(np.array([5, 6, *completion]), labels)], {"advantage": 1.0})
+
+    # All first tokens follow the same text, and so do the second ones of [7, 8] and [7, 9].
+    samples = [sample(7, 8), sample(3, 8), sample(7, 9)]
+    entropies = [np.array(values) for values in ([2 - 1e-7, 3], [2, 1], [2 + 1e-7, 3 + 1e-7])]
+    scorers = SimpleNamespace(entropies=lambda *_: entropies)
+    for share, expected in (0.5, [[1, 1], [1, 0], [1, 1]]), (0.1, [[0, 1], [0, 0], [0, 1]]):
+        settings = load_recipe("smollm2_grpo", [f"objective.top_entropy_quantile={share}"])
+        marked = Grpo(settings.objective).with_targets(samples, scorers)
+        assert [each.sequences[0].extras[HIGH_ENTROPY][2:].tolist() for each in marked] == expected
 
 
 def test_only_completions_with_an_advantage_are_run(on_one, on_three):
