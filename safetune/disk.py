@@ -122,9 +122,9 @@ def _exclusive_draft(draft: Path, target: Path) -> Iterator[None]:
         try:
             descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, descriptor)
-            _lock(descriptor)
+            _lock(descriptor, wait=False)
             # The job that held the lock may have finished, and moved the folder that we opened.
-            if not os.path.samestat(os.fstat(descriptor), draft.stat()):
+            if not _still_names(draft, descriptor):
                 raise busy
         except (BlockingIOError, FileNotFoundError):
             raise busy from None
@@ -137,9 +137,12 @@ def _exclusive_draft(draft: Path, target: Path) -> Iterator[None]:
         yield
 
 
-def _lock(descriptor: int) -> None:
+def _lock(descriptor: int, wait: bool) -> None:
+    operation = fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, operation)
     except OSError as error:
         # Some network file systems cannot lock a folder, and checkpoints must work there too.
         if error.errno not in _NO_LOCKS:
@@ -222,18 +225,42 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """Yield a hidden file to fill. It is then synced, and replaces `path` in one step."""
+    """Yield a hidden file to fill. It is then synced, and replaces `path` in one step.
+
+    Threads and jobs that write one path at once, as they do in a cache, take turns.
+    """
     draft = draft_of(path)
     with explaining_a_failed_write(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                yield file
-            _sync(draft)
-            draft.replace(path)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
+        with _turn_to_write(draft):
+            try:
+                with draft.open("wb") as file:
+                    yield file
+                _sync(draft)
+                draft.replace(path)
+            except BaseException:
+                draft.unlink(missing_ok=True)
+                raise
+
+
+@contextmanager
+def _turn_to_write(draft: Path) -> Iterator[None]:
+    """Wait until no other writer has the file `draft`, and keep the others waiting."""
+    while True:
+        with draft.open("ab") as file:
+            _lock(file.fileno(), wait=True)
+            # The writer before us has moved or removed the file that we opened.
+            if _still_names(draft, file.fileno()):
+                yield
+                return
+
+
+def _still_names(path: Path, descriptor: int) -> bool:
+    """Whether `path` is still the file or folder that was opened as `descriptor`."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def file_digest(path: Path) -> str:

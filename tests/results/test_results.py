@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peft
@@ -16,7 +17,7 @@ from support import jobs, plain
 
 import safetune
 from safetune.checkpoint.files import checksum_of
-from safetune.disk import new_folder
+from safetune.disk import new_folder, write_text
 from safetune.model import fingerprint
 from safetune.run import Run
 
@@ -225,6 +226,20 @@ def test_a_folder_stands_for_a_hub_model_only_with_its_weights(ran, tiny, tmp_pa
     other = safetune.merge(run, tmp_path / "merged")
     with pytest.raises(safetune.UserError, match="not those of a/model"):
         safetune.merge(run, tmp_path / "again", overrides={"model.path": other})
+
+
+def test_writers_of_one_file_take_turns(tmp_path):
+    path = tmp_path / "entry"
+    texts = [letter * 100_000 for letter in "abcd"]
+
+    def write_and_read(text):
+        for _ in range(20):
+            write_text(path, text)
+            assert path.read_text() in texts
+
+    with ThreadPoolExecutor(len(texts)) as threads:
+        list(threads.map(write_and_read, texts))
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("exists", [False, True])
