@@ -285,6 +285,7 @@ def resolve(
     With `shape_only`, for a plan or a rehearsal, no file but a config is read. `resumed_batch` is
     the global batch of the run that this job resumes.
     """
+    has_cpu_defaults = target.gpu is None and recipe.memory.budget is None
     recipe = _for_hardware(recipe, target, resumed_batch)
     base = open_base(without_dense_only(recipe).model, shape_only)
     check_dense_only(recipe, base.config.to_dict())
@@ -312,6 +313,10 @@ def resolve(
     modality = modality_of(base.config, processor_folder)
     modality = modality.for_recipe(recipe, base.folder, open_tokenizer)
     _refuse_what_cannot_work(recipe, base, modality, target.ranks)
+    is_encoder = not modality.generates and not modality.causal
+    if has_cpu_defaults and is_encoder and not _asks_for_checkpoints(recipe):
+        # An encoder is small and its rows are short, so a recompute costs more than it saves.
+        recipe = recipe.changed({"memory.checkpointing": False})
     return Job(
         recipe=recipe,
         ranks=target.ranks,
@@ -325,6 +330,12 @@ def resolve(
         saved_seconds_per_token=saved_seconds_per_token(recipe, base.text_config, target),
         base_template=base_template,
     )
+
+
+def _asks_for_checkpoints(recipe: Recipe) -> bool:
+    memory = recipe.memory
+    needs_them = memory.offload_activations or memory.plain_blocks or memory.keep_attention
+    return bool(needs_them or memory.tile_tokens or recipe.is_set("memory.checkpointing"))
 
 
 def _for_toolchain(job: Job, ranks: Ranks) -> Job:
