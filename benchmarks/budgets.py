@@ -11,15 +11,15 @@ import sys
 from safetune.cluster.gpus import gpu_ranks
 from safetune.recipe.files import shipped_recipes
 from safetune.recipe.load import load_recipe
-from safetune.recipe.schema import Recipe, as_overrides
+from safetune.recipe.schema import Recipe
 from safetune.sizing.child import plan_in_child
 from safetune.sizing.records import Plan
 
 MOST_SLOWDOWN = 1.15
 MOST_SHARE_OF_GPU = 0.85
 HEADING = """\
-| Recipe | Peak | Of the GPU | Tokens a second | Against `min` | Against `auto` | Chosen |
-| --- | ---: | ---: | ---: | ---: | ---: | --- |"""
+| Recipe | Peak | Of the GPU | Tokens a second | Against `min` | Against `auto` |
+| --- | ---: | ---: | ---: | ---: | ---: |"""
 
 
 def plan_with(recipe: Recipe, budget: str | None) -> Plan:
@@ -36,11 +36,10 @@ def check(name: str, recipe: Recipe) -> bool:
     speed_against_lean = lean["seconds_per_step"] / default["seconds_per_step"]
     speed_against_auto = auto["seconds_per_step"] / default["seconds_per_step"]
     is_lean = default["chosen"] == lean["chosen"]
-    chosen = "As `min`" if is_lean else f"`{as_overrides(default['chosen'])}`"
     print(
         f"| `{name}` | {default['peak_mib']:,.0f} | {share:.0%} | "
         f"{default['tokens_per_second']:,.0f} | {speed_against_lean:.2f} | "
-        f"{speed_against_auto:.2f} | {chosen} |",
+        f"{speed_against_auto:.2f} |",
         flush=True,
     )
     fits = is_lean or round(share, 3) <= MOST_SHARE_OF_GPU

@@ -68,8 +68,10 @@ class ChunkedLoss:
         if with_gradients:
             gradients = [tensor.new_zeros(tensor.shape) for tensor in (hidden, *self.trained)]
         chunk_tokens = self._slice_tokens * LOSS_BYTES_PER_LOGIT // hidden.itemsize
-        for chunk in chunks(len(losses), chunk_tokens):
-            self._add_chunk(hidden.detach(), chunk, losses, gradients)
+        # Autograd's own thread for a GPU could still hold one gradient while the next is made.
+        with torch.autograd.set_multithreading_enabled(False):
+            for chunk in chunks(len(losses), chunk_tokens):
+                self._add_chunk(hidden.detach(), chunk, losses, gradients)
         return losses, gradients
 
     @property
