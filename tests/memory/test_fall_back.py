@@ -275,6 +275,7 @@ def run_out_all_along(recipe, overrides, chosen, points):
         attempt.free()
         return loss
 
+    start(RunsOutAt(0))  # a process makes some tables only once, so its first start is longer
     whole = RunsOutAt(0)
     losses = [start(whole)]
     loading, total = ranks.gather([whole.loading, whole.count])[1]

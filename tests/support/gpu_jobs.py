@@ -111,8 +111,9 @@ JOBS = {
         excused=("deepspeed/",),
         tolerance=0.15,
     ),
+    # A plan is rank 0's. The last rank also keeps the head's gradient, a sixth of this thin model.
     "full tuning at stage 2, optimizer offloaded": GpuJob(
-        2, (FULL, "zero.stage=2", OPTIMIZER), waits=8
+        2, (FULL, "zero.stage=2", OPTIMIZER), waits=8, tolerance=0.08
     ),
     "packs on a mixture in fp16": GpuJob(
         2, (FP16, NO_SKIPPED_STEP, "data.packing=true"), waits=6 + ROUTERS, model=QWEN_MOE
