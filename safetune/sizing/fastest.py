@@ -27,7 +27,7 @@ from safetune.sizing.variants import (
 DEFAULT_SHARE_OF_MEMORY = 0.85  # that an unset budget may fill, with all that is not a tensor
 DEFAULT_SLOWDOWN = 1.07  # that it accepts for a smaller layout, against the fastest in that memory
 DEFAULT_SLOWDOWN_AGAINST_AUTO = 1.1  # and against the fastest in all of the memory
-WORTH_OFFLOADING = 1.15  # beyond this slowdown against the latter, it tries weights on the host
+WORTH_OFFLOADING = 1.15  # the least speed-up for which it moves the weights to host memory
 TIE = 1.005  # times that are closer than this count as the same
 WORTH_A_REHEARSAL = 1.02  # a variant must promise this much more speed than those rehearsed
 LEAST_HIDDEN_STATES = 6  # that a plain block keeps for a token, in any family
@@ -96,7 +96,7 @@ def faster_settings(search: Search) -> Changes | None:
         # The weights leave too little of the default's share, so see what their room would buy.
         offloaded = search.changed(OFFLOADED_WEIGHTS)
         faster = faster_settings(offloaded)
-        worthwhile_seconds = winner.seconds / DEFAULT_SLOWDOWN
+        worthwhile_seconds = winner.seconds / WORTH_OFFLOADING
         if faster is not None and offloaded.timing(faster).seconds < worthwhile_seconds:
             return OFFLOADED_WEIGHTS | faster
     return new_in(winner.changes, search.recipe)
