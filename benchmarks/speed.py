@@ -82,12 +82,17 @@ def steps(options: argparse.Namespace, folder: Path) -> None:
         "safetune": [],
         "safetune in the peer's memory": [],
     }
-    for _ in range(options.repeats):
+    for repeat in range(1, options.repeats + 1):
         peer, ours, budgeted = launches.values()
         peer.append(run_peer(job, same, tuned=True))
         ours.append(run_ours(job, same))
         if not options.no_budget:
             budgeted.append(run_ours(job, [*same, f"memory.budget={peer[-1][1]:.0f}MiB"]))
+        for side, results in launches.items():
+            if results:
+                seconds, peak = results[-1]
+                step = statistics.mean(seconds[1:])
+                print(f"repeat {repeat}, {side}: {step:.2f} s, {peak:,.0f} MiB", flush=True)
     for side, results in launches.items():
         if not results:
             continue
