@@ -154,6 +154,7 @@ def _resolve(path: Path, layers: Sequence[Layer], overrides: Sequence[str]) -> R
         _apply_layer(settings, layer, mistakes)
 
     values = _interpolate(settings)
+    values = {key: value for key, value in values.items() if str(value) != MISSING}
     _drop_shape_of_other_model(values)
     for key in INPUT_PATH_KEYS:
         if key in values:
@@ -258,6 +259,10 @@ def _is_mapping_entry(key: str) -> bool:
 def _interpolate(settings: dict[str, Setting]) -> Json:
     """Return the values by dotted key, with each `${...}` resolved. One may refer to a default."""
     values = {key: setting.value for key, setting in settings.items()}
+    referring_keys = [key for key, value in values.items() if "${" in str(value)]
+    if not referring_keys:
+        return values  # OmegaConf would take most of the time that a recipe needs to load
+
     defaults = {key: field.default for key, field in KEYS.items() if not field.is_required()}
     defaults["train.lr"] = default_rate(values.get("objective.kind"), values.get("adapter.method"))
     defaults |= {
@@ -266,9 +271,7 @@ def _interpolate(settings: dict[str, Setting]) -> Json:
     }
     try:
         config = OmegaConf.create(nest(defaults | values))
-        for key, value in values.items():
-            if "${" not in str(value):
-                continue
+        for key in referring_keys:
             resolved = OmegaConf.select(config, key)
             if OmegaConf.is_config(resolved):
                 resolved = OmegaConf.to_object(resolved)
@@ -279,7 +282,7 @@ def _interpolate(settings: dict[str, Setting]) -> Json:
         raise UserError(
             f"{settings[key].where}: {key}: {cause}. Write \\${{ for a plain ${{."
         ) from None
-    return {key: value for key, value in values.items() if value != MISSING}
+    return values
 
 
 def _drop_shape_of_other_model(values: Json) -> None:

@@ -12,7 +12,7 @@ from models import write_rows
 from support.chats import faults_in, prepared, supervised_runs, tokenizer_for
 
 from safetune.data.chat.stops import stop_tokens
-from safetune.data.encode.cache_key import dump_syntax_tree
+from safetune.data.encode.cache_key import syntax_digest
 from safetune.data.schemas import known_layouts
 from safetune.data.schemas.conversation import ConversationReader
 from safetune.data.templates import parse_answer
@@ -339,9 +339,9 @@ def test_a_zeroed_cache_is_made_anew_and_a_comment_does_not_outdate_it(tmp_path)
     for name, code in {"a": "x = 1", "b": '"""Said."""\n\nx = 1  # why', "c": "x = 2"}.items():
         Path(name).write_text(code)
     assert (
-        dump_syntax_tree(tmp_path / "a")
-        == dump_syntax_tree(tmp_path / "b")
-        != dump_syntax_tree(tmp_path / "c")
+        syntax_digest(tmp_path / "a")
+        == syntax_digest(tmp_path / "b")
+        != syntax_digest(tmp_path / "c")
     )
 
 

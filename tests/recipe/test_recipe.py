@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
 from support import jobs
@@ -316,3 +317,10 @@ def test_a_default_is_written_alike_whether_or_not_it_was_given():
     recipe = load_recipe("quickstart")
     spelt_out = type(recipe).model_validate(recipe.model_dump())
     assert repr(recipe.model_dump()) == repr(spelt_out.model_dump())
+
+
+@pytest.mark.parametrize("rate", [object(), np.arange(3)], ids=["object", "array"])
+def test_a_python_value_of_a_wrong_type_is_refused_by_its_key(rate):
+    recipe = {"model": {"path": "gpt2"}, "data": {"train": "rows.jsonl"}, "train": {"lr": rate}}
+    with pytest.raises(UserError, match=r"train\.lr should be a valid number"):
+        load_recipe(recipe)

@@ -23,11 +23,11 @@ with importing_libraries():
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     import safetune.api
-    from safetune.data.encode.cache_key import DATA_PACKAGE, dump_syntax_tree
+    from safetune.data.encode.cache_key import DATA_PACKAGE, syntax_digest
     from safetune.jobs import infer, judge, measure, train
     from safetune.sizing import plan
 
     # Both fill a cache that takes each new process a fraction of a second.
     get_checkpoint_conversion_mapping("llama")
     for path in DATA_PACKAGE.rglob("*.py"):
-        dump_syntax_tree(path)
+        syntax_digest(path)

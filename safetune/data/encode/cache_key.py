@@ -29,25 +29,25 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
 
 
-def syntax_trees_that_decide_tokens(encoder_class: type) -> list[str]:
-    """Returns a dump of the syntax tree of each file under `data/`, and of the encoder's file.
+def code_digests(encoder_class: type) -> list[str]:
+    """Returns a hash of each file under `data/`, and of the encoder's file.
 
     Another release may read the same rows differently, so whatever decides tokens belongs there.
     """
     paths = sorted(DATA_PACKAGE.rglob("*.py"))
     paths.append(Path(inspect.getfile(encoder_class)))
-    return [dump_syntax_tree(path) for path in paths]
+    return [syntax_digest(path) for path in paths]
 
 
 @cache
-def dump_syntax_tree(path: Path) -> str:
-    """Returns a Python file's syntax tree as text, without its comments, docstrings and layout."""
+def syntax_digest(path: Path) -> str:
+    """Returns a hash of a Python file's code, without its comments, docstrings and layout."""
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
         body = getattr(node, "body", None)
         if isinstance(body, list):
             body[:] = [statement for statement in body if not _is_docstring(statement)]
-    return ast.dump(tree)
+    return hashlib.sha256(ast.dump(tree).encode()).hexdigest()
 
 
 def _is_docstring(statement: ast.stmt) -> bool:

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from safetune.cluster.progress import progress_bar
 from safetune.data.encode.batch import EncodedBatch, IndexedRow, TableEncoder
-from safetune.data.encode.cache_key import syntax_trees_that_decide_tokens, tokenizer_digest
+from safetune.data.encode.cache_key import code_digests, tokenizer_digest
 from safetune.data.encode.cores import map_in_order, usable_cores
 from safetune.data.encode.encoder import Encoder, Encoding
 from safetune.data.encode.tally import Event, Tally
@@ -87,7 +87,7 @@ def _cache_key(request: TokenizeRequest, tokenizer: PreTrainedTokenizerBase) -> 
         [encoding.rules, encoding.stops, encoding.max_length, encoding.base_template],
         encoding.answer_room,
         [tokenizer_digest(tokenizer), tokenizer.chat_template],
-        [request.encoder.__name__, syntax_trees_that_decide_tokens(request.encoder)],
+        [request.encoder.__name__, code_digests(request.encoder)],
     ]
     if encoding.processor:
         parts.append(encoding.processor.settings)
