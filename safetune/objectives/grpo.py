@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from safetune.data.sample import Example, Sample
+from safetune.data.schemas.record import shared_length
 from safetune.objectives.objective import (
     RowObjective,
     Scorers,
@@ -254,19 +255,12 @@ def _equal_after_equal_prefixes(
         prompt_length = len(tokens[index]) - len(entropies[index])
         if prompt_length != len(tokens[previous]) - len(entropies[previous]):
             continue
-        shared_length = _shared_prefix_length(tokens[previous], tokens[index])
+        prefix_length = shared_length([tokens[previous], tokens[index]])
         # The first token that differs still follows the same text.
-        count = min(shared_length - prompt_length + 1, len(entropies[previous]))
+        count = min(prefix_length - prompt_length + 1, len(entropies[previous]))
         if count > 0:
             equalized[index][:count] = equalized[previous][:count]
     return equalized
-
-
-def _shared_prefix_length(first: list[int], second: list[int]) -> int:
-    for place, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return place
-    return min(len(first), len(second))
 
 
 def _kl_estimate(log_p: Tensor, log_q: Tensor) -> Tensor:
