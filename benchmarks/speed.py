@@ -65,6 +65,11 @@ def run_ours(job: Path, overrides: list[str]) -> tuple[list[float], float]:
     return [line["seconds"] for line in run.metrics()], run.read("memory.json")["peak_mib"]
 
 
+def step_time(seconds: list[float]) -> float:
+    """The mean of a launch's steps, without the first, which warms up."""
+    return statistics.mean(seconds[1:])
+
+
 def steps(options: argparse.Namespace, folder: Path) -> None:
     draw, count = random.Random(0), options.steps * RANKS
     rows = [
@@ -91,15 +96,13 @@ def steps(options: argparse.Namespace, folder: Path) -> None:
         for side, results in launches.items():
             if results:
                 seconds, peak = results[-1]
-                step = statistics.mean(seconds[1:])
+                step = step_time(seconds)
                 print(f"repeat {repeat}, {side}: {step:.2f} s, {peak:,.0f} MiB", flush=True)
     for side, results in launches.items():
         if not results:
             continue
-        times = [statistics.mean(seconds[1:]) for seconds, _ in results]
-        ratios = [
-            statistics.mean(theirs[1:]) / own for (theirs, _), own in zip(peer, times, strict=True)
-        ]
+        times = [step_time(seconds) for seconds, _ in results]
+        ratios = [step_time(theirs) / own for (theirs, _), own in zip(peer, times, strict=True)]
         print(
             f"{side}: {statistics.median(times):.1f} s a step, "
             f"{max(peak for _, peak in results):,.0f} MiB, "
