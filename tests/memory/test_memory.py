@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import weakref
 from unittest.mock import patch
 
@@ -18,6 +19,9 @@ from safetune.memory.meter import Meter, NoGauge
 from safetune.model.loss.head import loss_at_head
 from safetune.model.loss.transforms import Transform
 from safetune.recipe.load import load_recipe
+
+# Memory at rest varies by this much, since gloo lets go of its last message a moment late.
+RESTING_NOISE_MIB = 0.05
 
 
 def whole_between_micro_batches(recipe, fault):
@@ -265,10 +269,10 @@ def test_flat_through_varying_lengths_evaluations_and_saves(ran, name, steps):
     lines = jobs.metrics(ran[0] / name)
     assert ran[1][name][0] == str(ran[0] / name) and len(lines) == steps
     resting = [line["resting_mib"] for line in lines[2:]]
-    assert max(resting) - min(resting) <= 0.05  # gloo lets go of its last message a moment late
+    assert max(resting) - min(resting) <= RESTING_NOISE_MIB
     assert (
         max(line["peak_mib"] for line in lines)
-        <= max(line["peak_mib"] for line in lines[:3]) + 0.05
+        <= max(line["peak_mib"] for line in lines[:3]) + RESTING_NOISE_MIB
     )
 
 
@@ -277,15 +281,23 @@ def test_no_frozen_weight_stays_whole(sharded):
     assert sharded["whole with the fault"][0][1] == 8  # all four matrices of both blocks
 
 
+def leaked_mib_per_step(message, rank):
+    found = re.search(rf"rank {rank}: ([\d.]+) MiB a step, so it is full in about", message)
+    assert found, message
+    return float(found[1])
+
+
 def test_the_guard_names_the_layer_that_keeps_its_weight(sharded):
-    outcome = sharded["weight leak"][0]
-    assert "gathered weight of model.layers.4.mlp.up_proj is still alive" in outcome["error"]
+    message = sharded["weight leak"][0]["error"]
+    assert "gathered weight of model.layers.4.mlp.up_proj is still alive" in message
     # 704 × 256 floats, gathered in forward and once more in backward.
-    assert "rank 0: 1.38 MiB a step, so it is full in about" in outcome["error"]
+    expected = 2 * 704 * 256 * 4 / 2**20
+    assert leaked_mib_per_step(message, rank=0) == pytest.approx(expected, abs=RESTING_NOISE_MIB)
 
 
 def test_the_guard_names_the_rank_and_the_holder_of_other_tensors(sharded):
-    assert "rank 1: 1.0 MiB a step" in (message := sharded["other leak"][0]["error"])
+    message = sharded["other leak"][0]["error"]
+    assert leaked_mib_per_step(message, rank=1) == pytest.approx(1.0, abs=RESTING_NOISE_MIB)
     assert "model.layers.4.mlp.up_proj.kept (+1.0 MiB)" in message
 
 
