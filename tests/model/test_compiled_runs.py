@@ -89,7 +89,8 @@ def test_a_compiled_run_on_two_ranks_is_plain_pefts(with_inductor, rows_file, tm
     lines = [line for line in jobs.metrics(run) if "loss" in line]
     for line, step in zip(lines, expected, strict=True):
         assert (line["loss"], line["grad_norm"]) == pytest.approx(step, rel=1e-3)
-    assert lines[1]["resting_mib"] == pytest.approx(lines[-1]["resting_mib"], abs=0.01)
+    # Both are rounded to 0.01, so a few bytes can set them one such unit apart.
+    assert lines[1]["resting_mib"] == pytest.approx(lines[-1]["resting_mib"], abs=0.015)
     observed.check_optimizations(run, ["layer_major", "mlp_tiles", "recompute_skipping"])
     assert "compiled_kernels" in observed.plan_of(run)["optimizations"]
 
