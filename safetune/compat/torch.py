@@ -24,6 +24,8 @@ from torch.autograd import _disable_profiler, _enable_profiler, _prepare_profile
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from safetune.errors import UserError
+
 pytree = _pytree
 
 
@@ -210,6 +212,8 @@ class FusedAttentionMode(DispatchMode):
 
 # The CPU's allocator
 
+MARKER_BYTES = 3  # a recording that begins with an allocation of this size is a gauge's own
+
 
 class CpuGauge:
     """Reads the bytes of CPU tensors, for `Meter`.
@@ -238,8 +242,14 @@ class CpuGauge:
         """Return the peak since the last reading, and the bytes live now."""
         if not torch.autograd._profiler_enabled():  # another job has closed it
             self._start_profiler()
-        _record_total_now()
+        torch.UntypedStorage(1)  # gives the profiler an event, with the total of this moment
         events = _disable_profiler().experimental_event_tree()
+        sizes = (getattr(event.extra_fields, "alloc_size", 0) for event in events)
+        if MARKER_BYTES not in sizes:
+            raise UserError(
+                "Another profiler was started, and on a CPU the memory meter needs torch's "
+                "profiler for itself. Set memory.meter=false to profile."
+            )
         # A failed allocation has no total.
         totals = [getattr(event.extra_fields, "total_allocated", 0) for event in events]
         self._start_profiler()
@@ -254,12 +264,7 @@ class CpuGauge:
         _prepare_profiler(self._config, {ProfilerActivity.CPU})
         # A scope that never occurs: allocations are recorded, and operators are not.
         _enable_profiler(self._config, {ProfilerActivity.CPU}, {RecordScope.LITE_INTERPRETER})
-        _record_total_now()
-
-
-def _record_total_now() -> None:
-    """Allocate and free a byte, which gives the profiler an event."""
-    torch.UntypedStorage(1)
+        torch.UntypedStorage(MARKER_BYTES)
 
 
 @atexit.register  # torch crashes at exit if it is still on
