@@ -24,8 +24,6 @@ from torch.autograd import _disable_profiler, _enable_profiler, _prepare_profile
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safetune.errors import UserError
-
 pytree = _pytree
 
 
@@ -246,7 +244,7 @@ class CpuGauge:
         events = _disable_profiler().experimental_event_tree()
         sizes = (getattr(event.extra_fields, "alloc_size", 0) for event in events)
         if MARKER_BYTES not in sizes:
-            raise UserError(
+            raise RuntimeError(
                 "Another profiler was started, and on a CPU the memory meter needs torch's "
                 "profiler for itself. Set memory.meter=false to profile."
             )

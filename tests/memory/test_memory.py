@@ -13,7 +13,7 @@ from models import VOCABULARY, token_rows, write_rows
 from support import cards, jobs
 
 from safetune.compat.deepspeed import is_sharded
-from safetune.errors import SafetuneError, UserError
+from safetune.errors import SafetuneError
 from safetune.memory.exhaustion import Usage, explain, explaining_out_of_memory
 from safetune.memory.meter import Meter, NoGauge
 from safetune.model.loss.head import loss_at_head
@@ -456,7 +456,7 @@ def test_only_running_out_of_memory_is_explained():
 def test_a_second_profiler_is_refused_with_the_key_that_allows_it(profile_memory):
     meter = Meter(torch.device("cpu"))
     profiler = torch.profiler.profile(profile_memory=profile_memory)
-    with pytest.raises(UserError, match=r"memory\.meter=false"), profiler:
+    with pytest.raises(RuntimeError, match=r"memory\.meter=false"), profiler:
         torch.ones(8)
         meter.enter("forward")
     meter.gauge.close()
